@@ -1,0 +1,137 @@
+//! The one error type. Callers match on its kind; its text names the file, offset or limit.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::LogOffset;
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in a form to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A message, name or option breaks a rule or a limit. Nothing was written.
+    InvalidInput,
+    /// There is no such store, record or undecided transaction.
+    NotFound,
+    /// Another writer, in this process or another, has the store open.
+    Locked,
+    /// The store or the host needs something that this version does not have.
+    Unsupported,
+    /// Stored bytes are wrong or missing. See [`Error::path`] and [`Error::offset`].
+    Damaged,
+    /// The disk is full, or nearly so. Appends resume by themselves when there is room.
+    NoSpace,
+    /// A call that never blocks would have had to wait. Nothing was written.
+    WouldBlock,
+    /// The next segment was not ready in time. Nothing was written.
+    SegmentTimeout,
+    /// The wait for a sync timed out. The message at [`Error::offset`] may or may not become durable.
+    OutcomeUnknown,
+    /// A sync or a background thread failed, and the store has stopped writing. Reopen it.
+    Failed,
+    /// The store has been closed.
+    Closed,
+    /// The store was opened read-only.
+    ReadOnly,
+    /// Any other failure of the operating system.
+    Io,
+}
+
+/// An error from the store. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    kind: ErrorKind,
+    text: String,
+    path: Option<PathBuf>,
+    offset: Option<u64>,
+    os_error: Option<i32>,
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The file concerned, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        self.0.path.as_deref()
+    }
+
+    /// The log offset concerned, if there is one.
+    pub fn offset(&self) -> Option<LogOffset> {
+        self.0.offset.map(LogOffset)
+    }
+
+    /// The `errno` behind this error, if there is one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.os_error
+    }
+
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, text: text.into(), path: None, offset: None, os_error: None }))
+    }
+
+    pub(crate) fn invalid(text: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the store is closed")
+    }
+
+    /// `action` completes the sentence "cannot … PATH".
+    pub(crate) fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
+        let (kind, hint) = match cause.raw_os_error() {
+            Some(libc::ENOSPC | libc::EDQUOT) => (ErrorKind::NoSpace, ""),
+            Some(libc::ENOENT) => (ErrorKind::NotFound, ""),
+            Some(libc::EMFILE) => (ErrorKind::Io, "; raise the descriptor limit (ulimit -n)"),
+            Some(libc::ENOMEM) => (ErrorKind::Io, "; check vm.max_map_count and ulimit -v"),
+            _ => (ErrorKind::Io, ""),
+        };
+        Self::new(kind, format!("cannot {action} {}: {cause}{hint}", path.display())).edit(|details| {
+            details.path = Some(path.to_owned());
+            details.os_error = cause.raw_os_error();
+        })
+    }
+
+    pub(crate) fn damaged(path: &Path, what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Damaged, format!("{} is damaged: {what}", path.display()))
+            .edit(|details| details.path = Some(path.to_owned()))
+    }
+
+    /// The same cause, as the reason why the store has stopped writing.
+    pub(crate) fn fatal(self) -> Self {
+        if self.kind() == ErrorKind::Failed {
+            return self;
+        }
+        self.edit(|details| {
+            details.kind = ErrorKind::Failed;
+            details.text.push_str("; the store has stopped writing and must be reopened");
+        })
+    }
+
+    pub(crate) fn at(self, offset: u64) -> Self {
+        self.edit(|details| details.offset = Some(offset))
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,92 @@
+//! The promise of an acknowledgement.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use crate::sync::{Progress, Waited, Watch, deadline_after};
+use crate::{Error, ErrorKind, LogOffset, Receipt, Result};
+
+/// An append that has its place in the log, and may not be acknowledged yet.
+///
+/// Call [`wait`](Self::wait), or `.await` it on any executor. Dropping it cancels nothing: the message is
+/// synced all the same. Under a strategy that acknowledges at once, it is ready from the start.
+#[derive(Debug)]
+#[must_use = "the message is not acknowledged until the ticket says so"]
+pub struct Ticket {
+    receipt: Receipt,
+    /// `None` when no sync is waited for.
+    progress: Option<Arc<Progress>>,
+    watch: Watch,
+}
+
+impl Ticket {
+    pub(crate) fn new(receipt: Receipt, progress: Option<Arc<Progress>>) -> Self {
+        Self { watch: Watch::new(receipt.end.0), receipt, progress }
+    }
+
+    /// Where the record starts in the log, acknowledged or not.
+    pub fn offset(&self) -> LogOffset {
+        self.receipt.offset
+    }
+
+    /// Whether waiting would return at once, with the receipt or with an error.
+    pub fn is_ready(&self) -> bool {
+        self.progress
+            .as_ref()
+            .is_none_or(|progress| progress.durable.get() >= self.watch.target() || progress.is_stopped())
+    }
+
+    /// Blocks until the append is acknowledged.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Failed`] if the store stopped writing first. The message may still be there after a reopen.
+    pub fn wait(self) -> Result<Receipt> {
+        self.wait_until(None)
+    }
+
+    /// As [`wait`](Self::wait), for a limited time. The ticket can be waited on again.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutcomeUnknown`], with the record's offset, when the time runs out. Otherwise as `wait`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Receipt> {
+        self.wait_until(deadline_after(timeout))
+    }
+
+    fn wait_until(&self, deadline: Option<Instant>) -> Result<Receipt> {
+        let Some(progress) = &self.progress else { return Ok(self.receipt) };
+        let offset = self.receipt.offset.0;
+        match progress.durable.wait(self.watch.target(), deadline) {
+            Waited::Reached => Ok(self.receipt),
+            Waited::Closed => Err(progress.why_stopped().at(offset)),
+            Waited::TimedOut => {
+                let text = format!(
+                    "the sync of the record at log offset {offset} has not finished; it may yet succeed"
+                );
+                Err(Error::new(ErrorKind::OutcomeUnknown, text).at(offset))
+            }
+        }
+    }
+}
+
+impl Future for Ticket {
+    type Output = Result<Receipt>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { receipt, progress, watch } = self.get_mut();
+        let Some(progress) = progress else { return Poll::Ready(Ok(*receipt)) };
+        let outcome = |durable: bool| {
+            if durable { Ok(*receipt) } else { Err(progress.why_stopped().at(receipt.offset.0)) }
+        };
+        progress.durable.poll(watch, context.waker()).map(outcome)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if let Some(progress) = &self.progress {
+            progress.durable.cancel(&mut self.watch);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Checking, measuring and writing a commit-log record. Nothing here allocates unless it fails.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crc32fast::Hasher;
+
+use super::cursor::Writer;
+use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
+use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, TAGS};
+use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
+use super::seal;
+use crate::{Error, Message, Result, Transaction};
+
+/// From this size on, folding in the body's CRC is quicker than reading the body again.
+const COMBINE_FROM: usize = 8192;
+
+/// A message that is legal, with all that can be worked out before its place in the log is known.
+pub struct Draft<'a> {
+    message: &'a Message<'a>,
+    store_host: SocketAddr,
+    continues_batch: bool,
+    properties_len: usize,
+    pub size: usize,
+}
+
+/// What the log assigns.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub offset: u64,
+    pub queue_offset: u64,
+    pub store_ms: i64,
+}
+
+pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
+    let max_topic = if message.topic.starts_with("%RETRY%") { MAX_RETRY_TOPIC } else { MAX_TOPIC };
+    names::check_queue(message.topic, message.queue, max_topic)?;
+    if message.body.len() as u64 > max_body {
+        let len = message.body.len();
+        return Err(Error::invalid(format!(
+            "the body has {len} bytes; the maximum message size is {max_body}"
+        )));
+    }
+    if message.sys_flag & record::INNER_BATCH != 0 {
+        return Err(Error::invalid("inner batches (sys_flag 0x80) are not supported"));
+    }
+    check_separators("the tag", message.tag)?;
+    for key in message.keys.iter() {
+        check_separators("a key", key)?;
+        if key.is_empty() || key.contains(' ') {
+            return Err(Error::invalid(format!(
+                "the key {key:.64?} is empty or holds a space, which divides keys"
+            )));
+        }
+    }
+    for &(name, value) in message.properties.iter() {
+        check_separators("a property's name", name)?;
+        check_separators("a property's value", value)?;
+        if name.is_empty() || value.is_empty() {
+            return Err(Error::invalid(format!("the property {name:.64?} has an empty name or value")));
+        }
+        if [TAGS, KEYS, CRC, BATCH, MULTI_DISPATCH].contains(&name) {
+            return Err(Error::invalid(format!("the property name {name} is reserved")));
+        }
+    }
+    Ok(())
+}
+
+fn check_separators(what: &str, text: &str) -> Result<()> {
+    // A fold has no early exit, so it vectorises.
+    if text.bytes().fold(false, |found, byte| found | matches!(byte, NAME_END | PAIR_END)) {
+        return Err(Error::invalid(format!("{what} holds a separator byte (0x01 or 0x02)")));
+    }
+    Ok(())
+}
+
+impl<'a> Draft<'a> {
+    /// `message` must have passed [`validate`].
+    pub fn new(message: &'a Message<'a>, store_host: SocketAddr, continues_batch: bool) -> Self {
+        let mut draft = Self { message, store_host, continues_batch, properties_len: seal::LEN, size: 0 };
+        let mut len = 0;
+        draft.properties(|piece| len += piece.len());
+        draft.properties_len += len;
+        draft.size = FIXED_LEN
+            + usize::from(message.topic.len() > MAX_TOPIC)
+            + IPV6_EXTRA * (usize::from(draft.born_host().is_ipv6()) + usize::from(store_host.is_ipv6()))
+            + message.body.len()
+            + message.topic.len()
+            + draft.properties_len;
+        draft
+    }
+
+    pub fn check_properties_len(&self) -> Result<()> {
+        if self.properties_len <= properties::MAX_LEN {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the properties take {} bytes, with the tag, keys and checksum; the limit is {}",
+            self.properties_len,
+            properties::MAX_LEN
+        )))
+    }
+
+    pub fn body_crc(&self) -> u32 {
+        crc32fast::hash(self.message.body)
+    }
+
+    /// Writes the record into the first `self.size` bytes of `out`.
+    pub fn write(&self, out: &mut [u8], place: Place, body_crc: u32) {
+        let message = self.message;
+        let long_topic = message.topic.len() > MAX_TOPIC;
+        let (state, prepared) = match message.transaction {
+            Transaction::None => (0, 0),
+            Transaction::Prepared => (record::PREPARED, 0),
+            Transaction::Committed(prepared) => (record::COMMITTED, prepared.0),
+            Transaction::RolledBack(prepared) => (record::ROLLED_BACK, prepared.0),
+        };
+        let sys_flag = message.sys_flag & !(record::TRANSACTION_BITS | record::BORN_V6 | record::STORE_V6)
+            | state
+            | if self.born_host().is_ipv6() { record::BORN_V6 } else { 0 }
+            | if self.store_host.is_ipv6() { record::STORE_V6 } else { 0 };
+
+        let mut out = Writer::new(out);
+        out.put((self.size as u32).to_be_bytes())
+            .put(if long_topic { record::MAGIC_V2 } else { record::MAGIC_V1 }.to_be_bytes())
+            .put(seal::mask(body_crc).to_be_bytes())
+            .put(message.queue.to_be_bytes())
+            .put(message.flag.to_be_bytes())
+            .put(place.queue_offset.to_be_bytes())
+            .put(place.offset.to_be_bytes())
+            .put(sys_flag.to_be_bytes())
+            .put(message.born_ms.unwrap_or(place.store_ms).to_be_bytes());
+        put_host(&mut out, self.born_host());
+        out.put(place.store_ms.to_be_bytes());
+        put_host(&mut out, self.store_host);
+        out.put(message.redeliveries.to_be_bytes())
+            .put(prepared.to_be_bytes())
+            .put((message.body.len() as u32).to_be_bytes());
+        let body_at = out.written().len();
+        out.put(message.body);
+        if long_topic {
+            out.put([0]);
+        }
+        out.put([message.topic.len() as u8])
+            .put(message.topic)
+            .put((self.properties_len as u16).to_be_bytes());
+        self.properties(|piece| {
+            out.put(piece);
+        });
+
+        let mut crc = Hasher::new();
+        if message.body.len() < COMBINE_FROM {
+            crc.update(out.written());
+        } else {
+            crc.update(&out.written()[..body_at]);
+            crc.combine(&Hasher::new_with_initial_len(body_crc, message.body.len() as u64));
+            crc.update(&out.written()[body_at + message.body.len()..]);
+        }
+        out.put(seal::encode(crc.finalize()));
+    }
+
+    fn born_host(&self) -> SocketAddr {
+        self.message.born_host.unwrap_or(self.store_host)
+    }
+
+    /// Hands over the encoded properties, less the seal, piece by piece.
+    #[inline]
+    fn properties(&self, mut put: impl FnMut(&[u8])) {
+        let message = self.message;
+        if message.properties.iter().any(|(name, _)| seal::is_restore_property(name.as_bytes())) {
+            put(seal::OWN_MARK);
+        }
+        if !message.tag.is_empty() {
+            put(b"TAGS\x01");
+            put(message.tag.as_bytes());
+            put(&[PAIR_END]);
+        }
+        if let Some((first, others)) = message.keys.split_first() {
+            put(b"KEYS\x01");
+            put(first.as_bytes());
+            for key in others {
+                put(b" ");
+                put(key.as_bytes());
+            }
+            put(&[PAIR_END]);
+        }
+        for (name, value) in message.properties.iter() {
+            put(name.as_bytes());
+            put(&[NAME_END]);
+            put(value.as_bytes());
+            put(&[PAIR_END]);
+        }
+        if self.continues_batch {
+            put(seal::BATCH_MARK);
+        }
+    }
+}
+
+#[inline]
+pub fn put_host(out: &mut Writer<'_>, host: SocketAddr) {
+    match host.ip() {
+        IpAddr::V4(ip) => out.put(ip.octets()),
+        IpAddr::V6(ip) => out.put(ip.octets()),
+    }
+    .put(u32::from(host.port()).to_be_bytes());
+}
+
+/// The record that closes a segment with `room` bytes left.
+pub fn blank(room: usize) -> [u8; BLANK_LEN] {
+    ((room as u64) << 32 | u64::from(record::MAGIC_BLANK)).to_be_bytes()
+}

@@ -1,0 +1,111 @@
+//! The small files in a store's root: ours, which are versioned and checksummed, and RocketMQ's checkpoint.
+
+use super::cursor::Reader;
+
+/// The format version that this build writes, and the newest that it reads.
+pub const VERSION: u32 = 1;
+const MAGIC: [u8; 8] = *b"uringlog";
+
+/// The frame around each of our files. Later versions keep it, so that this one can refuse them by number.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Envelope<'a> {
+    pub version: u32,
+    /// Of two copies, the one with the higher sequence is the newer.
+    pub sequence: u64,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Envelope<'a> {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = MAGIC.to_vec();
+        out.extend(self.version.to_be_bytes());
+        out.extend(self.sequence.to_be_bytes());
+        out.extend((self.payload.len() as u64).to_be_bytes());
+        out.extend(self.payload);
+        out.extend(crc32fast::hash(&out).to_be_bytes());
+        out
+    }
+
+    /// Bytes after the checksum are left over from a longer copy, and are ignored.
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
+        let mut reader = Reader(bytes);
+        reader.array().filter(|magic| *magic == MAGIC)?;
+        let (version, sequence, len) = (reader.u32()?, reader.u64()?, reader.u64()?);
+        let payload = reader.bytes(len.try_into().ok()?)?;
+        let covered = &bytes[..bytes.len() - reader.0.len()];
+        (reader.u32()? == crc32fast::hash(covered)).then_some(Self { version, sequence, payload })
+    }
+}
+
+/// A point up to which the log is known to be durable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    pub offset: u64,
+    /// The CRC of the bytes just before `offset`. It shows that the log is still the one that was marked.
+    pub anchor: u32,
+}
+
+impl Mark {
+    pub fn encode(self) -> Vec<u8> {
+        [&self.offset.to_be_bytes()[..], &self.anchor.to_be_bytes()].concat()
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { offset: reader.u64().filter(|&offset| offset < 1 << 62)?, anchor: reader.u32()? })
+    }
+}
+
+/// The first three fields of RocketMQ's `checkpoint`: store times up to which each part is flushed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BrokerCheckpoint {
+    pub log_ms: i64,
+    pub queues_ms: i64,
+    pub index_ms: i64,
+}
+
+impl BrokerCheckpoint {
+    pub const FILE_LEN: u64 = 4096;
+
+    pub fn encode(self) -> Vec<u8> {
+        [self.log_ms, self.queues_ms, self.index_ms].map(i64::to_be_bytes).concat()
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { log_ms: reader.i64()?, queues_ms: reader.i64()?, index_ms: reader.i64()? })
+    }
+}
+
+/// What the log remembers from one open to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogState {
+    pub segment_size: u64,
+    pub durable: Mark,
+    /// No later record may have an earlier store time.
+    pub last_store_ms: i64,
+    /// Whether the store was closed, with `durable` as the log's end.
+    pub closed: bool,
+    /// What the last close wrote to `checkpoint`. Anything else there, zeros apart, is a broker's.
+    pub broker: BrokerCheckpoint,
+}
+
+impl LogState {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = self.segment_size.to_be_bytes().to_vec();
+        out.extend(self.durable.encode());
+        out.extend(self.last_store_ms.to_be_bytes());
+        out.push(self.closed.into());
+        out.extend(self.broker.encode());
+        out
+    }
+
+    pub fn decode(payload: &[u8]) -> Option<Self> {
+        let mut reader = Reader(payload);
+        Some(Self {
+            segment_size: reader.u64().filter(|size| crate::options::SEGMENT_SIZES.contains(size))?,
+            durable: Mark::decode(&mut reader)?,
+            last_store_ms: reader.i64()?,
+            closed: reader.u8()? != 0,
+            broker: BrokerCheckpoint::decode(&mut reader)?,
+        })
+    }
+}

@@ -1,0 +1,15 @@
+//! Byte layouts as pure functions: no files, no threads. Every integer is big-endian.
+//!
+//! Parsers take any bytes: they never panic, and never allocate by a length that they read.
+
+pub mod cursor;
+pub mod encode;
+pub mod id;
+pub mod meta;
+pub mod names;
+pub mod properties;
+pub mod record;
+pub mod seal;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,41 @@
+//! Names that become paths: topics, and files named by their start offset.
+
+use crate::{Error, Result};
+
+pub const MAX_TOPIC: usize = 127;
+pub const MAX_RETRY_TOPIC: usize = 255;
+pub const MAX_QUEUE_ID: u32 = i32::MAX as u32;
+
+/// Checks a name that will be a directory's. `what` is "topic" or "group".
+pub fn check_name(what: &str, name: &str, max_len: usize) -> Result<()> {
+    if name.is_empty() || name.len() > max_len {
+        return Err(Error::invalid(format!("a {what} must have 1 to {max_len} bytes, not {}", name.len())));
+    }
+    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'%' | b'|' | b'_' | b'-')) {
+        return Err(Error::invalid(format!(
+            "the {what} {name:?} has a character outside A-Z a-z 0-9 % | _ -"
+        )));
+    }
+    Ok(())
+}
+
+/// Checks a queue's address, allowing a topic of up to `max_topic` bytes.
+pub fn check_queue(topic: &str, queue: u32, max_topic: usize) -> Result<()> {
+    if queue > MAX_QUEUE_ID {
+        return Err(Error::invalid(format!("queue {queue} is above the highest queue id, {MAX_QUEUE_ID}")));
+    }
+    check_name("topic", topic, max_topic)
+}
+
+pub fn offset_name(offset: u64) -> String {
+    format!("{offset:020}")
+}
+
+/// Offsets stay well below 2⁶³, so that adding a file size to one cannot overflow.
+pub fn parse_offset_name(name: &str) -> Option<u64> {
+    parse_digits(name, 20).filter(|&offset| offset < 1 << 62)
+}
+
+pub fn parse_digits(name: &str, len: usize) -> Option<u64> {
+    (name.len() == len && name.bytes().all(|byte| byte.is_ascii_digit())).then(|| name.parse().ok())?
+}

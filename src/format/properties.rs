@@ -1,0 +1,38 @@
+//! A record's properties: pairs `name 01 value`, divided by `02`, with no escaping.
+
+pub const NAME_END: u8 = 1;
+pub const PAIR_END: u8 = 2;
+pub const MAX_LEN: usize = i16::MAX as usize;
+
+pub const TAGS: &str = "TAGS";
+pub const KEYS: &str = "KEYS";
+pub const CRC: &str = "__CRC32#";
+pub const BATCH: &str = "__BATCH#";
+/// Has a RocketMQ broker list the record in further, "light" queues.
+pub const MULTI_DISPATCH: &str = "INNER_MULTI_DISPATCH";
+
+/// The pairs in stored order, less those that lack a name or a value, as RocketMQ's readers do.
+pub fn pairs(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    std::iter::from_fn(move || {
+        while !rest.is_empty() {
+            let end = memchr::memchr(PAIR_END, rest).unwrap_or(rest.len());
+            let pair = &rest[..end];
+            rest = rest.get(end + 1..).unwrap_or_default();
+            match pair.iter().position(|&byte| byte == NAME_END) {
+                Some(at) if at > 0 && at + 1 < pair.len() => return Some((&pair[..at], &pair[at + 1..])),
+                _ => {}
+            }
+        }
+        None
+    })
+}
+
+/// The value of `name`. The last duplicate wins.
+pub fn get<'a>(properties: &'a [u8], name: &str) -> Option<&'a str> {
+    let (_, value) = pairs(properties).filter(|(found, _)| *found == name.as_bytes()).last()?;
+    str::from_utf8(value).ok()
+}
+
+pub fn split_keys(keys: &str) -> impl Iterator<Item = &str> {
+    keys.split(' ').filter(|key| !key.is_empty())
+}

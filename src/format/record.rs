@@ -1,0 +1,245 @@
+//! Parsing a commit-log record.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use super::cursor::Reader;
+use super::seal::{self, Shape};
+use crate::{LogOffset, Transaction};
+
+pub const MAGIC_V1: u32 = 0xDAA3_20A7;
+/// As v1, with a two-byte topic length.
+pub const MAGIC_V2: u32 = 0xDAA3_20AB;
+pub const MAGIC_BLANK: u32 = 0xCBD4_3194;
+/// A blank record closes a segment, so every record leaves this much room behind it.
+pub const BLANK_LEN: usize = 8;
+/// A v1 record with IPv4 hosts, less its body, topic and properties.
+pub const FIXED_LEN: usize = 91;
+pub const IPV6_EXTRA: usize = 12;
+
+pub const TRANSACTION_BITS: u32 = 0xC;
+pub const PREPARED: u32 = 0x4;
+pub const COMMITTED: u32 = 0x8;
+pub const ROLLED_BACK: u32 = 0xC;
+pub const BORN_V6: u32 = 0x10;
+pub const STORE_V6: u32 = 0x20;
+/// One record that stands for several queue offsets.
+pub const INNER_BATCH: u32 = 0x80;
+
+/// Why some bytes are not a whole record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flaw {
+    Empty,
+    Magic,
+    Size,
+    Lengths,
+    Offset,
+    Text,
+    BodyCrc,
+    Seal,
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Empty => "zeros where a record should start",
+            Self::Magic => "no record starts here (wrong magic number)",
+            Self::Size => "the record's size does not fit the segment",
+            Self::Lengths => "the record's lengths do not add up to its size",
+            Self::Offset => "the record names another offset as its own",
+            Self::Text => "the record's topic or properties are not valid text",
+            Self::BodyCrc => "the body's checksum does not match",
+            Self::Seal => "the whole-record checksum does not match",
+        })
+    }
+}
+
+/// Where a record's parts start. Only [`parse`] makes one, so each lies within the record.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    size: u32,
+    body: u32,
+    body_end: u32,
+    topic: u32,
+    properties: u32,
+}
+
+impl Layout {
+    pub fn size(self) -> usize {
+        self.size as usize
+    }
+}
+
+/// A record whose structure is sound. [`View::check`] tests its checksums.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    bytes: &'a [u8],
+    layout: Layout,
+}
+
+/// Parses the record at the start of `rest`, which runs at most to the end of its segment, `room` bytes
+/// away. `None` is the blank record that closes the segment.
+pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Flaw> {
+    let mut head = Reader(rest);
+    let (size, magic) = head.u32().zip(head.u32()).ok_or(Flaw::Size)?;
+    match magic {
+        MAGIC_V1 | MAGIC_V2 => {}
+        MAGIC_BLANK if size as usize == room => return Ok(None),
+        MAGIC_BLANK => return Err(Flaw::Size),
+        0 if size == 0 => return Err(Flaw::Empty),
+        _ => return Err(Flaw::Magic),
+    }
+    let bytes =
+        rest.get(..size as usize).filter(|bytes| bytes.len() + BLANK_LEN <= room).ok_or(Flaw::Size)?;
+    let view = View { bytes, layout: measure(bytes, magic).ok_or(Flaw::Lengths)? };
+    if view.offset() != offset {
+        return Err(Flaw::Offset);
+    }
+    if view.topic().is_empty() || view.topic().bytes().any(|byte| byte == 0) {
+        return Err(Flaw::Text);
+    }
+    Ok(Some(view))
+}
+
+fn measure(bytes: &[u8], magic: u32) -> Option<Layout> {
+    let position = |reader: &Reader<'_>| (bytes.len() - reader.0.len()) as u32;
+    let mut reader = Reader(bytes);
+    reader.bytes(36)?;
+    let sys_flag = reader.u32()?;
+    reader.bytes(44 + IPV6_EXTRA * (sys_flag & (BORN_V6 | STORE_V6)).count_ones() as usize)?;
+    let body_len = reader.u32()?;
+    let body = position(&reader);
+    reader.bytes(body_len as usize)?;
+    let body_end = position(&reader);
+    let topic_len = if magic == MAGIC_V2 { reader.u16()? } else { reader.u8()?.into() };
+    let topic = position(&reader);
+    reader.bytes(topic_len.into())?;
+    let properties_len = reader.u16()?;
+    let layout = Layout { size: bytes.len() as u32, body, body_end, topic, properties: position(&reader) };
+    (reader.0.len() == usize::from(properties_len)).then_some(layout)
+}
+
+impl<'a> View<'a> {
+    /// `rest` must start with the record that `layout` came from.
+    pub fn new(rest: &'a [u8], layout: Layout) -> Self {
+        Self { bytes: &rest[..layout.size()], layout }
+    }
+
+    /// Tests the whole-record checksum, or the body's in a record that has none.
+    pub fn check(self) -> Result<Self, Flaw> {
+        match seal::shape(self.properties()) {
+            Shape::Whole => {
+                let (covered, stored) = self.bytes.split_at(self.bytes.len() - seal::LEN);
+                if seal::encode(crc32fast::hash(covered)) == stored {
+                    return Ok(self);
+                }
+                if !seal::may_be_inherited(self.properties()) {
+                    return Err(Flaw::Seal);
+                }
+            }
+            Shape::Broken => return Err(Flaw::Seal),
+            Shape::Absent => {}
+        }
+        if seal::mask(crc32fast::hash(self.body())) != u32::from_be_bytes(self.field(8)) {
+            return Err(Flaw::BodyCrc);
+        }
+        str::from_utf8(self.properties()).map(|_| self).map_err(|_| Flaw::Text)
+    }
+
+    pub fn layout(self) -> Layout {
+        self.layout
+    }
+
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    pub fn queue(self) -> u32 {
+        u32::from_be_bytes(self.field(12))
+    }
+
+    pub fn flag(self) -> i32 {
+        i32::from_be_bytes(self.field(16))
+    }
+
+    pub fn queue_offset(self) -> u64 {
+        u64::from_be_bytes(self.field(20))
+    }
+
+    pub fn offset(self) -> u64 {
+        u64::from_be_bytes(self.field(28))
+    }
+
+    pub fn end(self) -> u64 {
+        self.offset() + u64::from(self.layout.size)
+    }
+
+    pub fn sys_flag(self) -> u32 {
+        u32::from_be_bytes(self.field(36))
+    }
+
+    pub fn born_ms(self) -> i64 {
+        i64::from_be_bytes(self.field(40))
+    }
+
+    pub fn born_host(self) -> SocketAddr {
+        self.host(48, BORN_V6)
+    }
+
+    pub fn store_ms(self) -> i64 {
+        i64::from_be_bytes(self.field(self.store_time_at()))
+    }
+
+    pub fn store_host(self) -> SocketAddr {
+        self.host(self.store_time_at() + 8, STORE_V6)
+    }
+
+    pub fn redeliveries(self) -> i32 {
+        i32::from_be_bytes(self.field(self.layout.body as usize - 16))
+    }
+
+    pub fn transaction(self) -> Transaction {
+        let prepared = || LogOffset(u64::from_be_bytes(self.field(self.layout.body as usize - 12)));
+        match self.sys_flag() & TRANSACTION_BITS {
+            PREPARED => Transaction::Prepared,
+            COMMITTED => Transaction::Committed(prepared()),
+            ROLLED_BACK => Transaction::RolledBack(prepared()),
+            _ => Transaction::None,
+        }
+    }
+
+    pub fn body(self) -> &'a [u8] {
+        &self.bytes[self.layout.body as usize..self.layout.body_end as usize]
+    }
+
+    pub fn topic(self) -> &'a str {
+        let bytes = &self.bytes[self.layout.topic as usize..self.layout.properties as usize - 2];
+        str::from_utf8(bytes).unwrap_or_default()
+    }
+
+    pub fn properties(self) -> &'a [u8] {
+        &self.bytes[self.layout.properties as usize..]
+    }
+
+    /// Whether the next record belongs to the same batch.
+    pub fn continues_batch(self) -> bool {
+        seal::continues_batch(self.properties())
+    }
+
+    fn store_time_at(self) -> usize {
+        if self.sys_flag() & BORN_V6 == 0 { 56 } else { 56 + IPV6_EXTRA }
+    }
+
+    fn host(self, at: usize, v6_bit: u32) -> SocketAddr {
+        let (ip, port_at): (IpAddr, usize) = match self.sys_flag() & v6_bit {
+            0 => (Ipv4Addr::from(self.field::<4>(at)).into(), at + 4),
+            _ => (self.field::<16>(at).into(), at + 16),
+        };
+        SocketAddr::new(ip, u32::from_be_bytes(self.field(port_at)) as u16)
+    }
+
+    #[inline]
+    fn field<const N: usize>(self, at: usize) -> [u8; N] {
+        self.bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
+    }
+}

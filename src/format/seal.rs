@@ -1,0 +1,76 @@
+//! The whole-record checksum that ends a record: `__CRC32#`, `01`, ten digits, `02`.
+//!
+//! RocketMQ's own records may lack it. So the hard part is telling such a record from one whose seal
+//! was torn off or damaged.
+
+use super::properties::{self, PAIR_END};
+
+pub const LEN: usize = 20;
+const NAME: &[u8; 9] = b"__CRC32#\x01";
+/// Stands just before the seal in each record of a batch but the last.
+pub const BATCH_MARK: &[u8] = b"__BATCH#\x01+\x02";
+
+/// Empty pairs, which readers skip. There are enough to be recognised with one of them damaged.
+pub const OWN_MARK: &[u8] = &[PAIR_END; 3];
+
+/// RocketMQ's checksums are CRC-32 with the top bit cleared.
+pub fn mask(crc: u32) -> u32 {
+    crc & 0x7FFF_FFFF
+}
+
+/// The seal for a record whose earlier bytes have this CRC. Digits go least significant first.
+pub fn encode(crc: u32) -> [u8; LEN] {
+    let mut seal = [PAIR_END; LEN];
+    seal[..NAME.len()].copy_from_slice(NAME);
+    let mut rest = mask(crc);
+    for digit in &mut seal[NAME.len()..LEN - 1] {
+        *digit = b'0' + (rest % 10) as u8;
+        rest /= 10;
+    }
+    seal
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Shape {
+    Whole,
+    /// A seal with bytes lost to zeros, or with one or two changed.
+    Broken,
+    Absent,
+}
+
+/// Whether the properties end in a seal, whatever its value.
+pub fn shape(properties: &[u8]) -> Shape {
+    let Some(seal) = properties.last_chunk::<LEN>() else { return Shape::Absent };
+    if seal.starts_with(NAME) && seal[LEN - 1] == PAIR_END {
+        return Shape::Whole;
+    }
+    let fits = |at: usize, byte: u8| match at {
+        0..9 => byte == NAME[at],
+        9..19 => byte.is_ascii_digit(),
+        _ => byte == PAIR_END,
+    };
+    let misfits = || seal.iter().enumerate().filter(|&(at, &byte)| !fits(at, byte)).map(|(_, &byte)| byte);
+    if misfits().count() <= 2 || misfits().all(|byte| byte == 0) { Shape::Broken } else { Shape::Absent }
+}
+
+/// A broker adds one of these when it stores a message again, to retry or delay it.
+pub fn is_restore_property(name: &[u8]) -> bool {
+    name == b"RETRY_TOPIC" || name == b"REAL_TOPIC"
+}
+
+/// Whether a seal that does not match may be an old one, which a broker copied along with the other
+/// properties of a message that it stored again.
+///
+/// When we write such a message ourselves, its properties open with [`OWN_MARK`]. A broker drops that.
+pub fn may_be_inherited(properties: &[u8]) -> bool {
+    properties.first() != Some(&PAIR_END)
+        && properties.get(1..OWN_MARK.len()) != Some(&OWN_MARK[1..])
+        && !properties.contains(&0)
+        && properties::pairs(properties).any(|(name, _)| is_restore_property(name))
+}
+
+pub fn continues_batch(properties: &[u8]) -> bool {
+    properties
+        .split_last_chunk::<LEN>()
+        .is_some_and(|(before, seal)| before.ends_with(BATCH_MARK) && seal.starts_with(NAME))
+}

@@ -1,0 +1,119 @@
+//! An open file that knows its path, so that every error can name it.
+
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::{fs, io};
+
+use super::{Disk, Op, sys};
+use crate::{Error, Result};
+
+/// Zeros to write from. The pages are never touched, so they take no memory.
+pub static ZEROS: LazyLock<Box<[u8]>> = LazyLock::new(|| vec![0; 2 << 20].into());
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    /// As `Write`, creating the file if it is missing.
+    Create,
+}
+
+#[derive(Debug)]
+pub struct File {
+    file: fs::File,
+    path: PathBuf,
+    disk: Disk,
+}
+
+impl File {
+    pub(super) fn new(file: fs::File, path: &Path, disk: Disk) -> Self {
+        Self { file, path: path.to_owned(), disk }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn raw(&self) -> &fs::File {
+        &self.file
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    pub fn len(&self) -> Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    /// The bytes that the file occupies on the disk.
+    pub fn allocated(&self) -> Result<u64> {
+        Ok(self.metadata()?.blocks() * 512)
+    }
+
+    pub fn set_len(&self, len: u64) -> Result<()> {
+        if self.len()? == len {
+            return Ok(());
+        }
+        self.disk.run(Op::SetLen(&self.path), || self.file.set_len(len))
+    }
+
+    /// Fills `buffer`, with zeros where the file has ended.
+    pub fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            match self.file.read_at(buffer, offset) {
+                Ok(0) => break,
+                Ok(read) => (buffer, offset) = (&mut buffer[read..], offset + read as u64),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(Error::io("read", &self.path, &cause)),
+            }
+        }
+        buffer.fill(0);
+        Ok(())
+    }
+
+    pub fn read_vec(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+        self.read_at(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.disk.run(Op::Write(&self.path), || self.file.write_all_at(bytes, offset))
+    }
+
+    pub fn write_zeros(&self, range: Range<u64>) -> Result<()> {
+        let mut starts = range.clone().step_by(ZEROS.len());
+        starts.try_for_each(|at| self.write_at(at, &ZEROS[..ZEROS.len().min((range.end - at) as usize)]))
+    }
+
+    /// The parts of `range` that may hold anything but zeros, in pieces of at most 1 MiB.
+    pub fn data_within(&self, range: Range<u64>) -> Result<Vec<Range<u64>>> {
+        let mut pieces = Vec::new();
+        let mut at = range.start;
+        let fail = |cause: io::Error| Error::io("seek in", &self.path, &cause);
+        while let Some(data) =
+            sys::next_data(&self.file, at).map_err(fail)?.filter(|data| data.start < range.end)
+        {
+            at = data.end.min(range.end);
+            pieces.extend((data.start..at).step_by(1 << 20).map(|start| start..at.min(start + (1 << 20))));
+        }
+        Ok(pieces)
+    }
+
+    /// Has reads fetch only what they ask for. Only advice, so it cannot fail.
+    pub fn no_readahead(&self) {
+        sys::advise(&self.file, 0, libc::POSIX_FADV_RANDOM);
+    }
+
+    /// Drops clean cached pages from `offset` on. Only advice, so it cannot fail.
+    pub fn drop_cache_from(&self, offset: u64) {
+        sys::advise(&self.file, offset, libc::POSIX_FADV_DONTNEED);
+    }
+
+    fn metadata(&self) -> Result<fs::Metadata> {
+        self.file.metadata().map_err(|cause| Error::io("examine", &self.path, &cause))
+    }
+}

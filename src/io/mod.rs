@@ -1,0 +1,21 @@
+//! The one narrow interface to the kernel. Every change to a file passes through [`Faults`].
+//!
+//! [`Disk`] and [`File`] do names, reads and plain writes. [`Io`] does what the backends do differently:
+//! allocate, warm, write and sync.
+
+mod backend;
+mod disk;
+mod fault;
+mod file;
+mod lock;
+mod ring;
+mod slots;
+mod sys;
+
+pub use backend::{Io, Populate};
+pub use disk::Disk;
+pub use fault::{Faults, Op};
+pub use file::{Access, File, ZEROS};
+pub use lock::Lock;
+pub use slots::Slots;
+pub use sys::page_size;

@@ -1,0 +1,79 @@
+//! A value that survives any crash, kept in two files that are overwritten in turn.
+//!
+//! A torn write spoils only the older copy. Overwriting needs no free space, which a rename would.
+
+use std::path::{Path, PathBuf};
+
+use super::{Access, Disk, Io};
+use crate::format::meta::{Envelope, VERSION};
+use crate::{Error, ErrorKind, Result};
+
+/// Nothing that we write comes near this, so a longer file is not read into memory whole.
+const MAX_LEN: u64 = 256 << 20;
+
+#[derive(Debug)]
+pub struct Slots {
+    stem: PathBuf,
+    /// Of the newest copy; 0 if there is none.
+    sequence: u64,
+    /// Whether both copies and their names are known to be durable.
+    settled: bool,
+}
+
+impl Slots {
+    /// Reads `STEM.0` and `STEM.1`, and returns the newest payload that is whole.
+    pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
+        let mut slots = Self { stem: stem.to_owned(), sequence: 0, settled: false };
+        let mut newest = None;
+        for path in [slots.path(0), slots.path(1)] {
+            let Some(file) = disk.open_if_exists(&path, Access::Read)? else { continue };
+            let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
+            let Some(envelope) = Envelope::decode(&bytes) else { continue };
+            if envelope.version > VERSION {
+                let (path, version) = (path.display(), envelope.version);
+                let text =
+                    format!("{path} has format version {version}, and this uringlog reads up to {VERSION}");
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            if (slots.sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
+                slots.sequence = envelope.sequence;
+                newest = Some(envelope.payload.to_vec());
+            }
+        }
+        Ok((slots, newest))
+    }
+
+    /// Makes `payload` the durable value.
+    pub fn save(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
+        if !self.settled {
+            // The copy that was loaded may be in the page cache alone. It must be on the disk before the
+            // other is overwritten.
+            if let Some(file) = io.disk().open_if_exists(&self.path(self.sequence), Access::Write)? {
+                io.sync_file(&file)?;
+            }
+            // Writing both copies reserves their blocks for a day when the disk is full.
+            self.write_next(io, payload)?;
+        }
+        self.write_next(io, payload)?;
+        if !self.settled {
+            io.sync_dir(self.stem.parent().unwrap_or(&self.stem))?;
+            self.settled = true;
+        }
+        Ok(())
+    }
+
+    fn write_next(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
+        let sequence = self.sequence + 1;
+        let file = io.disk().open(&self.path(sequence), Access::Create)?;
+        file.write_at(0, &Envelope { version: VERSION, sequence, payload }.encode())?;
+        io.sync_file(&file)?;
+        self.sequence = sequence;
+        Ok(())
+    }
+
+    fn path(&self, sequence: u64) -> PathBuf {
+        let mut path = self.stem.clone().into_os_string();
+        path.push(if sequence.is_multiple_of(2) { ".0" } else { ".1" });
+        path.into()
+    }
+}

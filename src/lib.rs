@@ -1,0 +1,47 @@
+//! A durable message store for Linux. It has RocketMQ's storage model and files, appends through `mmap`,
+//! and commits groups of appends through io_uring.
+//!
+//! ```
+//! use uringlog::{Message, Options, Store};
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let dir = tempfile::tempdir()?;
+//! # let options = Options::default().segment_size(1 << 20);
+//! let store = Store::open(dir.path(), options)?;
+//!
+//! let ticket = store.append(Message::new("orders", b"two coffees").queue(3).tag("paid").key("order-17"))?;
+//! let receipt = ticket.wait()?; // durable from here on; `ticket.await?` works on any executor
+//!
+//! assert_eq!(store.read(receipt.offset)?.body(), b"two coffees");
+//! store.close()?;
+//! # Ok(())
+//! # }
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("uringlog needs 64-bit Linux");
+
+mod error;
+mod flush;
+mod format;
+mod io;
+mod log;
+mod mapped;
+mod message;
+mod offset;
+mod options;
+mod queue_map;
+mod store;
+mod strategy;
+mod sync;
+#[cfg(test)]
+mod tests;
+
+pub use error::{Error, ErrorKind, Result};
+pub use flush::Ticket;
+pub use format::id::MessageId;
+pub use log::{Receipt, Record, Recovery};
+pub use message::{Message, Transaction};
+pub use offset::{LogOffset, QueueOffset};
+pub use options::Options;
+pub use store::{Scan, Stats, Store};
+pub use strategy::{Flush, IoBackend, Warm, WritePath};

@@ -1,0 +1,350 @@
+//! Appending, and rolling to the next segment.
+//!
+//! Invariant: an append either writes all its records and uses up their offsets, or changes nothing.
+//! It waits only outside the lock, and never creates, unmaps or deletes a file.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use super::Staging;
+use crate::format::encode::{self, Draft, Place};
+use crate::format::record::BLANK_LEN;
+use crate::io::Disk;
+use crate::mapped::{Supply, Tail};
+use crate::queue_map::QueueMap;
+use crate::sync::{Progress, Waited, Watermark, deadline_after, lock};
+use crate::{
+    Error, ErrorKind, Flush, LogOffset, Message, MessageId, Options, QueueOffset, Result, WritePath,
+};
+
+/// How much a record or batch may exceed the largest body, as in RocketMQ.
+const RECORD_ALLOWANCE: u64 = 64 << 10;
+/// How often an append that is held back looks whether appends are being refused.
+const REFUSAL_CHECK: Duration = Duration::from_millis(100);
+
+/// Where an append went. For a batch, the offsets are those of its first message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// Where the record starts in the log.
+    pub offset: LogOffset,
+    /// Where the last record ends.
+    pub end: LogOffset,
+    /// The position in the queue. A batch's messages take consecutive ones.
+    pub queue_offset: QueueOffset,
+    /// RocketMQ's offset message id.
+    pub id: MessageId,
+    /// The store time, in Unix milliseconds.
+    pub store_ms: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocking {
+    Wait,
+    Never,
+}
+
+#[derive(Debug)]
+pub struct Appender {
+    state: Mutex<State>,
+    progress: Arc<Progress>,
+    pub supply: Arc<Supply>,
+    pub staging: Option<Arc<Staging>>,
+    disk: Disk,
+    store_host: SocketAddr,
+    max_body: u64,
+    max_append: usize,
+    max_unsynced: u64,
+    segment_timeout: Duration,
+    refusal: Mutex<Option<Error>>,
+    /// Mirrors `refusal`, so that appends can skip its lock. It publishes nothing.
+    refusing: AtomicBool,
+    /// Statistics only.
+    stalls: AtomicU64,
+}
+
+#[derive(Debug)]
+struct State {
+    tail: Option<Tail>,
+    /// The segment after `tail`, once it has been collected.
+    next: Option<Tail>,
+    end: u64,
+    next_offsets: QueueMap<u64>,
+    last_store_ms: i64,
+    appended: u64,
+    closed: bool,
+}
+
+/// Why an append cannot go ahead yet, and the value to wait for.
+#[derive(Clone, Copy, Debug)]
+enum Stall {
+    Unsynced(u64),
+    Lagging(u64),
+    Staging(u64),
+    Segment(u64),
+    Warming(u64),
+}
+
+impl Appender {
+    pub fn new(
+        progress: Arc<Progress>,
+        options: &Options,
+        next_offsets: QueueMap<u64>,
+        last_store_ms: i64,
+    ) -> Self {
+        let max_append = (options.max_message_size + RECORD_ALLOWANCE)
+            .min(options.segment_size - BLANK_LEN as u64) as usize;
+        let end = progress.written.get();
+        Self {
+            state: Mutex::new(State {
+                tail: None,
+                next: None,
+                end,
+                next_offsets,
+                last_store_ms,
+                appended: 0,
+                closed: false,
+            }),
+            progress,
+            supply: Arc::new(Supply::new()),
+            staging: (options.write_path == WritePath::Staged).then(|| Arc::new(Staging::new(max_append))),
+            disk: Disk::new(options.faults.clone()),
+            store_host: options.store_host,
+            max_body: options.max_message_size,
+            max_append,
+            max_unsynced: if options.flush == Flush::PerAppend { 1 } else { options.max_unsynced_bytes },
+            segment_timeout: options.segment_timeout,
+            refusal: Mutex::new(None),
+            refusing: AtomicBool::new(false),
+            stalls: AtomicU64::new(0),
+        }
+    }
+
+    /// Appends messages of one queue as adjacent records.
+    pub fn append(&self, messages: &[Message<'_>], blocking: Blocking) -> Result<Receipt> {
+        let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
+        let draft = |at: usize| Draft::new(&messages[at], self.store_host, at + 1 < messages.len());
+        let mut size = 0;
+        for (at, message) in messages.iter().enumerate() {
+            encode::validate(message, self.max_body)?;
+            if at > 0 && (message.topic, message.queue) != (first.topic, first.queue) {
+                return Err(Error::invalid("all messages of a batch must have the same topic and queue"));
+            }
+            let draft = draft(at);
+            draft.check_properties_len()?;
+            size += draft.size;
+        }
+        if size > self.max_append {
+            let (what, limit) = (if messages.len() > 1 { "batch" } else { "record" }, self.max_append);
+            return Err(Error::invalid(format!(
+                "the {what} takes {size} bytes; the segment size and the maximum message size allow {limit}"
+            )));
+        }
+        let (head, head_crc) = (draft(0), crc32fast::hash(first.body));
+
+        let mut guard = self.admit(size, blocking)?;
+        let state = &mut *guard;
+        let store_ms = self.disk.now_ms().max(state.last_store_ms);
+        let next_offset =
+            state.next_offsets.get_mut(first.topic, first.queue).filter(|_| first.transaction.is_queued());
+        let queue_offset = next_offset.as_deref().copied().unwrap_or(0);
+        let offset = self.write(&mut state.tail, &mut state.next, size, |mut out, offset| {
+            let mut place = Place { offset, queue_offset, store_ms };
+            head.write(out, place, head_crc);
+            let mut last_size = head.size;
+            for draft in (1..messages.len()).map(draft) {
+                out = &mut out[last_size..];
+                (place.offset, place.queue_offset) =
+                    (place.offset + last_size as u64, place.queue_offset + 1);
+                draft.write(out, place, draft.body_crc());
+                last_size = draft.size;
+            }
+        })?;
+        let count = messages.len() as u64;
+        match next_offset {
+            Some(next_offset) => *next_offset += count,
+            // The one allocation: the first append to a queue enters it in the table.
+            None if first.transaction.is_queued() => {
+                state.next_offsets.insert(first.topic, first.queue, count)
+            }
+            None => {}
+        }
+        let end = offset + size as u64;
+        (state.end, state.last_store_ms, state.appended) = (end, store_ms, state.appended + count);
+        drop(guard);
+
+        self.progress.written.advance(end);
+        Ok(Receipt {
+            offset: LogOffset(offset),
+            end: LogOffset(end),
+            queue_offset: QueueOffset(queue_offset),
+            id: MessageId::new(self.store_host, offset),
+            store_ms,
+        })
+    }
+
+    /// Takes the lock at a moment when `size` bytes can be written without waiting.
+    fn admit(&self, size: usize, blocking: Blocking) -> Result<MutexGuard<'_, State>> {
+        let mut stalled = false;
+        let mut segment_deadline = None;
+        loop {
+            let mut state = self.lock()?;
+            let Some(stall) = self.find_stall(&mut state, size)? else { return Ok(state) };
+            drop(state);
+            if !std::mem::replace(&mut stalled, true) {
+                self.stalls.fetch_add(1, Ordering::Relaxed);
+            }
+            let (mark, target, cause): (&Watermark, u64, &str) = match stall {
+                Stall::Unsynced(target) => {
+                    self.progress.requested.advance(target);
+                    (&self.progress.durable, target, "too many bytes are unsynced")
+                }
+                Stall::Lagging(target) => (&self.progress.allowance, target, "dispatch is too far behind"),
+                Stall::Staging(target) => (self.progress.committed(), target, "the staging buffers are full"),
+                Stall::Segment(target) => (&self.supply.news, target, "the next segment is not ready"),
+                Stall::Warming(target) => {
+                    (&self.supply.news, target, "the pages at the tail are being prepared")
+                }
+            };
+            if blocking == Blocking::Never {
+                return Err(Error::new(ErrorKind::WouldBlock, format!("the append would block: {cause}")));
+            }
+            let deadline = match stall {
+                Stall::Segment(_) => {
+                    *segment_deadline.get_or_insert_with(|| deadline_after(self.segment_timeout))
+                }
+                _ => Some(Instant::now() + REFUSAL_CHECK),
+            };
+            match (mark.wait(target, deadline), stall) {
+                (Waited::TimedOut, Stall::Segment(_)) => {
+                    let text = format!("the next segment was not ready within {:?}", self.segment_timeout);
+                    return Err(Error::new(ErrorKind::SegmentTimeout, text));
+                }
+                (Waited::Closed, _) => {
+                    // The allocator closes its news as it ends, just before its failure is recorded.
+                    self.progress.stop.wait(1, None);
+                    return Err(self.progress.why_stopped());
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn find_stall(&self, state: &mut State, size: usize) -> Result<Option<Stall>> {
+        self.progress.check()?;
+        if state.closed {
+            return Err(Error::closed());
+        }
+        if self.refusing.load(Ordering::Relaxed) {
+            lock(&self.refusal).clone().map_or(Ok(()), Err)?;
+        }
+        if state.end - self.progress.durable.get().min(state.end) >= self.max_unsynced {
+            return Ok(Some(Stall::Unsynced(state.end - self.max_unsynced + 1)));
+        }
+        if state.end >= self.progress.allowance.get() {
+            return Ok(Some(Stall::Lagging(state.end + 1)));
+        }
+        // Read before looking, so that news which comes meanwhile is not missed.
+        let news = self.supply.news.get() + 1;
+        if state.tail.is_none() {
+            state.tail = self.supply.take()?;
+        }
+        let Some(tail) = &mut state.tail else { return Ok(Some(Stall::Segment(news))) };
+        let rolls = size + BLANK_LEN > tail.room();
+        if rolls && state.next.is_none() {
+            state.next = self.supply.take()?;
+        }
+        let claimed = match &mut state.next {
+            _ if !rolls => tail.claim(size),
+            Some(next) => tail.claim(BLANK_LEN) && next.claim(size),
+            None => return Ok(Some(Stall::Segment(news))),
+        };
+        if !claimed {
+            return Ok(Some(Stall::Warming(news)));
+        }
+        Ok(self.staging.as_ref().and_then(|staging| {
+            let committed = self.progress.committed().get();
+            (!staging.has_room(rolls)).then_some(Stall::Staging(committed + 1))
+        }))
+    }
+
+    /// Rolls if need be, and has `encode` fill `size` bytes at the offset that it is given and that is returned.
+    fn write(
+        &self,
+        tail: &mut Option<Tail>,
+        next: &mut Option<Tail>,
+        size: usize,
+        encode: impl FnOnce(&mut [u8], u64),
+    ) -> Result<u64> {
+        if let Some(mut full) = tail.take_if(|tail| size + BLANK_LEN > tail.room()) {
+            let blank = encode::blank(full.room());
+            self.put(&mut full, BLANK_LEN, true, |out| out.copy_from_slice(&blank))?;
+            *tail = next.take();
+        }
+        let tail = tail.as_mut().ok_or_else(Error::closed)?;
+        let offset = tail.offset();
+        self.put(tail, size, false, |out| encode(out, offset))?;
+        Ok(offset)
+    }
+
+    fn put(
+        &self,
+        tail: &mut Tail,
+        len: usize,
+        closes_segment: bool,
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<()> {
+        match &self.staging {
+            None => tail.append(len, write),
+            Some(staging) => {
+                staging
+                    .stage(tail.offset(), len, closes_segment, write)
+                    .map_err(|cause| self.progress.fail(cause))?;
+                tail.skip(len);
+            }
+        }
+        Ok(())
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.state.lock().map_err(|_| self.progress.fail(Error::new(ErrorKind::Io, "an append panicked")))
+    }
+
+    /// Has appends fail with this error for now, or no longer.
+    pub fn refuse(&self, refusal: Option<Error>) {
+        let mut current = lock(&self.refusal);
+        self.refusing.store(refusal.is_some(), Ordering::Relaxed);
+        *current = refusal;
+    }
+
+    /// Refuses all further appends, and returns the log's end.
+    pub fn close(&self) -> Result<u64> {
+        let mut state = self.lock()?;
+        state.closed = true;
+        let end = state.end;
+        drop(state);
+        self.progress.written.advance(end);
+        Ok(end)
+    }
+
+    /// Lets go of the segments held for writing. The allocator must have ended.
+    pub fn release(&self) {
+        let held = {
+            let mut state = lock(&self.state);
+            (state.tail.take(), state.next.take())
+        };
+        drop(held);
+        while let Ok(Some(_)) = self.supply.take() {}
+    }
+
+    pub fn last_store_ms(&self) -> i64 {
+        lock(&self.state).last_store_ms
+    }
+
+    /// Messages appended, and appends that had to wait, since the store was opened.
+    pub fn counts(&self) -> (u64, u64) {
+        (lock(&self.state).appended, self.stalls.load(Ordering::Relaxed))
+    }
+}

@@ -1,0 +1,45 @@
+//! The commit log: append, roll, scan and recover. It is the store's only source of truth.
+
+mod append;
+mod cursor;
+mod ledger;
+mod record;
+mod recover;
+mod staging;
+mod survey;
+
+use std::sync::Arc;
+
+pub use append::{Appender, Blocking, Receipt};
+pub use cursor::Cursor;
+pub use ledger::Ledger;
+pub use record::Record;
+pub use recover::{Recovery, recover, release_spares};
+pub use staging::Staging;
+pub use survey::Survey;
+
+use crate::format::meta::Mark;
+use crate::mapped::Segments;
+use crate::sync::{Progress, Watermark};
+
+pub const DIR: &str = "commitlog";
+
+/// The log as its readers see it.
+#[derive(Clone, Debug)]
+pub struct Log {
+    pub segments: Arc<Segments>,
+    pub progress: Arc<Progress>,
+    /// Whether readers wait for records to be durable, or only for them to be in the files.
+    pub durable_reads: bool,
+}
+
+impl Log {
+    /// The end of what readers may see.
+    pub fn visible(&self) -> &Watermark {
+        if self.durable_reads { &self.progress.durable } else { self.progress.committed() }
+    }
+
+    pub fn durable_mark(&self) -> Mark {
+        survey::mark(&self.segments, self.progress.durable.get())
+    }
+}

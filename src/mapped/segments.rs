@@ -1,0 +1,121 @@
+//! The log's files, addressed by offset in constant time: RocketMQ's MappedFileQueue.
+//!
+//! Invariant: the files are consecutive, of one size, and start at multiples of it.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use super::MappedFile;
+use super::file::Census;
+use crate::Result;
+use crate::format::names::offset_name;
+use crate::io::{Access, Disk};
+use crate::sync::lock;
+
+#[derive(Debug)]
+pub struct Segments {
+    dir: PathBuf,
+    size: u64,
+    run: Mutex<Run>,
+    census: Census,
+}
+
+#[derive(Debug)]
+struct Run {
+    start: u64,
+    files: VecDeque<Arc<MappedFile>>,
+}
+
+impl Segments {
+    /// An empty run whose first file will hold the offset `start`.
+    pub fn new(dir: PathBuf, size: u64, start: u64) -> Self {
+        let run = Run { start: start - start % size, files: VecDeque::new() };
+        Self { dir, size, run: Mutex::new(run), census: Census::default() }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The start of the segment that holds `offset`.
+    pub fn floor(&self, offset: u64) -> u64 {
+        offset - offset % self.size
+    }
+
+    /// The path of the segment that holds `offset`.
+    pub fn path(&self, offset: u64) -> PathBuf {
+        self.dir.join(offset_name(self.floor(offset)))
+    }
+
+    /// The first offset held.
+    pub fn start(&self) -> u64 {
+        lock(&self.run).start
+    }
+
+    /// The offset after the last file.
+    pub fn end(&self) -> u64 {
+        let run = lock(&self.run);
+        run.start + run.files.len() as u64 * self.size
+    }
+
+    /// Live mappings, with those that only a reader still holds.
+    pub fn mapped_files(&self) -> u64 {
+        Arc::strong_count(&self.census) as u64 - 1
+    }
+
+    pub fn get(&self, offset: u64) -> Option<Arc<MappedFile>> {
+        let run = lock(&self.run);
+        run.files.get((offset.checked_sub(run.start)? / self.size) as usize).cloned()
+    }
+
+    /// Maps the file that starts at `start` for reading, whatever its length. `None` if it is missing or empty.
+    pub fn map(&self, disk: &Disk, start: u64) -> Result<Option<MappedFile>> {
+        match disk.open_if_exists(&self.path(start), Access::Read)? {
+            Some(file) if file.len()? > 0 => MappedFile::open(&file, start, self.census()).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Adds the next file, mapped for reading, if it is there in full.
+    pub fn extend(&self, disk: &Disk) -> Result<bool> {
+        let next = self.map(disk, self.end())?.filter(|file| file.len() as u64 == self.size);
+        Ok(next.map(|file| self.put(Arc::new(file))).is_some())
+    }
+
+    /// Adds the next file, or replaces the last one by a new mapping of it.
+    pub fn put(&self, file: Arc<MappedFile>) {
+        let mut run = lock(&self.run);
+        let replaced =
+            run.files.back().is_some_and(|last| last.start() == file.start()).then(|| run.files.pop_back());
+        run.files.push_back(file);
+        drop(run);
+        drop(replaced);
+    }
+
+    /// Forgets the files that start at or after `offset`.
+    pub fn forget_from(&self, offset: u64) {
+        let mut run = lock(&self.run);
+        let keep = run.files.iter().take_while(|file| file.start() < offset).count();
+        let forgotten = run.files.split_off(keep);
+        drop(run);
+        drop(forgotten);
+    }
+
+    /// Turns readahead on behind `tail`, keeping a margin that the kernel will not read across.
+    pub fn allow_readahead(&self, from: u64, tail: u64) {
+        const MARGIN: u64 = 32 << 20;
+        let below = tail.saturating_sub(MARGIN).max(self.floor(tail));
+        for start in (self.floor(from)..below).step_by(self.size as usize) {
+            self.get(start).inspect(|file| file.allow_readahead(below));
+        }
+    }
+
+    pub(super) fn census(&self) -> Census {
+        Arc::clone(&self.census)
+    }
+}

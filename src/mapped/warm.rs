@@ -1,0 +1,137 @@
+//! A window of prepared pages that slides ahead of the tail.
+//!
+//! One store through a mapping dirties a whole page-cache folio, and each folio costs a fault and a
+//! write-protect. So small groups want small folios, and large groups large ones. A buffered write makes
+//! a folio as large as itself, which is how the size is chosen here.
+
+use std::ops::Range;
+
+use super::{MappedFile, Segments, Supply};
+use crate::io::{Access, File, Io, Populate, ZEROS};
+use crate::sync::Progress;
+use crate::{ErrorKind, IoBackend, Options, Result, Warm, WritePath};
+
+const MIN_CHUNK: u64 = 256 << 10;
+/// Populating holds the process's mapping lock, so it goes in pieces no larger than this.
+const MAX_CHUNK: u64 = 4 << 20;
+const CHUNKS_AHEAD: u64 = 3;
+/// Below this many bytes for each sync, the disk has bandwidth to spare for writing blocks beforehand.
+const SMALL_GROUP: u64 = 32 << 10;
+/// The folio at the tail is written twice, so folios are this many times smaller than a group.
+const FOLIOS_PER_GROUP: u64 = 8;
+
+/// What to do to the next chunk, in this order.
+#[derive(Clone, Copy, Debug, Default)]
+struct Plan {
+    /// Write zeros, this many at a time.
+    fill: Option<u64>,
+    populate: Option<Populate>,
+    sync: bool,
+}
+
+#[derive(Debug)]
+pub struct Warmer {
+    method: Warm,
+    mapped: bool,
+    durable: bool,
+    /// Whether the log's syncs leave the dirty pages ahead of the tail alone.
+    ranged: bool,
+    /// The end of the window.
+    warmed: u64,
+    /// A descriptor of its own. Through the flusher's, a sync here could use up a writeback error.
+    file: Option<File>,
+}
+
+impl Warmer {
+    pub fn new(options: &Options, backend: IoBackend, end: u64) -> Self {
+        Self {
+            method: options.warm,
+            mapped: options.write_path == WritePath::Mmap,
+            durable: options.flush.is_durable(),
+            ranged: backend != IoBackend::Syscall,
+            warmed: end,
+            file: None,
+        }
+    }
+
+    /// Warms one chunk below `limit`, if one is due. Returns the written offset at which the next is.
+    pub fn step(
+        &mut self,
+        io: &mut Io,
+        segments: &Segments,
+        supply: &Supply,
+        progress: &Progress,
+        limit: u64,
+    ) -> Result<u64> {
+        let written = progress.written.get();
+        let group = progress.group_bytes().max(written.saturating_sub(progress.durable.get()));
+        let chunk = (group * 8).next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
+        let from = self.warmed.max(written);
+        let Some(file) = segments.get(from).filter(|_| self.method != Warm::Off && from < limit) else {
+            return Ok(u64::MAX);
+        };
+        if from <= written + chunk * CHUNKS_AHEAD {
+            let range =
+                from..file.end().min(file.start() + (from - file.start() + 1).next_multiple_of(chunk));
+            self.warmed = range.end;
+            match self.warm(io, &file, supply, range, self.plan(group)) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
+                // Kernels before 5.14 cannot populate.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                    tracing::warn!("warming is off: {error}");
+                    self.method = Warm::Off;
+                }
+                Err(error) => tracing::debug!("a chunk stays cold: {error}"),
+            }
+        }
+        Ok(self.warmed.saturating_sub(chunk * CHUNKS_AHEAD))
+    }
+
+    fn plan(&self, group: u64) -> Plan {
+        // Faults make the smallest folios. The staged path cannot take them, and has no need to.
+        let dirty = match self.mapped {
+            true => Plan { populate: Some(Populate::Write), ..Plan::default() },
+            false => Plan { fill: Some(4096), ..Plan::default() },
+        };
+        let clean = Plan { populate: Some(Populate::Read), ..Plan::default() };
+        match self.method {
+            Warm::Read => clean,
+            Warm::Write => dirty,
+            Warm::Zero => Plan { sync: true, ..dirty },
+            _ if self.durable && group < SMALL_GROUP => Plan { sync: true, ..dirty },
+            _ if !self.mapped => Plan::default(),
+            _ if self.durable && !self.ranged => clean,
+            _ => {
+                let folio = (group / FOLIOS_PER_GROUP).next_power_of_two().min(ZEROS.len() as u64);
+                Plan { fill: Some(folio).filter(|&folio| folio > 4096), ..dirty }
+            }
+        }
+    }
+
+    fn warm(
+        &mut self,
+        io: &mut Io,
+        map: &MappedFile,
+        supply: &Supply,
+        offsets: Range<u64>,
+        plan: Plan,
+    ) -> Result<()> {
+        let file = match self.file.take() {
+            Some(file) if file.path() == map.path() => self.file.insert(file),
+            _ => self.file.insert(io.disk().open(map.path(), Access::Write)?),
+        };
+        if let Some(folio) = plan.fill {
+            let filled = map.fill_ahead(offsets.clone(), |range| io.fill(file, range, folio));
+            supply.announce();
+            filled?;
+        }
+        if let Some(how) = plan.populate {
+            map.populate(io, offsets.clone(), how)?;
+        }
+        if plan.sync {
+            map.sync_through(io, file, offsets)?;
+        }
+        Ok(())
+    }
+}

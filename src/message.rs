@@ -1,0 +1,161 @@
+//! A message on its way in. It borrows everything, so building one copies nothing.
+
+use std::net::SocketAddr;
+use std::ops::Deref;
+
+/// A message to append. Its fields are checked by the append, which names any that is illegal.
+///
+/// Up to two keys and four properties are held without a heap allocation.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Message<'a> {
+    pub(crate) topic: &'a str,
+    pub(crate) body: &'a [u8],
+    pub(crate) queue: u32,
+    pub(crate) tag: &'a str,
+    pub(crate) keys: Few<&'a str, 2>,
+    pub(crate) properties: Few<(&'a str, &'a str), 4>,
+    pub(crate) flag: i32,
+    pub(crate) sys_flag: u32,
+    pub(crate) born_ms: Option<i64>,
+    pub(crate) born_host: Option<SocketAddr>,
+    pub(crate) redeliveries: i32,
+    pub(crate) transaction: Transaction,
+}
+
+/// A record's part in a transaction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transaction {
+    /// An ordinary message.
+    #[default]
+    None,
+    /// Invisible to consumers, and waiting for a decision.
+    Prepared,
+    /// Delivered like an ordinary message. It decides the prepared record at this offset.
+    Committed(crate::LogOffset),
+    /// Never delivered. It decides the prepared record at this offset.
+    RolledBack(crate::LogOffset),
+}
+
+impl Transaction {
+    /// Whether such a record takes a place in its queue.
+    pub(crate) fn is_queued(self) -> bool {
+        matches!(self, Self::None | Self::Committed(_))
+    }
+}
+
+impl<'a> Message<'a> {
+    /// A message for queue 0 of `topic`: 1 to 127 characters from `A-Z a-z 0-9 % | _ -`.
+    pub fn new(topic: &'a str, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        Self {
+            topic,
+            body: body.as_ref(),
+            queue: 0,
+            tag: "",
+            keys: Few::new(),
+            properties: Few::new(),
+            flag: 0,
+            sys_flag: 0,
+            born_ms: None,
+            born_host: None,
+            redeliveries: 0,
+            transaction: Transaction::None,
+        }
+    }
+
+    /// The queue within the topic, below 2³¹. Queues come into being on first use.
+    pub fn queue(mut self, queue: u32) -> Self {
+        self.queue = queue;
+        self
+    }
+
+    /// The tag that readers can filter on. An empty tag is no tag.
+    pub fn tag(mut self, tag: &'a str) -> Self {
+        self.tag = tag;
+        self
+    }
+
+    /// Adds a key to find the message by. A key is not empty and holds no space.
+    pub fn key(mut self, key: &'a str) -> Self {
+        self.keys.push(key);
+        self
+    }
+
+    /// Adds a property. Neither part may be empty, or hold the bytes 1 or 2.
+    pub fn property(mut self, name: &'a str, value: &'a str) -> Self {
+        self.properties.push((name, value));
+        self
+    }
+
+    /// A number for the application's own use.
+    pub fn flag(mut self, flag: i32) -> Self {
+        self.flag = flag;
+        self
+    }
+
+    /// RocketMQ's `sysFlag`, which tells its clients how the body is compressed.
+    /// The bits for IPv6 hosts and for the transaction state are the store's to set, and are ignored.
+    pub fn sys_flag(mut self, sys_flag: u32) -> Self {
+        self.sys_flag = sys_flag;
+        self
+    }
+
+    /// When the producer made the message, in Unix milliseconds. Default: the store time.
+    pub fn born_ms(mut self, born_ms: i64) -> Self {
+        self.born_ms = Some(born_ms);
+        self
+    }
+
+    /// The producer's address. Default: the store's.
+    pub fn born_host(mut self, born_host: SocketAddr) -> Self {
+        self.born_host = Some(born_host);
+        self
+    }
+
+    /// How often the message has been redelivered.
+    pub fn redeliveries(mut self, redeliveries: i32) -> Self {
+        self.redeliveries = redeliveries;
+        self
+    }
+
+    /// Checks the rules that hold in every store. An append does this too, and checks sizes.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the rule that is broken.
+    pub fn validate(&self) -> crate::Result<()> {
+        crate::format::encode::validate(self, u64::MAX)
+    }
+}
+
+/// A list that holds its first `N` items inline. `SmallVec` would make a message invariant in its lifetime.
+#[derive(Clone, Debug)]
+pub(crate) enum Few<T, const N: usize> {
+    Inline([T; N], usize),
+    Heap(Vec<T>),
+}
+
+impl<T: Copy + Default, const N: usize> Few<T, N> {
+    fn new() -> Self {
+        Self::Inline([T::default(); N], 0)
+    }
+
+    fn push(&mut self, item: T) {
+        match self {
+            Self::Inline(items, len) if *len < N => (items[*len], *len) = (item, *len + 1),
+            Self::Inline(items, _) => *self = Self::Heap([&items[..], &[item]].concat()),
+            Self::Heap(items) => items.push(item),
+        }
+    }
+}
+
+impl<T, const N: usize> Deref for Few<T, N> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        match self {
+            Self::Inline(items, len) => &items[..*len],
+            Self::Heap(items) => items,
+        }
+    }
+}

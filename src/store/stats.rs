@@ -1,0 +1,58 @@
+//! A snapshot of what a store holds and has done.
+
+use super::Store;
+use crate::{IoBackend, LogOffset};
+
+/// From [`Store::stats`]. Counts run from when the store was opened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The backend really in use, never `Auto`. `None` for a read-only store.
+    pub io: Option<IoBackend>,
+    /// The first offset that the log still holds.
+    pub min_offset: LogOffset,
+    /// The end of the last append.
+    pub written: LogOffset,
+    /// The end of what is in the files. It trails `written` only on the staged write path.
+    pub committed: LogOffset,
+    /// The end of what survives a power cut.
+    pub durable: LogOffset,
+    /// Bytes in each segment.
+    pub segment_size: u64,
+    /// Messages appended.
+    pub appended: u64,
+    /// Appends that had to wait, or would have had to.
+    pub stalls: u64,
+    /// Syncs of the log's records.
+    pub syncs: u64,
+    /// Segments that are mapped, with deleted ones that a [`Record`](crate::Record) still holds.
+    pub mapped_files: u64,
+    /// The address space that those take.
+    pub mapped_bytes: u64,
+}
+
+impl Store {
+    /// The store's offsets and counters at this moment.
+    pub fn stats(&self) -> Stats {
+        let (segments, progress) = (&self.0.log.segments, &self.0.log.progress);
+        let writer = self.0.writer.as_ref();
+        let (appended, stalls) = writer.map_or((0, 0), |writer| writer.appender.counts());
+        // Read from the lowest up, so that the three are in order.
+        let (durable, committed, written) =
+            (progress.durable.get(), progress.committed().get(), progress.written.get());
+        let mapped_files = segments.mapped_files();
+        Stats {
+            io: writer.map(|writer| writer.backend),
+            min_offset: LogOffset(segments.start()),
+            written: LogOffset(written.max(committed)),
+            committed: LogOffset(committed),
+            durable: LogOffset(durable),
+            segment_size: segments.size(),
+            appended,
+            stalls,
+            syncs: writer.map_or(0, |writer| writer.flusher.syncs()),
+            mapped_files,
+            mapped_bytes: mapped_files * segments.size(),
+        }
+    }
+}

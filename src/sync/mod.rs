@@ -1,0 +1,24 @@
+//! How threads wait for each other. Nothing here knows of files.
+
+mod progress;
+mod wait;
+mod watermark;
+mod worker;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use progress::Progress;
+pub use wait::{Waited, deadline_after, wait_any};
+pub use watermark::{Watch, Watermark};
+pub use worker::Workers;
+
+/// The primitives under [`Watermark`]. The model check builds that file on loom's instead.
+mod primitives {
+    pub use std::sync::Mutex;
+    pub use std::sync::atomic::{AtomicU64, Ordering, fence};
+}
+
+/// Locks a mutex whose data is sound at every step, so that a panic elsewhere need not spread.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

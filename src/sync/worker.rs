@@ -1,0 +1,56 @@
+//! Background threads. One that fails or panics stops the store, so that no caller waits for it in vain.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use super::Progress;
+use crate::{Error, ErrorKind, Result};
+
+/// The threads of one store. Dropping this ends and joins them.
+#[derive(Debug)]
+pub struct Workers {
+    progress: Arc<Progress>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    pub fn new(progress: Arc<Progress>) -> Self {
+        Self { progress, threads: Vec::new() }
+    }
+
+    /// `work` must return soon after `Progress::stop` is reached.
+    pub fn spawn(
+        &mut self,
+        name: &'static str,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let progress = Arc::clone(&self.progress);
+        let run = move || {
+            let result = catch_unwind(AssertUnwindSafe(work))
+                .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, format!("the {name} thread panicked"))));
+            match result {
+                Err(cause) if cause.kind() != ErrorKind::Closed => drop(progress.fail(cause)),
+                _ => {}
+            }
+        };
+        let thread = thread::Builder::new().name(format!("ul-{name}")).spawn(run);
+        self.threads.push(thread.map_err(|cause| {
+            Error::new(ErrorKind::Io, format!("cannot start the {name} thread: {cause}"))
+        })?);
+        Ok(())
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.progress.shut();
+        for thread in self.threads.drain(..) {
+            // A waker that we run may drop the last handle, and a thread cannot join itself.
+            if thread.thread().id() != thread::current().id() {
+                // `run` catches every panic, so there is nothing to learn from the result.
+                let _ = thread.join();
+            }
+        }
+    }
+}

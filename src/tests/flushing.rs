@@ -1,0 +1,193 @@
+//! Syncs that fail, hang or are not due, and segments that are late.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use futures_lite::future;
+use tempfile::tempdir;
+
+use super::support::*;
+use crate::io::Op;
+use crate::{ErrorKind, Flush, IoBackend, Message, Store, Warm, WritePath};
+
+#[test]
+fn a_failed_sync_fails_every_waiter_and_stops_writing() {
+    for (io, path) in [
+        (IoBackend::Auto, WritePath::Mmap),
+        (IoBackend::Syscall, WritePath::Staged),
+        (IoBackend::Msync, WritePath::Mmap),
+    ] {
+        let dir = tempdir().unwrap();
+        let (gate, once) = (Arc::new(Gate::default()), Arc::new(Mutex::new(None)));
+        let (held, fault) = (gate.clone(), once.clone());
+        let options = hooked(small().io(io).write_path(path), move |op| {
+            if !is_log_sync(op) {
+                return Ok(());
+            }
+            held.pass();
+            fault.lock().unwrap().take().map_or(Ok(()), Err)
+        });
+        let store = Store::open(dir.path(), options).unwrap();
+        let kept = put(&store, "kept");
+
+        gate.shut(true);
+        *once.lock().unwrap() = Some(std::io::Error::from_raw_os_error(libc::EIO));
+        let tickets: Vec<_> = (0..6).map(|_| store.append(Message::new("t", "doubtful")).unwrap()).collect();
+        let waiters: Vec<_> = (tickets.into_iter().enumerate())
+            .map(|(at, ticket)| {
+                thread::spawn(move || if at % 2 == 0 { ticket.wait() } else { future::block_on(ticket) })
+            })
+            .collect();
+        gate.shut(false);
+        for waiter in waiters {
+            let error = waiter.join().unwrap().unwrap_err();
+            assert_eq!((error.kind(), error.raw_os_error()), (ErrorKind::Failed, Some(libc::EIO)));
+        }
+
+        // Only the first sync failed, so any of these would succeed if it were retried.
+        assert_eq!(store.append(Message::new("t", "later")).unwrap_err().kind(), ErrorKind::Failed);
+        assert_eq!(store.flush().unwrap_err().kind(), ErrorKind::Failed);
+        assert_eq!(bodies(&store), [b"kept"]);
+        assert_eq!(store.close().unwrap_err().kind(), ErrorKind::Failed);
+        assert_eq!(store.stats().durable, kept.end);
+        assert!(dir.path().join("abort").exists());
+
+        let store = Store::open(dir.path(), small()).unwrap();
+        assert!(!store.recovery().unwrap().clean);
+        assert_eq!(bodies(&store)[0], b"kept");
+    }
+}
+
+#[test]
+fn a_timeout_means_outcome_unknown_and_the_record_is_invisible_until_durable() {
+    for &path in WritePath::ALL {
+        let dir = tempdir().unwrap();
+        let (options, gate) = gated(small().write_path(path), is_log_sync);
+        let store = Store::open(dir.path(), options).unwrap();
+        let first = put(&store, "a");
+        gate.shut(true);
+        let ticket = store.append(Message::new("t", "b")).unwrap();
+        let error = ticket.wait_timeout(Duration::from_millis(20)).unwrap_err();
+        assert_eq!((error.kind(), error.offset()), (ErrorKind::OutcomeUnknown, Some(first.end)));
+        assert!(!ticket.is_ready());
+        assert_eq!(bodies(&store), [b"a"]);
+        assert_eq!(store.read(first.end).unwrap_err().kind(), ErrorKind::NotFound);
+        gate.shut(false);
+        assert_eq!(ticket.wait().unwrap().offset, first.end);
+        assert_eq!(bodies(&store), [b"a", b"b"]);
+    }
+}
+
+#[test]
+fn one_group_spans_three_segments_with_exact_ranges() {
+    for &path in WritePath::ALL {
+        let dir = tempdir().unwrap();
+        let synced = Arc::new(Mutex::new(Vec::new()));
+        let seen = synced.clone();
+        let options = hooked(small().flush(Flush::None).write_path(path), move |op| {
+            if let (true, Op::Sync(_, range)) = (is_log_sync(op), op) {
+                seen.lock().unwrap().push(range.clone());
+            }
+            Ok(())
+        });
+        let store = Store::open(dir.path(), options).unwrap();
+        let first = put(&store, "a");
+        store.flush().unwrap();
+        let [_, _, last] = [7; 3].map(|byte| put(&store, [byte; 10_000]));
+        assert_eq!(store.stats().durable, first.end);
+        store.flush().unwrap();
+        assert_eq!(
+            *synced.lock().unwrap(),
+            [0..first.end.0, first.end.0..SEGMENT, 0..SEGMENT, 0..last.end.0 % SEGMENT]
+        );
+    }
+}
+
+#[test]
+fn unsynced_bytes_are_bounded() {
+    for &flush in Flush::ALL {
+        let dir = tempdir().unwrap();
+        let (options, gate) =
+            gated(small().flush(flush).warm(Warm::Off).max_unsynced_bytes(2000), is_log_sync);
+        let store = Store::open(dir.path(), options).unwrap();
+        put(&store, "first");
+        store.flush().unwrap();
+        gate.shut(true);
+        let message = Message::new("t", &[1; 400]);
+        let accepted = (0..20).map_while(|_| store.try_append(message.clone()).ok()).count();
+        assert_eq!(accepted, if flush == Flush::PerAppend { 1 } else { 4 });
+        assert_eq!(store.try_append(message.clone()).unwrap_err().kind(), ErrorKind::WouldBlock);
+        thread::scope(|scope| {
+            let blocked = scope.spawn(|| put(&store, "waits"));
+            eventually("the append stalls", || store.stats().stalls >= 3);
+            assert!(!blocked.is_finished());
+            gate.shut(false);
+            assert_eq!(blocked.join().unwrap().queue_offset.0, accepted as u64 + 1);
+        });
+    }
+}
+
+#[test]
+fn interval_syncs_many_bytes_on_the_timer_and_few_after_the_thorough_interval() {
+    let options =
+        small().flush(Flush::Interval).flush_interval(Duration::from_millis(1)).flush_min_bytes(4096);
+    let dir = tempdir().unwrap();
+    let store =
+        Store::open(dir.path(), options.clone().flush_thorough_interval(Duration::from_secs(3600))).unwrap();
+    put(&store, "few");
+    thread::sleep(Duration::from_millis(30));
+    assert_eq!(store.stats().syncs, 0);
+    let many = put(&store, [0; 5000]);
+    eventually("the timer syncs", || store.stats().durable == many.end);
+    drop(store);
+
+    let store = Store::open(dir.path(), options.flush_thorough_interval(Duration::from_millis(5))).unwrap();
+    let few = put(&store, "few");
+    eventually("the thorough interval syncs", || store.stats().durable == few.end);
+}
+
+#[test]
+fn a_late_segment_gives_an_error_uses_no_offset_and_delays_no_sync() {
+    let dir = tempdir().unwrap();
+    let is_second = |op: &Op<'_>| matches!(op, Op::Allocate(path) if path.ends_with("00000000000000016384"));
+    let (options, gate) = gated(small().segment_timeout(Duration::from_millis(30)), is_second);
+    gate.shut(true);
+    let store = Store::open(dir.path(), options).unwrap();
+    let append = |len: usize| store.append(Message::new("t", &vec![1; len])).and_then(|ticket| ticket.wait());
+    eventually("the first segment is ready", || append(10_000).is_ok());
+    assert_eq!(append(10_000).unwrap_err().kind(), ErrorKind::SegmentTimeout);
+    assert_eq!(append(10).unwrap().queue_offset.0, 1);
+    gate.shut(false);
+    eventually("the second is", || {
+        append(10_000).is_ok_and(|receipt| (receipt.offset.0, receipt.queue_offset.0) == (SEGMENT, 2))
+    });
+}
+
+#[test]
+fn a_full_disk_at_a_roll_refuses_appends_until_there_is_room() {
+    let dir = tempdir().unwrap();
+    let (options, full) = failing(small(), libc::ENOSPC, |op| matches!(op, Op::Allocate(_)));
+    let store = Store::open(dir.path(), options).unwrap();
+    put(&store, "first");
+    full.store(true, SeqCst);
+    let message = Message::new("t", &[1; 5000]);
+    let stored = 1 + (0..20).map_while(|_| store.append(message.clone()).ok()?.wait().ok()).count();
+    assert_eq!(store.append(message.clone()).unwrap_err().kind(), ErrorKind::NoSpace);
+    assert_eq!(bodies(&store).len(), stored);
+    full.store(false, SeqCst);
+    eventually("appends resume", || store.append(message.clone()).is_ok());
+    assert_eq!(put(&store, "last").queue_offset.0, stored as u64 + 1);
+}
+
+#[test]
+fn a_dropped_ticket_is_synced_all_the_same() {
+    let dir = tempdir().unwrap();
+    let (options, gate) = gated(small(), is_log_sync);
+    let store = Store::open(dir.path(), options).unwrap();
+    gate.shut(true);
+    assert!(future::block_on(future::poll_once(store.append(Message::new("t", "a")).unwrap())).is_none());
+    gate.shut(false);
+    eventually("the sync", || bodies(&store) == [b"a"]);
+}

@@ -1,0 +1,133 @@
+use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::{Duration, Instant};
+use std::{fmt, fs, io, thread};
+
+use crate::io::{Faults, Op};
+use crate::{LogOffset, Message, Options, Receipt, Store};
+
+pub const SEGMENT: u64 = 16 << 10;
+
+pub fn small() -> Options {
+    Options::default().segment_size(SEGMENT)
+}
+
+struct Before<F>(F);
+
+impl<F> fmt::Debug for Before<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Before")
+    }
+}
+
+impl<F: Fn(&Op<'_>) -> io::Result<()> + Send + Sync> Faults for Before<F> {
+    fn around(&self, op: Op<'_>, run: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
+        (self.0)(&op).and_then(|()| run())
+    }
+}
+
+/// Calls `hook` before each operation. Its error takes the operation's place.
+pub fn hooked(options: Options, hook: impl Fn(&Op<'_>) -> io::Result<()> + Send + Sync + 'static) -> Options {
+    Options { faults: Some(Arc::new(Before(hook))), ..options }
+}
+
+/// Fails the operations that `pick` picks while the returned flag is set.
+pub fn failing(options: Options, errno: i32, pick: fn(&Op<'_>) -> bool) -> (Options, Arc<AtomicBool>) {
+    let armed = Arc::new(AtomicBool::new(false));
+    let flag = armed.clone();
+    let hook = move |op: &Op<'_>| {
+        if flag.load(Ordering::SeqCst) && pick(op) {
+            Err(io::Error::from_raw_os_error(errno))
+        } else {
+            Ok(())
+        }
+    };
+    (hooked(options, hook), armed)
+}
+
+/// Holds up the operations that `pick` picks while the returned gate is shut.
+pub fn gated(options: Options, pick: fn(&Op<'_>) -> bool) -> (Options, Arc<Gate>) {
+    let gate = Arc::new(Gate::default());
+    let held = gate.clone();
+    let hook = move |op: &Op<'_>| {
+        if pick(op) {
+            held.pass();
+        }
+        Ok(())
+    };
+    (hooked(options, hook), gate)
+}
+
+#[derive(Default)]
+pub struct Gate(Mutex<bool>, Condvar);
+
+impl Gate {
+    pub fn shut(&self, shut: bool) {
+        *self.0.lock().unwrap() = shut;
+        self.1.notify_all();
+    }
+
+    /// Gives up after a while, so that a failed test ends.
+    pub fn pass(&self) {
+        drop(self.1.wait_timeout_while(self.0.lock().unwrap(), Duration::from_secs(30), |shut| *shut));
+    }
+}
+
+/// A sync of records, as against the warmer's sync of zeros or a sync of a whole file.
+pub fn is_log_sync(op: &Op<'_>) -> bool {
+    matches!(op, Op::Sync(_, range) if range.end != u64::MAX)
+        && thread::current().name() != Some("ul-allocate")
+}
+
+pub fn put(store: &Store, body: impl AsRef<[u8]>) -> Receipt {
+    store.append(Message::new("t", &body)).unwrap().wait().unwrap()
+}
+
+pub fn bodies(store: &Store) -> Vec<Vec<u8>> {
+    store.scan(LogOffset(0)).map(|record| record.unwrap().body().to_vec()).collect()
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+pub fn segment_path(root: &Path, offset: u64) -> PathBuf {
+    root.join(format!("commitlog/{:020}", offset - offset % SEGMENT))
+}
+
+pub fn overwrite(path: &Path, at: u64, bytes: &[u8]) {
+    fs::File::options().write(true).open(path).unwrap().write_all_at(bytes, at).unwrap();
+}
+
+/// Every file under a directory, by its relative path.
+pub type Snapshot = BTreeMap<PathBuf, Vec<u8>>;
+
+pub fn snapshot(root: &Path) -> Snapshot {
+    let (mut files, mut dirs) = (Snapshot::new(), vec![root.to_owned()]);
+    while let Some(dir) = dirs.pop() {
+        for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+            if path.is_dir() {
+                dirs.push(path);
+            } else if let Ok(bytes) = fs::read(&path) {
+                files.insert(path.strip_prefix(root).unwrap().to_owned(), bytes);
+            }
+        }
+    }
+    files
+}
+
+pub fn restore(files: &Snapshot) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    for (path, bytes) in files {
+        fs::create_dir_all(dir.path().join(path).parent().unwrap()).unwrap();
+        fs::write(dir.path().join(path), bytes).unwrap();
+    }
+    dir
+}
