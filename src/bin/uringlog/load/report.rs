@@ -1,0 +1,144 @@
+//! What a run measured.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::Workload;
+use crate::terminal::table;
+use crate::units::{show_count, show_micros, show_size};
+
+/// Nanoseconds, to three significant digits. The range grows with the values, so none is clipped.
+#[derive(Clone, Debug)]
+pub struct Latencies(Histogram<u64>);
+
+impl Default for Latencies {
+    fn default() -> Self {
+        Self(Histogram::new(3).expect("three significant digits are allowed"))
+    }
+}
+
+impl Latencies {
+    pub fn record(&mut self, latency: Duration) {
+        self.0.record(latency.as_nanos() as u64).expect("the histogram resizes");
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.0.add(&other.0).expect("the histogram resizes");
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.len()
+    }
+
+    pub fn percentiles(&self) -> Percentiles {
+        let [p50, p90, p99, p999, p9999, max] = [0.5, 0.9, 0.99, 0.999, 0.9999, 1.0]
+            .map(|quantile| self.0.value_at_quantile(quantile) as f64 / 1e3);
+        Percentiles { p50, p90, p99, p999, p9999, max }
+    }
+}
+
+/// In microseconds.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub p9999: f64,
+    pub max: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub io: &'static str,
+    pub flush: &'static str,
+    pub write_path: &'static str,
+    pub warm: &'static str,
+    pub workload: Workload,
+    /// The measured time, with the final flush.
+    pub seconds: f64,
+    pub messages: u64,
+    pub errors: u64,
+    pub syncs: u64,
+    pub stalls: u64,
+    pub msgs_per_sec: f64,
+    pub bytes_per_sec: f64,
+    pub append_us: Percentiles,
+    pub ack_us: Percentiles,
+    pub end_to_end_us: Option<Percentiles>,
+    pub disk_bytes_written: u64,
+    pub log_bytes: u64,
+    pub verified: bool,
+    pub interrupted: bool,
+    /// The first error, or why the read-back failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+impl Report {
+    pub fn amplification(&self) -> f64 {
+        self.disk_bytes_written as f64 / self.log_bytes.max(1) as f64
+    }
+
+    pub fn messages_per_sync(&self) -> f64 {
+        self.messages as f64 / self.syncs.max(1) as f64
+    }
+
+    pub fn verdict(&self) -> Result<()> {
+        match &self.failure {
+            Some(failure) => bail!("{failure}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = |count: u64| show_count(count as f64);
+        let cut_short = if self.interrupted { " (interrupted)" } else { "" };
+        writeln!(
+            f,
+            "store       flush = {}, io = {}, write path = {}, warm = {}",
+            self.flush, self.io, self.write_path, self.warm
+        )?;
+        writeln!(f, "workload    {}", self.workload.describe())?;
+        writeln!(
+            f,
+            "messages    {} in {:.2} s{cut_short}, {} errors",
+            count(self.messages),
+            self.seconds,
+            self.errors
+        )?;
+        writeln!(
+            f,
+            "throughput  {} per second, {}/s",
+            show_count(self.msgs_per_sec),
+            show_size(self.bytes_per_sec as u64)
+        )?;
+        writeln!(f, "syncs       {}, each for {:.1} messages", count(self.syncs), self.messages_per_sync())?;
+        let (disk, log) = (show_size(self.disk_bytes_written), show_size(self.log_bytes));
+        writeln!(f, "device      {disk} written for {log} of log ({:.2}×)", self.amplification())?;
+        writeln!(f, "verified    {}\n", if self.verified { "yes" } else { "NO" })?;
+        let rows = [
+            ("append", Some(self.append_us)),
+            ("ack", Some(self.ack_us)),
+            ("end to end", self.end_to_end_us),
+        ];
+        let rows = rows.into_iter().filter_map(|(name, latency)| {
+            let Percentiles { p50, p90, p99, p999, p9999, max } = latency?;
+            Some(
+                [name.to_owned()]
+                    .into_iter()
+                    .chain([p50, p90, p99, p999, p9999, max].map(show_micros))
+                    .collect(),
+            )
+        });
+        f.write_str(&table(&["latency", "p50", "p90", "p99", "p99.9", "p99.99", "max"], rows, |column| {
+            column > 0
+        }))
+    }
+}

@@ -1,0 +1,62 @@
+//! The `uringlog` command: a load generator and tools for stores, built on the library's public API alone.
+
+mod args;
+mod compare;
+mod inspect;
+mod json;
+mod load;
+mod put;
+mod settings;
+mod terminal;
+mod units;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+use uringlog::ErrorKind;
+
+use args::{Cli, Command};
+
+/// A mistake in how the command was called, which the argument parser could not see.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// For a library call whose input all came from the command line.
+pub fn invalid_is_usage(error: uringlog::Error) -> anyhow::Error {
+    if error.kind() == ErrorKind::InvalidInput { Usage(error.to_string()).into() } else { error.into() }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    terminal::show_warnings();
+    let Err(error) = run(cli) else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    terminal::say(format_args!("error: {error:#}"));
+    ExitCode::from(match error.downcast_ref::<uringlog::Error>().map(uringlog::Error::kind) {
+        Some(ErrorKind::Damaged) => 3,
+        _ if error.is::<Usage>() => 2,
+        _ => 1,
+    })
+}
+
+fn run(cli: Cli) -> anyhow::Result<()> {
+    let base = uringlog::Options::default();
+    match cli.command {
+        Command::Bench(args) => load::bench(&args, base),
+        Command::Compare(args) => compare::run(&args, base),
+        Command::Put(args) => put::run(args, base),
+        Command::Dump { dir } => inspect::dump(&dir, base),
+        Command::Recover { dir, store } => inspect::recover(&dir, store.apply(base)),
+    }
+}
