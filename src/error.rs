@@ -1,10 +1,11 @@
 //! The one error type. Callers match on its kind; its text names the file, offset or limit.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::LogOffset;
+use crate::{LogOffset, QueueOffset};
 
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,6 +18,8 @@ pub enum ErrorKind {
     InvalidInput,
     /// There is no such store, record or undecided transaction.
     NotFound,
+    /// A read lies outside its queue. See [`Error::bounds`].
+    OutOfRange,
     /// Another writer, in this process or another, has the store open.
     Locked,
     /// The store or the host needs something that this version does not have.
@@ -52,6 +55,7 @@ struct Details {
     path: Option<PathBuf>,
     offset: Option<u64>,
     os_error: Option<i32>,
+    bounds: Option<Range<u64>>,
 }
 
 impl Error {
@@ -70,13 +74,25 @@ impl Error {
         self.0.offset.map(LogOffset)
     }
 
+    /// For [`ErrorKind::OutOfRange`], the offsets that the queue holds.
+    pub fn bounds(&self) -> Option<Range<QueueOffset>> {
+        self.0.bounds.as_ref().map(|bounds| QueueOffset(bounds.start)..QueueOffset(bounds.end))
+    }
+
     /// The `errno` behind this error, if there is one.
     pub fn raw_os_error(&self) -> Option<i32> {
         self.0.os_error
     }
 
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, text: text.into(), path: None, offset: None, os_error: None }))
+        Self(Arc::new(Details {
+            kind,
+            text: text.into(),
+            path: None,
+            offset: None,
+            os_error: None,
+            bounds: None,
+        }))
     }
 
     pub(crate) fn invalid(text: impl Into<String>) -> Self {
@@ -105,6 +121,14 @@ impl Error {
     pub(crate) fn damaged(path: &Path, what: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Damaged, format!("{} is damaged: {what}", path.display()))
             .edit(|details| details.path = Some(path.to_owned()))
+    }
+
+    pub(crate) fn out_of_range(topic: &str, queue: u32, offset: u64, bounds: Range<u64>) -> Self {
+        let Range { start, end } = bounds;
+        let text = format!(
+            "offset {offset} is outside queue {topic}/{queue}, whose min_offset is {start} and max_offset {end}"
+        );
+        Self::new(ErrorKind::OutOfRange, text).edit(|details| details.bounds = Some(bounds))
     }
 
     /// The same cause, as the reason why the store has stopped writing.

@@ -20,15 +20,18 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uringlog needs 64-bit Linux");
 
+mod derived;
 mod error;
 mod flush;
 mod format;
+mod index;
 mod io;
 mod log;
 mod mapped;
 mod message;
 mod offset;
 mod options;
+mod queue;
 mod queue_map;
 mod store;
 mod strategy;
@@ -43,5 +46,6 @@ pub use log::{Receipt, Record, Recovery};
 pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
-pub use store::{Scan, Stats, Store};
+pub use queue::GroupPosition;
+pub use store::{Filter, QueueInfo, Reader, Scan, Start, Stats, Store, Trimmed, Verification};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

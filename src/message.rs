@@ -39,6 +39,9 @@ pub enum Transaction {
 }
 
 impl Transaction {
+    /// In place of a prepared record's offset, for a decision whose prepared record is not in this log.
+    pub const ELSEWHERE: crate::LogOffset = crate::LogOffset(u64::MAX);
+
     /// Whether such a record takes a place in its queue.
     pub(crate) fn is_queued(self) -> bool {
         matches!(self, Self::None | Self::Committed(_))
@@ -116,6 +119,13 @@ impl<'a> Message<'a> {
     /// How often the message has been redelivered.
     pub fn redeliveries(mut self, redeliveries: i32) -> Self {
         self.redeliveries = redeliveries;
+        self
+    }
+
+    /// The record's part in a transaction. [`Store::prepare`](crate::Store::prepare) and its kin set this;
+    /// it is here for copying records from another log, and for a commit whose content differs.
+    pub fn transaction(mut self, transaction: Transaction) -> Self {
+        self.transaction = transaction;
         self
     }
 

@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::io::Faults;
+use crate::format::entry::ENTRY_LEN;
+use crate::format::index::Shape;
+use crate::io::{Faults, Reserve};
 use crate::{Error, Flush, IoBackend, Result, Warm, WritePath};
 
 const MIB: u64 = 1 << 20;
@@ -24,7 +26,14 @@ pub struct Options {
     pub(crate) warm: Warm,
     pub(crate) create: bool,
     pub(crate) segment_size: u64,
+    pub(crate) queue_file_size: u64,
+    pub(crate) index_slots: u32,
+    pub(crate) index_entries: u32,
     pub(crate) max_message_size: u64,
+    pub(crate) retention_age: Option<Duration>,
+    pub(crate) retention_bytes: Option<u64>,
+    pub(crate) delete_when_full: bool,
+    pub(crate) min_free_percent: u8,
     pub(crate) max_unsynced_bytes: u64,
     pub(crate) min_free_bytes: Option<u64>,
     pub(crate) segment_timeout: Duration,
@@ -33,6 +42,12 @@ pub struct Options {
     pub(crate) flush_thorough_interval: Duration,
     pub(crate) mlock: bool,
     pub(crate) store_host: SocketAddr,
+    /// A checkpoint is due once the log has grown by this many bytes,
+    pub(crate) checkpoint_bytes: u64,
+    /// or this long after it first grew,
+    pub(crate) checkpoint_interval: Duration,
+    /// or once this many queue entries or keys wait in memory.
+    pub(crate) pending_limit: usize,
     pub(crate) faults: Option<Arc<dyn Faults>>,
 }
 
@@ -45,7 +60,14 @@ impl Default for Options {
             warm: Warm::default(),
             create: true,
             segment_size: 1024 * MIB,
+            queue_file_size: 6_000_000,
+            index_slots: Shape::DEFAULT.slots,
+            index_entries: Shape::DEFAULT.entries,
             max_message_size: 4 * MIB,
+            retention_age: None,
+            retention_bytes: None,
+            delete_when_full: false,
+            min_free_percent: 0,
             max_unsynced_bytes: 256 * MIB,
             min_free_bytes: None,
             segment_timeout: Duration::from_secs(5),
@@ -54,6 +76,9 @@ impl Default for Options {
             flush_thorough_interval: Duration::from_secs(10),
             mlock: false,
             store_host: (Ipv4Addr::LOCALHOST, 10911).into(),
+            checkpoint_bytes: 192 * MIB,
+            checkpoint_interval: Duration::from_secs(5),
+            pending_limit: 192 << 10,
             faults: None,
         }
     }
@@ -83,6 +108,23 @@ impl Options {
         create: bool,
         /// Bytes in each log file, from 4 KiB to under 2 GiB. Default: 1 GiB.
         segment_size: u64,
+        /// Bytes in each queue file, rounded up to a multiple of 20. Default: 6,000,000.
+        queue_file_size: u64,
+        /// Hash slots in each index file: RocketMQ's `maxHashSlotNum`. Default: 5,000,000.
+        ///
+        /// An index file does not state its shape. To open a broker's store whose index has another, set
+        /// this and [`index_entries`](Self::index_entries) as the broker has them.
+        index_slots: u32,
+        /// Entries in each index file: RocketMQ's `maxIndexNum`. Default: 20,000,000.
+        index_entries: u32,
+        /// Delete a segment once all its records are older than this. Default: never.
+        retention_age: Duration,
+        /// Delete the oldest segments while the log is longer than this. Default: never.
+        retention_bytes: u64,
+        /// Delete the oldest segments, expired or not, rather than refuse appends on a full disk. Default: false.
+        delete_when_full: bool,
+        /// As [`min_free_bytes`](Self::min_free_bytes), as a share of the filesystem. The larger counts. Default: 0.
+        min_free_percent: u8,
         /// The largest body, in bytes, up to 256 MiB. A whole record or batch may be 64 KiB more,
         /// and must fit a segment. Default: 4 MiB.
         max_message_size: u64,
@@ -125,15 +167,39 @@ impl Options {
         self.segment_size
     }
 
+    /// Whether any option lets the store delete segments by itself.
+    pub fn has_retention(&self) -> bool {
+        self.retention_age.is_some() || self.retention_bytes.is_some() || self.delete_when_full
+    }
+
     /// The value of [`max_message_size`](Self::max_message_size).
     pub fn get_max_message_size(&self) -> u64 {
         self.max_message_size
+    }
+
+    pub(crate) fn rounded_queue_file_size(&self) -> u64 {
+        self.queue_file_size.next_multiple_of(ENTRY_LEN)
+    }
+
+    pub(crate) fn index_shape(&self) -> Shape {
+        Shape { slots: self.index_slots, entries: self.index_entries }
+    }
+
+    pub(crate) fn reserve(&self) -> Reserve {
+        Reserve { bytes: self.min_free_bytes, percent: self.min_free_percent }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
         within("the segment size", self.segment_size, SEGMENT_SIZES)?;
         within("the maximum message size", self.max_message_size, 1..=256 * MIB)?;
         within("the bound on unsynced bytes", self.max_unsynced_bytes, 1..=1 << 40)?;
+        within("the queue file size", self.queue_file_size, 1..=i32::MAX as u64 - ENTRY_LEN)?;
+        within("the percentage to keep free", self.min_free_percent.into(), 0..=99)?;
+        if !self.index_shape().is_valid() {
+            return Err(Error::invalid(
+                "an index file needs a slot and two entries, and must stay under 2 GiB",
+            ));
+        }
         if self.flush_interval.is_zero() {
             return Err(Error::invalid("the flush interval must be above zero"));
         }

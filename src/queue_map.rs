@@ -20,6 +20,10 @@ impl<T> QueueMap<T> {
         self.0.get_mut(topic)?.get_mut(&queue)
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.values().flat_map(HashMap::values)
+    }
+
     pub fn insert(&mut self, topic: &str, queue: u32, value: T) {
         self.0.entry(topic.into()).or_default().insert(queue, value);
     }

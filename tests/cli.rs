@@ -135,13 +135,13 @@ fn a_closed_pipe_ends_dump_quietly() {
 #[test]
 fn bench_and_compare_verify_their_runs_and_leave_no_scratch_store() {
     let dir = tempdir().unwrap();
-    let flags =
-        "--json --segment-size 1MiB --duration 300ms --warmup 20ms --rate 2000 --producers 2 --topics 2";
+    let flags = "--json --segment-size 1MiB --duration 300ms --warmup 20ms --rate 2000 --producers 2 --topics 2 --consumers 2";
     let mut reports = lines(run(dir.path(), &format!("compare {flags}"), ""))[0].as_array().unwrap().clone();
     assert_eq!(reports.len(), 7);
     reports.extend(lines(run(dir.path(), &format!("bench {flags}"), "")));
     for report in reports {
         assert_eq!((&report["verified"], &report["errors"]), (&json!(true), &json!(0)));
+        assert!(report["end_to_end_us"]["p50"].as_f64().unwrap() > 0.0);
         let messages = report["messages"].as_u64().unwrap();
         assert!(
             (1..=600).contains(&messages) && report["log_bytes"].as_u64().unwrap() > messages * 1024,

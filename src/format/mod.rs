@@ -2,9 +2,12 @@
 //!
 //! Parsers take any bytes: they never panic, and never allocate by a length that they read.
 
+pub mod catalog;
 pub mod cursor;
 pub mod encode;
+pub mod entry;
 pub mod id;
+pub mod index;
 pub mod meta;
 pub mod names;
 pub mod properties;
@@ -12,4 +15,4 @@ pub mod record;
 pub mod seal;
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

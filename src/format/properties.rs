@@ -6,6 +6,8 @@ pub const MAX_LEN: usize = i16::MAX as usize;
 
 pub const TAGS: &str = "TAGS";
 pub const KEYS: &str = "KEYS";
+/// The producer's own id for a message, which is indexed like a key.
+pub const UNIQ_KEY: &str = "UNIQ_KEY";
 pub const CRC: &str = "__CRC32#";
 pub const BATCH: &str = "__BATCH#";
 /// Has a RocketMQ broker list the record in further, "light" queues.
@@ -35,4 +37,33 @@ pub fn get<'a>(properties: &'a [u8], name: &str) -> Option<&'a str> {
 
 pub fn split_keys(keys: &str) -> impl Iterator<Item = &str> {
     keys.split(' ').filter(|key| !key.is_empty())
+}
+
+/// The properties by which a record is looked up, found in one pass.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lookup<'a> {
+    pub tag: Option<&'a str>,
+    keys: Option<&'a str>,
+    unique: Option<&'a str>,
+}
+
+impl<'a> Lookup<'a> {
+    pub fn of(properties: &'a [u8]) -> Self {
+        let mut lookup = Self::default();
+        for (name, value) in pairs(properties) {
+            let field = match name {
+                _ if name == TAGS.as_bytes() => &mut lookup.tag,
+                _ if name == KEYS.as_bytes() => &mut lookup.keys,
+                _ if name == UNIQ_KEY.as_bytes() => &mut lookup.unique,
+                _ => continue,
+            };
+            *field = str::from_utf8(value).ok();
+        }
+        lookup
+    }
+
+    /// In the order in which RocketMQ indexes them, repeats included.
+    pub fn indexed_keys(self) -> impl Iterator<Item = &'a str> {
+        self.unique.into_iter().chain(split_keys(self.keys.unwrap_or_default()))
+    }
 }

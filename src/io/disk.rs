@@ -14,12 +14,12 @@ pub struct Disk {
     faults: Option<Arc<dyn Faults>>,
 }
 
-/// The bytes of a filesystem.
-#[derive(Clone, Copy, Debug)]
-pub struct Space {
-    pub total: u64,
-    /// What a user who is not root may still use.
-    pub free: u64,
+/// How much of a filesystem must stay free.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reserve {
+    /// `None` is 64 MiB, or a twentieth of the filesystem if that is less.
+    pub bytes: Option<u64>,
+    pub percent: u8,
 }
 
 impl Disk {
@@ -103,26 +103,25 @@ impl Disk {
         )
     }
 
-    pub fn space(&self, path: &Path) -> Result<Space> {
+    /// How many bytes must be freed before `needed` more leave the reserve on the filesystem of `path`.
+    pub fn shortfall(&self, path: &Path, needed: u64, reserve: Reserve) -> Result<u64> {
         let (total, free) = fs::File::open(path)
             .and_then(|file| sys::space(&file))
             .map_err(|cause| Error::io("measure the free space of", path, &cause))?;
-        Ok(Space { total, free })
+        let reserve =
+            reserve.bytes.unwrap_or((total / 20).min(64 << 20)).max(total / 100 * u64::from(reserve.percent));
+        // Some filesystems report no size at all.
+        Ok(if total == 0 { 0 } else { needed.saturating_add(reserve).saturating_sub(free) })
     }
 
-    /// Fails unless `needed` more bytes leave `min_free` on the filesystem of `path`.
-    pub fn check_room(&self, path: &Path, needed: u64, min_free: Option<u64>) -> Result<()> {
-        let Space { total, free } = self.space(path)?;
-        let min_free = min_free.unwrap_or((total / 20).min(64 << 20));
-        // Some filesystems report no size at all.
-        if total == 0 || free >= needed.saturating_add(min_free) {
-            return Ok(());
+    pub fn check_room(&self, path: &Path, needed: u64, reserve: Reserve) -> Result<()> {
+        match self.shortfall(path, needed, reserve)? {
+            0 => Ok(()),
+            short => Err(Error::new(
+                ErrorKind::NoSpace,
+                format!("no space left for {}: the disk needs {short} more free bytes", path.display()),
+            )),
         }
-        let path = path.display();
-        let text = format!(
-            "no space for {path}: {free} bytes are free, {needed} are needed and {min_free} must stay free"
-        );
-        Err(Error::new(ErrorKind::NoSpace, text))
     }
 }
 

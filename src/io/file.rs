@@ -89,6 +89,34 @@ impl File {
         starts.try_for_each(|at| self.write_at(at, &ZEROS[..ZEROS.len().min((range.end - at) as usize)]))
     }
 
+    /// Zeroes a range, and returns how far into it there was anything else.
+    ///
+    /// Only parts that hold data are written, so this needs no free space. Parts that read as zeros are
+    /// written too unless the page cache is `trusted`: an earlier erase may have failed to sync.
+    pub fn erase(&self, range: Range<u64>, trusted: bool) -> Result<u64> {
+        let mut reach = 0;
+        for piece in self.data_within(range.clone())? {
+            let bytes = self.read_vec(piece.clone())?;
+            let last =
+                (*bytes != ZEROS[..bytes.len()]).then(|| bytes.iter().rposition(|&byte| byte != 0)).flatten();
+            reach = last.map_or(reach, |last| piece.start + last as u64 + 1 - range.start);
+            if last.is_some() || !trusted {
+                self.write_zeros(piece)?;
+            }
+        }
+        Ok(reach)
+    }
+
+    /// The CRC-32 of a range.
+    pub fn crc(&self, range: Range<u64>) -> Result<u32> {
+        const STEP: u64 = 256 << 10;
+        let mut hasher = crc32fast::Hasher::new();
+        for at in range.clone().step_by(STEP as usize) {
+            hasher.update(&self.read_vec(at..range.end.min(at + STEP))?);
+        }
+        Ok(hasher.finalize())
+    }
+
     /// The parts of `range` that may hold anything but zeros, in pieces of at most 1 MiB.
     pub fn data_within(&self, range: Range<u64>) -> Result<Vec<Range<u64>>> {
         let mut pieces = Vec::new();

@@ -4,6 +4,7 @@
 //! allocate, warm, write and sync.
 
 mod backend;
+mod bell;
 mod disk;
 mod fault;
 mod file;
@@ -13,9 +14,10 @@ mod slots;
 mod sys;
 
 pub use backend::{Io, Populate};
-pub use disk::Disk;
+pub use bell::Bell;
+pub use disk::{Disk, Reserve};
 pub use fault::{Faults, Op};
 pub use file::{Access, File, ZEROS};
 pub use lock::Lock;
 pub use slots::Slots;
-pub use sys::page_size;
+pub use sys::{local_time_digits, page_size};

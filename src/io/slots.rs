@@ -21,11 +21,19 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// Reads `STEM.0` and `STEM.1`, and returns the newest payload that is whole.
+    pub fn new(stem: &Path) -> Self {
+        Self { stem: stem.to_owned(), sequence: 0, settled: false }
+    }
+
     pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
-        let mut slots = Self { stem: stem.to_owned(), sequence: 0, settled: false };
-        let mut newest = None;
-        for path in [slots.path(0), slots.path(1)] {
+        let mut slots = Self::new(stem);
+        slots.reload(disk).map(|payload| (slots, payload))
+    }
+
+    /// Reads `STEM.0` and `STEM.1`, and returns the newest payload that is whole.
+    pub fn reload(&mut self, disk: &Disk) -> Result<Option<Vec<u8>>> {
+        let (mut sequence, mut newest) = (0, None);
+        for path in [self.path(0), self.path(1)] {
             let Some(file) = disk.open_if_exists(&path, Access::Read)? else { continue };
             let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
             let Some(envelope) = Envelope::decode(&bytes) else { continue };
@@ -35,12 +43,13 @@ impl Slots {
                     format!("{path} has format version {version}, and this uringlog reads up to {VERSION}");
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
-            if (slots.sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
-                slots.sequence = envelope.sequence;
-                newest = Some(envelope.payload.to_vec());
+            if (sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
+                (sequence, newest) = (envelope.sequence, Some(envelope.payload.to_vec()));
             }
         }
-        Ok((slots, newest))
+        self.settled &= sequence == self.sequence;
+        self.sequence = sequence;
+        Ok(newest)
     }
 
     /// Makes `payload` the durable value.

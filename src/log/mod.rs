@@ -16,7 +16,7 @@ pub use ledger::Ledger;
 pub use record::Record;
 pub use recover::{Recovery, recover, release_spares};
 pub use staging::Staging;
-pub use survey::Survey;
+pub use survey::{Survey, check_supported, walk};
 
 use crate::format::meta::Mark;
 use crate::mapped::Segments;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::format::properties::{self, BATCH, CRC, KEYS, TAGS};
 use crate::format::record::{Layout, View};
 use crate::mapped::MappedFile;
-use crate::{LogOffset, MessageId, QueueOffset, Transaction};
+use crate::{LogOffset, Message, MessageId, QueueOffset, Transaction};
 
 /// A message in the log, whose checksum has been verified.
 ///
@@ -120,6 +120,21 @@ impl Record {
     /// The store's address.
     pub fn store_host(&self) -> SocketAddr {
         self.view().store_host()
+    }
+
+    /// A message with this record's content, to append again. It takes no part in a transaction.
+    pub fn to_message(&self) -> Message<'_> {
+        let message = Message::new(self.topic(), self.body())
+            .queue(self.queue())
+            .tag(self.tag().unwrap_or_default())
+            .flag(self.flag())
+            .sys_flag(self.sys_flag())
+            .born_ms(self.born_ms())
+            .born_host(self.born_host())
+            .redeliveries(self.redeliveries());
+        self.properties().fold(self.keys().fold(message, Message::key), |message, (name, value)| {
+            message.property(name, value)
+        })
     }
 
     /// How often the message has been redelivered.

@@ -26,10 +26,14 @@ pub struct Recovery {
     pub erased_bytes: u64,
     /// Segment files past the end, which were removed.
     pub removed_segments: u64,
+    /// Bytes of log whose queue entries and keys were made again.
+    pub dispatched_bytes: u64,
+    /// Whether that was the whole log, because the files were damaged or a broker had written to the store.
+    pub rebuilt: bool,
 }
 
 pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Recovery> {
-    let (segments, end, clean) = (&survey.segments, survey.end, ledger.is_clean());
+    let (segments, end, clean) = (&survey.segments, survey.end, survey.clean);
     ledger.begin(io, survey.visited)?;
     io.create_dirs(segments.dir())?;
     let removed_segments = release_spares(io, segments, end)?;
@@ -44,7 +48,7 @@ pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Reco
             rewrite(&file, position(survey.start)..position(end))?;
         }
         if start == segments.floor(end) {
-            erased_bytes = erase(&file, position(end)..segments.size(), clean)?;
+            erased_bytes = file.erase(position(end)..segments.size(), clean)?;
         }
         io.sync_file(&file)?;
         if start == segments.floor(end) {
@@ -66,6 +70,7 @@ pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Reco
         checked_bytes: end - survey.start,
         erased_bytes,
         removed_segments,
+        ..Recovery::default()
     })
 }
 
@@ -87,20 +92,4 @@ fn rewrite(file: &File, range: Range<u64>) -> Result<()> {
     file.data_within(range)?
         .into_iter()
         .try_for_each(|piece| file.write_at(piece.start, &file.read_vec(piece)?))
-}
-
-/// Zeroes a range, and returns how far into it there was anything else.
-///
-/// Only parts that hold data are written, so this needs no free space. Parts that read as zeros are written
-/// too unless the cache is `trusted`: an earlier erase may have failed to sync.
-fn erase(file: &File, range: Range<u64>, trusted: bool) -> Result<u64> {
-    let mut reach = 0;
-    for piece in file.data_within(range.clone())? {
-        let last = file.read_vec(piece.clone())?.iter().rposition(|&byte| byte != 0);
-        reach = last.map_or(reach, |last| piece.start + last as u64 + 1 - range.start);
-        if last.is_some() || !trusted {
-            file.write_zeros(piece)?;
-        }
-    }
-    Ok(reach)
 }

@@ -9,8 +9,10 @@
 //! | anywhere else | a torn tail: the log ends there, or at the start of the batch |
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::{Cursor, DIR, Ledger};
+use crate::format::catalog::MAX_QUEUE_OFFSET;
 use crate::format::meta::Mark;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::format::properties::{self, MULTI_DISPATCH};
@@ -27,13 +29,15 @@ const PREFETCH: u64 = 2 << 20;
 #[derive(Debug)]
 pub struct Survey {
     /// Up to the file that holds `end`, if that is there.
-    pub segments: Segments,
+    pub segments: Arc<Segments>,
     /// The start of every segment file in the directory.
     pub listed: Vec<u64>,
     /// Where reading began: all before it is known to be durable, or has expired.
     pub start: u64,
     pub end: u64,
     pub last_store_ms: i64,
+    /// Whether the last writer closed the store.
+    pub clean: bool,
     /// Whether another program may have written to the store since we did.
     pub visited: bool,
     /// What is wrong at or just after `end`, if that is no torn tail.
@@ -66,7 +70,7 @@ impl Survey {
         }
         let known = ledger.mark();
         let first = listed.first().copied().or(known.map(|mark| mark.offset.saturating_sub(1))).unwrap_or(0);
-        let segments = Segments::new(dir, size, first);
+        let segments = Arc::new(Segments::new(dir, size, first));
         while segments.extend(disk)? {}
 
         let trusted = known.filter(|known| !ledger.shows_visit() && *known == mark(&segments, known.offset));
@@ -87,6 +91,7 @@ impl Survey {
             end: walk.end,
             last_store_ms: walk.last_store_ms.max(ledger.state.map_or(1, |state| state.last_store_ms)),
             visited: visited || walk.saw_unsealed || grew_while_closed,
+            clean: ledger.is_clean(),
             damage: None,
         };
         survey.damage = survey.is_damage(disk, ledger, &walk)?.then_some(walk.fault);
@@ -186,12 +191,12 @@ pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
     Ok(Walk { end, last_store_ms, saw_unsealed, fault })
 }
 
-fn check_supported(view: View<'_>) -> Result<()> {
+pub fn check_supported(view: View<'_>) -> Result<()> {
     let what = if view.sys_flag() & record::INNER_BATCH != 0 {
         "is an inner batch (sysFlag 0x80)".to_owned()
     } else if properties::get(view.properties(), MULTI_DISPATCH).is_some() {
         format!("is listed in light message queues ({MULTI_DISPATCH})")
-    } else if view.queue_offset() >= 1 << 56 {
+    } else if view.queue_offset() >= MAX_QUEUE_OFFSET {
         format!("has the queue offset {}", view.queue_offset() as i64)
     } else if let Err(error) = names::check_queue(view.topic(), view.queue(), MAX_RETRY_TOPIC) {
         format!("has an illegal address ({error})")

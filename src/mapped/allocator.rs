@@ -47,10 +47,6 @@ impl Supply {
             None => shelf.trouble.clone().map_or(Ok(None), Err),
         }
     }
-
-    pub(super) fn announce(&self) {
-        self.news.advance(self.news.get() + 1);
-    }
 }
 
 #[derive(Debug)]
@@ -134,7 +130,7 @@ impl Allocator {
                 lock(&self.supply.shelf).trouble = Some(error);
             }
         }
-        self.supply.announce();
+        self.supply.news.bump();
         Ok(())
     }
 
@@ -186,7 +182,7 @@ impl Allocator {
     }
 
     fn check_room(&self, needed: u64) -> Result<()> {
-        self.io.disk().check_room(self.segments.dir(), needed, self.options.min_free_bytes)
+        self.io.disk().check_room(self.segments.dir(), needed, self.options.reserve())
     }
 
     /// Closes segments that are wholly durable. Returns the durable offset at which there is more to do.

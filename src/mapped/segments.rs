@@ -106,6 +106,14 @@ impl Segments {
         drop(forgotten);
     }
 
+    /// Forgets the oldest file. It is unmapped here, unless a reader still holds it.
+    pub fn forget_first(&self) {
+        let mut run = lock(&self.run);
+        let first = run.files.pop_front().inspect(|first| run.start = first.end());
+        drop(run);
+        drop(first);
+    }
+
     /// Turns readahead on behind `tail`, keeping a margin that the kernel will not read across.
     pub fn allow_readahead(&self, from: u64, tail: u64) {
         const MARGIN: u64 = 32 << 20;

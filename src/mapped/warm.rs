@@ -123,7 +123,7 @@ impl Warmer {
         };
         if let Some(folio) = plan.fill {
             let filled = map.fill_ahead(offsets.clone(), |range| io.fill(file, range, folio));
-            supply.announce();
+            supply.news.bump();
             filled?;
         }
         if let Some(how) = plan.populate {

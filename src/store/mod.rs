@@ -1,33 +1,56 @@
 //! The public handle, and the wiring between the parts.
 
+mod filter;
+mod find;
+mod follow;
+mod groups;
+mod keeper;
 mod open;
+mod reader;
+mod resolve;
+mod retention;
 mod scan;
 mod stats;
+mod transactions;
+mod verify;
+mod verify_index;
 mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, slice};
 
+pub use filter::Filter;
+use follow::Follower;
+pub use reader::{Reader, Start};
+pub use retention::Trimmed;
 pub use scan::Scan;
-pub use stats::Stats;
+pub use stats::{QueueInfo, Stats};
+pub use verify::Verification;
 use writer::Writer;
 
+use crate::derived::Derived;
 use crate::log::{Blocking, Cursor, Log};
+use crate::queue::Positions;
 use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
 ///
-/// Dropping the last clone closes it as [`close`](Self::close) does, but can only log an error.
+/// Dropping the last clone, [`Reader`] or [`Scan`] closes it as [`close`](Self::close) does, but can only log an error.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
 struct Inner {
     log: Log,
-    /// `None` in a read-only store.
-    writer: Option<Writer>,
-    /// Damage at the end of what a read-only store can read.
-    damage: Option<Error>,
+    derived: Arc<Derived>,
+    positions: Positions,
+    options: Options,
+    role: Role,
+}
+
+enum Role {
+    Writer(Box<Writer>),
+    Follower(Arc<Follower>),
 }
 
 impl Store {
@@ -42,12 +65,12 @@ impl Store {
     }
 
     /// Opens the store in `dir` without changing a byte of it: beside a writer, after a crash, or on a
-    /// read-only filesystem. Of the options, only file sizes matter.
+    /// read-only filesystem. Each read first takes in what a writer has appended since.
     ///
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if there is no store. Damage is reported by the reads that reach it.
     pub fn open_read_only(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
-        open::for_reading(dir.as_ref(), &options).map(|inner| Self(Arc::new(inner)))
+        open::for_reading(dir.as_ref(), options).map(|inner| Self(Arc::new(inner)))
     }
 
     /// Appends a message. It blocks only under back-pressure; the ticket waits for the acknowledgement.
@@ -120,7 +143,7 @@ impl Store {
 
     /// What opening the store found and did. `None` for a read-only store.
     pub fn recovery(&self) -> Option<&Recovery> {
-        self.0.writer.as_ref().map(|writer| &writer.recovery)
+        self.writer().ok().map(|writer| &writer.recovery)
     }
 
     /// Makes everything durable, joins the store's threads and releases its lock, for all clones.
@@ -134,31 +157,51 @@ impl Store {
     }
 
     fn writer(&self) -> Result<&Writer> {
-        self.0
-            .writer
-            .as_ref()
-            .ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
+        match &self.0.role {
+            Role::Writer(writer) => Ok(writer),
+            Role::Follower(_) => Err(Error::new(ErrorKind::ReadOnly, "the store was opened read-only")),
+        }
     }
 }
 
 impl Inner {
     /// The end of what readers may see, which covers every append acknowledged before this call.
     fn visible_end(&self) -> Result<u64> {
-        let Log { progress, durable_reads, .. } = &self.log;
-        if !durable_reads {
-            progress.committed().wait(progress.written.get(), None);
+        let progress = &self.log.progress;
+        match &self.role {
+            Role::Follower(follower) => follower.refresh()?,
+            Role::Writer(_) if self.log.durable_reads => {}
+            Role::Writer(_) => _ = progress.committed().wait(progress.written.get(), None),
         }
         Ok(self.log.visible().get())
     }
 
+    /// Has the queues and the index reach the visible end, and returns that.
+    fn catch_up(&self) -> Result<u64> {
+        let end = self.visible_end()?;
+        self.derived.catch_up(end).map(|()| end)
+    }
+
+    /// What is wrong at the end of what a read-only store can read.
+    fn damage(&self) -> Option<Error> {
+        match &self.role {
+            Role::Writer(_) => None,
+            Role::Follower(follower) => follower.damage(),
+        }
+    }
+
     fn close(&self) -> Result<()> {
-        self.writer.as_ref().map_or(Ok(()), Writer::close)
+        match &self.role {
+            Role::Writer(writer) => return writer.close(),
+            Role::Follower(follower) => follower.close(),
+        }
+        Ok(())
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.writer.as_ref().is_some_and(Writer::is_open)
+        if !matches!(&self.role, Role::Writer(writer) if !writer.is_open())
             && let Err(error) = self.close()
         {
             tracing::error!("the store was not closed cleanly: {error}");

@@ -3,75 +3,143 @@
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Inner, Writer};
+use super::follow::Follower;
+use super::keeper::Keeper;
+use super::{Inner, Role, Writer};
+use crate::derived::{self, Checkpointer, Derived, Loaded};
+use crate::format::catalog::Catalog;
 use crate::io::{Disk, Io, Lock};
-use crate::log::{self, Cursor, Ledger, Log, Survey};
-use crate::queue_map::QueueMap;
+use crate::log::{self, Ledger, Log, Survey};
+use crate::queue::{self, Positions};
 use crate::sync::Progress;
-use crate::{Error, ErrorKind, Options, Result, WritePath};
+use crate::{Error, ErrorKind, Options, Result, WritePath, index};
 
 pub fn for_writing(dir: &Path, mut options: Options) -> Result<Inner> {
     options.validate()?;
     let disk = Disk::new(options.faults.clone());
     let mut io = Io::new(disk.clone(), options.io)?;
-    let root = locate(dir, !options.create)?;
+    let root = locate(&disk, dir, !options.create)?;
     io.create_dirs(&root)?;
     let lock = Lock::take(&disk, &root)?;
 
+    let (slots, catalog) = derived::read_catalog(&disk, &root)?;
     let mut ledger = Ledger::read(&disk, &root)?;
     let survey = Survey::take(&disk, &root, &ledger, options.segment_size)?;
     survey.damage.clone().map_or(Ok(()), Err)?;
-    options.segment_size = survey.segments.size();
-    let mut next_offsets = QueueMap::default();
-    let mut cursor = Cursor::new(survey.segments.start());
-    while let Some(found) = cursor.next(&survey.segments, survey.end)? {
-        let view = found.checked()?;
-        if view.transaction().is_queued() {
-            next_offsets.insert(view.topic(), view.queue(), view.queue_offset() + 1);
-        }
+    if ledger.state.is_none() && survey.listed.is_empty() {
+        check_is_new(&mut io, &root)?;
     }
+    options.segment_size = survey.segments.size();
+    let progress = Progress::new(survey.end, options.write_path == WritePath::Staged);
+    let loaded = load(&root, &survey, progress, options.flush.is_durable(), catalog, &options)?;
+    loaded.unknown_shape.map_or(Ok(()), Err)?;
+    let derived = Arc::new(loaded.derived);
 
     lock.label();
-    let recovery = log::recover(&mut io, &mut ledger, &survey)?;
-    let progress = Progress::new(survey.end, options.write_path == WritePath::Staged);
-    progress.allowance.advance(u64::MAX);
-    let log = Log {
-        segments: Arc::new(survey.segments),
-        progress: Arc::new(progress),
-        durable_reads: options.flush.is_durable(),
-    };
-    let writer = Writer::start(io, lock, ledger, &log, &options, next_offsets, recovery)?;
-    Ok(Inner { log, writer: Some(writer), damage: None })
+    let mut checkpointer = Checkpointer::new(Arc::clone(&derived), slots, loaded.rebuilding);
+    let rebuilds = loaded.rebuilding && !survey.listed.is_empty();
+    if rebuilds {
+        loaded
+            .damage
+            .inspect(|damage| tracing::warn!("{damage}; rebuilding the queues and the index from the log"));
+        // First of all, since recovery removes the signs that a rebuild is needed.
+        checkpointer.save_positions(&mut io, 0)?;
+    }
+    let mut recovery = log::recover(&mut io, &mut ledger, &survey)?;
+    (recovery.rebuilt, recovery.dispatched_bytes) = (rebuilds, survey.end - derived.dispatched.get());
+
+    let mut keeper = Keeper::new(io, ledger, checkpointer, Arc::clone(&derived), &options);
+    keeper.replay()?;
+    let positions = Positions::new(disk, &root, options.io);
+    let role = Role::Writer(Box::new(Writer::start(keeper, lock, &derived, &options, recovery)?));
+    Ok(Inner { log: derived.log.clone(), derived, positions, options, role })
 }
 
-pub fn for_reading(dir: &Path, options: &Options) -> Result<Inner> {
+pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {
     options.validate()?;
     let disk = Disk::new(options.faults.clone());
-    let root = locate(dir, true)?;
-    let look = || Survey::take(&disk, &root, &Ledger::read(&disk, &root)?, options.segment_size);
-    let mut survey = look()?;
+    let root = locate(&disk, dir, true)?;
+    // The catalog is read before the log, so that beside a writer it is never ahead of it.
+    let look = || -> Result<(Option<Catalog>, Survey)> {
+        let (_, catalog) = derived::read_catalog(&disk, &root)?;
+        Ok((catalog, Survey::take(&disk, &root, &Ledger::read(&disk, &root)?, options.segment_size)?))
+    };
+    let (mut catalog, mut survey) = look()?;
     if survey.damage.is_some() {
         // A writer that started, or deleted a segment, in mid-survey can look like damage.
-        survey = look()?;
+        (catalog, survey) = look()?;
     }
-    let log = Log {
-        segments: Arc::new(survey.segments),
-        progress: Arc::new(Progress::new(survey.end, false)),
-        durable_reads: true,
-    };
-    Ok(Inner { log, writer: None, damage: survey.damage })
+    let derived =
+        Arc::new(load(&root, &survey, Progress::new(survey.end, false), true, catalog, &options)?.derived);
+    let role = Role::Follower(Arc::new(Follower::new(Arc::clone(&derived), &survey)?));
+    Ok(Inner {
+        log: derived.log.clone(),
+        derived,
+        positions: Positions::new(disk, &root, options.io),
+        options,
+        role,
+    })
+}
+
+pub fn load(
+    root: &Path,
+    survey: &Survey,
+    progress: Progress,
+    durable_reads: bool,
+    catalog: Option<Catalog>,
+    options: &Options,
+) -> Result<Loaded> {
+    let log = Log { segments: Arc::clone(&survey.segments), progress: Arc::new(progress), durable_reads };
+    Derived::load(log, root, catalog, options, survey.start, survey.visited)
 }
 
 /// The store's absolute path, which stays right if the process changes directory.
-fn locate(dir: &Path, must_exist: bool) -> Result<PathBuf> {
+pub fn locate(disk: &Disk, dir: &Path, must_exist: bool) -> Result<PathBuf> {
     let root =
         path::absolute(dir).map_err(|cause| Error::invalid(format!("{dir:?} is no usable path: {cause}")))?;
     if root.exists() && !root.is_dir() {
         return Err(Error::invalid(format!("{} is not a directory", root.display())));
     }
+    check_kind(disk, &root)?;
     if must_exist && !root.join(log::DIR).is_dir() {
         let text = format!("there is no store in {}: it has no {} directory", root.display(), log::DIR);
         return Err(Error::new(ErrorKind::NotFound, text));
     }
     Ok(root)
+}
+
+/// Refuses the kinds of RocketMQ store that we would misread, or leave inconsistent by writing.
+fn check_kind(disk: &Disk, root: &Path) -> Result<()> {
+    let has_rocksdb = |dir: &str| root.join(dir).join("CURRENT").is_file();
+    let kind = if disk.list(root)?.iter().any(|name| name.starts_with("dledger-")) {
+        "is a DLedger store"
+    } else if has_rocksdb(queue::DIR) || has_rocksdb("consumequeue_rocksdb") {
+        "keeps its queues in RocksDB"
+    } else if !disk.list(&root.join("batchconsumequeue"))?.is_empty() {
+        "has batch consume queues (batchconsumequeue), for inner batches"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(
+        ErrorKind::Unsupported,
+        format!("{} {kind}, which uringlog does not support", root.display()),
+    ))
+}
+
+fn check_is_new(io: &mut Io, root: &Path) -> Result<()> {
+    for dir in [queue::DIR, index::DIR] {
+        if !io.disk().list(&root.join(dir))?.is_empty() {
+            let text = format!(
+                "{} has files in {dir} but no segments; if storePathCommitLog puts the log elsewhere, make {} a link to it",
+                root.display(),
+                log::DIR
+            );
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+    }
+    // Whoever made the directory may not have synced its name. We may not be allowed to.
+    match root.parent().map(|parent| io.sync_dir(parent)) {
+        Some(Err(error)) if error.raw_os_error() == Some(libc::EIO) => Err(error),
+        _ => Ok(()),
+    }
 }

@@ -33,7 +33,7 @@ impl Scan {
         };
         match self.cursor.next(&inner.log.segments, end)? {
             Some(found) => found.record().map(Some),
-            None => inner.damage.clone().map_or(Ok(None), Err),
+            None => inner.damage().map_or(Ok(None), Err),
         }
     }
 }

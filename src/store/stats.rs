@@ -1,7 +1,7 @@
 //! A snapshot of what a store holds and has done.
 
 use super::Store;
-use crate::{IoBackend, LogOffset};
+use crate::{IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened.
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub struct Stats {
     pub committed: LogOffset,
     /// The end of what survives a power cut.
     pub durable: LogOffset,
+    /// The end of what is in the queues and the index. With no reader waiting, it moves in steps of 256 KiB.
+    pub dispatched: LogOffset,
     /// Bytes in each segment.
     pub segment_size: u64,
     /// Messages appended.
@@ -31,13 +33,49 @@ pub struct Stats {
     pub mapped_bytes: u64,
 }
 
+/// One queue, from [`Store::queues`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueInfo {
+    /// The topic.
+    pub topic: String,
+    /// The queue within the topic.
+    pub queue: u32,
+    /// The first message that has not expired.
+    pub min_offset: QueueOffset,
+    /// The offset that the next message gets.
+    pub max_offset: QueueOffset,
+}
+
 impl Store {
+    /// Every queue that has ever had a message, in order of topic and id.
+    ///
+    /// # Errors
+    /// [`Damaged`](crate::ErrorKind::Damaged) if the log's tail cannot be read, or an I/O error.
+    pub fn queues(&self) -> Result<Vec<QueueInfo>> {
+        self.0.catch_up()?;
+        self.0.damage().map_or(Ok(()), Err)?;
+        let mut queues = Vec::new();
+        for queue in self.0.derived.queues() {
+            let bounds = queue.bounds(self.0.log.segments.start())?;
+            let (min_offset, max_offset) = (QueueOffset(bounds.start), QueueOffset(bounds.end));
+            queues.extend((bounds.end > 0).then(|| QueueInfo {
+                topic: queue.topic.clone(),
+                queue: queue.id,
+                min_offset,
+                max_offset,
+            }));
+        }
+        Ok(queues)
+    }
+
     /// The store's offsets and counters at this moment.
     pub fn stats(&self) -> Stats {
         let (segments, progress) = (&self.0.log.segments, &self.0.log.progress);
-        let writer = self.0.writer.as_ref();
+        let writer = self.writer().ok();
         let (appended, stalls) = writer.map_or((0, 0), |writer| writer.appender.counts());
-        // Read from the lowest up, so that the three are in order.
+        // Read from the lowest up, so that they are in order.
+        let dispatched = self.0.derived.dispatched.get();
         let (durable, committed, written) =
             (progress.durable.get(), progress.committed().get(), progress.written.get());
         let mapped_files = segments.mapped_files();
@@ -47,6 +85,7 @@ impl Store {
             written: LogOffset(written.max(committed)),
             committed: LogOffset(committed),
             durable: LogOffset(durable),
+            dispatched: LogOffset(dispatched),
             segment_size: segments.size(),
             appended,
             stalls,

@@ -1,75 +1,89 @@
 //! The writing half of a store: its lock and its threads, from start to close.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
+use super::keeper::Keeper;
+use crate::derived::Derived;
 use crate::flush::Flusher;
-use crate::format::meta::BrokerCheckpoint;
-use crate::io::{Io, Lock};
-use crate::log::{self, Appender, Blocking, Ledger, Log};
+use crate::io::Lock;
+use crate::log::{Appender, Blocking, Log};
 use crate::mapped::Allocator;
 use crate::queue_map::QueueMap;
 use crate::sync::{Workers, lock};
-use crate::{IoBackend, Message, Options, Recovery, Result, Ticket};
+use crate::{Error, IoBackend, Message, Options, Recovery, Result, Ticket, Transaction};
 
 pub struct Writer {
     pub appender: Arc<Appender>,
     pub flusher: Arc<Flusher>,
     pub backend: IoBackend,
     pub recovery: Recovery,
+    /// The prepared records that no append has decided. Held across such appends, so each is decided once.
+    pub undecided: Mutex<BTreeSet<u64>>,
     log: Log,
+    keeper: Arc<Mutex<Option<Keeper>>>,
     /// What closing needs, and afterwards how it went.
-    life: Mutex<Result<Option<Running>>>,
-}
-
-/// The threads are joined before the lock goes, which is the order of these fields.
-struct Running {
-    workers: Workers,
-    io: Io,
-    ledger: Ledger,
-    _lock: Lock,
+    life: Mutex<Result<Option<(Workers, Lock)>>>,
 }
 
 impl Writer {
     pub fn start(
-        io: Io,
-        lock: Lock,
-        ledger: Ledger,
-        log: &Log,
+        mut keeper: Keeper,
+        file_lock: Lock,
+        derived: &Arc<Derived>,
         options: &Options,
-        next_offsets: QueueMap<u64>,
         recovery: Recovery,
     ) -> Result<Self> {
-        let progress = &log.progress;
-        let last_store_ms = ledger.state.map_or(1, |state| state.last_store_ms);
-        let appender = Arc::new(Appender::new(Arc::clone(progress), options, next_offsets, last_store_ms));
-        let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options));
-        let mut workers = Workers::new(Arc::clone(progress));
-
-        let supply = Arc::clone(&appender.supply);
-        let allocator = Allocator::new(
-            io.another(options.io)?,
-            Arc::clone(&log.segments),
-            supply,
-            Arc::clone(progress),
-            options,
-        );
-        workers.spawn("allocate", move || allocator.run())?;
-        let (service, its_io) = (Arc::clone(&flusher), io.another(options.io)?);
-        workers.spawn("flush", move || service.run(its_io))?;
-        if appender.staging.is_some() && !options.flush.is_durable() {
-            let (service, its_io) = (Arc::clone(&flusher), io.another(options.io)?);
-            workers.spawn("commit", move || service.run_commits(its_io))?;
+        let log = derived.log.clone();
+        let mut next_offsets = QueueMap::default();
+        for queue in derived.queues() {
+            next_offsets.insert(&queue.topic, queue.id, queue.state().end());
         }
-        workers.spawn("herald", ledger.herald(io.disk(), log.clone())?)?;
+        let appender =
+            Arc::new(Appender::new(Arc::clone(&log.progress), options, next_offsets, keeper.last_store_ms()));
+        keeper.appender = Some(Arc::clone(&appender));
+        let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options));
+        let (backend, undecided) = (keeper.io.backend(), Mutex::new(derived.undecided_before(u64::MAX)));
 
-        let backend = io.backend();
-        let life = Mutex::new(Ok(Some(Running { workers, io, ledger, _lock: lock })));
-        Ok(Self { appender, flusher, backend, recovery, log: log.clone(), life })
+        let mut workers = Workers::new(Arc::clone(&log.progress));
+        let (io, segments, supply) =
+            (keeper.io.another(options.io)?, Arc::clone(&log.segments), Arc::clone(&appender.supply));
+        let allocator = Allocator::new(io, segments, supply, Arc::clone(&log.progress), options);
+        workers.spawn("allocate", move || allocator.run())?;
+        let (service, io) = (Arc::clone(&flusher), keeper.io.another(options.io)?);
+        workers.spawn("flush", move || service.run(io))?;
+        if appender.staging.is_some() && !options.flush.is_durable() {
+            let (service, io) = (Arc::clone(&flusher), keeper.io.another(options.io)?);
+            workers.spawn("commit", move || service.run_commits(io))?;
+        }
+        workers.spawn("herald", keeper.ledger.herald(keeper.io.disk(), log.clone())?)?;
+        let service = Arc::clone(derived);
+        workers.spawn("dispatch", move || service.run())?;
+        let keeper = Arc::new(Mutex::new(Some(keeper)));
+        let (shared, derived) = (Arc::clone(&keeper), Arc::clone(derived));
+        workers.spawn("keep", move || Keeper::run(&shared, &derived))?;
+
+        let life = Mutex::new(Ok(Some((workers, file_lock))));
+        Ok(Self { appender, flusher, backend, recovery, undecided, log, keeper, life })
     }
 
     pub fn append(&self, messages: &[Message<'_>], blocking: Blocking) -> Result<Ticket> {
-        let receipt = self.appender.append(messages, blocking)?;
+        let receipt = match messages {
+            _ if messages.iter().all(|message| message.transaction == Transaction::None) => {
+                self.appender.append(messages, blocking)?
+            }
+            [message] => self.append_transactional(message, blocking)?,
+            _ => return Err(Error::invalid("a batch cannot hold a message of a transaction")),
+        };
         Ok(Ticket::new(receipt, self.log.durable_reads.then(|| Arc::clone(&self.log.progress))))
+    }
+
+    /// Runs `work` between two of the keeper's own rounds.
+    pub fn with_keeper<T>(&self, work: impl FnOnce(&mut Keeper) -> Result<T>) -> Result<T> {
+        let mut keeper = lock(&self.keeper);
+        self.log.progress.check()?;
+        let keeper = keeper.as_mut().ok_or_else(Error::closed)?;
+        work(keeper).map_err(|error| keeper.fail_if_fatal(error))
     }
 
     pub fn is_open(&self) -> bool {
@@ -78,20 +92,15 @@ impl Writer {
 
     pub fn close(&self) -> Result<()> {
         let mut life = lock(&self.life);
-        let Some(running) = life.as_mut().map_err(|error| error.clone())?.take() else { return Ok(()) };
-        self.shut_down(running).inspect_err(|error| *life = Err(error.clone()))
-    }
-
-    fn shut_down(&self, mut running: Running) -> Result<()> {
-        let Log { segments, progress, .. } = &self.log;
-        let flushed = self.appender.close().and_then(|end| progress.make_durable(end).map(|()| end));
-        drop(running.workers);
+        let Some((workers, _file_lock)) = life.as_mut().map_err(|error| error.clone())?.take() else {
+            return Ok(());
+        };
+        let progress = &self.log.progress;
+        let flushed = self.appender.close().and_then(|end| progress.make_durable(end));
+        drop(workers);
         self.appender.release();
-        progress.check()?;
-
-        let (io, store_ms) = (&mut running.io, self.appender.last_store_ms());
-        log::release_spares(io, segments, flushed?)?;
-        running.ledger.advance(io, self.log.durable_mark(), store_ms)?;
-        running.ledger.close(io, BrokerCheckpoint { log_ms: store_ms, ..BrokerCheckpoint::default() })
+        let keeper = lock(&self.keeper).take();
+        let closed = flushed.and(progress.check()).and_then(|()| keeper.map_or(Ok(()), Keeper::close));
+        closed.inspect_err(|error| *life = Err(error.clone()))
     }
 }

@@ -70,6 +70,11 @@ impl Watermark {
         }
     }
 
+    /// Raises the value by one, for a watermark that counts events.
+    pub fn bump(&self) {
+        self.advance(self.value.fetch_add(1, Ordering::AcqRel) + 1);
+    }
+
     /// Says that the value will grow no more, and wakes everyone.
     pub fn close(&self) {
         self.wake(u64::MAX, true);

@@ -1,5 +1,8 @@
 //! Tests of whole stores that need the fault seam. Those that need only the public API are in `tests/`.
 
+mod derived_files;
 mod flushing;
+mod model;
 mod support;
+mod time;
 mod torn_tail;

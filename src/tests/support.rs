@@ -131,3 +131,45 @@ pub fn restore(files: &Snapshot) -> tempfile::TempDir {
     }
     dir
 }
+
+/// As `small`, with queue files of 5 entries and index files of 19 keys.
+pub fn tiny() -> Options {
+    small().queue_file_size(100).index_slots(7).index_entries(20)
+}
+
+/// Runs `test` on as many seeds as the variable says, or on `URINGLOG_SEED` alone. A failure names its seed.
+pub fn for_seeds(variable: &str, default: u64, test: impl Fn(&mut fastrand::Rng)) {
+    let number = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
+    for seed in number("URINGLOG_SEED").map_or(0..number(variable).unwrap_or(default), |seed| seed..seed + 1)
+    {
+        let run = std::panic::AssertUnwindSafe(|| test(&mut fastrand::Rng::with_seed(seed)));
+        assert!(std::panic::catch_unwind(run).is_ok(), "failed with URINGLOG_SEED={seed}");
+    }
+}
+
+/// A clock that tests set, in Unix milliseconds. Setting it to a negative time makes the next reading panic.
+#[derive(Debug)]
+pub struct Clock(pub std::sync::atomic::AtomicI64);
+
+impl Clock {
+    pub fn attach(options: Options, now_ms: i64) -> (Options, Arc<Self>) {
+        let clock = Arc::new(Self(now_ms.into()));
+        (Options { faults: Some(clock.clone()), ..options }, clock)
+    }
+
+    pub fn set(&self, now_ms: i64) {
+        self.0.store(now_ms, Ordering::SeqCst);
+    }
+}
+
+impl Faults for Clock {
+    fn around(&self, _: Op<'_>, run: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
+        run()
+    }
+
+    fn now_ms(&self, _: i64) -> i64 {
+        let now_ms = self.0.load(Ordering::SeqCst);
+        assert!(now_ms >= 0, "the clock was told to panic");
+        now_ms
+    }
+}

@@ -42,6 +42,9 @@ pub struct Input {
     pub flag: Option<i32>,
     pub sys_flag: Option<u32>,
     pub born_ms: Option<i64>,
+    /// With `prepared_offset`, this only ties a transaction's records together.
+    pub offset: Option<u64>,
+    pub prepared_offset: Option<u64>,
     body: Option<String>,
     body_base64: Option<String>,
 }
@@ -83,7 +86,9 @@ pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
         flag: record.flag(),
         sys_flag: record.sys_flag(),
         prepared_offset: match record.transaction() {
-            Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => Some(prepared.0),
+            Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
+                Some(prepared.0).filter(|_| prepared != Transaction::ELSEWHERE)
+            }
             _ => None,
         },
         born_ms: record.born_ms(),

@@ -2,11 +2,14 @@
 
 mod args;
 mod compare;
-mod inspect;
+mod config;
 mod json;
 mod load;
+mod maintain;
 mod put;
+mod read;
 mod settings;
+mod stat;
 mod terminal;
 mod units;
 
@@ -51,12 +54,17 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    let base = uringlog::Options::default();
+    let base = cli.config.as_deref().map(settings::read_config).transpose()?.unwrap_or_default();
     match cli.command {
         Command::Bench(args) => load::bench(&args, base),
         Command::Compare(args) => compare::run(&args, base),
         Command::Put(args) => put::run(args, base),
-        Command::Dump { dir } => inspect::dump(&dir, base),
-        Command::Recover { dir, store } => inspect::recover(&dir, store.apply(base)),
+        Command::Dump { dir } => read::dump(&dir, base),
+        Command::Get(args) => read::get(&args, base),
+        Command::Find(args) => read::find(&args, base),
+        Command::Stat { dir, json } => stat::run(&dir, json, base),
+        Command::Verify { dir, index } => maintain::verify(&dir, index.apply(base)),
+        Command::Trim { dir, dry_run, store } => maintain::trim(&dir, dry_run, store.apply(base)),
+        Command::Recover { dir, store } => maintain::recover(&dir, store.apply(base)),
     }
 }

@@ -1,5 +1,6 @@
 //! `put`: one thread reads and appends, while the other prints receipts as they are acknowledged.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::PathBuf;
@@ -9,7 +10,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use uringlog::{Message, Options, Store, Ticket};
+use uringlog::{LogOffset, Message, Options, Store, Ticket, Transaction};
 
 use crate::settings::StoreArgs;
 use crate::{Usage, invalid_is_usage, json};
@@ -65,7 +66,13 @@ pub fn run(args: PutArgs, base: Options) -> Result<()> {
     let store = Store::open(&args.dir, options.clone()).map_err(invalid_is_usage)?;
 
     let (sender, receiver) = mpsc::sync_channel(IN_FLIGHT);
-    let feeder = Feeder { store: store.clone(), max_body: options.get_max_message_size(), args, sender };
+    let feeder = Feeder {
+        store: store.clone(),
+        max_body: options.get_max_message_size(),
+        args,
+        sender,
+        prepared: HashMap::new(),
+    };
     // Not joined on a failure, since it may be blocked on input for ever.
     let feeding = thread::spawn(move || feeder.feed(input));
     let result = print_receipts(&receiver)
@@ -98,10 +105,12 @@ struct Feeder {
     max_body: u64,
     args: PutArgs,
     sender: SyncSender<Pending>,
+    /// Where each undecided message of the input has gone, by the offset that it has there.
+    prepared: HashMap<u64, LogOffset>,
 }
 
 impl Feeder {
-    fn feed(self, input: Box<dyn Read + Send>) -> Result<()> {
+    fn feed(mut self, input: Box<dyn Read + Send>) -> Result<()> {
         let (input, limit): (Box<dyn Read>, u64) = match self.args.format {
             Format::Lines => (input, self.max_body),
             // JSON can spend six bytes on each of the body's and the properties'.
@@ -143,7 +152,7 @@ impl Feeder {
         Ok(Pending { ticket: self.store.append(Message::new(&topic, body).queue(queue))?, topic, queue })
     }
 
-    fn append_json(&self, text: &[u8]) -> Result<Pending> {
+    fn append_json(&mut self, text: &[u8]) -> Result<Pending> {
         let input: json::Input = serde_json::from_slice(text).map_err(|cause| {
             let place = format!(" at line {} column", cause.line());
             anyhow!("bad JSON: {}", cause.to_string().replace(&place, " at column"))
@@ -166,6 +175,25 @@ impl Feeder {
             .flatten()
             .fold(message, |message, (name, value)| message.property(name, value));
         message = input.born_ms.into_iter().fold(message, Message::born_ms);
-        Ok(Pending { ticket: self.store.append(message)?, topic: topic.clone(), queue })
+        let mut decides = || {
+            input
+                .prepared_offset
+                .and_then(|offset| self.prepared.remove(&offset))
+                .unwrap_or(Transaction::ELSEWHERE)
+        };
+        let transaction = match input.sys_flag.unwrap_or(0) & 0xC {
+            0x4 => Transaction::Prepared,
+            0x8 => Transaction::Committed(decides()),
+            0xC => Transaction::RolledBack(decides()),
+            _ => Transaction::None,
+        };
+        let ticket = self.store.append(message.transaction(transaction))?;
+        self.prepared.extend(
+            input
+                .offset
+                .filter(|_| transaction == Transaction::Prepared)
+                .map(|offset| (offset, ticket.offset())),
+        );
+        Ok(Pending { ticket, topic: topic.clone(), queue })
     }
 }

@@ -1,12 +1,16 @@
 //! The store options that commands share.
 
+use std::fs::File;
+use std::path::Path;
 use std::str::FromStr;
+use std::time::Duration;
 
+use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use uringlog::{Flush, IoBackend, Options, Warm, WritePath};
 
-use crate::units;
+use crate::{config, units};
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Store options")]
@@ -26,6 +30,23 @@ pub struct StoreArgs {
     /// Bytes in each log file of a new store [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub segment_size: Option<u64>,
+    /// Bytes in each queue file of a new store [default: 6000000]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub queue_file_size: Option<u64>,
+    #[command(flatten)]
+    pub index: IndexArgs,
+    /// Delete segments whose records are all older than this [default: never]
+    #[arg(long, value_name = "D", value_parser = units::duration)]
+    pub retention_age: Option<Duration>,
+    /// Delete the oldest segments while the log is longer than this [default: never]
+    #[arg(long = "retention-size", value_name = "SIZE", value_parser = units::size)]
+    pub retention_bytes: Option<u64>,
+    /// On a full disk, delete the oldest segments rather than refuse appends
+    #[arg(long)]
+    pub delete_when_full: bool,
+    /// Free space to leave on the disk [default: 64MiB, or a twentieth of a small filesystem]
+    #[arg(long = "min-free", value_name = "SIZE", value_parser = units::size)]
+    pub min_free_bytes: Option<u64>,
     /// The largest body [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub max_message_size: Option<u64>,
@@ -34,19 +55,51 @@ pub struct StoreArgs {
     pub mlock: bool,
 }
 
+#[derive(Clone, Debug, Default, Args)]
+pub struct IndexArgs {
+    /// Hash slots in each index file: maxHashSlotNum [default: 5000000]
+    #[arg(long, value_name = "N")]
+    index_slots: Option<u32>,
+    /// Entries in each index file: maxIndexNum [default: 20000000]
+    #[arg(long, value_name = "N")]
+    index_entries: Option<u32>,
+}
+
+/// Sets each option whose flag was given.
+macro_rules! set {
+    ($options:ident from $args:ident: $($name:ident),+) => {$(
+        if let Some(value) = $args.$name {
+            $options = $options.$name(value);
+        }
+    )+};
+}
+
 impl StoreArgs {
     /// `options` with every flag that was given set on top.
     pub fn apply(&self, mut options: Options) -> Options {
-        macro_rules! set {
-            ($($name:ident),+) => {$(
-                if let Some(value) = self.$name {
-                    options = options.$name(value);
-                }
-            )+};
+        set!(options from self: flush, io, write_path, warm, segment_size, queue_file_size, max_message_size);
+        set!(options from self: retention_age, retention_bytes, min_free_bytes);
+        if self.delete_when_full {
+            options = options.delete_when_full(true);
         }
-        set!(flush, io, write_path, warm, segment_size, max_message_size);
-        if self.mlock { options.mlock(true) } else { options }
+        self.index.apply(if self.mlock { options.mlock(true) } else { options })
     }
+}
+
+impl IndexArgs {
+    pub fn apply(&self, mut options: Options) -> Options {
+        set!(options from self: index_slots, index_entries);
+        options
+    }
+}
+
+pub fn read_config(path: &Path) -> Result<Options> {
+    let parsed = File::open(path).map_err(anyhow::Error::from).and_then(config::parse);
+    let (options, ignored) = parsed.with_context(|| format!("cannot use {}", path.display()))?;
+    if !ignored.is_empty() {
+        tracing::warn!("these settings in {} have no effect: {}", path.display(), ignored.join(", "));
+    }
+    Ok(options)
 }
 
 fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T>

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
 
 pub fn size(text: &str) -> Result<u64, String> {
     text.parse()
@@ -20,6 +23,22 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "expected more than zero".to_owned())
+}
+
+/// Unix milliseconds, from that number, a date and time (local, unless it has an offset), or a duration ago.
+pub fn time(text: &str) -> Result<i64, String> {
+    let absolute = |time: Timestamp| time.as_millisecond();
+    let local =
+        |time: DateTime| time.to_zoned(TimeZone::system()).ok().map(|time| absolute(time.timestamp()));
+    let ago = |ago: Duration| absolute(Timestamp::now()) - ago.as_millis() as i64;
+    (text.parse().ok())
+        .or_else(|| text.parse().ok().map(absolute))
+        .or_else(|| text.parse().ok().and_then(local))
+        .or_else(|| duration(text.trim_end_matches(" ago")).ok().map(ago))
+        .ok_or_else(|| {
+            "expected Unix milliseconds, a time such as 2026-01-31T12:00:00Z, or a duration ago such as 10m"
+                .to_owned()
+        })
 }
 
 pub fn show_size(bytes: u64) -> String {

@@ -1,26 +1,48 @@
 //! Reading a run's messages back.
 
 use anyhow::{Context, Result, ensure};
-use uringlog::{LogOffset, Store};
+use uringlog::{LogOffset, Record, Start, Store};
 
 use super::messages::Messages;
 
+/// Every this many records, one is also looked up in its queue and by its key.
+const SAMPLE_EVERY: usize = 20_011;
+
 /// Fails unless the store holds each producer's `sent` messages, once, in order and unchanged.
+/// If retention has deleted the oldest, it must hold all the later ones.
 pub fn read_back(store: &Store, mut messages: Messages, sent: &[u64]) -> Result<()> {
-    let mut next = vec![0; sent.len()];
-    for record in store.scan(LogOffset(0)) {
+    let whole = store.trim()?.min_offset == LogOffset(0);
+    let mut next = vec![whole.then_some(0); sent.len()];
+    for (at, record) in store.scan(LogOffset(0)).enumerate() {
         let record = record?;
         let unknown = || format!("the record at {} is none that was sent", record.offset());
         let (producer, number) = messages.identify(&record).with_context(unknown)?;
-        let next = next.get_mut(producer as usize).with_context(unknown)?;
-        ensure!(number == *next, "producer {producer}: message {number} stands where {next} should");
-        *next += 1;
+        let expected =
+            next.get_mut(producer as usize).with_context(unknown)?.replace(number + 1).unwrap_or(number);
+        ensure!(number == expected, "producer {producer}: message {number} stands where {expected} should");
+        if at % SAMPLE_EVERY == 0 {
+            look_up(store, &record)?;
+        }
     }
     ensure!(
-        next == sent,
-        "{} messages were sent, but {} read back",
-        sent.iter().sum::<u64>(),
-        next.iter().sum::<u64>()
+        next.iter().zip(sent).all(|(next, sent)| next.is_none_or(|next| next == *sent)),
+        "the last messages are missing"
+    );
+    let (queued, total): (u64, u64) =
+        (store.queues()?.iter().map(|queue| queue.max_offset.0).sum(), sent.iter().sum());
+    ensure!(queued == total, "{total} messages were sent, but the queues have {queued}");
+    Ok(())
+}
+
+fn look_up(store: &Store, record: &Record) -> Result<()> {
+    let by_queue =
+        store.reader(record.topic(), record.queue(), Start::At(record.queue_offset()))?.try_next()?;
+    let by_key = store.find(record.topic(), record.keys().next().unwrap_or_default(), .., 2)?;
+    let found: Vec<LogOffset> = by_queue.iter().chain(&by_key).map(Record::offset).collect();
+    ensure!(
+        found == [record.offset(); 2],
+        "the record at {} is not found by its queue offset and key",
+        record.offset()
     );
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The load generator: `bench`, and the single run that `compare` repeats.
 
 mod check;
+mod consumer;
 mod host;
 mod messages;
 mod producer;
@@ -68,6 +69,9 @@ pub struct Workload {
     /// Queues in each topic
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=100_000))]
     pub queues: u32,
+    /// Threads that tail the queues, each its own share
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=4096))]
+    pub consumers: u32,
 }
 
 impl Workload {
@@ -75,7 +79,10 @@ impl Workload {
         let pace = self.rate.map_or("as fast as possible".to_owned(), |rate| format!("{rate} per second"));
         let (producers, in_flight, size) = (self.producers, self.in_flight, units::show_size(self.size));
         let queues = u64::from(self.topics) * u64::from(self.queues);
-        format!("{size} bodies, {producers} × {in_flight} in flight, {queues} queues, {pace}")
+        let consumers = self.consumers;
+        format!(
+            "{size} bodies, {producers} × {in_flight} in flight, {queues} queues, {consumers} consumers, {pace}"
+        )
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use uringlog::{ErrorKind, Store, Ticket};
 
 use super::Workload;
+use super::consumer::stamp;
 use super::messages::Messages;
 use super::report::Latencies;
 
@@ -30,6 +31,7 @@ pub struct Phase {
 pub struct Tally {
     pub append: Latencies,
     pub ack: Latencies,
+    pub end_to_end: Latencies,
     pub errors: u64,
     pub first_error: Option<uringlog::Error>,
 }
@@ -114,7 +116,7 @@ impl Producer {
             slot += u128::from(workload.producers);
             let message = self.messages.make(self.id, self.sent);
             let began = Instant::now();
-            let appended = store.append(message);
+            let appended = store.append(message.flag(stamp(phase.start, due.unwrap_or(began))));
             now = Instant::now();
             match appended {
                 Ok(ticket) => {

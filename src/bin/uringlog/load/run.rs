@@ -1,19 +1,22 @@
 //! One run: open a store, warm up, measure, read back.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures::channel::oneshot;
 use indicatif::ProgressBar;
 use uringlog::{IoBackend, Options, Store};
 
+use super::consumer::Consumer;
 use super::messages::Messages;
 use super::producer::{Phase, Producer, Tally};
 use super::{Interrupt, Place, Report, Workload, check, host};
 use crate::units::show_count;
 use crate::{Usage, invalid_is_usage, terminal};
 
+const MAX_QUEUES: u64 = 1_000_000;
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 pub fn run(
@@ -27,6 +30,15 @@ pub fn run(
         let fitting = options.get_segment_size().min(place.max_segment_size());
         options = options.segment_size(fitting);
     }
+    if place.is_scratch() && !options.has_retention() {
+        options = options.retention_bytes(place.budget);
+    }
+    let queues = u64::from(workload.topics) * u64::from(workload.queues);
+    if u64::from(workload.consumers) > queues || queues > MAX_QUEUES {
+        bail!(Usage(format!(
+            "there are {queues} queues; there must be at least one for each consumer, and at most {MAX_QUEUES}"
+        )));
+    }
     let limit = options.get_max_message_size().min(options.get_segment_size().saturating_sub(256));
     if workload.size > limit && limit > 0 {
         bail!(Usage(format!(
@@ -38,10 +50,12 @@ pub fn run(
     let messages = Messages::new(workload);
     let mut run = Run {
         producers: (0..workload.producers).map(|id| Producer::new(id, messages.clone())).collect(),
+        consumers: (0..workload.consumers)
+            .map(|id| Consumer::new(&store, &messages, id, workload.consumers))
+            .collect::<Result<_, _>>()?,
         bar: terminal::progress(label, (workload.warmup + workload.duration).as_millis() as u64),
         store: &store,
         workload,
-        place,
         interrupt,
     };
 
@@ -75,7 +89,7 @@ pub fn run(
         bytes_per_sec: (acknowledged * workload.size) as f64 / seconds,
         append_us: tally.append.percentiles(),
         ack_us: tally.ack.percentiles(),
-        end_to_end_us: None,
+        end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
         disk_bytes_written,
         log_bytes: after.written.0 - before.written.0,
         verified: checked.is_ok(),
@@ -88,49 +102,74 @@ pub fn run(
 struct Run<'a> {
     store: &'a Store,
     workload: &'a Workload,
-    place: &'a Place,
     interrupt: &'a Interrupt,
     producers: Vec<Producer>,
+    consumers: Vec<Consumer>,
     bar: ProgressBar,
 }
 
 impl Run<'_> {
-    /// Runs the producers for a time, and then makes all that they wrote durable.
+    /// Runs the producers for a time, and returns once all that they wrote is durable, dispatched and consumed.
     fn phase(&mut self, length: Duration) -> Result<Tally> {
-        let Self { store, workload, place, interrupt, producers, bar } = self;
+        let Self { store, workload, interrupt, producers, consumers, bar } = self;
         let start = Instant::now();
         let phase = Phase { start, end: start + length, stop: AtomicBool::new(interrupt.happened()) };
-        let (shown, appended) = (bar.position(), store.stats().appended);
-        let mut tally = Tally::default();
-        thread::scope(|scope| -> Result<()> {
-            let mut threads = Vec::new();
+        let (shown, appended, consumed) = (bar.position(), store.stats().appended, &AtomicU64::new(0));
+        thread::scope(|scope| {
+            let (mut reading, mut dones, mut writing) = (Vec::new(), Vec::new(), Vec::new());
+            for consumer in consumers {
+                let (done, is_done) = oneshot::channel();
+                dones.push(done);
+                reading
+                    .push(spawn(scope, "consumer", &phase, move || consumer.run(start, consumed, is_done))?);
+            }
             for producer in producers {
-                let spawned = thread::Builder::new().name("producer".into()).spawn_scoped(scope, || {
-                    host::sleep_precisely();
-                    producer.run(store, workload, &phase)
-                });
-                threads.push(spawned.inspect_err(|_| phase.stop.store(true, Ordering::Relaxed))?);
+                writing.push(spawn(scope, "producer", &phase, || producer.run(store, workload, &phase))?);
             }
             while Instant::now() < phase.end && !phase.stop.load(Ordering::Relaxed) {
                 thread::sleep(WATCH_EVERY.min(phase.end.saturating_duration_since(Instant::now())));
-                let stats = store.stats();
+                let rate = (store.stats().appended - appended) as f64 / start.elapsed().as_secs_f64();
                 bar.set_position(shown + start.elapsed().as_millis() as u64);
-                bar.set_message(format!(
-                    "{}/s",
-                    show_count((stats.appended - appended) as f64 / start.elapsed().as_secs_f64())
-                ));
-                let full = place.is_scratch() && stats.written.0 >= place.budget;
-                if full {
-                    tracing::warn!("stopping early: the scratch store has taken half of the free space");
-                }
-                phase.stop.fetch_or(full || interrupt.happened(), Ordering::Relaxed);
+                bar.set_message(format!("{}/s", show_count(rate)));
+                phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed);
             }
-            for thread in threads {
+
+            let mut tally = Tally::default();
+            for thread in writing {
                 tally.add(thread.join().map_err(|_| anyhow!("a producer panicked"))?);
             }
-            Ok(())
-        })?;
-        tally.first_error = tally.first_error.or(store.flush().err());
-        Ok(tally)
+            tally.first_error = tally.first_error.or(store.flush().and_then(|()| store.queues()).err());
+            // A consumer ends early only if it fails.
+            let is_behind = || consumed.load(Ordering::Relaxed) < tally.ack.count();
+            while !reading.is_empty() && is_behind() && !reading.iter().any(ScopedJoinHandle::is_finished) {
+                thread::sleep(Duration::from_millis(1));
+            }
+            drop(dones);
+            for thread in reading {
+                match thread.join().map_err(|_| anyhow!("a consumer panicked"))? {
+                    Ok(latencies) => tally.end_to_end.add(&latencies),
+                    Err(error) => {
+                        (tally.errors, tally.first_error) =
+                            (tally.errors + 1, tally.first_error.or(Some(error)))
+                    }
+                }
+            }
+            Ok(tally)
+        })
     }
+}
+
+fn spawn<'scope, T: Send + 'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    name: &str,
+    phase: &Phase,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> Result<ScopedJoinHandle<'scope, T>> {
+    let spawned = thread::Builder::new().name(name.into()).spawn_scoped(scope, || {
+        host::sleep_precisely();
+        work()
+    });
+    spawned
+        .inspect_err(|_| phase.stop.store(true, Ordering::Relaxed))
+        .with_context(|| format!("cannot start a {name}"))
 }

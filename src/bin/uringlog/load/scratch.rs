@@ -57,6 +57,6 @@ impl Place {
 
     /// The largest segment of which several fit the budget.
     pub fn max_segment_size(&self) -> u64 {
-        1 << (self.budget / 4).max(1 << 16).ilog2()
+        1 << (self.budget / 8).max(1 << 16).ilog2()
     }
 }

@@ -1,0 +1,194 @@
+package uringlog.interop;
+
+import java.lang.management.ManagementFactory;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Set;
+import java.util.TreeSet;
+
+/** Passes stores between RocketMQ and uringlog, and checks that both serve the same from them. */
+public final class Judge {
+    private static final int COUNT = 400;
+    private static final String SETTINGS = """
+            mappedFileSizeCommitLog=65536
+            mappedFileSizeConsumeQueue=400
+            maxHashSlotNum=16
+            maxIndexNum=200
+            maxMsgsNumBatch=10000
+            flushDiskType=SYNC_FLUSH
+            """;
+    private static final String RECORD_CRC = "enabledAppendPropCRC=true\nforceVerifyPropCRC=true\n";
+
+    private interface Scenario {
+        void run(Uringlog store) throws Exception;
+    }
+
+    private final Path binary;
+    private final Path work;
+    private int passed;
+
+    private Judge(Path binary, Path work) {
+        this.binary = binary;
+        this.work = work;
+    }
+
+    /** Takes the uringlog binary and an empty directory; or, as its own child, "halt", a store and its settings. */
+    public static void main(String[] arguments) {
+        int status = 1;
+        try {
+            if (arguments[0].equals("halt")) {
+                var broker = new Broker(Path.of(arguments[1]), Broker.settings(Path.of(arguments[2])));
+                new Samples(2).write(broker, COUNT);
+                Files.write(Path.of(arguments[1] + ".view"), View.of(broker));
+            } else {
+                new Judge(Path.of(arguments[0]), Path.of(arguments[1])).runAll();
+            }
+            status = 0;
+        } catch (Exception | AssertionError failure) {
+            failure.printStackTrace();
+        }
+        Runtime.getRuntime().halt(status);
+    }
+
+    private void runAll() throws Exception {
+        check("RocketMQ writes and closes", SETTINGS, store -> brokerWrites(store, 0));
+        check("RocketMQ writes and its retention trims", SETTINGS, store -> brokerWrites(store, 2));
+        check("RocketMQ writes and is killed", SETTINGS, Judge::brokerIsKilled);
+        for (String extra : Line.HAS_RECORD_CRC ? List.of("", RECORD_CRC) : List.of("")) {
+            String suffix = extra.isEmpty() ? "" : ", forceVerifyPropCRC";
+            check("uringlog writes and closes" + suffix, SETTINGS + extra, store -> weWrite(store, false));
+            check("uringlog writes and is killed" + suffix, SETTINGS + extra, store -> weWrite(store, true));
+        }
+        check("uringlog writes and trims", SETTINGS, Judge::weTrim);
+        check("default queue and index sizes", "mappedFileSizeCommitLog=1048576\nmaxMsgsNumBatch=10000\n", store -> weWrite(store, false));
+        check("the two take turns", SETTINGS, Judge::takeTurns);
+        check("each is kept out by the other's lock", SETTINGS, Judge::locks);
+        System.out.println("interop: " + passed + " passed, 0 failed");
+    }
+
+    private void check(String name, String settings, Scenario scenario) throws Exception {
+        Path home = Files.createDirectories(work.resolve("case-" + passed));
+        System.out.println("  " + name);
+        scenario.run(new Uringlog(binary, home.resolve("store"), Files.writeString(home.resolve("broker.conf"), settings)));
+        passed++;
+    }
+
+    private static Broker open(Uringlog store) throws Exception {
+        return new Broker(store.dir(), Broker.settings(store.config()));
+    }
+
+    private static void brokerWrites(Uringlog store, int expire) throws Exception {
+        Set<String> expected;
+        try (Broker broker = open(store)) {
+            new Samples(1).write(broker, COUNT);
+            broker.expire(expire);
+            require(broker.store.getMinPhyOffset() == expire * 65536L, "retention did not run");
+            expected = View.of(broker);
+        }
+        readsAndAdopts(store, expected);
+    }
+
+    private static void brokerIsKilled(Uringlog store) throws Exception {
+        var line = new ArrayList<>(List.of(ProcessHandle.current().info().command().orElse("java")));
+        line.addAll(ManagementFactory.getRuntimeMXBean().getInputArguments());
+        line.addAll(List.of("-cp", System.getProperty("java.class.path"), Judge.class.getName()));
+        line.addAll(List.of("halt", store.dir().toString(), store.config().toString()));
+        require(new ProcessBuilder(line).inheritIO().start().waitFor() == 0, "the child failed");
+        require(Files.exists(store.dir().resolve("abort")), "the child closed its store");
+        readsAndAdopts(store, new TreeSet<>(Files.readAllLines(Path.of(store.dir() + ".view"))));
+    }
+
+    /** uringlog must serve the same before and after it has rebuilt the queues and index, and so must RocketMQ. */
+    private static void readsAndAdopts(Uringlog store, Set<String> expected) throws Exception {
+        store.run("verify");
+        agree(expected, View.of(store));
+        store.run("recover");
+        store.run("verify");
+        agree(expected, View.of(store));
+        brokerAgrees(store);
+    }
+
+    private static void weWrite(Uringlog store, boolean kill) throws Exception {
+        // After the kill, the files hold the first half's entries, and the second half's were only in memory.
+        end(store.put(new Samples(3).jsonLines(COUNT / 2)), false);
+        end(store.put(new Samples(4).jsonLines(COUNT / 2)), kill);
+        require(store.json("dump").size() == COUNT, "messages are missing");
+        brokerAgrees(store);
+    }
+
+    private static void weTrim(Uringlog store) throws Exception {
+        end(store.put(new Samples(5).jsonLines(COUNT).replace("\"sys_flag\":4", "\"sys_flag\":0")), false);
+        store.run("trim", "--retention-size", "128KiB");
+        require(store.json("dump").get(0).get("offset").getAsLong() > 0, "retention did not run");
+        brokerAgrees(store);
+    }
+
+    private static void takeTurns(Uringlog store) throws Exception {
+        for (int turn = 0; turn < 3; turn++) {
+            try (Broker broker = open(store)) {
+                new Samples(10 + turn).write(broker, 150);
+            }
+            end(store.put(new Samples(20 + turn).jsonLines(150)), turn == 1);
+            store.run("verify");
+        }
+        require(store.json("dump").size() == 900, "messages are missing");
+        var queued = store.json("dump").stream().filter(it -> (it.get("sys_flag").getAsInt() & 4) == 0).toList();
+        var next = new HashMap<String, Long>();
+        for (var it : queued) {
+            require(next.merge(it.get("topic") + "/" + it.get("queue"), 1L, Long::sum) == it.get("queue_offset").getAsLong() + 1, "a gap at " + it);
+        }
+        brokerAgrees(store);
+    }
+
+    private static void locks(Uringlog store) throws Exception {
+        try (Broker broker = open(store)) {
+            new Samples(6).write(broker, 10);
+            Uringlog.Outcome refused = store.attempt("recover");
+            require(refused.status() == 1 && refused.err().contains("locked"), "uringlog ignored the lock: " + refused);
+            agree(View.of(broker), View.of(store));
+        }
+        Process writer = store.put(new Samples(7).jsonLines(1));
+        try {
+            open(store).close();
+            throw new AssertionError("RocketMQ ignored the lock");
+        } catch (RuntimeException refused) {
+            require(String.valueOf(refused.getMessage()).contains("Lock failed"), "RocketMQ failed otherwise: " + refused);
+        } finally {
+            end(writer, true);
+        }
+    }
+
+    private static void brokerAgrees(Uringlog store) throws Exception {
+        Set<String> ours = View.of(store);
+        try (Broker broker = open(store)) {
+            agree(View.of(broker), ours);
+        }
+    }
+
+    private static void end(Process writer, boolean kill) throws Exception {
+        if (kill) {
+            writer.toHandle().destroyForcibly();
+        } else {
+            writer.getOutputStream().close();
+        }
+        require((writer.waitFor() == 0) != kill, "put ended with " + writer.exitValue());
+    }
+
+    private static void agree(Set<String> theirs, Set<String> ours) {
+        require(ours.size() > 10, "there is too little to compare");
+        require(theirs.equals(ours), "only RocketMQ: " + lacking(theirs, ours) + "\nonly uringlog: " + lacking(ours, theirs));
+    }
+
+    private static List<String> lacking(Set<String> all, Set<String> some) {
+        return all.stream().filter(line -> !some.contains(line)).limit(3).toList();
+    }
+
+    private static void require(boolean holds, String otherwise) {
+        if (!holds) {
+            throw new AssertionError(otherwise);
+        }
+    }
+}

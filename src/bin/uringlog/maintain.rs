@@ -1,0 +1,78 @@
+//! `verify`, `recover` and `trim`: the commands that look after a store.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use uringlog::{Options, Store};
+
+use crate::units::show_size;
+use crate::{Usage, invalid_is_usage, read, terminal};
+
+pub fn verify(dir: &Path, options: Options) -> Result<()> {
+    let bar = terminal::progress("verify", 1000);
+    let mut found = Store::verify(dir, options, |done, total| bar.set_position(done * 1000 / total.max(1)))?;
+    bar.finish_and_clear();
+    let (records, entries, keys) = (found.records, found.queue_entries, found.index_entries);
+    let verdict = if found.problems.is_empty() { "no damage" } else { "DAMAGED" };
+    let printed = writeln!(
+        io::stdout(),
+        "{verdict}: {records} records, {entries} queue entries and {keys} index entries are sound"
+    );
+    // The last problem ends the command, and gives it its exit status.
+    let last = found.problems.pop();
+    found.problems.iter().for_each(|problem| terminal::say(format_args!("error: {problem}")));
+    last.map_or(Ok(()), Err)?;
+    Ok(printed?)
+}
+
+pub fn recover(dir: &Path, options: Options) -> Result<()> {
+    let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
+    store.close()?;
+    let Some(recovery) = store.recovery() else { return Ok(()) };
+    let mut out = io::stdout().lock();
+    writeln!(
+        out,
+        "last writer       {}",
+        if recovery.clean { "closed the store" } else { "did not close the store" }
+    )?;
+    writeln!(out, "log               offsets {} to {}", store.stats().min_offset, recovery.end)?;
+    writeln!(out, "checked           {}", show_size(recovery.checked_bytes))?;
+    writeln!(out, "erased past end   {}", show_size(recovery.erased_bytes))?;
+    writeln!(out, "removed segments  {}", recovery.removed_segments)?;
+    let how = if recovery.rebuilt { "rebuilt from" } else { "caught up with" };
+    writeln!(out, "queues and index  {how} {} of log", show_size(recovery.dispatched_bytes))?;
+    Ok(())
+}
+
+pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
+    ensure!(
+        options.has_retention(),
+        Usage("give --retention-age, --retention-size or --delete-when-full".into())
+    );
+    let before = read::open(dir, options.clone())?;
+    let (start, segment_size) = (before.stats().min_offset, before.stats().segment_size);
+    let trimmed = if dry_run {
+        before.plan_trim()?
+    } else {
+        drop(before);
+        let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
+        let trimmed = store.trim()?;
+        store.close()?;
+        trimmed
+    };
+    // The store also trims by itself as it opens, so the count is taken from the offsets.
+    let (bytes, min_offset) = (trimmed.min_offset.0 - start.0, trimmed.min_offset);
+    let (verb, starts) = if dry_run { ("would delete", "would start") } else { ("deleted", "starts") };
+    let mut out = io::stdout().lock();
+    writeln!(
+        out,
+        "{verb} {} segments ({}); the log {starts} at offset {min_offset}",
+        bytes / segment_size,
+        show_size(bytes)
+    )?;
+    if let Some(prepared) = trimmed.held_by {
+        writeln!(out, "more is kept for the undecided transaction at offset {prepared}")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! `stat`: offsets, files, queues and consumer lag.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Serialize;
+use uringlog::Options;
+
+use crate::terminal::table;
+use crate::units::show_size;
+use crate::{json, read};
+
+#[derive(Serialize)]
+struct Stat<'a> {
+    min_offset: u64,
+    max_offset: u64,
+    segment_size: u64,
+    undecided_transactions: usize,
+    files: [Files; 3],
+    queues: Vec<Queue<'a>>,
+    groups: Vec<Group<'a>>,
+}
+
+#[derive(Serialize)]
+struct Files {
+    dir: &'static str,
+    count: u64,
+    /// What they occupy, which for sparse files is less than their length.
+    disk_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct Queue<'a> {
+    topic: &'a str,
+    queue: u32,
+    min_offset: u64,
+    max_offset: u64,
+}
+
+#[derive(Serialize)]
+struct Group<'a> {
+    group: &'a str,
+    topic: &'a str,
+    queue: u32,
+    position: u64,
+    lag: u64,
+}
+
+pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
+    let store = read::open(dir, options)?;
+    let (positions, queues, stats) = (store.positions()?, store.queues()?, store.stats());
+    let bounds: HashMap<(&str, u32), (u64, u64)> = queues
+        .iter()
+        .map(|queue| ((&queue.topic[..], queue.queue), (queue.min_offset.0, queue.max_offset.0)))
+        .collect();
+    let stat = Stat {
+        min_offset: stats.min_offset.0,
+        max_offset: stats.written.0,
+        segment_size: stats.segment_size,
+        undecided_transactions: store.undecided()?.len(),
+        files: ["commitlog", "consumequeue", "index"].map(|name| {
+            let mut files = Files { dir: name, count: 0, disk_bytes: 0 };
+            files.add(&dir.join(name));
+            files
+        }),
+        queues: (queues.iter())
+            .map(|queue| Queue {
+                topic: &queue.topic,
+                queue: queue.queue,
+                min_offset: queue.min_offset.0,
+                max_offset: queue.max_offset.0,
+            })
+            .collect(),
+        groups: (positions.iter())
+            .map(|saved| {
+                let (min, max) = bounds.get(&(&saved.topic[..], saved.queue)).copied().unwrap_or_default();
+                let lag = max.saturating_sub(saved.position.0.max(min));
+                Group {
+                    group: &saved.group,
+                    topic: &saved.topic,
+                    queue: saved.queue,
+                    position: saved.position.0,
+                    lag,
+                }
+            })
+            .collect(),
+    };
+    let out = &mut io::stdout().lock();
+    Ok(if as_json { json::write_line(out, &stat) } else { stat.write(out) }?)
+}
+
+impl Files {
+    /// What cannot be read, or is deleted meanwhile, is left out.
+    fn add(&mut self, dir: &Path) {
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            match entry.metadata() {
+                Ok(meta) if meta.is_dir() => self.add(&entry.path()),
+                Ok(meta) => {
+                    (self.count, self.disk_bytes) = (self.count + 1, self.disk_bytes + meta.blocks() * 512)
+                }
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+impl Stat<'_> {
+    fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let (len, segment) = (show_size(self.max_offset - self.min_offset), show_size(self.segment_size));
+        writeln!(
+            out,
+            "log offsets {} to {}: {len} in segments of {segment}",
+            self.min_offset, self.max_offset
+        )?;
+        writeln!(out, "undecided transactions: {}", self.undecided_transactions)?;
+        let files = self
+            .files
+            .iter()
+            .map(|files| vec![files.dir.to_owned(), files.count.to_string(), show_size(files.disk_bytes)]);
+        writeln!(out, "\n{}", table(&["directory", "files", "on disk"], files, |column| column > 0))?;
+        let row = |names: &[&str], numbers: &[u64]| {
+            names.iter().map(|name| name.to_string()).chain(numbers.iter().map(u64::to_string)).collect()
+        };
+        let queues = self.queues.iter().map(|it| {
+            row(&[it.topic], &[it.queue.into(), it.min_offset, it.max_offset, it.max_offset - it.min_offset])
+        });
+        writeln!(
+            out,
+            "\n{}",
+            table(&["topic", "queue", "min offset", "max offset", "messages"], queues, |column| column > 0)
+        )?;
+        if !self.groups.is_empty() {
+            let groups = self
+                .groups
+                .iter()
+                .map(|it| row(&[it.group, it.topic], &[it.queue.into(), it.position, it.lag]));
+            writeln!(
+                out,
+                "\n{}",
+                table(&["group", "topic", "queue", "position", "lag"], groups, |column| column > 1)
+            )?;
+        }
+        Ok(())
+    }
+}

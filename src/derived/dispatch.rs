@@ -1,0 +1,139 @@
+//! Following the log into the queues and the index: RocketMQ's ReputMessageService.
+//!
+//! Anyone may do the work, under one lock. A reader that finds dispatch behind catches it up itself, which
+//! is why a message is readable as soon as it is acknowledged. The service does it for all other cases.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::{Derived, State};
+use crate::format::catalog::QueueFiles;
+use crate::format::entry::Entry;
+use crate::format::index::key_hash;
+use crate::format::properties::Lookup;
+use crate::index::Key;
+use crate::queue::Queue;
+use crate::sync::wait_any;
+use crate::{Result, Transaction};
+
+/// Appends wait once dispatch is this far behind.
+const MAX_LAG: u64 = 16 << 20;
+/// The lock is held for this much log at a time. With nobody tailing, the service also waits for this much.
+const STEP: u64 = 256 << 10;
+
+/// While one exists, the service dispatches each message at once.
+#[derive(Debug)]
+pub struct Tailer(Arc<Derived>);
+
+impl Tailer {
+    pub fn new(derived: &Arc<Derived>) -> Self {
+        if derived.tailers.fetch_add(1, Ordering::Relaxed) == 0 {
+            derived.demand.bump();
+        }
+        Self(Arc::clone(derived))
+    }
+}
+
+impl Drop for Tailer {
+    fn drop(&mut self) {
+        self.0.tailers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Derived {
+    pub fn run(&self) -> Result<()> {
+        let (visible, stop) = (self.log.visible(), &self.log.progress.stop);
+        while stop.get() == 0 {
+            let demand = self.demand.get();
+            self.catch_up(visible.get())?;
+            let enough = if self.tailers.load(Ordering::Relaxed) > 0 { 1 } else { STEP };
+            wait_any(
+                [(visible, self.dispatched.get() + enough), (&self.demand, demand + 1), (stop, 1)],
+                None,
+            );
+        }
+        Ok(())
+    }
+
+    /// Dispatches every record before `end`, which readers must be allowed to see.
+    pub fn catch_up(&self, end: u64) -> Result<()> {
+        while self.dispatched.get() < end {
+            let mut touched = Vec::new();
+            let mut state = self.state();
+            let until = end.min(state.cursor.offset + STEP);
+            let result = self.dispatch(&mut state, until, &mut touched);
+            let reached = state.cursor.offset;
+            self.dispatched.advance(reached);
+            self.pace(&state);
+            drop(state);
+            touched.iter().for_each(|queue| queue.news.advance(reached));
+            result?;
+        }
+        Ok(())
+    }
+
+    /// Whether so much waits in memory that a checkpoint is due.
+    pub fn is_crowded(&self) -> bool {
+        self.state().pending() >= self.pending_limit
+    }
+
+    pub fn allow_appends(&self) {
+        self.pace(&self.state());
+    }
+
+    /// Lets appends run ahead of dispatch, unless too much waits in memory for a checkpoint.
+    pub(super) fn pace(&self, state: &State) {
+        let pending = state.pending();
+        if pending >= self.pending_limit {
+            self.pressure.bump();
+        }
+        if pending < 2 * self.pending_limit {
+            self.log.progress.allowance.advance(state.cursor.offset + MAX_LAG);
+        }
+    }
+
+    fn dispatch(&self, state: &mut State, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
+        let State { cursor, queues, pending_entries, keys, steps, .. } = state;
+        let from = cursor.offset;
+        while let Some(found) = cursor.next(&self.log.segments, until)? {
+            let (view, offset) = (found.view, found.view.offset());
+            if offset < self.checked_from
+                && let Err(error) = found.checked().and_then(crate::log::check_supported)
+            {
+                cursor.offset = offset;
+                return Err(error);
+            }
+            let (topic, transaction, lookup) =
+                (view.topic(), view.transaction(), Lookup::of(view.properties()));
+            match transaction {
+                Transaction::None => {}
+                Transaction::Prepared => steps.push((offset, None)),
+                Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
+                    steps.push((offset, Some(prepared.0)))
+                }
+            }
+            if !matches!(transaction, Transaction::RolledBack(_)) {
+                let store_ms = view.store_ms();
+                lookup
+                    .indexed_keys()
+                    .for_each(|key| keys.push(Key { hash: key_hash(topic, key), offset, store_ms }));
+            }
+            if transaction.is_queued() {
+                let added;
+                let queue = match queues.get(topic, view.queue()) {
+                    Some(queue) => queue,
+                    None => {
+                        added = self.add_queue(queues, topic, view.queue(), QueueFiles::default());
+                        &added
+                    }
+                };
+                let previous = queue.push(view.queue_offset(), Entry::of(view, lookup.tag));
+                if previous.is_none_or(|previous| previous < from) {
+                    touched.push(Arc::clone(queue));
+                }
+                *pending_entries += 1;
+            }
+        }
+        Ok(())
+    }
+}

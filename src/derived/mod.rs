@@ -1,0 +1,166 @@
+//! All that follows from the log: queues, key index and undecided transactions.
+//!
+//! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
+//! read-only store, which cannot write files, is the same thing with a longer tail in memory.
+
+mod checkpoint;
+mod dispatch;
+mod load;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub use checkpoint::Checkpointer;
+pub use dispatch::Tailer;
+pub use load::{Loaded, read_catalog};
+
+use crate::format::catalog::{IndexFile, QueueFiles};
+use crate::index::{IndexDir, Key};
+use crate::io::Disk;
+use crate::log::{Cursor, Log};
+use crate::queue::{Queue, QueueDir};
+use crate::queue_map::QueueMap;
+use crate::sync::{Watermark, lock};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub struct Derived {
+    pub log: Log,
+    pub disk: Disk,
+    pub root: PathBuf,
+    pub queue_file_size: u64,
+    pub index: IndexDir,
+    /// Every record before this offset is in its queue and the index. Raised under the lock.
+    pub dispatched: Watermark,
+    /// Counts the times that dispatch has asked for a checkpoint, to free memory.
+    pub pressure: Watermark,
+    /// Counts the times that a first tailing reader has appeared.
+    demand: Watermark,
+    /// Readers that want to hear of each new message at once. `demand` publishes a rise from zero.
+    tailers: AtomicUsize,
+    /// Set once a read has found a queue or index file damaged. It publishes nothing.
+    suspect: AtomicBool,
+    /// Records from here on were written, or have been checked, by this process.
+    checked_from: u64,
+    /// How many entries or keys may wait in memory before a checkpoint is asked for.
+    pending_limit: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    cursor: Cursor,
+    queues: QueueMap<Arc<Queue>>,
+    /// Queue entries that are only in memory.
+    pending_entries: usize,
+    index_files: Vec<IndexFile>,
+    /// The keys after those in the files, in log order. A checkpoint shares the older ones while it writes them.
+    older_keys: Arc<Vec<Key>>,
+    keys: Vec<Key>,
+    /// As of the last checkpoint.
+    undecided: BTreeSet<u64>,
+    /// The transactions' records since then: each one's offset, and the prepared offset that it decides.
+    steps: Vec<(u64, Option<u64>)>,
+}
+
+impl State {
+    fn pending(&self) -> usize {
+        self.pending_entries.max(self.older_keys.len() + self.keys.len()).max(self.steps.len())
+    }
+
+    fn undecided_before(&self, end: u64) -> BTreeSet<u64> {
+        let mut undecided = self.undecided.clone();
+        for (offset, decides) in self.steps.iter().take_while(|(offset, _)| *offset < end) {
+            match decides {
+                Some(prepared) => undecided.remove(prepared),
+                None => undecided.insert(*offset),
+            };
+        }
+        undecided
+    }
+
+    /// Drops from memory what the files now hold: all before `offset`.
+    fn settle(&mut self, offset: u64, index_files: Vec<IndexFile>) {
+        self.undecided = self.undecided_before(offset);
+        self.steps.retain(|(at, _)| *at >= offset);
+        self.older_keys =
+            Arc::new(self.older_keys.iter().filter(|key| key.offset >= offset).copied().collect());
+        self.keys.drain(..self.keys.partition_point(|key| key.offset < offset));
+        self.index_files = index_files;
+        self.pending_entries = self.queues.values().map(|queue| queue.state().pending.len()).sum();
+    }
+}
+
+impl Derived {
+    pub fn queue(&self, topic: &str, id: u32) -> Option<Arc<Queue>> {
+        self.state().queues.get(topic, id).cloned()
+    }
+
+    /// The queue, or an empty one to wait on. That gets no files until it has a message.
+    pub fn queue_or_empty(&self, topic: &str, id: u32) -> Arc<Queue> {
+        let queues = &mut self.state().queues;
+        queues
+            .get(topic, id)
+            .cloned()
+            .unwrap_or_else(|| self.add_queue(queues, topic, id, QueueFiles::default()))
+    }
+
+    /// Every queue, in order of topic and id.
+    pub fn queues(&self) -> Vec<Arc<Queue>> {
+        let mut queues: Vec<Arc<Queue>> = self.state().queues.values().cloned().collect();
+        queues.sort_unstable_by(|a, b| (&a.topic, a.id).cmp(&(&b.topic, b.id)));
+        queues
+    }
+
+    /// The prepared records before `end` that no record before `end` decides.
+    pub fn undecided_before(&self, end: u64) -> BTreeSet<u64> {
+        let mut undecided = self.state().undecided_before(end);
+        undecided.split_off(&self.log.segments.start())
+    }
+
+    /// The log offsets of the keys that have this hash, in order.
+    pub fn candidates(&self, hash: u32) -> Result<Vec<u64>> {
+        let state = self.state();
+        let pending = state.older_keys.iter().chain(&state.keys);
+        let mut found: Vec<u64> = pending.filter(|key| key.hash == hash).map(|key| key.offset).collect();
+        let files = state.index_files.clone();
+        drop(state);
+        for file in files {
+            let log_start = || self.log.segments.start();
+            if file.header.last_offset >= log_start() {
+                // Retention may remove the file in between.
+                let expired = |error| if file.header.last_offset < log_start() { Ok(()) } else { Err(error) };
+                self.index.lookup(&file, hash, log_start(), &mut found).or_else(expired)?;
+            }
+        }
+        found.sort_unstable();
+        found.dedup();
+        Ok(found)
+    }
+
+    /// Notes that a read had to go round a damaged file, so that the next open rebuilds them all.
+    pub fn suspect(&self, damage: &Error) {
+        if !self.suspect.swap(true, Ordering::Relaxed) {
+            tracing::warn!("{damage}; reading from the log instead");
+        }
+    }
+
+    fn add_queue(
+        &self,
+        queues: &mut QueueMap<Arc<Queue>>,
+        topic: &str,
+        id: u32,
+        stored: QueueFiles,
+    ) -> Arc<Queue> {
+        let dir = QueueDir::new(&self.disk, &self.root, topic, id, self.queue_file_size);
+        let queue = Arc::new(Queue::new(topic, id, dir, stored));
+        queues.insert(topic, id, Arc::clone(&queue));
+        queue
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}

@@ -1,0 +1,86 @@
+//! A consume-queue entry, and the string hash behind tag codes and index keys.
+
+use std::time::Duration;
+
+use super::cursor::{Reader, Writer};
+use super::properties;
+use super::record::View;
+
+pub const ENTRY_LEN: u64 = 20;
+/// The topic where a broker parks delayed messages. Its tag codes are delivery times.
+pub const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
+/// RocketMQ's default `messageDelayLevel`.
+const DELAY_SECONDS: [u64; 18] =
+    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(Rust, packed(4))]
+pub struct Entry {
+    pub offset: u64,
+    pub size: u32,
+    pub code: i64,
+}
+
+impl Entry {
+    /// Stands for the entries before a queue's first, in its first file.
+    pub const FILLER: Self = Self { offset: 0, size: i32::MAX as u32, code: 0 };
+
+    pub fn of(view: View<'_>, tag: Option<&str>) -> Self {
+        let delay = (view.topic() == SCHEDULE_TOPIC).then(|| delay(view)).flatten();
+        let code = match delay {
+            Some(delay) => view.store_ms().saturating_add(delay.as_millis() as i64),
+            None => tag.map_or(0, tag_code),
+        };
+        Self { offset: view.offset(), size: view.bytes().len() as u32, code }
+    }
+
+    /// A queue ends at the first entry that is not.
+    pub fn is_present(self) -> bool {
+        self.offset as i64 >= 0 && self.size as i32 > 0
+    }
+
+    /// Whether it stands for a record that lies before `log_start`, or for none.
+    pub fn has_expired(self, log_start: u64) -> bool {
+        self == Self::FILLER || self.is_present() && self.offset < log_start
+    }
+
+    /// Whether the code is the tag's hash, as against a delivery time or an address in `consumequeue_ext/`.
+    pub fn code_is_hash(self, topic: &str) -> bool {
+        i32::try_from(self.code).is_ok() && topic != SCHEDULE_TOPIC
+    }
+
+    pub fn encode(self) -> [u8; ENTRY_LEN as usize] {
+        let mut bytes = [0; ENTRY_LEN as usize];
+        Writer::new(&mut bytes)
+            .put(self.offset.to_be_bytes())
+            .put(self.size.to_be_bytes())
+            .put(self.code.to_be_bytes());
+        bytes
+    }
+
+    pub fn decode_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        let mut reader = Reader(bytes);
+        std::iter::from_fn(move || {
+            Some(Self { offset: reader.u64()?, size: reader.u32()?, code: reader.i64()? })
+        })
+    }
+}
+
+fn delay(view: View<'_>) -> Option<Duration> {
+    let level: usize = properties::get(view.properties(), "DELAY")?.parse().ok()?;
+    Some(Duration::from_secs(DELAY_SECONDS[level.checked_sub(1)?.min(DELAY_SECONDS.len() - 1)]))
+}
+
+pub fn tag_code(tag: &str) -> i64 {
+    string_hash(0, tag).into()
+}
+
+/// Java's `String.hashCode`, continued from `hash`.
+pub fn string_hash(hash: i32, text: &str) -> i32 {
+    let step = |hash: i32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
+    if text.is_ascii() {
+        text.bytes().map(u16::from).fold(hash, step)
+    } else {
+        text.encode_utf16().fold(hash, step)
+    }
+}

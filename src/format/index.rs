@@ -1,0 +1,112 @@
+//! A key-index file: a header, a table of slots, and chains of entries from newest to oldest.
+
+use super::cursor::{Reader, Writer};
+use super::entry::string_hash;
+
+pub const HEADER_LEN: u64 = 40;
+pub const SLOT_LEN: u64 = 4;
+pub const LINK_LEN: u64 = 20;
+
+/// RocketMQ's `maxHashSlotNum` and `maxIndexNum`. No file states them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub slots: u32,
+    /// Entry 0 is never used, so a file holds one key less than this.
+    pub entries: u32,
+}
+
+impl Shape {
+    pub const DEFAULT: Self = Self { slots: 5_000_000, entries: 20_000_000 };
+
+    pub fn is_valid(self) -> bool {
+        self.slots > 0 && self.entries > 1 && self.file_len() <= i32::MAX as u64
+    }
+
+    pub fn file_len(self) -> u64 {
+        self.link_at(self.entries)
+    }
+
+    pub fn slot_at(self, slot: u32) -> u64 {
+        HEADER_LEN + SLOT_LEN * u64::from(slot)
+    }
+
+    pub fn link_at(self, number: u32) -> u64 {
+        self.slot_at(self.slots) + LINK_LEN * u64::from(number)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub first_ms: i64,
+    pub last_ms: i64,
+    pub first_offset: u64,
+    pub last_offset: u64,
+    pub slots_used: u32,
+    /// The number that the next entry gets, from 1.
+    pub next: u32,
+}
+
+impl Header {
+    pub fn encode(self) -> [u8; HEADER_LEN as usize] {
+        let mut bytes = [0; HEADER_LEN as usize];
+        Writer::new(&mut bytes)
+            .put(self.first_ms.to_be_bytes())
+            .put(self.last_ms.to_be_bytes())
+            .put(self.first_offset.to_be_bytes())
+            .put(self.last_offset.to_be_bytes())
+            .put(self.slots_used.to_be_bytes())
+            .put(self.next.to_be_bytes());
+        bytes
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self {
+            first_ms: reader.i64()?,
+            last_ms: reader.i64()?,
+            first_offset: reader.u64()?,
+            last_offset: reader.u64()?,
+            slots_used: reader.u32()?,
+            next: reader.u32()?.max(1),
+        })
+    }
+}
+
+/// An index entry: one link of a slot's chain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub hash: u32,
+    pub offset: u64,
+    /// Since the header's first store time.
+    pub seconds: u32,
+    /// The number of the entry before it in the chain, or 0.
+    pub previous: u32,
+}
+
+impl Link {
+    pub fn encode(self) -> [u8; LINK_LEN as usize] {
+        let mut bytes = [0; LINK_LEN as usize];
+        Writer::new(&mut bytes)
+            .put(self.hash.to_be_bytes())
+            .put(self.offset.to_be_bytes())
+            .put(self.seconds.to_be_bytes())
+            .put(self.previous.to_be_bytes());
+        bytes
+    }
+
+    pub fn decode_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        let mut reader = Reader(bytes);
+        std::iter::from_fn(move || {
+            Some(Self {
+                hash: reader.u32()?,
+                offset: reader.u64()?,
+                seconds: reader.u32()?,
+                previous: reader.u32()?,
+            })
+        })
+    }
+}
+
+/// The hash of `topic#key`.
+pub fn key_hash(topic: &str, key: &str) -> u32 {
+    [topic, "#", key].into_iter().fold(0, string_hash).checked_abs().unwrap_or(0) as u32
+}

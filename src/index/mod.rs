@@ -1,0 +1,123 @@
+//! The key index: from a topic and key to the records that may have it.
+//!
+//! New keys wait in memory, and a checkpoint adds them to the files in bulk. Nothing is mapped, and only
+//! the pages that keys touch are written, so a file occupies little more than its keys.
+
+mod slots;
+mod write;
+
+use std::path::{Path, PathBuf};
+
+use crate::format::catalog::IndexFile;
+use crate::format::cursor::Reader;
+use crate::format::index::{HEADER_LEN, Header, LINK_LEN, Link, SLOT_LEN, Shape};
+use crate::format::names::parse_digits;
+use crate::io::{Access, Disk, File};
+use crate::{Error, Result};
+
+pub const DIR: &str = "index";
+
+/// One key of one record.
+#[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))]
+pub struct Key {
+    pub hash: u32,
+    pub offset: u64,
+    pub store_ms: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct IndexDir {
+    disk: Disk,
+    path: PathBuf,
+    pub shape: Shape,
+}
+
+impl IndexDir {
+    pub fn new(disk: &Disk, root: &Path, shape: Shape) -> Self {
+        Self { disk: disk.clone(), path: root.join(DIR), shape }
+    }
+
+    pub fn path_of(&self, name: u64) -> PathBuf {
+        self.path.join(format!("{name:017}"))
+    }
+
+    /// The files' names, oldest first.
+    pub fn list(&self) -> Result<Vec<u64>> {
+        Ok(self.disk.list(&self.path)?.iter().filter_map(|name| parse_digits(name, 17)).collect())
+    }
+
+    /// The length of the longest file. A crash can leave an empty one.
+    pub fn file_len(&self) -> Result<Option<u64>> {
+        let lens = self.list()?.into_iter().map(|name| self.disk.len(&self.path_of(name)));
+        Ok(lens.collect::<Result<Vec<_>>>()?.into_iter().flatten().filter(|&len| len > 0).max())
+    }
+
+    pub fn open(&self, name: u64, access: Access) -> Result<File> {
+        let (path, len) = (self.path_of(name), self.shape.file_len());
+        match self.disk.open_if_exists(&path, access)? {
+            Some(file) if file.len()? == len => Ok(file),
+            _ => Err(Error::damaged(&path, format_args!("it is missing, or does not have {len} bytes"))),
+        }
+    }
+
+    pub fn header(file: &File) -> Result<Header> {
+        Ok(Header::decode(&mut Reader(&file.read_vec(0..HEADER_LEN)?)).unwrap_or_default())
+    }
+
+    pub fn links(&self, file: &File, from: u32, to: u32) -> Result<Vec<Link>> {
+        Ok(Link::decode_all(&file.read_vec(self.shape.link_at(from)..self.shape.link_at(to))?).collect())
+    }
+
+    /// Adds the log offsets, from `log_start` on, of the keys in one file that have this hash.
+    pub fn lookup(&self, known: &IndexFile, hash: u32, log_start: u64, found: &mut Vec<u64>) -> Result<()> {
+        let (file, slot) = (self.open(known.name, Access::Read)?, hash % self.shape.slots);
+        file.no_readahead();
+        let mut head = [0; SLOT_LEN as usize];
+        file.read_at(self.shape.slot_at(slot), &mut head)?;
+        let (mut number, mut above) = (u32::from_be_bytes(head), self.shape.entries);
+        while number != 0 {
+            let mut bytes = [0; LINK_LEN as usize];
+            file.read_at(self.shape.link_at(number), &mut bytes)?;
+            // Numbers fall along a chain, so the walk ends.
+            let link = Link::decode_all(&bytes)
+                .next()
+                .filter(|link| number < above && link.hash % self.shape.slots == slot);
+            let link = link.ok_or_else(|| {
+                Error::damaged(file.path(), format_args!("the chain of slot {slot} is broken"))
+            })?;
+            if link.offset < log_start {
+                break;
+            }
+            // A writer may have added entries that the caller's catalog does not know yet.
+            if link.hash == hash && number < known.header.next {
+                found.push(link.offset);
+            }
+            (above, number) = (number, link.previous);
+        }
+        Ok(())
+    }
+
+    /// Checks that the live files are there, and the checksums of the newest as far as `budget` bytes go.
+    pub fn check(&self, files: &[IndexFile], log_start: u64, budget: &mut u64) -> Result<()> {
+        for (age, known) in files.iter().rev().enumerate() {
+            if age > 0 && known.header.last_offset < log_start {
+                break;
+            }
+            let file = self.open(known.name, Access::Read)?;
+            let links = self.shape.link_at(1)..self.shape.link_at(known.header.next);
+            let header = Self::header(&file)?;
+            // The newest file may be ahead of the catalog.
+            let mut sound = header == known.header || age == 0 && header.next > known.header.next;
+            if let Some(left) = budget.checked_sub(links.end - links.start) {
+                *budget = left.saturating_sub(file.allocated()?.min(links.start));
+                sound &= file.crc(links)? == known.links_crc;
+                sound &= self.wind_back_slots(&file, known.header.next, false)? == known.slots_sum;
+            }
+            if !sound {
+                return Err(Error::damaged(file.path(), "its header or checksums do not match"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,244 @@
+//! One queue's directory. Its files have full length and are sparse, so they occupy only their entries.
+//!
+//! Invariant: we write only entries whose records are durable. So whatever a crash leaves beyond the
+//! catalog is a part of what the next checkpoint writes there again.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crc32fast::Hasher;
+
+use crate::format::catalog::{QueueFile, QueueFiles};
+use crate::format::entry::{ENTRY_LEN, Entry, SCHEDULE_TOPIC};
+use crate::format::names::{offset_name, parse_offset_name};
+use crate::io::{Access, Disk, File, Io};
+use crate::{Error, Result};
+
+/// How many files are kept open to be synced side by side.
+const SYNC_BATCH: usize = 32;
+
+#[derive(Clone, Debug)]
+pub struct QueueDir {
+    disk: Disk,
+    path: PathBuf,
+    per_file: u64,
+    /// Whether tag codes depend on a broker's settings, so that those it wrote are to be kept.
+    keeps_codes: bool,
+}
+
+/// Files and directories that have been changed, and are not durable yet.
+#[derive(Debug, Default)]
+pub struct Unsynced {
+    files: Vec<File>,
+    dirs: BTreeSet<PathBuf>,
+}
+
+impl Unsynced {
+    fn add(&mut self, io: &mut Io, file: File) -> Result<()> {
+        self.files.push(file);
+        if self.files.len() >= SYNC_BATCH { io.sync_files(&std::mem::take(&mut self.files)) } else { Ok(()) }
+    }
+
+    pub fn sync(self, io: &mut Io) -> Result<()> {
+        io.sync_files(&self.files)?;
+        self.dirs.iter().try_for_each(|dir| io.sync_dir(dir))
+    }
+}
+
+impl QueueDir {
+    pub fn new(disk: &Disk, root: &Path, topic: &str, id: u32, file_size: u64) -> Self {
+        let path = root.join(super::DIR).join(topic).join(id.to_string());
+        Self {
+            disk: disk.clone(),
+            path,
+            per_file: file_size / ENTRY_LEN,
+            keeps_codes: topic == SCHEDULE_TOPIC,
+        }
+    }
+
+    /// The file that holds an entry.
+    pub fn file_of(&self, queue_offset: u64) -> PathBuf {
+        self.path.join(offset_name((queue_offset - queue_offset % self.per_file) * ENTRY_LEN))
+    }
+
+    /// The queue offset of each file's first entry.
+    pub fn list(&self) -> Result<Vec<u64>> {
+        let starts = self.disk.list(&self.path)?.into_iter().filter_map(|name| parse_offset_name(&name));
+        Ok(starts
+            .filter(|start| start.is_multiple_of(self.file_size()))
+            .map(|start| start / ENTRY_LEN)
+            .collect())
+    }
+
+    /// Up to `max` entries from `from` on, all from one file. Those that are missing are zeros.
+    pub fn read(&self, from: u64, max: u64) -> Result<Vec<Entry>> {
+        let position = from % self.per_file;
+        let mut bytes = vec![0; (max.min(self.per_file - position) * ENTRY_LEN) as usize];
+        if let Some(file) = self.disk.open_if_exists(&self.file_of(from), Access::Read)? {
+            file.read_at(position * ENTRY_LEN, &mut bytes)?;
+        }
+        Ok(Entry::decode_all(&bytes).collect())
+    }
+
+    /// The files of `stored`, each with the queue offsets that it holds.
+    fn spans<'a>(
+        &self,
+        stored: &'a QueueFiles,
+    ) -> impl DoubleEndedIterator<Item = (Range<u64>, &'a QueueFile)> {
+        let (per_file, first) =
+            (self.per_file, stored.end.div_ceil(self.per_file) - stored.files.len() as u64);
+        stored.files.iter().enumerate().map(move |(at, file)| {
+            let start = (first + at as u64) * per_file;
+            (start..stored.end.min(start + per_file), file)
+        })
+    }
+
+    /// The first entry of the first file that has a live one, or the end if none has.
+    pub fn first_live_file(&self, stored: &QueueFiles, log_start: u64) -> u64 {
+        match self.spans(stored).find(|(_, file)| file.last_offset >= log_start) {
+            Some((span, _)) => span.start,
+            None => stored.end,
+        }
+    }
+
+    /// Drops the entries from `end` on. Only a rebuild gets here, and it sums each file afresh.
+    pub fn truncate(&self, stored: &mut QueueFiles, end: u64) {
+        let kept = self.spans(stored).filter(|(span, _)| span.start < end).count();
+        stored.files.truncate(kept);
+        stored.end = stored.end.min(end);
+    }
+
+    /// Writes `entries` after `stored`. What is returned holds once `unsynced` has been synced.
+    ///
+    /// A rebuild trusts nothing about the file that it goes on in, so it reads and sums that again.
+    pub fn append(
+        &self,
+        io: &mut Io,
+        mut stored: QueueFiles,
+        mut entries: &[Entry],
+        rebuilding: bool,
+        unsynced: &mut Unsynced,
+    ) -> Result<QueueFiles> {
+        if stored.files.is_empty() {
+            for dir in self.path.ancestors().take(3).collect::<Vec<_>>().into_iter().rev() {
+                self.disk.create_dir(dir)?;
+                unsynced.dirs.extend(dir.parent().map(Path::to_owned));
+            }
+        }
+        loop {
+            // With nothing to add, it is the last entry's file that must be there: it keeps the queue's position.
+            let at = if entries.is_empty() { stored.end.saturating_sub(1) } else { stored.end };
+            let (file_start, file) =
+                (at - at % self.per_file, self.disk.open(&self.file_of(at), Access::Create)?);
+            file.set_len(self.file_size())?;
+            let held = stored.end - file_start;
+            let known = stored.files.pop_if(|_| held > 0);
+            if known.is_none() {
+                unsynced.dirs.insert(self.path.clone());
+            }
+            let crc = match known {
+                Some(known) if !rebuilding => known.crc,
+                _ => adopt(
+                    &file,
+                    held,
+                    stored.start.saturating_sub(file_start),
+                    entries.first().map_or(u64::MAX, |entry| entry.offset),
+                )?,
+            };
+
+            let (now, later) = entries.split_at(entries.len().min((self.per_file - held) as usize));
+            let bytes = self.encode(stored.end, now)?;
+            file.write_at(held * ENTRY_LEN, &bytes)?;
+            unsynced.add(io, file)?;
+            let mut hasher = Hasher::new_with_initial(crc);
+            hasher.update(&bytes);
+            stored.end += now.len() as u64;
+            stored.last_offset = now.last().map_or(stored.last_offset, |last| last.offset);
+            stored.files.push(QueueFile { crc: hasher.finalize(), last_offset: stored.last_offset });
+            entries = later;
+            if entries.is_empty() {
+                return Ok(stored);
+            }
+        }
+    }
+
+    fn encode(&self, from: u64, entries: &[Entry]) -> Result<Vec<u8>> {
+        let old = if self.keeps_codes { self.read(from, entries.len() as u64)? } else { Vec::new() };
+        let keep = |(at, &new): (usize, &Entry)| match old.get(at) {
+            Some(&old) if old == (Entry { code: old.code, ..new }) && old.code > i64::from(u32::MAX) => {
+                old.encode()
+            }
+            _ => new.encode(),
+        };
+        Ok(entries.iter().enumerate().map(keep).collect::<Vec<_>>().into_flattened())
+    }
+
+    /// Ends a rebuild: removes every file and entry that `stored` does not account for.
+    pub fn trim(&self, io: &mut Io, stored: &QueueFiles, unsynced: &mut Unsynced) -> Result<()> {
+        let first = self.spans(stored).next().map_or(stored.end, |(span, _)| span.start);
+        for start in self.list()?.into_iter().filter(|start| !(first..stored.end).contains(start)) {
+            self.disk.remove(&self.file_of(start))?;
+            unsynced.dirs.insert(self.path.clone());
+        }
+        let Some((last, _)) = self.spans(stored).next_back() else { return Ok(()) };
+        let file = self.disk.open(&self.file_of(last.start), Access::Write)?;
+        file.erase((last.end - last.start) * ENTRY_LEN..self.file_size(), true)?;
+        unsynced.add(io, file)
+    }
+
+    /// Durably removes the files whose records have all expired, but never the last. Returns what is left.
+    pub fn expire(&self, io: &mut Io, mut stored: QueueFiles, log_start: u64) -> Result<QueueFiles> {
+        let keep_from = self.first_live_file(&stored, log_start).min(stored.end.saturating_sub(1));
+        let expired: Vec<Range<u64>> =
+            self.spans(&stored).map(|(span, _)| span).filter(|span| span.end <= keep_from).collect();
+        if let Some(last) = expired.last() {
+            expired.iter().try_for_each(|span| self.disk.remove(&self.file_of(span.start)))?;
+            io.sync_dir(&self.path)?;
+            stored.files.drain(..expired.len());
+            stored.start = stored.start.max(last.end);
+        }
+        Ok(stored)
+    }
+
+    /// Checks that the files are there, and the checksums of the newest as far as `budget` bytes go.
+    pub fn check(&self, stored: &QueueFiles, log_start: u64, budget: &mut u64) -> Result<()> {
+        for (span, known) in self
+            .spans(stored)
+            .rev()
+            .filter(|(span, file)| file.last_offset >= log_start || span.end == stored.end)
+        {
+            let path = self.file_of(span.start);
+            if self.disk.len(&path)? != Some(self.file_size()) {
+                return Err(Error::damaged(
+                    &path,
+                    format_args!("it is missing, or does not have {} bytes", self.file_size()),
+                ));
+            }
+            let len = (span.end - span.start) * ENTRY_LEN;
+            if let Some(left) = budget.checked_sub(len) {
+                *budget = left;
+                if self.disk.open(&path, Access::Read)?.crc(0..len)? != known.crc {
+                    return Err(Error::damaged(&path, "the checksum of its entries does not match"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn file_size(&self) -> u64 {
+        self.per_file * ENTRY_LEN
+    }
+}
+
+/// Returns the CRC of a file's first `held` entries. Of these, the first `expired` stand for records that are
+/// gone; any of those that is missing, or does not point before `next_offset`, becomes a filler.
+fn adopt(file: &File, held: u64, expired: u64, next_offset: u64) -> Result<u32> {
+    let old = file.read_vec(0..held.min(expired) * ENTRY_LEN)?;
+    let mend = |entry: Entry| if entry.has_expired(next_offset) { entry } else { Entry::FILLER }.encode();
+    let new = Entry::decode_all(&old).map(mend).collect::<Vec<_>>().into_flattened();
+    if new != old {
+        file.write_at(0, &new)?;
+    }
+    file.crc(0..held * ENTRY_LEN)
+}

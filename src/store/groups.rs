@@ -1,0 +1,56 @@
+//! Named consumer groups, whose positions survive a crash.
+
+use super::{Reader, Start, Store};
+use crate::{GroupPosition, QueueOffset, Result};
+
+impl Store {
+    /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
+    ///
+    /// If retention has overtaken the group, the reader begins at the first message left, with a warning.
+    ///
+    /// # Errors
+    /// As [`reader`](Self::reader). A group's name follows the rules for a topic's, and may have 255 bytes.
+    pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+        let Some(saved) = self.position(group, topic, queue)? else {
+            return self.reader(topic, queue, start);
+        };
+        let mut reader = self.reader(topic, queue, Start::Earliest)?;
+        let bounds = reader.bounds()?;
+        let position = saved.clamp(bounds.start, bounds.end);
+        if position != saved {
+            tracing::warn!(
+                "group {group} was at offset {saved} of queue {topic}/{queue}, which is gone; it goes on at {position}"
+            );
+        }
+        reader.seek(Start::At(position))?;
+        Ok(reader)
+    }
+
+    /// The position that the group last saved in this queue.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal name, or an I/O error.
+    pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
+        Ok(self.0.positions.load(group, topic, queue)?.map(QueueOffset))
+    }
+
+    /// Durably saves the offset of the next message for the group to read: a [`Reader::position`].
+    ///
+    /// This is the one change that a read-only store can make. It takes a sync, so save after a batch.
+    ///
+    /// # Errors
+    /// As [`position`](Self::position).
+    pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
+        // A position must not outlive the messages before it, whose offsets a power cut would free for reuse.
+        self.0.log.progress.make_durable(self.0.derived.dispatched.get())?;
+        self.0.positions.save(group, topic, queue, position.0)
+    }
+
+    /// Every saved position, in order of group, topic and queue.
+    ///
+    /// # Errors
+    /// An I/O error.
+    pub fn positions(&self) -> Result<Vec<GroupPosition>> {
+        self.0.positions.list()
+    }
+}

@@ -1,0 +1,78 @@
+//! From a queue entry to its record.
+//!
+//! An entry is believed only if the record bears it out. Otherwise the record is sought in the log, so a
+//! damaged queue file makes a read slow, but not wrong.
+
+use crate::derived::Derived;
+use crate::format::entry::Entry;
+use crate::format::record::View;
+use crate::log::Cursor;
+use crate::queue::Queue;
+use crate::{Error, ErrorKind, Record, Result};
+
+#[derive(Debug, Default)]
+pub struct Resolver {
+    cursor: Cursor,
+    /// The end of the last record found, which the next lies beyond.
+    after: Option<u64>,
+}
+
+impl Resolver {
+    /// The record at a queue offset, or the next one if a repair lost that. `None` if it has expired.
+    pub fn resolve(
+        &mut self,
+        derived: &Derived,
+        queue: &Queue,
+        at: u64,
+        entry: Entry,
+    ) -> Result<Option<Record>> {
+        let segments = &derived.log.segments;
+        let record = match self.cursor.at(segments, entry.offset) {
+            Ok(found) if belongs(found.view, queue) && found.view.queue_offset() == at => found.record()?,
+            _ if at < queue.bounds(segments.start())?.start => return Ok(None),
+            _ => match self.search(derived, queue, at) {
+                Ok(record) if record.offset().0 == { entry.offset } => record,
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+                found => {
+                    let record = found?;
+                    if at < queue.bounds(segments.start())?.start {
+                        return Ok(None);
+                    }
+                    derived.suspect(&Error::damaged(
+                        &queue.dir.file_of(at),
+                        format_args!("entry {at} is wrong"),
+                    ));
+                    record
+                }
+            },
+        };
+        self.after = Some(record.view().end());
+        Ok(Some(record))
+    }
+
+    /// Lets go of the segment, so that an idle reader does not keep a deleted one's disk space.
+    pub fn release(&mut self) {
+        self.cursor = Cursor::default();
+    }
+
+    #[cold]
+    fn search(&self, derived: &Derived, queue: &Queue, at: u64) -> Result<Record> {
+        let segments = &derived.log.segments;
+        let mut cursor = Cursor::default();
+        let before = queue.entries(at.saturating_sub(1), 1)?.first().map(|entry| entry.offset);
+        let before = before.and_then(|offset| cursor.at(segments, offset).ok()).map(|found| found.view);
+        let before = before.filter(|&view| belongs(view, queue) && view.queue_offset() < at).map(View::end);
+        cursor.offset = self.after.max(before).unwrap_or(0).max(segments.start());
+        while let Some(found) = cursor.next(segments, derived.dispatched.get())? {
+            let view = found.checked()?;
+            if belongs(view, queue) && view.queue_offset() >= at {
+                return found.record();
+            }
+        }
+        Err(Error::damaged(&queue.dir.file_of(at), format_args!("the log has no record for entry {at}")))
+    }
+}
+
+fn belongs(view: View<'_>, queue: &Queue) -> bool {
+    view.queue() == queue.id && view.topic() == queue.topic && view.transaction().is_queued()
+}

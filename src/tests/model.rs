@@ -1,0 +1,253 @@
+//! A plain in-memory model of the store, and a seeded workload that is run against both.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use fastrand::Rng;
+
+use super::support::*;
+use crate::{
+    ErrorKind, Flush, LogOffset, Message, Options, QueueOffset, Record, Result, Start, Store, Ticket,
+    Transaction, Warm, WritePath,
+};
+
+// `Aa` and `BB` have the same hash, as topics, tags and keys.
+const TOPICS: [&str; 3] = ["Aa", "BB", "rare"];
+const TAGS: [&str; 4] = ["", "Aa", "BB", "paid"];
+const KEYS: [&str; 5] = ["Aa", "BB", "k1", "k2", "键"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sent {
+    pub offset: u64,
+    pub queue_offset: u64,
+    topic: &'static str,
+    queue: u32,
+    tag: &'static str,
+    keys: Vec<&'static str>,
+    body: Vec<u8>,
+    transaction: Transaction,
+    /// Whether the next message is of the same batch.
+    pub batch_goes_on: bool,
+}
+
+impl Sent {
+    fn message(&self) -> Message<'_> {
+        self.keys
+            .iter()
+            .fold(Message::new(self.topic, &self.body).queue(self.queue).tag(self.tag), |message, key| {
+                message.key(key)
+            })
+    }
+
+    pub fn is(&self, record: &Record) -> bool {
+        (record.offset().0, record.queue_offset().0, record.topic(), record.queue())
+            == (self.offset, self.queue_offset, self.topic, self.queue)
+            && (record.body(), record.tag().unwrap_or(""), record.transaction())
+                == (&self.body[..], self.tag, self.transaction)
+            && record.keys().eq(self.keys.iter().copied())
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Model {
+    /// Every record, the expired ones too.
+    pub log: Vec<Sent>,
+}
+
+/// Small files and frequent checkpoints, so that a short run meets every boundary.
+pub fn options(rng: &mut Rng) -> Options {
+    let options = tiny()
+        .flush(*rng.choice(Flush::ALL).unwrap())
+        .write_path(*rng.choice(WritePath::ALL).unwrap())
+        .warm(*rng.choice(Warm::ALL).unwrap())
+        .max_message_size(4000)
+        .index_slots(rng.choice([1, 7, 3000]).unwrap());
+    Options {
+        checkpoint_bytes: rng.choice([3000, 20_000, 1 << 30]).unwrap(),
+        pending_limit: rng.choice([8, 1000]).unwrap(),
+        ..options
+    }
+}
+
+impl Model {
+    fn undecided(&self) -> BTreeSet<u64> {
+        let mut undecided = BTreeSet::new();
+        for sent in &self.log {
+            match sent.transaction {
+                Transaction::Prepared => undecided.insert(sent.offset),
+                Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
+                    undecided.remove(&prepared.0)
+                }
+                Transaction::None => false,
+            };
+        }
+        undecided
+    }
+
+    fn queues(&self) -> BTreeMap<(&str, u32), Vec<&Sent>> {
+        let mut queues = BTreeMap::<_, Vec<_>>::new();
+        for sent in self.log.iter().filter(|sent| sent.transaction.is_queued()) {
+            queues.entry((sent.topic, sent.queue)).or_default().push(sent);
+        }
+        queues
+    }
+
+    /// Makes one random append: a message, a batch, or a step of a transaction.
+    pub fn append(&mut self, store: &Store, rng: &mut Rng) -> Result<Ticket> {
+        let (topic, queue) = (TOPICS[if rng.u8(..30) == 0 { 2 } else { rng.usize(..2) }], rng.u32(..2));
+        let invent = |rng: &mut Rng| {
+            let mut body = vec![0; if rng.bool() { rng.usize(..40) } else { rng.usize(..1200) }];
+            rng.fill(&mut body);
+            let (tag, keys) =
+                (rng.choice(TAGS).unwrap(), (0..rng.usize(..4)).map(|_| rng.choice(KEYS).unwrap()).collect());
+            Sent {
+                offset: 0,
+                queue_offset: 0,
+                topic,
+                queue,
+                tag,
+                keys,
+                body,
+                transaction: Transaction::None,
+                batch_goes_on: false,
+            }
+        };
+        let mut sent = vec![invent(rng)];
+        let prepared =
+            self.undecided().first().and_then(|&offset| self.log.iter().find(|sent| sent.offset == offset));
+        let ticket = match (rng.u8(..12), prepared) {
+            (0, _) => {
+                sent[0].transaction = Transaction::Prepared;
+                store.prepare(sent[0].message())
+            }
+            (1, Some(prepared)) => {
+                sent[0] = Sent {
+                    transaction: Transaction::Committed(LogOffset(prepared.offset)),
+                    ..prepared.clone()
+                };
+                store.commit(LogOffset(prepared.offset))
+            }
+            (2, Some(prepared)) => {
+                let transaction = Transaction::RolledBack(LogOffset(prepared.offset));
+                sent[0] = Sent { transaction, tag: "", keys: vec![], body: vec![], ..prepared.clone() };
+                store.roll_back(LogOffset(prepared.offset))
+            }
+            (3 | 4, _) => {
+                sent.splice(..0, (0..rng.usize(1..4)).map(|_| Sent { batch_goes_on: true, ..invent(rng) }));
+                store.append_batch(&sent.iter().map(Sent::message).collect::<Vec<_>>())
+            }
+            _ => store.append(sent[0].message()),
+        }?;
+
+        let mut offset = ticket.offset().0;
+        for mut sent in sent {
+            let queued = self.log.iter().filter(|old| {
+                old.transaction.is_queued() && (old.topic, old.queue) == (sent.topic, sent.queue)
+            });
+            (sent.offset, sent.queue_offset) =
+                (offset, if sent.transaction.is_queued() { queued.count() as u64 } else { 0 });
+            offset += crate::format::encode::Draft::new(&sent.message(), store_host(), sent.batch_goes_on)
+                .size as u64;
+            self.log.push(sent);
+        }
+        Ok(ticket)
+    }
+
+    /// Panics unless the store serves exactly the model: by scan, by queue, by tag and by key.
+    pub fn check(&self, store: &Store) {
+        let scanned: Vec<Record> = store.scan(LogOffset(0)).map(Result::unwrap).collect();
+        let start = store.stats().min_offset.0;
+        let same = |what: &str, records: &[Record], expected: &mut dyn Iterator<Item = &Sent>| {
+            let expected: Vec<_> = expected.filter(|sent| sent.offset >= start).collect();
+            let offsets: Vec<_> = records.iter().map(|record| record.offset().0).collect();
+            assert_eq!(offsets, expected.iter().map(|sent| sent.offset).collect::<Vec<_>>(), "{what}");
+            assert!(expected.iter().zip(records).all(|(sent, record)| sent.is(record)), "{what}");
+        };
+        same("scan", &scanned, &mut self.log.iter());
+
+        let mut bounds = Vec::new();
+        for ((topic, queue), sent) in self.queues() {
+            let (min, max) =
+                (sent.iter().filter(|sent| sent.offset < start).count() as u64, sent.len() as u64);
+            bounds.push((topic.to_owned(), queue, min, max));
+            let read = |filter: &str| {
+                let reader = store.reader(topic, queue, Start::Earliest).unwrap();
+                reader.with_filter(filter.parse().unwrap()).next_batch(usize::MAX, usize::MAX).unwrap()
+            };
+            same(topic, &read("*"), &mut sent.iter().copied());
+            same(
+                "tags",
+                &read("Aa || paid"),
+                &mut sent.iter().copied().filter(|sent| matches!(sent.tag, "Aa" | "paid")),
+            );
+            for outside in min.checked_sub(1).into_iter().chain([max + 1]) {
+                let error = store.reader(topic, queue, Start::At(QueueOffset(outside))).unwrap_err();
+                assert_eq!(
+                    (error.kind(), error.bounds()),
+                    (ErrorKind::OutOfRange, Some(QueueOffset(min)..QueueOffset(max)))
+                );
+            }
+        }
+        let queues = store
+            .queues()
+            .unwrap()
+            .into_iter()
+            .map(|info| (info.topic, info.queue, info.min_offset.0, info.max_offset.0));
+        assert_eq!(queues.collect::<Vec<_>>(), bounds);
+
+        for (topic, key) in TOPICS.into_iter().flat_map(|topic| KEYS.map(|key| (topic, key))) {
+            let found = store.find(topic, key, .., usize::MAX).unwrap();
+            same(
+                key,
+                &found,
+                &mut self.log.iter().filter(|sent| sent.topic == topic && sent.keys.contains(&key)),
+            );
+        }
+        let undecided: BTreeSet<u64> =
+            store.undecided().unwrap().iter().map(|record| record.offset().0).collect();
+        assert_eq!(undecided, self.undecided());
+    }
+}
+
+fn store_host() -> std::net::SocketAddr {
+    Options::default().store_host
+}
+
+pub fn assert_sound(dir: &Path) {
+    let problems = Store::verify(dir, tiny(), |_, _| {}).unwrap().problems;
+    assert!(problems.is_empty(), "{}", problems[0]);
+}
+
+#[test]
+fn the_store_behaves_as_the_model() {
+    for_seeds("URINGLOG_MODEL_RUNS", 20, |rng| {
+        let (dir, mut model) = (tempfile::tempdir().unwrap(), Model::default());
+        let mut store = Store::open(dir.path(), options(rng)).unwrap();
+        for _ in 0..400 {
+            match rng.u8(..100) {
+                0..3 => model.check(&store),
+                3..5 => {
+                    let wanted = rng.u64(..=store.stats().written.0);
+                    let trimmed = store.trim_before(LogOffset(wanted)).unwrap();
+                    assert!(
+                        model.undecided().first().is_none_or(|&prepared| prepared >= trimmed.min_offset.0)
+                    );
+                    assert!(trimmed.held_by.is_some() || trimmed.min_offset.0 + SEGMENT >= wanted);
+                }
+                5..7 => {
+                    store.close().unwrap();
+                    assert_sound(dir.path());
+                    store = Store::open(dir.path(), options(rng)).unwrap();
+                    assert!(!store.recovery().unwrap().rebuilt);
+                }
+                7 => {
+                    store.flush().unwrap();
+                    model.check(&Store::open_read_only(dir.path(), tiny()).unwrap());
+                    assert_sound(dir.path());
+                }
+                _ => _ = model.append(&store, rng).unwrap().wait().unwrap(),
+            }
+        }
+        model.check(&store);
+    });
+}

@@ -1,0 +1,54 @@
+//! Whatever depends on the wall clock.
+
+use std::time::Duration;
+
+use tempfile::tempdir;
+
+use super::support::*;
+use crate::{Message, Start, Store};
+
+const HOUR: i64 = 3_600_000;
+
+#[test]
+fn seeking_and_finding_by_time_stay_well_defined_when_the_clock_steps() {
+    let dir = tempdir().unwrap();
+    let (options, clock) = Clock::attach(tiny(), 0);
+    let append = |store: &Store, now: i64| {
+        clock.set(now * HOUR);
+        store
+            .append(Message::new("t", "").key("k"))
+            .unwrap()
+            .wait_timeout(Duration::from_secs(30))
+            .unwrap()
+            .store_ms
+            / HOUR
+    };
+    let store = Store::open(dir.path(), options.clone()).unwrap();
+    assert_eq!([10, 11, 10, 12].map(|now| append(&store, now)), [10, 11, 11, 12]);
+
+    let crashed = restore(&snapshot(dir.path()));
+    let store = Store::open(crashed.path(), options).unwrap();
+    assert_eq!([9, 14].map(|now| append(&store, now)), [12, 14]);
+    let seek = |time: i64| store.reader("t", 0, Start::Time(time * HOUR)).unwrap().position().0;
+    assert_eq!([0, 10, 11, 12, 13, 14, 15].map(seek), [0, 0, 1, 3, 5, 5, 6]);
+    let found = store.find("t", "k", 11 * HOUR..14 * HOUR, 3).unwrap();
+    assert_eq!(found.iter().map(|record| record.queue_offset().0).collect::<Vec<_>>(), [1, 2, 3]);
+}
+
+#[test]
+fn retention_by_age_runs_by_itself_and_spares_what_is_younger() {
+    let dir = tempdir().unwrap();
+    let (options, clock) = Clock::attach(tiny().retention_age(Duration::from_millis(400)), 1000);
+    let store = Store::open(dir.path(), options).unwrap();
+    for now in [1000, 1100, 1200, 1300] {
+        clock.set(now);
+        put(&store, [0; 10_000]);
+    }
+    assert_eq!(store.trim().unwrap().segments, 0);
+    clock.set(1550);
+    eventually("the first segment goes", || store.stats().min_offset.0 == SEGMENT);
+    assert_eq!(store.trim().unwrap().min_offset.0, SEGMENT);
+    clock.set(HOUR);
+    eventually("all but the last go", || store.stats().min_offset.0 == 3 * SEGMENT);
+    assert_eq!(bodies(&store).len(), 1);
+}
