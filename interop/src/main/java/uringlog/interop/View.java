@@ -52,11 +52,13 @@ final class View {
             var found = new ArrayList<String>();
             for (long at = min; at < max; at++) {
                 var result = store.getMessage("judge", topic, queue, at, 1, null);
-                result.getMessageBufferList().stream().map(View::decode).forEach(it -> found.add(it.getQueueOffset() + "@" + it.getCommitLogOffset()));
+                result.getMessageBufferList().stream().map(View::decode).filter(it -> it.getTopic().equals(topic))
+                        .forEach(it -> found.add(it.getQueueOffset() + "@" + it.getCommitLogOffset()));
                 result.release();
             }
             if (max > 0) {
-                // Of a queue whose messages have all expired, RocketMQ 4.9 leaves the minimum where it was.
+                // Of a queue whose messages have all expired, RocketMQ 4.9 leaves the minimum where it was,
+                // and can serve another topic's record for it.
                 lines.add(line("queue", topic, queue, found.isEmpty() ? max : min, max, found));
             }
         }
