@@ -41,11 +41,13 @@ mod tests;
 
 pub use error::{Error, ErrorKind, Result};
 pub use flush::Ticket;
+#[cfg(fuzzing)]
+pub use format::exercise::exercise;
 pub use format::id::MessageId;
 pub use log::{Receipt, Record, Recovery};
 pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
 pub use queue::GroupPosition;
-pub use store::{Filter, QueueInfo, Reader, Scan, Start, Stats, Store, Trimmed, Verification};
+pub use store::{Filter, QueueInfo, Reader, Repair, Scan, Start, Stats, Store, Trimmed, Verification};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

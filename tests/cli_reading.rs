@@ -164,3 +164,22 @@ fn ten_thousand_queues_need_few_descriptors() {
     );
     assert!(stat["files"][1]["disk_bytes"].as_u64().unwrap() <= 10_000 * (64 << 10));
 }
+
+#[test]
+fn repair_only_shows_until_it_is_applied() {
+    let dir = filled();
+    let segment = dir.path().join("store/commitlog/00000000000000000000");
+    let mut bytes = fs::read(&segment).unwrap();
+    bytes[900] ^= 1;
+    fs::write(&segment, &bytes).unwrap();
+    let shown = run(dir.path(), "repair store", "");
+    assert!(String::from_utf8_lossy(&shown.stdout).contains("lost: topic t, queue 0, offsets 1 to 1"));
+    assert_fails(shown, 3, "--apply");
+    assert!(fs::read(&segment).unwrap() == bytes);
+    assert!(
+        ["repair store --apply", "verify store"]
+            .iter()
+            .all(|line| run(dir.path(), line, "").status.success())
+    );
+    assert_eq!(offsets(dir.path(), "get store --topic t --queue 0 --count 3"), [0, 2, 3]);
+}

@@ -208,3 +208,20 @@ pub fn put_host(out: &mut Writer<'_>, host: SocketAddr) {
 pub fn blank(room: usize) -> [u8; BLANK_LEN] {
     ((room as u64) << 32 | u64::from(record::MAGIC_BLANK)).to_be_bytes()
 }
+
+/// A record of `len` bytes, above [`FIXED_LEN`], that stands for nothing. It is sealed if there is room.
+pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
+    let (flag, topic, transaction) = record::FILLER;
+    let spare = len.saturating_sub(FIXED_LEN + topic.len());
+    let body = vec![0; spare.checked_sub(seal::LEN).unwrap_or(spare)];
+    let message = Message::new(topic, &body).flag(flag).transaction(transaction);
+    let draft = Draft::new(&message, ([0; 4], 0).into(), false);
+    let mut bytes = vec![0; draft.size];
+    draft.write(&mut bytes, Place { offset, queue_offset: 0, store_ms }, draft.body_crc());
+    if draft.size > len {
+        bytes.truncate(draft.size - seal::LEN - 2);
+        bytes.extend([0; 2]);
+        bytes[..4].copy_from_slice(&(len as u32).to_be_bytes());
+    }
+    bytes
+}

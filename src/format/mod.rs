@@ -6,6 +6,8 @@ pub mod catalog;
 pub mod cursor;
 pub mod encode;
 pub mod entry;
+#[cfg(any(test, fuzzing))]
+pub mod exercise;
 pub mod id;
 pub mod index;
 pub mod meta;

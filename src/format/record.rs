@@ -26,6 +26,10 @@ pub const STORE_V6: u32 = 0x20;
 /// One record that stands for several queue offsets.
 pub const INNER_BATCH: u32 = 0x80;
 
+/// The flag, topic and state of the records with which a repair fills a hole.
+pub const FILLER: (i32, &str, Transaction) =
+    (i32::from_be_bytes(*b"LOST"), "_", Transaction::RolledBack(Transaction::ELSEWHERE));
+
 /// Why some bytes are not a whole record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
@@ -224,6 +228,10 @@ impl<'a> View<'a> {
     /// Whether the next record belongs to the same batch.
     pub fn continues_batch(self) -> bool {
         seal::continues_batch(self.properties())
+    }
+
+    pub fn is_filler(self) -> bool {
+        self.flag() == FILLER.0 && (self.flag(), self.topic(), self.transaction()) == FILLER
     }
 
     fn store_time_at(self) -> usize {

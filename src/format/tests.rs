@@ -160,3 +160,11 @@ fn properties_are_read_as_rocketmq_reads_them() {
     assert_eq!(properties::pairs(bytes).count(), 3);
     assert_eq!([properties::get(bytes, "a"), properties::get(bytes, "b")], [Some("2"), Some("x\x01y")]);
 }
+
+#[test]
+fn a_filler_has_exactly_the_size_of_its_hole() {
+    for len in 92..200 {
+        let bytes = encode::filler(97, len, 5);
+        assert!(bytes.len() == len && checked(&bytes, 97).unwrap().is_filler());
+    }
+}

@@ -103,7 +103,7 @@ impl Io {
 
     pub fn write(&mut self, file: &File, offset: u64, bytes: &[u8]) -> Result<()> {
         let Some(ring) = &mut self.ring else { return file.write_at(offset, bytes) };
-        self.disk.run(Op::Write(file.path()), || {
+        self.disk.run(Op::Write(file.path(), offset..offset + bytes.len() as u64), || {
             let mut done = 0;
             while done < bytes.len() {
                 match ring.run(Request::Write(file.raw(), offset + done as u64, &bytes[done..]))? {
@@ -126,7 +126,7 @@ impl Io {
         let Some(ring) = &mut self.ring else {
             return pieces.try_for_each(|(at, zeros)| file.write_at(at, zeros));
         };
-        self.disk.run(Op::Write(file.path()), || {
+        self.disk.run(Op::Write(file.path(), range.clone()), || {
             // A short write only leaves a page cold, and the file holds zeros there in any case.
             let mut result = Ok(());
             while pieces.peek().is_some() && result.is_ok() {

@@ -49,7 +49,7 @@ impl Disk {
             Op::SetLen(path) | Op::Allocate(path) => Error::io("allocate", path, &cause),
             Op::Map(path) => Error::io("map", path, &cause),
             Op::Warm(path) => Error::io("warm", path, &cause),
-            Op::Write(path) => Error::io("write", path, &cause),
+            Op::Write(path, _) => Error::io("write", path, &cause),
             // The kernel may have dropped the pages, so that a retry would succeed without writing them.
             Op::Sync(path, _) | Op::SyncDir(path) => Error::io("sync", path, &cause).fatal(),
         })

@@ -17,7 +17,7 @@ pub enum Op<'a> {
     Allocate(&'a Path),
     Map(&'a Path),
     Warm(&'a Path),
-    Write(&'a Path),
+    Write(&'a Path, Range<u64>),
     /// Makes these bytes of a file durable, and its length.
     Sync(&'a Path, Range<u64>),
     /// Makes a directory's entries durable.

@@ -81,7 +81,9 @@ impl File {
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.disk.run(Op::Write(&self.path), || self.file.write_all_at(bytes, offset))
+        self.disk.run(Op::Write(&self.path, offset..offset + bytes.len() as u64), || {
+            self.file.write_all_at(bytes, offset)
+        })
     }
 
     pub fn write_zeros(&self, range: Range<u64>) -> Result<()> {

@@ -102,6 +102,13 @@ impl Ledger {
         }
     }
 
+    /// For a repair, which may end the log before the hint.
+    pub fn forget_hint(&mut self, io: &mut Io) -> Result<()> {
+        self.hint = None;
+        io.disk().remove(&self.root.join(HINT))?;
+        io.sync_dir(&self.root)
+    }
+
     /// Records a clean close. Everything else must be durable.
     pub fn close(&mut self, io: &mut Io, broker: BrokerCheckpoint) -> Result<()> {
         let Some(state) = self.state.map(|state| LogState { broker, ..state }) else { return Ok(()) };

@@ -3,6 +3,7 @@
 mod append;
 mod cursor;
 mod ledger;
+mod patch;
 mod record;
 mod recover;
 mod staging;
@@ -13,10 +14,11 @@ use std::sync::Arc;
 pub use append::{Appender, Blocking, Receipt};
 pub use cursor::Cursor;
 pub use ledger::Ledger;
+pub use patch::{Holes, fill, find_holes};
 pub use record::Record;
 pub use recover::{Recovery, recover, release_spares};
 pub use staging::Staging;
-pub use survey::{Survey, check_supported, walk};
+pub use survey::{Survey, check_supported, mark, walk};
 
 use crate::format::meta::Mark;
 use crate::mapped::Segments;

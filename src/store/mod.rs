@@ -7,6 +7,7 @@ mod groups;
 mod keeper;
 mod open;
 mod reader;
+mod repair;
 mod resolve;
 mod retention;
 mod scan;
@@ -23,6 +24,7 @@ use std::{fmt, slice};
 pub use filter::Filter;
 use follow::Follower;
 pub use reader::{Reader, Start};
+pub use repair::Repair;
 pub use retention::Trimmed;
 pub use scan::Scan;
 pub use stats::{QueueInfo, Stats};
@@ -127,7 +129,7 @@ impl Store {
         let (start, end) = (self.0.log.segments.start(), self.0.visible_end()?);
         let mut cursor = Cursor::default();
         match (start..end).contains(&offset.0).then(|| cursor.at(&self.0.log.segments, offset.0)) {
-            Some(Ok(found)) => found.record(),
+            Some(Ok(found)) if !found.view.is_filler() => found.record(),
             _ => {
                 let text = format!("no record starts at log offset {offset}; the log holds {start} to {end}");
                 Err(Error::new(ErrorKind::NotFound, text).at(offset.0))
@@ -154,6 +156,11 @@ impl Store {
     /// all the same, and the next open recovers it as after a crash.
     pub fn close(&self) -> Result<()> {
         self.0.close()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn checkpoint(&self) -> Result<()> {
+        self.writer()?.with_keeper(keeper::Keeper::checkpoint)
     }
 
     fn writer(&self) -> Result<&Writer> {

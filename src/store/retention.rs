@@ -63,9 +63,10 @@ fn expired_before(derived: &Derived, options: &Options, end: u64) -> Result<u64>
     if let Some(age) = options.retention_age {
         // A segment's last record is no newer than the next segment's first.
         let cutoff = derived.disk.now_ms().saturating_sub(age.as_millis().try_into().unwrap_or(i64::MAX));
-        while before + size < end
-            && Cursor::default().at(segments, before + size)?.checked()?.store_ms() <= cutoff
-        {
+        let first_ms = |start: u64| {
+            Cursor::new(start).next(segments, end)?.map(|found| Ok(found.checked()?.store_ms())).transpose()
+        };
+        while first_ms(before + size)?.is_some_and(|store_ms: i64| store_ms <= cutoff) {
             before += size;
         }
     }

@@ -31,10 +31,13 @@ impl Scan {
                 *self.end.insert(end)
             }
         };
-        match self.cursor.next(&inner.log.segments, end)? {
-            Some(found) => found.record().map(Some),
-            None => inner.damage().map_or(Ok(None), Err),
+        while let Some(found) = self.cursor.next(&inner.log.segments, end)? {
+            let record = found.record()?;
+            if !found.view.is_filler() {
+                return Ok(Some(record));
+            }
         }
+        inner.damage().map_or(Ok(None), Err)
     }
 }
 

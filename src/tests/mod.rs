@@ -1,8 +1,12 @@
 //! Tests of whole stores that need the fault seam. Those that need only the public API are in `tests/`.
 
+mod crashes;
+mod damage;
 mod derived_files;
 mod flushing;
 mod model;
+mod simulator;
 mod support;
 mod time;
 mod torn_tail;
+mod trouble;

@@ -58,6 +58,16 @@ pub enum Command {
         #[command(flatten)]
         index: IndexArgs,
     },
+    /// Show what repairing a damaged store would discard, or with --apply, repair it
+    Repair {
+        /// The store
+        dir: PathBuf,
+        /// Make the changes
+        #[arg(long)]
+        apply: bool,
+        #[command(flatten)]
+        store: StoreArgs,
+    },
     /// Apply retention, from its flags or from --config
     Trim {
         /// The store

@@ -105,3 +105,19 @@ fn set(options: Options, name: &str, value: &str) -> Result<Option<Options>> {
 fn number<T: FromStr>(value: &str) -> Result<T> {
     value.parse().map_err(|_| anyhow!("expected a whole number that is not negative, and not too large"))
 }
+
+#[test]
+fn any_bytes_give_options_or_an_error() {
+    let whole = b"# c\nmaxIndexNum=200\nflushDiskType : SYNC_\\\n FLUSH\nfileReservedTime \\u0037\ndiskSpaceWarningLevelRatio=90\n";
+    let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..3000 {
+        let mut bytes = whole.to_vec();
+        for _ in 0..rng.u8(..4) {
+            bytes[rng.usize(..whole.len())] =
+                if rng.bool() { rng.u8(..) } else { whole[rng.usize(..whole.len())] };
+        }
+        accepted += usize::from(parse(&bytes[..]).is_ok());
+    }
+    assert!((750..3000).contains(&accepted));
+    assert!(parse(std::io::repeat(b'a')).unwrap_err().to_string().contains("longer than"));
+}

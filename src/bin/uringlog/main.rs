@@ -65,6 +65,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Stat { dir, json } => stat::run(&dir, json, base),
         Command::Verify { dir, index } => maintain::verify(&dir, index.apply(base)),
         Command::Trim { dir, dry_run, store } => maintain::trim(&dir, dry_run, store.apply(base)),
+        Command::Repair { dir, apply, store } => maintain::repair(&dir, apply, store.apply(base)),
         Command::Recover { dir, store } => maintain::recover(&dir, store.apply(base)),
     }
 }

@@ -1,4 +1,4 @@
-//! `verify`, `recover` and `trim`: the commands that look after a store.
+//! `verify`, `recover`, `repair` and `trim`: the commands that look after a store.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -75,4 +75,32 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         writeln!(out, "more is kept for the undecided transaction at offset {prepared}")?;
     }
     Ok(())
+}
+
+pub fn repair(dir: &Path, apply: bool, options: Options) -> Result<()> {
+    let mut repair = if apply { Store::repair(dir, options) } else { Store::plan_repair(dir, options) }?;
+    let mut out = io::stdout().lock();
+    for problem in &repair.problems {
+        writeln!(out, "{problem}")?;
+    }
+    let Some(problem) = repair.problems.pop() else {
+        return Ok(writeln!(out, "no damage; nothing to repair")?);
+    };
+    for lost in &repair.lost_log {
+        writeln!(out, "lost: log offsets from {} up to {}", lost.start, lost.end)?;
+    }
+    for (topic, queue, lost) in &repair.lost_messages {
+        writeln!(out, "lost: topic {topic}, queue {queue}, offsets {} to {}", lost.start, lost.end.0 - 1)?;
+    }
+    let Some(quarantine) = repair.quarantine else {
+        writeln!(out, "every intact record would be kept, and the queues and the index rebuilt")?;
+        return Err(
+            anyhow::Error::from(problem).context("nothing was changed; run again with --apply to repair")
+        );
+    };
+    Ok(writeln!(
+        out,
+        "repaired: the queues and the index are rebuilt, and what was removed is in {}",
+        quarantine.display()
+    )?)
 }

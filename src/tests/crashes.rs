@@ -1,0 +1,179 @@
+//! Power cuts, kills and failing I/O at every kind of moment, on the simulated disk.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use fastrand::Rng;
+
+use super::model::{self, Model, assert_sound};
+use super::simulator::{Image, Promise, Simulator};
+use super::support::*;
+use crate::{ErrorKind, LogOffset, Options, QueueOffset, Result, Store};
+
+/// The models of a store's lives so far. Each starts as what its open recovered.
+type Lives = Vec<Model>;
+
+/// The part of the model that the store has kept, which must include all that was acknowledged.
+fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
+    let stats = store.stats();
+    let kept = model.log.partition_point(|sent| sent.offset < stats.written.0);
+    assert!(
+        kept >= promise.acknowledged,
+        "{} messages were acknowledged, but {kept} are there",
+        promise.acknowledged
+    );
+    assert!(kept == 0 || !model.log[kept - 1].batch_goes_on, "a part of a batch was kept");
+    assert!(stats.min_offset.0 <= promise.may_trim_before, "the log starts at {}", stats.min_offset);
+    Model { log: model.log[..kept].to_vec() }
+}
+
+/// Opens the store, works on it and closes it. Errors end or interrupt the work, as they would a program's.
+fn live(
+    disk: &Arc<Simulator>,
+    lives: &mut Lives,
+    options: Options,
+    rng: &mut Rng,
+    steps: usize,
+) -> Result<()> {
+    let durable_acks = options.flush.is_durable();
+    let store = Store::open(disk.store(), disk.attach(options))?;
+    let promise = disk.state().promise;
+    lives.push(survivors(&store, &lives[promise.life], promise));
+    let (life, model) = (lives.len() - 1, lives.last_mut().unwrap());
+    // What recovery has kept, it has served: that must stay too.
+    disk.state().promise = Promise { life, acknowledged: model.log.len(), ..promise };
+
+    let mut step = || -> Result<()> {
+        let ticket = model.append(&store, rng)?;
+        match rng.u8(..20) {
+            0..6 if durable_acks => _ = ticket.wait()?,
+            0..2 | 6 => store.flush()?,
+            7 => {
+                let before = rng.u64(..=ticket.offset().0);
+                let allowed = disk.state().promise.may_trim_before.max(before);
+                disk.state().promise.may_trim_before = allowed;
+                store.trim_before(LogOffset(before))?;
+            }
+            8 => {
+                let position = disk.state().promise.saved_position + 1;
+                store.save_position("g", "Aa", 0, QueueOffset(position))?;
+                disk.state().promise.saved_position = position;
+                return Ok(());
+            }
+            _ => return Ok(()),
+        }
+        disk.state().promise.acknowledged = model.log.len();
+        Ok(())
+    };
+    for _ in 0..steps {
+        match step() {
+            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::NoSpace) => {}
+            other => other?,
+        }
+    }
+    store.close()?;
+    disk.state().promise.acknowledged = model.log.len();
+    Ok(())
+}
+
+/// The image must serve the same read-only and recovered, and must hold all that was promised.
+fn check(image: &Image, lives: &Lives) {
+    let (dir, promise) = (restore(&image.files), image.promise);
+    let (path, model) = (dir.path().join("store"), &lives[promise.life]);
+    let checked = std::panic::catch_unwind(|| {
+        let before = path.join("commitlog").exists().then(|| {
+            let store = Store::open_read_only(&path, tiny()).unwrap();
+            let kept = survivors(&store, model, promise);
+            kept.check(&store);
+            assert_sound(&path);
+            kept.log.len()
+        });
+        let store = Store::open(&path, tiny()).unwrap();
+        let kept = survivors(&store, model, promise);
+        assert_eq!(before.unwrap_or(0), kept.log.len());
+        kept.check(&store);
+        let position = store.position("g", "Aa", 0).unwrap().unwrap_or_default().0;
+        assert!((promise.saved_position..=promise.saved_position + 1).contains(&position));
+        store.close().unwrap();
+        assert_sound(&path);
+    });
+    assert!(checked.is_ok(), "after a power cut during {}", image.during);
+}
+
+fn assert_not_damage(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        assert!(matches!(error.kind(), ErrorKind::Failed | ErrorKind::Io | ErrorKind::NoSpace), "{error}");
+    }
+}
+
+#[test]
+fn power_cuts_lose_nothing_acknowledged() {
+    let images = AtomicU64::new(0);
+    for_seeds("URINGLOG_CRASH_RUNS", 8, |rng| {
+        let (mut lives, mut files, mut promise) =
+            (vec![Model::default()], Snapshot::new(), Promise::default());
+        for _ in 0..4 {
+            let disk = Simulator::new(&files, rng.u64(..), promise);
+            // A short life has its images in recovery and close. A killed one leaves the page cache to the next.
+            for kill_at in [if rng.bool() { rng.u64(1..300) } else { u64::MAX }, u64::MAX] {
+                let (steps, one_in) = rng.choice([(2, 12), (30, 50), (80, 120)]).unwrap();
+                disk.state().kill_at = kill_at;
+                disk.state().image_one_in = one_in;
+                let outcome = live(&disk, &mut lives, model::options(rng), rng, steps);
+                if kill_at == u64::MAX { outcome.unwrap() } else { assert_not_damage(outcome) }
+            }
+            disk.cut_power();
+            let mut taken = std::mem::take(&mut disk.state().images);
+            taken.iter().for_each(|image| check(image, &lives));
+            images.fetch_add(taken.len() as u64, Ordering::Relaxed);
+            Image { files, promise, .. } = taken.swap_remove(rng.usize(..taken.len()));
+        }
+    });
+    println!("{} simulated power cuts", images.into_inner());
+}
+
+/// Fails each operation in turn. The store is then reopened without a reboot and used, before the power fails.
+fn fail_every_operation(errno: i32) {
+    for_seeds("URINGLOG_FAULT_RUNS", 1, |rng| {
+        let seed = rng.u64(..) ^ errno as u64;
+        let first = Simulator::new(&Snapshot::new(), seed, Promise::default());
+        let mut past = vec![Model::default()];
+        live(&first, &mut past, model::options(rng), rng, 22).unwrap();
+        first.cut_power();
+        let start = first.state().images.remove(0);
+
+        for number in 1.. {
+            let (disk, mut lives, rng) = (
+                Simulator::new(&start.files, seed + number, start.promise),
+                past.clone(),
+                &mut Rng::with_seed(seed),
+            );
+            disk.state().fail = Some((number, errno));
+            // With this, the life has rolls and deletions.
+            let options = Options { pending_limit: 1000, checkpoint_bytes: 12_000, ..model::options(rng) }
+                .retention_bytes(SEGMENT);
+            disk.state().promise.may_trim_before = u64::MAX;
+            assert_not_damage(live(&disk, &mut lives, options.clone(), rng, 22));
+            let reached = disk.state().operations >= number;
+            disk.state().fail = None;
+            disk.cut_power();
+            live(&disk, &mut lives, options, rng, 2).unwrap();
+            disk.cut_power();
+            disk.state().images.iter().for_each(|image| check(image, &lives));
+            if !reached {
+                assert!(number > 100);
+                return println!("failed each of {} operations with errno {errno}", number - 1);
+            }
+        }
+    });
+}
+
+#[test]
+fn eio_at_any_operation_loses_nothing_acknowledged() {
+    fail_every_operation(libc::EIO);
+}
+
+#[test]
+fn enospc_at_any_operation_loses_nothing_acknowledged() {
+    fail_every_operation(libc::ENOSPC);
+}
