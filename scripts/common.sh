@@ -40,3 +40,14 @@ run_interop() {
         --add-opens java.base/jdk.internal.ref=ALL-UNNAMED \
         -cp "$built/classes:$(<"$built/classpath")" "uringlog.interop.$3" "${@:4}"
 }
+
+# make_filesystem KIND IMAGE SIZE: a new ext4 (with a journal) or XFS in a sparse file.
+make_filesystem() {
+    need mkfs.ext4:e2fsprogs mkfs.xfs:xfsprogs
+    rm -f "$2"
+    truncate -s "$3" "$2"
+    case $1 in
+    ext4) mkfs.ext4 -q -m 0 -b 4096 -O has_journal -E lazy_itable_init=0,lazy_journal_init=0 "$2" ;;
+    xfs) mkfs.xfs -q "$2" ;;
+    esac
+}

@@ -26,7 +26,9 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(derived: Arc<Derived>, slots: Slots, rebuilding: bool) -> Self {
+    pub fn new(derived: Arc<Derived>, mut slots: Slots, rebuilding: bool) -> Self {
+        // On a full disk, retention must be able to save the positions of queues that are new: about 40 bytes each.
+        slots.slack = (derived.log.segments.size() / 16).min(512 << 10);
         let offset = if rebuilding { 0 } else { derived.dispatched.get() };
         let rebuild_until = rebuilding.then(|| derived.log.progress.durable.get());
         Self { derived, slots, offset, rebuild_until, index_ahead: true }

@@ -69,8 +69,9 @@ pub fn may_be_inherited(properties: &[u8]) -> bool {
         && properties::pairs(properties).any(|(name, _)| is_restore_property(name))
 }
 
+/// The mark, too, can be one that a broker copied along.
 pub fn continues_batch(properties: &[u8]) -> bool {
-    properties
-        .split_last_chunk::<LEN>()
-        .is_some_and(|(before, seal)| before.ends_with(BATCH_MARK) && seal.starts_with(NAME))
+    properties.split_last_chunk::<LEN>().is_some_and(|(before, seal)| {
+        before.ends_with(BATCH_MARK) && seal.starts_with(NAME) && !may_be_inherited(properties)
+    })
 }

@@ -109,9 +109,12 @@ impl IndexDir {
             let header = Self::header(&file)?;
             // The newest file may be ahead of the catalog.
             let mut sound = header == known.header || age == 0 && header.next > known.header.next;
-            if let Some(left) = budget.checked_sub(links.end - links.start) {
+            let left = budget.checked_sub(links.end - links.start);
+            if let Some(left) = left {
                 *budget = left.saturating_sub(file.allocated()?.min(links.start));
                 sound &= file.crc(links)? == known.links_crc;
+            }
+            if left.is_some() || age == 0 {
                 sound &= self.wind_back_slots(&file, known.header.next, false)? == known.slots_sum;
             }
             if !sound {

@@ -18,11 +18,13 @@ pub struct Slots {
     sequence: u64,
     /// Whether both copies and their names are known to be durable.
     settled: bool,
+    /// How many bytes the files keep beyond the value, so that it can grow on a full disk.
+    pub slack: u64,
 }
 
 impl Slots {
     pub fn new(stem: &Path) -> Self {
-        Self { stem: stem.to_owned(), sequence: 0, settled: false }
+        Self { stem: stem.to_owned(), sequence: 0, settled: false, slack: 0 }
     }
 
     pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
@@ -74,7 +76,15 @@ impl Slots {
     fn write_next(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
         let sequence = self.sequence + 1;
         let file = io.disk().open(&self.path(sequence), Access::Create)?;
-        file.write_at(0, &Envelope { version: VERSION, sequence, payload }.encode())?;
+        let bytes = Envelope { version: VERSION, sequence, payload }.encode();
+        file.write_at(0, &bytes)?;
+        let (len, needed) = (file.len()?, bytes.len() as u64 + self.slack);
+        if len < needed {
+            match file.write_zeros(len..needed + self.slack / 2) {
+                Err(error) if error.kind() == ErrorKind::NoSpace => {}
+                other => other?,
+            }
+        }
         io.sync_file(&file)?;
         self.sequence = sequence;
         Ok(())

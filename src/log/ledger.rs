@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Log;
-use crate::Result;
 use crate::format::cursor::Reader;
 use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark, VERSION};
 use crate::io::{Access, Disk, File, Io, Slots};
 use crate::sync::{deadline_after, wait_any};
+use crate::{ErrorKind, Result};
 
 pub const STATE: &str = "uringlog.state";
 pub const HINT: &str = "uringlog.durable";
@@ -76,8 +76,22 @@ impl Ledger {
         if let Some(state) = self.state.filter(|state| state.closed && !visited) {
             self.save(io, LogState { closed: false, ..state })?;
         }
-        io.disk().open(&self.root.join(ABORT), Access::Create)?;
-        io.sync_dir(&self.root)
+        self.abort = false;
+        match self.mark_open(io) {
+            // On a full disk, a store can still be read and trimmed. It is appends that need the marker.
+            Err(error) if error.kind() == ErrorKind::NoSpace && !visited => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Durably creates `abort`, unless that has been done.
+    pub fn mark_open(&mut self, io: &mut Io) -> Result<()> {
+        if !self.abort {
+            io.disk().open(&self.root.join(ABORT), Access::Create)?;
+            io.sync_dir(&self.root)?;
+            self.abort = true;
+        }
+        Ok(())
     }
 
     /// Records a recovered log.

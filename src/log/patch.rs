@@ -53,7 +53,7 @@ pub fn find_holes(
         {
             Ok(Some(view)) => {
                 visit(view)?;
-                (at, holes.last_store_ms) = (view.end(), view.store_ms().max(holes.last_store_ms));
+                (at, holes.last_store_ms) = (view.end(), view.store_ms());
                 if !view.continues_batch() {
                     holes.end = at;
                 }

@@ -81,9 +81,12 @@ pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64>
     for start in io.disk().list(segments.dir())?.iter().rev().filter_map(|name| parse_offset_name(name)) {
         if start > end {
             io.disk().remove(&segments.path(start))?;
+            // One at a time and from the back, so that no crash leaves a gap.
+            io.sync_dir(segments.dir())?;
             removed += 1;
         }
     }
+    // An earlier attempt may have removed one without getting that far.
     io.sync_dir(segments.dir())?;
     Ok(removed)
 }

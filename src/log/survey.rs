@@ -179,11 +179,14 @@ pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
             Err(fault) => break fault,
         };
         check_supported(view)?;
-        let sealed = seal::shape(view.properties()) == Shape::Whole;
-        saw_unsealed |= !sealed;
-        in_batch = sealed && view.continues_batch();
+        saw_unsealed |= seal::shape(view.properties()) != Shape::Whole;
+        let starts_append = !in_batch;
+        in_batch = view.continues_batch();
         if !in_batch {
-            (end, last_store_ms) = (view.end(), view.store_ms().max(last_store_ms));
+            (end, last_store_ms) = (view.end(), view.store_ms());
+        } else if starts_append {
+            // A blank before the batch stays, whatever becomes of the batch.
+            end = view.offset();
         }
     };
     // A blank record is whole by itself.

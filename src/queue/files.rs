@@ -216,6 +216,13 @@ impl QueueDir {
                 ));
             }
             let len = (span.end - span.start) * ENTRY_LEN;
+            // An older copy of the file lacks its last entry.
+            let last = self.read(span.end - 1, 1)?;
+            if known.last_offset >= log_start
+                && last.iter().any(|last| !last.is_present() || last.offset != known.last_offset)
+            {
+                return Err(Error::damaged(&path, "its last entry is missing or wrong"));
+            }
             if let Some(left) = budget.checked_sub(len) {
                 *budget = left;
                 if self.disk.open(&path, Access::Read)?.crc(0..len)? != known.crc {

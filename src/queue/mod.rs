@@ -87,6 +87,15 @@ impl Queue {
     fn realign(&self, state: &mut State, queue_offset: u64, entry: Entry) {
         let (start, end) = (state.stored.start, state.end());
         let last_offset = state.pending.last().map_or(state.stored.last_offset, |last| last.offset);
+        // Where a broker's own file lists the record next, the record's field is what is wrong: no checksum covers it.
+        let listed = self
+            .dir
+            .read(end, 1)
+            .is_ok_and(|next| next.first().is_some_and(|next| next.offset == { entry.offset }));
+        let listed_later = || self.dir.read(queue_offset, 1).is_ok_and(|later| later.first() == Some(&entry));
+        if start != end && listed && !listed_later() {
+            return;
+        }
         if start != end {
             tracing::warn!("queue {}/{} goes from offset {} to {queue_offset}", self.topic, self.id, end - 1);
         }
@@ -129,7 +138,7 @@ impl Queue {
         low = low.max(self.dir.first_live_file(&state.stored, log_start));
         drop(state);
         let min = partition_point(low..end, |at| {
-            Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.offset < log_start))
+            Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
         })?;
         self.state().min = Some((min, log_start));
         Ok(min..end)

@@ -14,7 +14,9 @@ pub struct Filter(Vec<(i64, String)>);
 impl Filter {
     /// Whether the entry's record can match, judging by the hash in the entry.
     pub(super) fn may_match(&self, entry: Entry, topic: &str) -> bool {
+        // Zeros may be damage, so then the record decides.
         self.0.is_empty()
+            || entry.code == 0
             || !entry.code_is_hash(topic)
             || self.0.iter().any(|(code, _)| *code == { entry.code })
     }

@@ -58,8 +58,11 @@ impl Follower {
     pub fn refresh(&self) -> Result<()> {
         let (derived, mut state) = (&*self.derived, lock(&self.state));
         let Log { segments, progress, .. } = &derived.log;
-        if state.damage.is_some() || progress.is_stopped() {
+        if state.damage.is_some() {
             return Ok(());
+        }
+        if progress.is_stopped() {
+            return progress.check();
         }
         let known = Ledger::read_hint(&derived.disk, &derived.root)?.map_or(0, |mark| mark.offset);
         let from = progress.durable.get();

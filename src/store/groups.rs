@@ -42,7 +42,7 @@ impl Store {
     /// As [`position`](Self::position).
     pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
         // A position must not outlive the messages before it, whose offsets a power cut would free for reuse.
-        self.0.log.progress.make_durable(self.0.derived.dispatched.get())?;
+        self.0.log.progress.make_durable(self.0.log.visible().get())?;
         self.0.positions.save(group, topic, queue, position.0)
     }
 

@@ -146,6 +146,7 @@ impl Keeper {
             self.checkpoint()?;
         }
         trimmed?;
+        self.ledger.mark_open(&mut self.io)?;
         self.io.disk().check_room(&self.derived.root, 0, self.options.reserve())
     }
 

@@ -19,7 +19,7 @@ mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::{fmt, slice};
+use std::{fmt, slice, thread};
 
 pub use filter::Filter;
 use follow::Follower;
@@ -34,6 +34,7 @@ use writer::Writer;
 use crate::derived::Derived;
 use crate::log::{Blocking, Cursor, Log};
 use crate::queue::Positions;
+use crate::sync::Workers;
 use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
@@ -51,7 +52,7 @@ struct Inner {
 }
 
 enum Role {
-    Writer(Box<Writer>),
+    Writer(Arc<Writer>),
     Follower(Arc<Follower>),
 }
 
@@ -208,11 +209,18 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if !matches!(&self.role, Role::Writer(writer) if !writer.is_open())
-            && let Err(error) = self.close()
-        {
-            tracing::error!("the store was not closed cleanly: {error}");
-        }
+        let writer = match &self.role {
+            Role::Writer(writer) if writer.is_open() => Arc::clone(writer),
+            Role::Writer(_) => return,
+            Role::Follower(follower) => return follower.close(),
+        };
+        let close = move || {
+            if let Err(error) = writer.close() {
+                tracing::error!("the store was not closed cleanly: {error}");
+            }
+        };
+        // A waker that one of our threads runs may drop the last handle, and closing waits for that thread.
+        if Workers::is_current_thread() { drop(thread::Builder::new().spawn(close)) } else { close() }
     }
 }
 

@@ -51,8 +51,22 @@ pub fn for_writing(dir: &Path, mut options: Options) -> Result<Inner> {
     let mut keeper = Keeper::new(io, ledger, checkpointer, Arc::clone(&derived), &options);
     keeper.replay()?;
     let positions = Positions::new(disk, &root, options.io);
-    let role = Role::Writer(Box::new(Writer::start(keeper, lock, &derived, &options, recovery)?));
+    if rebuilds || !recovery.clean {
+        pull_back_positions(&positions, &derived)?;
+    }
+    let role = Role::Writer(Arc::new(Writer::start(keeper, lock, &derived, &options, recovery)?));
     Ok(Inner { log: derived.log.clone(), derived, positions, options, role })
+}
+
+/// A repair or a broker can shorten a queue. A group left beyond its end would skip the next messages.
+fn pull_back_positions(positions: &Positions, derived: &Derived) -> Result<()> {
+    for saved in positions.list()? {
+        let end = derived.queue(&saved.topic, saved.queue).map_or(0, |queue| queue.state().end());
+        if saved.position.0 > end {
+            positions.save(&saved.group, &saved.topic, saved.queue, end)?;
+        }
+    }
+    Ok(())
 }
 
 pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {

@@ -108,7 +108,7 @@ impl Reader {
             (Start::Time(time), Some(queue)) => partition_point(bounds, |at| {
                 let entry = queue.entries(at, 1)?.first().copied().unwrap_or_default();
                 let record = Resolver::default().resolve(&self.store.0.derived, queue, at, entry)?;
-                Ok(record.is_none_or(|record| record.store_ms() < time))
+                Ok(record.is_none_or(|(_, record)| record.store_ms() < time))
             })?,
             (Start::Earliest | Start::Time(_), _) => bounds.start,
         };
@@ -235,15 +235,16 @@ impl Reader {
             if entry.size as usize > max_bytes {
                 return Ok(None);
             }
-            let Some(record) = self.resolver.resolve(&self.store.0.derived, queue, self.position, entry)?
+            let Some((at, record)) =
+                self.resolver.resolve(&self.store.0.derived, queue, self.position, entry)?
             else {
                 let bounds = self.live()?;
                 return Err(self.outside(self.position, bounds));
             };
-            if record.queue_offset().0 == self.position {
+            if at == self.position {
                 self.step();
             } else {
-                self.position = record.queue_offset().0 + 1;
+                self.position = at + 1;
                 self.ahead.clear();
             }
             if self.filter.matches(&record) {

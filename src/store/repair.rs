@@ -62,15 +62,7 @@ impl Store {
 
         let options =
             Options { retention_age: None, retention_bytes: None, delete_when_full: false, ..options };
-        let store = Self::open(&root, options)?;
-        for saved in store.positions()? {
-            // Beyond the end, a group would skip the new messages that get those offsets.
-            let end = store.reader(&saved.topic, saved.queue, super::Start::Latest)?.position();
-            if saved.position > end {
-                store.save_position(&saved.group, &saved.topic, saved.queue, end)?;
-            }
-        }
-        store.close().map(|()| plan.report)
+        Self::open(&root, options)?.close().map(|()| plan.report)
     }
 }
 

@@ -18,17 +18,21 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// The record at a queue offset, or the next one if a repair lost that. `None` if it has expired.
+    /// The record at a queue offset, or the next one if a repair lost that, with the offset that it stands at.
+    /// `None` if it has expired.
     pub fn resolve(
         &mut self,
         derived: &Derived,
         queue: &Queue,
         at: u64,
         entry: Entry,
-    ) -> Result<Option<Record>> {
+    ) -> Result<Option<(u64, Record)>> {
         let segments = &derived.log.segments;
         let record = match self.cursor.at(segments, entry.offset) {
             Ok(found) if belongs(found.view, queue) && found.view.queue_offset() == at => found.record()?,
+            Ok(found) if belongs(found.view, queue) && lies_between_neighbours(queue, at, entry)? => {
+                return Ok(Some((at, found.record()?)));
+            }
             _ if at < queue.bounds(segments.start())?.start => return Ok(None),
             _ => match self.search(derived, queue, at) {
                 Ok(record) if record.offset().0 == { entry.offset } => record,
@@ -47,7 +51,7 @@ impl Resolver {
             },
         };
         self.after = Some(record.view().end());
-        Ok(Some(record))
+        Ok(Some((record.queue_offset().0, record)))
     }
 
     /// Lets go of the segment, so that an idle reader does not keep a deleted one's disk space.
@@ -75,4 +79,12 @@ impl Resolver {
 
 fn belongs(view: View<'_>, queue: &Queue) -> bool {
     view.queue() == queue.id && view.topic() == queue.topic && view.transaction().is_queued()
+}
+
+/// Whether no other record of the queue can be meant, although this one's own queue offset differs.
+fn lies_between_neighbours(queue: &Queue, at: u64, entry: Entry) -> Result<bool> {
+    let neighbour = |at: u64| queue.entries(at, 1).map(|entries| entries.first().copied());
+    let after_previous = at > 0
+        && neighbour(at - 1)?.is_some_and(|before| before.is_present() && before.offset < { entry.offset });
+    Ok(after_previous && neighbour(at + 1)?.is_none_or(|after| after.offset > { entry.offset }))
 }

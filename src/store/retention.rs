@@ -63,11 +63,16 @@ fn expired_before(derived: &Derived, options: &Options, end: u64) -> Result<u64>
     if let Some(age) = options.retention_age {
         // A segment's last record is no newer than the next segment's first.
         let cutoff = derived.disk.now_ms().saturating_sub(age.as_millis().try_into().unwrap_or(i64::MAX));
-        let first_ms = |start: u64| {
-            Cursor::new(start).next(segments, end)?.map(|found| Ok(found.checked()?.store_ms())).transpose()
-        };
-        while first_ms(before + size)?.is_some_and(|store_ms: i64| store_ms <= cutoff) {
-            before += size;
+        for next in (before + size..end).step_by(size as usize) {
+            match Cursor::new(next)
+                .next(segments, end)
+                .and_then(|found| found.map(|found| found.checked()).transpose())
+            {
+                Ok(Some(first)) if first.store_ms() <= cutoff => before = next,
+                Ok(_) => break,
+                // The segment after it speaks for both.
+                Err(error) => tracing::debug!("retention cannot date a segment: {error}"),
+            }
         }
     }
     if options.delete_when_full {

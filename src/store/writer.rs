@@ -11,7 +11,7 @@ use crate::log::{Appender, Blocking, Log};
 use crate::mapped::Allocator;
 use crate::queue_map::QueueMap;
 use crate::sync::{Workers, lock};
-use crate::{Error, IoBackend, Message, Options, Recovery, Result, Ticket, Transaction};
+use crate::{Error, ErrorKind, IoBackend, Message, Options, Recovery, Result, Ticket, Transaction};
 
 pub struct Writer {
     pub appender: Arc<Appender>,
@@ -41,6 +41,10 @@ impl Writer {
         }
         let appender =
             Arc::new(Appender::new(Arc::clone(&log.progress), options, next_offsets, keeper.last_store_ms()));
+        match keeper.ledger.mark_open(&mut keeper.io) {
+            Err(error) if error.kind() == ErrorKind::NoSpace => appender.refuse(Some(error)),
+            other => other?,
+        }
         keeper.appender = Some(Arc::clone(&appender));
         let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options));
         let (backend, undecided) = (keeper.io.backend(), Mutex::new(derived.undecided_before(u64::MAX)));

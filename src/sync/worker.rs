@@ -7,6 +7,8 @@ use std::thread::{self, JoinHandle};
 use super::Progress;
 use crate::{Error, ErrorKind, Result};
 
+const PREFIX: &str = "ul-";
+
 /// The threads of one store. Dropping this ends and joins them.
 #[derive(Debug)]
 pub struct Workers {
@@ -17,6 +19,10 @@ pub struct Workers {
 impl Workers {
     pub fn new(progress: Arc<Progress>) -> Self {
         Self { progress, threads: Vec::new() }
+    }
+
+    pub fn is_current_thread() -> bool {
+        thread::current().name().is_some_and(|name| name.starts_with(PREFIX))
     }
 
     /// `work` must return soon after `Progress::stop` is reached.
@@ -34,7 +40,7 @@ impl Workers {
                 _ => {}
             }
         };
-        let thread = thread::Builder::new().name(format!("ul-{name}")).spawn(run);
+        let thread = thread::Builder::new().name(format!("{PREFIX}{name}")).spawn(run);
         self.threads.push(thread.map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot start the {name} thread: {cause}"))
         })?);

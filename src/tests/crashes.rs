@@ -54,7 +54,9 @@ fn live(
                 disk.state().promise.may_trim_before = allowed;
                 store.trim_before(LogOffset(before))?;
             }
-            8 => {
+            8 if model.queued("Aa", 0) > disk.state().promise.saved_position => {
+                // A consumer can save only what it has been served.
+                store.flush()?;
                 let position = disk.state().promise.saved_position + 1;
                 store.save_position("g", "Aa", 0, QueueOffset(position))?;
                 disk.state().promise.saved_position = position;

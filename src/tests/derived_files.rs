@@ -222,3 +222,36 @@ fn a_foreign_index_of_unknown_shape_names_the_settings_and_unknown_files_stay() 
     assert!(strangers.iter().all(|path| after[&PathBuf::from(path)] == [7; 33]));
     assert_eq!(under(&after, "consumequeue"), under(&files, "consumequeue"));
 }
+
+#[test]
+fn a_damaged_queue_offset_in_a_brokers_record_hides_no_message() {
+    for wrong in [1, 4, 1 << 40] {
+        let dir = foreign(&[0, 1, 2, 3, 4].map(|at| (at, 0, &b""[..])));
+        drop(Store::open(dir.path(), tiny()).unwrap());
+        let mut files = snapshot(dir.path());
+        files.retain(|path, _| !path.to_string_lossy().starts_with("uringlog"));
+        let dir = restore(&files);
+        overwrite(&segment_path(dir.path(), 0), 3 * 292 + 20, &u64::to_be_bytes(wrong));
+        let mut reader = Store::open(dir.path(), tiny()).unwrap().reader("t", 0, Start::Earliest).unwrap();
+        let found = reader.next_batch(9, usize::MAX).unwrap();
+        assert_eq!(found.iter().map(|record| record.offset().0 / 292).collect::<Vec<_>>(), [0, 1, 2, 3, 4]);
+    }
+}
+
+#[test]
+fn damage_in_a_brokers_log_is_reported_although_its_clock_once_stepped_back() {
+    let dir = foreign(&[0, 1, 2, 3].map(|at| (at, 0, &b""[..])));
+    overwrite(&segment_path(dir.path(), 0), 56, &9_i64.to_be_bytes());
+    overwrite(&segment_path(dir.path(), 0), 2 * 292 + 100, b"rot");
+    assert_eq!(Store::open(dir.path(), tiny()).unwrap_err().offset(), Some(LogOffset(2 * 292)));
+}
+
+#[test]
+fn zeroed_entries_are_not_taken_for_expired_ones() {
+    let (files, model) = filled(true);
+    let dir = restore(&files);
+    let store = Store::open(dir.path(), tiny()).unwrap();
+    let last_files = under(&files, "consumequeue/Aa/0").into_iter().skip(1);
+    last_files.for_each(|path| overwrite(&dir.path().join(path), 0, &[0; 100]));
+    model.check(&store);
+}

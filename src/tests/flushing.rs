@@ -191,3 +191,28 @@ fn a_dropped_ticket_is_synced_all_the_same() {
     gate.shut(false);
     eventually("the sync", || bodies(&store) == [b"a"]);
 }
+
+#[test]
+fn the_last_handle_may_be_dropped_by_a_waker() {
+    struct Owner(Store);
+    impl std::task::Wake for Owner {
+        fn wake(self: Arc<Self>) {
+            drop(self.0.append(Message::new("t", "unsynced")));
+        }
+    }
+    let dir = tempdir().unwrap();
+    let (options, gate) = gated(small(), is_log_sync);
+    let store = Store::open(dir.path(), options).unwrap();
+    gate.shut(true);
+    let mut ticket = std::pin::pin!(store.append(Message::new("t", "a")).unwrap());
+    assert!(
+        ticket
+            .as_mut()
+            .poll(&mut std::task::Context::from_waker(&Arc::new(Owner(store)).into()))
+            .is_pending()
+    );
+    gate.shut(false);
+    eventually("the store closes", || {
+        Store::open(dir.path(), small()).is_ok_and(|store| bodies(&store).len() == 2)
+    });
+}

@@ -92,6 +92,13 @@ impl Model {
         queues
     }
 
+    pub fn queued(&self, topic: &str, queue: u32) -> u64 {
+        self.log
+            .iter()
+            .filter(|sent| sent.transaction.is_queued() && (sent.topic, sent.queue) == (topic, queue))
+            .count() as u64
+    }
+
     /// Makes one random append: a message, a batch, or a step of a transaction.
     pub fn append(&mut self, store: &Store, rng: &mut Rng) -> Result<Ticket> {
         let (topic, queue) = (TOPICS[if rng.u8(..30) == 0 { 2 } else { rng.usize(..2) }], rng.u32(..2));
@@ -141,11 +148,8 @@ impl Model {
 
         let mut offset = ticket.offset().0;
         for mut sent in sent {
-            let queued = self.log.iter().filter(|old| {
-                old.transaction.is_queued() && (old.topic, old.queue) == (sent.topic, sent.queue)
-            });
             (sent.offset, sent.queue_offset) =
-                (offset, if sent.transaction.is_queued() { queued.count() as u64 } else { 0 });
+                (offset, if sent.transaction.is_queued() { self.queued(sent.topic, sent.queue) } else { 0 });
             offset += crate::format::encode::Draft::new(&sent.message(), store_host(), sent.batch_goes_on)
                 .size as u64;
             self.log.push(sent);

@@ -52,3 +52,16 @@ fn retention_by_age_runs_by_itself_and_spares_what_is_younger() {
     eventually("all but the last go", || store.stats().min_offset.0 == 3 * SEGMENT);
     assert_eq!(bodies(&store).len(), 1);
 }
+
+#[test]
+fn a_damaged_old_record_stops_neither_retention_nor_appends() {
+    let dir = tempdir().unwrap();
+    let (options, clock) = Clock::attach(tiny().retention_age(Duration::from_secs(1)), 1000);
+    let store = Store::open(dir.path(), options).unwrap();
+    let [_, second, third] = [0; 3].map(|_| put(&store, [0; 10_000]));
+    store.checkpoint().unwrap();
+    overwrite(&segment_path(dir.path(), second.offset.0), 200, b"rot");
+    clock.set(HOUR);
+    assert_eq!(store.trim().unwrap().min_offset, third.offset);
+    put(&store, "accepted");
+}

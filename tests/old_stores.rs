@@ -1,0 +1,106 @@
+//! Stores of every format version that has been released must open, whole.
+//!
+//! `stores/v1` has what [`write`] leaves when it is copied while still open: rolled segments, one of them
+//! expired, a batch, transactions, a consumer position, and a tail that no checkpoint has covered.
+
+mod common;
+
+use std::fs;
+use std::path::Path;
+
+use common::*;
+use uringlog::{LogOffset, Message, Options, QueueOffset, Start, Store};
+
+fn write(dir: &Path) -> Store {
+    let options = Options::default().segment_size(4096).queue_file_size(200).index_slots(8).index_entries(16);
+    let store = Store::open(dir, options.clone()).unwrap();
+    let order = |store: &Store, at: u32| {
+        put(
+            store,
+            Message::new("orders", &format!("{at:<200}"))
+                .queue(at % 2)
+                .tag("paid")
+                .key(&format!("k{}", at % 3))
+                .property("城市", "Zürich"),
+        )
+    };
+    put(&store, Message::new("expired", "gone"));
+    (0..25).for_each(|at| _ = order(&store, at));
+    store.append_batch(&["a", "b", "c"].map(|body| Message::new("batch", body))).unwrap().wait().unwrap();
+    let [kept, dropped, _] =
+        ["kept", "dropped", "open"].map(|body| store.prepare(Message::new("tx", body)).unwrap().offset());
+    store.commit(kept).unwrap().wait().unwrap();
+    store.roll_back(dropped).unwrap().wait().unwrap();
+    store.save_position("billing", "orders", 1, QueueOffset(9)).unwrap();
+    store.trim_before(LogOffset(4096)).unwrap();
+    drop(store);
+    let store = Store::open(dir, options).unwrap();
+    (25..30).for_each(|at| _ = order(&store, at));
+    store
+}
+
+fn copy(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let to = to.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy(&entry.path(), &to)
+        } else {
+            fs::write(to, fs::read(entry.path()).unwrap()).unwrap()
+        }
+    }
+}
+
+fn describe(store: &Store) -> String {
+    let mut text = format!(
+        "{:?} {:?} {:?}\n",
+        store.queues().unwrap(),
+        store.positions().unwrap(),
+        store.undecided().unwrap()
+    );
+    for record in records(store) {
+        let parts = (
+            record.body(),
+            record.tag(),
+            record.keys().collect::<Vec<_>>(),
+            record.property("城市"),
+            record.transaction(),
+        );
+        text += &format!("{record:?} {parts:?}\n");
+    }
+    for queue in store.queues().unwrap() {
+        text += &format!(
+            "{:?}\n",
+            store
+                .reader(&queue.topic, queue.queue, Start::Earliest)
+                .unwrap()
+                .next_batch(99, usize::MAX)
+                .unwrap()
+        );
+    }
+    text + &format!("{:?}", ["k0", "k1", "k2"].map(|key| store.find("orders", key, .., 99).unwrap()))
+}
+
+#[test]
+fn a_store_of_version_1_opens_whole() {
+    let dir = tempfile::tempdir().unwrap();
+    let (old, expected) = (dir.path().join("old"), describe(&write(&dir.path().join("new"))));
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v1"), &old);
+    assert!(Store::verify(&old, Options::default(), |_, _| {}).unwrap().problems.is_empty());
+    assert_eq!(describe(&Store::open_read_only(&old, Options::default()).unwrap()), expected);
+
+    let store = Store::open(&old, Options::default()).unwrap();
+    assert!(!store.recovery().unwrap().rebuilt && !store.recovery().unwrap().clean);
+    assert_eq!((records(&store).len(), describe(&store)), (27, expected));
+    assert_eq!(put(&store, Message::new("expired", "")).queue_offset, QueueOffset(1));
+}
+
+#[test]
+#[ignore = "writes the store of a new format version, to be committed"]
+fn write_the_current_version() {
+    let (dir, to) =
+        (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("current-store"));
+    let _open = write(dir.path());
+    copy(dir.path(), &to);
+    assert!(Store::verify(to, Options::default(), |_, _| {}).unwrap().problems.is_empty());
+}
