@@ -35,7 +35,7 @@ build_interop() {
 # run_interop LINE HOME CLASS ARGUMENT...: RocketMQ writes its logs under HOME.
 run_interop() {
     local built=$PWD/target/interop/$1
-    LC_ALL=C.UTF-8 java -Duser.home="$2" \
+    LC_ALL=C.UTF-8 java -Duser.home="$2" -XX:MaxDirectMemorySize=8g \
         --add-opens java.base/java.nio=ALL-UNNAMED --add-opens java.base/sun.nio.ch=ALL-UNNAMED \
         --add-opens java.base/jdk.internal.ref=ALL-UNNAMED \
         -cp "$built/classes:$(<"$built/classpath")" "uringlog.interop.$3" "${@:4}"

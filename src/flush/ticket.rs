@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use crate::sync::{Progress, Waited, Watch, deadline_after};
+use super::Flusher;
+use crate::sync::{Waited, Watch, deadline_after};
 use crate::{Error, ErrorKind, LogOffset, Receipt, Result};
 
 /// An append that has its place in the log, and may not be acknowledged yet.
@@ -17,13 +18,13 @@ use crate::{Error, ErrorKind, LogOffset, Receipt, Result};
 pub struct Ticket {
     receipt: Receipt,
     /// `None` when no sync is waited for.
-    progress: Option<Arc<Progress>>,
+    flusher: Option<Arc<Flusher>>,
     watch: Watch,
 }
 
 impl Ticket {
-    pub(crate) fn new(receipt: Receipt, progress: Option<Arc<Progress>>) -> Self {
-        Self { watch: Watch::new(receipt.end.0), receipt, progress }
+    pub(crate) fn new(receipt: Receipt, flusher: Option<Arc<Flusher>>) -> Self {
+        Self { watch: Watch::new(receipt.end.0), receipt, flusher }
     }
 
     /// Where the record starts in the log, acknowledged or not.
@@ -33,9 +34,12 @@ impl Ticket {
 
     /// Whether waiting would return at once, with the receipt or with an error.
     pub fn is_ready(&self) -> bool {
-        self.progress
-            .as_ref()
-            .is_none_or(|progress| progress.durable.get() >= self.watch.target() || progress.is_stopped())
+        self.pending().is_none_or(|flusher| flusher.progress().is_stopped())
+    }
+
+    /// The flusher, while the sync is still to come.
+    fn pending(&self) -> Option<&Flusher> {
+        self.flusher.as_deref().filter(|flusher| flusher.progress().durable.get() < self.watch.target())
     }
 
     /// Blocks until the append is acknowledged.
@@ -43,6 +47,7 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::Failed`] if the store stopped writing first. The message may still be there after a reopen.
     pub fn wait(self) -> Result<Receipt> {
+        self.pending().inspect(|flusher| flusher.offer_turn(self.receipt.offset.0, self.receipt.end.0));
         self.wait_until(None)
     }
 
@@ -51,11 +56,12 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::OutcomeUnknown`], with the record's offset, when the time runs out. Otherwise as `wait`.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Receipt> {
+        self.pending().inspect(|flusher| flusher.rouse());
         self.wait_until(deadline_after(timeout))
     }
 
     fn wait_until(&self, deadline: Option<Instant>) -> Result<Receipt> {
-        let Some(progress) = &self.progress else { return Ok(self.receipt) };
+        let Some(progress) = self.pending().map(Flusher::progress) else { return Ok(self.receipt) };
         let offset = self.receipt.offset.0;
         match progress.durable.wait(self.watch.target(), deadline) {
             Waited::Reached => Ok(self.receipt),
@@ -74,8 +80,10 @@ impl Future for Ticket {
     type Output = Result<Receipt>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { receipt, progress, watch } = self.get_mut();
-        let Some(progress) = progress else { return Poll::Ready(Ok(*receipt)) };
+        let Self { receipt, flusher, watch } = self.get_mut();
+        let Some(flusher) = flusher else { return Poll::Ready(Ok(*receipt)) };
+        flusher.rouse();
+        let progress = flusher.progress();
         let outcome = |durable: bool| {
             if durable { Ok(*receipt) } else { Err(progress.why_stopped().at(receipt.offset.0)) }
         };
@@ -85,8 +93,9 @@ impl Future for Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        if let Some(progress) = &self.progress {
-            progress.durable.cancel(&mut self.watch);
+        self.pending().inspect(|flusher| flusher.rouse());
+        if let Some(flusher) = &self.flusher {
+            flusher.progress().durable.cancel(&mut self.watch);
         }
     }
 }

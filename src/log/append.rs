@@ -173,6 +173,7 @@ impl Appender {
         }
         let end = offset + size as u64;
         (state.end, state.last_store_ms, state.appended) = (end, store_ms, state.appended + count);
+        self.progress.appends.store(self.progress.appends() + 1, Ordering::Relaxed);
         drop(guard);
 
         self.progress.written.advance(end);

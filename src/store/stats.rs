@@ -1,6 +1,10 @@
 //! A snapshot of what a store holds and has done.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
 use super::Store;
+use crate::flush::Meter;
 use crate::{IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened.
@@ -25,8 +29,15 @@ pub struct Stats {
     pub appended: u64,
     /// Appends that had to wait, or would have had to.
     pub stalls: u64,
-    /// Syncs of the log's records.
+    /// Syncs of the log's records. One that spans a roll counts once.
     pub syncs: u64,
+    /// Of those, the ones that a lone producer made on its own thread. Under [`IoBackend::Auto`] they
+    /// bypass the ring.
+    pub direct_syncs: u64,
+    /// The bytes of log that the syncs covered.
+    pub synced_bytes: u64,
+    /// The time that they took together.
+    pub sync_time: Duration,
     /// Segments that are mapped, with deleted ones that a [`Record`](crate::Record) still holds.
     pub mapped_files: u64,
     /// The address space that those take.
@@ -78,6 +89,9 @@ impl Store {
         let dispatched = self.0.derived.dispatched.get();
         let (durable, committed, written) =
             (progress.durable.get(), progress.committed().get(), progress.written.get());
+        let count = |pick: fn(&Meter) -> &AtomicU64| {
+            writer.map_or(0, |writer| pick(&writer.flusher.meter).load(Ordering::Relaxed))
+        };
         let mapped_files = segments.mapped_files();
         Stats {
             io: writer.map(|writer| writer.backend),
@@ -89,7 +103,10 @@ impl Store {
             segment_size: segments.size(),
             appended,
             stalls,
-            syncs: writer.map_or(0, |writer| writer.flusher.syncs()),
+            syncs: count(|meter| &meter.syncs),
+            direct_syncs: count(|meter| &meter.direct),
+            synced_bytes: count(|meter| &meter.bytes),
+            sync_time: Duration::from_nanos(count(|meter| &meter.nanos)),
             mapped_files,
             mapped_bytes: mapped_files * segments.size(),
         }

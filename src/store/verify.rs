@@ -67,6 +67,8 @@ impl Store {
         let (_, catalog) = derived::read_catalog(&disk, &root)?;
         let survey = Survey::take(&disk, &root, &Ledger::read(&disk, &root)?, options.segment_size)?;
         let ours = catalog.clone().filter(|catalog| catalog.complete && !survey.visited);
+        // Files that a crash caught in mid-rebuild say nothing: the next open starts that again.
+        let half_built = !survey.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
         let loaded = open::load(&root, &survey, Progress::new(survey.end, false), true, catalog, &options)?;
         loaded.unknown_shape.map_or(Ok(()), Err)?;
 
@@ -77,10 +79,14 @@ impl Store {
         let mut queues = QueueCheck {
             derived: &loaded.derived,
             covered,
-            strict: ours.is_none(),
+            strict: ours.is_none() && !half_built,
             queues: QueueMap::default(),
         };
-        let mut index = IndexCheck::new(&loaded.derived, ours.map(|catalog| catalog.index), covered)?;
+        let mut index = IndexCheck::new(
+            &loaded.derived,
+            ours.map(|catalog| catalog.index).or(half_built.then(Vec::new)),
+            covered,
+        )?;
 
         let (segments, start) = (&survey.segments, survey.segments.start());
         let (mut cursor, mut log_is_whole) = (Cursor::new(start), survey.damage.is_none());

@@ -46,7 +46,10 @@ impl Writer {
             other => other?,
         }
         keeper.appender = Some(Arc::clone(&appender));
-        let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options));
+        // A ring hands each sync to a kernel thread and back. For a lone producer, the direct call is faster.
+        let direct = options.io == IoBackend::Auto && keeper.io.backend() == IoBackend::Uring;
+        let for_callers = keeper.io.another(if direct { IoBackend::Msync } else { options.io })?;
+        let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options, for_callers));
         let (backend, undecided) = (keeper.io.backend(), Mutex::new(derived.undecided_before(u64::MAX)));
 
         let mut workers = Workers::new(Arc::clone(&log.progress));
@@ -79,7 +82,7 @@ impl Writer {
             [message] => self.append_transactional(message, blocking)?,
             _ => return Err(Error::invalid("a batch cannot hold a message of a transaction")),
         };
-        Ok(Ticket::new(receipt, self.log.durable_reads.then(|| Arc::clone(&self.log.progress))))
+        Ok(Ticket::new(receipt, self.log.durable_reads.then(|| Arc::clone(&self.flusher))))
     }
 
     /// Runs `work` between two of the keeper's own rounds.

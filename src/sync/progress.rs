@@ -24,6 +24,8 @@ pub struct Progress {
     pub stop: Watermark,
     /// A moving average of the bytes that one sync covers. A hint for warming, so `Relaxed`.
     group_bytes: AtomicU64,
+    /// How many appends there have been. Stored under the append lock; a hint for gathering, so `Relaxed`.
+    pub appends: AtomicU64,
     failure: OnceLock<Error>,
 }
 
@@ -37,12 +39,17 @@ impl Progress {
             allowance: Watermark::new(0),
             stop: Watermark::new(0),
             group_bytes: AtomicU64::new(0),
+            appends: AtomicU64::new(0),
             failure: OnceLock::new(),
         }
     }
 
     pub fn committed(&self) -> &Watermark {
         self.staged.as_ref().unwrap_or(&self.written)
+    }
+
+    pub fn appends(&self) -> u64 {
+        self.appends.load(Ordering::Relaxed)
     }
 
     pub fn group_bytes(&self) -> u64 {

@@ -1,12 +1,15 @@
 //! The workload and the checker behind scripts/crash-test, which mounts the filesystem and cuts its power.
 //!
-//!     crash-load write DIR ROUND IO WRITE-PATH   appends until it is stopped, and prints each receipt
+//!     crash-load write DIR ROUND IO WRITE-PATH   appends, prints each receipt, and cuts the power
 //!     crash-load check DIR RECEIPTS              recovers the store, and checks every receipt
 //!     crash-load fill DIR IO WRITE-PATH          fills the filesystem that DIR is on
 
 use std::collections::HashMap;
 use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -14,6 +17,25 @@ use uringlog::{ErrorKind, LogOffset, Message, Options, QueueOffset, Result, Star
 
 const SEGMENT: u64 = 1 << 20;
 const RETAINED: u64 = 24 * SEGMENT;
+
+/// Set at the instant of the cut. A machine without power acknowledges nothing more, but this process lives
+/// on, and ext4 can report success for a sync that the shutdown overtook. Such receipts are marked as late.
+static CUT: AtomicBool = AtomicBool::new(false);
+
+/// Shuts down the loop-mounted filesystem at `mount`, without flushing anything.
+#[allow(unsafe_code)]
+fn cut_power(mount: &Path) {
+    const SHUTDOWN: u32 = 0x8004_587D;
+    const NO_LOG_FLUSH: u32 = 2;
+    let (root, device) = (fs::File::open(mount).unwrap(), fs::metadata(mount).unwrap().dev());
+    assert!(
+        libc::major(device) == 7 && device != fs::metadata(mount.join("..")).unwrap().dev(),
+        "{mount:?} is no loop mount"
+    );
+    CUT.store(true, Ordering::SeqCst);
+    // SAFETY: the descriptor is open, and the request reads one u32 that outlives the call.
+    assert_eq!(unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &NO_LOG_FLUSH) }, 0);
+}
 
 fn options() -> Options {
     Options::default().segment_size(SEGMENT).queue_file_size(20_000).index_slots(5000).index_entries(8000)
@@ -42,7 +64,8 @@ fn produce(store: &Store, round: &str, thread: u32) -> Result<()> {
         if waiting.len() > 4 * thread as usize {
             let (ticket, queue, key) = waiting.remove(0);
             let receipt = ticket.wait()?;
-            let line = format!("{} {queue} {} {key}\n", receipt.offset, receipt.queue_offset);
+            let late = if CUT.load(Ordering::SeqCst) { "late " } else { "" };
+            let line = format!("{late}{} {queue} {} {key}\n", receipt.offset, receipt.queue_offset);
             std::io::stdout().write_all(line.as_bytes()).unwrap();
         }
     }
@@ -73,8 +96,14 @@ fn check(dir: &Path, receipts: &str) -> Result<()> {
     }
     assert_eq!(expected_next, 0, "the last batch is not whole");
 
+    let last = receipts.lines().rev().map_while(|line| line.strip_prefix("late "));
+    if last.filter_map(|line| line.rsplit(' ').next()).any(|key| !stored.contains_key(key)) {
+        eprintln!(
+            "note: the kernel reported success for a sync that ended after the cut, and had not made it"
+        );
+    }
     let mut checked = 0;
-    for line in receipts.lines() {
+    for line in receipts.lines().filter(|line| !line.starts_with("late ")) {
         let [offset, queue, queue_offset, key] = line.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{line}")
         };
@@ -164,10 +193,10 @@ fn main() -> Result<()> {
         ["write", dir, round, io, path] => {
             let store = &Store::open(dir, with(io, path)?.retention_bytes(RETAINED))?;
             thread::scope(|scope| {
-                [0, 1, 8]
-                    .map(|id| scope.spawn(move || produce(store, round, id)))
-                    .into_iter()
-                    .try_for_each(|it| it.join().unwrap())
+                let producers = [0, 1, 8].map(|id| scope.spawn(move || produce(store, round, id)));
+                thread::sleep(Duration::from_micros(fastrand::u64(..400_000)));
+                cut_power(Path::new(dir).parent().unwrap());
+                producers.into_iter().try_for_each(|producer| producer.join().unwrap())
             })
         }
         ["check", dir, receipts] => check(dir.as_ref(), &fs::read_to_string(receipts).unwrap()),

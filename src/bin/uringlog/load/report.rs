@@ -64,6 +64,8 @@ pub struct Report {
     pub messages: u64,
     pub errors: u64,
     pub syncs: u64,
+    /// The syncs that a lone producer made on its own thread.
+    pub direct_syncs: u64,
     pub stalls: u64,
     pub msgs_per_sec: f64,
     pub bytes_per_sec: f64,
@@ -119,7 +121,13 @@ impl fmt::Display for Report {
             show_count(self.msgs_per_sec),
             show_size(self.bytes_per_sec as u64)
         )?;
-        writeln!(f, "syncs       {}, each for {:.1} messages", count(self.syncs), self.messages_per_sync())?;
+        writeln!(
+            f,
+            "syncs       {} ({} by the producer), each for {:.1} messages",
+            count(self.syncs),
+            count(self.direct_syncs),
+            self.messages_per_sync()
+        )?;
         let (disk, log) = (show_size(self.disk_bytes_written), show_size(self.log_bytes));
         writeln!(f, "device      {disk} written for {log} of log ({:.2}×)", self.amplification())?;
         writeln!(f, "verified    {}\n", if self.verified { "yes" } else { "NO" })?;

@@ -84,6 +84,7 @@ pub fn run(
         messages: acknowledged,
         errors: tally.errors,
         syncs: after.syncs - before.syncs,
+        direct_syncs: after.direct_syncs - before.direct_syncs,
         stalls: after.stalls - before.stalls,
         msgs_per_sec: acknowledged as f64 / seconds,
         bytes_per_sec: (acknowledged * workload.size) as f64 / seconds,
