@@ -54,14 +54,16 @@ impl Slots {
         Ok(newest)
     }
 
+    /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.
+    pub fn sync_loaded(&self, io: &mut Io) -> Result<()> {
+        io.disk().open_if_exists(&self.path(self.sequence), Access::Write)?.map_or(Ok(()), |file| io.sync_file(&file))
+    }
+
     /// Makes `payload` the durable value.
     pub fn save(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
         if !self.settled {
-            // The copy that was loaded may be in the page cache alone. It must be on the disk before the
-            // other is overwritten.
-            if let Some(file) = io.disk().open_if_exists(&self.path(self.sequence), Access::Write)? {
-                io.sync_file(&file)?;
-            }
+            // One copy must be on the disk while the other is overwritten.
+            self.sync_loaded(io)?;
             // Writing both copies reserves their blocks for a day when the disk is full.
             self.write_next(io, payload)?;
         }

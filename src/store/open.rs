@@ -36,6 +36,7 @@ pub fn for_writing(dir: &Path, mut options: Options) -> Result<Inner> {
     let derived = Arc::new(loaded.derived);
 
     lock.label();
+    slots.sync_loaded(&mut io)?;
     let mut checkpointer = Checkpointer::new(Arc::clone(&derived), slots, loaded.rebuilding);
     let rebuilds = loaded.rebuilding && !survey.listed.is_empty();
     if rebuilds {
