@@ -26,6 +26,8 @@ const WARM_UP: Duration = Duration::from_millis(500);
 /// The pre-written file that the floor goes round in.
 const FLOOR_FILE: u64 = 64 << 20;
 
+const SEQUENTIAL_FILE: u64 = 1 << 30;
+
 /// A raft-engine entry whose first eight bytes are its index.
 struct Indexed;
 
@@ -86,10 +88,17 @@ fn open(engine: &str, dir: &Path, durable: bool, size: u64, segment: u64) -> Res
                 file.sync_all()?;
             }
             Box::new(move |_, number, body| {
-                file.write_all_at(body, if durable { number % (FLOOR_FILE / size) } else { number } * size)?;
+                file.write_all_at(
+                    body,
+                    number % (if durable { FLOOR_FILE } else { SEQUENTIAL_FILE } / size) * size,
+                )?;
                 // A sequential write is synced as it goes, or it would measure the memory.
-                if durable || (number * size) % (128 << 20) < size {
+                if durable || ((number + 1) * size).is_multiple_of(128 << 20) {
                     file.sync_data()?;
+                }
+                // As under retention, so that the kernel can reuse memory here too.
+                if !durable && number % (SEQUENTIAL_FILE / size) == SEQUENTIAL_FILE / size - 1 {
+                    file.set_len(0)?;
                 }
                 Ok(())
             })

@@ -19,7 +19,7 @@ from engines import MIB, Figures, Load, RocketMq
 LONE = Load(segment=2 * MIB)
 PIPELINED = Load(segment=64 * MIB, in_flight=256)
 SMALL = Load(segment=64 * MIB, durable=False, size=128)
-BUFFERED = Load(segment=128 * MIB, durable=False, retain=2048 * MIB)
+BUFFERED = Load(segment=128 * MIB, durable=False, retain=1024 * MIB)
 NO_FALLOCATE = "strace -f --seccomp-bpf -o /dev/null -e trace=fallocate -e inject=fallocate:retval=0"
 RATE = ("msgs_per_sec",)
 
@@ -40,6 +40,7 @@ class Bench:
     seconds: float
     brokers: dict[str, RocketMq]
     only: str
+    long_run: float = 1
     cases: list[Case] = field(default_factory=list)
     best: dict[tuple[str, Load], tuple[float, str]] = field(default_factory=dict)
 
@@ -78,14 +79,13 @@ class Bench:
         return {"uringlog": self.ours(load)} | self.rocketmq(load, fastest)
 
     def sustained(self) -> Figures:
-        """The same bytes as a plain sequential write would take, until the log has grown by 8 GiB."""
-        seconds = 9.0
-        while (found := self.ours(BUFFERED, seconds=seconds)())["log_bytes"] < 8192 * MIB:
-            seconds *= 1.2 * 8192 * MIB / found["log_bytes"]
+        """A run in which the log grows by at least 8 GiB. One that is too short only tells how long it must be."""
+        while (found := self.ours(BUFFERED, seconds=self.long_run)())["log_bytes"] < 8192 * MIB:
+            self.long_run *= 1.3 * 8192 * MIB / found["log_bytes"]
         return found
 
     def disk_rate(self) -> Figures:
-        found = engines.rust_peer("floor", self.store, replace(BUFFERED, size=MIB), 2)
+        found = engines.rust_peer("floor", self.store, replace(BUFFERED, size=MIB), 4)
         return {"log_mib_per_sec": found["msgs_per_sec"]}
 
     def group_floor(self) -> Figures:
@@ -181,12 +181,12 @@ def main() -> None:
         settings = {f"{name}, {load}": best[1] for (name, load), best in bench.best.items()}
         raw[filesystem] = {"rocketmq_settings": settings, "cases": {case.name: case.rounds for case in bench.cases}}
         text += f"\n## Filesystem: {filesystem}\n\n{table(bench.cases)}\n"
+        if not options.only:
+            Path("results/peers.json").write_text(json.dumps(raw) + "\n")
+            Path("results/peers.md").write_text(text)
     for broker in brokers.values():
         broker.close()
     print(text)
-    if not options.only:
-        Path("results/peers.json").write_text(json.dumps(raw) + "\n")
-        Path("results/peers.md").write_text(text)
 
 
 if __name__ == "__main__":

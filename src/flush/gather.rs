@@ -21,21 +21,31 @@ pub struct Gather {
 
 impl Gather {
     /// Call after a sync of `bytes` that `took` so long, began at the count `appends`, and ended at `written`.
-    pub fn wait(&mut self, progress: &Progress, written: u64, bytes: u64, appends: u64, took: Duration) {
+    /// Returns whether they came back, which means that syncs are what limits them.
+    pub fn wait(
+        &mut self,
+        progress: &Progress,
+        written: u64,
+        bytes: u64,
+        appends: u64,
+        took: Duration,
+    ) -> bool {
         let group = appends - std::mem::replace(&mut self.appends, appends);
         if group <= 1 && written <= progress.durable.get() {
-            return;
+            return false;
         }
         if self.rest > 0 {
             self.rest -= 1;
-            return;
+            return false;
         }
         // Messages differ in size, so a little less counts as all of them.
         let back = written + bytes - bytes / group.max(1) / 2;
-        if progress.written.wait(back, deadline_after(took / 2)) == Waited::TimedOut {
+        let came_back = progress.written.wait(back, deadline_after(took / 2)) == Waited::Reached;
+        if !came_back {
             (self.rest, self.next_rest) = (self.next_rest / 4, (4 * MAX_REST).min(self.next_rest * 2 + 1));
         } else {
             self.next_rest /= 4;
         }
+        came_back
     }
 }

@@ -11,7 +11,7 @@ use super::gather::Gather;
 use super::meter::Meter;
 use crate::io::Io;
 use crate::log::{Log, Staging};
-use crate::sync::{Progress, Waited, Watermark, deadline_after, lock, wait_any};
+use crate::sync::{Herd, Progress, Waited, Watermark, deadline_after, lock, wait_any};
 use crate::{Error, Flush, Options, Result};
 
 /// After this many appends in a row that were alone and waited for, appends no longer wake the service.
@@ -31,13 +31,24 @@ pub struct Flusher {
     /// See [`LONE_STREAK`]. It only steers: `roused` publishes a reset.
     streak: AtomicU32,
     roused: Watermark,
+    /// The threads that block on their tickets.
+    pub herd: Herd,
     pub meter: Meter,
 }
 
 impl Flusher {
     pub fn new(log: Log, staging: Option<Arc<Staging>>, options: &Options, for_callers: Io) -> Self {
         let (turn, streak, roused) = (Mutex::new(for_callers), AtomicU32::new(0), Watermark::new(0));
-        Self { log, staging, options: options.clone(), turn, streak, roused, meter: Meter::default() }
+        Self {
+            log,
+            staging,
+            options: options.clone(),
+            turn,
+            streak,
+            roused,
+            herd: Herd::default(),
+            meter: Meter::default(),
+        }
     }
 
     pub fn progress(&self) -> &Progress {
@@ -54,7 +65,9 @@ impl Flusher {
             self.sync(&mut io, || written = progress.written.get())?;
             drop(turn);
             if self.options.flush == Flush::GroupCommit {
-                gather.wait(progress, written, progress.durable.get() - from, appends, began.elapsed());
+                let saturated =
+                    gather.wait(progress, written, progress.durable.get() - from, appends, began.elapsed());
+                io.set_spinning(saturated);
             }
         }
         Ok(())

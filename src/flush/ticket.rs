@@ -61,9 +61,14 @@ impl Ticket {
     }
 
     fn wait_until(&self, deadline: Option<Instant>) -> Result<Receipt> {
-        let Some(progress) = self.pending().map(Flusher::progress) else { return Ok(self.receipt) };
+        let Some(flusher) = self.pending() else { return Ok(self.receipt) };
+        let (progress, target) = (flusher.progress(), self.watch.target());
         let offset = self.receipt.offset.0;
-        match progress.durable.wait(self.watch.target(), deadline) {
+        let waited = match deadline {
+            None => flusher.herd.wait(&progress.durable, target),
+            Some(_) => progress.durable.wait(target, deadline),
+        };
+        match waited {
             Waited::Reached => Ok(self.receipt),
             Waited::Closed => Err(progress.why_stopped().at(offset)),
             Waited::TimedOut => {

@@ -26,7 +26,7 @@ impl Entry {
     pub const FILLER: Self = Self { offset: 0, size: i32::MAX as u32, code: 0 };
 
     pub fn of(view: View<'_>, tag: Option<&str>) -> Self {
-        let delay = (view.topic() == SCHEDULE_TOPIC).then(|| delay(view)).flatten();
+        let delay = (view.topic_bytes() == SCHEDULE_TOPIC.as_bytes()).then(|| delay(view)).flatten();
         let code = match delay {
             Some(delay) => view.store_ms().saturating_add(delay.as_millis() as i64),
             None => tag.map_or(0, tag_code),
@@ -78,9 +78,13 @@ pub fn tag_code(tag: &str) -> i64 {
 /// Java's `String.hashCode`, continued from `hash`.
 pub fn string_hash(hash: i32, text: &str) -> i32 {
     let step = |hash: i32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
-    if text.is_ascii() {
-        text.bytes().map(u16::from).fold(hash, step)
-    } else {
-        text.encode_utf16().fold(hash, step)
+    if !text.is_ascii() {
+        return text.encode_utf16().fold(hash, step);
     }
+    // Four at a time, so that each step need not wait for the one before.
+    let (fours, rest) = text.as_bytes().as_chunks::<4>();
+    let four = |hash: i32, four: &[u8; 4]| {
+        hash.wrapping_mul(31_i32.pow(4)).wrapping_add(four.map(u16::from).into_iter().fold(0, step))
+    };
+    rest.iter().map(|&byte| u16::from(byte)).fold(fours.iter().fold(hash, four), step)
 }

@@ -99,7 +99,9 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
     if view.offset() != offset {
         return Err(Flaw::Offset);
     }
-    if view.topic().is_empty() || view.topic().bytes().any(|byte| byte == 0) {
+    let topic = view.topic_bytes();
+    let is_plain = topic.iter().fold(true, |plain, byte| plain & (1..0x80).contains(byte));
+    if topic.is_empty() || !is_plain && (topic.contains(&0) || view.topic().is_empty()) {
         return Err(Flaw::Text);
     }
     Ok(Some(view))
@@ -217,8 +219,11 @@ impl<'a> View<'a> {
     }
 
     pub fn topic(self) -> &'a str {
-        let bytes = &self.bytes[self.layout.topic as usize..self.layout.properties as usize - 2];
-        str::from_utf8(bytes).unwrap_or_default()
+        str::from_utf8(self.topic_bytes()).unwrap_or_default()
+    }
+
+    pub fn topic_bytes(self) -> &'a [u8] {
+        &self.bytes[self.layout.topic as usize..self.layout.properties as usize - 2]
     }
 
     pub fn properties(self) -> &'a [u8] {

@@ -168,3 +168,12 @@ fn a_filler_has_exactly_the_size_of_its_hole() {
         assert!(bytes.len() == len && checked(&bytes, 97).unwrap().is_filler());
     }
 }
+
+#[test]
+fn hashes_are_javas() {
+    use super::entry::tag_code;
+    assert_eq!(
+        ["", "Aa", "BB", "hello", "polygenelubricants", "😀"].map(tag_code),
+        [0, 2112, 2112, 99_162_322, i32::MIN.into(), 1_772_899]
+    );
+}

@@ -73,6 +73,11 @@ impl Io {
         self.backend
     }
 
+    /// Trades processor time for latency while waiting for the ring.
+    pub fn set_spinning(&mut self, spinning: bool) {
+        self.ring.iter_mut().for_each(|ring| ring.spinning = spinning);
+    }
+
     /// Reserves blocks for a range that holds no data yet.
     pub fn allocate(&mut self, file: &File, range: Range<u64>) -> Result<()> {
         let result = self.disk.run(Op::Allocate(file.path()), || match &mut self.ring {

@@ -8,12 +8,15 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
 use memmap2::MmapRaw;
 
 pub const DEPTH: usize = 32;
+const MAX_SPIN: Duration = Duration::from_millis(1);
 
 pub enum Request<'a> {
     Nop,
@@ -58,13 +61,21 @@ impl Request<'_> {
     }
 }
 
-/// `None` once the ring has failed in a way that leaves requests queued.
-pub struct Ring(Option<IoUring>);
+pub struct Ring {
+    /// `None` once the ring has failed in a way that leaves requests queued.
+    ring: Option<IoUring>,
+    /// Whether to look for completions for a while before sleeping. Waking an idle core is slow.
+    pub spinning: bool,
+}
 
 impl Ring {
     /// Sets up a ring, and proves that it runs requests and has the operations that we need.
     pub fn new() -> io::Result<Self> {
-        let ring = IoUring::new(DEPTH as u32)?;
+        // The flag, from Linux 5.19, spares an interrupt for each completion.
+        let ring = IoUring::builder()
+            .setup_coop_taskrun()
+            .build(DEPTH as u32)
+            .or_else(|_| IoUring::new(DEPTH as u32))?;
         let mut probe = Probe::new();
         ring.submitter().register_probe(&mut probe)?;
         let needed =
@@ -72,7 +83,7 @@ impl Ring {
         if !needed.into_iter().all(|code| probe.is_supported(code)) {
             return Err(io::Error::other("the ring lacks fsync, fallocate, madvise or write"));
         }
-        let mut ring = Self(Some(ring));
+        let mut ring = Self { ring: Some(ring), spinning: false };
         ring.run(Request::Nop)?;
         Ok(ring)
     }
@@ -89,7 +100,7 @@ impl Ring {
         requests: impl Iterator<Item = Request<'a>>,
         mut report: impl FnMut(usize, io::Result<usize>),
     ) -> io::Result<()> {
-        let ring = self.0.as_mut().ok_or_else(|| io::Error::other("the ring failed earlier"))?;
+        let ring = self.ring.as_mut().ok_or_else(|| io::Error::other("the ring failed earlier"))?;
         let (mut pending, mut overflowed) = (0, false);
         for (position, request) in requests.enumerate() {
             let entry = request.entry().user_data(position as u64);
@@ -100,11 +111,17 @@ impl Ring {
                 Err(_) => overflowed = true,
             }
         }
+        if self.spinning && ring.submit().is_ok() {
+            let began = Instant::now();
+            while ring.completion().len() < pending && began.elapsed() < MAX_SPIN {
+                thread::yield_now();
+            }
+        }
         while pending > 0 {
             if let Err(cause) = ring.submit_and_wait(pending)
                 && !matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::EBUSY))
             {
-                self.0 = None;
+                self.ring = None;
                 return Err(cause);
             }
             for done in ring.completion() {

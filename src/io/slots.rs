@@ -56,7 +56,9 @@ impl Slots {
 
     /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.
     pub fn sync_loaded(&self, io: &mut Io) -> Result<()> {
-        io.disk().open_if_exists(&self.path(self.sequence), Access::Write)?.map_or(Ok(()), |file| io.sync_file(&file))
+        io.disk()
+            .open_if_exists(&self.path(self.sequence), Access::Write)?
+            .map_or(Ok(()), |file| io.sync_file(&file))
     }
 
     /// Makes `payload` the durable value.

@@ -61,6 +61,11 @@ impl Cursor {
         Ok(Found { view: view.map_err(|flaw| damage(file, offset, flaw))?, file })
     }
 
+    /// Says which record will be read soon. Only one in the segment at hand gains from it.
+    pub fn expect(&self, offset: u64, len: usize) {
+        self.file.as_ref().inspect(|file| file.prefetch_lines(offset, len));
+    }
+
     fn hold(&mut self, segments: &Segments, offset: u64) -> Result<&Arc<MappedFile>> {
         // The test is for bytes, not for the range, as the last segment is mapped anew when appends resume.
         let file = match self.file.take() {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{io, slice};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::io::{File, Io, Op, Populate, page_size};
 use crate::sync::lock;
@@ -18,6 +18,9 @@ use crate::{Error, Result};
 
 /// The tail claims this much at a time, so that most appends skip the claims' lock.
 const CLAIM_STEP: usize = 4096;
+
+/// Below this many bytes, unmapping before a sync costs more than it saves.
+const UNMAP_FROM: usize = 32 << 10;
 
 /// Counts live mappings: each holds a clone.
 pub type Census = Arc<()>;
@@ -27,6 +30,7 @@ pub struct MappedFile {
     map: MmapRaw,
     start: u64,
     path: PathBuf,
+    writable: bool,
     /// The committed position. Stored with `Release` by the writer, which publishes the bytes below it.
     readable: AtomicUsize,
     /// Open only while there is something left to write or sync, so that descriptors stay few.
@@ -61,6 +65,7 @@ impl MappedFile {
         Ok(Self {
             map,
             start,
+            writable,
             path: file.path().to_owned(),
             readable: AtomicUsize::new(0),
             file: Mutex::new(None),
@@ -110,7 +115,19 @@ impl MappedFile {
 
     /// Makes the part of a range of log offsets that lies in this file durable.
     pub fn sync(&self, io: &mut Io, offsets: Range<u64>) -> Result<()> {
+        self.unmap_pages(self.positions(offsets.clone()));
         self.sync_through(io, &*self.file()?, offsets)
+    }
+
+    /// Writeback write-protects each mapped page by itself, and interrupts the other cores for each.
+    /// Taking the pages out of the page table beforehand does that once. They stay in the page cache.
+    fn unmap_pages(&self, range: Range<usize>) {
+        let (page, start) = (page_size(), range.start - range.start % page_size());
+        let len = (range.end - start) / page * page;
+        if self.writable && len >= UNMAP_FROM {
+            // SAFETY: in a shared mapping of a file this changes no byte: the next access maps the same page.
+            let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) };
+        }
     }
 
     /// As `sync`, through another descriptor of the same file.
@@ -153,6 +170,18 @@ impl MappedFile {
         }
     }
 
+    /// Starts loading a record into the processor's cache.
+    pub fn prefetch_lines(&self, offset: u64, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        for line in self.bytes_from(offset).iter().take(len.min(2048)).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(line).cast()) };
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = (offset, len);
+    }
+
     /// Keeps each page in memory from its first use on.
     pub fn lock_in_memory(&self) -> io::Result<()> {
         // SAFETY: the range is exactly this mapping, and locking changes none of its bytes.
@@ -188,7 +217,6 @@ pub struct Tail {
     /// The written position.
     position: usize,
     claimed: usize,
-    writable: bool,
 }
 
 impl Tail {
@@ -199,7 +227,7 @@ impl Tail {
         mapped.readable.store(position, Ordering::Relaxed);
         lock(&mapped.claims).tail_end = position;
         *lock(&mapped.file) = Some(Arc::new(file));
-        Ok(Self { file: Arc::new(mapped), position, claimed: position, writable })
+        Ok(Self { file: Arc::new(mapped), position, claimed: position })
     }
 
     pub fn file(&self) -> &Arc<MappedFile> {
@@ -232,7 +260,10 @@ impl Tail {
 
     /// Has `write` fill the next `len` bytes, which must be claimed, and publishes them.
     pub fn append(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
-        assert!(self.writable && len <= self.claimed - self.position, "append to bytes that are not claimed");
+        assert!(
+            self.file.writable && len <= self.claimed - self.position,
+            "append to bytes that are not claimed"
+        );
         // SAFETY: claimed bytes lie within the writable mapping. They are above `readable`, so no shared
         // slice covers them, and `&mut self` on the only tail rules out another writer.
         write(unsafe { slice::from_raw_parts_mut(self.file.map.as_mut_ptr().add(self.position), len) });

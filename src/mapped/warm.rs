@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::{MappedFile, Segments, Supply};
-use crate::io::{Access, File, Io, Populate, ZEROS};
+use crate::io::{Access, File, Io, Populate};
 use crate::sync::Progress;
 use crate::{ErrorKind, IoBackend, Options, Result, Warm, WritePath};
 
@@ -18,7 +18,9 @@ const CHUNKS_AHEAD: u64 = 3;
 /// Below this many bytes for each sync, the disk has bandwidth to spare for writing blocks beforehand.
 const SMALL_GROUP: u64 = 32 << 10;
 /// The folio at the tail is written twice, so folios are this many times smaller than a group.
-const FOLIOS_PER_GROUP: u64 = 8;
+const FOLIOS_PER_GROUP: u64 = 16;
+/// Larger folios save no more faults to speak of, and are harder for the kernel to come by.
+const MAX_FOLIO: u64 = 256 << 10;
 
 /// What to do to the next chunk, in this order.
 #[derive(Clone, Copy, Debug, Default)]
@@ -103,7 +105,7 @@ impl Warmer {
             _ if !self.mapped => Plan::default(),
             _ if self.durable && !self.ranged => clean,
             _ => {
-                let folio = (group / FOLIOS_PER_GROUP).next_power_of_two().min(ZEROS.len() as u64);
+                let folio = (group / FOLIOS_PER_GROUP).next_power_of_two().min(MAX_FOLIO);
                 Plan { fill: Some(folio).filter(|&folio| folio > 4096), ..dirty }
             }
         }

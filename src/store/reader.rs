@@ -235,6 +235,8 @@ impl Reader {
             if entry.size as usize > max_bytes {
                 return Ok(None);
             }
+            // A queue's records lie apart in the log, where the processor cannot foresee them.
+            self.ahead.iter().rev().nth(2).inspect(|soon| self.resolver.expect(**soon));
             let Some((at, record)) =
                 self.resolver.resolve(&self.store.0.derived, queue, self.position, entry)?
             else {

@@ -54,6 +54,10 @@ impl Resolver {
         Ok(Some((record.queue_offset().0, record)))
     }
 
+    pub fn expect(&self, entry: Entry) {
+        self.cursor.expect(entry.offset, entry.size as usize);
+    }
+
     /// Lets go of the segment, so that an idle reader does not keep a deleted one's disk space.
     pub fn release(&mut self) {
         self.cursor = Cursor::default();
@@ -78,7 +82,7 @@ impl Resolver {
 }
 
 fn belongs(view: View<'_>, queue: &Queue) -> bool {
-    view.queue() == queue.id && view.topic() == queue.topic && view.transaction().is_queued()
+    view.queue() == queue.id && view.topic_bytes() == queue.topic.as_bytes() && view.transaction().is_queued()
 }
 
 /// Whether no other record of the queue can be meant, although this one's own queue offset differs.

@@ -1,5 +1,6 @@
 //! How threads wait for each other. Nothing here knows of files.
 
+mod herd;
 mod progress;
 mod wait;
 mod watermark;
@@ -7,6 +8,7 @@ mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use herd::Herd;
 pub use progress::Progress;
 pub use wait::{Waited, any_of, deadline_after, wait_any};
 pub use watermark::{Watch, Watermark};

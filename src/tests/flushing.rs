@@ -216,3 +216,32 @@ fn the_last_handle_may_be_dropped_by_a_waker() {
         Store::open(dir.path(), small()).is_ok_and(|store| bodies(&store).len() == 2)
     });
 }
+
+#[test]
+fn a_lone_producer_syncs_for_itself_and_any_other_pattern_is_served_too() {
+    let dir = tempdir().unwrap();
+    let (options, fail) =
+        failing(small(), libc::EIO, |op| is_log_sync(op) && thread::current().name() != Some("ul-flush"));
+    let store = Store::open(dir.path(), options).unwrap();
+    let become_lone = || {
+        let before = store.stats().direct_syncs;
+        eventually("a direct sync", || {
+            put(&store, "a").end == store.stats().durable && store.stats().direct_syncs > before
+        });
+    };
+    let append = || store.append(Message::new("t", "b")).unwrap();
+    become_lone();
+    future::block_on(append()).unwrap();
+    become_lone();
+    append().wait_timeout(Duration::from_secs(30)).unwrap();
+    become_lone();
+    let held = append();
+    eventually("a ticket that nobody looks at is synced", || store.stats().durable > held.offset());
+
+    fail.store(true, SeqCst);
+    eventually("the caller's own sync fails", || {
+        append().wait().is_err_and(|error| error.kind() == ErrorKind::Failed)
+    });
+    assert!(store.stats().durable < store.stats().written);
+    assert_eq!(store.close().unwrap_err().kind(), ErrorKind::Failed);
+}
