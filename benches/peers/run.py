@@ -159,6 +159,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--only", default="")
+    parser.add_argument("--filesystems", nargs="+", choices=("root", "xfs"), default=("root", "xfs"))
     options = parser.parse_args()
 
     brokers = {f"RocketMQ {line[1]}": RocketMq(line, options.work) for line in ("v5", "v4")}
@@ -167,7 +168,7 @@ def main() -> None:
             broker.run(options.work / "root/store", load, 2, "")
     raw: dict[str, object] = {"host": host(options.work), "seconds": options.seconds}
     text = "# The current run\n\nWritten by `scripts/bench-peers`. [Performance](../docs/performance.md) explains it.\n"
-    for filesystem in ("root", "xfs"):
+    for filesystem in options.filesystems:
         bench = Bench(options.work / filesystem / "store", options.seconds, brokers, options.only)
         bench.add_peer_cases()
         if filesystem == "root":
