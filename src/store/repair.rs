@@ -3,6 +3,7 @@
 //! Whatever it overwrites is durably in the quarantine first. If it is cut short, it can be run again.
 
 use std::collections::BTreeMap;
+use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -146,8 +147,12 @@ impl Plan {
             Ok(())
         };
         for &start in &self.survey.listed {
-            let holes =
-                self.holes.inner.iter().map(|(hole, _)| hole.clone()).chain([self.holes.end..u64::MAX]);
+            let holes = self
+                .holes
+                .inner
+                .iter()
+                .map(|(hole, _)| hole.clone())
+                .chain(iter::once(self.holes.end..u64::MAX));
             for part in holes
                 .map(|hole| hole.start.max(start)..hole.end.min(start + segments.size()))
                 .filter(|part| !part.is_empty())
