@@ -54,7 +54,7 @@ impl Consumer {
                 yield_now().await;
             }
         };
-        let mut tails: FuturesUnordered<_> = self.0.iter_mut().map(|reader| tail(reader)).collect();
+        let mut tails: FuturesUnordered<_> = self.0.iter_mut().map(&tail).collect();
         if let future::Either::Right((Some(failed), _)) =
             executor::block_on(future::select(done, tails.next()))
         {
