@@ -167,12 +167,15 @@ fn a_panic_inside_the_append_lock_is_reported_and_is_no_permanent_busy() {
 }
 
 #[test]
-fn an_appender_does_no_io_and_is_not_held_up_by_a_deletion() {
+fn an_appender_touches_no_file_and_is_not_held_up_by_a_deletion() {
     let dir = tempdir().unwrap();
     let (threads, gate) = (Arc::new(Mutex::new(Vec::new())), Arc::new(Gate::default()));
     let (seen, held) = (threads.clone(), gate.clone());
     let options = hooked(tiny().retention_bytes(SEGMENT), move |op| {
-        seen.lock().unwrap().push(thread::current().id());
+        // Waiting for a ticket may make its sync.
+        if !is_log_sync(op) {
+            seen.lock().unwrap().push(thread::current().id());
+        }
         if matches!(op, Op::Remove(_)) {
             held.pass();
         }
