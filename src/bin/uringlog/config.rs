@@ -38,9 +38,11 @@ pub fn parse(input: impl Read) -> Result<(Options, Vec<String>)> {
         .read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_LEN, "it is longer than {MAX_LEN} bytes");
 
+    // A comment may be in Latin-1. And the parser panics on input that ends in half a character.
+    let text = String::from_utf8_lossy(&bytes);
     // The last line for a name counts, as in Java.
     let mut settings = BTreeMap::new();
-    for line in PropertiesIter::new_with_encoding(&bytes[..], encoding_rs::UTF_8) {
+    for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
         let line = line.map_err(|cause| anyhow!("{cause}"))?;
         let number = line.line_number();
         if let LineContent::KVPair(name, value) = line.consume_content() {
