@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::{Derived, State};
 use crate::format::catalog::QueueFiles;
@@ -13,13 +14,17 @@ use crate::format::index::key_hash;
 use crate::format::properties::Lookup;
 use crate::index::Key;
 use crate::queue::Queue;
-use crate::sync::wait_any;
+use crate::sync::{deadline_after, wait_any};
 use crate::{Result, Transaction};
 
 /// Appends wait once dispatch is this far behind.
 const MAX_LAG: u64 = 16 << 20;
 /// The lock is held for this much log at a time. With nobody tailing, the service also waits for this much.
 const STEP: u64 = 256 << 10;
+/// While each round finds this much, the service comes back by the clock. Waking it would cost an append
+/// some twenty times its own time.
+const BUSY: u64 = 64 << 10;
+const NAP: Duration = Duration::from_millis(2);
 
 /// While one exists, the service dispatches each message at once.
 #[derive(Debug)]
@@ -44,12 +49,16 @@ impl Derived {
     pub fn run(&self) -> Result<()> {
         let (visible, stop) = (self.log.visible(), &self.log.progress.stop);
         while stop.get() == 0 {
-            let demand = self.demand.get();
+            let (demand, before) = (self.demand.get(), self.dispatched.get());
             self.catch_up(visible.get())?;
-            let enough = if self.tailers.load(Ordering::Relaxed) > 0 { 1 } else { STEP };
+            let (enough, deadline) = match self.dispatched.get() - before {
+                _ if self.tailers.load(Ordering::Relaxed) > 0 => (1, None),
+                BUSY.. => (MAX_LAG / 2, deadline_after(NAP)),
+                _ => (STEP, None),
+            };
             wait_any(
                 [(visible, self.dispatched.get() + enough), (&self.demand, demand + 1), (stop, 1)],
-                None,
+                deadline,
             );
         }
         Ok(())

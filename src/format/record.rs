@@ -83,6 +83,7 @@ pub struct View<'a> {
 
 /// Parses the record at the start of `rest`, which runs at most to the end of its segment, `room` bytes
 /// away. `None` is the blank record that closes the segment.
+#[inline]
 pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Flaw> {
     let mut head = Reader(rest);
     let (size, magic) = head.u32().zip(head.u32()).ok_or(Flaw::Size)?;
@@ -107,6 +108,7 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
     Ok(Some(view))
 }
 
+#[inline]
 fn measure(bytes: &[u8], magic: u32) -> Option<Layout> {
     let position = |reader: &Reader<'_>| (bytes.len() - reader.0.len()) as u32;
     let mut reader = Reader(bytes);
@@ -132,6 +134,7 @@ impl<'a> View<'a> {
     }
 
     /// Tests the whole-record checksum, or the body's in a record that has none.
+    #[inline]
     pub fn check(self) -> Result<Self, Flaw> {
         match seal::shape(self.properties()) {
             Shape::Whole => {

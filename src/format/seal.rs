@@ -19,13 +19,13 @@ pub fn mask(crc: u32) -> u32 {
 }
 
 /// The seal for a record whose earlier bytes have this CRC. Digits go least significant first.
+#[inline]
 pub fn encode(crc: u32) -> [u8; LEN] {
     let mut seal = [PAIR_END; LEN];
     seal[..NAME.len()].copy_from_slice(NAME);
-    let mut rest = mask(crc);
-    for digit in &mut seal[NAME.len()..LEN - 1] {
-        *digit = b'0' + (rest % 10) as u8;
-        rest /= 10;
+    // No digit waits for the one before it.
+    for (power, digit) in (0..10).zip(&mut seal[NAME.len()..]) {
+        *digit = b'0' + (mask(crc) / 10_u32.pow(power) % 10) as u8;
     }
     seal
 }
@@ -39,6 +39,7 @@ pub enum Shape {
 }
 
 /// Whether the properties end in a seal, whatever its value.
+#[inline]
 pub fn shape(properties: &[u8]) -> Shape {
     let Some(seal) = properties.last_chunk::<LEN>() else { return Shape::Absent };
     if seal.starts_with(NAME) && seal[LEN - 1] == PAIR_END {

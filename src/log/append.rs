@@ -126,15 +126,18 @@ impl Appender {
     pub fn append(&self, messages: &[Message<'_>], blocking: Blocking) -> Result<Receipt> {
         let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
         let draft = |at: usize| Draft::new(&messages[at], self.store_host, at + 1 < messages.len());
-        let mut size = 0;
-        for (at, message) in messages.iter().enumerate() {
-            encode::validate(message, self.max_body)?;
-            if at > 0 && (message.topic, message.queue) != (first.topic, first.queue) {
+        let checked = |at: usize| {
+            encode::validate(&messages[at], self.max_body)?;
+            let draft = draft(at);
+            draft.check_properties_len().map(|()| draft)
+        };
+        let head = checked(0)?;
+        let mut size = head.size;
+        for (at, message) in messages.iter().enumerate().skip(1) {
+            size += checked(at)?.size;
+            if (message.topic, message.queue) != (first.topic, first.queue) {
                 return Err(Error::invalid("all messages of a batch must have the same topic and queue"));
             }
-            let draft = draft(at);
-            draft.check_properties_len()?;
-            size += draft.size;
         }
         if size > self.max_append {
             let (what, limit) = (if messages.len() > 1 { "batch" } else { "record" }, self.max_append);
@@ -142,7 +145,7 @@ impl Appender {
                 "the {what} takes {size} bytes; the segment size and the maximum message size allow {limit}"
             )));
         }
-        let (head, head_crc) = (draft(0), crc32fast::hash(first.body));
+        let head_crc = head.body_crc();
 
         let mut guard = self.admit(size, blocking)?;
         let state = &mut *guard;

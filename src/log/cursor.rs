@@ -7,6 +7,9 @@ use crate::format::record::{self, Flaw, View};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
+/// A cursor that steps across a multiple of this is taken to be reading on.
+const RUN: u64 = 1 << 20;
+
 /// A position in the log. It keeps hold of its segment, so that neighbouring reads need no lookup.
 #[derive(Debug, Default)]
 pub struct Cursor {
@@ -26,6 +29,7 @@ impl<'a> Found<'a> {
         self.view.check().map_err(|flaw| damage(self.file, self.view.offset(), flaw))
     }
 
+    #[inline]
     pub fn record(self) -> Result<Record> {
         Ok(Record::new(self.file, self.checked()?))
     }
@@ -51,10 +55,19 @@ impl Cursor {
         };
         let offset = self.offset;
         self.offset += layout.size() as u64;
+        if offset / RUN != self.offset / RUN {
+            segments.expect_run(self.offset);
+        }
         Ok(self.file.as_ref().map(|file| Found { view: View::new(file.bytes_from(offset), layout), file }))
     }
 
+    /// As [`next`](Self::next), with the record's checksum tested.
+    pub fn next_checked(&mut self, segments: &Segments, end: u64) -> Result<Option<View<'_>>> {
+        self.next(segments, end)?.map(Found::checked).transpose()
+    }
+
     /// The record that starts exactly at `offset`.
+    #[inline]
     pub fn at(&mut self, segments: &Segments, offset: u64) -> Result<Found<'_>> {
         let file = self.hold(segments, offset)?;
         let view = parse_at(file, offset).and_then(|view| view.ok_or(Flaw::Magic));
@@ -66,6 +79,7 @@ impl Cursor {
         self.file.as_ref().inspect(|file| file.prefetch_lines(offset, len));
     }
 
+    #[inline]
     fn hold(&mut self, segments: &Segments, offset: u64) -> Result<&Arc<MappedFile>> {
         // The test is for bytes, not for the range, as the last segment is mapped anew when appends resume.
         let file = match self.file.take() {

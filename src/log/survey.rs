@@ -81,6 +81,7 @@ impl Survey {
         let walk = walk(&segments, start)?;
         segments.forget_from(walk.end + 1);
         segments.allow_readahead(0, walk.end);
+        segments.note_opened(walk.end);
 
         let grew_while_closed =
             ledger.state.is_some_and(|state| state.closed && walk.end != state.durable.offset);

@@ -3,6 +3,7 @@
 //! Invariant: the files are consecutive, of one size, and start at multiples of it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -13,12 +14,17 @@ use crate::format::names::offset_name;
 use crate::io::{Access, Disk};
 use crate::sync::lock;
 
+/// Readahead stays off this near to the tail, so that the kernel will not read across it.
+const MARGIN: u64 = 32 << 20;
+
 #[derive(Debug)]
 pub struct Segments {
     dir: PathBuf,
     size: u64,
     run: Mutex<Run>,
     census: Census,
+    /// What was in the log when it was opened, and lies too near the tail for readahead.
+    cold_tail: Mutex<Range<u64>>,
 }
 
 #[derive(Debug)]
@@ -31,7 +37,7 @@ impl Segments {
     /// An empty run whose first file will hold the offset `start`.
     pub fn new(dir: PathBuf, size: u64, start: u64) -> Self {
         let run = Run { start: start - start % size, files: VecDeque::new() };
-        Self { dir, size, run: Mutex::new(run), census: Census::default() }
+        Self { dir, size, run: Mutex::new(run), census: Census::default(), cold_tail: Mutex::default() }
     }
 
     pub fn dir(&self) -> &Path {
@@ -114,12 +120,28 @@ impl Segments {
         drop(first);
     }
 
-    /// Turns readahead on behind `tail`, keeping a margin that the kernel will not read across.
+    /// Turns readahead on behind `tail`.
     pub fn allow_readahead(&self, from: u64, tail: u64) {
-        const MARGIN: u64 = 32 << 20;
         let below = tail.saturating_sub(MARGIN).max(self.floor(tail));
         for start in (self.floor(from)..below).step_by(self.size as usize) {
             self.get(start).inspect(|file| file.allow_readahead(below));
+        }
+    }
+
+    /// Notes where the log ended when it was opened. The pages before that may not be cached.
+    pub fn note_opened(&self, tail: u64) {
+        *lock(&self.cold_tail) = self.floor(tail).max(tail.saturating_sub(MARGIN))..tail;
+    }
+
+    /// Says that a reader is on its way through the log, and will soon want `offset`.
+    ///
+    /// Without readahead, each page of the cold tail would be a read of its own.
+    pub fn expect_run(&self, offset: u64) {
+        let mut cold = lock(&self.cold_tail);
+        if cold.contains(&offset) {
+            let range = std::mem::take(&mut *cold);
+            drop(cold);
+            self.get(offset).inspect(|file| file.prefetch(range));
         }
     }
 

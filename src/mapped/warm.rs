@@ -7,11 +7,12 @@
 use std::ops::Range;
 
 use super::{MappedFile, Segments, Supply};
-use crate::io::{Access, File, Io, Populate};
+use crate::io::{Access, File, Io, Populate, page_size};
 use crate::sync::Progress;
 use crate::{ErrorKind, IoBackend, Options, Result, Warm, WritePath};
 
-const MIN_CHUNK: u64 = 256 << 10;
+/// Each chunk may cost a sync, which holds up one of the log's.
+const MIN_CHUNK: u64 = 1 << 20;
 /// Populating holds the process's mapping lock, so it goes in pieces no larger than this.
 const MAX_CHUNK: u64 = 4 << 20;
 const CHUNKS_AHEAD: u64 = 3;
@@ -92,21 +93,23 @@ impl Warmer {
 
     fn plan(&self, group: u64) -> Plan {
         // Faults make the smallest folios. The staged path cannot take them, and has no need to.
-        let dirty = match self.mapped {
-            true => Plan { populate: Some(Populate::Write), ..Plan::default() },
-            false => Plan { fill: Some(4096), ..Plan::default() },
-        };
+        let page = page_size() as u64;
+        let filled = Plan { fill: Some(page), ..Plan::default() };
+        let dirty =
+            if self.mapped { Plan { populate: Some(Populate::Write), ..Plan::default() } } else { filled };
+        // Its sync would only write-protect mapped pages again, one by one.
+        let zeroed = Plan { sync: true, ..filled };
         let clean = Plan { populate: Some(Populate::Read), ..Plan::default() };
         match self.method {
             Warm::Read => clean,
             Warm::Write => dirty,
-            Warm::Zero => Plan { sync: true, ..dirty },
-            _ if self.durable && group < SMALL_GROUP => Plan { sync: true, ..dirty },
+            Warm::Zero => zeroed,
+            _ if self.durable && group < SMALL_GROUP => zeroed,
             _ if !self.mapped => Plan::default(),
             _ if self.durable && !self.ranged => clean,
             _ => {
                 let folio = (group / FOLIOS_PER_GROUP).next_power_of_two().min(MAX_FOLIO);
-                Plan { fill: Some(folio).filter(|&folio| folio > 4096), ..dirty }
+                Plan { fill: Some(folio).filter(|&folio| folio > page), ..dirty }
             }
         }
     }

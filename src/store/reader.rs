@@ -272,6 +272,9 @@ impl Reader {
                 return Err(self.outside(self.position, bounds));
             }
             self.ahead = queue.entries(self.position, READ_AHEAD)?;
+            self.ahead
+                .get(READ_AHEAD as usize - 1)
+                .inspect(|last| self.store.0.log.segments.expect_run(last.offset));
             self.ahead.reverse();
         }
         if self.ahead.is_empty() {

@@ -64,10 +64,7 @@ fn expired_before(derived: &Derived, options: &Options, end: u64) -> Result<u64>
         // A segment's last record is no newer than the next segment's first.
         let cutoff = derived.disk.now_ms().saturating_sub(age.as_millis().try_into().unwrap_or(i64::MAX));
         for next in (before + size..end).step_by(size as usize) {
-            match Cursor::new(next)
-                .next(segments, end)
-                .and_then(|found| found.map(|found| found.checked()).transpose())
-            {
+            match Cursor::new(next).next_checked(segments, end) {
                 Ok(Some(first)) if first.store_ms() <= cutoff => before = next,
                 Ok(_) => break,
                 // The segment after it speaks for both.

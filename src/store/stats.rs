@@ -21,7 +21,7 @@ pub struct Stats {
     pub committed: LogOffset,
     /// The end of what survives a power cut.
     pub durable: LogOffset,
-    /// The end of what is in the queues and the index. With no reader waiting, it moves in steps of 256 KiB.
+    /// The end of what is in the queues and the index. With no reader waiting, it may trail by 256 KiB.
     pub dispatched: LogOffset,
     /// Bytes in each segment.
     pub segment_size: u64,

@@ -91,10 +91,7 @@ impl Store {
         let (segments, start) = (&survey.segments, survey.segments.start());
         let (mut cursor, mut log_is_whole) = (Cursor::new(start), survey.damage.is_none());
         loop {
-            let view = match cursor
-                .next(segments, survey.end)
-                .and_then(|found| found.map(|found| found.checked()).transpose())
-            {
+            let view = match cursor.next_checked(segments, survey.end) {
                 Ok(Some(view)) => view,
                 Ok(None) => break,
                 Err(damage) => {
