@@ -17,6 +17,9 @@
 //! # }
 //! ```
 
+#![warn(clippy::missing_errors_doc, clippy::missing_panics_doc, clippy::print_stdout, clippy::print_stderr)]
+#![cfg_attr(test, allow(clippy::print_stdout, clippy::print_stderr))]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uringlog needs 64-bit Linux");
 
@@ -40,7 +43,7 @@ mod sync;
 mod tests;
 
 pub use error::{Error, ErrorKind, Result};
-pub use flush::Ticket;
+pub use flush::{Histogram, Ticket};
 #[cfg(fuzzing)]
 pub use format::exercise::exercise;
 pub use format::id::MessageId;

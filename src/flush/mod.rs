@@ -5,6 +5,6 @@ mod meter;
 mod service;
 mod ticket;
 
-pub use meter::Meter;
+pub use meter::{Histogram, Meter};
 pub use service::Flusher;
 pub use ticket::Ticket;

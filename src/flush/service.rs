@@ -160,6 +160,7 @@ impl Flusher {
     fn sync(&self, io: &mut Io, before_waking: impl FnOnce()) -> Result<()> {
         let Log { segments, progress, .. } = &self.log;
         let (from, target, began) = (progress.durable.get(), progress.written.get(), Instant::now());
+        let appends = progress.appends();
         progress.check()?;
         if target <= from {
             return Ok(());
@@ -174,7 +175,7 @@ impl Flusher {
             .map_err(|cause| progress.fail(cause))?;
         progress.check()?;
         progress.note_group(target - from);
-        self.meter.note_sync(target - from, began.elapsed());
+        self.meter.note_sync(target - from, appends, began.elapsed());
         before_waking();
         progress.durable.advance(target);
         Ok(())

@@ -18,7 +18,7 @@ pub use patch::{Holes, fill, find_holes};
 pub use record::Record;
 pub use recover::{Recovery, recover, release_spares};
 pub use staging::Staging;
-pub use survey::{Survey, check_supported, mark, walk};
+pub use survey::{Survey, check_supported, mark, mark_in, walk};
 
 use crate::format::meta::Mark;
 use crate::mapped::Segments;

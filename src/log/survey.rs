@@ -19,7 +19,7 @@ use crate::format::properties::{self, MULTI_DISPATCH};
 use crate::format::record::{self, View};
 use crate::format::seal::{self, Shape};
 use crate::io::{Access, Disk};
-use crate::mapped::Segments;
+use crate::mapped::{MappedFile, Segments};
 use crate::options::SEGMENT_SIZES;
 use crate::{Error, ErrorKind, Result};
 
@@ -213,10 +213,16 @@ pub fn check_supported(view: View<'_>) -> Result<()> {
 
 /// The mark for an offset in the log as it is now.
 pub fn mark(segments: &Segments, offset: u64) -> Mark {
+    mark_in(segments.get(offset).as_deref(), offset)
+}
+
+/// As [`mark`], given the segment that holds the offset.
+pub fn mark_in(file: Option<&MappedFile>, offset: u64) -> Mark {
     // At a segment's start, the bytes before are undefined and may have expired.
-    let from = offset.saturating_sub(ANCHOR_LEN).max(segments.floor(offset));
-    let file = segments.get(from);
-    let bytes = file.as_ref().and_then(|file| file.bytes_from(from).get(..(offset - from) as usize));
+    let bytes = file.filter(|file| offset < file.end()).and_then(|file| {
+        let from = offset.saturating_sub(ANCHOR_LEN).max(file.start());
+        file.bytes_from(from).get(..(offset - from) as usize)
+    });
     Mark { offset, anchor: crc32fast::hash(bytes.unwrap_or_default()) }
 }
 

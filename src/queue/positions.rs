@@ -28,6 +28,8 @@ pub struct GroupPosition {
     pub queue: u32,
     /// The next message for the group to read.
     pub position: QueueOffset,
+    /// How many messages the queue holds from there on.
+    pub lag: u64,
 }
 
 #[derive(Debug)]
@@ -74,7 +76,8 @@ impl Positions {
         slots.save(io, &position.to_be_bytes())
     }
 
-    pub fn list(&self) -> Result<Vec<GroupPosition>> {
+    /// `lag` is given a topic, a queue and a position.
+    pub fn list(&self, lag: impl Fn(&str, u32, u64) -> Result<u64>) -> Result<Vec<GroupPosition>> {
         let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
             let legal =
                 |name: &String| names::check_name("name", name, MAX_GROUP).is_ok() && dir.join(name).is_dir();
@@ -90,7 +93,14 @@ impl Positions {
                 queues.dedup();
                 for queue in queues.into_iter().filter(|&queue| queue <= names::MAX_QUEUE_ID) {
                     let Some(position) = self.load(&group, &topic, queue)?.map(QueueOffset) else { continue };
-                    found.push(GroupPosition { group: group.clone(), topic: topic.clone(), queue, position });
+                    let lag = lag(&topic, queue, position.0)?;
+                    found.push(GroupPosition {
+                        group: group.clone(),
+                        topic: topic.clone(),
+                        queue,
+                        position,
+                        lag,
+                    });
                 }
             }
         }

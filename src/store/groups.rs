@@ -49,8 +49,13 @@ impl Store {
     /// Every saved position, in order of group, topic and queue.
     ///
     /// # Errors
-    /// An I/O error.
+    /// As [`queues`](Self::queues).
     pub fn positions(&self) -> Result<Vec<GroupPosition>> {
-        self.0.positions.list()
+        self.0.catch_up()?;
+        self.0.positions.list(|topic, queue, position| {
+            let Some(queue) = self.0.derived.queue(topic, queue) else { return Ok(0) };
+            let bounds = queue.bounds(self.0.log.segments.start())?;
+            Ok(bounds.end.saturating_sub(position.max(bounds.start)))
+        })
     }
 }

@@ -1,11 +1,13 @@
 //! The public handle, and the wiring between the parts.
 
+mod backup;
 mod filter;
 mod find;
 mod follow;
 mod groups;
 mod keeper;
 mod open;
+mod prometheus;
 mod reader;
 mod repair;
 mod resolve;

@@ -1,24 +1,21 @@
 //! A snapshot of what a store holds and has done.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use super::Store;
 use crate::flush::Meter;
-use crate::{IoBackend, LogOffset, QueueOffset, Result};
+use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The backend really in use, never `Auto`. `None` for a read-only store.
+    /// The backend that really syncs the log, never `Auto`. `None` for a read-only store.
     pub io: Option<IoBackend>,
     /// The first offset that the log still holds.
     pub min_offset: LogOffset,
     /// The end of the last append.
     pub written: LogOffset,
-    /// The end of what is in the files. It trails `written` only on the staged write path.
-    pub committed: LogOffset,
     /// The end of what survives a power cut.
     pub durable: LogOffset,
     /// The end of what is in the queues and the index. With no reader waiting, it may trail by 256 KiB.
@@ -36,8 +33,10 @@ pub struct Stats {
     pub direct_syncs: u64,
     /// The bytes of log that the syncs covered.
     pub synced_bytes: u64,
-    /// The time that they took together.
-    pub sync_time: Duration,
+    /// How long each sync took, in microseconds.
+    pub sync_micros: Histogram,
+    /// How many appends each sync covered. A batch counts as one.
+    pub group_sizes: Histogram,
     /// Segments that are mapped, with deleted ones that a [`Record`](crate::Record) still holds.
     pub mapped_files: u64,
     /// The address space that those take.
@@ -92,21 +91,24 @@ impl Store {
         let count = |pick: fn(&Meter) -> &AtomicU64| {
             writer.map_or(0, |writer| pick(&writer.flusher.meter).load(Ordering::Relaxed))
         };
+        let (sync_micros, group_sizes) = writer
+            .map(|writer| (writer.flusher.meter.micros.snapshot(), writer.flusher.meter.appends.snapshot()))
+            .unwrap_or_default();
         let mapped_files = segments.mapped_files();
         Stats {
             io: writer.map(|writer| writer.backend),
             min_offset: LogOffset(segments.start()),
             written: LogOffset(written.max(committed)),
-            committed: LogOffset(committed),
             durable: LogOffset(durable),
             dispatched: LogOffset(dispatched),
             segment_size: segments.size(),
             appended,
             stalls,
-            syncs: count(|meter| &meter.syncs),
+            syncs: sync_micros.count(),
             direct_syncs: count(|meter| &meter.direct),
             synced_bytes: count(|meter| &meter.bytes),
-            sync_time: Duration::from_nanos(count(|meter| &meter.nanos)),
+            sync_micros,
+            group_sizes,
             mapped_files,
             mapped_bytes: mapped_files * segments.size(),
         }

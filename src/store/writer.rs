@@ -47,18 +47,20 @@ impl Writer {
         }
         keeper.appender = Some(Arc::clone(&appender));
         // A ring hands each sync to a kernel thread and back. For a lone producer, the direct call is faster.
-        let direct = options.io == IoBackend::Auto && keeper.io.backend() == IoBackend::Uring;
-        let for_callers = keeper.io.another(if direct { IoBackend::Msync } else { options.io })?;
+        let for_syncs = keeper.io.another(options.io)?;
+        let backend = for_syncs.backend();
+        let direct = options.io == IoBackend::Auto && backend == IoBackend::Uring;
+        let for_callers = for_syncs.another(if direct { IoBackend::Msync } else { options.io })?;
         let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options, for_callers));
-        let (backend, undecided) = (keeper.io.backend(), Mutex::new(derived.undecided_before(u64::MAX)));
+        let undecided = Mutex::new(derived.undecided_before(u64::MAX));
 
         let mut workers = Workers::new(Arc::clone(&log.progress));
         let (io, segments, supply) =
             (keeper.io.another(options.io)?, Arc::clone(&log.segments), Arc::clone(&appender.supply));
         let allocator = Allocator::new(io, segments, supply, Arc::clone(&log.progress), options);
         workers.spawn("allocate", move || allocator.run())?;
-        let (service, io) = (Arc::clone(&flusher), keeper.io.another(options.io)?);
-        workers.spawn("flush", move || service.run(io))?;
+        let service = Arc::clone(&flusher);
+        workers.spawn("flush", move || service.run(for_syncs))?;
         if appender.staging.is_some() && !options.flush.is_durable() {
             let (service, io) = (Arc::clone(&flusher), keeper.io.another(options.io)?);
             workers.spawn("commit", move || service.run_commits(io))?;

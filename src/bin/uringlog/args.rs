@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::compare::CompareArgs;
 use crate::load::BenchArgs;
@@ -10,11 +11,16 @@ use crate::put::PutArgs;
 use crate::read::{FindArgs, GetArgs};
 use crate::settings::{IndexArgs, StoreArgs};
 
+macro_rules! examples {
+    ($($line:literal),+) => { concat!("Examples:" $(, "\n  uringlog ", $line)+) };
+}
+
 #[derive(Debug, Parser)]
 #[command(
     version,
     about = "A durable message store on io_uring, and its load generator",
-    after_help = "Sizes are like 1024, 64KiB or 1GiB; durations like 500ms or 5s.\n\
+    after_help = "Start with `uringlog doctor` and `uringlog compare`. Each command's --help has examples.\n\n\
+                  Sizes are like 1024, 64KiB or 1GiB; durations like 500ms or 5s.\n\
                   Times are Unix milliseconds, like 2026-01-31T12:00:00Z, or a duration ago.\n\
                   Exit status: 0 done, 1 failed, 2 wrong usage, 3 damage found in the store."
 )]
@@ -29,29 +35,40 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Generate load, and report throughput and latency
+    #[command(after_help = examples!("bench --producers 16 --in-flight 1", "bench --rate 20000 --arrivals poisson --size 128..4KiB --consumers 1 --json"))]
     Bench(BenchArgs),
     /// Run the same load on each flush strategy
+    #[command(after_help = examples!("compare --dir /mnt/data --out report", "compare --strategies group-commit,interval --slo p99=2ms", "compare --baseline report/compare.json"))]
     Compare(CompareArgs),
     /// Append messages from a file or standard input, and print a receipt for each
+    #[command(after_help = examples!("put data orders.txt --topic orders", "dump old | uringlog put new --format jsonl"))]
     Put(PutArgs),
     /// Print every record in the log, as JSON lines
+    #[command(after_help = examples!("dump data"))]
     Dump {
         /// The store
         dir: PathBuf,
     },
     /// Print the messages of one queue
+    #[command(after_help = examples!("get data --topic orders --queue 0 --since 10m --tag 'paid || shipped'", "get data --topic orders --queue 0 --group billing --follow"))]
     Get(GetArgs),
     /// Print the messages that have a key, or the one that has an id
+    #[command(after_help = examples!("find data --topic orders --key order-17", "find data --id 7F00000100002A9F0000000000000061"))]
     Find(FindArgs),
     /// Show offsets, files, queues and consumer lag
+    #[command(after_help = examples!("stat data"))]
     Stat {
         /// The store
         dir: PathBuf,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
+        /// Print Prometheus's text format
+        #[arg(long, conflicts_with = "json")]
+        prometheus: bool,
     },
     /// Check every checksum, queue entry and index entry
+    #[command(after_help = examples!("verify data"))]
     Verify {
         /// The store
         dir: PathBuf,
@@ -59,6 +76,7 @@ pub enum Command {
         index: IndexArgs,
     },
     /// Show what repairing a damaged store would discard, or with --apply, repair it
+    #[command(after_help = examples!("repair data", "repair data --apply"))]
     Repair {
         /// The store
         dir: PathBuf,
@@ -68,7 +86,23 @@ pub enum Command {
         #[command(flatten)]
         store: StoreArgs,
     },
+    /// Make a consistent copy of a store, which may be in use
+    #[command(after_help = examples!("backup data /mnt/backup/monday"))]
+    Backup {
+        /// The store
+        dir: PathBuf,
+        /// An empty or a new directory
+        to: PathBuf,
+    },
+    /// Say whether this host suits the store, and what to change if not
+    #[command(after_help = examples!("doctor /mnt/data"))]
+    Doctor {
+        /// A directory on the disk to examine
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+    },
     /// Apply retention, from its flags or from --config
+    #[command(after_help = examples!("trim data --retention-age 72h --dry-run"))]
     Trim {
         /// The store
         dir: PathBuf,
@@ -78,7 +112,14 @@ pub enum Command {
         #[command(flatten)]
         store: StoreArgs,
     },
+    /// Print a script that makes a shell complete these commands
+    #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/uringlog"))]
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
     /// Open a store for writing, which recovers it, say what was done, and close it
+    #[command(after_help = examples!("recover /var/rocketmq/store --config broker.conf"))]
     Recover {
         /// The store
         dir: PathBuf,

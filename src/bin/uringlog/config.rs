@@ -6,9 +6,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use java_properties::{LineContent, PropertiesIter};
 use uringlog::{Flush, Options, WritePath};
+
+use crate::text;
 
 const MAX_LEN: u64 = 1 << 20;
 
@@ -30,12 +31,7 @@ const NOT_HONOURED: &str = "accessMessageInMemoryMaxRatio autoMessageVersionOnTo
 /// The options that a `broker.conf` sets, and the names of the store settings in it that have no effect.
 pub fn parse(input: impl Read) -> Result<(Options, Vec<String>)> {
     let mut bytes = Vec::new();
-    DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(input)
-        .take(MAX_LEN + 1)
-        .read_to_end(&mut bytes)?;
+    text::decode(input).take(MAX_LEN + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_LEN, "it is longer than {MAX_LEN} bytes");
 
     // A comment may be in Latin-1. And the parser panics on input that ends in half a character.

@@ -3,6 +3,8 @@
 mod args;
 mod compare;
 mod config;
+mod doctor;
+mod host;
 mod json;
 mod load;
 mod maintain;
@@ -11,12 +13,13 @@ mod read;
 mod settings;
 mod stat;
 mod terminal;
+mod text;
 mod units;
 
-use std::io;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use uringlog::ErrorKind;
 
 use args::{Cli, Command};
@@ -62,10 +65,18 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Dump { dir } => read::dump(&dir, base),
         Command::Get(args) => read::get(&args, base),
         Command::Find(args) => read::find(&args, base),
-        Command::Stat { dir, json } => stat::run(&dir, json, base),
+        Command::Stat { dir, prometheus: true, .. } => stat::prometheus(&dir, base),
+        Command::Stat { dir, json, .. } => stat::run(&dir, json, base),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "uringlog", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
         Command::Verify { dir, index } => maintain::verify(&dir, index.apply(base)),
         Command::Trim { dir, dry_run, store } => maintain::trim(&dir, dry_run, store.apply(base)),
         Command::Repair { dir, apply, store } => maintain::repair(&dir, apply, store.apply(base)),
+        Command::Backup { dir, to } => maintain::backup(&dir, &to, base),
+        Command::Doctor { dir } => doctor::run(&dir),
         Command::Recover { dir, store } => maintain::recover(&dir, store.apply(base)),
     }
 }

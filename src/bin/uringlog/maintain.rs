@@ -1,4 +1,4 @@
-//! `verify`, `recover`, `repair` and `trim`: the commands that look after a store.
+//! `verify`, `recover`, `repair`, `trim` and `backup`: the commands that look after a store.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use uringlog::{Options, Store};
 
+use crate::terminal::plain;
 use crate::units::show_size;
 use crate::{Usage, invalid_is_usage, read, terminal};
 
@@ -27,8 +28,10 @@ pub fn verify(dir: &Path, options: Options) -> Result<()> {
 }
 
 pub fn recover(dir: &Path, options: Options) -> Result<()> {
+    let spinner = terminal::spinner("recover");
     let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
     store.close()?;
+    drop(spinner);
     let Some(recovery) = store.recovery() else { return Ok(()) };
     let mut out = io::stdout().lock();
     writeln!(
@@ -50,6 +53,7 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         options.has_retention(),
         Usage("give --retention-age, --retention-size or --delete-when-full".into())
     );
+    let spinner = terminal::spinner("trim");
     let before = read::open(dir, options.clone())?;
     let (start, segment_size) = (before.stats().min_offset, before.stats().segment_size);
     let trimmed = if dry_run {
@@ -61,6 +65,7 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         store.close()?;
         trimmed
     };
+    drop(spinner);
     // The store also trims by itself as it opens, so the count is taken from the offsets.
     let (bytes, min_offset) = (trimmed.min_offset.0 - start.0, trimmed.min_offset);
     let (verb, starts) = if dry_run { ("would delete", "would start") } else { ("deleted", "starts") };
@@ -78,10 +83,12 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
 }
 
 pub fn repair(dir: &Path, apply: bool, options: Options) -> Result<()> {
+    let spinner = terminal::spinner("repair");
     let mut repair = if apply { Store::repair(dir, options) } else { Store::plan_repair(dir, options) }?;
+    drop(spinner);
     let mut out = io::stdout().lock();
     for problem in &repair.problems {
-        writeln!(out, "{problem}")?;
+        writeln!(out, "{}", plain(problem))?;
     }
     let Some(problem) = repair.problems.pop() else {
         return Ok(writeln!(out, "no damage; nothing to repair")?);
@@ -90,7 +97,13 @@ pub fn repair(dir: &Path, apply: bool, options: Options) -> Result<()> {
         writeln!(out, "lost: log offsets from {} up to {}", lost.start, lost.end)?;
     }
     for (topic, queue, lost) in &repair.lost_messages {
-        writeln!(out, "lost: topic {topic}, queue {queue}, offsets {} to {}", lost.start, lost.end.0 - 1)?;
+        writeln!(
+            out,
+            "lost: topic {}, queue {queue}, offsets {} to {}",
+            plain(topic),
+            lost.start,
+            lost.end.0 - 1
+        )?;
     }
     let Some(quarantine) = repair.quarantine else {
         writeln!(out, "every intact record would be kept, and the queues and the index rebuilt")?;
@@ -101,6 +114,15 @@ pub fn repair(dir: &Path, apply: bool, options: Options) -> Result<()> {
     Ok(writeln!(
         out,
         "repaired: the queues and the index are rebuilt, and what was removed is in {}",
-        quarantine.display()
+        plain(quarantine.display())
     )?)
+}
+
+pub fn backup(dir: &Path, to: &Path, options: Options) -> Result<()> {
+    let (store, bar) = (read::open(dir, options)?, terminal::progress("backup", 1000));
+    let end = store
+        .backup(to, |done, total| bar.set_position(done * 1000 / total.max(1)))
+        .map_err(invalid_is_usage)?;
+    bar.finish_and_clear();
+    Ok(writeln!(io::stdout(), "copied the store up to log offset {end} into {}", plain(to.display()))?)
 }

@@ -2,18 +2,17 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use uringlog::{LogOffset, Message, Options, Store, Ticket, Transaction};
 
 use crate::settings::StoreArgs;
-use crate::{Usage, invalid_is_usage, json};
+use crate::{Usage, invalid_is_usage, json, text};
 
 const IN_FLIGHT: usize = 4096;
 
@@ -114,23 +113,18 @@ impl Feeder {
         let (input, limit): (Box<dyn Read>, u64) = match self.args.format {
             Format::Lines => (input, self.max_body),
             // JSON can spend six bytes on each of the body's and the properties'.
-            Format::Jsonl => {
-                let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
-                (Box::new(text), 6 * (self.max_body + (64 << 10)))
-            }
+            Format::Jsonl => (Box::new(text::decode(input)), 6 * (self.max_body + (64 << 10))),
         };
         let mut input = BufReader::with_capacity(64 << 10, input);
         let (mut line, mut stored) = (Vec::new(), 0_u64);
         for number in 1_u64.. {
             let context =
                 |stored: u64| format!("line {number} (the {stored} messages before it were stored)");
-            line.clear();
-            if input.by_ref().take(limit + 2).read_until(b'\n', &mut line).with_context(|| context(stored))?
-                == 0
-            {
+            let Some(text) =
+                text::read_line(&mut input, limit, &mut line).with_context(|| context(stored))?
+            else {
                 break;
-            }
-            let text = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line);
+            };
             let appended = match self.args.format {
                 _ if text.len() as u64 > limit => {
                     Err(anyhow!("it is too long: the maximum message size is {}", self.max_body))

@@ -1,6 +1,5 @@
 //! `stat`: offsets, files, queues and consumer lag.
 
-use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -50,13 +49,14 @@ struct Group<'a> {
     lag: u64,
 }
 
+pub fn prometheus(dir: &Path, options: Options) -> Result<()> {
+    let text = read::open(dir, options)?.to_prometheus(&[("store", &dir.to_string_lossy())])?;
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
 pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
     let store = read::open(dir, options)?;
     let (positions, queues, stats) = (store.positions()?, store.queues()?, store.stats());
-    let bounds: HashMap<(&str, u32), (u64, u64)> = queues
-        .iter()
-        .map(|queue| ((&queue.topic[..], queue.queue), (queue.min_offset.0, queue.max_offset.0)))
-        .collect();
     let stat = Stat {
         min_offset: stats.min_offset.0,
         max_offset: stats.written.0,
@@ -76,16 +76,12 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
             })
             .collect(),
         groups: (positions.iter())
-            .map(|saved| {
-                let (min, max) = bounds.get(&(&saved.topic[..], saved.queue)).copied().unwrap_or_default();
-                let lag = max.saturating_sub(saved.position.0.max(min));
-                Group {
-                    group: &saved.group,
-                    topic: &saved.topic,
-                    queue: saved.queue,
-                    position: saved.position.0,
-                    lag,
-                }
+            .map(|saved| Group {
+                group: &saved.group,
+                topic: &saved.topic,
+                queue: saved.queue,
+                position: saved.position.0,
+                lag: saved.lag,
             })
             .collect(),
     };

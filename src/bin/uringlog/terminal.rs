@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -11,14 +12,19 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-/// One line on standard error. Control characters, which may come from a user's data, are escaped.
+/// One line on standard error.
 pub fn say(text: impl Display) {
+    // There is nowhere to report that standard error is closed.
+    let _ = writeln!(io::stderr(), "{}", plain(text));
+}
+
+/// The text with its control characters escaped, since they may come from a user's data.
+pub fn plain(text: impl Display) -> String {
     let mut line = String::new();
     for character in text.to_string().chars() {
         if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
     }
-    // There is nowhere to report that standard error is closed.
-    let _ = writeln!(io::stderr(), "{line}");
+    line
 }
 
 /// Whether the other end of a pipe on standard output has gone.
@@ -53,9 +59,9 @@ where
         if *event.metadata().level() != Level::WARN {
             return Ok(());
         }
-        out.write_str("warning: ")?;
-        context.format_fields(out.by_ref(), event)?;
-        writeln!(out)
+        let mut text = String::new();
+        context.format_fields(Writer::new(&mut text), event)?;
+        writeln!(out, "warning: {}", plain(text))
     }
 }
 
@@ -67,6 +73,18 @@ pub fn progress(label: &str, len: u64) -> ProgressBar {
         .with_prefix(label.to_owned())
 }
 
+/// As [`progress`], for work whose length is not known.
+pub fn spinner(label: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {spinner} {elapsed}");
+    let spinner = ProgressBar::new_spinner()
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
+        .with_message(label);
+    if !spinner.is_hidden() {
+        spinner.enable_steady_tick(Duration::from_millis(100));
+    }
+    spinner
+}
+
 /// A table without rules. The columns that `is_number` picks are aligned to the right.
 pub fn table(
     header: &[&str],
@@ -74,7 +92,10 @@ pub fn table(
     is_number: impl Fn(usize) -> bool,
 ) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header.to_vec()).add_rows(rows);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header.to_vec())
+        .add_rows(rows.into_iter().map(|row| row.iter().map(plain).collect::<Vec<_>>()));
     for (at, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
         if is_number(at) {

@@ -10,8 +10,8 @@ use futures::stream::FuturesUnordered;
 use futures::{StreamExt, executor, future};
 use uringlog::{Reader, Start, Store};
 
+use super::latencies::Latencies;
 use super::messages::Messages;
-use super::report::Latencies;
 
 /// How many messages one queue may deliver before the others get a turn.
 const TURN: usize = 64;

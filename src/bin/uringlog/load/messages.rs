@@ -1,34 +1,76 @@
 //! The generated messages. Each follows from its producer and number, so it can be checked when read back.
 
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
 use uringlog::{Message, Record};
 
 use super::Workload;
+use super::sizes::Sizes;
+use crate::{Usage, text};
 
-const TAG: &str = "load";
+pub const TAG: &str = "load";
+const MAX_QUEUES: u64 = 1_000_000;
+/// A file of bodies is held in memory, so that reading it is no part of the measurement.
+const MAX_BODIES_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Debug)]
+enum Bodies {
+    /// Each body adds a different number to all the random words, so no two bodies share any.
+    Noise(Sizes, Arc<[u64]>),
+    Lines(Arc<[Box<[u8]>]>),
+}
 
 #[derive(Clone, Debug)]
 pub struct Messages {
-    topics: Vec<String>,
+    topics: Arc<[String]>,
     queues: u64,
-    size: usize,
-    /// Random words. Each body adds a different number to all of them, so no two bodies share any.
-    noise: Vec<u64>,
+    bodies: Bodies,
     body: Vec<u8>,
     key: [u8; 16],
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Parts<'a> {
+    pub topic: &'a str,
+    pub queue: u32,
+    pub key: &'a str,
+    pub body: &'a [u8],
+}
+
+impl<'a> Parts<'a> {
+    pub fn message(self) -> Message<'a> {
+        Message::new(self.topic, self.body).queue(self.queue).tag(TAG).key(self.key)
+    }
+}
+
 impl Messages {
-    pub fn new(workload: &Workload) -> Self {
-        let words = workload.size.div_ceil(8) as usize;
-        let mut random = fastrand::Rng::with_seed(workload.size);
-        Self {
-            topics: (0..workload.topics).map(|topic| format!("bench-{topic}")).collect(),
-            queues: workload.queues.into(),
-            size: workload.size as usize,
-            noise: (0..words).map(|_| random.u64(..)).collect(),
-            body: vec![0; words * 8],
-            key: [0; 16],
+    /// No body may be longer than `limit`.
+    pub fn new(workload: &Workload, limit: u64) -> Result<Self> {
+        let queues = u64::from(workload.topics) * u64::from(workload.queues);
+        if u64::from(workload.consumers) > queues || queues > MAX_QUEUES {
+            bail!(Usage(format!(
+                "there are {queues} queues; there must be at least one for each consumer, and at most {MAX_QUEUES}"
+            )));
         }
+        let bodies = match (&workload.bodies, workload.size.max()) {
+            (Some(path), _) => Bodies::Lines(
+                read_lines(path, limit)
+                    .with_context(|| format!("cannot take bodies from {}", path.display()))?,
+            ),
+            (None, size) if size > limit => bail!(Usage(format!(
+                "--size is {size}, but the maximum message size and the segment size allow {limit}"
+            ))),
+            (None, size) => {
+                let mut random = fastrand::Rng::with_seed(size);
+                Bodies::Noise(workload.size.clone(), (0..size.div_ceil(8)).map(|_| random.u64(..)).collect())
+            }
+        };
+        let topics = (0..workload.topics).map(|topic| format!("bench-{topic}")).collect();
+        Ok(Self { topics, queues: workload.queues.into(), bodies, body: Vec::new(), key: [0; 16] })
     }
 
     pub fn queue_count(&self) -> u64 {
@@ -41,29 +83,59 @@ impl Messages {
         (&self.topics[(slot / self.queues) as usize], (slot % self.queues) as u32)
     }
 
-    pub fn make(&mut self, producer: u32, number: u64) -> Message<'_> {
-        let (topic, queue, key, body) = self.parts(producer, number);
-        Message::new(topic, body).queue(queue).tag(TAG).key(key)
-    }
-
     /// The producer and number of a record, if it is exactly what `make` gives for them.
     pub fn identify(&mut self, record: &Record) -> Option<(u32, u64)> {
-        let identity = u64::from_str_radix(record.keys().next()?, 16).ok()?;
-        let (producer, number) = ((identity >> 48) as u32, identity & ((1 << 48) - 1));
-        let (topic, queue, _, body) = self.parts(producer, number);
+        let (producer, number) = identity(record.keys().next()?)?;
+        let Parts { topic, queue, body, .. } = self.make(producer, number);
         let same =
             (record.topic(), record.queue(), record.tag(), record.body()) == (topic, queue, Some(TAG), body);
         same.then_some((producer, number))
     }
 
-    fn parts(&mut self, producer: u32, number: u64) -> (&str, u32, &str, &[u8]) {
+    pub fn make(&mut self, producer: u32, number: u64) -> Parts<'_> {
         let identity = u64::from(producer) << 48 | number;
-        let salt = fastrand::Rng::with_seed(identity).u64(..);
-        for (bytes, word) in self.body.as_chunks_mut().0.iter_mut().zip(&self.noise) {
-            *bytes = word.wrapping_add(salt).to_le_bytes();
-        }
         self.key = std::array::from_fn(|at| b"0123456789abcdef"[(identity >> (60 - 4 * at)) as usize & 15]);
-        let (topic, queue) = self.address(u64::from(producer) + number);
-        (topic, queue, str::from_utf8(&self.key).unwrap_or_default(), &self.body[..self.size])
+        let slot = u64::from(producer) + number;
+        let body = match &self.bodies {
+            Bodies::Lines(lines) => &lines[slot as usize % lines.len()],
+            Bodies::Noise(sizes, noise) => {
+                let mut random = fastrand::Rng::with_seed(identity);
+                let (salt, size) = (random.u64(..), sizes.pick(&mut random) as usize);
+                self.body.resize(size.next_multiple_of(8), 0);
+                for (bytes, word) in self.body.as_chunks_mut().0.iter_mut().zip(noise.iter()) {
+                    *bytes = word.wrapping_add(salt).to_le_bytes();
+                }
+                &self.body[..size]
+            }
+        };
+        let (topic, queue) = self.address(slot);
+        Parts { topic, queue, key: str::from_utf8(&self.key).unwrap_or_default(), body }
     }
+}
+
+/// The producer and number that a key stands for.
+pub fn identity(key: &str) -> Option<(u32, u64)> {
+    u64::from_str_radix(key, 16).ok().map(|identity| ((identity >> 48) as u32, identity & ((1 << 48) - 1)))
+}
+
+fn read_lines(path: &Path, limit: u64) -> Result<Arc<[Box<[u8]>]>> {
+    let mut input = BufReader::new(text::decode(File::open(path)?));
+    let (mut lines, mut buffer, mut bytes) = (Vec::new(), Vec::new(), 0);
+    for number in 1_u64.. {
+        let Some(line) = text::read_line(&mut input, limit, &mut buffer)? else { break };
+        ensure!(
+            line.len() as u64 <= limit,
+            "line {number} is longer than the {limit} bytes that a body may have"
+        );
+        bytes += line.len() + size_of::<Box<[u8]>>();
+        ensure!(
+            bytes <= MAX_BODIES_BYTES,
+            "by line {number} it takes more than {MAX_BODIES_BYTES} bytes; give a sample of it"
+        );
+        if !line.trim_ascii().is_empty() {
+            lines.push(line.into());
+        }
+    }
+    ensure!(!lines.is_empty(), "it has no line that is not blank");
+    Ok(lines.into())
 }

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use uringlog::{ErrorKind, Store, Ticket};
 
 use super::Workload;
+use super::arrivals::Schedule;
 use super::consumer::stamp;
+use super::latencies::{Latencies, Timeline};
 use super::messages::Messages;
-use super::report::Latencies;
 
 /// The longest that a producer sleeps before it looks whether the run has been stopped.
 const NAP: Duration = Duration::from_millis(50);
@@ -25,6 +26,7 @@ pub struct Phase {
     pub end: Instant,
     /// Ends the phase early. It publishes nothing.
     pub stop: AtomicBool,
+    pub timeline: Timeline,
 }
 
 #[derive(Debug, Default)]
@@ -32,6 +34,10 @@ pub struct Tally {
     pub append: Latencies,
     pub ack: Latencies,
     pub end_to_end: Latencies,
+    /// The bodies of the acknowledged messages.
+    pub bytes: u64,
+    /// How far sending had fallen behind the schedule at the end.
+    pub behind: Duration,
     pub errors: u64,
     pub first_error: Option<uringlog::Error>,
 }
@@ -40,6 +46,8 @@ impl Tally {
     pub fn add(&mut self, other: Self) {
         self.append.add(&other.append);
         self.ack.add(&other.ack);
+        self.bytes += other.bytes;
+        self.behind = self.behind.max(other.behind);
         self.errors += other.errors;
         self.first_error = self.first_error.take().or(other.first_error);
     }
@@ -51,13 +59,6 @@ impl Tally {
         self.errors += 1;
         self.first_error.get_or_insert(error);
     }
-
-    fn settle(&mut self, outcome: uringlog::Result<uringlog::Receipt>, latency: Duration, phase: &Phase) {
-        match outcome {
-            Ok(_) => self.ack.record(latency),
-            Err(error) => self.fail(error, phase),
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -66,63 +67,72 @@ pub struct Producer {
     /// Messages appended, over all phases.
     pub sent: u64,
     messages: Messages,
+    waits_for_syncs: bool,
 }
 
 impl Producer {
-    pub fn new(id: u32, messages: Messages) -> Self {
-        Self { id, sent: 0, messages }
+    pub fn new(id: u32, messages: Messages, waits_for_syncs: bool) -> Self {
+        Self { id, sent: 0, messages, waits_for_syncs }
     }
 
     pub fn run(&mut self, store: &Store, workload: &Workload, phase: &Phase) -> Tally {
-        let mut tally = Tally::default();
-        let mut window: VecDeque<(Ticket, Instant)> = VecDeque::with_capacity(workload.in_flight as usize);
-        // Producers take the slots of one schedule in turn.
-        let mut slot = u128::from(self.id);
+        let (mut tally, mut timeline) = (Tally::default(), phase.timeline.recorder());
+        // Each ticket, with when its message was due and the size of its body.
+        let mut window: VecDeque<(Ticket, Instant, usize)> =
+            VecDeque::with_capacity(workload.in_flight as usize);
+        let mut schedule =
+            workload.rate.map(|rate| Schedule::new(workload.arrivals, rate, self.id, workload.producers));
         let mut now = Instant::now();
         loop {
             let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
             let must_wait = over || window.len() >= workload.in_flight as usize;
-            if let Some((ticket, due)) = window.pop_front() {
-                let ready = ticket.is_ready();
-                if ready || must_wait {
+            if let Some((ticket, due, size)) = window.pop_front() {
+                if must_wait || ticket.is_ready() {
                     let outcome = ticket.wait();
-                    if !ready {
+                    // A ticket that waited for a sync may have become ready long after the clock was read.
+                    if self.waits_for_syncs {
                         now = Instant::now();
                     }
-                    tally.settle(outcome, now.saturating_duration_since(due), phase);
+                    if let Err(error) = outcome {
+                        tally.fail(error, phase);
+                    } else {
+                        let latency = now.saturating_duration_since(due);
+                        tally.ack.record(latency);
+                        timeline.record(now, latency);
+                        tally.bytes += size as u64;
+                    }
                     continue;
                 }
-                window.push_front((ticket, due));
+                window.push_front((ticket, due, size));
             }
+            let due = schedule.as_ref().map(|schedule| phase.start + schedule.due);
             if over {
+                tally.behind =
+                    due.map_or(Duration::ZERO, |due| now.min(phase.end).saturating_duration_since(due));
                 return tally;
             }
-
-            let due = workload.rate.map(|rate| {
-                phase.start + Duration::from_nanos((slot * 1_000_000_000 / u128::from(rate)) as u64)
-            });
             if let Some(early) = due
                 .and_then(|due| due.min(phase.end).checked_duration_since(now))
                 .filter(|early| !early.is_zero())
             {
                 match window.front() {
                     // The outcome is collected at the top of the loop.
-                    Some((ticket, _)) => drop(ticket.wait_timeout(early.min(NAP))),
+                    Some((ticket, ..)) => drop(ticket.wait_timeout(early.min(NAP))),
                     None => thread::sleep(early.min(NAP)),
                 }
                 now = Instant::now();
                 continue;
             }
-            slot += u128::from(workload.producers);
-            let message = self.messages.make(self.id, self.sent);
+            schedule.iter_mut().for_each(Schedule::advance);
+            let parts = self.messages.make(self.id, self.sent);
             let began = Instant::now();
-            let appended = store.append(message.flag(stamp(phase.start, due.unwrap_or(began))));
+            let appended = store.append(parts.message().flag(stamp(phase.start, due.unwrap_or(began))));
             now = Instant::now();
             match appended {
                 Ok(ticket) => {
                     self.sent += 1;
                     tally.append.record(now - began);
-                    window.push_back((ticket, due.unwrap_or(began)));
+                    window.push_back((ticket, due.unwrap_or(began), parts.body.len()));
                 }
                 Err(error) => tally.fail(error, phase),
             }

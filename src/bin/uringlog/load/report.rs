@@ -1,55 +1,26 @@
 //! What a run measured.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::Workload;
-use crate::terminal::table;
+use super::{Latencies, Percentiles, Workload};
+use crate::terminal::{plain, table};
 use crate::units::{show_count, show_micros, show_size};
 
-/// Nanoseconds, to three significant digits. The range grows with the values, so none is clipped.
-#[derive(Clone, Debug)]
-pub struct Latencies(Histogram<u64>);
-
-impl Default for Latencies {
-    fn default() -> Self {
-        Self(Histogram::new(3).expect("three significant digits are allowed"))
-    }
-}
-
-impl Latencies {
-    pub fn record(&mut self, latency: Duration) {
-        self.0.record(latency.as_nanos() as u64).expect("the histogram resizes");
-    }
-
-    pub fn add(&mut self, other: &Self) {
-        self.0.add(&other.0).expect("the histogram resizes");
-    }
-
-    pub fn count(&self) -> u64 {
-        self.0.len()
-    }
-
-    pub fn percentiles(&self) -> Percentiles {
-        let [p50, p90, p99, p999, p9999, max] = [0.5, 0.9, 0.99, 0.999, 0.9999, 1.0]
-            .map(|quantile| self.0.value_at_quantile(quantile) as f64 / 1e3);
-        Percentiles { p50, p90, p99, p999, p9999, max }
-    }
-}
-
-/// In microseconds.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Percentiles {
-    pub p50: f64,
-    pub p90: f64,
-    pub p99: f64,
-    pub p999: f64,
-    pub p9999: f64,
-    pub max: f64,
+/// What a run measured in more detail than its report prints.
+#[derive(Debug)]
+pub struct Trace {
+    pub began: SystemTime,
+    pub ack: Latencies,
+    pub interval: Duration,
+    pub intervals: Vec<Latencies>,
+    /// When the log was seen to be in a new segment, in seconds from the start.
+    pub rolls: Vec<f64>,
+    /// For each range of group sizes, its upper end and how many syncs fell into it.
+    pub group_sizes: Vec<(u64, u64)>,
 }
 
 #[derive(Debug, Serialize)]
@@ -69,6 +40,8 @@ pub struct Report {
     pub stalls: u64,
     pub msgs_per_sec: f64,
     pub bytes_per_sec: f64,
+    /// With a rate, how far sending had fallen behind the schedule at the end.
+    pub behind_us: f64,
     pub append_us: Percentiles,
     pub ack_us: Percentiles,
     pub end_to_end_us: Option<Percentiles>,
@@ -79,6 +52,8 @@ pub struct Report {
     /// The first error, or why the read-back failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
+    #[serde(skip)]
+    pub trace: Trace,
 }
 
 impl Report {
@@ -107,7 +82,7 @@ impl fmt::Display for Report {
             "store       flush = {}, io = {}, write path = {}, warm = {}",
             self.flush, self.io, self.write_path, self.warm
         )?;
-        writeln!(f, "workload    {}", self.workload.describe())?;
+        writeln!(f, "workload    {}", plain(self.workload.describe()))?;
         writeln!(
             f,
             "messages    {} in {:.2} s{cut_short}, {} errors",

@@ -2,56 +2,50 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{self, Scope, ScopedJoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use futures::channel::oneshot;
 use indicatif::ProgressBar;
 use uringlog::{IoBackend, Options, Store};
 
 use super::consumer::Consumer;
+use super::latencies::Timeline;
 use super::messages::Messages;
 use super::producer::{Phase, Producer, Tally};
-use super::{Interrupt, Place, Report, Workload, check, host};
+use super::report::Trace;
+use super::{Interrupt, Place, Report, Workload, check, system};
 use crate::units::show_count;
-use crate::{Usage, invalid_is_usage, terminal};
+use crate::{invalid_is_usage, terminal};
 
-const MAX_QUEUES: u64 = 1_000_000;
 const WATCH_EVERY: Duration = Duration::from_millis(50);
+
+/// The longest body that a store with these options takes, with the rest of a generated message.
+pub fn max_body(options: &Options) -> u64 {
+    // Options that leave no room at all are for the store to refuse.
+    Some(options.get_max_message_size().min(options.get_segment_size().saturating_sub(256)))
+        .filter(|&limit| limit > 0)
+        .unwrap_or(4 << 20)
+}
 
 pub fn run(
     label: &str,
     workload: &Workload,
+    messages: &Messages,
     place: &Place,
     mut options: Options,
     interrupt: &Interrupt,
 ) -> Result<Report> {
-    if place.is_scratch() && options.get_segment_size() == Options::default().get_segment_size() {
-        let fitting = options.get_segment_size().min(place.max_segment_size());
-        options = options.segment_size(fitting);
-    }
     if place.is_scratch() && !options.has_retention() {
         options = options.retention_bytes(place.budget);
     }
-    let queues = u64::from(workload.topics) * u64::from(workload.queues);
-    if u64::from(workload.consumers) > queues || queues > MAX_QUEUES {
-        bail!(Usage(format!(
-            "there are {queues} queues; there must be at least one for each consumer, and at most {MAX_QUEUES}"
-        )));
-    }
-    let limit = options.get_max_message_size().min(options.get_segment_size().saturating_sub(256));
-    if workload.size > limit && limit > 0 {
-        bail!(Usage(format!(
-            "--size is {}, but the maximum message size and the segment size allow {limit}",
-            workload.size
-        )));
-    }
     let store = Store::open(&place.dir, options.clone()).map_err(invalid_is_usage)?;
-    let messages = Messages::new(workload);
     let mut run = Run {
-        producers: (0..workload.producers).map(|id| Producer::new(id, messages.clone())).collect(),
+        producers: (0..workload.producers)
+            .map(|id| Producer::new(id, messages.clone(), options.get_flush().is_durable()))
+            .collect(),
         consumers: (0..workload.consumers)
-            .map(|id| Consumer::new(&store, &messages, id, workload.consumers))
+            .map(|id| Consumer::new(&store, messages, id, workload.consumers))
             .collect::<Result<_, _>>()?,
         bar: terminal::progress(label, (workload.warmup + workload.duration).as_millis() as u64),
         store: &store,
@@ -59,20 +53,23 @@ pub fn run(
         interrupt,
     };
 
-    let warmup = run.phase(workload.warmup)?;
+    let (warmup, _) = run.phase(workload.warmup)?;
     let (before, disk_before, began) =
-        (store.stats(), host::device_bytes_written(&place.dir), Instant::now());
-    let mut tally = run.phase(workload.duration)?;
+        (store.stats(), system::device_bytes_written(&place.dir), Instant::now());
+    let (mut tally, mut trace) = run.phase(workload.duration)?;
     let (seconds, after) = (began.elapsed().as_secs_f64(), store.stats());
-    let disk_bytes_written = host::device_bytes_written(&place.dir).saturating_sub(disk_before);
+    let disk_bytes_written = system::device_bytes_written(&place.dir).saturating_sub(disk_before);
     tally.first_error = warmup.first_error.or(tally.first_error);
 
     run.bar.set_message("reading back");
     let sent: Vec<u64> = run.producers.iter().map(|producer| producer.sent).collect();
-    let checked = check::read_back(&store, messages, &sent).context("the read-back failed");
+    let checked = check::read_back(&store, messages.clone(), &sent).context("the read-back failed");
     run.bar.finish_and_clear();
     let closed = store.close();
 
+    let groups = after.group_sizes.buckets().zip(before.group_sizes.buckets());
+    trace.group_sizes =
+        groups.map(|((up_to, now), (_, then))| (up_to, now - then)).filter(|group| group.1 > 0).collect();
     let acknowledged = tally.ack.count();
     Ok(Report {
         io: after.io.map_or("none", IoBackend::name),
@@ -87,7 +84,8 @@ pub fn run(
         direct_syncs: after.direct_syncs - before.direct_syncs,
         stalls: after.stalls - before.stalls,
         msgs_per_sec: acknowledged as f64 / seconds,
-        bytes_per_sec: (acknowledged * workload.size) as f64 / seconds,
+        bytes_per_sec: tally.bytes as f64 / seconds,
+        behind_us: tally.behind.as_secs_f64() * 1e6,
         append_us: tally.append.percentiles(),
         ack_us: tally.ack.percentiles(),
         end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
@@ -97,6 +95,7 @@ pub fn run(
         interrupted: interrupt.happened(),
         failure: (tally.first_error.or(closed.err()).map(anyhow::Error::from).or(checked.err()))
             .map(|error| format!("{error:#}")),
+        trace,
     })
 }
 
@@ -111,12 +110,14 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Runs the producers for a time, and returns once all that they wrote is durable, dispatched and consumed.
-    fn phase(&mut self, length: Duration) -> Result<Tally> {
+    fn phase(&mut self, length: Duration) -> Result<(Tally, Trace)> {
         let Self { store, workload, interrupt, producers, consumers, bar } = self;
-        let start = Instant::now();
-        let phase = Phase { start, end: start + length, stop: AtomicBool::new(interrupt.happened()) };
-        let (shown, appended, consumed) = (bar.position(), store.stats().appended, &AtomicU64::new(0));
-        thread::scope(|scope| {
+        let (start, began, before) = (Instant::now(), SystemTime::now(), store.stats());
+        let (stop, timeline) = (AtomicBool::new(interrupt.happened()), Timeline::new(start, length));
+        let phase = Phase { start, end: start + length, stop, timeline };
+        let (interval, mut rolls) = (phase.timeline.interval, Vec::new());
+        let (shown, consumed) = (bar.position(), &AtomicU64::new(0));
+        let tally = thread::scope(|scope| -> Result<Tally> {
             let (mut reading, mut dones, mut writing) = (Vec::new(), Vec::new(), Vec::new());
             for consumer in consumers {
                 let (done, is_done) = oneshot::channel();
@@ -128,8 +129,13 @@ impl Run<'_> {
                 writing.push(spawn(scope, "producer", &phase, || producer.run(store, workload, &phase))?);
             }
             while Instant::now() < phase.end && !phase.stop.load(Ordering::Relaxed) {
-                thread::sleep(WATCH_EVERY.min(phase.end.saturating_duration_since(Instant::now())));
-                let rate = (store.stats().appended - appended) as f64 / start.elapsed().as_secs_f64();
+                thread::sleep(
+                    WATCH_EVERY.min(interval).min(phase.end.saturating_duration_since(Instant::now())),
+                );
+                let (stats, seconds) = (store.stats(), start.elapsed().as_secs_f64());
+                let rolled = stats.written.0 / stats.segment_size - before.written.0 / stats.segment_size;
+                rolls.resize(rolled as usize, seconds);
+                let rate = (stats.appended - before.appended) as f64 / seconds;
                 bar.set_position(shown + start.elapsed().as_millis() as u64);
                 bar.set_message(format!("{}/s", show_count(rate)));
                 phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed);
@@ -156,7 +162,9 @@ impl Run<'_> {
                 }
             }
             Ok(tally)
-        })
+        })?;
+        let (ack, intervals) = (tally.ack.clone(), phase.timeline.into_intervals());
+        Ok((tally, Trace { began, ack, interval, intervals, rolls, group_sizes: Vec::new() }))
     }
 }
 
@@ -167,7 +175,7 @@ fn spawn<'scope, T: Send + 'scope>(
     work: impl FnOnce() -> T + Send + 'scope,
 ) -> Result<ScopedJoinHandle<'scope, T>> {
     let spawned = thread::Builder::new().name(name.into()).spawn_scoped(scope, || {
-        host::sleep_precisely();
+        system::sleep_precisely();
         work()
     });
     spawned

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
+use uringlog::Options;
 
 use crate::Usage;
 
@@ -55,8 +56,13 @@ impl Place {
         self.scratch.is_some()
     }
 
-    /// The largest segment of which several fit the budget.
-    pub fn max_segment_size(&self) -> u64 {
-        1 << (self.budget / 8).max(1 << 16).ilog2()
+    /// Unless `options` name a segment size, gives a scratch store one of which several fit the budget,
+    /// and that is at most `largest`.
+    pub fn fit(&self, options: Options, largest: u64) -> Options {
+        let size = options.get_segment_size();
+        if !self.is_scratch() || size != Options::default().get_segment_size() {
+            return options;
+        }
+        options.segment_size(size.min(largest).min(1 << (self.budget / 8).max(1 << 16).ilog2()))
     }
 }

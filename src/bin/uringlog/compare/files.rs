@@ -1,0 +1,46 @@
+//! What `--out` writes.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use hdrhistogram::serialization::V2DeflateSerializer;
+use hdrhistogram::serialization::interval_log::IntervalLogWriterBuilder;
+
+use super::page;
+use super::results::{Results, Row};
+
+pub const PAGE: &str = "compare.html";
+
+pub fn write(dir: &Path, results: &Results) -> Result<()> {
+    let write = |name: &str, bytes: &[u8]| {
+        let path = dir.join(name);
+        fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))
+    };
+    write("compare.json", &serde_json::to_vec_pretty(results)?)?;
+    for row in &results.strategies {
+        write(&format!("{}.hlog", row.strategy.replace('/', "-")), &interval_log(row)?)?;
+    }
+    write(PAGE, page::render(results)?.as_bytes())
+}
+
+/// All of a strategy's rounds, each at the time when it ran.
+fn interval_log(row: &Row) -> Result<Vec<u8>> {
+    let (mut bytes, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
+    let traces = || row.rounds.iter().map(|round| &round.report.trace);
+    let began = traces().map(|trace| trace.began).min().context("no round has run")?;
+    let mut log = IntervalLogWriterBuilder::new()
+        .add_comment(&format!("uringlog, {}: nanoseconds to the acknowledgement", row.strategy))
+        .with_start_time(began)
+        .with_base_time(began)
+        .with_max_value_divisor(1e6)
+        .begin_log_with(&mut bytes, &mut serializer)?;
+    for trace in traces() {
+        for (number, latencies) in (0..).zip(&trace.intervals) {
+            let start = trace.began.duration_since(began)? + trace.interval * number;
+            log.write_histogram(&latencies.0, start, trace.interval, None)
+                .map_err(|cause| anyhow!("{cause}"))?;
+        }
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,145 @@
+//! All that a comparison found. This is the shape of its JSON.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::search::{Advice, Probe};
+use super::spread::{self, Spread};
+use super::strategy::Strategy;
+use crate::host::Host;
+use crate::load::{Latencies, Percentiles, Report, Workload};
+use crate::settings::StoreArgs;
+
+/// The percentile curve has this many points for each further nine.
+const POINTS_PER_NINE: u32 = 8;
+
+#[derive(Debug, Serialize)]
+pub struct Results {
+    pub version: &'static str,
+    pub date: String,
+    pub host: Host,
+    pub workload: Workload,
+    pub seconds_per_round: f64,
+    pub segment_size: u64,
+    pub interrupted: bool,
+    pub strategies: Vec<Row>,
+    pub slo: Option<Advice>,
+    /// `None` without a baseline.
+    pub regressions: Option<Vec<String>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Row {
+    pub strategy: &'static str,
+    pub flags: String,
+    pub rust: String,
+    pub io: &'static str,
+    pub durable: bool,
+    pub power_cut_loses: &'static str,
+    /// By throughput, or at a fixed rate by p99, among the strategies that are as `durable` as this.
+    pub place: usize,
+    pub tied_with: Vec<&'static str>,
+    pub verified: bool,
+    pub msgs_per_sec: Spread,
+    pub ack_p50_us: Spread,
+    pub ack_p99_us: Spread,
+    pub ack_p999_us: Spread,
+    pub msgs_per_sync: Spread,
+    pub write_amplification: Spread,
+    /// Quantiles of all rounds together, each with its latency in microseconds.
+    pub ack_curve: Vec<(f64, f64)>,
+    /// How many syncs covered up to so many appends, and more than half as many.
+    pub group_sizes: BTreeMap<u64, u64>,
+    pub rounds: Vec<Round>,
+    pub sweep: Vec<Probe>,
+    /// The highest rate that met the objective.
+    pub slo_rate: Option<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Round {
+    #[serde(flatten)]
+    pub report: Report,
+    /// The end of each interval that had an acknowledgement, in seconds, with its latencies.
+    pub timeline: Vec<(f64, Percentiles)>,
+    pub rolls: Vec<f64>,
+}
+
+impl Row {
+    /// `None` if no round has run.
+    pub fn new(strategy: Strategy, store: &StoreArgs, reports: Vec<Report>) -> Option<Self> {
+        let spread = |figure: fn(&Report) -> f64| Spread::of(reports.iter().map(figure));
+        let (mut ack, mut group_sizes) = (Latencies::default(), BTreeMap::new());
+        for Report { trace, .. } in &reports {
+            ack.add(&trace.ack);
+            trace
+                .group_sizes
+                .iter()
+                .for_each(|&(size, syncs)| *group_sizes.entry(size).or_default() += syncs);
+        }
+        // The curve ends where the samples do.
+        let points = 0..=((ack.count().max(1) as f64).log10() * f64::from(POINTS_PER_NINE)) as u32;
+        let quantiles = points.map(|point| 1.0 - 0.1_f64.powf(f64::from(point) / f64::from(POINTS_PER_NINE)));
+        let (flags, rust) = strategy.to_paste(store);
+        Some(Self {
+            strategy: strategy.name,
+            flags,
+            rust,
+            io: reports.iter().map(|report| report.io).reduce(|a, b| if a == b { a } else { "mixed" })?,
+            durable: strategy.flush.is_durable(),
+            power_cut_loses: strategy.power_cut_loses(),
+            place: 1,
+            tied_with: Vec::new(),
+            verified: reports.iter().all(|report| report.verified),
+            msgs_per_sec: spread(|report| report.msgs_per_sec),
+            ack_p50_us: spread(|report| report.ack_us.p50),
+            ack_p99_us: spread(|report| report.ack_us.p99),
+            ack_p999_us: spread(|report| report.ack_us.p999),
+            msgs_per_sync: spread(Report::messages_per_sync),
+            write_amplification: spread(Report::amplification),
+            ack_curve: quantiles.map(|quantile| (quantile, ack.micros_at(quantile))).collect(),
+            group_sizes,
+            rounds: reports.into_iter().map(Round::new).collect(),
+            sweep: Vec::new(),
+            slo_rate: None,
+        })
+    }
+
+    /// The round whose p99 lies in the middle.
+    pub fn typical_round(&self) -> Option<&Round> {
+        let distance = |round: &Round| (round.report.ack_us.p99 - self.ack_p99_us.median).abs();
+        self.rounds.iter().min_by(|a, b| distance(a).total_cmp(&distance(b)))
+    }
+}
+
+impl Round {
+    fn new(report: Report) -> Self {
+        let trace = &report.trace;
+        let timeline = (1..).zip(&trace.intervals).filter(|(_, latencies)| latencies.count() > 0);
+        let timeline = timeline
+            .map(|(number, latencies)| ((trace.interval * number).as_secs_f64(), latencies.percentiles()));
+        Self { timeline: timeline.collect(), rolls: trace.rolls.clone(), report }
+    }
+}
+
+/// Gives each row its place. A strategy that can lose messages does not compete with one that cannot.
+pub fn rank(rows: &mut [Row], by_throughput: bool) {
+    for durable in [true, false] {
+        let mut rivals: Vec<&mut Row> = rows.iter_mut().filter(|row| row.durable == durable).collect();
+        let spreads: Vec<Spread> =
+            rivals.iter().map(|row| if by_throughput { row.msgs_per_sec } else { row.ack_p99_us }).collect();
+        let placed: Vec<(usize, &str)> = spread::places(&spreads, by_throughput)
+            .into_iter()
+            .zip(rivals.iter().map(|row| row.strategy))
+            .collect();
+        for (row, &(place, name)) in rivals.iter_mut().zip(&placed) {
+            row.place = place;
+            row.tied_with = placed
+                .iter()
+                .filter(|other| other.0 == place && other.1 != name)
+                .map(|other| other.1)
+                .collect();
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The results as a table and in sentences, which the terminal and the page share.
+
+use super::results::{Results, Row};
+use super::spread::Spread;
+use crate::terminal::{plain, table};
+use crate::units::{show_count, show_micros};
+
+pub const HEADER: [&str; 12] = [
+    "strategy",
+    "io",
+    "place",
+    "msgs/s",
+    "spread",
+    "ack p50",
+    "p99",
+    "spread",
+    "p99.9",
+    "msgs/sync",
+    "disk/log",
+    "a power cut loses",
+];
+
+pub fn is_number(column: usize) -> bool {
+    (3..11).contains(&column)
+}
+
+pub fn cells(row: &Row) -> Vec<String> {
+    let spread = |Spread { median, min, max }: Spread| match row.rounds.len() {
+        1 => "?".to_owned(),
+        _ => format!("{:.0}%", (max - min) / median.max(f64::MIN_POSITIVE) * 100.0),
+    };
+    vec![
+        row.strategy.to_owned(),
+        row.io.to_owned(),
+        format!("{} {}{}", class(row.durable), row.place, if row.tied_with.is_empty() { "" } else { " tie" }),
+        show_count(row.msgs_per_sec.median),
+        spread(row.msgs_per_sec),
+        show_micros(row.ack_p50_us.median),
+        show_micros(row.ack_p99_us.median),
+        spread(row.ack_p99_us),
+        show_micros(row.ack_p999_us.median),
+        show_count(row.msgs_per_sync.median),
+        format!("{:.2}×", row.write_amplification.median),
+        row.power_cut_loses.to_owned(),
+    ]
+}
+
+/// What to conclude from the table.
+pub fn findings(results: &Results) -> Vec<String> {
+    let (rows, mut lines) = (&results.strategies, Vec::new());
+    let best = if results.workload.rate.is_some() { "By p99, the best" } else { "The fastest" };
+    for durable in [true, false] {
+        if let Some(row) = rows.iter().find(|row| row.durable == durable && row.place == 1) {
+            lines.push(format!(
+                "{best} {} strategy: \"{}\"{}.",
+                class(durable),
+                row.strategy,
+                tie(&row.tied_with)
+            ));
+        }
+    }
+    if rows.iter().any(|row| row.rounds.len() == 1) {
+        lines.push("One round cannot show the noise, so a small difference may be chance.".into());
+    }
+    lines.push(match rows.iter().find(|row| !row.verified) {
+        Some(row) => format!("The messages of {} were NOT read back as they were sent.", row.strategy),
+        None => "Every run's messages were read back and verified.".into(),
+    });
+    lines.extend(results.interrupted.then(|| "The comparison was interrupted.".into()));
+    match results.regressions.as_deref() {
+        Some([]) => lines.push("Nothing has regressed against the baseline.".into()),
+        found => lines.extend(found.into_iter().flatten().map(|what| format!("Regression in {what}."))),
+    }
+    lines
+}
+
+/// With `--slo`: the recommendation, and what to paste.
+pub fn advice(results: &Results) -> Option<(String, Vec<&str>)> {
+    let advice = results.slo.as_ref()?;
+    let Some(row) = results.strategies.iter().find(|row| Some(row.strategy) == advice.recommended) else {
+        return Some((
+            format!("No strategy kept {} at any rate that was tried.", advice.objective),
+            Vec::new(),
+        ));
+    };
+    let (objective, name, rate, tie) =
+        (advice.objective, row.strategy, slo_rate(row), tie(&advice.tied_with));
+    let sentence = format!(
+        "For {objective}, use \"{name}\"{tie}. It kept {rate} per second, and a power cut loses {}.",
+        row.power_cut_loses
+    );
+    Some((sentence, vec![&row.flags, &row.rust]))
+}
+
+pub fn rate_cells(row: &Row) -> Vec<String> {
+    vec![row.strategy.to_owned(), slo_rate(row)]
+}
+
+fn slo_rate(row: &Row) -> String {
+    row.slo_rate.map_or("none".into(), |rate| show_count(rate as f64))
+}
+
+pub const RATES_HEADER: [&str; 2] = ["strategy", "highest msgs/s within the bound"];
+
+pub fn for_terminal(results: &Results) -> String {
+    let rows = &results.strategies;
+    let mut parts =
+        vec![plain(results.workload.describe()), table(&HEADER, rows.iter().map(cells), is_number)];
+    let probes = rows.iter().flat_map(|row| row.sweep.iter().map(|probe| (row.strategy, probe)));
+    let probes: Vec<Vec<String>> = probes
+        .map(|(name, probe)| {
+            let rates = [probe.rate as f64, probe.msgs_per_sec].map(show_count);
+            let latencies = [probe.ack_us.p50, probe.ack_us.p99, probe.ack_us.p999].map(show_micros);
+            [name.to_owned()].into_iter().chain(rates).chain(latencies).collect()
+        })
+        .collect();
+    if !probes.is_empty() {
+        parts.push(table(
+            &["strategy", "offered/s", "msgs/s", "ack p50", "p99", "p99.9"],
+            probes,
+            |column| column > 0,
+        ));
+    }
+    parts.push(findings(results).join("\n"));
+    if let Some((sentence, paste)) = advice(results) {
+        parts.push(table(&RATES_HEADER, rows.iter().map(rate_cells), |column| column > 0));
+        parts.push([&sentence[..]].into_iter().chain(paste).collect::<Vec<_>>().join("\n    "));
+    }
+    parts.join("\n\n") + "\n"
+}
+
+fn class(durable: bool) -> &'static str {
+    if durable { "durable" } else { "buffered" }
+}
+
+fn tie(others: &[&str]) -> String {
+    if others.is_empty() { String::new() } else { format!(" (a tie with {})", others.join(", ")) }
+}

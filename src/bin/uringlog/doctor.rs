@@ -1,0 +1,140 @@
+//! `doctor`: whether this host suits the store, and what to change if not.
+
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use io_uring::{IoUring, Probe, opcode};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::host::{filesystem, setting};
+use crate::units::{show_micros, show_size};
+
+const SYNCS: usize = 200;
+const SYNC_TIME: Duration = Duration::from_secs(2);
+
+/// What was found, and the advice if something should change.
+type Finding = (String, Option<&'static str>);
+
+pub fn run(dir: &Path) -> Result<()> {
+    let stat = rustix::fs::statfs(dir).with_context(|| format!("cannot examine {}", dir.display()))?;
+    let (kind, risk) = filesystem(stat.f_type as u32);
+    let free = show_size(stat.f_bavail.saturating_mul(stat.f_bsize as u64));
+    let findings = [
+        ("kernel", (setting("kernel/osrelease").unwrap_or_else(|| "unknown".into()), None)),
+        ("io_uring", ring()),
+        ("filesystem", (format!("{kind}, {free} free"), risk)),
+        (
+            "sync time",
+            sync_time(dir).unwrap_or_else(|cause| {
+                (format!("not measured: {cause}"), Some("Name a directory that you can write to."))
+            }),
+        ),
+        ("memlock", memlock()),
+        ("descriptors", descriptors()),
+        ("mappings", mappings()),
+    ];
+    let mut out = io::stdout().lock();
+    for (name, (found, advice)) in findings {
+        writeln!(out, "{}  {name:<12} {found}", if advice.is_some() { "warn" } else { "ok  " })?;
+        advice.iter().try_for_each(|advice| writeln!(out, "{:19}{advice}", ""))?;
+    }
+    Ok(())
+}
+
+fn limit(resource: Resource, show: fn(u64) -> String) -> String {
+    getrlimit(resource).current.map_or("unlimited".into(), show)
+}
+
+fn memlock() -> Finding {
+    let is_low = getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < 1 << 20);
+    let found = format!(
+        "{}; some kernels count rings against it, and --mlock needs two segments",
+        limit(Resource::Memlock, show_size)
+    );
+    (found, is_low.then_some("Raise it with ulimit -l. Where a ring does not fit, --io auto uses syscalls."))
+}
+
+fn mappings() -> Finding {
+    let count = setting("vm/max_map_count").unwrap_or_else(|| "unknown".into());
+    let is_low = count.parse().is_ok_and(|count: u64| count < 65_530);
+    (
+        format!("{count}; each segment takes one"),
+        is_low.then_some("That is below Linux's default. Raise the sysctl vm.max_map_count."),
+    )
+}
+
+fn descriptors() -> Finding {
+    let is_low = getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < 128);
+    let found = format!(
+        "{}; 64 are enough for a store, however many queues it has",
+        limit(Resource::Nofile, |count| count.to_string())
+    );
+    (found, is_low.then_some("Raise it with ulimit -n."))
+}
+
+fn ring() -> Finding {
+    let mut probe = Probe::new();
+    if let Err(cause) = IoUring::new(2).and_then(|ring| ring.submitter().register_probe(&mut probe)) {
+        let advice = match Errno::from_io_error(&cause) {
+            Some(Errno::PERM) if setting("kernel/io_uring_disabled").is_some_and(|value| value != "0") => {
+                "Set the sysctl kernel.io_uring_disabled to 0."
+            }
+            Some(Errno::PERM) => {
+                "A seccomp profile, such as Docker's default, must allow io_uring_setup, _enter and _register."
+            }
+            Some(Errno::ACCESS) => "A security module, such as SELinux, must allow io_uring.",
+            Some(Errno::NOMEM) => "Raise the memlock limit with ulimit -l.",
+            _ => "It needs Linux 5.6 or later, built with io_uring, and a sandbox that passes it on.",
+        };
+        return (format!("unavailable: {cause}; --io auto uses syscalls"), Some(advice));
+    }
+    let needed = [
+        ("fsync", opcode::Fsync::CODE),
+        ("fallocate", opcode::Fallocate::CODE),
+        ("madvise", opcode::Madvise::CODE),
+        ("write", opcode::Write::CODE),
+    ];
+    let names = |supported: bool| {
+        needed
+            .iter()
+            .filter(|(_, code)| probe.is_supported(*code) == supported)
+            .map(|(name, _)| *name)
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    match names(false) {
+        missing if missing.is_empty() => (format!("works, with {}", names(true)), None),
+        missing => {
+            (format!("lacks {missing}; --io auto uses syscalls"), Some("It needs Linux 5.6 or later."))
+        }
+    }
+}
+
+fn sync_time(dir: &Path) -> io::Result<Finding> {
+    let file = tempfile::tempfile_in(dir)?;
+    file.write_all_at(&vec![0; SYNCS * 1024], 0)?;
+    file.sync_all()?;
+    let (mut micros, began) = (Vec::new(), Instant::now());
+    while micros.is_empty() || micros.len() < SYNCS && began.elapsed() < SYNC_TIME {
+        let start = Instant::now();
+        file.write_all_at(&[1; 1024], micros.len() as u64 * 1024)?;
+        file.sync_data()?;
+        micros.push(start.elapsed().as_secs_f64() * 1e6);
+    }
+    micros.sort_by(f64::total_cmp);
+    let (median, slowest) = (micros[micros.len() / 2], micros[micros.len() - 1]);
+    let found = format!(
+        "{} for 1 KiB, at worst {} in {} syncs",
+        show_micros(median),
+        show_micros(slowest),
+        micros.len()
+    );
+    Ok((
+        found,
+        (median < 10.0).then_some("That is too quick for a disk. Check that syncs reach stable storage."),
+    ))
+}

@@ -1,0 +1,94 @@
+//! When each message is due.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrivals {
+    Steady,
+    Poisson,
+    /// This many messages at once, then a pause.
+    Burst(u32),
+}
+
+/// One producer's share of a schedule. Producers take its slots in turn.
+#[derive(Debug)]
+pub struct Schedule {
+    arrivals: Arrivals,
+    rate: u64,
+    producers: u32,
+    slot: u64,
+    random: fastrand::Rng,
+    /// When the next message is due, from the start.
+    pub due: Duration,
+}
+
+impl Schedule {
+    pub fn new(arrivals: Arrivals, rate: u64, producer: u32, producers: u32) -> Self {
+        let (slot, random) = (producer.into(), fastrand::Rng::with_seed(producer.into()));
+        let mut schedule = Self { arrivals, rate, producers, slot, random, due: Duration::ZERO };
+        schedule.place();
+        schedule
+    }
+
+    pub fn advance(&mut self) {
+        self.slot += u64::from(self.producers);
+        self.place();
+    }
+
+    fn place(&mut self) {
+        let at = |slot: u64| {
+            Duration::from_nanos((u128::from(slot) * 1_000_000_000 / u128::from(self.rate)) as u64)
+        };
+        self.due = match self.arrivals {
+            Arrivals::Steady => at(self.slot),
+            Arrivals::Burst(size) => at(self.slot - self.slot % u64::from(size)),
+            Arrivals::Poisson => {
+                let mean_gap = f64::from(self.producers) / self.rate as f64;
+                self.due + Duration::from_secs_f64(mean_gap * (1.0 - self.random.f64()).ln().abs())
+            }
+        };
+    }
+}
+
+impl FromStr for Arrivals {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match (text, text.strip_prefix("burst:").map(str::parse)) {
+            ("steady", _) => Ok(Self::Steady),
+            ("poisson", _) => Ok(Self::Poisson),
+            (_, Some(Ok(size @ 1..))) => Ok(Self::Burst(size)),
+            _ => Err("expected steady, poisson, or a burst's size as in burst:100"),
+        }
+    }
+}
+
+impl fmt::Display for Arrivals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Steady => f.write_str("steady"),
+            Self::Poisson => f.write_str("poisson"),
+            Self::Burst(size) => write!(f, "burst:{size}"),
+        }
+    }
+}
+
+#[test]
+fn every_pattern_keeps_the_rate_and_has_its_own_gaps() {
+    // Of exponential gaps, a share of 1 - 1/e is below the mean.
+    for (arrivals, short_gaps) in [("steady", 0..1), ("poisson", 6100..6550), ("burst:20", 9000..9001)] {
+        let mut schedule = Schedule::new(arrivals.parse().unwrap(), 2000, 1, 2);
+        let gap = |_| {
+            let before = schedule.due;
+            schedule.advance();
+            schedule.due - before
+        };
+        let short = (0..10_000).map(gap).filter(|&gap| gap < Duration::from_millis(1)).count();
+        assert!(
+            short_gaps.contains(&short) && (9.6..10.4).contains(&schedule.due.as_secs_f64()),
+            "{arrivals}: {short}"
+        );
+    }
+}

@@ -1,0 +1,123 @@
+//! Latency histograms, for a whole run and for each interval of it.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+const INTERVALS: u32 = 50;
+
+/// Nanoseconds. The range grows with the values, so none is clipped.
+#[derive(Clone, Debug)]
+pub struct Latencies(pub Histogram<u64>);
+
+impl Default for Latencies {
+    fn default() -> Self {
+        Self::with_digits(3)
+    }
+}
+
+impl Latencies {
+    fn with_digits(significant: u8) -> Self {
+        Self(Histogram::new(significant).expect("up to five significant digits are allowed"))
+    }
+
+    pub fn record(&mut self, latency: Duration) {
+        self.0.record(latency.as_nanos() as u64).expect("the histogram resizes");
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.0.add(&other.0).expect("the histogram resizes");
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.len()
+    }
+
+    pub fn micros_at(&self, quantile: f64) -> f64 {
+        self.0.value_at_quantile(quantile) as f64 / 1e3
+    }
+
+    pub fn percentiles(&self) -> Percentiles {
+        let [p50, p90, p99, p999, p9999, max] =
+            [0.5, 0.9, 0.99, 0.999, 0.9999, 1.0].map(|quantile| self.micros_at(quantile));
+        Percentiles { p50, p90, p99, p999, p9999, max }
+    }
+}
+
+/// In microseconds.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub p9999: f64,
+    pub max: f64,
+}
+
+/// The acknowledgements of all producers, by the interval in which they came.
+#[derive(Debug)]
+pub struct Timeline {
+    start: Instant,
+    pub interval: Duration,
+    intervals: Mutex<Vec<Latencies>>,
+}
+
+impl Timeline {
+    pub fn new(start: Instant, length: Duration) -> Self {
+        // An interval log gives times in whole milliseconds.
+        let interval = Duration::from_millis((length / INTERVALS).as_millis().clamp(10, 1000) as u64);
+        Self { start, interval, intervals: Mutex::default() }
+    }
+
+    pub fn recorder(&self) -> Recorder<'_> {
+        Recorder {
+            timeline: self,
+            index: 0,
+            until: self.start + self.interval,
+            latencies: Latencies::with_digits(2),
+        }
+    }
+
+    pub fn into_intervals(self) -> Vec<Latencies> {
+        self.intervals.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One thread's way into a timeline. It takes the lock once for each interval, and when dropped.
+#[derive(Debug)]
+pub struct Recorder<'a> {
+    timeline: &'a Timeline,
+    index: usize,
+    until: Instant,
+    latencies: Latencies,
+}
+
+impl Recorder<'_> {
+    pub fn record(&mut self, now: Instant, latency: Duration) {
+        if now >= self.until {
+            self.hand_in();
+            let Timeline { start, interval, .. } = *self.timeline;
+            self.index = ((now - start).as_nanos() / interval.as_nanos()) as usize;
+            self.until = start + interval * (self.index as u32 + 1);
+        }
+        self.latencies.record(latency);
+    }
+
+    fn hand_in(&mut self) {
+        let mut intervals = self.timeline.intervals.lock().unwrap_or_else(PoisonError::into_inner);
+        if intervals.len() <= self.index {
+            intervals.resize(self.index + 1, Latencies::with_digits(2));
+        }
+        intervals[self.index].add(&self.latencies);
+        self.latencies.0.reset();
+    }
+}
+
+impl Drop for Recorder<'_> {
+    fn drop(&mut self) {
+        self.hand_in();
+    }
+}

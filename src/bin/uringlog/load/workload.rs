@@ -1,0 +1,82 @@
+//! What load to generate.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use serde::{Serialize, Serializer};
+
+use super::arrivals::Arrivals;
+use super::sizes::Sizes;
+use crate::units;
+
+#[derive(Clone, Debug, Args, Serialize)]
+#[command(next_help_heading = "Workload")]
+pub struct Workload {
+    /// Threads that append
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=4096))]
+    pub producers: u32,
+    /// Appends that each producer may have unacknowledged; 1 makes it block on each
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub in_flight: u32,
+    /// Bytes in each body: one size, a range such as 128..4KiB, or a weighted mix such as 128:9,64KiB:1
+    #[arg(long, value_name = "BYTES", default_value = "1KiB")]
+    #[serde(serialize_with = "as_text")]
+    pub size: Sizes,
+    /// Take the bodies from this file, one from each line that is not blank
+    #[arg(long, value_name = "FILE", conflicts_with = "size")]
+    pub bodies: Option<PathBuf>,
+    /// Messages per second in all, on a schedule [default: as fast as possible]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000_000))]
+    pub rate: Option<u64>,
+    /// How that rate is spread over time: steady, poisson, or burst:N for N messages at once
+    #[arg(long, value_name = "HOW", default_value = "steady")]
+    #[serde(serialize_with = "as_text")]
+    pub arrivals: Arrivals,
+    /// How long to measure
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = units::positive_duration)]
+    #[serde(skip)]
+    pub duration: Duration,
+    /// How long to run before measuring
+    #[arg(long, value_name = "D", default_value = "1s", value_parser = units::duration)]
+    #[serde(skip)]
+    pub warmup: Duration,
+    /// Topics to spread the messages over
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
+    pub topics: u32,
+    /// Queues in each topic
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=100_000))]
+    pub queues: u32,
+    /// Threads that tail the queues, each its own share
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=4096))]
+    pub consumers: u32,
+}
+
+impl Workload {
+    pub fn describe(&self) -> String {
+        let pace = self
+            .rate
+            .map_or("as fast as possible".to_owned(), |rate| format!("{rate} per second, {}", self.arrivals));
+        let bodies = match &self.bodies {
+            Some(file) => format!("bodies from {}", file.display()),
+            None => format!("bodies of {} bytes", self.size),
+        };
+        let Self { producers, in_flight, consumers, .. } = self;
+        let queues = u64::from(self.topics) * u64::from(self.queues);
+        format!(
+            "{bodies}, {producers} × {in_flight} in flight, {queues} queues, {consumers} consumers, {pace}"
+        )
+    }
+
+    /// Without a rate, nothing is scheduled.
+    pub fn check_arrivals(&self) -> Result<(), crate::Usage> {
+        match self.rate {
+            None if self.arrivals != Arrivals::Steady => Err(crate::Usage("--arrivals needs --rate".into())),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn as_text<S: Serializer>(value: &impl std::fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
+}

@@ -1,0 +1,17 @@
+//! Reading text files as people save them.
+
+use std::io::{self, BufRead, Read};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+/// Drops a byte-order mark, and turns UTF-16 that has one into UTF-8. Other bytes pass unchanged.
+pub fn decode(input: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
+}
+
+/// The next line without its LF or CRLF. Of one that is longer than `limit`, only a little more is read.
+pub fn read_line(input: impl BufRead, limit: u64, line: &mut Vec<u8>) -> io::Result<Option<&[u8]>> {
+    line.clear();
+    let len = input.take(limit + 2).read_until(b'\n', line)?;
+    Ok((len > 0).then(|| line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line)))
+}

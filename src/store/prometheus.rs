@@ -1,0 +1,101 @@
+//! Statistics in Prometheus's text format.
+
+use std::fmt::Display;
+
+use super::{Stats, Store};
+use crate::{Histogram, Result};
+
+impl Stats {
+    /// These statistics in Prometheus's text format. Every name starts with `uringlog_`.
+    ///
+    /// Each sample carries `labels`, which can tell several stores apart. A value may be any text. In a name,
+    /// a character that Prometheus does not allow becomes `_`.
+    pub fn to_prometheus(&self, labels: &[(&str, &str)]) -> String {
+        let mut page = Page { text: String::new(), labels };
+        for (name, help, value) in [
+            ("min_offset_bytes", "The first offset that the log holds.", self.min_offset.0),
+            ("written_offset_bytes", "The end of the last append.", self.written.0),
+            ("durable_offset_bytes", "The end of what survives a power cut.", self.durable.0),
+            ("unsynced_bytes", "Log that is not yet durable.", self.written.0.saturating_sub(self.durable.0)),
+            (
+                "dispatch_lag_bytes",
+                "Log that is not yet in the queues.",
+                self.written.0.saturating_sub(self.dispatched.0),
+            ),
+            ("mapped_files", "Segments that are mapped.", self.mapped_files),
+            ("mapped_bytes", "The address space that they take.", self.mapped_bytes),
+            ("appended_messages_total", "Messages appended.", self.appended),
+            ("append_stalls_total", "Appends that had to wait.", self.stalls),
+            ("direct_syncs_total", "Syncs that a lone producer made on its own thread.", self.direct_syncs),
+            ("synced_bytes_total", "The log that syncs covered.", self.synced_bytes),
+        ] {
+            page.family(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
+            page.sample(name, &[], value);
+        }
+        page.histogram("sync_seconds", "The time that each sync of the log took.", &self.sync_micros, 1e6);
+        page.histogram("sync_group_appends", "The appends that each sync covered.", &self.group_sizes, 1.0);
+        page.text
+    }
+}
+
+impl Store {
+    /// [`Stats::to_prometheus`], and also each queue's end and each consumer group's lag, for which it reads files.
+    ///
+    /// # Errors
+    /// As [`queues`](Self::queues) and [`positions`](Self::positions).
+    pub fn to_prometheus(&self, labels: &[(&str, &str)]) -> Result<String> {
+        let (positions, queues) = (self.positions()?, self.queues()?);
+        let mut page = Page { text: self.stats().to_prometheus(labels), labels };
+        page.family("queue_max_offset", "The offset that a queue's next message gets.", "gauge");
+        for queue in &queues {
+            let id = queue.queue.to_string();
+            page.sample("queue_max_offset", &[("topic", &queue.topic), ("queue", &id)], queue.max_offset);
+        }
+        page.family("group_lag_messages", "The messages after a group's saved position.", "gauge");
+        for saved in &positions {
+            let id = saved.queue.to_string();
+            page.sample(
+                "group_lag_messages",
+                &[("group", &saved.group), ("topic", &saved.topic), ("queue", &id)],
+                saved.lag,
+            );
+        }
+        Ok(page.text)
+    }
+}
+
+struct Page<'a> {
+    text: String,
+    labels: &'a [(&'a str, &'a str)],
+}
+
+impl Page<'_> {
+    fn family(&mut self, name: &str, help: &str, kind: &str) {
+        self.text += &format!("# HELP uringlog_{name} {help}\n# TYPE uringlog_{name} {kind}\n");
+    }
+
+    fn sample(&mut self, name: &str, own: &[(&str, &str)], value: impl Display) {
+        let shared = self.labels.iter().filter(|(name, _)| own.iter().all(|(taken, _)| taken != name));
+        let labels: Vec<String> = shared.chain(own).map(|(name, value)| label(name, value)).collect();
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        self.text += &format!("uringlog_{name}{labels} {value}\n");
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram, per_unit: f64) {
+        self.family(name, help, "histogram");
+        let mut total = 0;
+        for (bound, count) in histogram.buckets() {
+            total += count;
+            let bound = if bound == u64::MAX { "+Inf".into() } else { (bound as f64 / per_unit).to_string() };
+            self.sample(&format!("{name}_bucket"), &[("le", &bound)], total);
+        }
+        self.sample(&format!("{name}_sum"), &[], histogram.sum() as f64 / per_unit);
+        self.sample(&format!("{name}_count"), &[], total);
+    }
+}
+
+fn label(name: &str, value: &str) -> String {
+    let lead = if name.starts_with(|first: char| !first.is_ascii_digit()) { "" } else { "_" };
+    let name = name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
+    format!("{lead}{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}
