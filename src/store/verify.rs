@@ -171,7 +171,7 @@ impl QueueCheck<'_> {
         if found == (Entry { code, ..expected }) {
             report.queue_entries += 1;
         } else if (required || found.is_present()) && !self.is_superseded(view, found) {
-            let what = format_args!("entry {at} does not match the record at log offset {}", view.offset());
+            let what = format!("entry {at} does not match the record at log offset {}", view.offset());
             report.note(Err(Error::damaged(&self.dir(topic, id).file_of(at), what)))?;
         }
         Ok(())
