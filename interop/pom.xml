@@ -9,13 +9,18 @@
   <properties>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <maven.compiler.release>17</maven.compiler.release>
-    <line>v5</line>
-    <rocketmq.version>5.5.1</rocketmq.version>
+    <part>store</part>
+    <sources>main</sources>
   </properties>
 
+  <!-- v5 and v4 drive the store. net5 and net4 drive the client; net5 also brings a NameServer and a broker. -->
   <profiles>
     <profile>
       <id>v5</id>
+      <properties>
+        <line>v5</line>
+        <rocketmq.version>5.5.1</rocketmq.version>
+      </properties>
     </profile>
     <profile>
       <id>v4</id>
@@ -24,12 +29,42 @@
         <rocketmq.version>4.9.8</rocketmq.version>
       </properties>
     </profile>
+    <profile>
+      <id>net5</id>
+      <properties>
+        <line>net5</line>
+        <part>client</part>
+        <sources>net</sources>
+        <rocketmq.version>5.5.0</rocketmq.version>
+      </properties>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-namesrv</artifactId>
+          <version>${rocketmq.version}</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-broker</artifactId>
+          <version>${rocketmq.version}</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>net4</id>
+      <properties>
+        <line>net4</line>
+        <part>client</part>
+        <sources>net</sources>
+        <rocketmq.version>4.9.8</rocketmq.version>
+      </properties>
+    </profile>
   </profiles>
 
   <dependencies>
     <dependency>
       <groupId>org.apache.rocketmq</groupId>
-      <artifactId>rocketmq-store</artifactId>
+      <artifactId>rocketmq-${part}</artifactId>
       <version>${rocketmq.version}</version>
     </dependency>
     <dependency>
@@ -47,7 +82,7 @@
         <version>3.13.0</version>
         <configuration>
           <compileSourceRoots>
-            <root>${project.basedir}/src/main/java</root>
+            <root>${project.basedir}/src/${sources}/java</root>
             <root>${project.basedir}/src/${line}/java</root>
           </compileSourceRoots>
           <!-- "path" and "classfile" are about the dependencies' jars, not about this code. -->

@@ -26,19 +26,38 @@ build() {
     bin=$PWD/target/release/uringlog
 }
 
-# build_interop LINE: compiles interop/ against RocketMQ v4 or v5.
+# build_interop PROFILE: compiles interop/ against RocketMQ's store (v4, v5) or its client (net4, net5).
 build_interop() {
     need javac:default-jdk-headless mvn:maven
     mvn -B -q -f interop/pom.xml -P "$1" compile dependency:build-classpath >&2
 }
 
-# run_interop LINE HOME CLASS ARGUMENT...: RocketMQ writes its logs under HOME.
+classpath() {
+    echo "$PWD/target/interop/$1/classes:$(<"target/interop/$1/classpath")"
+}
+
+# java_line PROFILE HOME ARGUMENT...: sets the array `java` to a command. RocketMQ writes its logs under HOME.
+java_line() {
+    java=(env LC_ALL=C.UTF-8 java -Duser.home="$2" -XX:MaxDirectMemorySize=8g
+        --add-opens java.base/java.nio=ALL-UNNAMED --add-opens java.base/sun.nio.ch=ALL-UNNAMED
+        --add-opens java.base/jdk.internal.ref=ALL-UNNAMED -cp "$(classpath "$1")" "${@:3}")
+}
+
+# run_interop PROFILE HOME CLASS ARGUMENT...
 run_interop() {
-    local built=$PWD/target/interop/$1
-    LC_ALL=C.UTF-8 java -Duser.home="$2" -XX:MaxDirectMemorySize=8g \
-        --add-opens java.base/java.nio=ALL-UNNAMED --add-opens java.base/sun.nio.ch=ALL-UNNAMED \
-        --add-opens java.base/jdk.internal.ref=ALL-UNNAMED \
-        -cp "$built/classes:$(<"$built/classpath")" "uringlog.interop.$3" "${@:4}"
+    java_line "$1" "$2" "uringlog.interop.$3" "${@:4}"
+    "${java[@]}"
+}
+
+# on_loopback_only COMMAND...: runs it in a network of its own. A broker listens for replicas on every address.
+on_loopback_only() {
+    need ip:iproute2
+    unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
+
+# need_disk GIB DIRECTORY
+need_disk() {
+    (($(df --output=avail -BG "$2" | tail -1 | tr -dc 0-9) >= $1)) || fail "it needs $1 GiB of free disk"
 }
 
 # make_filesystem KIND IMAGE SIZE: a new ext4 (with a journal) or XFS in a sparse file.

@@ -135,6 +135,11 @@ def table(cases: list[Case]) -> str:
     return "\n".join(lines)
 
 
+def rocketmq_version(profile: str) -> str:
+    pattern = f"<id>{profile}</id>.*?<rocketmq.version>(.*?)<"
+    return str(re.findall(pattern, Path("interop/pom.xml").read_text(), re.DOTALL)[0])
+
+
 def host(work: Path) -> dict[str, object]:
     def output(*command: str) -> str:
         return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).splitlines()[0]
@@ -148,7 +153,7 @@ def host(work: Path) -> dict[str, object]:
         "xfs": "an image on the root filesystem, loop-mounted",
         "rustc": output("rustc", "--version"),
         "java": output("java", "-version"),
-        "rocketmq": re.findall(r"<rocketmq.version>(.*?)<", Path("interop/pom.xml").read_text()),
+        "rocketmq": [rocketmq_version(profile) for profile in ("v5", "v4")],
         "peers": dict(re.findall(r'(\S+) = .*"=(.*?)"', Path("benches/peers/Cargo.toml").read_text())),
     }
 

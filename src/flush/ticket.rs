@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Flusher;
 use crate::sync::{Waited, Watch, deadline_after};
-use crate::{Error, ErrorKind, LogOffset, Receipt, Result};
+use crate::{Error, ErrorKind, LogOffset, MessageId, QueueOffset, Receipt, Result};
 
 /// An append that has its place in the log, and may not be acknowledged yet.
 ///
@@ -30,6 +30,16 @@ impl Ticket {
     /// Where the record starts in the log, acknowledged or not.
     pub fn offset(&self) -> LogOffset {
         self.receipt.offset
+    }
+
+    /// The message's id, acknowledged or not.
+    pub fn id(&self) -> MessageId {
+        self.receipt.id
+    }
+
+    /// The message's position in its queue, acknowledged or not.
+    pub fn queue_offset(&self) -> QueueOffset {
+        self.receipt.queue_offset
     }
 
     /// Whether waiting would return at once, with the receipt or with an error.

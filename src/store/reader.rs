@@ -122,7 +122,7 @@ impl Reader {
     /// # Errors
     /// See [`Reader`].
     pub fn try_next(&mut self) -> Result<Option<Record>> {
-        self.next_within(usize::MAX)
+        self.next_within(u64::MAX, usize::MAX)
     }
 
     /// The messages that are there now, up to `max_count` of them and `max_bytes` of whole records.
@@ -131,13 +131,24 @@ impl Reader {
     /// # Errors
     /// See [`Reader`]. An error that follows some messages is left for the next call.
     pub fn next_batch(&mut self, max_count: usize, max_bytes: usize) -> Result<Vec<Record>> {
+        self.next_batch_before(QueueOffset(u64::MAX), max_count, max_bytes)
+    }
+
+    /// As [`next_batch`](Self::next_batch), but it stops looking at `end`. That bounds the time which a filter
+    /// can spend on messages that do not match.
+    ///
+    /// # Errors
+    /// As `next_batch`.
+    pub fn next_batch_before(
+        &mut self,
+        end: QueueOffset,
+        max_count: usize,
+        max_bytes: usize,
+    ) -> Result<Vec<Record>> {
         let (mut batch, mut bytes) = (Vec::with_capacity(max_count.min(READ_AHEAD as usize)), 0);
         while batch.len() < max_count {
-            match self.next_within(if batch.is_empty() {
-                usize::MAX
-            } else {
-                max_bytes.saturating_sub(bytes)
-            }) {
+            let room = if batch.is_empty() { usize::MAX } else { max_bytes.saturating_sub(bytes) };
+            match self.next_within(end.0, room) {
                 Ok(Some(record)) => {
                     bytes += record.as_bytes().len();
                     batch.push(record);
@@ -180,6 +191,24 @@ impl Reader {
         }
     }
 
+    /// Waits until the queue has a message at this reader's position, whether or not it matches the filter.
+    /// Unlike [`next_async`](Self::next_async) it reads nothing, so a slow disk cannot hold up the executor.
+    ///
+    /// # Errors
+    /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
+    pub async fn arrival(&mut self) -> Result<()> {
+        let (queue, progress) = (self.tail()?, &self.store.0.log.progress);
+        loop {
+            let (news, stopped) = (queue.news.get() + 1, progress.is_stopped());
+            if queue.state().end() > self.position {
+                return Ok(());
+            } else if stopped {
+                return Err(progress.why_stopped());
+            }
+            any_of([(&queue.news, news), (&progress.stop, 1)]).await;
+        }
+    }
+
     fn next_until(&mut self, deadline: Option<Instant>) -> Result<Option<Record>> {
         loop {
             let (queue, news) = match self.next_or_news()? {
@@ -211,20 +240,24 @@ impl Reader {
                 _ if stopped => return Err(inner.log.progress.why_stopped()),
                 Some((news, queue)) => return Ok(Err((queue, news))),
                 None if self.tailer.is_some() => {}
-                None => {
-                    if let Role::Follower(follower) = &inner.role {
-                        follower.watch()?;
-                    }
-                    self.queue = Some(inner.derived.queue_or_empty(&self.topic, self.id));
-                    self.tailer = Some(Tailer::new(&inner.derived));
-                }
+                None => drop(self.tail()?),
             }
         }
     }
 
-    fn next_within(&mut self, max_bytes: usize) -> Result<Option<Record>> {
+    /// Has each new message dispatched, and announced, at once.
+    fn tail(&mut self) -> Result<Arc<Queue>> {
+        let inner = &*self.store.0;
+        if let Role::Follower(follower) = &inner.role {
+            follower.watch()?;
+        }
+        self.tailer.get_or_insert_with(|| Tailer::new(&inner.derived));
+        Ok(Arc::clone(self.queue.get_or_insert_with(|| inner.derived.queue_or_empty(&self.topic, self.id))))
+    }
+
+    fn next_within(&mut self, end: u64, max_bytes: usize) -> Result<Option<Record>> {
         loop {
-            if self.ahead.is_empty() && !self.fetch()? {
+            if self.position >= end || self.ahead.is_empty() && !self.fetch()? {
                 return Ok(None);
             }
             let (Some(queue), Some(&entry)) = (&self.queue, self.ahead.last()) else { return Ok(None) };

@@ -3,11 +3,15 @@
 
 #[path = "../../src/bin/uringlog/config.rs"]
 mod config;
+#[allow(dead_code, reason = "the server uses more of it")]
+#[path = "../../src/server/frame.rs"]
+mod frame;
 #[allow(dead_code, reason = "the parser of broker.conf uses a part of it")]
 #[path = "../../src/bin/uringlog/text.rs"]
 mod text;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     uringlog::exercise(bytes);
+    frame::exercise(bytes);
     let _ = config::parse(bytes);
 });

@@ -35,11 +35,18 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Generate load, and report throughput and latency
-    #[command(after_help = examples!("bench --producers 16 --in-flight 1", "bench --rate 20000 --arrivals poisson --size 128..4KiB --consumers 1 --json"))]
+    #[command(after_help = examples!("bench --producers 16 --in-flight 1", "bench --connect 127.0.0.1:10911", "bench --rate 20000 --arrivals poisson --size 128..4KiB --consumers 1 --json"))]
     Bench(BenchArgs),
     /// Run the same load on each flush strategy
     #[command(after_help = examples!("compare --dir /mnt/data --out report", "compare --strategies group-commit,interval --slo p99=2ms", "compare --baseline report/compare.json"))]
     Compare(CompareArgs),
+    /// Let RocketMQ's producers and consumers use a store over the network
+    #[cfg(feature = "server")]
+    #[command(after_help = examples!(
+        "serve data --retention-age 72h --metrics 127.0.0.1:9464",
+        "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --tls-cert cert.pem --tls-key key.pem"
+    ))]
+    Serve(crate::server::ServeArgs),
     /// Append messages from a file or standard input, and print a receipt for each
     #[command(after_help = examples!("put data orders.txt --topic orders", "dump old | uringlog put new --format jsonl"))]
     Put(PutArgs),

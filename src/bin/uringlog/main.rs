@@ -10,6 +10,9 @@ mod load;
 mod maintain;
 mod put;
 mod read;
+#[cfg(feature = "server")]
+#[path = "../../server/mod.rs"]
+mod server;
 mod settings;
 mod stat;
 mod terminal;
@@ -61,6 +64,8 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     match cli.command {
         Command::Bench(args) => load::bench(&args, base),
         Command::Compare(args) => compare::run(&args, base),
+        #[cfg(feature = "server")]
+        Command::Serve(args) => server::run(args, base),
         Command::Put(args) => put::run(args, base),
         Command::Dump { dir } => read::dump(&dir, base),
         Command::Get(args) => read::get(&args, base),

@@ -6,6 +6,8 @@ mod consumer;
 mod latencies;
 mod messages;
 mod producer;
+#[cfg(feature = "server")]
+mod remote;
 mod report;
 mod run;
 mod scratch;
@@ -13,11 +15,13 @@ mod sizes;
 mod system;
 mod workload;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
+use serde::Serialize;
 use uringlog::Options;
 
 pub use latencies::{Latencies, Percentiles};
@@ -36,6 +40,11 @@ pub struct BenchArgs {
     /// Keep the store here; it must be empty or missing [default: a scratch store in the current directory]
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// Send the load to `uringlog serve` or a RocketMQ broker, in topics named bench-0, bench-1 and so on
+    #[cfg(feature = "server")]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "flush", "io", "write_path", "warm", "segment_size", "queue_file_size", "index_slots", "index_entries",
+        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock"])]
+    connect: Option<String>,
     #[command(flatten)]
     load: LoadArgs,
 }
@@ -52,18 +61,25 @@ pub struct LoadArgs {
     pub store: StoreArgs,
 }
 
-pub fn bench(BenchArgs { dir, load }: &BenchArgs, base: Options) -> Result<()> {
-    load.workload.check_arrivals()?;
-    let messages = Messages::new(&load.workload, max_body(&load.store.apply(base.clone())))?;
+pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
+    let LoadArgs { json, workload, store } = &args.load;
+    workload.check_arrivals()?;
+    let messages = Messages::new(workload, max_body(&store.apply(base.clone())))?;
     let interrupt = Interrupt::catch()?;
-    let place = dir.as_deref().map_or_else(|| Place::scratch(".".as_ref()), Place::kept)?;
-    let options = load.store.apply(place.fit(base, u64::MAX));
-    let report = run("bench", &load.workload, &messages, &place, options, &interrupt)?;
-    let mut out = io::stdout().lock();
-    if load.json {
-        json::write_line(&mut out, &report)?;
-    } else {
-        writeln!(out, "{report}")?;
+    #[cfg(feature = "server")]
+    if let Some(server) = &args.connect {
+        let report = remote::run(server, workload, &messages, &interrupt)?;
+        return print(&report, *json, report.failure.as_deref());
     }
-    report.verdict()
+    let place = args.dir.as_deref().map_or_else(|| Place::scratch(".".as_ref()), Place::kept)?;
+    let report =
+        run("bench", workload, &messages, &place, store.apply(place.fit(base, u64::MAX)), &interrupt)?;
+    print(&report, *json, report.failure.as_deref())
+}
+
+fn print(report: &(impl Display + Serialize), as_json: bool, failure: Option<&str>) -> Result<()> {
+    let mut out = io::stdout().lock();
+    let printed = if as_json { json::write_line(&mut out, report) } else { writeln!(out, "{report}") };
+    failure.map_or(Ok(()), |failure| Err(anyhow!("{failure}")))?;
+    Ok(printed?)
 }

@@ -39,7 +39,7 @@ pub struct Tally {
     /// How far sending had fallen behind the schedule at the end.
     pub behind: Duration,
     pub errors: u64,
-    pub first_error: Option<uringlog::Error>,
+    pub first_error: Option<anyhow::Error>,
 }
 
 impl Tally {
@@ -56,6 +56,10 @@ impl Tally {
         if error.kind() != ErrorKind::SegmentTimeout {
             phase.stop.store(true, Ordering::Relaxed);
         }
+        self.note_error(error.into());
+    }
+
+    pub fn note_error(&mut self, error: anyhow::Error) {
         self.errors += 1;
         self.first_error.get_or_insert(error);
     }

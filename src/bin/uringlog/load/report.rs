@@ -106,22 +106,21 @@ impl fmt::Display for Report {
         let (disk, log) = (show_size(self.disk_bytes_written), show_size(self.log_bytes));
         writeln!(f, "device      {disk} written for {log} of log ({:.2}×)", self.amplification())?;
         writeln!(f, "verified    {}\n", if self.verified { "yes" } else { "NO" })?;
-        let rows = [
-            ("append", Some(self.append_us)),
-            ("ack", Some(self.ack_us)),
-            ("end to end", self.end_to_end_us),
-        ];
-        let rows = rows.into_iter().filter_map(|(name, latency)| {
-            let Percentiles { p50, p90, p99, p999, p9999, max } = latency?;
-            Some(
-                [name.to_owned()]
-                    .into_iter()
-                    .chain([p50, p90, p99, p999, p9999, max].map(show_micros))
-                    .collect(),
-            )
-        });
-        f.write_str(&table(&["latency", "p50", "p90", "p99", "p99.9", "p99.99", "max"], rows, |column| {
-            column > 0
-        }))
+        f.write_str(&latency_table(Some(self.append_us), self.ack_us, self.end_to_end_us))
     }
+}
+
+pub fn latency_table(
+    append: Option<Percentiles>,
+    ack: Percentiles,
+    end_to_end: Option<Percentiles>,
+) -> String {
+    let rows = [("append", append), ("ack", Some(ack)), ("end to end", end_to_end)];
+    let rows = rows.into_iter().filter_map(|(name, latency)| {
+        let Percentiles { p50, p90, p99, p999, p9999, max } = latency?;
+        Some(
+            [name.to_owned()].into_iter().chain([p50, p90, p99, p999, p9999, max].map(show_micros)).collect(),
+        )
+    });
+    table(&["latency", "p50", "p90", "p99", "p99.9", "p99.99", "max"], rows, |column| column > 0)
 }

@@ -93,7 +93,7 @@ pub fn run(
         log_bytes: after.written.0 - before.written.0,
         verified: checked.is_ok(),
         interrupted: interrupt.happened(),
-        failure: (tally.first_error.or(closed.err()).map(anyhow::Error::from).or(checked.err()))
+        failure: (tally.first_error.or(closed.err().map(Into::into)).or(checked.err()))
             .map(|error| format!("{error:#}")),
         trace,
     })
@@ -145,7 +145,8 @@ impl Run<'_> {
             for thread in writing {
                 tally.add(thread.join().map_err(|_| anyhow!("a producer panicked"))?);
             }
-            tally.first_error = tally.first_error.or(store.flush().and_then(|()| store.queues()).err());
+            tally.first_error =
+                tally.first_error.or(store.flush().and_then(|()| store.queues()).err().map(Into::into));
             // A consumer ends early only if it fails.
             let is_behind = || consumed.load(Ordering::Relaxed) < tally.ack.count();
             while !reading.is_empty() && is_behind() && !reading.iter().any(ScopedJoinHandle::is_finished) {
@@ -155,10 +156,7 @@ impl Run<'_> {
             for thread in reading {
                 match thread.join().map_err(|_| anyhow!("a consumer panicked"))? {
                     Ok(latencies) => tally.end_to_end.add(&latencies),
-                    Err(error) => {
-                        (tally.errors, tally.first_error) =
-                            (tally.errors + 1, tally.first_error.or(Some(error)))
-                    }
+                    Err(error) => tally.note_error(error.into()),
                 }
             }
             Ok(tally)
@@ -168,7 +166,7 @@ impl Run<'_> {
     }
 }
 
-fn spawn<'scope, T: Send + 'scope>(
+pub fn spawn<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     name: &str,
     phase: &Phase,

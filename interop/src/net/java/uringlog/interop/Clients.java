@@ -1,0 +1,131 @@
+package uringlog.interop;
+
+import java.nio.charset.StandardCharsets;
+import java.util.ArrayDeque;
+import java.util.Deque;
+import java.util.List;
+import java.util.Queue;
+import java.util.concurrent.Callable;
+import java.util.concurrent.ConcurrentLinkedQueue;
+import java.util.concurrent.atomic.AtomicInteger;
+import java.util.function.Predicate;
+import org.apache.rocketmq.client.ClientConfig;
+import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
+import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
+import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
+import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;
+import org.apache.rocketmq.client.exception.MQClientException;
+import org.apache.rocketmq.client.producer.DefaultMQProducer;
+import org.apache.rocketmq.common.message.Message;
+import org.apache.rocketmq.common.message.MessageExt;
+
+/** RocketMQ's own clients, each with a connection of its own, pointed at one address. Closing ends them all. */
+final class Clients implements AutoCloseable {
+    private static final AtomicInteger INSTANCES = new AtomicInteger();
+    private static final long PATIENCE_NANOS = 60_000_000_000L;
+
+    private final String address;
+    private final Deque<Runnable> shutdowns = new ArrayDeque<>();
+
+    Clients(String address) {
+        this.address = address;
+    }
+
+    DefaultMQProducer producer() throws MQClientException {
+        return start(new DefaultMQProducer("producers"));
+    }
+
+    <T extends DefaultMQProducer> T start(T producer) throws MQClientException {
+        point(producer, producer::shutdown);
+        producer.setSendMsgTimeout(10_000);
+        producer.start();
+        return producer;
+    }
+
+    /** A push consumer that has no listener yet. */
+    DefaultMQPushConsumer consumer(String group, String topic, String tags) throws MQClientException {
+        var consumer = new DefaultMQPushConsumer(group);
+        point(consumer, consumer::shutdown);
+        consumer.setConsumeThreadMin(4);
+        consumer.subscribe(topic, tags);
+        return consumer;
+    }
+
+    DefaultLitePullConsumer puller(String group) {
+        var consumer = new DefaultLitePullConsumer(group);
+        point(consumer, consumer::shutdown);
+        return consumer;
+    }
+
+    Queue<MessageExt> consume(String group, String topic) throws MQClientException {
+        return consume(consumer(group, topic, "*"), message -> true);
+    }
+
+    /** Starts a consumer. Returns all that it is given, whether or not it {@code succeeds}. */
+    static Queue<MessageExt> consume(DefaultMQPushConsumer consumer, Predicate<MessageExt> succeeds) throws MQClientException {
+        var given = new ConcurrentLinkedQueue<MessageExt>();
+        consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> {
+            given.addAll(messages);
+            return messages.stream().allMatch(succeeds) ? ConsumeConcurrentlyStatus.CONSUME_SUCCESS : ConsumeConcurrentlyStatus.RECONSUME_LATER;
+        });
+        consumer.start();
+        return given;
+    }
+
+    static Message message(String topic, Object body) {
+        return new Message(topic, body.toString().getBytes(StandardCharsets.UTF_8));
+    }
+
+    static String body(Message message) {
+        return new String(message.getBody(), StandardCharsets.UTF_8);
+    }
+
+    static List<String> bodies(java.util.Collection<MessageExt> messages) {
+        return messages.stream().map(Clients::body).sorted().toList();
+    }
+
+    static void check(boolean holds, Object otherwise) {
+        if (!holds) {
+            throw new AssertionError(otherwise);
+        }
+    }
+
+    static void same(Object found, Object expected) {
+        check(expected.equals(found), "expected " + expected + ", but found " + found);
+    }
+
+    static void await(String what, Callable<Boolean> done) throws Exception {
+        for (long start = System.nanoTime(); !done.call(); Thread.sleep(20)) {
+            check(System.nanoTime() - start < PATIENCE_NANOS, "waited in vain for " + what);
+        }
+    }
+
+    /** Checks that an action fails, and that the error or one of its causes holds a text. */
+    static void refused(String text, Callable<?> action) {
+        try {
+            action.call();
+        } catch (Exception failure) {
+            for (Throwable cause = failure; cause != null; cause = cause.getCause()) {
+                if (cause.toString().contains(text)) {
+                    return;
+                }
+            }
+            throw new AssertionError("the error does not say: " + text, failure);
+        }
+        throw new AssertionError("it should have failed with: " + text);
+    }
+
+    @Override
+    public void close() {
+        shutdowns.forEach(Runnable::run);
+    }
+
+    private void point(ClientConfig client, Runnable shutdown) {
+        client.setNamesrvAddr(address);
+        client.setClientIP("127.0.0.1");
+        client.setInstanceName("client-" + INSTANCES.incrementAndGet());
+        client.setPollNameServerInterval(300);
+        client.setHeartbeatBrokerInterval(1000);
+        shutdowns.push(shutdown);
+    }
+}

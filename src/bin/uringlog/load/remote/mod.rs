@@ -1,0 +1,228 @@
+//! `bench --connect`: the same load over RocketMQ's protocol, to `uringlog serve` or to a broker.
+
+mod client;
+mod puller;
+mod sender;
+
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Serialize;
+
+use super::consumer::stamp;
+use super::latencies::Timeline;
+use super::messages::identity;
+use super::producer::{Phase, Tally};
+use super::report::latency_table;
+use super::run::spawn;
+use super::{Interrupt, Latencies, Messages, Percentiles, Workload};
+use crate::server::codes::request::{CREATE_TOPIC, MAX_OFFSET};
+use crate::server::frame::Frame;
+use crate::terminal::{self, plain};
+use crate::units::{show_count, show_size};
+use client::Client;
+use puller::{Place, Puller};
+use sender::Sender;
+
+const GROUP: &str = "uringlog-bench";
+/// The longest that a thread waits before it looks whether the run has ended.
+const NAP: Duration = Duration::from_millis(50);
+/// How long the server may take to deliver a message that it has acknowledged.
+const DELIVERY: Duration = Duration::from_secs(20);
+
+/// The fields are those of a local run that a client can know.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    server: SocketAddr,
+    workload: Workload,
+    seconds: f64,
+    messages: u64,
+    errors: u64,
+    msgs_per_sec: f64,
+    bytes_per_sec: f64,
+    behind_us: f64,
+    ack_us: Percentiles,
+    end_to_end_us: Option<Percentiles>,
+    verified: bool,
+    interrupted: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &Interrupt) -> Result<Report> {
+    let address = server.to_socket_addrs().ok().and_then(|mut found| found.next());
+    let server =
+        address.ok_or_else(|| crate::Usage(format!("{server} is no host and port that can be found")))?;
+    let starts = prepare(&mut Client::connect(server)?, workload, messages)?;
+    let sender = |id: u32| Ok(Sender::new(id, Client::connect(server)?, messages.clone()));
+    let puller = |id: u32| {
+        let share = starts.iter().skip(id as usize).step_by(workload.consumers as usize).cloned();
+        Ok(Puller::new(Client::connect(server)?, share))
+    };
+    let mut senders: Vec<Sender> = (0..workload.producers).map(sender).collect::<Result<_>>()?;
+    let mut pullers: Vec<Puller> = (0..workload.consumers).map(puller).collect::<Result<_>>()?;
+
+    let spinner = terminal::spinner("bench");
+    let (warmup, _) = phase(&mut senders, &mut pullers, workload, workload.warmup, interrupt)?;
+    let (tally, seconds) = phase(&mut senders, &mut pullers, workload, workload.duration, interrupt)?;
+    spinner.set_message("reading back");
+    let checked = read_back(server, &starts, messages.clone(), &senders).context("the read-back failed");
+    Ok(Report {
+        server,
+        workload: workload.clone(),
+        seconds,
+        messages: tally.ack.count(),
+        errors: tally.errors,
+        msgs_per_sec: tally.ack.count() as f64 / seconds,
+        bytes_per_sec: tally.bytes as f64 / seconds,
+        behind_us: tally.behind.as_secs_f64() * 1e6,
+        ack_us: tally.ack.percentiles(),
+        end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
+        verified: checked.is_ok(),
+        interrupted: interrupt.happened(),
+        failure: tally.first_error.or(warmup.first_error).or(checked.err()).map(|error| format!("{error:#}")),
+    })
+}
+
+/// Creates the topics, and returns each queue's end.
+fn prepare(client: &mut Client, workload: &Workload, messages: &Messages) -> Result<Vec<Place>> {
+    let mut starts = Vec::new();
+    for (topic, queue) in (0..messages.queue_count()).map(|slot| messages.address(slot)) {
+        if queue == 0 {
+            let sizes = Frame::new(CREATE_TOPIC)
+                .with("readQueueNums", workload.queues)
+                .with("writeQueueNums", workload.queues);
+            let request = sizes.with("topic", topic).with("defaultTopic", "TBW102").with("perm", 6);
+            client
+                .call(request.with("topicFilterType", "SINGLE_TAG").with("order", false))
+                .with_context(|| format!("cannot create topic {topic}"))?;
+        }
+        let end = client.call(Frame::new(MAX_OFFSET).with("topic", topic).with("queueId", queue))?;
+        starts.push((topic.to_owned(), queue, end.text("offset").unwrap_or_default().parse()?));
+    }
+    Ok(starts)
+}
+
+/// Sends for a time, and waits until the consumers have it all. Also returns the seconds until the last acknowledgement.
+fn phase(
+    senders: &mut [Sender],
+    pullers: &mut [Puller],
+    workload: &Workload,
+    length: Duration,
+    interrupt: &Interrupt,
+) -> Result<(Tally, f64)> {
+    let start = Instant::now();
+    let phase = &Phase {
+        start,
+        end: start + length,
+        stop: AtomicBool::new(interrupt.happened()),
+        timeline: Timeline::new(start, length),
+    };
+    // How many messages the consumers have, and how many they are to wait for. Neither publishes anything.
+    let (consumed, wanted) = (&AtomicU64::new(0), &AtomicU64::new(u64::MAX));
+    let consume = |puller: &mut Puller| -> Result<Latencies> {
+        let mut latencies = Latencies::default();
+        while consumed.load(Ordering::Relaxed) < wanted.load(Ordering::Relaxed) {
+            ensure!(
+                Instant::now() < phase.end + DELIVERY,
+                "acknowledged messages have not come within {DELIVERY:?}"
+            );
+            puller.step(NAP, |pulled| {
+                latencies.record(Duration::from_micros(
+                    (stamp(start, Instant::now()).wrapping_sub(pulled.flag) as u32).into(),
+                ));
+                consumed.fetch_add(1, Ordering::Relaxed);
+                Ok(())
+            })?;
+        }
+        Ok(latencies)
+    };
+    thread::scope(|scope| {
+        let reading: Vec<_> = pullers
+            .iter_mut()
+            .map(|puller| spawn(scope, "consumer", phase, || consume(puller)))
+            .collect::<Result<_>>()?;
+        let writing: Vec<_> = senders
+            .iter_mut()
+            .map(|sender| spawn(scope, "producer", phase, || sender.run(workload, phase)))
+            .collect::<Result<_>>()?;
+        while Instant::now() < phase.end && !phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed) {
+            thread::sleep(NAP.min(phase.end.saturating_duration_since(Instant::now())));
+        }
+        let mut tally = Tally::default();
+        for thread in writing {
+            tally.add(thread.join().map_err(|_| anyhow!("a producer panicked"))?);
+        }
+        let seconds = start.elapsed().as_secs_f64();
+        wanted.store(tally.ack.count(), Ordering::Relaxed);
+        for thread in reading {
+            match thread.join().map_err(|_| anyhow!("a consumer panicked"))? {
+                Ok(latencies) => tally.end_to_end.add(&latencies),
+                Err(error) => tally.note_error(error),
+            }
+        }
+        Ok((tally, seconds))
+    })
+}
+
+/// Fails unless the server delivers each acknowledged message once and unchanged. A broker keeps no order
+/// among pipelined sends, so none is asked for.
+fn read_back(server: SocketAddr, starts: &[Place], mut messages: Messages, senders: &[Sender]) -> Result<()> {
+    let mut seen: Vec<Vec<bool>> =
+        senders.iter().map(|sender| vec![false; sender.acknowledged.len()]).collect();
+    let mut owed =
+        senders.iter().flat_map(|sender| &sender.acknowledged).filter(|&&acknowledged| acknowledged).count();
+    let (mut puller, mut heard) =
+        (Puller::new(Client::connect(server)?, starts.iter().cloned()), Instant::now());
+    while owed > 0 {
+        ensure!(heard.elapsed() < DELIVERY, "{owed} acknowledged messages are missing");
+        puller.step(NAP, |pulled| {
+            let unknown = || format!("a message in {}/{} is none that was sent", pulled.topic, pulled.queue);
+            let (producer, number) = identity(pulled.key).with_context(unknown)?;
+            let was_seen = seen
+                .get_mut(producer as usize)
+                .and_then(|seen| seen.get_mut(number as usize))
+                .with_context(unknown)?;
+            let sent = messages.make(producer, number);
+            ensure!(
+                (sent.topic, sent.queue, sent.body) == (pulled.topic, pulled.queue, pulled.body),
+                unknown()
+            );
+            ensure!(
+                !std::mem::replace(was_seen, true),
+                "producer {producer}: message {number} is there twice"
+            );
+            owed -= usize::from(senders[producer as usize].acknowledged[number as usize]);
+            heard = Instant::now();
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cut_short = if self.interrupted { " (interrupted)" } else { "" };
+        writeln!(f, "server      {}", self.server)?;
+        writeln!(f, "workload    {}", plain(self.workload.describe()))?;
+        writeln!(
+            f,
+            "messages    {} in {:.2} s{cut_short}, {} errors",
+            show_count(self.messages as f64),
+            self.seconds,
+            self.errors
+        )?;
+        writeln!(
+            f,
+            "throughput  {} per second, {}/s",
+            show_count(self.msgs_per_sec),
+            show_size(self.bytes_per_sec as u64)
+        )?;
+        writeln!(f, "verified    {}\n", if self.verified { "yes" } else { "NO" })?;
+        f.write_str(&latency_table(None, self.ack_us, self.end_to_end_us))
+    }
+}

@@ -1,0 +1,97 @@
+//! One producer, on a connection of its own.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::client::{Client, check};
+use super::{GROUP, NAP};
+use crate::load::Workload;
+use crate::load::arrivals::Schedule;
+use crate::load::consumer::stamp;
+use crate::load::messages::{Messages, Parts, TAG};
+use crate::load::producer::{Phase, Tally};
+use crate::server::codes::request::SEND_V2;
+use crate::server::frame::Frame;
+
+#[derive(Debug)]
+pub struct Sender {
+    id: u32,
+    client: Client,
+    messages: Messages,
+    /// For each message sent, over all phases, whether it was acknowledged.
+    pub acknowledged: Vec<bool>,
+}
+
+impl Sender {
+    pub fn new(id: u32, client: Client, messages: Messages) -> Self {
+        Self { id, client, messages, acknowledged: Vec::new() }
+    }
+
+    pub fn run(&mut self, workload: &Workload, phase: &Phase) -> Tally {
+        let mut tally = Tally::default();
+        if let Err(error) = self.send(workload, phase, &mut tally) {
+            phase.stop.store(true, Ordering::Relaxed);
+            tally.note_error(error);
+        }
+        tally
+    }
+
+    fn send(&mut self, workload: &Workload, phase: &Phase, tally: &mut Tally) -> Result<()> {
+        let mut schedule =
+            workload.rate.map(|rate| Schedule::new(workload.arrivals, rate, self.id, workload.producers));
+        // Each open request's message, when it was due, and the size of its body.
+        let mut window: HashMap<i32, (usize, Instant, usize)> = HashMap::new();
+        loop {
+            let now = Instant::now();
+            let due = schedule.as_ref().map_or(now, |schedule| phase.start + schedule.due);
+            let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
+            let may_send = !over && window.len() < workload.in_flight as usize && !self.client.is_backed_up();
+            if may_send && due <= now {
+                let number = self.acknowledged.len();
+                let parts = self.messages.make(self.id, number as u64);
+                window.insert(
+                    self.client.post(request(parts, stamp(phase.start, due))),
+                    (number, due, parts.body.len()),
+                );
+                self.acknowledged.push(false);
+                schedule.iter_mut().for_each(Schedule::advance);
+                continue;
+            }
+            if over && window.is_empty() {
+                tally.behind =
+                    schedule.map_or(Duration::ZERO, |_| now.min(phase.end).saturating_duration_since(due));
+                return Ok(());
+            }
+            let responses =
+                self.client.exchange(if may_send { NAP.min(due.min(phase.end) - now) } else { NAP })?;
+            let now = Instant::now();
+            for response in responses {
+                let Some((number, due, size)) = window.remove(&response.opaque) else { continue };
+                if let Err(error) = check(&response) {
+                    tally.note_error(error);
+                } else {
+                    self.acknowledged[number] = true;
+                    tally.ack.record(now - due);
+                    tally.bytes += size as u64;
+                }
+            }
+        }
+    }
+}
+
+fn request(Parts { topic, queue, key, body }: Parts<'_>, flag: i32) -> Frame {
+    Frame::new(SEND_V2)
+        .with("a", GROUP)
+        .with("b", topic)
+        .with("c", "TBW102")
+        .with("d", 1)
+        .with("e", queue)
+        .with("f", 0)
+        .with("g", jiff::Timestamp::now().as_millisecond())
+        .with("h", flag)
+        .with("i", format_args!("KEYS\x01{key}\x02TAGS\x01{TAG}\x02WAIT\x01true\x02"))
+        .with_body(body)
+}

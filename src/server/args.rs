@@ -1,0 +1,70 @@
+//! The flags of `serve`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+
+use super::tls::TlsArgs;
+use super::topics::MAX_QUEUES;
+use crate::settings::StoreArgs;
+use crate::units;
+
+#[derive(Clone, Debug, Args)]
+pub struct ServeArgs {
+    /// The store, which is created if need be
+    pub dir: PathBuf,
+    /// The address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10911")]
+    pub listen: SocketAddr,
+    /// The address that clients are told to use [default: the one listened on]
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<SocketAddr>,
+    /// Serve Prometheus metrics over HTTP at this address
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<SocketAddr>,
+    /// Register with these NameServers, given with commas or semicolons [default: answer route lookups itself]
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    pub namesrv: Vec<String>,
+    /// This node's broker name, which no other node may have [default: made from the advertised address]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// The cluster that it registers in
+    #[arg(long, value_name = "NAME", default_value = "DefaultCluster")]
+    pub cluster: String,
+    /// Queues in a topic that is created by its first use
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=MAX_QUEUES.into()))]
+    pub queues: u32,
+    /// The pauses before a failed message comes again, by delay level. The first retry has level 3
+    #[arg(
+        long,
+        value_name = "D,D",
+        value_delimiter = ',',
+        value_parser = units::duration,
+        default_value = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h"
+    )]
+    pub retry_delays: Vec<Duration>,
+    /// How often producers are asked about undecided transactions
+    #[arg(long, value_name = "D", default_value = "30s", value_parser = units::positive_duration)]
+    pub transaction_check: Duration,
+    /// The most topics. Those for retries and dead letters may take the count to three times this
+    #[arg(long, value_name = "N", default_value_t = 4096, help_heading = "Limits")]
+    pub max_topics: usize,
+    /// The most connections; further ones are closed at once
+    #[arg(long, value_name = "N", default_value_t = 1000, help_heading = "Limits", value_parser = value_parser!(u32).range(1..=30_000))]
+    pub max_connections: u32,
+    /// The longest request
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = units::size, help_heading = "Limits")]
+    pub max_frame_size: u64,
+    /// A connection is not read from while its open requests and unsent responses take this much
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = units::size, help_heading = "Limits")]
+    pub max_in_flight: u64,
+    /// Close a connection that sends no whole request, or takes no response, for this long
+    #[arg(long, value_name = "D", default_value = "120s", value_parser = units::positive_duration, help_heading = "Limits")]
+    pub idle_timeout: Duration,
+    #[command(flatten)]
+    pub tls: TlsArgs,
+    #[command(flatten)]
+    pub store: StoreArgs,
+}

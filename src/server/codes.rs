@@ -1,0 +1,58 @@
+//! The numbers that RocketMQ gives to requests and to their outcomes.
+
+pub mod request {
+    pub const SEND: i32 = 10;
+    pub const PULL: i32 = 11;
+    pub const QUERY_BY_KEY: i32 = 12;
+    pub const QUERY_POSITION: i32 = 14;
+    pub const UPDATE_POSITION: i32 = 15;
+    pub const CREATE_TOPIC: i32 = 17;
+    pub const SEARCH_BY_TIME: i32 = 29;
+    pub const MAX_OFFSET: i32 = 30;
+    pub const MIN_OFFSET: i32 = 31;
+    pub const EARLIEST_TIME: i32 = 32;
+    pub const VIEW_BY_ID: i32 = 33;
+    pub const HEARTBEAT: i32 = 34;
+    pub const UNREGISTER_CLIENT: i32 = 35;
+    pub const SEND_BACK: i32 = 36;
+    pub const END_TRANSACTION: i32 = 37;
+    pub const LIST_CONSUMERS: i32 = 38;
+    pub const CHECK_TRANSACTION: i32 = 39;
+    pub const CONSUMERS_CHANGED: i32 = 40;
+    pub const LOCK_QUEUES: i32 = 41;
+    pub const UNLOCK_QUEUES: i32 = 42;
+    pub const CHECK_SUBSCRIPTION: i32 = 46;
+    pub const REGISTER_BROKER: i32 = 103;
+    pub const UNREGISTER_BROKER: i32 = 104;
+    pub const ROUTE: i32 = 105;
+    pub const SEND_V2: i32 = 310;
+    pub const SEND_BATCH: i32 = 320;
+    pub const LITE_PULL: i32 = 361;
+}
+
+pub mod status {
+    pub const SUCCESS: i32 = 0;
+    pub const SYSTEM_ERROR: i32 = 1;
+    pub const SYSTEM_BUSY: i32 = 2;
+    pub const NOT_SUPPORTED: i32 = 3;
+    pub const FLUSH_DISK_TIMEOUT: i32 = 10;
+    pub const MESSAGE_ILLEGAL: i32 = 13;
+    pub const SERVICE_NOT_AVAILABLE: i32 = 14;
+    pub const NO_PERMISSION: i32 = 16;
+    pub const TOPIC_NOT_EXIST: i32 = 17;
+    pub const PULL_NOT_FOUND: i32 = 19;
+    pub const PULL_RETRY_IMMEDIATELY: i32 = 20;
+    pub const PULL_OFFSET_MOVED: i32 = 21;
+    pub const QUERY_NOT_FOUND: i32 = 22;
+    pub const SUBSCRIPTION_PARSE_FAILED: i32 = 23;
+    pub const SUBSCRIPTION_NOT_EXIST: i32 = 24;
+    pub const SUBSCRIPTION_NOT_LATEST: i32 = 25;
+}
+
+/// The bits of a pull's `sysFlag`.
+pub mod pull {
+    pub const COMMITS: u32 = 1;
+    pub const WAITS: u32 = 2;
+    pub const HAS_SUBSCRIPTION: u32 = 4;
+    pub const CLASS_FILTER: u32 = 8;
+}

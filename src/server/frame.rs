@@ -1,0 +1,198 @@
+//! RocketMQ's remoting frame: a length, the header's kind and length, the header, and the body.
+//!
+//! Invariant: no input makes the parser panic, or allocate for bytes that have not arrived.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, BufMut};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+/// Room for the longest legal properties, with every byte escaped.
+const MAX_HEADER: usize = 256 << 10;
+const RESPONSE: i32 = 1;
+const ONE_WAY: i32 = 2;
+/// A release of RocketMQ 4.9. Peers only test it against older ones.
+const VERSION: i32 = 401;
+/// The language `OTHER`, which every release knows.
+const LANGUAGE: u8 = 7;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Frame {
+    pub code: i32,
+    #[serde(default)]
+    pub version: i32,
+    /// Pairs a response with its request.
+    #[serde(default)]
+    pub opaque: i32,
+    #[serde(default)]
+    pub flag: i32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remark: Option<String>,
+    #[serde(default, rename = "extFields", deserialize_with = "as_texts")]
+    pub fields: BTreeMap<String, String>,
+    /// Whether the header is in the binary form, not in JSON.
+    #[serde(skip)]
+    pub binary: bool,
+    #[serde(skip)]
+    pub body: Vec<u8>,
+}
+
+impl Frame {
+    pub fn new(code: i32) -> Self {
+        Self { code, version: VERSION, ..Self::default() }
+    }
+
+    pub fn with(mut self, name: &str, value: impl ToString) -> Self {
+        self.fields.insert(name.to_owned(), value.to_string());
+        self
+    }
+
+    pub fn with_body(self, body: impl Into<Vec<u8>>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
+    pub fn one_way(self) -> Self {
+        Self { flag: self.flag | ONE_WAY, ..self }
+    }
+
+    pub fn answering(self, request: &Self) -> Self {
+        Self { opaque: request.opaque, binary: request.binary, flag: RESPONSE, ..self }
+    }
+
+    pub fn is_response(&self) -> bool {
+        self.flag & RESPONSE != 0
+    }
+
+    pub fn is_one_way(&self) -> bool {
+        self.flag & ONE_WAY != 0
+    }
+
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.fields.get(name).map(String::as_str)
+    }
+
+    /// The frame at the start of `input`, and how many bytes it took. `None` until all of it is there.
+    pub fn parse(input: &[u8], max_len: usize) -> Result<Option<(Self, usize)>, String> {
+        let mut rest = input;
+        let Ok(len) = rest.try_get_u32().map(|len| len as usize) else { return Ok(None) };
+        if !(4..=max_len).contains(&len) {
+            return Err(format!("a frame claims {len} bytes; it must have from 4 to {max_len}"));
+        }
+        let Ok(word) = rest.try_get_u32() else { return Ok(None) };
+        let (kind, header_len) = (word >> 24, word as usize & 0xFF_FFFF);
+        if kind > 1 || header_len > MAX_HEADER.min(len - 4) {
+            return Err(format!(
+                "a frame of {len} bytes claims a header of kind {kind} and {header_len} bytes"
+            ));
+        }
+        let Some((header, body)) = rest.get(..len - 4).map(|frame| frame.split_at(header_len)) else {
+            return Ok(None);
+        };
+        let frame = match kind {
+            0 => serde_json::from_slice(header)
+                .map_err(|cause| format!("a JSON header is malformed: {cause}"))?,
+            _ => parse_binary(header).ok_or("a binary header is malformed")?,
+        };
+        Ok(Some((frame.with_body(body), 4 + len)))
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.put_u64(0);
+        if self.binary {
+            self.encode_binary(out);
+        } else {
+            // Numbers and strings cannot fail to go into a vector.
+            let _ = serde_json::to_writer(&mut *out, self);
+            out.pop();
+            out.extend(br#","language":"OTHER"}"#);
+        }
+        let header_len = out.len() - start - 8;
+        let mut lengths = &mut out[start..];
+        lengths.put_u32((4 + header_len + self.body.len()) as u32);
+        lengths.put_u32(u32::from(self.binary) << 24 | header_len as u32);
+        out.extend(&self.body);
+    }
+
+    fn encode_binary(&self, out: &mut Vec<u8>) {
+        let remark = self.remark.as_deref().unwrap_or_default();
+        out.put_i16(self.code as i16);
+        out.put_u8(LANGUAGE);
+        out.put_i16(self.version as i16);
+        out.put_i32(self.opaque);
+        out.put_i32(self.flag);
+        out.put_u32(remark.len() as u32);
+        out.extend(remark.as_bytes());
+        out.put_u32(
+            self.fields.iter().map(|(name, value)| 6 + name.len() + value.len()).sum::<usize>() as u32
+        );
+        for (name, value) in &self.fields {
+            out.put_u16(name.len() as u16);
+            out.extend(name.as_bytes());
+            out.put_u32(value.len() as u32);
+            out.extend(value.as_bytes());
+        }
+    }
+}
+
+/// Takes a big-endian length of `width` bytes, and so many bytes after it.
+pub fn sized<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+    let len = input.try_get_uint(width).ok()?;
+    input.split_off(..len as usize)
+}
+
+pub fn sized_text<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a str> {
+    str::from_utf8(sized(input, width)?).ok()
+}
+
+fn parse_binary(mut header: &[u8]) -> Option<Frame> {
+    let (code, _language) = (header.try_get_i16().ok()?.into(), header.try_get_u8().ok()?);
+    let (version, opaque, flag) =
+        (header.try_get_i16().ok()?.into(), header.try_get_i32().ok()?, header.try_get_i32().ok()?);
+    let remark = Some(sized_text(&mut header, 4)?.to_owned()).filter(|remark| !remark.is_empty());
+    let (mut pairs, mut fields) = (sized(&mut header, 4)?, BTreeMap::new());
+    while !pairs.is_empty() {
+        fields.insert(sized_text(&mut pairs, 2)?.to_owned(), sized_text(&mut pairs, 4)?.to_owned());
+    }
+    Some(Frame { code, version, opaque, flag, remark, fields, binary: true, body: Vec::new() })
+}
+
+/// Java's clients send every value as a string, but not all others do.
+fn as_texts<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let values: Option<BTreeMap<String, Value>> = Deserialize::deserialize(input)?;
+    let text = |(name, value): (String, Value)| match value {
+        Value::Null => None,
+        Value::String(text) => Some((name, text)),
+        other => Some((name, other.to_string())),
+    };
+    Ok(values.into_iter().flatten().filter_map(text).collect())
+}
+
+/// For fuzzing: whatever parses must be the same frame after it is encoded. Returns whether it parsed.
+#[cfg(any(test, fuzzing))]
+pub fn exercise(input: &[u8]) -> bool {
+    let Ok(Some((frame, len))) = Frame::parse(input, 32 << 10) else { return false };
+    assert_eq!(Frame::parse(&input[..len - 1], 32 << 10), Ok(None));
+    let mut again = Vec::new();
+    frame.encode(&mut again);
+    assert_eq!(Frame::parse(&again, usize::MAX), Ok(Some((frame, again.len()))));
+    true
+}
+
+#[test]
+fn damaged_frames_parse_or_give_an_error() {
+    let (mut rng, mut parsed) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..20_000 {
+        let mut bytes = Vec::new();
+        let frame = Frame { binary: rng.bool(), remark: Some("é".into()), ..Frame::new(310) };
+        frame.with("b", "topic").with("i", "TAGS\x01a\x02").with_body("body").encode(&mut bytes);
+        assert!(exercise(&bytes));
+        for _ in 0..rng.u8(1..4) {
+            let at = rng.usize(..bytes.len());
+            bytes[at] = if rng.bool() { rng.u8(..) } else { bytes[at] ^ 1 };
+        }
+        parsed += usize::from(exercise(&bytes));
+    }
+    assert!((2000..18_000).contains(&parsed), "{parsed}");
+}

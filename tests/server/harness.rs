@@ -1,0 +1,166 @@
+//! A server process on 127.0.0.1, and a client that sends whatever it is told to.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use crate::common::command;
+use crate::frame::Frame;
+
+pub struct Server {
+    child: Child,
+    pub address: String,
+    pub metrics: String,
+}
+
+impl Server {
+    pub fn start(dir: &Path, flags: &str) -> Self {
+        let line =
+            format!("serve store --listen 127.0.0.1:0 --metrics 127.0.0.1:0 --segment-size 8MiB {flags}");
+        let mut child = command(dir, line.trim_end()).spawn().unwrap();
+        let mut said = BufReader::new(child.stderr.take().unwrap())
+            .lines()
+            .map(Result::unwrap)
+            .inspect(|line| eprintln!("{line}"));
+        let mut after = |start: &str| {
+            said.find_map(|line| Some(line.strip_prefix(start)?.split([' ', '/']).next()?.to_owned()))
+                .unwrap()
+        };
+        let (metrics, address) = (after("metrics at http://"), after("listening on "));
+        std::thread::spawn(move || said.count());
+        Self { child, address, metrics }
+    }
+
+    pub fn socket(&self) -> TcpStream {
+        let stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        stream
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::over(self.socket())
+    }
+
+    pub fn terminate(&self) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -TERM {}", self.child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn ended_well(mut self) -> bool {
+        self.child.wait().unwrap().success()
+    }
+
+    pub fn anonymous_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_whitespace().skip_while(|word| *word != "RssAnon:").nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn scrape(&self, path: &str) -> String {
+        let mut stream = TcpStream::connect(&self.metrics).unwrap();
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: here\r\n\r\n").unwrap();
+        std::io::read_to_string(stream).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        self.child.wait().unwrap();
+    }
+}
+
+pub struct Client<S = TcpStream> {
+    pub stream: S,
+    input: Vec<u8>,
+}
+
+impl<S: Read + Write> Client<S> {
+    pub fn over(stream: S) -> Self {
+        Self { stream, input: Vec::new() }
+    }
+
+    /// A failure shows in the next read.
+    pub fn post(&mut self, request: Frame) {
+        let _ = self.stream.write_all(&encoded(&request));
+    }
+
+    /// `None` once the server has closed the connection.
+    pub fn next(&mut self) -> Option<Frame> {
+        let mut chunk = vec![0; 64 << 10];
+        loop {
+            if let Some((frame, len)) = Frame::parse(&self.input, usize::MAX).ok()? {
+                self.input.drain(..len);
+                return Some(frame);
+            }
+            match self.stream.read(&mut chunk) {
+                Ok(len @ 1..) => self.input.extend(&chunk[..len]),
+                Err(cause) if cause.kind() == std::io::ErrorKind::WouldBlock => {
+                    panic!("the server is silent")
+                }
+                _ => return None,
+            }
+        }
+    }
+
+    pub fn try_call(&mut self, request: Frame) -> Option<Frame> {
+        self.post(request);
+        std::iter::from_fn(|| self.next()).find(Frame::is_response)
+    }
+
+    pub fn call(&mut self, request: Frame) -> Frame {
+        self.try_call(request).expect("the server closed the connection")
+    }
+
+    #[track_caller]
+    pub fn ok(&mut self, request: Frame) -> Frame {
+        let response = self.call(request);
+        assert_eq!(response.code, 0, "{:?}", response.remark);
+        response
+    }
+
+    #[track_caller]
+    pub fn refused(&mut self, request: Frame, code: i32, text: &str) {
+        let Frame { code: found, remark, .. } = self.call(request);
+        assert!(
+            found == code && remark.as_ref().is_some_and(|remark| remark.contains(text)),
+            "{found}: {remark:?}"
+        );
+    }
+}
+
+pub fn encoded(frame: &Frame) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    frame.encode(&mut bytes);
+    bytes
+}
+
+/// With the first version of the header, which current Java clients do not send.
+pub fn send(topic: &str, body: impl Into<Vec<u8>>) -> Frame {
+    let zeros = ["queueId", "sysFlag", "bornTimestamp", "flag"];
+    zeros
+        .into_iter()
+        .fold(Frame::new(10).with("topic", topic).with_body(body), |frame, name| frame.with(name, 0))
+}
+
+pub fn about_queue(code: i32, topic: &str) -> Frame {
+    Frame::new(code).with("consumerGroup", "g").with("topic", topic).with("queueId", 0)
+}
+
+pub fn pull(topic: &str, from: i64, wait_ms: u32) -> Frame {
+    about_queue(11, topic)
+        .with("queueOffset", from)
+        .with("sysFlag", 6)
+        .with("subscription", "*")
+        .with("suspendTimeoutMillis", wait_ms)
+}
+
+pub fn holds(frame: &Frame, text: &str) -> bool {
+    String::from_utf8_lossy(&frame.body).contains(text)
+}

@@ -1,0 +1,15 @@
+//! `serve`, at the level of frames. scripts/interop has RocketMQ's own clients judge it.
+#![cfg(feature = "server")]
+
+mod bad_peers;
+#[path = "../common/mod.rs"]
+mod common;
+#[allow(dead_code, reason = "the server uses more of it")]
+#[path = "../../src/server/frame.rs"]
+mod frame;
+mod harness;
+mod requests;
+mod tls;
+
+/// The ring where it works, and epoll.
+const TRANSPORTS: [&str; 2] = ["--io auto", "--io syscall"];
