@@ -15,8 +15,7 @@ use super::groups::Roles;
 
 /// What a request costs beyond its bytes: its task, and its reader if it is a pull.
 const REQUEST_OVERHEAD: usize = 2 << 10;
-/// What each short text costs once it is parsed.
-pub const FIELD_OVERHEAD: usize = 128;
+const FIELD_OVERHEAD: usize = 48;
 
 #[derive(Debug)]
 pub struct Peer {
@@ -62,7 +61,7 @@ impl Peer {
     pub async fn admit(self: &Rc<Self>, request: &Frame, len: usize) -> Share {
         self.until(|| self.open.get() + self.unsent.get().unwrap_or(0) < self.limit).await;
         let share = Share { peer: Rc::clone(self), bytes: Cell::new(0) };
-        share.grow(len + REQUEST_OVERHEAD + request.fields.len() * FIELD_OVERHEAD);
+        share.grow(len + REQUEST_OVERHEAD + request.fields.iter().len() * FIELD_OVERHEAD);
         share
     }
 

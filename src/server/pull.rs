@@ -10,7 +10,6 @@ use super::codes::{pull, status};
 use super::frame::Frame;
 use super::groups::parse_filter;
 use super::node::now_ms;
-use super::peer::FIELD_OVERHEAD;
 use super::requests::{Refusal, Reply, Request};
 use super::topics::Access;
 use super::{positions, retry};
@@ -20,6 +19,7 @@ const MAX_COUNT: usize = 1024;
 pub const MAX_BYTES: usize = 1 << 20;
 /// A pull that has passed over so many messages says where it has got to.
 const MAX_SCAN: u64 = 16 << 10;
+const TAG_OVERHEAD: usize = 128;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug)]
@@ -106,7 +106,7 @@ fn filter(request: &Request, topic: &str, flags: u32) -> Reply<Filter> {
     }
     // A waiting pull holds its tags twice.
     let charge = |expression: &str| {
-        request.charge(2 * expression.len() + expression.matches("||").count() * FIELD_OVERHEAD)
+        request.charge(2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD)
     };
     let expression = request.frame.text("subscription").unwrap_or_default();
     let given = parse_filter(request.frame.text("expressionType"), expression)?;

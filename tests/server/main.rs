@@ -5,7 +5,7 @@ mod bad_peers;
 #[path = "../common/mod.rs"]
 mod common;
 #[allow(dead_code, reason = "the server uses more of it")]
-#[path = "../../src/server/frame.rs"]
+#[path = "../../src/server/frame/mod.rs"]
 mod frame;
 mod harness;
 mod requests;

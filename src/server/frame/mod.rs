@@ -2,11 +2,14 @@
 //!
 //! Invariant: no input makes the parser panic, or allocate for bytes that have not arrived.
 
-use std::collections::BTreeMap;
+mod fields;
+
+use std::fmt::Display;
 
 use bytes::{Buf, BufMut};
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+
+use fields::Fields;
 
 /// Room for the longest legal properties, with every byte escaped.
 const MAX_HEADER: usize = 256 << 10;
@@ -29,8 +32,8 @@ pub struct Frame {
     pub flag: i32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remark: Option<String>,
-    #[serde(default, rename = "extFields", deserialize_with = "as_texts")]
-    pub fields: BTreeMap<String, String>,
+    #[serde(default, rename = "extFields")]
+    pub fields: Fields,
     /// Whether the header is in the binary form, not in JSON.
     #[serde(skip)]
     pub binary: bool,
@@ -43,8 +46,8 @@ impl Frame {
         Self { code, version: VERSION, ..Self::default() }
     }
 
-    pub fn with(mut self, name: &str, value: impl ToString) -> Self {
-        self.fields.insert(name.to_owned(), value.to_string());
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        self.fields.push(name, value);
         self
     }
 
@@ -69,7 +72,7 @@ impl Frame {
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {
-        self.fields.get(name).map(String::as_str)
+        self.fields.get(name)
     }
 
     /// The frame at the start of `input`, and how many bytes it took. `None` until all of it is there.
@@ -127,7 +130,7 @@ impl Frame {
         out.put_u32(
             self.fields.iter().map(|(name, value)| 6 + name.len() + value.len()).sum::<usize>() as u32
         );
-        for (name, value) in &self.fields {
+        for (name, value) in self.fields.iter() {
             out.put_u16(name.len() as u16);
             out.extend(name.as_bytes());
             out.put_u32(value.len() as u32);
@@ -151,22 +154,11 @@ fn parse_binary(mut header: &[u8]) -> Option<Frame> {
     let (version, opaque, flag) =
         (header.try_get_i16().ok()?.into(), header.try_get_i32().ok()?, header.try_get_i32().ok()?);
     let remark = Some(sized_text(&mut header, 4)?.to_owned()).filter(|remark| !remark.is_empty());
-    let (mut pairs, mut fields) = (sized(&mut header, 4)?, BTreeMap::new());
+    let (mut pairs, mut fields) = (sized(&mut header, 4)?, Fields::default());
     while !pairs.is_empty() {
-        fields.insert(sized_text(&mut pairs, 2)?.to_owned(), sized_text(&mut pairs, 4)?.to_owned());
+        fields.push(sized_text(&mut pairs, 2)?, sized_text(&mut pairs, 4)?);
     }
     Some(Frame { code, version, opaque, flag, remark, fields, binary: true, body: Vec::new() })
-}
-
-/// Java's clients send every value as a string, but not all others do.
-fn as_texts<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
-    let values: Option<BTreeMap<String, Value>> = Deserialize::deserialize(input)?;
-    let text = |(name, value): (String, Value)| match value {
-        Value::Null => None,
-        Value::String(text) => Some((name, text)),
-        other => Some((name, other.to_string())),
-    };
-    Ok(values.into_iter().flatten().filter_map(text).collect())
 }
 
 /// For fuzzing: whatever parses must be the same frame after it is encoded. Returns whether it parsed.
