@@ -70,6 +70,26 @@ fn sigterm_answers_what_is_open_and_a_backup_keeps_positions_and_topics() {
 }
 
 #[test]
+fn topics_come_from_the_first_format_of_their_file_or_else_from_the_queues() {
+    let dir = tempdir().unwrap();
+    lines(run(dir.path(), "put store --topic unlisted --queue 11 --segment-size 8MiB", "a\n"));
+    let file = dir.path().join("store/uringlog.topics.json");
+    std::fs::write(&file, r#"{"version":2,"topics":{}}"#).unwrap();
+    assert_fails(run(dir.path(), "serve store --listen 127.0.0.1:0", ""), 1, "format version 2");
+    std::fs::write(&file, r#"{"version":1,"topics":{"listed":{"read_queues":3,"write_queues":2,"perm":6}}}"#)
+        .unwrap();
+    let server = Server::start(dir.path(), "");
+    for (topic, queues) in [("listed", [3, 2]), ("unlisted", [12, 8])] {
+        let route: Value =
+            serde_json::from_slice(&server.connect().ok(Frame::new(105).with("topic", topic)).body).unwrap();
+        assert_eq!(
+            [&route["queueDatas"][0]["readQueueNums"], &route["queueDatas"][0]["writeQueueNums"]],
+            queues
+        );
+    }
+}
+
+#[test]
 fn a_pull_waits_for_a_matching_message_and_is_told_where_the_queue_lies() {
     let dir = tempdir().unwrap();
     let server = Server::start(dir.path(), "");

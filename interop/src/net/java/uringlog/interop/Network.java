@@ -6,11 +6,15 @@ import static uringlog.interop.Clients.check;
 import static uringlog.interop.Clients.message;
 import static uringlog.interop.Clients.same;
 
+import java.lang.reflect.Method;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.Arrays;
+import java.util.Comparator;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Set;
+import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executors;
 import java.util.concurrent.TimeUnit;
@@ -136,6 +140,18 @@ public final class Network {
                 var given = clients.consume("gatherers", "spread");
                 await("the messages of both", () -> bodies(given).containsAll(sent));
             });
+            b.stop();
+            try (var broker = Server.broker(classpath, work.resolve("java"), names)) {
+                run(names, "a node and a Java broker at " + broker.address() + " share the topic", clients -> {
+                    var producer = clients.producer();
+                    await("the broker to register", () -> queueCount(producer, "TBW102") == 8);
+                    create(producer, "spread");
+                    var sent = new HashSet<String>();
+                    await("the producer to use both", () -> send(producer, sent).equals(Set.of("a", "java")));
+                    var given = clients.consume("mixers", "spread");
+                    await("the messages of both", () -> bodies(given).containsAll(sent));
+                });
+            }
         }
     }
 
@@ -143,11 +159,18 @@ public final class Network {
     private static Set<String> send(DefaultMQProducer producer, Set<String> sent) throws Exception {
         var nodes = new HashSet<String>();
         for (int count = 0; count < 40; count++) {
-            String body = "message " + sent.size();
+            String body = UUID.randomUUID().toString();
             nodes.add(producer.send(message("spread", body)).getMessageQueue().getBrokerName());
             sent.add(body);
         }
         return nodes;
+    }
+
+    /** By the request that {@code mqadmin updateTopic} makes. The two lines of the client differ in its parameters. */
+    private static void create(DefaultMQProducer producer, String topic) throws Exception {
+        var method = Arrays.stream(DefaultMQProducer.class.getMethods())
+                .filter(it -> it.getName().equals("createTopic")).min(Comparator.comparingInt(Method::getParameterCount)).orElseThrow();
+        method.invoke(producer, Arrays.copyOf(new Object[] {"TBW102", topic, 4}, method.getParameterCount()));
     }
 
     private static int queueCount(DefaultMQProducer producer, String topic) {

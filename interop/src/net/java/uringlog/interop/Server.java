@@ -10,7 +10,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.TimeUnit;
 
-/** A server process on 127.0.0.1: {@code uringlog serve}, or a real NameServer. */
+/** A server process on 127.0.0.1: {@code uringlog serve}, or a real NameServer or broker. */
 final class Server implements AutoCloseable {
     private final List<String> command;
     private final Path log;
@@ -33,11 +33,22 @@ final class Server implements AutoCloseable {
     }
 
     static Server nameServer(String classpath, Path dir) throws Exception {
+        return rocketMq(classpath, dir, "namesrv.NamesrvStartup");
+    }
+
+    /** It listens for replicas on every address, so it must run in a network that has only loopback. */
+    static Server broker(String classpath, Path dir, Server names) throws Exception {
+        return rocketMq(classpath, dir, "broker.BrokerStartup", "brokerName=java", "brokerIP1=127.0.0.1", "brokerIP2=127.0.0.1",
+                "namesrvAddr=" + names.address(), "haListenPort=" + freePort(), "storePathRootDir=" + dir.resolve("store"),
+                "mappedFileSizeCommitLog=8388608", "defaultTopicQueueNums=4", "timerWheelEnable=false", "diskMaxUsedSpaceRatio=95");
+    }
+
+    private static Server rocketMq(String classpath, Path dir, String main, String... settings) throws Exception {
         int port = freePort();
-        Path settings = Files.createDirectories(dir).resolve("namesrv.conf");
-        Files.writeString(settings, "bindAddress=127.0.0.1\nlistenPort=" + port + "\nrocketmqHome=" + dir + "\n");
-        var command = List.of("java", "-XX:TieredStopAtLevel=1", "-Duser.home=" + dir, "-cp", classpath,
-                "org.apache.rocketmq.namesrv.NamesrvStartup", "-c", settings.toString());
+        Path file = Files.createDirectories(dir).resolve("settings");
+        Files.writeString(file, "bindAddress=127.0.0.1\nlistenPort=" + port + "\nrocketmqHome=" + dir + "\n" + String.join("\n", settings));
+        var command = List.of("java", "-XX:TieredStopAtLevel=1", "-Duser.home=" + dir, "--add-opens", "java.base/java.nio=ALL-UNNAMED",
+                "-cp", classpath, "org.apache.rocketmq." + main, "-c", file.toString());
         return new Server(command, dir.resolve("log"), port);
     }
 
