@@ -97,7 +97,7 @@ def start(stack: ExitStack, work: Path) -> dict[str, Server]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench-network")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3)
     options = parser.parse_args()
     clients: dict[str, Callable[[Server], list[str]]] = {
