@@ -9,6 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::accept::accept;
 use super::node::Node;
 
 const MAX_SCRAPERS: usize = 16;
@@ -17,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn serve(node: Rc<Node>, listener: TcpListener) {
     let mut scrapers = JoinSet::new();
-    while let Some((stream, _)) = super::accept(&node, &listener).await {
+    while let Some((stream, _)) = accept(&node, &listener).await {
         while scrapers.try_join_next().is_some() {}
         if scrapers.len() < MAX_SCRAPERS {
             scrapers.spawn_local(timeout(PATIENCE, answer(Rc::clone(&node), stream)));

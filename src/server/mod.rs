@@ -3,6 +3,7 @@
 //! It is a part of the binary, so it can use only the library's public API. One thread runs every connection,
 //! and hands whatever may wait for the disk to others.
 
+mod accept;
 mod args;
 pub mod codes;
 mod connection;
@@ -27,28 +28,20 @@ mod transactions;
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
 use uringlog::{IoBackend, Message, Options, Store};
 
 use crate::{Usage, invalid_is_usage, terminal};
 pub use args::ServeArgs;
 use node::Node;
-use peer::Peer;
-use requests::Reply;
-use socket::{Runtime, Socket};
+use socket::Runtime;
 use tls::Tls;
 pub use topics::copy_topics;
 
-/// How often positions and new topics are saved.
-const SAVE_EVERY: Duration = Duration::from_secs(1);
-/// How long stopping waits for positions to be saved.
-const LAST_SAVE: Duration = Duration::from_secs(10);
 /// Descriptors that connections must leave to the store, to its readers and to scrapers.
 const SPARE_DESCRIPTORS: u64 = 128;
 
@@ -102,7 +95,7 @@ pub fn run(mut args: ServeArgs, base: Options) -> Result<()> {
             node.name,
             if runtime.is_ring() { "io_uring" } else { "epoll" }
         ));
-        serve(
+        accept::serve(
             &node,
             TcpListener::from_std(listener)?,
             scrapes.map(TcpListener::from_std).transpose()?,
@@ -157,68 +150,4 @@ fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
         std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
-}
-
-async fn serve(
-    node: &Rc<Node>,
-    listener: TcpListener,
-    scrapes: Option<TcpListener>,
-    on_ring: bool,
-) -> Result<()> {
-    let mut tasks = JoinSet::new();
-    tasks.spawn_local(keep_house(Rc::clone(node)));
-    tasks.spawn_local(transactions::keep_asking(Rc::clone(node)));
-    scrapes.map(|scrapes| tasks.spawn_local(metrics::serve(Rc::clone(node), scrapes)));
-    for name_server in &node.args.namesrv {
-        tasks.spawn_local(routes::keep_registered(Rc::clone(node), name_server.clone()));
-    }
-    while let Some((stream, address)) = accept(node, &listener).await {
-        while tasks.try_join_next().is_some() {}
-        if node.peers.borrow().len() >= node.args.max_connections as usize {
-            node.warn(format_args!(
-                "refusing {address}: there are {} connections already",
-                node.args.max_connections
-            ));
-        } else if let Ok(socket) = Socket::new(stream, on_ring) {
-            let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-            let peer =
-                Rc::new(Peer::new(address, node.args.max_in_flight as usize, node.stopping.child_token()));
-            node.peers.borrow_mut().push(Rc::clone(&peer));
-            tasks.spawn_local(connection::serve(Rc::clone(node), peer, socket));
-        }
-    }
-    drop(listener);
-    while tasks.join_next().await.is_some() {}
-    let began = Instant::now();
-    save(node, || began.elapsed() < LAST_SAVE).await.map_err(|refusal| anyhow!(refusal.remark))?;
-    if let unsaved @ 1.. = node.positions.unsaved() {
-        tracing::warn!(
-            "{unsaved} positions were not saved in time; their groups will get some messages again"
-        );
-    }
-    Ok(())
-}
-
-/// `None` once the server is stopping.
-async fn accept(node: &Node, listener: &TcpListener) -> Option<(TcpStream, SocketAddr)> {
-    loop {
-        match node.stopping.run_until_cancelled(listener.accept()).await? {
-            Ok(accepted) => return Some(accepted),
-            Err(cause) => node.warn(format_args!("cannot accept a connection: {cause}")),
-        }
-        node.pause(Duration::from_millis(10)).await;
-    }
-}
-
-async fn keep_house(node: Rc<Node>) {
-    while node.pause(SAVE_EVERY).await {
-        node.locks.expire();
-        save(&node, || !node.stopping.is_cancelled())
-            .await
-            .unwrap_or_else(|refusal| node.warn(refusal.remark));
-    }
-}
-
-async fn save(node: &Node, goes_on: impl Fn() -> bool) -> Reply<()> {
-    node.topics.save().await.and(positions::save(node, goes_on).await)
 }
