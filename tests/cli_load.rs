@@ -46,9 +46,10 @@ fn the_report_is_self_contained_keeps_text_as_text_and_its_logs_hold_every_messa
     assert_eq!(printed, &serde_json::from_str::<Value>(&read("compare.json")).unwrap());
     let row = &printed["strategies"][0];
     assert_eq!(
-        (row["sweep"].as_array().unwrap().len(), &row["flags"]),
-        (6, &json!("--flush group-commit --io msync"))
+        (&printed["workload"]["size"], &row["flags"]),
+        (&Value::Null, &json!("--flush group-commit --io msync"))
     );
+    assert!((1..=6).contains(&row["sweep"].as_array().unwrap().len()));
     assert_eq!(printed["slo"]["recommended"].is_string(), row["slo_rate"].is_u64());
 
     let page = read("compare.html");
@@ -103,6 +104,23 @@ fn only_a_regression_against_a_like_baseline_fails() {
 }
 
 #[test]
+fn an_interrupted_comparison_neither_passes_the_check_nor_replaces_the_baseline() {
+    let dir = tempdir().unwrap();
+    let line = format!("compare {QUICK} --strategies none --rate 100 --out report");
+    lines(run(dir.path(), &format!("{line} --rounds 1"), ""));
+    let baseline = || fs::read(dir.path().join("report/compare.json")).unwrap();
+    let before = baseline();
+    let child =
+        command(dir.path(), &format!("{line} --rounds 100 --baseline report/compare.json")).spawn().unwrap();
+    while !fs::read_dir(dir.path()).unwrap().flatten().any(|entry| entry.path().join("abort").exists()) {
+        std::thread::yield_now();
+    }
+    signal(&child, "INT");
+    assert_fails(child.wait_with_output().unwrap(), 1, "interrupted");
+    assert_eq!(baseline(), before);
+}
+
+#[test]
 fn bodies_come_from_a_file_as_people_save_it_or_from_a_range_of_sizes() {
     let dir = tempdir().unwrap();
     let utf16: Vec<u8> = "\u{feff}héllo\r\n\r\nworld".encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -135,8 +153,7 @@ fn ctrl_c_still_reports() {
     while !dir.path().join("kept/abort").exists() {
         std::thread::yield_now();
     }
-    let interrupt = format!("kill -INT {}", child.id());
-    assert!(std::process::Command::new("sh").args(["-c", &interrupt]).status().unwrap().success());
+    signal(&child, "INT");
     let report = &lines(child.wait_with_output().unwrap())[0];
     assert_eq!((&report["interrupted"], &report["verified"]), (&json!(true), &json!(true)));
 }

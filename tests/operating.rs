@@ -40,6 +40,21 @@ fn a_backup_beside_appends_and_retention_is_sound_and_has_all_that_was_acknowled
 }
 
 #[test]
+fn a_backup_is_no_store_until_it_is_finished_and_has_a_brokers_tables() {
+    let dir = tempdir().unwrap();
+    let (live, to) = (dir.path().join("live"), dir.path().join("copy"));
+    let store = Store::open(&live, small()).unwrap();
+    put(&store, Message::new("t", "a"));
+    std::fs::create_dir(live.join("config")).unwrap();
+    std::fs::write(live.join("config/consumerOffset.json"), "{}").unwrap();
+    let mut meanwhile = None;
+    store.backup(&to, |_, _| meanwhile = Store::verify(&to, Options::default(), |_, _| {}).err()).unwrap();
+    assert!(meanwhile.unwrap().to_string().contains("a backup that was not finished"));
+    assert_eq!(std::fs::read(to.join("config/consumerOffset.json")).unwrap(), b"{}");
+    assert_eq!(store.backup(live.join("inner"), |_, _| {}).unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
 fn metrics_have_a_type_for_each_name_and_the_stores_values() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), small()).unwrap();

@@ -16,13 +16,13 @@ pub struct ServeArgs {
     /// The store, which is created if need be
     pub dir: PathBuf,
     /// The address to listen on
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:10911")]
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10911")]
     pub listen: SocketAddr,
     /// The address that clients are told to use [default: the one listened on]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "IP:PORT")]
     pub advertise: Option<SocketAddr>,
     /// Serve Prometheus metrics over HTTP at this address
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "IP:PORT")]
     pub metrics: Option<SocketAddr>,
     /// Register with these NameServers, given with commas or semicolons [default: answer route lookups itself]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]

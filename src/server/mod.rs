@@ -40,7 +40,6 @@ pub use args::ServeArgs;
 use node::Node;
 use socket::Runtime;
 use tls::Tls;
-pub use topics::copy_topics;
 
 /// Descriptors that connections must leave to the store, to its readers and to scrapers.
 const SPARE_DESCRIPTORS: u64 = 128;

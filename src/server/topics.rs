@@ -25,6 +25,7 @@ pub const TEMPLATE: &str = "TBW102";
 /// Where the messages of transactions go that nobody decides.
 pub const ABANDONED: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
 pub const MAX_QUEUES: u32 = 1024;
+/// A backup knows this name too.
 const FILE: &str = "uringlog.topics.json";
 const VERSION: u32 = 1;
 /// A broker gives these a meaning of its own.
@@ -184,17 +185,6 @@ impl Topics {
         };
         Topic { read_queues: queues, write_queues: queues, perm: Access::Read as u32 | Access::Write as u32 }
     }
-}
-
-/// For a backup.
-pub fn copy_topics(from: &Path, to: &Path) -> anyhow::Result<()> {
-    let topics =
-        read(&from.join(FILE)).with_context(|| format!("cannot read {FILE} in {}", from.display()))?;
-    if !topics.is_empty() {
-        replace(&to.join(FILE), &Saved { version: VERSION, topics })
-            .with_context(|| format!("cannot write to {}", to.display()))?;
-    }
-    Ok(())
 }
 
 fn check_name(name: &str) -> Reply<()> {

@@ -115,6 +115,12 @@ pub fn locate(disk: &Disk, dir: &Path, must_exist: bool) -> Result<PathBuf> {
     if root.exists() && !root.is_dir() {
         return Err(Error::invalid(format!("{} is not a directory", root.display())));
     }
+    if root.join(super::backup::UNFINISHED).exists() {
+        return Err(Error::damaged(
+            &root,
+            "it is a backup that was not finished; delete it, and make another",
+        ));
+    }
     check_kind(disk, &root)?;
     if must_exist && !root.join(log::DIR).is_dir() {
         let text = format!("there is no store in {}: it has no {} directory", root.display(), log::DIR);

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
 use uringlog::{IoBackend, LogOffset, Message, Options, Receipt, Record, Store};
@@ -43,6 +43,12 @@ pub fn run(dir: &Path, line: &str, input: impl AsRef<[u8]>) -> Output {
         scope.spawn(move || stdin.write_all(input));
         child.wait_with_output().unwrap()
     })
+}
+
+pub fn signal(child: &Child, name: &str) {
+    assert!(
+        Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).status().unwrap().success()
+    );
 }
 
 /// The JSON lines that a command printed, which must have succeeded.

@@ -3,10 +3,10 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Child;
 use std::time::Duration;
 
-use crate::common::command;
+use crate::common::{command, signal};
 use crate::frame::Frame;
 
 pub struct Server {
@@ -44,13 +44,7 @@ impl Server {
     }
 
     pub fn terminate(&self) {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill -TERM {}", self.child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+        signal(&self.child, "TERM");
     }
 
     pub fn ended_well(mut self) -> bool {

@@ -123,8 +123,6 @@ pub fn backup(dir: &Path, to: &Path, options: Options) -> Result<()> {
     let end = store
         .backup(to, |done, total| bar.set_position(done * 1000 / total.max(1)))
         .map_err(invalid_is_usage)?;
-    #[cfg(feature = "server")]
-    crate::server::copy_topics(dir, to)?;
     bar.finish_and_clear();
     Ok(writeln!(io::stdout(), "copied the store up to log offset {end} into {}", plain(to.display()))?)
 }

@@ -12,12 +12,15 @@ use super::results::Row;
 use super::spread::Spread;
 use super::strategy::Strategy;
 use crate::load::Workload;
-use crate::units::{show_count, show_micros};
+use crate::units::{show_count, show_micros, show_size};
 use crate::{Usage, text};
 
 #[derive(Debug, Deserialize)]
 pub struct Baseline {
     workload: Map<String, Value>,
+    seconds_per_round: f64,
+    segment_size: u64,
+    interrupted: bool,
     strategies: Vec<Earlier>,
 }
 
@@ -34,6 +37,9 @@ impl Baseline {
         let parse = |file: File| Ok(serde_json::from_reader(BufReader::new(text::decode(file)))?);
         let baseline: Self = (File::open(path).map_err(anyhow::Error::from).and_then(parse))
             .with_context(|| format!("cannot use {} as the JSON of an earlier `compare`", path.display()))?;
+        if baseline.interrupted {
+            tracing::warn!("the baseline is of a comparison that was interrupted");
+        }
         let now = serde_json::to_value(workload)?;
         if let Some((name, then)) = baseline.workload.iter().find(|&(name, then)| now[name] != *then) {
             let flag = name.replace('_', "-");
@@ -50,6 +56,13 @@ impl Baseline {
             tracing::warn!("the baseline has no figures for {}", lacking.join(", "));
         }
         Ok(baseline)
+    }
+
+    pub fn warn_if_unlike(&self, workload: &Workload, segment_size: u64) {
+        if (self.seconds_per_round, self.segment_size) != (workload.duration.as_secs_f64(), segment_size) {
+            let (seconds, size) = (self.seconds_per_round, show_size(self.segment_size));
+            tracing::warn!("the baseline had other settings: runs of {seconds} s, and segments of {size}");
+        }
     }
 
     /// What has become worse by more than the noise, and by more than `tolerance` percent.

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, anyhow};
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::IntervalLogWriterBuilder;
 
-use super::page;
 use super::results::{Results, Row};
+use super::{page, strategy};
 
 pub const PAGE: &str = "compare.html";
 
@@ -18,8 +18,13 @@ pub fn write(dir: &Path, results: &Results) -> Result<()> {
         fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))
     };
     write("compare.json", &serde_json::to_vec_pretty(results)?)?;
-    for row in &results.strategies {
-        write(&format!("{}.hlog", row.strategy.replace('/', "-")), &interval_log(row)?)?;
+    for strategy in strategy::ALL {
+        let name = format!("{}.hlog", strategy.name.replace('/', "-"));
+        match results.strategies.iter().find(|row| row.strategy == strategy.name) {
+            Some(row) => write(&name, &interval_log(row)?)?,
+            // One from an earlier report would pass for a part of this.
+            None => drop(fs::remove_file(dir.join(name))),
+        }
     }
     write(PAGE, page::render(results)?.as_bytes())
 }

@@ -58,7 +58,7 @@ pub struct CompareArgs {
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
     /// How much worse than the baseline still passes
-    #[arg(long, value_name = "PERCENT", default_value_t = 10, requires = "baseline")]
+    #[arg(long, value_name = "PERCENT", default_value_t = 10, value_parser = |text: &str| text.trim_end_matches('%').parse::<u32>(), requires = "baseline")]
     tolerance: u32,
     #[command(flatten)]
     load: LoadArgs,
@@ -76,8 +76,11 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     let picked: Vec<Strategy> = strategy::ALL.into_iter().filter(is_picked).collect();
     let baseline = args.baseline.as_ref().map(|path| Baseline::read(path, workload, &picked)).transpose()?;
     let (host, base) = (Host::at(&args.dir)?, Place::scratch(&args.dir)?.fit(base, SEGMENT_SIZE));
+    let segment_size = store.apply(base.clone()).get_segment_size();
+    baseline.as_ref().inspect(|baseline| baseline.warn_if_unlike(workload, segment_size));
     let messages = Messages::new(workload, load::max_body(&store.apply(base.clone())))?;
     if let Some(out) = &args.out {
+        ensure!(!out.is_file(), "{} is not a directory", out.display());
         fs::create_dir_all(out)
             .and_then(|()| tempfile::tempfile_in(out))
             .with_context(|| format!("cannot write to {}", out.display()))?;
@@ -99,12 +102,13 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
             workload,
             format!("round {} of {}: {}", round + 1, args.rounds, picked[at].name),
         )?;
-        if !report.interrupted || reports[at].is_empty() {
+        if !report.interrupted {
             reports[at].push(report);
         }
     }
     let mut rows: Vec<Row> =
         picked.iter().zip(reports).filter_map(|(&it, reports)| Row::new(it, store, reports)).collect();
+    ensure!(!rows.is_empty(), "interrupted before any run had ended");
     results::rank(&mut rows, workload.rate.is_none());
 
     let mut failure = rows.iter().try_for_each(|row| {
@@ -139,9 +143,11 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
         host,
         workload: workload.clone(),
         seconds_per_round: workload.duration.as_secs_f64(),
-        segment_size: store.apply(base).get_segment_size(),
+        segment_size,
         interrupted: interrupt.happened(),
-        regressions: baseline.map(|baseline| baseline.regressions(&rows, args.tolerance)),
+        regressions: baseline
+            .filter(|_| !interrupt.happened())
+            .map(|baseline| baseline.regressions(&rows, args.tolerance)),
         strategies: rows,
         slo,
     };
@@ -151,6 +157,11 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     } else {
         io::stdout().write_all(words::for_terminal(&results).as_bytes())
     };
+    // Half a comparison must not pass the check, or take the baseline's place.
+    ensure!(
+        args.baseline.is_none() || results.regressions.is_some(),
+        "interrupted, so the baseline was not checked and no file was written"
+    );
     if let Some(out) = &args.out {
         files::write(out, &results)?;
         terminal::say(format_args!("the report is {}", out.join(files::PAGE).display()));

@@ -50,8 +50,10 @@ pub fn sweep(rows: &mut [Row], run: &mut Runner<'_>) -> Result<()> {
     for share in SWEEP {
         for row in rows.iter_mut() {
             let rate = rate(row.msgs_per_sec.median * share);
-            let Some(Report { msgs_per_sec, ack_us, .. }) = run(row.strategy, rate)? else { return Ok(()) };
-            row.sweep.push(Probe { rate, msgs_per_sec, ack_us });
+            let Some(Report { messages, msgs_per_sec, ack_us, .. }) = run(row.strategy, rate)? else {
+                return Ok(());
+            };
+            row.sweep.extend((messages > 0).then_some(Probe { rate, msgs_per_sec, ack_us }));
         }
     }
     Ok(())

@@ -56,7 +56,8 @@ impl Messages {
                 "there are {queues} queues; there must be at least one for each consumer, and at most {MAX_QUEUES}"
             )));
         }
-        let bodies = match (&workload.bodies, workload.size.max()) {
+        let sizes = workload.size.clone().unwrap_or_default();
+        let bodies = match (&workload.bodies, sizes.max()) {
             (Some(path), _) => Bodies::Lines(
                 read_lines(path, limit)
                     .with_context(|| format!("cannot take bodies from {}", path.display()))?,
@@ -66,7 +67,7 @@ impl Messages {
             ))),
             (None, size) => {
                 let mut random = fastrand::Rng::with_seed(size);
-                Bodies::Noise(workload.size.clone(), (0..size.div_ceil(8)).map(|_| random.u64(..)).collect())
+                Bodies::Noise(sizes, (0..size.div_ceil(8)).map(|_| random.u64(..)).collect())
             }
         };
         let topics = (0..workload.topics).map(|topic| format!("bench-{topic}")).collect();

@@ -118,9 +118,9 @@ pub fn latency_table(
     let rows = [("append", append), ("ack", Some(ack)), ("end to end", end_to_end)];
     let rows = rows.into_iter().filter_map(|(name, latency)| {
         let Percentiles { p50, p90, p99, p999, p9999, max } = latency?;
-        Some(
-            [name.to_owned()].into_iter().chain([p50, p90, p99, p999, p9999, max].map(show_micros)).collect(),
-        )
+        // Without a sample there is no figure.
+        let show = |micros: f64| if max > 0.0 { show_micros(micros) } else { "-".to_owned() };
+        Some([name.to_owned()].into_iter().chain([p50, p90, p99, p999, p9999, max].map(show)).collect())
     });
     table(&["latency", "p50", "p90", "p99", "p99.9", "p99.99", "max"], rows, |column| column > 0)
 }

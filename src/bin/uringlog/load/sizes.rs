@@ -4,10 +4,12 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use serde::{Serialize, Serializer};
+
 use crate::units;
 
-/// Ranges of sizes, each with a weight above zero. There is at least one.
-#[derive(Clone, Debug)]
+/// Ranges of sizes, each with a weight above zero.
+#[derive(Clone, Debug, Default)]
 pub struct Sizes(Vec<(RangeInclusive<u64>, u32)>);
 
 impl Sizes {
@@ -16,7 +18,7 @@ impl Sizes {
     }
 
     pub fn pick(&self, random: &mut fastrand::Rng) -> u64 {
-        let mut lot = random.u64(..self.0.iter().map(|(_, weight)| u64::from(*weight)).sum::<u64>());
+        let mut lot = random.u64(..self.0.iter().map(|(_, weight)| u64::from(*weight)).sum::<u64>().max(1));
         for (sizes, weight) in &self.0 {
             match lot.checked_sub((*weight).into()) {
                 Some(rest) => lot = rest,
@@ -46,6 +48,12 @@ impl FromStr for Sizes {
             }
         };
         text.split(',').map(part).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl Serialize for Sizes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::ArgPredicate;
 use clap::{Args, value_parser};
 use serde::{Serialize, Serializer};
 
 use super::arrivals::Arrivals;
 use super::sizes::Sizes;
-use crate::units;
+use crate::{Usage, units};
 
 #[derive(Clone, Debug, Args, Serialize)]
 #[command(next_help_heading = "Workload")]
@@ -20,9 +21,13 @@ pub struct Workload {
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=1 << 20))]
     pub in_flight: u32,
     /// Bytes in each body: one size, a range such as 128..4KiB, or a weighted mix such as 128:9,64KiB:1
-    #[arg(long, value_name = "BYTES", default_value = "1KiB")]
-    #[serde(serialize_with = "as_text")]
-    pub size: Sizes,
+    #[arg(
+        long,
+        value_name = "BYTES",
+        default_value = "1KiB",
+        default_value_if("bodies", ArgPredicate::IsPresent, None)
+    )]
+    pub size: Option<Sizes>,
     /// Take the bodies from this file, one from each line that is not blank
     #[arg(long, value_name = "FILE", conflicts_with = "size")]
     pub bodies: Option<PathBuf>,
@@ -34,7 +39,7 @@ pub struct Workload {
     #[serde(serialize_with = "as_text")]
     pub arrivals: Arrivals,
     /// How long to measure
-    #[arg(long, value_name = "D", default_value = "5s", value_parser = units::positive_duration)]
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = measurable)]
     #[serde(skip)]
     pub duration: Duration,
     /// How long to run before measuring
@@ -57,9 +62,9 @@ impl Workload {
         let pace = self
             .rate
             .map_or("as fast as possible".to_owned(), |rate| format!("{rate} per second, {}", self.arrivals));
-        let bodies = match &self.bodies {
-            Some(file) => format!("bodies from {}", file.display()),
-            None => format!("bodies of {} bytes", self.size),
+        let bodies = match (&self.bodies, &self.size) {
+            (Some(file), _) => format!("bodies from {}", file.display()),
+            (None, size) => format!("bodies of {} bytes", size.clone().unwrap_or_default()),
         };
         let Self { producers, in_flight, consumers, .. } = self;
         let queues = u64::from(self.topics) * u64::from(self.queues);
@@ -68,13 +73,23 @@ impl Workload {
         )
     }
 
-    /// Without a rate, nothing is scheduled.
-    pub fn check_arrivals(&self) -> Result<(), crate::Usage> {
-        match self.rate {
-            None if self.arrivals != Arrivals::Steady => Err(crate::Usage("--arrivals needs --rate".into())),
+    pub fn check_arrivals(&self) -> Result<(), Usage> {
+        match (self.rate, self.arrivals) {
+            (None, Arrivals::Poisson | Arrivals::Burst(_)) => Err(Usage("--arrivals needs --rate".into())),
+            (Some(rate), Arrivals::Burst(size))
+                if f64::from(size) > rate as f64 * self.duration.as_secs_f64() =>
+            {
+                Err(Usage(format!("a burst of {size} is more than --rate gives in the whole --duration")))
+            }
             _ => Ok(()),
         }
     }
+}
+
+fn measurable(text: &str) -> Result<Duration, String> {
+    Some(units::duration(text)?)
+        .filter(|time| time.as_millis() >= 10)
+        .ok_or_else(|| "expected at least 10ms".to_owned())
 }
 
 pub fn as_text<S: Serializer>(value: &impl std::fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {

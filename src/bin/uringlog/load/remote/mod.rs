@@ -54,9 +54,10 @@ pub struct Report {
 }
 
 pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &Interrupt) -> Result<Report> {
-    let address = server.to_socket_addrs().ok().and_then(|mut found| found.next());
-    let server =
-        address.ok_or_else(|| crate::Usage(format!("{server} is no host and port that can be found")))?;
+    let found = server.to_socket_addrs().map_err(|cause| {
+        crate::Usage(format!("--connect takes HOST:PORT, and cannot use {server}: {cause}"))
+    });
+    let server = found?.next().with_context(|| format!("{server} has no address"))?;
     let starts = prepare(&mut Client::connect(server)?, workload, messages)?;
     let sender = |id: u32| Ok(Sender::new(id, Client::connect(server)?, messages.clone()));
     let puller = |id: u32| {
@@ -124,8 +125,7 @@ fn phase(
     };
     // How many messages the consumers have, and how many they are to wait for. Neither publishes anything.
     let (consumed, wanted) = (&AtomicU64::new(0), &AtomicU64::new(u64::MAX));
-    let consume = |puller: &mut Puller| -> Result<Latencies> {
-        let mut latencies = Latencies::default();
+    let consume = |puller: &mut Puller, latencies: &mut Latencies| -> Result<()> {
         while consumed.load(Ordering::Relaxed) < wanted.load(Ordering::Relaxed) {
             ensure!(
                 Instant::now() < phase.end + DELIVERY,
@@ -139,7 +139,11 @@ fn phase(
                 Ok(())
             })?;
         }
-        Ok(latencies)
+        Ok(())
+    };
+    let consume = |puller: &mut Puller| {
+        let mut latencies = Latencies::default();
+        (consume(puller, &mut latencies), latencies)
     };
     thread::scope(|scope| {
         let reading: Vec<_> = pullers
@@ -160,10 +164,9 @@ fn phase(
         let seconds = start.elapsed().as_secs_f64();
         wanted.store(tally.ack.count(), Ordering::Relaxed);
         for thread in reading {
-            match thread.join().map_err(|_| anyhow!("a consumer panicked"))? {
-                Ok(latencies) => tally.end_to_end.add(&latencies),
-                Err(error) => tally.note_error(error),
-            }
+            let (outcome, latencies) = thread.join().map_err(|_| anyhow!("a consumer panicked"))?;
+            tally.end_to_end.add(&latencies);
+            outcome.unwrap_or_else(|error| tally.note_error(error));
         }
         Ok((tally, seconds))
     })
