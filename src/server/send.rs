@@ -121,7 +121,11 @@ impl Sent {
             });
             ids = all.await.unwrap_or(ids);
         }
-        let response = Frame::new(code).with("msgId", ids.join(",")).with("queueOffset", queue_offset);
+        let remark = (code != status::SUCCESS)
+            .then(|| format!("the sync has not finished in {FLUSH_TIMEOUT:?}; it may yet succeed"));
+        let response = Frame { remark, ..Frame::new(code) }
+            .with("msgId", ids.join(","))
+            .with("queueOffset", queue_offset);
         Ok(unique_key
             .into_iter()
             .fold(response.with("queueId", queue), |response, key| response.with("transactionId", key)))
