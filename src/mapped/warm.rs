@@ -92,9 +92,9 @@ impl Warmer {
     }
 
     fn plan(&self, group: u64) -> Plan {
-        // Faults make the smallest folios. The staged path cannot take them, and has no need to.
         let page = page_size() as u64;
         let filled = Plan { fill: Some(page), ..Plan::default() };
+        // Faults make the smallest folios. The staged path cannot take them, and has no need to.
         let dirty =
             if self.mapped { Plan { populate: Some(Populate::Write), ..Plan::default() } } else { filled };
         // Its sync would only write-protect mapped pages again, one by one.

@@ -76,8 +76,8 @@ impl Positions {
         slots.save(io, &position.to_be_bytes())
     }
 
-    /// `lag` is given a topic, a queue and a position.
-    pub fn list(&self, lag: impl Fn(&str, u32, u64) -> Result<u64>) -> Result<Vec<GroupPosition>> {
+    /// The lag is left at 0, since it takes the queues to know it.
+    pub fn list(&self) -> Result<Vec<GroupPosition>> {
         let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
             let legal =
                 |name: &String| names::check_name("name", name, MAX_GROUP).is_ok() && dir.join(name).is_dir();
@@ -93,13 +93,12 @@ impl Positions {
                 queues.dedup();
                 for queue in queues.into_iter().filter(|&queue| queue <= names::MAX_QUEUE_ID) {
                     let Some(position) = self.load(&group, &topic, queue)?.map(QueueOffset) else { continue };
-                    let lag = lag(&topic, queue, position.0)?;
                     found.push(GroupPosition {
                         group: group.clone(),
                         topic: topic.clone(),
                         queue,
                         position,
-                        lag,
+                        lag: 0,
                     });
                 }
             }

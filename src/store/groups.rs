@@ -52,10 +52,12 @@ impl Store {
     /// As [`queues`](Self::queues).
     pub fn positions(&self) -> Result<Vec<GroupPosition>> {
         self.0.catch_up()?;
-        self.0.positions.list(|topic, queue, position| {
-            let Some(queue) = self.0.derived.queue(topic, queue) else { return Ok(0) };
+        let mut positions = self.0.positions.list()?;
+        for saved in &mut positions {
+            let Some(queue) = self.0.derived.queue(&saved.topic, saved.queue) else { continue };
             let bounds = queue.bounds(self.0.log.segments.start())?;
-            Ok(bounds.end.saturating_sub(position.max(bounds.start)))
-        })
+            saved.lag = bounds.end.saturating_sub(saved.position.0.max(bounds.start));
+        }
+        Ok(positions)
     }
 }

@@ -61,7 +61,7 @@ pub fn for_writing(dir: &Path, mut options: Options) -> Result<Inner> {
 
 /// A repair or a broker can shorten a queue. A group left beyond its end would skip the next messages.
 fn pull_back_positions(positions: &Positions, derived: &Derived) -> Result<()> {
-    for saved in positions.list(|_, _, _| Ok(0))? {
+    for saved in positions.list()? {
         let end = derived.queue(&saved.topic, saved.queue).map_or(0, |queue| queue.state().end());
         if saved.position.0 > end {
             positions.save(&saved.group, &saved.topic, saved.queue, end)?;

@@ -6,6 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+pub const TMPFS: &str = "tmpfs";
+
 #[derive(Debug, Serialize)]
 pub struct Host {
     pub name: String,
@@ -50,7 +52,7 @@ pub fn filesystem(magic: u32) -> (String, Option<&'static str>) {
         0x9123_683E => ("btrfs", Some(COPY_ON_WRITE)),
         0x2FC1_2FC1 => ("ZFS", Some(COPY_ON_WRITE)),
         0x0102_1994 | 0x8584_58F6 => {
-            ("tmpfs", Some("Syncs mean nothing here, and nothing survives a reboot. Use a disk."))
+            (TMPFS, Some("Syncs mean nothing here, and nothing survives a reboot. Use a disk."))
         }
         0x794C_7630 => ("overlayfs", Some("This goes with its container. Put the store on a volume.")),
         0x6969 | 0x6573_5546 => {

@@ -76,9 +76,10 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     let picked: Vec<Strategy> = strategy::ALL.into_iter().filter(is_picked).collect();
     let baseline = args.baseline.as_ref().map(|path| Baseline::read(path, workload, &picked)).transpose()?;
     let (host, base) = (Host::at(&args.dir)?, Place::scratch(&args.dir)?.fit(base, SEGMENT_SIZE));
-    let segment_size = store.apply(base.clone()).get_segment_size();
+    let options = store.apply(base.clone());
+    let segment_size = options.get_segment_size();
     baseline.as_ref().inspect(|baseline| baseline.warn_if_unlike(workload, segment_size));
-    let messages = Messages::new(workload, load::max_body(&store.apply(base.clone())))?;
+    let messages = Messages::new(workload, load::max_body(&options))?;
     if let Some(out) = &args.out {
         ensure!(!out.is_file(), "{} is not a directory", out.display());
         fs::create_dir_all(out)
@@ -102,7 +103,7 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
             workload,
             format!("round {} of {}: {}", round + 1, args.rounds, picked[at].name),
         )?;
-        if !report.interrupted {
+        if !report.outcome.interrupted {
             reports[at].push(report);
         }
     }
@@ -112,7 +113,7 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     results::rank(&mut rows, workload.rate.is_none());
 
     let mut failure = rows.iter().try_for_each(|row| {
-        row.rounds.iter().try_for_each(|round| round.report.verdict().context(row.strategy))
+        row.rounds.iter().try_for_each(|round| round.report.outcome.verdict().context(row.strategy))
     });
     let mut at_rate = |name: &str, rate: u64| -> Result<Option<Report>> {
         let Some(&strategy) =
@@ -125,8 +126,8 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
             &Workload { rate: Some(rate), ..workload.clone() },
             format!("{name} at {rate}/s"),
         )?;
-        failure = report.verdict().context(strategy.name);
-        Ok(Some(report).filter(|report| !report.interrupted && failure.is_ok()))
+        failure = report.outcome.verdict().context(strategy.name);
+        Ok(Some(report).filter(|report| !report.outcome.interrupted && failure.is_ok()))
     };
     if args.sweep {
         search::sweep(&mut rows, &mut at_rate)?;

@@ -91,11 +91,11 @@ impl Row {
             power_cut_loses: strategy.power_cut_loses(),
             place: 1,
             tied_with: Vec::new(),
-            verified: reports.iter().all(|report| report.verified),
-            msgs_per_sec: spread(|report| report.msgs_per_sec),
-            ack_p50_us: spread(|report| report.ack_us.p50),
-            ack_p99_us: spread(|report| report.ack_us.p99),
-            ack_p999_us: spread(|report| report.ack_us.p999),
+            verified: reports.iter().all(|report| report.outcome.verified),
+            msgs_per_sec: spread(|report| report.outcome.msgs_per_sec),
+            ack_p50_us: spread(|report| report.outcome.ack_us.p50),
+            ack_p99_us: spread(|report| report.outcome.ack_us.p99),
+            ack_p999_us: spread(|report| report.outcome.ack_us.p999),
             msgs_per_sync: spread(Report::messages_per_sync),
             write_amplification: spread(Report::amplification),
             ack_curve: quantiles.map(|quantile| (quantile, ack.micros_at(quantile))).collect(),
@@ -108,7 +108,7 @@ impl Row {
 
     /// The round whose p99 lies in the middle.
     pub fn typical_round(&self) -> Option<&Round> {
-        let distance = |round: &Round| (round.report.ack_us.p99 - self.ack_p99_us.median).abs();
+        let distance = |round: &Round| (round.report.outcome.ack_us.p99 - self.ack_p99_us.median).abs();
         self.rounds.iter().min_by(|a, b| distance(a).total_cmp(&distance(b)))
     }
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::results::Row;
-use crate::load::{Percentiles, Report, as_text};
+use crate::load::{Outcome, Percentiles, Report, as_text};
 use crate::units;
 
 /// The sweep's rates, as shares of what a strategy does at full speed.
@@ -50,7 +50,9 @@ pub fn sweep(rows: &mut [Row], run: &mut Runner<'_>) -> Result<()> {
     for share in SWEEP {
         for row in rows.iter_mut() {
             let rate = rate(row.msgs_per_sec.median * share);
-            let Some(Report { messages, msgs_per_sec, ack_us, .. }) = run(row.strategy, rate)? else {
+            let Some(Report { outcome: Outcome { messages, msgs_per_sec, ack_us, .. }, .. }) =
+                run(row.strategy, rate)?
+            else {
                 return Ok(());
             };
             row.sweep.extend((messages > 0).then_some(Probe { rate, msgs_per_sec, ack_us }));
@@ -102,8 +104,8 @@ fn rate(per_second: f64) -> u64 {
 
 impl Objective {
     fn is_met_by(self, report: &Report) -> bool {
-        report.messages > 0
-            && report.behind_us <= report.workload.duration.as_secs_f64() * 1e6 * MAX_BEHIND
+        report.outcome.messages > 0
+            && report.outcome.behind_us <= report.outcome.workload.duration.as_secs_f64() * 1e6 * MAX_BEHIND
             && report.trace.ack.micros_at(self.percent / 100.0) <= self.bound.as_secs_f64() * 1e6
     }
 }

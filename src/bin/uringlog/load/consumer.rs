@@ -21,6 +21,10 @@ pub fn stamp(epoch: Instant, time: Instant) -> i32 {
     time.saturating_duration_since(epoch).as_micros() as i32
 }
 
+pub fn since_stamp(epoch: Instant, then: i32) -> Duration {
+    Duration::from_micros((stamp(epoch, Instant::now()).wrapping_sub(then) as u32).into())
+}
+
 #[derive(Debug)]
 pub struct Consumer(Vec<Reader>);
 
@@ -47,8 +51,7 @@ impl Consumer {
             loop {
                 for _ in 0..TURN {
                     let due = reader.next_async().await?.flag();
-                    let micros = stamp(epoch, Instant::now()).wrapping_sub(due) as u32;
-                    latencies.borrow_mut().record(Duration::from_micros(micros.into()));
+                    latencies.borrow_mut().record(since_stamp(epoch, due));
                     consumed.fetch_add(1, Ordering::Relaxed);
                 }
                 yield_now().await;

@@ -19,14 +19,14 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 use uringlog::Options;
 
 pub use latencies::{Latencies, Percentiles};
 pub use messages::Messages;
-pub use report::Report;
+pub use report::{Outcome, Report};
 pub use run::{max_body, run};
 pub use scratch::Place;
 pub use system::Interrupt;
@@ -69,17 +69,17 @@ pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
     #[cfg(feature = "server")]
     if let Some(server) = &args.connect {
         let report = remote::run(server, workload, &messages, &interrupt)?;
-        return print(&report, *json, report.failure.as_deref());
+        return print(&report, *json, &report.outcome);
     }
     let place = args.dir.as_deref().map_or_else(|| Place::scratch(".".as_ref()), Place::kept)?;
     let report =
         run("bench", workload, &messages, &place, store.apply(place.fit(base, u64::MAX)), &interrupt)?;
-    print(&report, *json, report.failure.as_deref())
+    print(&report, *json, &report.outcome)
 }
 
-fn print(report: &(impl Display + Serialize), as_json: bool, failure: Option<&str>) -> Result<()> {
+fn print(report: &(impl Display + Serialize), as_json: bool, outcome: &Outcome) -> Result<()> {
     let mut out = io::stdout().lock();
     let printed = if as_json { json::write_line(&mut out, report) } else { writeln!(out, "{report}") };
-    failure.map_or(Ok(()), |failure| Err(anyhow!("{failure}")))?;
+    outcome.verdict()?;
     Ok(printed?)
 }

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use uringlog::{ErrorKind, Store, Ticket};
 
-use super::Workload;
 use super::arrivals::Schedule;
 use super::consumer::stamp;
 use super::latencies::{Latencies, Timeline};
 use super::messages::Messages;
+use super::{Interrupt, Workload};
 
 /// The longest that a producer sleeps before it looks whether the run has been stopped.
 const NAP: Duration = Duration::from_millis(50);
@@ -27,6 +27,13 @@ pub struct Phase {
     /// Ends the phase early. It publishes nothing.
     pub stop: AtomicBool,
     pub timeline: Timeline,
+}
+
+impl Phase {
+    pub fn begin(length: Duration, interrupt: &Interrupt) -> Self {
+        let (start, stop) = (Instant::now(), AtomicBool::new(interrupt.happened()));
+        Self { start, end: start + length, stop, timeline: Timeline::new(start, length) }
+    }
 }
 
 #[derive(Debug, Default)]

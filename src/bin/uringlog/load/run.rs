@@ -1,6 +1,6 @@
 //! One run: open a store, warm up, measure, read back.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -10,10 +10,9 @@ use indicatif::ProgressBar;
 use uringlog::{IoBackend, Options, Store};
 
 use super::consumer::Consumer;
-use super::latencies::Timeline;
 use super::messages::Messages;
 use super::producer::{Phase, Producer, Tally};
-use super::report::Trace;
+use super::report::{Outcome, Trace};
 use super::{Interrupt, Place, Report, Workload, check, system};
 use crate::units::show_count;
 use crate::{invalid_is_usage, terminal};
@@ -63,38 +62,26 @@ pub fn run(
 
     run.bar.set_message("reading back");
     let sent: Vec<u64> = run.producers.iter().map(|producer| producer.sent).collect();
-    let checked = check::read_back(&store, messages.clone(), &sent).context("the read-back failed");
+    let checked = check::read_back(&store, messages.clone(), &sent);
     run.bar.finish_and_clear();
     let closed = store.close();
 
     let groups = after.group_sizes.buckets().zip(before.group_sizes.buckets());
     trace.group_sizes =
         groups.map(|((up_to, now), (_, then))| (up_to, now - then)).filter(|group| group.1 > 0).collect();
-    let acknowledged = tally.ack.count();
+    tally.first_error = tally.first_error.or(closed.err().map(Into::into));
     Ok(Report {
         io: after.io.map_or("none", IoBackend::name),
         flush: options.get_flush().name(),
         write_path: options.get_write_path().name(),
         warm: options.get_warm().name(),
-        workload: workload.clone(),
-        seconds,
-        messages: acknowledged,
-        errors: tally.errors,
         syncs: after.syncs - before.syncs,
         direct_syncs: after.direct_syncs - before.direct_syncs,
         stalls: after.stalls - before.stalls,
-        msgs_per_sec: acknowledged as f64 / seconds,
-        bytes_per_sec: tally.bytes as f64 / seconds,
-        behind_us: tally.behind.as_secs_f64() * 1e6,
         append_us: tally.append.percentiles(),
-        ack_us: tally.ack.percentiles(),
-        end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
         disk_bytes_written,
         log_bytes: after.written.0 - before.written.0,
-        verified: checked.is_ok(),
-        interrupted: interrupt.happened(),
-        failure: (tally.first_error.or(closed.err().map(Into::into)).or(checked.err()))
-            .map(|error| format!("{error:#}")),
+        outcome: Outcome::new(workload, tally, seconds, checked, interrupt),
         trace,
     })
 }
@@ -112,9 +99,8 @@ impl Run<'_> {
     /// Runs the producers for a time, and returns once all that they wrote is durable, dispatched and consumed.
     fn phase(&mut self, length: Duration) -> Result<(Tally, Trace)> {
         let Self { store, workload, interrupt, producers, consumers, bar } = self;
-        let (start, began, before) = (Instant::now(), SystemTime::now(), store.stats());
-        let (stop, timeline) = (AtomicBool::new(interrupt.happened()), Timeline::new(start, length));
-        let phase = Phase { start, end: start + length, stop, timeline };
+        let (phase, began, before) = (Phase::begin(length, interrupt), SystemTime::now(), store.stats());
+        let start = phase.start;
         let (interval, mut rolls) = (phase.timeline.interval, Vec::new());
         let (shown, consumed) = (bar.position(), &AtomicU64::new(0));
         let tally = thread::scope(|scope| -> Result<Tally> {

@@ -7,10 +7,7 @@ use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 use uringlog::Options;
 
-use crate::Usage;
-
-const TMPFS_MAGIC: u64 = 0x0102_1994;
-const RAMFS_MAGIC: u64 = 0x8584_58F6;
+use crate::{Usage, host};
 
 #[derive(Debug)]
 pub struct Place {
@@ -40,7 +37,7 @@ impl Place {
     fn new(dir: PathBuf, scratch: Option<TempDir>) -> Result<Self> {
         static SAY_TMPFS: std::sync::Once = std::sync::Once::new();
         let stat = rustix::fs::statfs(&dir).with_context(|| format!("cannot examine {}", dir.display()))?;
-        if [TMPFS_MAGIC, RAMFS_MAGIC].contains(&(stat.f_type as u64)) {
+        if host::filesystem(stat.f_type as u32).0 == host::TMPFS {
             SAY_TMPFS.call_once(|| {
                 tracing::warn!(
                     "the store is on tmpfs, where syncs mean nothing: these figures say nothing of a disk"

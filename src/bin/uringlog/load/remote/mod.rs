@@ -6,24 +6,22 @@ mod sender;
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 
-use super::consumer::stamp;
-use super::latencies::Timeline;
+use super::consumer::since_stamp;
 use super::messages::identity;
 use super::producer::{Phase, Tally};
-use super::report::latency_table;
+use super::report::Outcome;
 use super::run::spawn;
-use super::{Interrupt, Latencies, Messages, Percentiles, Workload};
+use super::{Interrupt, Latencies, Messages, Workload};
 use crate::server::codes::request::{CREATE_TOPIC, MAX_OFFSET};
 use crate::server::frame::Frame;
-use crate::terminal::{self, plain};
-use crate::units::{show_count, show_size};
+use crate::terminal;
 use client::Client;
 use puller::{Place, Puller};
 use sender::Sender;
@@ -34,23 +32,11 @@ const NAP: Duration = Duration::from_millis(50);
 /// How long the server may take to deliver a message that it has acknowledged.
 const DELIVERY: Duration = Duration::from_secs(20);
 
-/// The fields are those of a local run that a client can know.
 #[derive(Debug, Serialize)]
 pub struct Report {
     server: SocketAddr,
-    workload: Workload,
-    seconds: f64,
-    messages: u64,
-    errors: u64,
-    msgs_per_sec: f64,
-    bytes_per_sec: f64,
-    behind_us: f64,
-    ack_us: Percentiles,
-    end_to_end_us: Option<Percentiles>,
-    verified: bool,
-    interrupted: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub failure: Option<String>,
+    #[serde(flatten)]
+    pub outcome: Outcome,
 }
 
 pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &Interrupt) -> Result<Report> {
@@ -69,24 +55,11 @@ pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &I
 
     let spinner = terminal::spinner("bench");
     let (warmup, _) = phase(&mut senders, &mut pullers, workload, workload.warmup, interrupt)?;
-    let (tally, seconds) = phase(&mut senders, &mut pullers, workload, workload.duration, interrupt)?;
+    let (mut tally, seconds) = phase(&mut senders, &mut pullers, workload, workload.duration, interrupt)?;
     spinner.set_message("reading back");
-    let checked = read_back(server, &starts, messages.clone(), &senders).context("the read-back failed");
-    Ok(Report {
-        server,
-        workload: workload.clone(),
-        seconds,
-        messages: tally.ack.count(),
-        errors: tally.errors,
-        msgs_per_sec: tally.ack.count() as f64 / seconds,
-        bytes_per_sec: tally.bytes as f64 / seconds,
-        behind_us: tally.behind.as_secs_f64() * 1e6,
-        ack_us: tally.ack.percentiles(),
-        end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
-        verified: checked.is_ok(),
-        interrupted: interrupt.happened(),
-        failure: tally.first_error.or(warmup.first_error).or(checked.err()).map(|error| format!("{error:#}")),
-    })
+    let checked = read_back(server, &starts, messages.clone(), &senders);
+    tally.first_error = tally.first_error.or(warmup.first_error);
+    Ok(Report { server, outcome: Outcome::new(workload, tally, seconds, checked, interrupt) })
 }
 
 /// Creates the topics, and returns each queue's end.
@@ -116,13 +89,7 @@ fn phase(
     length: Duration,
     interrupt: &Interrupt,
 ) -> Result<(Tally, f64)> {
-    let start = Instant::now();
-    let phase = &Phase {
-        start,
-        end: start + length,
-        stop: AtomicBool::new(interrupt.happened()),
-        timeline: Timeline::new(start, length),
-    };
+    let phase = &Phase::begin(length, interrupt);
     // How many messages the consumers have, and how many they are to wait for. Neither publishes anything.
     let (consumed, wanted) = (&AtomicU64::new(0), &AtomicU64::new(u64::MAX));
     let consume = |puller: &mut Puller, latencies: &mut Latencies| -> Result<()> {
@@ -132,9 +99,7 @@ fn phase(
                 "acknowledged messages have not come within {DELIVERY:?}"
             );
             puller.step(NAP, |pulled| {
-                latencies.record(Duration::from_micros(
-                    (stamp(start, Instant::now()).wrapping_sub(pulled.flag) as u32).into(),
-                ));
+                latencies.record(since_stamp(phase.start, pulled.flag));
                 consumed.fetch_add(1, Ordering::Relaxed);
                 Ok(())
             })?;
@@ -161,7 +126,7 @@ fn phase(
         for thread in writing {
             tally.add(thread.join().map_err(|_| anyhow!("a producer panicked"))?);
         }
-        let seconds = start.elapsed().as_secs_f64();
+        let seconds = phase.start.elapsed().as_secs_f64();
         wanted.store(tally.ack.count(), Ordering::Relaxed);
         for thread in reading {
             let (outcome, latencies) = thread.join().map_err(|_| anyhow!("a consumer panicked"))?;
@@ -209,23 +174,7 @@ fn read_back(server: SocketAddr, starts: &[Place], mut messages: Messages, sende
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cut_short = if self.interrupted { " (interrupted)" } else { "" };
         writeln!(f, "server      {}", self.server)?;
-        writeln!(f, "workload    {}", plain(self.workload.describe()))?;
-        writeln!(
-            f,
-            "messages    {} in {:.2} s{cut_short}, {} errors",
-            show_count(self.messages as f64),
-            self.seconds,
-            self.errors
-        )?;
-        writeln!(
-            f,
-            "throughput  {} per second, {}/s",
-            show_count(self.msgs_per_sec),
-            show_size(self.bytes_per_sec as u64)
-        )?;
-        writeln!(f, "verified    {}\n", if self.verified { "yes" } else { "NO" })?;
-        f.write_str(&latency_table(None, self.ack_us, self.end_to_end_us))
+        self.outcome.write(f, "", None)
     }
 }
