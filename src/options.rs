@@ -11,6 +11,8 @@ use crate::io::{Faults, Reserve};
 use crate::{Error, Flush, IoBackend, Result, Warm, WritePath};
 
 const MIB: u64 = 1 << 20;
+/// Each segment that is not wholly synced keeps a descriptor open, so their number is bounded too.
+const MAX_UNSYNCED_SEGMENTS: u64 = 16;
 pub(crate) const SEGMENT_SIZES: RangeInclusive<u64> = 4096..=i32::MAX as u64;
 
 /// Settings for [`Store::open`](crate::Store::open). The defaults are durable.
@@ -128,7 +130,7 @@ impl Options {
         /// The largest body, in bytes, up to 256 MiB. A whole record or batch may be 64 KiB more,
         /// and must fit a segment. Default: 4 MiB.
         max_message_size: u64,
-        /// Appends wait while this many bytes are unsynced. Default: 256 MiB.
+        /// Appends wait while this many bytes are unsynced, or 16 segments if that is less. Default: 256 MiB.
         max_unsynced_bytes: u64,
         /// Free space to leave on the disk; appends are refused rather than use it.
         /// Default: 64 MiB, or a twentieth of the filesystem if that is less.
@@ -175,6 +177,14 @@ impl Options {
     /// The value of [`max_message_size`](Self::max_message_size).
     pub fn get_max_message_size(&self) -> u64 {
         self.max_message_size
+    }
+
+    /// Appends wait while this many bytes are unsynced.
+    pub(crate) fn unsynced_limit(&self) -> u64 {
+        match self.flush {
+            Flush::PerAppend => 1,
+            _ => self.max_unsynced_bytes.min(MAX_UNSYNCED_SEGMENTS * self.segment_size),
+        }
     }
 
     pub(crate) fn rounded_queue_file_size(&self) -> u64 {

@@ -135,7 +135,7 @@ impl Flusher {
         }
         if !options.flush.is_durable() {
             // Starting at half the bound lets appends go on during the sync.
-            let half = options.max_unsynced_bytes.div_ceil(2);
+            let half = options.unsynced_limit().div_ceil(2);
             let (crowded, timer) =
                 if options.flush == Flush::Interval { (half.min(EAGER_BYTES), true) } else { (half, false) };
             let dirty_since = Instant::now();

@@ -36,7 +36,10 @@ impl Slots {
     pub fn reload(&mut self, disk: &Disk) -> Result<Option<Vec<u8>>> {
         let (mut sequence, mut newest) = (0, None);
         for path in [self.path(0), self.path(1)] {
-            let Some(file) = disk.open_if_exists(&path, Access::Read)? else { continue };
+            let Some(file) = disk.open_if_exists(&path, Access::Read)? else {
+                self.settled = false;
+                continue;
+            };
             let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
             let Some(envelope) = Envelope::decode(&bytes) else { continue };
             if envelope.version > VERSION {
@@ -52,6 +55,11 @@ impl Slots {
         self.settled &= sequence == self.sequence;
         self.sequence = sequence;
         Ok(newest)
+    }
+
+    /// Whether both copies and their names are known to be durable.
+    pub fn is_settled(&self) -> bool {
+        self.settled
     }
 
     /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.

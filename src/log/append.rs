@@ -1,28 +1,23 @@
 //! Appending, and rolling to the next segment.
 //!
 //! Invariant: an append either writes all its records and uses up their offsets, or changes nothing.
-//! It waits only outside the lock, and never creates, unmaps or deletes a file.
+//! It never waits, and never creates, unmaps or deletes a file.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
 
-use super::Staging;
+use super::{BackPressure, Staging, Stall};
 use crate::format::encode::{self, Draft, Place};
 use crate::format::record::BLANK_LEN;
 use crate::io::Disk;
 use crate::mapped::{Supply, Tail};
 use crate::queue_map::QueueMap;
-use crate::sync::{Progress, Waited, Watermark, deadline_after, lock};
-use crate::{
-    Error, ErrorKind, Flush, LogOffset, Message, MessageId, Options, QueueOffset, Result, WritePath,
-};
+use crate::sync::{Progress, lock};
+use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result, WritePath};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
-/// How often an append that is held back looks whether appends are being refused.
-const REFUSAL_CHECK: Duration = Duration::from_millis(100);
 
 /// Where an append went. For a batch, the offsets are those of its first message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,10 +35,11 @@ pub struct Receipt {
     pub store_ms: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blocking {
-    Wait,
-    Never,
+/// The outcome of one attempt to append.
+#[derive(Clone, Copy, Debug)]
+pub enum Attempt {
+    Appended(Receipt),
+    Stalled(Stall),
 }
 
 #[derive(Debug)]
@@ -57,12 +53,8 @@ pub struct Appender {
     max_body: u64,
     max_append: usize,
     max_unsynced: u64,
-    segment_timeout: Duration,
-    refusal: Mutex<Option<Error>>,
-    /// Mirrors `refusal`, so that appends can skip its lock. It publishes nothing.
-    refusing: AtomicBool,
-    /// Statistics only.
-    stalls: AtomicU64,
+    durable_reads: bool,
+    pub back_pressure: BackPressure,
 }
 
 #[derive(Debug)]
@@ -77,16 +69,6 @@ struct State {
     closed: bool,
 }
 
-/// Why an append cannot go ahead yet, and the value to wait for.
-#[derive(Clone, Copy, Debug)]
-enum Stall {
-    Unsynced(u64),
-    Lagging(u64),
-    Staging(u64),
-    Segment(u64),
-    Warming(u64),
-}
-
 impl Appender {
     pub fn new(
         progress: Arc<Progress>,
@@ -97,6 +79,7 @@ impl Appender {
         let max_append = (options.max_message_size + RECORD_ALLOWANCE)
             .min(options.segment_size - BLANK_LEN as u64) as usize;
         let end = progress.written.get();
+        let supply = Arc::new(Supply::new());
         Self {
             state: Mutex::new(State {
                 tail: None,
@@ -107,23 +90,25 @@ impl Appender {
                 appended: 0,
                 closed: false,
             }),
+            back_pressure: BackPressure::new(
+                Arc::clone(&progress),
+                Arc::clone(&supply),
+                options.segment_timeout,
+            ),
             progress,
-            supply: Arc::new(Supply::new()),
+            supply,
             staging: (options.write_path == WritePath::Staged).then(|| Arc::new(Staging::new(max_append))),
             disk: Disk::new(options.faults.clone()),
             store_host: options.store_host,
             max_body: options.max_message_size,
             max_append,
-            max_unsynced: if options.flush == Flush::PerAppend { 1 } else { options.max_unsynced_bytes },
-            segment_timeout: options.segment_timeout,
-            refusal: Mutex::new(None),
-            refusing: AtomicBool::new(false),
-            stalls: AtomicU64::new(0),
+            max_unsynced: options.unsynced_limit(),
+            durable_reads: options.flush.is_durable(),
         }
     }
 
-    /// Appends messages of one queue as adjacent records.
-    pub fn append(&self, messages: &[Message<'_>], blocking: Blocking) -> Result<Receipt> {
+    /// Appends messages of one queue as adjacent records, unless that would have to wait.
+    pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Attempt> {
         let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
         let draft = |at: usize| Draft::new(&messages[at], self.store_host, at + 1 < messages.len());
         let checked = |at: usize| {
@@ -147,8 +132,15 @@ impl Appender {
         }
         let head_crc = head.body_crc();
 
-        let mut guard = self.admit(size, blocking)?;
+        let mut guard = self.lock()?;
         let state = &mut *guard;
+        if let Some(stall) = self.find_stall(state, size)? {
+            drop(guard);
+            if let Stall::Unsynced(target) = stall {
+                self.progress.requested.advance(target);
+            }
+            return Ok(Attempt::Stalled(stall));
+        }
         let store_ms = self.disk.now_ms().max(state.last_store_ms);
         let next_offset =
             state.next_offsets.get_mut(first.topic, first.queue).filter(|_| first.transaction.is_queued());
@@ -180,60 +172,13 @@ impl Appender {
         drop(guard);
 
         self.progress.written.advance(end);
-        Ok(Receipt {
+        Ok(Attempt::Appended(Receipt {
             offset: LogOffset(offset),
             end: LogOffset(end),
             queue_offset: QueueOffset(queue_offset),
             id: MessageId::new(self.store_host, offset),
             store_ms,
-        })
-    }
-
-    /// Takes the lock at a moment when `size` bytes can be written without waiting.
-    fn admit(&self, size: usize, blocking: Blocking) -> Result<MutexGuard<'_, State>> {
-        let mut stalled = false;
-        let mut segment_deadline = None;
-        loop {
-            let mut state = self.lock()?;
-            let Some(stall) = self.find_stall(&mut state, size)? else { return Ok(state) };
-            drop(state);
-            if !std::mem::replace(&mut stalled, true) {
-                self.stalls.fetch_add(1, Ordering::Relaxed);
-            }
-            let (mark, target, cause): (&Watermark, u64, &str) = match stall {
-                Stall::Unsynced(target) => {
-                    self.progress.requested.advance(target);
-                    (&self.progress.durable, target, "too many bytes are unsynced")
-                }
-                Stall::Lagging(target) => (&self.progress.allowance, target, "dispatch is too far behind"),
-                Stall::Staging(target) => (self.progress.committed(), target, "the staging buffers are full"),
-                Stall::Segment(target) => (&self.supply.news, target, "the next segment is not ready"),
-                Stall::Warming(target) => {
-                    (&self.supply.news, target, "the pages at the tail are being prepared")
-                }
-            };
-            if blocking == Blocking::Never {
-                return Err(Error::new(ErrorKind::WouldBlock, format!("the append would block: {cause}")));
-            }
-            let deadline = match stall {
-                Stall::Segment(_) => {
-                    *segment_deadline.get_or_insert_with(|| deadline_after(self.segment_timeout))
-                }
-                _ => Some(Instant::now() + REFUSAL_CHECK),
-            };
-            match (mark.wait(target, deadline), stall) {
-                (Waited::TimedOut, Stall::Segment(_)) => {
-                    let text = format!("the next segment was not ready within {:?}", self.segment_timeout);
-                    return Err(Error::new(ErrorKind::SegmentTimeout, text));
-                }
-                (Waited::Closed, _) => {
-                    // The allocator closes its news as it ends, just before its failure is recorded.
-                    self.progress.stop.wait(1, None);
-                    return Err(self.progress.why_stopped());
-                }
-                _ => {}
-            }
-        }
+        }))
     }
 
     fn find_stall(&self, state: &mut State, size: usize) -> Result<Option<Stall>> {
@@ -241,14 +186,15 @@ impl Appender {
         if state.closed {
             return Err(Error::closed());
         }
-        if self.refusing.load(Ordering::Relaxed) {
-            lock(&self.refusal).clone().map_or(Ok(()), Err)?;
-        }
-        if state.end - self.progress.durable.get().min(state.end) >= self.max_unsynced {
+        self.back_pressure.check_refusal()?;
+        let durable = self.progress.durable.get().min(state.end);
+        if state.end - durable >= self.max_unsynced {
             return Ok(Some(Stall::Unsynced(state.end - self.max_unsynced + 1)));
         }
-        if state.end >= self.progress.allowance.get() {
-            return Ok(Some(Stall::Lagging(state.end + 1)));
+        // Dispatch can follow only what readers may see, so unsynced bytes do not count as its lag.
+        let dispatchable = if self.durable_reads { durable } else { state.end };
+        if dispatchable >= self.progress.allowance.get() {
+            return Ok(Some(Stall::Lagging(dispatchable + 1)));
         }
         // Read before looking, so that news which comes meanwhile is not missed.
         let news = self.supply.news.get() + 1;
@@ -316,13 +262,6 @@ impl Appender {
         self.state.lock().map_err(|_| self.progress.fail(Error::new(ErrorKind::Io, "an append panicked")))
     }
 
-    /// Has appends fail with this error for now, or no longer.
-    pub fn refuse(&self, refusal: Option<Error>) {
-        let mut current = lock(&self.refusal);
-        self.refusing.store(refusal.is_some(), Ordering::Relaxed);
-        *current = refusal;
-    }
-
     /// Refuses all further appends, and returns the log's end.
     pub fn close(&self) -> Result<u64> {
         let mut state = self.lock()?;
@@ -349,6 +288,6 @@ impl Appender {
 
     /// Messages appended, and appends that had to wait, since the store was opened.
     pub fn counts(&self) -> (u64, u64) {
-        (lock(&self.state).appended, self.stalls.load(Ordering::Relaxed))
+        (lock(&self.state).appended, self.back_pressure.stalls())
     }
 }

@@ -1,6 +1,7 @@
 //! The commit log: append, roll, scan and recover. It is the store's only source of truth.
 
 mod append;
+mod back_pressure;
 mod cursor;
 mod ledger;
 mod patch;
@@ -11,7 +12,8 @@ mod survey;
 
 use std::sync::Arc;
 
-pub use append::{Appender, Blocking, Receipt};
+pub use append::{Appender, Attempt, Receipt};
+pub use back_pressure::{BackPressure, Stall};
 pub use cursor::Cursor;
 pub use ledger::Ledger;
 pub use patch::{Holes, fill, find_holes};

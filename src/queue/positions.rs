@@ -3,7 +3,6 @@
 //! No two queues share a file, so consumers in several processes can save theirs without a lock.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -58,21 +57,17 @@ impl Positions {
             Some(saving) => saving,
             None => saving.insert((Io::new(self.disk.clone(), self.backend)?, HashMap::new())),
         };
-        let slots = match known.entry(stem) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                let mut dir = self.root.clone();
-                for name in [DIR, group, topic] {
-                    self.disk.create_dir(&dir.join(name))?;
-                    io.sync_dir(&dir)?;
-                    dir.push(name);
-                }
-                let slots = Slots::new(new.key());
-                new.insert(slots)
-            }
-        };
-        // Another process may have saved since we did.
+        let slots = known.entry(stem).or_insert_with_key(|stem| Slots::new(stem));
+        // Another process may have saved since we did, and an operator may have removed the group's folder.
         slots.reload(&self.disk)?;
+        if !slots.is_settled() {
+            let mut dir = self.root.clone();
+            for name in [DIR, group, topic] {
+                self.disk.create_dir(&dir.join(name))?;
+                io.sync_dir(&dir)?;
+                dir.push(name);
+            }
+        }
         slots.save(io, &position.to_be_bytes())
     }
 

@@ -7,6 +7,7 @@ impl Store {
     /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
     ///
     /// If retention has overtaken the group, the reader begins at the first message left, with a warning.
+    /// [`group_reader_strict`](Self::group_reader_strict) gives an error instead.
     ///
     /// # Errors
     /// As [`reader`](Self::reader). A group's name follows the rules for a topic's, and may have 255 bytes.
@@ -26,6 +27,16 @@ impl Store {
         Ok(reader)
     }
 
+    /// As [`group_reader`](Self::group_reader), but it never skips a message.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, if the saved position has expired.
+    /// To go on from there, save a position within them. Otherwise as `group_reader`.
+    pub fn group_reader_strict(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+        let saved = self.position(group, topic, queue)?;
+        self.reader(topic, queue, saved.map_or(start, Start::At))
+    }
+
     /// The position that the group last saved in this queue.
     ///
     /// # Errors
@@ -39,10 +50,18 @@ impl Store {
     /// This is the one change that a read-only store can make. It takes a sync, so save after a batch.
     ///
     /// # Errors
-    /// As [`position`](Self::position).
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond the queue's end, from which the group
+    /// would skip messages. Otherwise as [`position`](Self::position).
     pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
+        let progress = &self.0.log.progress;
+        let mut reader = self.reader(topic, queue, Start::Latest)?;
+        if position > reader.position() {
+            // The caller may know of messages that are appended and not yet acknowledged.
+            progress.make_durable(progress.written.get())?;
+            reader.seek(Start::At(position))?;
+        }
         // A position must not outlive the messages before it, whose offsets a power cut would free for reuse.
-        self.0.log.progress.make_durable(self.0.log.visible().get())?;
+        progress.make_durable(self.0.log.visible().get())?;
         self.0.positions.save(group, topic, queue, position.0)
     }
 

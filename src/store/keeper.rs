@@ -111,7 +111,7 @@ impl Keeper {
         }
         self.backoff =
             trouble.as_ref().map(|_| self.backoff.map_or(RETRY_FIRST, |pause| RETRY_LAST.min(pause * 2)));
-        self.appender.as_ref().inspect(|appender| appender.refuse(trouble));
+        self.appender.as_ref().inspect(|appender| appender.back_pressure.refuse(trouble));
         if let Some(pause) = self.backoff {
             return Ok((u64::MAX, Some(Instant::now() + pause)));
         }

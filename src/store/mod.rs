@@ -34,7 +34,7 @@ pub use verify::Verification;
 use writer::Writer;
 
 use crate::derived::Derived;
-use crate::log::{Blocking, Cursor, Log};
+use crate::log::{Cursor, Log};
 use crate::queue::Positions;
 use crate::sync::Workers;
 use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket};
@@ -102,7 +102,7 @@ impl Store {
     /// # Errors
     /// As [`append`](Self::append). The whole batch counts against the limit on one record's size.
     pub fn append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.append(messages, Blocking::Wait)
+        self.writer()?.append(messages)
     }
 
     /// As [`append_batch`](Self::append_batch), but it never waits.
@@ -110,7 +110,26 @@ impl Store {
     /// # Errors
     /// As [`try_append`](Self::try_append).
     pub fn try_append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.append(messages, Blocking::Never)
+        self.writer()?.try_append(messages)
+    }
+
+    /// As [`append`](Self::append), but under back-pressure it awaits room, on any executor.
+    ///
+    /// It has no timeout of its own, not even for the next segment. If the future is dropped before it is
+    /// ready, nothing was written.
+    ///
+    /// # Errors
+    /// As `append`.
+    pub async fn append_async(&self, message: Message<'_>) -> Result<Ticket> {
+        self.append_batch_async(slice::from_ref(&message)).await
+    }
+
+    /// As [`append_batch`](Self::append_batch), but it awaits room as [`append_async`](Self::append_async) does.
+    ///
+    /// # Errors
+    /// As `append_batch`.
+    pub async fn append_batch_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        self.writer()?.append_async(messages).await
     }
 
     /// Blocks until all that was appended before this call is durable, whatever the flush strategy.

@@ -4,12 +4,11 @@
 //! that copy is what consumers get.
 
 use std::slice;
-use std::sync::TryLockError;
 
 use super::{Store, Writer};
-use crate::log::{Blocking, Cursor};
+use crate::log::{Attempt, Cursor};
 use crate::sync::lock;
-use crate::{Error, ErrorKind, LogOffset, Message, Receipt, Record, Result, Ticket, Transaction};
+use crate::{Error, ErrorKind, LogOffset, Message, Record, Result, Ticket, Transaction};
 
 impl Store {
     /// Appends a message that consumers do not see until it is committed. The receipt's offset names it.
@@ -70,20 +69,8 @@ impl Store {
 }
 
 impl Writer {
-    pub(super) fn append_transactional(&self, message: &Message<'_>, blocking: Blocking) -> Result<Receipt> {
-        let mut undecided = match self.undecided.try_lock() {
-            Ok(undecided) => undecided,
-            Err(TryLockError::WouldBlock) if blocking == Blocking::Never => {
-                return Err(Error::new(
-                    ErrorKind::WouldBlock,
-                    "the append would block: another transaction is being appended",
-                ));
-            }
-            Err(poisoned_or_held) => {
-                drop(poisoned_or_held);
-                lock(&self.undecided)
-            }
-        };
+    pub(super) fn attempt_transactional(&self, message: &Message<'_>) -> Result<Attempt> {
+        let mut undecided = lock(&self.undecided);
         let decides = match message.transaction {
             Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => Some(prepared),
             _ => None,
@@ -93,12 +80,14 @@ impl Writer {
         {
             return Err(not_undecided(prepared));
         }
-        let receipt = self.appender.append(slice::from_ref(message), blocking)?;
-        match decides {
-            Some(prepared) => undecided.remove(&prepared.0),
-            None => undecided.insert(receipt.offset.0),
-        };
-        Ok(receipt)
+        let attempt = self.appender.try_append(slice::from_ref(message))?;
+        if let Attempt::Appended(receipt) = attempt {
+            match decides {
+                Some(prepared) => undecided.remove(&prepared.0),
+                None => undecided.insert(receipt.offset.0),
+            };
+        }
+        Ok(attempt)
     }
 }
 

@@ -7,11 +7,11 @@ use super::keeper::Keeper;
 use crate::derived::Derived;
 use crate::flush::Flusher;
 use crate::io::Lock;
-use crate::log::{Appender, Blocking, Log};
+use crate::log::{Appender, Attempt, Log};
 use crate::mapped::Allocator;
 use crate::queue_map::QueueMap;
 use crate::sync::{Workers, lock};
-use crate::{Error, ErrorKind, IoBackend, Message, Options, Recovery, Result, Ticket, Transaction};
+use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Result, Ticket, Transaction};
 
 pub struct Writer {
     pub appender: Arc<Appender>,
@@ -42,7 +42,7 @@ impl Writer {
         let appender =
             Arc::new(Appender::new(Arc::clone(&log.progress), options, next_offsets, keeper.last_store_ms()));
         match keeper.ledger.mark_open(&mut keeper.io) {
-            Err(error) if error.kind() == ErrorKind::NoSpace => appender.refuse(Some(error)),
+            Err(error) if error.kind() == ErrorKind::NoSpace => appender.back_pressure.refuse(Some(error)),
             other => other?,
         }
         keeper.appender = Some(Arc::clone(&appender));
@@ -76,15 +76,53 @@ impl Writer {
         Ok(Self { appender, flusher, backend, recovery, undecided, log, keeper, life })
     }
 
-    pub fn append(&self, messages: &[Message<'_>], blocking: Blocking) -> Result<Ticket> {
-        let receipt = match messages {
-            _ if messages.iter().all(|message| message.transaction == Transaction::None) => {
-                self.appender.append(messages, blocking)?
+    /// Appends, and blocks under back-pressure.
+    pub fn append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        let mut held = None;
+        loop {
+            match self.attempt(messages)? {
+                Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
+                Attempt::Stalled(stall) => {
+                    held.get_or_insert_with(|| self.appender.back_pressure.hold_back()).wait(stall)?;
+                }
             }
-            [message] => self.append_transactional(message, blocking)?,
-            _ => return Err(Error::invalid("a batch cannot hold a message of a transaction")),
-        };
-        Ok(Ticket::new(receipt, self.log.durable_reads.then(|| Arc::clone(&self.flusher))))
+        }
+    }
+
+    /// Appends, and awaits room under back-pressure.
+    pub async fn append_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        let mut held = None;
+        loop {
+            match self.attempt(messages)? {
+                Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
+                Attempt::Stalled(stall) => {
+                    let held = held.get_or_insert_with(|| self.appender.back_pressure.hold_back());
+                    held.wait_async(stall).await?;
+                }
+            }
+        }
+    }
+
+    /// Appends, and fails under back-pressure.
+    pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        match self.attempt(messages)? {
+            Attempt::Appended(receipt) => Ok(self.ticket(receipt)),
+            Attempt::Stalled(stall) => Err(self.appender.back_pressure.hold_back().would_block(stall)),
+        }
+    }
+
+    fn attempt(&self, messages: &[Message<'_>]) -> Result<Attempt> {
+        match messages {
+            _ if messages.iter().all(|message| message.transaction == Transaction::None) => {
+                self.appender.try_append(messages)
+            }
+            [message] => self.attempt_transactional(message),
+            _ => Err(Error::invalid("a batch cannot hold a message of a transaction")),
+        }
+    }
+
+    fn ticket(&self, receipt: Receipt) -> Ticket {
+        Ticket::new(receipt, self.log.durable_reads.then(|| Arc::clone(&self.flusher)))
     }
 
     /// Runs `work` between two of the keeper's own rounds.

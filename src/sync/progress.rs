@@ -18,7 +18,7 @@ pub struct Progress {
     pub durable: Watermark,
     /// Somebody waits for `durable` to get here, whatever the flush strategy.
     pub requested: Watermark,
-    /// Appends wait while `written` is at or above this. Raised by whoever follows the log.
+    /// Appends wait while the end of what readers may see is at or above this. Raised by dispatch.
     pub allowance: Watermark,
     /// Reaches 1 when background threads must end.
     pub stop: Watermark,

@@ -245,3 +245,46 @@ fn a_lone_producer_syncs_for_itself_and_any_other_pattern_is_served_too() {
     assert!(store.stats().durable < store.stats().written);
     assert_eq!(store.close().unwrap_err().kind(), ErrorKind::Failed);
 }
+
+#[test]
+fn under_group_commit_appends_stop_at_the_bound_on_unsynced_bytes_and_say_so() {
+    const BOUND: u64 = 24 << 20;
+    let dir = tempdir().unwrap();
+    let options = small().segment_size(32 << 20).warm(Warm::Off).max_unsynced_bytes(BOUND);
+    let (options, gate) = gated(options, is_log_sync);
+    let store = Store::open(dir.path(), options).unwrap();
+    put(&store, "first");
+    gate.shut(true);
+    let body = vec![1; 1 << 20];
+    let error = (0..40).find_map(|_| store.try_append(Message::new("t", &body)).err()).unwrap();
+    let stats = store.stats();
+    gate.shut(false);
+    assert!(error.kind() == ErrorKind::WouldBlock && error.to_string().contains("unsynced"), "{error}");
+    assert!((BOUND..BOUND + (1 << 20)).contains(&(stats.written.0 - stats.durable.0)));
+}
+
+#[test]
+fn unsynced_segments_are_few_whatever_the_bound_on_bytes() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), small().flush(Flush::None)).unwrap();
+    for _ in 0..100 {
+        let end = put(&store, [1; 10_000]).end;
+        assert!(end.0 - store.stats().durable.0 <= 17 * SEGMENT);
+    }
+}
+
+#[test]
+fn an_async_append_awaits_room_and_writes_nothing_if_it_is_dropped() {
+    let dir = tempdir().unwrap();
+    let (options, gate) = gated(small().warm(Warm::Off).max_unsynced_bytes(1), is_log_sync);
+    let store = Store::open(dir.path(), options).unwrap();
+    put(&store, "a");
+    gate.shut(true);
+    drop(store.append(Message::new("t", "b")).unwrap());
+    assert!(future::block_on(future::poll_once(store.append_async(Message::new("t", "dropped")))).is_none());
+    let mut waiting = Box::pin(store.append_async(Message::new("t", "c")));
+    assert!(future::block_on(future::poll_once(&mut waiting)).is_none());
+    gate.shut(false);
+    thread::scope(|scope| scope.spawn(|| future::block_on(waiting)?.wait()).join()).unwrap().unwrap();
+    assert_eq!(bodies(&store), [b"a", b"b", b"c"]);
+}
