@@ -18,7 +18,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// There is no such store, record or undecided transaction.
     NotFound,
-    /// A read lies outside its queue. See [`Error::bounds`].
+    /// An offset lies outside its queue or the log. See [`Error::bounds`] and [`Error::log_bounds`].
     OutOfRange,
     /// Another writer, in this process or another, has the store open.
     Locked,
@@ -56,6 +56,7 @@ struct Details {
     offset: Option<u64>,
     os_error: Option<i32>,
     bounds: Option<Range<u64>>,
+    log_bounds: Option<Range<u64>>,
 }
 
 impl Error {
@@ -79,6 +80,11 @@ impl Error {
         self.0.bounds.as_ref().map(|bounds| QueueOffset(bounds.start)..QueueOffset(bounds.end))
     }
 
+    /// For [`ErrorKind::OutOfRange`] from a scan, the offsets that the log holds.
+    pub fn log_bounds(&self) -> Option<Range<LogOffset>> {
+        self.0.log_bounds.as_ref().map(|bounds| LogOffset(bounds.start)..LogOffset(bounds.end))
+    }
+
     /// The `errno` behind this error, if there is one.
     pub fn raw_os_error(&self) -> Option<i32> {
         self.0.os_error
@@ -92,6 +98,7 @@ impl Error {
             offset: None,
             os_error: None,
             bounds: None,
+            log_bounds: None,
         }))
     }
 
@@ -131,6 +138,12 @@ impl Error {
         Self::new(ErrorKind::OutOfRange, text).edit(|details| details.bounds = Some(bounds))
     }
 
+    pub(crate) fn outside_log(offset: u64, bounds: Range<u64>) -> Self {
+        let Range { start, end } = bounds;
+        let text = format!("offset {offset} is outside the log, which holds {start} to {end}");
+        Self::new(ErrorKind::OutOfRange, text).at(offset).edit(|details| details.log_bounds = Some(bounds))
+    }
+
     /// The same cause, as the reason why the store has stopped writing.
     pub(crate) fn fatal(self) -> Self {
         if self.kind() == ErrorKind::Failed {
@@ -159,3 +172,8 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// The start of a user's text, to quote in an error.
+pub(crate) fn excerpt(text: &str) -> String {
+    format!("{text:.64}")
+}

@@ -3,28 +3,36 @@
 use foldhash::HashMap;
 
 #[derive(Debug)]
-pub struct QueueMap<T>(HashMap<Box<str>, HashMap<u32, T>>);
+pub struct QueueMap<T> {
+    topics: HashMap<Box<str>, HashMap<u32, T>>,
+    len: usize,
+}
 
 impl<T> Default for QueueMap<T> {
     fn default() -> Self {
-        Self(HashMap::default())
+        Self { topics: HashMap::default(), len: 0 }
     }
 }
 
 impl<T> QueueMap<T> {
     pub fn get(&self, topic: &str, queue: u32) -> Option<&T> {
-        self.0.get(topic)?.get(&queue)
+        self.topics.get(topic)?.get(&queue)
     }
 
     pub fn get_mut(&mut self, topic: &str, queue: u32) -> Option<&mut T> {
-        self.0.get_mut(topic)?.get_mut(&queue)
+        self.topics.get_mut(topic)?.get_mut(&queue)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
-        self.0.values().flat_map(HashMap::values)
+        self.topics.values().flat_map(HashMap::values)
     }
 
     pub fn insert(&mut self, topic: &str, queue: u32, value: T) {
-        self.0.entry(topic.into()).or_default().insert(queue, value);
+        let replaced = self.topics.entry(topic.into()).or_default().insert(queue, value);
+        self.len += usize::from(replaced.is_none());
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
     }
 }

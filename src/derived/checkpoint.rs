@@ -11,7 +11,10 @@ use crate::Result;
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::meta::BrokerCheckpoint;
 use crate::io::{Io, Slots};
-use crate::queue::Unsynced;
+use crate::queue::{Queue, Unsynced};
+
+/// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
+const QUEUE_BATCH: usize = 256;
 
 #[derive(Debug)]
 pub struct Checkpointer {
@@ -71,24 +74,9 @@ impl Checkpointer {
         let (rebuilding, finishing) =
             (self.is_rebuilding(), self.rebuild_until.is_some_and(|until| offset >= until));
 
-        let (mut unsynced, mut written) = (Unsynced::default(), Vec::new());
-        for queue in derived.queues() {
-            let (mut stored, entries) = {
-                let state = queue.state();
-                (state.stored.clone(), state.pending[..state.pending_before(offset)].to_vec())
-            };
-            if !entries.is_empty() || finishing && stored.end > 0 {
-                stored = queue.dir.append(io, stored, &entries, rebuilding, &mut unsynced)?;
-            } else if !finishing {
-                continue;
-            }
-            if finishing {
-                queue.dir.trim(io, &stored, &mut unsynced)?;
-            }
-            written.push((queue, stored));
+        for batch in derived.queues().chunks(QUEUE_BATCH) {
+            self.write_queues(io, batch, offset, finishing)?;
         }
-        unsynced.sync(io)?;
-        written.into_iter().for_each(|(queue, stored)| queue.state().settle(stored));
 
         let (files, keys) = {
             let state = &mut *derived.state();
@@ -121,6 +109,37 @@ impl Checkpointer {
         let complete = !derived.suspect.load(Ordering::Relaxed);
         self.slots.save(io, &self.catalog(offset, complete).encode())?;
         (self.offset, self.rebuild_until) = (offset, None);
+        Ok(())
+    }
+
+    /// Durably moves these queues' entries before `offset` to their files.
+    fn write_queues(&self, io: &mut Io, queues: &[Arc<Queue>], offset: u64, finishing: bool) -> Result<()> {
+        let mut unsynced = Unsynced::default();
+        let mut written = Vec::new();
+        let mut freed = 0;
+        for queue in queues {
+            let state = queue.state();
+            let mut stored = state.stored.clone();
+            let entries = state.pending[..state.pending_before(offset)].to_vec();
+            drop(state);
+            if !entries.is_empty() || finishing && stored.end > 0 {
+                stored = queue.dir.append(io, stored, &entries, self.is_rebuilding(), &mut unsynced)?;
+            } else if !finishing {
+                continue;
+            }
+            if finishing {
+                queue.dir.trim(io, &stored, &mut unsynced)?;
+            }
+            freed += entries.len();
+            written.push((queue, stored));
+        }
+        unsynced.sync(io)?;
+        for (queue, stored) in written {
+            queue.state().settle(stored);
+        }
+        let mut state = self.derived.state();
+        state.pending_entries = state.pending_entries.saturating_sub(freed);
+        self.derived.pace(&state);
         Ok(())
     }
 

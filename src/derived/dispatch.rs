@@ -25,6 +25,9 @@ const STEP: u64 = 256 << 10;
 /// some twenty times its own time.
 const BUSY: u64 = 64 << 10;
 const NAP: Duration = Duration::from_millis(2);
+/// A checkpoint costs a sync for each queue, so the limit on what waits for it grows once there are more
+/// queues than this. At the default limit, that is 32 entries for each queue.
+const QUEUES_AT_LIMIT: usize = 6 << 10;
 
 /// While one exists, the service dispatches each message at once.
 #[derive(Debug)]
@@ -56,10 +59,10 @@ impl Derived {
                 BUSY.. => (MAX_LAG / 2, deadline_after(NAP)),
                 _ => (STEP, None),
             };
-            wait_any(
-                [(visible, self.dispatched.get() + enough), (&self.demand, demand + 1), (stop, 1)],
-                deadline,
-            );
+            // Appends stop at the allowance, and only dispatch can tell whether it may grow.
+            let dispatched = self.dispatched.get();
+            let target = self.log.progress.allowance.get().clamp(dispatched + 1, dispatched + enough);
+            wait_any([(visible, target), (&self.demand, demand + 1), (stop, 1)], deadline);
         }
         Ok(())
     }
@@ -83,22 +86,32 @@ impl Derived {
 
     /// Whether so much waits in memory that a checkpoint is due.
     pub fn is_crowded(&self) -> bool {
-        self.state().pending() >= self.pending_limit
+        let state = self.state();
+        state.pending() >= self.limit(&state)
     }
 
     pub fn allow_appends(&self) {
         self.pace(&self.state());
     }
 
-    /// Lets appends run ahead of dispatch, unless too much waits in memory for a checkpoint.
+    /// Lets appends run ahead of dispatch, by less and less as memory fills up before a checkpoint.
+    ///
+    /// A checkpoint is asked for at the limit. From 1.5 times the limit the lag that is allowed shrinks, and
+    /// at 2.5 times it is none. So when a checkpoint is slow, appends slow down to its pace and do not stop.
     pub(super) fn pace(&self, state: &State) {
         let pending = state.pending();
-        if pending >= self.pending_limit {
+        let limit = self.limit(state);
+        if pending >= limit {
             self.pressure.bump();
         }
-        if pending < 2 * self.pending_limit {
-            self.log.progress.allowance.advance(state.cursor.offset + MAX_LAG);
-        }
+        let headroom = (limit * 5 / 2).saturating_sub(pending).min(limit);
+        let lag = MAX_LAG * headroom as u64 / limit as u64;
+        self.log.progress.allowance.advance(state.cursor.offset + lag);
+    }
+
+    /// How many entries or keys may wait in memory before a checkpoint is due.
+    fn limit(&self, state: &State) -> usize {
+        self.pending_limit.max(self.pending_limit * state.queues.len() / QUEUES_AT_LIMIT)
     }
 
     fn dispatch(&self, state: &mut State, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {

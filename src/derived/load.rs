@@ -39,13 +39,13 @@ impl Derived {
     /// `checked_from` is where the survey began. A `visited` store may have been changed by another program.
     pub fn load(
         log: Log,
+        disk: Disk,
         root: &Path,
         catalog: Option<Catalog>,
         options: &Options,
         checked_from: u64,
         visited: bool,
     ) -> Result<Loaded> {
-        let disk = Disk::new(options.faults.clone());
         let (log_start, log_end) = (log.segments.start(), log.visible().get());
         let usable = catalog.as_ref().filter(|catalog| {
             catalog.complete && !visited && (log_start..=log_end).contains(&catalog.offset)

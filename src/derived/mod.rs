@@ -3,6 +3,7 @@
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
 
+mod candidates;
 mod checkpoint;
 mod dispatch;
 mod load;
@@ -16,6 +17,7 @@ pub use checkpoint::Checkpointer;
 pub use dispatch::Tailer;
 pub use load::{Loaded, read_catalog};
 
+use crate::Error;
 use crate::format::catalog::{IndexFile, QueueFiles};
 use crate::index::{IndexDir, Key};
 use crate::io::Disk;
@@ -23,7 +25,6 @@ use crate::log::{Cursor, Log};
 use crate::queue::{Queue, QueueDir};
 use crate::queue_map::QueueMap;
 use crate::sync::{Watermark, lock};
-use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct Derived {
@@ -118,26 +119,6 @@ impl Derived {
     pub fn undecided_before(&self, end: u64) -> BTreeSet<u64> {
         let mut undecided = self.state().undecided_before(end);
         undecided.split_off(&self.log.segments.start())
-    }
-
-    /// The log offsets of the keys that have this hash, in order.
-    pub fn candidates(&self, hash: u32) -> Result<Vec<u64>> {
-        let state = self.state();
-        let pending = state.older_keys.iter().chain(&state.keys);
-        let mut found: Vec<u64> = pending.filter(|key| key.hash == hash).map(|key| key.offset).collect();
-        let files = state.index_files.clone();
-        drop(state);
-        for file in files {
-            let log_start = || self.log.segments.start();
-            if file.header.last_offset >= log_start() {
-                // Retention may remove the file in between.
-                let expired = |error| if file.header.last_offset < log_start() { Ok(()) } else { Err(error) };
-                self.index.lookup(&file, hash, log_start(), &mut found).or_else(expired)?;
-            }
-        }
-        found.sort_unstable();
-        found.dedup();
-        Ok(found)
     }
 
     /// Notes that a read had to go round a damaged file, so that the next open rebuilds them all.

@@ -169,7 +169,10 @@ impl Flusher {
         self.commit(io, target)
             .and_then(|()| {
                 starts.try_for_each(|start| {
-                    segments.get(start).ok_or_else(Error::closed)?.sync(io, from..target)
+                    let file = segments.get(start).ok_or_else(Error::closed)?;
+                    file.sync(io, from..target)?;
+                    // The sync of a file that has been deleted succeeds too.
+                    file.check_in_place(io.disk())
                 })
             })
             .map_err(|cause| progress.fail(cause))?;

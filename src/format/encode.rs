@@ -9,6 +9,7 @@ use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
 use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, TAGS};
 use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
 use super::seal;
+use crate::error::excerpt;
 use crate::{Error, Message, Result, Transaction};
 
 /// From this size on, folding in the body's CRC is quicker than reading the body again.
@@ -48,7 +49,8 @@ pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
         check_separators("a key", key)?;
         if key.is_empty() || key.contains(' ') {
             return Err(Error::invalid(format!(
-                "the key {key:.64?} is empty or holds a space, which divides keys"
+                "the key {:?} is empty or holds a space, which divides keys",
+                excerpt(key)
             )));
         }
     }
@@ -56,7 +58,10 @@ pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
         check_separators("a property's name", name)?;
         check_separators("a property's value", value)?;
         if name.is_empty() || value.is_empty() {
-            return Err(Error::invalid(format!("the property {name:.64?} has an empty name or value")));
+            return Err(Error::invalid(format!(
+                "the property {:?} has an empty name or value",
+                excerpt(name)
+            )));
         }
         if [TAGS, KEYS, CRC, BATCH, MULTI_DISPATCH].contains(&name) {
             return Err(Error::invalid(format!("the property name {name} is reserved")));

@@ -13,6 +13,10 @@ use crate::{Filter, MessageId};
 pub fn exercise(bytes: &[u8]) {
     let offset = bytes.get(28..).and_then(|rest| Reader(rest).u64()).unwrap_or(0) % (1 << 62);
     if let Ok(Some(view)) = record::parse(bytes, offset, bytes.len() + 8) {
+        assert_eq!(
+            record::needed_len(&bytes[..bytes.len().min(record::HEAD_LEN)], offset),
+            Ok(view.bytes().len())
+        );
         let lookup = Lookup::of(view.properties());
         let parts = view.body().len() + view.topic().len() + view.properties().len();
         assert!(parts + record::FIXED_LEN <= view.bytes().len() && view.end() > offset);

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use super::cursor::{Reader, Writer};
 use super::encode::put_host;
+use crate::error::excerpt;
 use crate::{Error, LogOffset};
 
 /// Names a record by the store's address and its log offset. Prints as 32 hex digits, or 56 with IPv6.
@@ -55,7 +56,7 @@ impl FromStr for MessageId {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         Self::parse(text).ok_or_else(|| {
-            Error::invalid(format!("{text:.64?} is no message id: one has 32 or 56 hex digits"))
+            Error::invalid(format!("{:?} is no message id: one has 32 or 56 hex digits", excerpt(text)))
         })
     }
 }

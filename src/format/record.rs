@@ -16,6 +16,11 @@ pub const BLANK_LEN: usize = 8;
 /// A v1 record with IPv4 hosts, less its body, topic and properties.
 pub const FIXED_LEN: usize = 91;
 pub const IPV6_EXTRA: usize = 12;
+/// The fields before the body take at most this much.
+pub const HEAD_LEN: usize = 88 + 2 * IPV6_EXTRA;
+/// Both kinds of record have this byte [`MAGIC_AT`] bytes in, as the first of their magic number.
+pub const MAGIC_LEAD: u8 = MAGIC_V1.to_be_bytes()[0];
+pub const MAGIC_AT: usize = 4;
 
 pub const TRANSACTION_BITS: u32 = 0xC;
 pub const PREPARED: u32 = 0x4;
@@ -106,6 +111,26 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
         return Err(Flaw::Text);
     }
     Ok(Some(view))
+}
+
+/// How many bytes [`parse`] needs, judging by the first [`HEAD_LEN`] or all that are left. It refuses a size
+/// that the rest of the head does not bear out, so that garbage does not lead to a huge copy.
+pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Flaw> {
+    /// The longest head, topic and properties.
+    const MAX_OVERHEAD: u32 = 3 << 16;
+    let field = |at: usize| head.get(at..).map(Reader).unwrap_or(Reader(&[]));
+    if !matches!(field(4).u32(), Some(MAGIC_V1 | MAGIC_V2)) {
+        return Ok(head.len());
+    }
+    let v6_hosts = (field(36).u32().unwrap_or(0) & (BORN_V6 | STORE_V6)).count_ones() as usize;
+    let (size, body_len) = field(0).u32().zip(field(84 + IPV6_EXTRA * v6_hosts).u32()).ok_or(Flaw::Size)?;
+    if size.checked_sub(body_len).is_none_or(|overhead| overhead > MAX_OVERHEAD) {
+        return Err(Flaw::Lengths);
+    }
+    if field(28).u64() != Some(offset) {
+        return Err(Flaw::Offset);
+    }
+    Ok(size as usize)
 }
 
 #[inline]

@@ -177,3 +177,16 @@ fn hashes_are_javas() {
         [0, 2112, 2112, 99_162_322, i32::MIN.into(), 1_772_899]
     );
 }
+
+#[test]
+fn an_error_quotes_only_the_start_of_a_long_text() {
+    let long = "é ".repeat(10_000);
+    let message = Message::new("t", "");
+    for error in [
+        message.clone().key(&long).validate().unwrap_err(),
+        message.property(&long, "").validate().unwrap_err(),
+        long.parse::<crate::MessageId>().unwrap_err(),
+    ] {
+        assert!(error.to_string().len() < 200);
+    }
+}

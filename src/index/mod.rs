@@ -3,14 +3,17 @@
 //! New keys wait in memory, and a checkpoint adds them to the files in bulk. Nothing is mapped, and only
 //! the pages that keys touch are written, so a file occupies little more than its keys.
 
+mod lookup;
 mod slots;
 mod write;
 
 use std::path::{Path, PathBuf};
 
+pub use lookup::Query;
+
 use crate::format::catalog::IndexFile;
 use crate::format::cursor::Reader;
-use crate::format::index::{HEADER_LEN, Header, LINK_LEN, Link, SLOT_LEN, Shape};
+use crate::format::index::{HEADER_LEN, Header, Link, Shape};
 use crate::format::names::parse_digits;
 use crate::io::{Access, Disk, File};
 use crate::{Error, Result};
@@ -67,35 +70,6 @@ impl IndexDir {
 
     pub fn links(&self, file: &File, from: u32, to: u32) -> Result<Vec<Link>> {
         Ok(Link::decode_all(&file.read_vec(self.shape.link_at(from)..self.shape.link_at(to))?).collect())
-    }
-
-    /// Adds the log offsets, from `log_start` on, of the keys in one file that have this hash.
-    pub fn lookup(&self, known: &IndexFile, hash: u32, log_start: u64, found: &mut Vec<u64>) -> Result<()> {
-        let (file, slot) = (self.open(known.name, Access::Read)?, hash % self.shape.slots);
-        file.no_readahead();
-        let mut head = [0; SLOT_LEN as usize];
-        file.read_at(self.shape.slot_at(slot), &mut head)?;
-        let (mut number, mut above) = (u32::from_be_bytes(head), self.shape.entries);
-        while number != 0 {
-            let mut bytes = [0; LINK_LEN as usize];
-            file.read_at(self.shape.link_at(number), &mut bytes)?;
-            // Numbers fall along a chain, so the walk ends.
-            let link = Link::decode_all(&bytes)
-                .next()
-                .filter(|link| number < above && link.hash % self.shape.slots == slot);
-            let link = link.ok_or_else(|| {
-                Error::damaged(file.path(), format_args!("the chain of slot {slot} is broken"))
-            })?;
-            if link.offset < log_start {
-                break;
-            }
-            // A writer may have added entries that the caller's catalog does not know yet.
-            if link.hash == hash && number < known.header.next {
-                found.push(link.offset);
-            }
-            (above, number) = (number, link.previous);
-        }
-        Ok(())
     }
 
     /// Checks that the live files are there, and the checksums of the newest as far as `budget` bytes go.

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use memmap2::{Advice, MmapRaw};
@@ -145,14 +145,24 @@ impl Io {
         })
     }
 
-    /// Makes a range of a mapped file durable. The syscall backend can only sync the whole file.
-    pub fn sync_range(&mut self, file: &File, map: &MmapRaw, range: Range<u64>) -> Result<()> {
-        self.disk.run(Op::Sync(file.path(), range.clone()), || match (&mut self.ring, self.backend) {
-            (Some(ring), _) => ring.run(Request::SyncData(file.raw(), Some(range.clone()))).map(drop),
-            (None, IoBackend::Msync) => {
-                map.flush_range(range.start as usize, (range.end - range.start) as usize)
-            }
-            (None, _) => file.raw().sync_data(),
+    /// Makes a range of a file durable. Only the ring can leave the rest of the file alone.
+    pub fn sync_range(&mut self, file: &File, range: Range<u64>) -> Result<()> {
+        self.disk.run(Op::Sync(file.path(), range.clone()), || match &mut self.ring {
+            Some(ring) => ring.run(Request::SyncData(file.raw(), Some(range.clone()))).map(drop),
+            None => file.raw().sync_data(),
+        })
+    }
+
+    /// As [`sync_range`](Self::sync_range), but the `Msync` backend goes through `map`, a mapping of `file`.
+    ///
+    /// The kernel reports a writeback error once for each open file, and a mapping counts as the one that it
+    /// was made from. So only the owner of `file` may call this; anyone else would use up its error.
+    pub fn sync_mapped(&mut self, file: &File, map: &MmapRaw, range: Range<u64>) -> Result<()> {
+        if self.backend != IoBackend::Msync {
+            return self.sync_range(file, range);
+        }
+        self.disk.run(Op::Sync(file.path(), range.clone()), || {
+            map.flush_range(range.start as usize, (range.end - range.start) as usize)
         })
     }
 
@@ -165,18 +175,21 @@ impl Io {
 
     /// Syncs several files, side by side where the backend can, so that they share journal commits.
     pub fn sync_files(&mut self, files: &[File]) -> Result<()> {
+        match self.ring.as_mut().filter(|_| !self.disk.has_faults()) {
+            Some(ring) => sync_side_by_side(ring, files, |file| Request::SyncData(file.raw(), None)),
+            None => files.iter().try_for_each(|file| self.sync_file(file)),
+        }
+    }
+
+    /// As [`sync_files`](Self::sync_files), for directories.
+    pub fn sync_dirs(&mut self, paths: &[PathBuf]) -> Result<()> {
         let Some(ring) = self.ring.as_mut().filter(|_| !self.disk.has_faults()) else {
-            return files.iter().try_for_each(|file| self.sync_file(file));
+            return paths.iter().try_for_each(|path| self.sync_dir(path));
         };
-        for batch in files.chunks(ring::DEPTH) {
-            let mut failed = None;
-            let requests = batch.iter().map(|file| Request::SyncData(file.raw(), None));
-            let ran = ring.run_all(requests, |at, result| {
-                failed = result.err().map(|cause| (at, cause)).or(failed.take())
-            });
-            if let Some((at, cause)) = failed.or(ran.err().map(|cause| (0, cause))) {
-                return Err(Error::io("sync", batch[at].path(), &cause).fatal());
-            }
+        for batch in paths.chunks(ring::DEPTH) {
+            let dirs: Vec<File> =
+                batch.iter().map(|path| self.disk.open(path, Access::Read)).collect::<Result<_>>()?;
+            sync_side_by_side(ring, &dirs, |dir| Request::SyncAll(dir.raw()))?;
         }
         Ok(())
     }
@@ -191,9 +204,24 @@ impl Io {
 
     /// Creates a directory and its missing parents, and makes each new name durable.
     pub fn create_dirs(&mut self, path: &Path) -> Result<()> {
-        let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
+        let Some(parent) = path.parent().filter(|_| !self.disk.is_dir(path)) else { return Ok(()) };
         self.create_dirs(parent)?;
         self.disk.create_dir(path)?;
         self.sync_dir(parent)
     }
+}
+
+fn sync_side_by_side(ring: &mut Ring, files: &[File], request: fn(&File) -> Request<'_>) -> Result<()> {
+    for batch in files.chunks(ring::DEPTH) {
+        let mut failed = None;
+        let ran = ring.run_all(batch.iter().map(request), |at, result| {
+            if let Err(cause) = result {
+                failed = Some((at, cause));
+            }
+        });
+        if let Some((at, cause)) = failed.or(ran.err().map(|cause| (0, cause))) {
+            return Err(Error::io("sync", batch[at].path(), &cause).fatal());
+        }
+    }
+    Ok(())
 }

@@ -1,13 +1,12 @@
 //! Waiting for another process to write in a directory.
-#![allow(unsafe_code)]
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 /// Stores through a mapping raise no event. So a writer rings by writing a small file.
 #[derive(Debug)]
@@ -30,23 +29,20 @@ impl Bell {
 
     /// Returns after a write since the last wait, or after `timeout`. False means that the pipe was dropped.
     pub fn wait(&mut self, timeout: Duration) -> bool {
-        let descriptors = [self.stop.as_raw_fd(), self.events.as_ref().map_or(-1, File::as_raw_fd)];
-        let mut polled = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-        // SAFETY: `polled` has the two entries that are announced, and outlives the call.
-        unsafe { libc::poll(polled.as_mut_ptr(), 2, timeout.as_millis() as i32) };
+        let mut polled = vec![PollFd::new(&self.stop, PollFlags::IN)];
+        polled.extend(self.events.iter().map(|events| PollFd::new(events, PollFlags::IN)));
+        // A wait that a signal cuts short only makes the caller look once more.
+        let _ = poll(&mut polled, Timespec::try_from(timeout).ok().as_ref());
+        let goes_on = polled[0].revents().is_empty();
         if let Some(events) = &mut self.events {
             while events.read(&mut [0; 4096]).is_ok_and(|read| read > 0) {}
         }
-        polled[0].revents == 0
+        goes_on
     }
 }
 
 fn watch(dir: &Path) -> Option<File> {
-    let path = CString::new(dir.as_os_str().as_bytes()).ok()?;
-    // SAFETY: no pointer is passed.
-    let fd = unsafe { libc::inotify_init1(libc::IN_NONBLOCK | libc::IN_CLOEXEC) };
-    // SAFETY: a descriptor that is not -1 is new, and nothing else owns it.
-    let events = (fd >= 0).then(|| unsafe { File::from_raw_fd(fd) })?;
-    // SAFETY: the descriptor is open, and `path` is a C string that outlives the call.
-    (unsafe { libc::inotify_add_watch(fd, path.as_ptr(), libc::IN_MODIFY) } >= 0).then_some(events)
+    let events = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok()?;
+    inotify::add_watch(&events, dir, WatchFlags::MODIFY).ok()?;
+    Some(events.into())
 }

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{fs, io};
 
-use super::{Disk, Op, sys};
+use rustix::fs::{Advice, SeekFrom, fadvise, seek};
+use rustix::io::Errno;
+
+use super::{Disk, Identity, Op};
 use crate::{Error, Result};
 
 /// Zeros to write from. The pages are never touched, so they take no memory.
@@ -40,12 +43,20 @@ impl File {
         &self.file
     }
 
+    pub(super) fn into_raw(self) -> fs::File {
+        self.file
+    }
+
     pub fn disk(&self) -> &Disk {
         &self.disk
     }
 
     pub fn len(&self) -> Result<u64> {
         Ok(self.metadata()?.len())
+    }
+
+    pub fn identity(&self) -> Result<Identity> {
+        Ok(Identity::of(&self.metadata()?))
     }
 
     /// The bytes that the file occupies on the disk.
@@ -124,9 +135,7 @@ impl File {
         let mut pieces = Vec::new();
         let mut at = range.start;
         let fail = |cause: io::Error| Error::io("seek in", &self.path, &cause);
-        while let Some(data) =
-            sys::next_data(&self.file, at).map_err(fail)?.filter(|data| data.start < range.end)
-        {
+        while let Some(data) = self.next_data(at).map_err(fail)?.filter(|data| data.start < range.end) {
             at = data.end.min(range.end);
             pieces.extend((data.start..at).step_by(1 << 20).map(|start| start..at.min(start + (1 << 20))));
         }
@@ -135,12 +144,22 @@ impl File {
 
     /// Has reads fetch only what they ask for. Only advice, so it cannot fail.
     pub fn no_readahead(&self) {
-        sys::advise(&self.file, 0, libc::POSIX_FADV_RANDOM);
+        let _ = fadvise(&self.file, 0, None, Advice::Random);
     }
 
     /// Drops clean cached pages from `offset` on. Only advice, so it cannot fail.
     pub fn drop_cache_from(&self, offset: u64) {
-        sys::advise(&self.file, offset, libc::POSIX_FADV_DONTNEED);
+        let _ = fadvise(&self.file, offset, None, Advice::DontNeed);
+    }
+
+    /// The first run of data at or after `from`. A filesystem that tracks no holes reports all as data.
+    fn next_data(&self, from: u64) -> io::Result<Option<Range<u64>>> {
+        // This moves the file's position, which none of our reads and writes use.
+        match seek(&self.file, SeekFrom::Data(from)) {
+            Ok(start) => Ok(Some(start..seek(&self.file, SeekFrom::Hole(start))?)),
+            Err(Errno::NXIO) => Ok(None),
+            Err(cause) => Err(cause.into()),
+        }
     }
 
     fn metadata(&self) -> Result<fs::Metadata> {

@@ -1,42 +1,116 @@
-//! The writer's lock on a store.
+//! The writer's locks.
 //!
-//! It is an open-file-description lock on the byte that a RocketMQ broker locks. So it keeps out a broker,
-//! another process and a second open in this one, and it ends with the process.
+//! All are open-file-description locks. They keep out another process and a second open in this one, and they
+//! end with the process. None is on a descriptor that is mapped or given to a ring, since those outlive it.
+//!
+//! The first is on the byte of the file `lock` that a RocketMQ broker locks. But that file can be deleted, and
+//! a copy of the store has its own, although links may make it share the log. So the writer also claims the
+//! directories and files that it really writes to.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::{Access, Disk, File, sys};
+use super::{Access, Disk, File, Identity, sys};
 use crate::{Error, ErrorKind, Result};
 
+const BROKERS_BYTE: i64 = 0;
+/// Claims are on a byte of their own, so that they meet no other program's lock on a file's start.
+const CLAIM_BYTE: i64 = 0x756C_6F67;
+
 #[derive(Debug)]
-pub struct Lock(File);
+pub struct Lock {
+    root: PathBuf,
+    file: File,
+    claims: Vec<Claim>,
+}
 
 impl Lock {
+    /// Locks the file `lock` and the store's root, which must be held.
     pub fn take(disk: &Disk, root: &Path) -> Result<Self> {
         let file = disk.open(&root.join("lock"), Access::Create)?;
-        match sys::lock_first_byte(file.raw(), libc::F_WRLCK) {
-            Ok(()) => Ok(Self(file)),
+        match sys::set_lock(file.raw(), BROKERS_BYTE, libc::F_WRLCK) {
+            Ok(()) => {}
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
-                Err(Error::new(
-                    ErrorKind::Locked,
-                    format!("the store {} is locked: it is already open for writing", root.display()),
-                ))
+                return Err(locked(root, root));
             }
-            Err(cause) => Err(Error::io("lock", file.path(), &cause)),
+            Err(cause) => return Err(Error::io("lock", file.path(), &cause)),
         }
+        let mut lock = Self { root: root.to_owned(), file, claims: Vec::new() };
+        lock.claim(root)?;
+        Ok(lock)
+    }
+
+    /// Claims a file or a directory too, unless it is missing or is claimed already. A directory is then held.
+    pub fn claim(&mut self, path: &Path) -> Result<()> {
+        let disk = self.file.disk();
+        let dir = if disk.is_dir(path) { disk.hold(path)? } else { None };
+        let identity = disk.identity(path);
+        if identity.is_none() || self.claims.iter().any(|claim| Some(claim.identity) == identity) {
+            return Ok(());
+        }
+        self.claims.push(match dir {
+            Some(dir) => Claim::new(dir, &self.root, path)?,
+            None => Claim::of_file(disk, &self.root, path)?,
+        });
+        Ok(())
     }
 
     /// Gives the file the content that RocketMQ gives it. Nothing reads it, so a failure is no matter.
     pub fn label(&self) {
-        if self.0.len().is_ok_and(|len| len == 0) {
-            let _ = self.0.write_at(0, b"lock");
+        if self.file.len().is_ok_and(|len| len == 0) {
+            let _ = self.file.write_at(0, b"lock");
         }
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
+        // The claims go first, so that whoever gets the lock next finds them free.
+        self.claims.clear();
         // Closing is not enough: a forked child shares the lock until it execs.
-        let _ = sys::lock_first_byte(self.0.raw(), libc::F_UNLCK);
+        let _ = sys::set_lock(self.file.raw(), BROKERS_BYTE, libc::F_UNLCK);
     }
+}
+
+/// The sole right to write to a file, or in a directory.
+///
+/// A directory cannot be opened for writing, so it takes only shared locks. A claim therefore takes one, and
+/// then looks whether anyone else has. If two claims are made at the same instant, both may be refused.
+#[derive(Debug)]
+pub struct Claim {
+    file: Arc<fs::File>,
+    identity: Identity,
+}
+
+impl Claim {
+    /// `root` only names the store in an error.
+    pub fn of_file(disk: &Disk, root: &Path, path: &Path) -> Result<Self> {
+        Self::new(Arc::new(disk.open(path, Access::Read)?.into_raw()), root, path)
+    }
+
+    fn new(file: Arc<fs::File>, root: &Path, path: &Path) -> Result<Self> {
+        let failed = |cause| Error::io("lock", path, &cause);
+        let identity = Identity::of(&file.metadata().map_err(failed)?);
+        let claim = Self { file, identity };
+        sys::set_lock(&claim.file, CLAIM_BYTE, libc::F_RDLCK).map_err(failed)?;
+        if sys::is_locked_by_another(&claim.file, CLAIM_BYTE).map_err(failed)? {
+            return Err(locked(root, path));
+        }
+        Ok(claim)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = sys::set_lock(&self.file, CLAIM_BYTE, libc::F_UNLCK);
+    }
+}
+
+fn locked(root: &Path, shared: &Path) -> Error {
+    let why = match shared == root {
+        true => "it is already open for writing".to_owned(),
+        false => format!("it shares {} with a store that is open for writing", shared.display()),
+    };
+    Error::new(ErrorKind::Locked, format!("the store {} is locked: {why}", root.display()))
 }

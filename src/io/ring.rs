@@ -8,12 +8,16 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapRaw};
+use smallvec::SmallVec;
+
+use super::sys;
 
 pub const DEPTH: usize = 32;
 const MAX_SPIN: Duration = Duration::from_millis(1);
@@ -30,6 +34,22 @@ pub enum Request<'a> {
 }
 
 impl Request<'_> {
+    /// Does the same work by a plain syscall.
+    fn run_directly(&self) -> io::Result<usize> {
+        match self {
+            Self::Nop => {}
+            Self::Allocate(file, range) => sys::fallocate(file, range.clone())?,
+            Self::Populate(map, range, write) => {
+                let advice = if *write { Advice::PopulateWrite } else { Advice::PopulateRead };
+                map.advise_range(advice, range.start, range.len())?;
+            }
+            Self::Write(file, offset, bytes) => return file.write_at(bytes, *offset),
+            Self::SyncData(file, _) => file.sync_data()?,
+            Self::SyncAll(file) => file.sync_all()?,
+        }
+        Ok(0)
+    }
+
     fn entry(&self) -> squeue::Entry {
         let fd = |file: &File| Fd(file.as_raw_fd());
         match self {
@@ -102,7 +122,8 @@ impl Ring {
     ) -> io::Result<()> {
         let ring = self.ring.as_mut().ok_or_else(|| io::Error::other("the ring failed earlier"))?;
         let (mut pending, mut overflowed) = (0, false);
-        for (position, request) in requests.enumerate() {
+        let requests: SmallVec<[Request<'a>; DEPTH]> = requests.collect();
+        for (position, request) in requests.iter().enumerate() {
             let entry = request.entry().user_data(position as u64);
             // SAFETY: what the request borrows lives for 'a, and the loop below waits for its completion.
             // If the ring itself fails first, it is closed; no request writes to our memory in any case.
@@ -126,9 +147,14 @@ impl Ring {
             }
             for done in ring.completion() {
                 pending -= 1;
-                let result =
-                    usize::try_from(done.result()).map_err(|_| io::Error::from_raw_os_error(-done.result()));
-                report(done.user_data() as usize, result);
+                let position = done.user_data() as usize;
+                let result = match done.result() {
+                    // We cancel and link nothing. So the kernel could not start a worker, and never ran this.
+                    error if error == -libc::ECANCELED => requests[position].run_directly(),
+                    error @ ..0 => Err(io::Error::from_raw_os_error(-error)),
+                    count => Ok(count as usize),
+                };
+                report(position, result);
             }
         }
         if overflowed { Err(io::Error::other("more requests than the ring holds")) } else { Ok(()) }

@@ -90,17 +90,17 @@ impl Cursor {
     }
 }
 
-fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Flaw> {
+pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Flaw> {
     record::parse(file.bytes_from(offset), offset, (file.end() - offset) as usize)
 }
 
-fn damage(file: &MappedFile, offset: u64, flaw: Flaw) -> Error {
+pub(super) fn damage(file: &MappedFile, offset: u64, flaw: Flaw) -> Error {
     let position = offset - file.start();
     Error::damaged(file.path(), format_args!("at log offset {offset} (byte {position} of the file): {flaw}"))
         .at(offset)
 }
 
-fn missing(segments: &Segments, offset: u64) -> Error {
+pub(super) fn missing(segments: &Segments, offset: u64) -> Error {
     let (start, size) = (segments.start(), segments.size());
     if offset < start {
         Error::new(ErrorKind::NotFound, format!("log offset {offset} has expired; the log starts at {start}"))

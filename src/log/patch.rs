@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
+use super::unsettled::RecordCopy;
 use super::{Ledger, Survey};
 use crate::Result;
 use crate::format::encode;
-use crate::format::record::{self, FIXED_LEN, View};
+use crate::format::record::{FIXED_LEN, Flaw, View};
 use crate::io::{Disk, File};
 use crate::mapped::MappedFile;
 
@@ -41,16 +42,14 @@ pub fn find_holes(
     let mut at = segments.start();
     let mut holes = Holes { end: at, last_store_ms: 1, ..Holes::default() };
     let mut map: Option<MappedFile> = None;
+    let mut copy = RecordCopy::default();
     loop {
         let start = segments.floor(at);
         if map.as_ref().is_none_or(|map| map.start() != start) {
             map = segments.map(disk, start)?;
             map.as_ref().inspect(|map| map.allow_readahead(survey.end.min(torn_from)));
         }
-        let bytes = map.as_ref().map_or(&[][..], |map| map.bytes_from(at));
-        match record::parse(bytes, at, (start + size - at) as usize)
-            .and_then(|view| view.map(View::check).transpose())
-        {
+        match map.as_ref().map_or(Err(Flaw::Empty), |map| copy.checked(map, at, start + size)) {
             Ok(Some(view)) => {
                 visit(view)?;
                 (at, holes.last_store_ms) = (view.end(), view.store_ms());

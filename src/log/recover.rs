@@ -55,10 +55,10 @@ pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Reco
             // Those writes made large folios, which small appends would dirty whole.
             segments.forget_from(start);
             file.drop_cache_from(position(end) & !((2 << 20) - 1));
-            if let Some(mut map) =
+            if let Some(map) =
                 segments.map(io.disk(), start)?.filter(|map| map.len() as u64 == segments.size())
             {
-                map.hide_from(end);
+                map.settle(end);
                 segments.put(Arc::new(map));
             }
         }

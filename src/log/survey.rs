@@ -11,7 +11,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Cursor, DIR, Ledger};
+use super::cursor::{damage, missing};
+use super::unsettled::RecordCopy;
+use super::{DIR, Ledger};
 use crate::format::catalog::MAX_QUEUE_OFFSET;
 use crate::format::meta::Mark;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
@@ -79,6 +81,7 @@ impl Survey {
         let start = start.unwrap_or(0).max(segments.start());
         segments.allow_readahead(0, known.map_or(0, |mark| mark.offset.min(segments.end())));
         let walk = walk(&segments, start)?;
+        segments.settle(segments.start()..walk.end);
         segments.forget_from(walk.end + 1);
         segments.allow_readahead(0, walk.end);
         segments.note_opened(walk.end);
@@ -112,11 +115,13 @@ impl Survey {
         let was_flushed = |store_ms: i64| {
             store_ms >= walk.last_store_ms && (ledger.is_clean() || store_ms < ledger.broker.log_ms)
         };
-        if file_is_whole && ledger.is_clean() {
-            let last = Cursor::default().at(&self.segments, at).map(|found| found.view.store_ms());
-            if last.is_ok_and(|store_ms| (walk.last_store_ms..=ledger.broker.log_ms).contains(&store_ms)) {
-                return Ok(true);
-            }
+        if file_is_whole
+            && ledger.is_clean()
+            && let Some(file) = self.segments.get(at)
+            && let Ok(Some(last)) = RecordCopy::default().parse(&file, at, file.end())
+            && (walk.last_store_ms..=ledger.broker.log_ms).contains(&last.store_ms())
+        {
+            return Ok(true);
         }
         while let Some((found, store_ms)) = self.next_intact(disk, at)? {
             if !file_is_whole || was_flushed(store_ms) {
@@ -133,23 +138,19 @@ impl Survey {
     /// The offset and store time of the first intact record at or after `from`, in any listed file.
     pub fn next_intact(&self, disk: &Disk, from: u64) -> Result<Option<(u64, i64)>> {
         let size = self.segments.size();
+        let mut buffer = Vec::new();
+        let mut copy = RecordCopy::default();
         for &start in self.listed.iter().filter(|&&start| start + size > from) {
             let file = disk.open_if_exists(&self.segments.path(start), Access::Read)?;
             let Some((file, map)) = file.zip(self.segments.map(disk, start)?) else { continue };
             for piece in file.data_within(from.saturating_sub(start)..size)? {
                 map.prefetch(start + piece.start..start + piece.end);
-                let bytes = map.bytes_from(start + piece.start);
-                // Both magic numbers start with this byte, four bytes into a record.
-                let lead = record::MAGIC_V1.to_be_bytes()[0];
-                for hit in
-                    memchr::memchr_iter(lead, &bytes[..bytes.len().min((piece.end - piece.start) as usize)])
-                {
-                    let Some(position) = (piece.start + hit as u64).checked_sub(4) else { continue };
-                    let offset = start + position;
-                    if offset >= from
-                        && let Ok(Some(view)) =
-                            record::parse(map.bytes_from(offset), offset, (size - position) as usize)
-                        && view.check().is_ok()
+                let bytes = map.copy(start + piece.start..start + piece.end, &mut buffer);
+                for hit in memchr::memchr_iter(record::MAGIC_LEAD, bytes) {
+                    let position = (piece.start + hit as u64).checked_sub(record::MAGIC_AT as u64);
+                    if let Some(offset) = position.map(|position| start + position)
+                        && offset >= from
+                        && let Ok(Some(view)) = copy.checked(&map, offset, start + size)
                     {
                         return Ok(Some((offset, view.store_ms())));
                     }
@@ -161,24 +162,30 @@ impl Survey {
 }
 
 /// Reads and checks records from `start`, the start of an append, until one is not whole.
+/// It reads copies, so it is safe beside a writer.
 pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
-    let mut cursor = Cursor::new(start);
+    let mut copy = RecordCopy::default();
+    let mut held: Option<Arc<MappedFile>> = None;
+    let mut offset = start;
     let (mut end, mut last_store_ms, mut saw_unsealed) = (start, 0, false);
     let (mut in_batch, mut prefetched) = (false, start);
     let fault = loop {
+        held = held.filter(|file| offset < file.end()).or_else(|| segments.get(offset));
+        let Some(file) = &held else { break missing(segments, offset) };
         // Readahead is off near the tail. A short walk, as a follower makes, is not worth a syscall.
-        if cursor.offset > prefetched + PREFETCH / 32 {
-            let from = cursor.offset;
-            prefetched = from + PREFETCH / 2;
-            segments.get(from).inspect(|file| file.prefetch(from..from + PREFETCH));
+        if offset > prefetched + PREFETCH / 32 {
+            prefetched = offset + PREFETCH / 2;
+            file.prefetch(offset..offset + PREFETCH);
         }
-        let view = match cursor
-            .next(segments, u64::MAX)
-            .and_then(|found| found.ok_or_else(Error::closed)?.checked())
-        {
-            Ok(view) => view,
-            Err(fault) => break fault,
+        let view = match copy.checked(file, offset, file.end()) {
+            Ok(Some(view)) => view,
+            Ok(None) => {
+                offset = file.end();
+                continue;
+            }
+            Err(flaw) => break damage(file, offset, flaw),
         };
+        offset = view.end();
         check_supported(view)?;
         saw_unsealed |= seal::shape(view.properties()) != Shape::Whole;
         let starts_append = !in_batch;
@@ -219,10 +226,10 @@ pub fn mark(segments: &Segments, offset: u64) -> Mark {
 /// As [`mark`], given the segment that holds the offset.
 pub fn mark_in(file: Option<&MappedFile>, offset: u64) -> Mark {
     // At a segment's start, the bytes before are undefined and may have expired.
-    let bytes = file.filter(|file| offset < file.end()).and_then(|file| {
-        let from = offset.saturating_sub(ANCHOR_LEN).max(file.start());
-        file.bytes_from(from).get(..(offset - from) as usize)
-    });
+    let mut buffer = Vec::new();
+    let bytes = file
+        .filter(|file| offset < file.end())
+        .map(|file| file.copy(offset.saturating_sub(ANCHOR_LEN)..offset, &mut buffer));
     Mark { offset, anchor: crc32fast::hash(bytes.unwrap_or_default()) }
 }
 

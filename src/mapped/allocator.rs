@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::warm::Warmer;
 use super::{Segments, Tail};
-use crate::io::{Access, File, Io};
+use crate::io::{Access, Claim, File, Io};
 use crate::sync::{Progress, Watermark, lock, wait_any};
 use crate::{Error, ErrorKind, Options, Result, WritePath};
 
@@ -59,6 +59,8 @@ pub struct Allocator {
     warmer: Warmer,
     /// Where appends will start in the next segment to prepare. Only the first is not a segment's start.
     next: u64,
+    /// The segments that are still to be written, each with its end. A copy made of hard links shares them.
+    claims: VecDeque<(u64, Claim)>,
     /// Segments below this offset have been retired.
     retired: u64,
     readahead: u64,
@@ -80,6 +82,7 @@ impl Allocator {
             retired: segments.floor(end),
             readahead: end,
             next: end,
+            claims: VecDeque::new(),
             backoff: RETRY_FIRST,
             retry_at: None,
             options: options.clone(),
@@ -93,12 +96,13 @@ impl Allocator {
     pub fn run(mut self) -> Result<()> {
         let progress = Arc::clone(&self.progress);
         while !progress.is_stopped() {
+            // A fast writer can keep this loop preparing, so descriptors are given back first.
+            let retire_at = self.retire();
             let due_at = self.next.saturating_sub(LEAD.min(self.segments.size()));
             if progress.written.get() >= due_at && self.retry_at.is_none_or(|at| at <= Instant::now()) {
                 self.supply_next()?;
                 continue;
             }
-            let retire_at = self.retire();
             let warm_at =
                 self.warmer.step(&mut self.io, &self.segments, &self.supply, &progress, self.next)?;
             let wake_at = if self.retry_at.is_some() { warm_at } else { warm_at.min(due_at) };
@@ -121,6 +125,8 @@ impl Allocator {
                 shelf.ready.push_back(tail);
             }
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
+            // The log's directory has been deleted.
+            Err(error) if error.kind() == ErrorKind::NotFound => return Err(error),
             Err(error) => {
                 if self.retry_at.is_none() {
                     tracing::warn!("the next segment is not ready: {error}");
@@ -144,10 +150,7 @@ impl Allocator {
             self.check_room(self.segments.size())?;
         }
         let file = self.io.disk().open(&path, Access::Create)?;
-        let tail = self.reserve(&file, position).and_then(|()| {
-            let writable = self.options.write_path == WritePath::Mmap;
-            Tail::open(file, start, position as usize, writable, self.segments.census())
-        });
+        let tail = self.open_tail(file, start, position);
         match &tail {
             Ok(tail) => {
                 tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));
@@ -165,6 +168,16 @@ impl Allocator {
             Err(_) => {}
         }
         tail
+    }
+
+    fn open_tail(&mut self, file: File, start: u64, position: u64) -> Result<Tail> {
+        let root = self.segments.dir().parent().unwrap_or(self.segments.dir());
+        let claim = Claim::of_file(self.io.disk(), root, file.path())?;
+        self.reserve(&file, position)?;
+        let writable = self.options.write_path == WritePath::Mmap;
+        let tail = Tail::open(file, start, position as usize, writable, self.segments.census())?;
+        self.claims.push_back((tail.file().end(), claim));
+        Ok(tail)
     }
 
     /// Gives a file its length and its blocks from `position` on, and makes it durable.
@@ -192,6 +205,8 @@ impl Allocator {
             self.segments.get(self.retired).inspect(|file| file.retire());
             self.retired += size;
         }
+        let committed = self.progress.committed().get();
+        self.claims.retain(|(end, _)| *end > committed);
         if durable >= self.readahead + READAHEAD_STEP {
             self.segments.allow_readahead(durable, durable);
             self.readahead = durable;

@@ -1,18 +1,21 @@
 //! One mapped segment. Whoever holds an `Arc` of it keeps the mapping alive, through deletion and close.
 //!
-//! Invariant: bytes below `readable` never change, and only the one [`Tail`] writes those above it.
-//! Like every mapping, this trusts other programs not to truncate or overwrite the file.
+//! Invariant: bytes below `readable` are settled: they never change again, so they can be borrowed. Above it,
+//! the one [`Tail`] writes, here or in another process, and everyone else takes copies.
+//!
+//! Like every mapping, this trusts other programs not to truncate or overwrite the file. A repair overwrites
+//! only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
-use crate::io::{File, Io, Op, Populate, page_size};
+use crate::io::{Disk, File, Identity, Io, Op, Populate, page_size};
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -30,12 +33,15 @@ pub struct MappedFile {
     map: MmapRaw,
     start: u64,
     path: PathBuf,
+    identity: Identity,
     writable: bool,
-    /// The committed position. Stored with `Release` by the writer, which publishes the bytes below it.
+    /// The end of the settled bytes. Stored with `Release`, which publishes them.
     readable: AtomicUsize,
     /// Open only while there is something left to write or sync, so that descriptors stay few.
     file: Mutex<Option<Arc<File>>>,
     claims: Mutex<Claims>,
+    /// The store time of the last record, once the segment is full and retention has looked for it.
+    pub last_store_ms: OnceLock<i64>,
     _census: Census,
 }
 
@@ -47,11 +53,9 @@ struct Claims {
 }
 
 impl MappedFile {
-    /// Maps a whole file for reading.
+    /// Maps a whole file for reading. Nothing can be borrowed from it before [`settle`](Self::settle).
     pub fn open(file: &File, start: u64, census: Census) -> Result<Self> {
-        let mapped = Self::map(file, start, false, census)?;
-        mapped.readable.store(mapped.len(), Ordering::Relaxed);
-        Ok(mapped)
+        Self::map(file, start, false, census)
     }
 
     fn map(file: &File, start: u64, writable: bool, census: Census) -> Result<Self> {
@@ -67,16 +71,25 @@ impl MappedFile {
             start,
             writable,
             path: file.path().to_owned(),
+            identity: file.identity()?,
             readable: AtomicUsize::new(0),
             file: Mutex::new(None),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
+            last_store_ms: OnceLock::new(),
             _census: census,
         })
     }
 
-    /// Hides the bytes from a log offset on, which are about to be written through another mapping.
-    pub fn hide_from(&mut self, offset: u64) {
-        *self.readable.get_mut() = self.positions(0..offset).end;
+    /// Lets the bytes before a log offset be borrowed. They must be whole appends, which no writer changes.
+    pub fn settle(&self, offset: u64) {
+        if !self.writable {
+            self.readable.fetch_max(self.positions(0..offset).end, Ordering::AcqRel);
+        }
+    }
+
+    /// Fails unless the file is still in its place in the store.
+    pub fn check_in_place(&self, disk: &Disk) -> Result<()> {
+        disk.check_in_place(&self.path, self.identity)
     }
 
     /// The log offset of the first byte.
@@ -96,13 +109,29 @@ impl MappedFile {
         &self.path
     }
 
-    /// The committed bytes from a log offset on.
+    /// The settled bytes from a log offset on.
     pub fn bytes_from(&self, offset: u64) -> &[u8] {
-        // SAFETY: `readable` is within the mapping, which lives as long as `self`, and nothing in this
-        // process changes the bytes below it.
+        // SAFETY: `readable` is within the mapping, which lives as long as `self`. The bytes below it are
+        // settled: the tail has passed them, and recovery keeps every whole append as it is.
         let bytes =
             unsafe { slice::from_raw_parts(self.map.as_ptr(), self.readable.load(Ordering::Acquire)) };
         offset.checked_sub(self.start).and_then(|at| bytes.get(at as usize..)).unwrap_or_default()
+    }
+
+    /// Copies a range of log offsets that a writer may be changing, as far as it lies in this file.
+    /// The copy can be torn, so only a checksum can vouch for it.
+    pub fn copy<'a>(&self, offsets: Range<u64>, buffer: &'a mut Vec<u8>) -> &'a [u8] {
+        const WORD: usize = size_of::<u64>();
+        let range = self.positions(offsets);
+        let first_word = range.start / WORD;
+        buffer.resize((range.end.div_ceil(WORD) - first_word) * WORD, 0);
+        let words = self.map.as_ptr().cast::<u64>();
+        for (word, bytes) in (first_word..).zip(buffer.as_chunks_mut().0) {
+            // SAFETY: the mapping covers whole pages, so each aligned word that holds a byte of the file lies
+            // in it. The read is volatile and makes no reference, so it assumes nothing about other writers.
+            *bytes = unsafe { words.add(word).read_volatile() }.to_ne_bytes();
+        }
+        &buffer[range.start % WORD..][..range.len()]
     }
 
     /// Writes staged bytes to the file, at the committed position, and publishes them.
@@ -115,8 +144,9 @@ impl MappedFile {
 
     /// Makes the part of a range of log offsets that lies in this file durable.
     pub fn sync(&self, io: &mut Io, offsets: Range<u64>) -> Result<()> {
-        self.unmap_pages(self.positions(offsets.clone()));
-        self.sync_through(io, &*self.file()?, offsets)
+        let range = self.positions(offsets);
+        self.unmap_pages(range.clone());
+        io.sync_mapped(&*self.file()?, &self.map, range.start as u64..range.end as u64)
     }
 
     /// Writeback write-protects each mapped page by itself, and interrupts the other cores for each.
@@ -130,10 +160,10 @@ impl MappedFile {
         }
     }
 
-    /// As `sync`, through another descriptor of the same file.
+    /// As `sync`, through another descriptor of the same file. A writeback error is still reported to `sync`.
     pub fn sync_through(&self, io: &mut Io, file: &File, offsets: Range<u64>) -> Result<()> {
         let range = self.positions(offsets);
-        io.sync_range(file, &self.map, range.start as u64..range.end as u64)
+        io.sync_range(file, range.start as u64..range.end as u64)
     }
 
     pub fn populate(&self, io: &mut Io, offsets: Range<u64>, how: Populate) -> Result<()> {

@@ -120,6 +120,15 @@ impl Segments {
         drop(first);
     }
 
+    /// Lets a range of the log be borrowed, in the files that are mapped for reading.
+    pub fn settle(&self, offsets: Range<u64>) {
+        for start in (self.floor(offsets.start)..offsets.end).step_by(self.size as usize) {
+            if let Some(file) = self.get(start) {
+                file.settle(offsets.end);
+            }
+        }
+    }
+
     /// Turns readahead on behind `tail`.
     pub fn allow_readahead(&self, from: u64, tail: u64) {
         let below = tail.saturating_sub(MARGIN).max(self.floor(tail));

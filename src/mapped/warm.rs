@@ -39,6 +39,8 @@ pub struct Warmer {
     durable: bool,
     /// Whether the log's syncs leave the dirty pages ahead of the tail alone.
     ranged: bool,
+    /// False once the kernel has turned out to be older than 5.14, which brought populating.
+    can_populate: bool,
     /// The end of the window.
     warmed: u64,
     /// A descriptor of its own. Through the flusher's, a sync here could use up a writeback error.
@@ -52,6 +54,7 @@ impl Warmer {
             mapped: options.write_path == WritePath::Mmap,
             durable: options.flush.is_durable(),
             ranged: backend != IoBackend::Syscall,
+            can_populate: true,
             warmed: end,
             file: None,
         }
@@ -80,11 +83,6 @@ impl Warmer {
             match self.warm(io, &file, supply, range, self.plan(group)) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
-                // Kernels before 5.14 cannot populate.
-                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                    tracing::warn!("warming is off: {error}");
-                    self.method = Warm::Off;
-                }
                 Err(error) => tracing::debug!("a chunk stays cold: {error}"),
             }
         }
@@ -131,8 +129,16 @@ impl Warmer {
             supply.news.bump();
             filled?;
         }
-        if let Some(how) = plan.populate {
-            map.populate(io, offsets.clone(), how)?;
+        if let Some(how) = plan.populate.filter(|_| self.can_populate) {
+            match map.populate(io, offsets.clone(), how) {
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                    tracing::warn!(
+                        "pages are not populated ahead of the tail, which needs Linux 5.14: {error}"
+                    );
+                    self.can_populate = false;
+                }
+                other => other?,
+            }
         }
         if plan.sync {
             map.sync_through(io, file, offsets)?;

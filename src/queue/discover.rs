@@ -19,13 +19,13 @@ pub fn addresses(disk: &Disk, root: &Path) -> Result<Vec<(String, u32)>> {
         disk.list(&root.join(DIR))?.into_iter().filter(|topic| !topic.starts_with(LIGHT_QUEUE_PREFIX))
     {
         let dir = root.join(DIR).join(&topic);
-        if names::check_name("topic", &topic, MAX_RETRY_TOPIC).is_err() || !dir.is_dir() {
+        if names::check_name("topic", &topic, MAX_RETRY_TOPIC).is_err() || !disk.is_dir(&dir) {
             tracing::warn!("ignoring {dir:?}, which is no topic");
             continue;
         }
         for name in disk.list(&dir)? {
             match name.parse().ok().filter(|id: &u32| id.to_string() == name && *id <= names::MAX_QUEUE_ID) {
-                Some(id) if dir.join(&name).is_dir() => found.push((topic.clone(), id)),
+                Some(id) if disk.is_dir(&dir.join(&name)) => found.push((topic.clone(), id)),
                 _ => tracing::warn!("ignoring {:?}, which is no queue", dir.join(name)),
             }
         }

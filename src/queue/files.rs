@@ -42,7 +42,8 @@ impl Unsynced {
 
     pub fn sync(self, io: &mut Io) -> Result<()> {
         io.sync_files(&self.files)?;
-        self.dirs.iter().try_for_each(|dir| io.sync_dir(dir))
+        drop(self.files);
+        io.sync_dirs(&Vec::from_iter(self.dirs))
     }
 }
 

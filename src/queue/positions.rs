@@ -74,8 +74,9 @@ impl Positions {
     /// The lag is left at 0, since it takes the queues to know it.
     pub fn list(&self) -> Result<Vec<GroupPosition>> {
         let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
-            let legal =
-                |name: &String| names::check_name("name", name, MAX_GROUP).is_ok() && dir.join(name).is_dir();
+            let legal = |name: &String| {
+                names::check_name("name", name, MAX_GROUP).is_ok() && self.disk.is_dir(&dir.join(name))
+            };
             Ok(self.disk.list(&dir)?.into_iter().filter(legal).collect())
         };
         let mut found = Vec::new();

@@ -70,6 +70,7 @@ impl Follower {
         while walk.end == segments.end() && segments.extend(&derived.disk)? {
             walk = log::walk(segments, walk.end)?;
         }
+        segments.settle(from..walk.end);
         if walk.end.is_multiple_of(segments.size()) {
             // A segment with no record in it may yet be removed and made anew.
             segments.forget_from(walk.end);
@@ -104,8 +105,8 @@ impl Follower {
         if watcher.is_some() || derived.log.progress.is_stopped() {
             return Ok(());
         }
-        let (mut bell, stop) =
-            Bell::new(&derived.root).map_err(|cause| Error::io("watch", &derived.root, &cause))?;
+        let root = derived.disk.path_of_held(&derived.root).unwrap_or_else(|| derived.root.clone());
+        let (mut bell, stop) = Bell::new(&root).map_err(|cause| Error::io("watch", &derived.root, &cause))?;
         let timeout = if bell.is_wired() && !self.foreign { LOOK_EVERY_WITH_BELL } else { LOOK_EVERY };
         let (follower, mut workers) = (Arc::clone(self), Workers::new(Arc::clone(&derived.log.progress)));
         workers.spawn("follow", move || {

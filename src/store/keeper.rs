@@ -102,6 +102,10 @@ impl Keeper {
         let (now, durable) = (Instant::now(), progress.durable.get());
         let trouble = match self.work(now, durable) {
             Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => return Err(error),
+            // Someone has deleted or changed files. No retry helps, but the next open rebuilds them.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged) => {
+                return Err(error);
+            }
             result => result.err(),
         };
         match (&trouble, self.backoff) {
@@ -166,6 +170,7 @@ impl Keeper {
     /// Leaves the store as RocketMQ expects it after a clean stop. The log must be durable, and the threads gone.
     pub fn close(mut self) -> Result<()> {
         let log = self.derived.log.clone();
+        log.check_in_place(self.io.disk(), log.progress.durable.get().saturating_sub(1))?;
         log::release_spares(&mut self.io, &log.segments, log.progress.durable.get())?;
         self.checkpoint()?;
         let broker = self.checkpointer.broker_checkpoint(self.last_store_ms());

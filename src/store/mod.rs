@@ -6,6 +6,7 @@ mod find;
 mod follow;
 mod groups;
 mod keeper;
+mod locate;
 mod open;
 mod prometheus;
 mod reader;
@@ -34,7 +35,7 @@ pub use verify::Verification;
 use writer::Writer;
 
 use crate::derived::Derived;
-use crate::log::{Cursor, Log};
+use crate::log::{self, Cursor, Log};
 use crate::queue::Positions;
 use crate::sync::Workers;
 use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket};
@@ -145,22 +146,41 @@ impl Store {
     /// The record that starts at `offset`.
     ///
     /// # Errors
-    /// [`NotFound`](ErrorKind::NotFound) if no record starts there, and [`Damaged`](ErrorKind::Damaged) if its
-    /// checksum does not match.
+    /// [`NotFound`](ErrorKind::NotFound) if no record starts there, and [`Damaged`](ErrorKind::Damaged) if one
+    /// should, but cannot be read.
     pub fn read(&self, offset: LogOffset) -> Result<Record> {
-        let (start, end) = (self.0.log.segments.start(), self.0.visible_end()?);
-        let mut cursor = Cursor::default();
-        match (start..end).contains(&offset.0).then(|| cursor.at(&self.0.log.segments, offset.0)) {
-            Some(Ok(found)) if !found.view.is_filler() => found.record(),
-            _ => {
-                let text = format!("no record starts at log offset {offset}; the log holds {start} to {end}");
-                Err(Error::new(ErrorKind::NotFound, text).at(offset.0))
-            }
+        let segments = &self.0.log.segments;
+        let end = self.0.visible_end()?;
+        let start = segments.start();
+        if offset.0 >= end
+            && let Some(damage) = self.0.damage()
+        {
+            return Err(damage);
         }
+        if !(start..end).contains(&offset.0) {
+            let text = format!("no record starts at log offset {offset}; the log holds {start} to {end}");
+            return Err(Error::new(ErrorKind::NotFound, text).at(offset.0));
+        }
+        match Cursor::default().at(segments, offset.0) {
+            Ok(found) if !found.view.is_filler() => return found.record(),
+            Ok(_) => {}
+            Err(_) => log::check_start(segments, offset.0)?,
+        }
+        Err(log::no_record_at(offset.0))
     }
 
-    /// The records from `from`, where one starts, to the log's present end. An offset that has expired,
-    /// such as 0, stands for the first record left.
+    /// The records from `from`, where one starts, to the log's present end. It never skips a message.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](ErrorKind::OutOfRange), with [`Error::log_bounds`], if `from` has expired or lies beyond
+    /// the end. The scan itself gives that if retention overtakes it. [`NotFound`](ErrorKind::NotFound) if
+    /// `from` lies inside a record.
+    pub fn scan_strict(&self, from: LogOffset) -> Result<Scan> {
+        Scan::strict(self.clone(), from.0)
+    }
+
+    /// As [`scan_strict`](Self::scan_strict), but an offset that has expired, such as 0, stands for the first
+    /// record left, and one beyond the end gives no records.
     pub fn scan(&self, from: LogOffset) -> Scan {
         Scan::new(self.clone(), from.0)
     }

@@ -1,11 +1,11 @@
 //! Opening a store. A writer takes the lock, then looks without touching, and only then changes anything.
 
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::follow::Follower;
 use super::keeper::Keeper;
-use super::{Inner, Role, Writer};
+use super::{Inner, Role, Writer, locate};
 use crate::derived::{self, Checkpointer, Derived, Loaded};
 use crate::format::catalog::Catalog;
 use crate::io::{Disk, Io, Lock};
@@ -14,24 +14,29 @@ use crate::queue::{self, Positions};
 use crate::sync::Progress;
 use crate::{Error, ErrorKind, Options, Result, WritePath, index};
 
-pub fn for_writing(dir: &Path, mut options: Options) -> Result<Inner> {
+pub fn for_writing(dir: &Path, options: Options) -> Result<Inner> {
     options.validate()?;
     let disk = Disk::new(options.faults.clone());
     let mut io = Io::new(disk.clone(), options.io)?;
-    let root = locate(&disk, dir, !options.create)?;
-    io.create_dirs(&root)?;
-    let lock = Lock::take(&disk, &root)?;
+    let root = if options.create { locate::or_create(&mut io, dir)? } else { locate::existing(&disk, dir)? };
+    let lock = locate::lock(&disk, &root)?;
+    with_lock(io, root, lock, options)
+}
 
+/// Opens the store that `io` has located, and that `lock` is for.
+pub fn with_lock(mut io: Io, root: PathBuf, mut lock: Lock, mut options: Options) -> Result<Inner> {
+    let disk = io.disk().clone();
     let (slots, catalog) = derived::read_catalog(&disk, &root)?;
     let mut ledger = Ledger::read(&disk, &root)?;
     let survey = Survey::take(&disk, &root, &ledger, options.segment_size)?;
+    locate::check_tail_is_free(&disk, &root, &survey)?;
     survey.damage.clone().map_or(Ok(()), Err)?;
     if ledger.state.is_none() && survey.listed.is_empty() {
         check_is_new(&mut io, &root)?;
     }
     options.segment_size = survey.segments.size();
     let progress = Progress::new(survey.end, options.write_path == WritePath::Staged);
-    let loaded = load(&root, &survey, progress, options.flush.is_durable(), catalog, &options)?;
+    let loaded = load(&disk, &root, &survey, progress, options.flush.is_durable(), catalog, &options)?;
     loaded.unknown_shape.map_or(Ok(()), Err)?;
     let derived = Arc::new(loaded.derived);
 
@@ -51,6 +56,7 @@ pub fn for_writing(dir: &Path, mut options: Options) -> Result<Inner> {
 
     let mut keeper = Keeper::new(io, ledger, checkpointer, Arc::clone(&derived), &options);
     keeper.replay()?;
+    locate::claim_all(&mut keeper.io, &root, &mut lock)?;
     let positions = Positions::new(disk, &root, options.io);
     if rebuilds || !recovery.clean {
         pull_back_positions(&positions, &derived)?;
@@ -73,7 +79,7 @@ fn pull_back_positions(positions: &Positions, derived: &Derived) -> Result<()> {
 pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {
     options.validate()?;
     let disk = Disk::new(options.faults.clone());
-    let root = locate(&disk, dir, true)?;
+    let root = locate::existing(&disk, dir)?;
     // The catalog is read before the log, so that beside a writer it is never ahead of it.
     let look = || -> Result<(Option<Catalog>, Survey)> {
         let (_, catalog) = derived::read_catalog(&disk, &root)?;
@@ -84,8 +90,9 @@ pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {
         // A writer that started, or deleted a segment, in mid-survey can look like damage.
         (catalog, survey) = look()?;
     }
-    let derived =
-        Arc::new(load(&root, &survey, Progress::new(survey.end, false), true, catalog, &options)?.derived);
+    let derived = Arc::new(
+        load(&disk, &root, &survey, Progress::new(survey.end, false), true, catalog, &options)?.derived,
+    );
     let role = Role::Follower(Arc::new(Follower::new(Arc::clone(&derived), &survey)?));
     Ok(Inner {
         log: derived.log.clone(),
@@ -97,6 +104,7 @@ pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {
 }
 
 pub fn load(
+    disk: &Disk,
     root: &Path,
     survey: &Survey,
     progress: Progress,
@@ -105,46 +113,7 @@ pub fn load(
     options: &Options,
 ) -> Result<Loaded> {
     let log = Log { segments: Arc::clone(&survey.segments), progress: Arc::new(progress), durable_reads };
-    Derived::load(log, root, catalog, options, survey.start, survey.visited)
-}
-
-/// The store's absolute path, which stays right if the process changes directory.
-pub fn locate(disk: &Disk, dir: &Path, must_exist: bool) -> Result<PathBuf> {
-    let root =
-        path::absolute(dir).map_err(|cause| Error::invalid(format!("{dir:?} is no usable path: {cause}")))?;
-    if root.exists() && !root.is_dir() {
-        return Err(Error::invalid(format!("{} is not a directory", root.display())));
-    }
-    if root.join(super::backup::UNFINISHED).exists() {
-        return Err(Error::damaged(
-            &root,
-            "it is a backup that was not finished; delete it, and make another",
-        ));
-    }
-    check_kind(disk, &root)?;
-    if must_exist && !root.join(log::DIR).is_dir() {
-        let text = format!("there is no store in {}: it has no {} directory", root.display(), log::DIR);
-        return Err(Error::new(ErrorKind::NotFound, text));
-    }
-    Ok(root)
-}
-
-/// Refuses the kinds of RocketMQ store that we would misread, or leave inconsistent by writing.
-fn check_kind(disk: &Disk, root: &Path) -> Result<()> {
-    let has_rocksdb = |dir: &str| root.join(dir).join("CURRENT").is_file();
-    let kind = if disk.list(root)?.iter().any(|name| name.starts_with("dledger-")) {
-        "is a DLedger store"
-    } else if has_rocksdb(queue::DIR) || has_rocksdb("consumequeue_rocksdb") {
-        "keeps its queues in RocksDB"
-    } else if !disk.list(&root.join("batchconsumequeue"))?.is_empty() {
-        "has batch consume queues (batchconsumequeue), for inner batches"
-    } else {
-        return Ok(());
-    };
-    Err(Error::new(
-        ErrorKind::Unsupported,
-        format!("{} {kind}, which uringlog does not support", root.display()),
-    ))
+    Derived::load(log, disk.clone(), root, catalog, options, survey.start, survey.visited)
 }
 
 fn check_is_new(io: &mut Io, root: &Path) -> Result<()> {

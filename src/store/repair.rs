@@ -7,11 +7,11 @@ use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{Store, open};
+use super::{Store, locate, open};
 use crate::derived;
 use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
-use crate::io::{Access, Disk, Io, Lock, local_time_digits};
+use crate::io::{Access, Disk, Io, local_time_digits};
 use crate::log::{self, Holes, Ledger, Survey};
 use crate::queue::{self, QueueDir};
 use crate::{Error, LogOffset, Options, QueueOffset, Result};
@@ -40,7 +40,7 @@ impl Store {
     /// As [`verify`](Self::verify).
     pub fn plan_repair(dir: impl AsRef<Path>, options: Options) -> Result<Repair> {
         let disk = Disk::new(options.faults.clone());
-        Ok(Plan::make(&disk, &open::locate(&disk, dir.as_ref(), true)?, &options)?.report)
+        Ok(Plan::make(&disk, &locate::existing(&disk, dir.as_ref())?, &options)?.report)
     }
 
     /// Makes the damaged store in `dir` sound. Every intact record stays at its offset, also when the rest
@@ -50,20 +50,20 @@ impl Store {
     /// [`Locked`](crate::ErrorKind::Locked) if the store is open for writing, or the I/O error that stopped it.
     pub fn repair(dir: impl AsRef<Path>, options: Options) -> Result<Repair> {
         let disk = Disk::new(options.faults.clone());
-        let root = open::locate(&disk, dir.as_ref(), true)?;
+        let root = locate::existing(&disk, dir.as_ref())?;
         let mut io = Io::new(disk.clone(), options.io)?;
-        let lock = Lock::take(&disk, &root)?;
+        let lock = locate::lock(&disk, &root)?;
         let mut plan = Plan::make(&disk, &root, &options)?;
+        locate::check_tail_is_free(&disk, &root, &plan.survey)?;
         if plan.report.problems.is_empty() {
             return Ok(plan.report);
         }
         plan.quarantine(&mut io, &root)?;
         plan.apply(&mut io, &root)?;
-        drop(lock);
 
         let options =
             Options { retention_age: None, retention_bytes: None, delete_when_full: false, ..options };
-        Self::open(&root, options)?.close().map(|()| plan.report)
+        open::with_lock(io, root, lock, options)?.close().map(|()| plan.report)
     }
 }
 
@@ -77,7 +77,8 @@ struct Plan {
 impl Plan {
     fn make(disk: &Disk, root: &Path, options: &Options) -> Result<Self> {
         let mut report = Repair {
-            problems: Store::verify(root, options.clone(), |_, _| {})?.problems,
+            problems: Store::verify_located(disk.clone(), root.to_owned(), options.clone(), |_, _| {})?
+                .problems,
             ..Repair::default()
         };
         let ledger = Ledger::read(disk, root)?;
@@ -133,7 +134,7 @@ impl Plan {
         let dir = root.join(QUARANTINE).join(local_time_digits(disk.now_ms()).to_string());
         io.create_dirs(&dir)?;
         let mut copy = |path: &Path, range: Range<u64>, name: String| -> Result<()> {
-            let Some(from) = disk.open_if_exists(path, Access::Read)?.filter(|_| path.is_file()) else {
+            let Some(from) = disk.open_if_exists(path, Access::Read)?.filter(|_| disk.is_file(path)) else {
                 return Ok(());
             };
             let pieces = from.data_within(range.clone())?;

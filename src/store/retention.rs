@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Store;
 use super::keeper::Keeper;
 use crate::derived::Derived;
-use crate::log::Cursor;
+use crate::log::{self, Cursor};
 use crate::{ErrorKind, LogOffset, Options, Result};
 
 /// What a deletion did, or would do.
@@ -61,13 +61,12 @@ fn expired_before(derived: &Derived, options: &Options, end: u64) -> Result<u64>
         .map_or(0, |bytes| end.saturating_sub(bytes).next_multiple_of(size))
         .max(start);
     if let Some(age) = options.retention_age {
-        // A segment's last record is no newer than the next segment's first.
         let cutoff = derived.disk.now_ms().saturating_sub(age.as_millis().try_into().unwrap_or(i64::MAX));
         for next in (before + size..end).step_by(size as usize) {
-            match Cursor::new(next).next_checked(segments, end) {
-                Ok(Some(first)) if first.store_ms() <= cutoff => before = next,
-                Ok(_) => break,
-                // The segment after it speaks for both.
+            match is_older(derived, next - size, cutoff, end) {
+                Ok(true) => before = next,
+                Ok(false) => break,
+                // A later segment that has expired speaks for this one too.
                 Err(error) => tracing::debug!("retention cannot date a segment: {error}"),
             }
         }
@@ -80,6 +79,17 @@ fn expired_before(derived: &Derived, options: &Options, end: u64) -> Result<u64>
         before = before.max(start.saturating_add(short.min(end).next_multiple_of(size)));
     }
     Ok(before)
+}
+
+/// Whether no record in the full segment at `start` is newer than `cutoff`.
+fn is_older(derived: &Derived, start: u64, cutoff: i64, end: u64) -> Result<bool> {
+    let segments = &derived.log.segments;
+    // The next segment's first record is quick to read, and no record before it is newer.
+    let mut next = Cursor::new(start + segments.size());
+    if matches!(next.next_checked(segments, end), Ok(Some(first)) if first.store_ms() <= cutoff) {
+        return Ok(true);
+    }
+    Ok(log::last_store_ms(segments, start)? <= cutoff)
 }
 
 /// How much of the log before `wanted` may go, when it is durable and dispatched up to `end`.

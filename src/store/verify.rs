@@ -1,9 +1,9 @@
 //! Checking every record, and holding the queue and index files against the log.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::verify_index::IndexCheck;
-use super::{Store, open};
+use super::{Store, locate, open};
 use crate::derived::{self, Derived};
 use crate::format::entry::Entry;
 use crate::format::properties::Lookup;
@@ -59,17 +59,27 @@ impl Store {
     pub fn verify(
         dir: impl AsRef<Path>,
         options: Options,
+        progress: impl FnMut(u64, u64),
+    ) -> Result<Verification> {
+        let disk = Disk::new(options.faults.clone());
+        let root = locate::existing(&disk, dir.as_ref())?;
+        Self::verify_located(disk, root, options, progress)
+    }
+
+    pub(super) fn verify_located(
+        disk: Disk,
+        root: PathBuf,
+        options: Options,
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Verification> {
         options.validate()?;
-        let disk = Disk::new(options.faults.clone());
-        let root = open::locate(&disk, dir.as_ref(), true)?;
         let (_, catalog) = derived::read_catalog(&disk, &root)?;
         let survey = Survey::take(&disk, &root, &Ledger::read(&disk, &root)?, options.segment_size)?;
         let ours = catalog.clone().filter(|catalog| catalog.complete && !survey.visited);
         // Files that a crash caught in mid-rebuild say nothing: the next open starts that again.
         let half_built = !survey.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
-        let loaded = open::load(&root, &survey, Progress::new(survey.end, false), true, catalog, &options)?;
+        let loaded =
+            open::load(&disk, &root, &survey, Progress::new(survey.end, false), true, catalog, &options)?;
         loaded.unknown_shape.map_or(Ok(()), Err)?;
 
         // The files must have the entries of all records before this offset.
@@ -118,10 +128,11 @@ impl Store {
         survey.damage.into_iter().chain(loaded.damage).try_for_each(|damage| report.note(Err(damage)))?;
         // What a writer's retention removed during the check is no damage.
         if disk.len(&segments.path(start))?.is_none() {
-            report
-                .problems
-                .retain(|problem| problem.offset().is_some() || problem.path().is_some_and(Path::exists));
+            report.problems.retain(|problem| {
+                problem.offset().is_some() || problem.path().is_some_and(|path| disk.identity(path).is_some())
+            });
         }
+        progress(survey.end - start, survey.end - start);
         Ok(report)
     }
 }
@@ -171,10 +182,26 @@ impl QueueCheck<'_> {
         if found == (Entry { code, ..expected }) {
             report.queue_entries += 1;
         } else if (required || found.is_present()) && !self.is_superseded(view, found) {
-            let what = format!("entry {at} does not match the record at log offset {}", view.offset());
-            report.note(Err(Error::damaged(&self.dir(topic, id).file_of(at), what)))?;
+            if report.problems.len() < MAX_PROBLEMS {
+                report.note(Err(self.describe(view, found)?))?;
+            }
         }
         Ok(())
+    }
+
+    /// Says why the entry for a record is not the right one.
+    fn describe(&self, view: View<'_>, found: Entry) -> Result<Error> {
+        let at = view.queue_offset();
+        let path = self.dir(view.topic(), view.queue()).file_of(at);
+        let record = format!("the record at log offset {}", view.offset());
+        let size = self.derived.queue_file_size;
+        let what = match self.derived.disk.len(&path)? {
+            None => format!("it is missing, and should list {record}"),
+            Some(len) if len != size => format!("it has {len} bytes, and should have {size}"),
+            Some(_) if found == Entry::default() => format!("entry {at} is empty, and should list {record}"),
+            Some(_) => format!("entry {at} does not match {record}"),
+        };
+        Ok(Error::damaged(&path, what))
     }
 
     /// Whether the entry is that of a later record with the same queue offset, which a broker can write.

@@ -1,17 +1,21 @@
 //! The writing half of a store: its lock and its threads, from start to close.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::keeper::Keeper;
 use crate::derived::Derived;
 use crate::flush::Flusher;
-use crate::io::Lock;
+use crate::io::{Disk, Lock};
 use crate::log::{Appender, Attempt, Log};
 use crate::mapped::Allocator;
 use crate::queue_map::QueueMap;
 use crate::sync::{Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Result, Ticket, Transaction};
+
+/// Where no sync comes before the acknowledgement, an append looks this often whether the log is still there.
+const CHECK_IN_PLACE_MS: i64 = 50;
 
 pub struct Writer {
     pub appender: Arc<Appender>,
@@ -21,6 +25,9 @@ pub struct Writer {
     /// The prepared records that no append has decided. Held across such appends, so each is decided once.
     pub undecided: Mutex<BTreeSet<u64>>,
     log: Log,
+    disk: Disk,
+    /// The store time from which the next such look is due. It publishes nothing.
+    check_due_ms: AtomicI64,
     keeper: Arc<Mutex<Option<Keeper>>>,
     /// What closing needs, and afterwards how it went.
     life: Mutex<Result<Option<(Workers, Lock)>>>,
@@ -69,11 +76,23 @@ impl Writer {
         let service = Arc::clone(derived);
         workers.spawn("dispatch", move || service.run())?;
         let keeper = Arc::new(Mutex::new(Some(keeper)));
+        let disk = derived.disk.clone();
         let (shared, derived) = (Arc::clone(&keeper), Arc::clone(derived));
         workers.spawn("keep", move || Keeper::run(&shared, &derived))?;
 
         let life = Mutex::new(Ok(Some((workers, file_lock))));
-        Ok(Self { appender, flusher, backend, recovery, undecided, log, keeper, life })
+        Ok(Self {
+            appender,
+            flusher,
+            backend,
+            recovery,
+            undecided,
+            log,
+            disk,
+            check_due_ms: AtomicI64::new(0),
+            keeper,
+            life,
+        })
     }
 
     /// Appends, and blocks under back-pressure.
@@ -122,7 +141,20 @@ impl Writer {
     }
 
     fn ticket(&self, receipt: Receipt) -> Ticket {
-        Ticket::new(receipt, self.log.durable_reads.then(|| Arc::clone(&self.flusher)))
+        // If the log has gone, the store has now failed, so waiting for the sync gives that error.
+        let waits_for_sync = self.log.durable_reads || !self.is_in_place(&receipt);
+        Ticket::new(receipt, waits_for_sync.then(|| Arc::clone(&self.flusher)))
+    }
+
+    fn is_in_place(&self, receipt: &Receipt) -> bool {
+        if receipt.store_ms < self.check_due_ms.load(Ordering::Relaxed) {
+            return true;
+        }
+        let is_in_place = self.log.check_in_place(&self.disk, receipt.offset.0).is_ok();
+        if is_in_place {
+            self.check_due_ms.store(receipt.store_ms.saturating_add(CHECK_IN_PLACE_MS), Ordering::Relaxed);
+        }
+        is_in_place
     }
 
     /// Runs `work` between two of the keeper's own rounds.

@@ -50,6 +50,10 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
+        // If no thread could be started, the store is as it was, and the caller may try again.
+        if self.threads.is_empty() {
+            return;
+        }
         self.progress.shut();
         for thread in self.threads.drain(..) {
             // A waker that we run may drop the last handle, and a thread cannot join itself.

@@ -45,7 +45,8 @@ fn retention_by_age_runs_by_itself_and_spares_what_is_younger() {
         put(&store, [0; 10_000]);
     }
     assert_eq!(store.trim().unwrap().segments, 0);
-    clock.set(1550);
+    // A segment is as old as its own last record, however late the next one came.
+    clock.set(1450);
     eventually("the first segment goes", || store.stats().min_offset.0 == SEGMENT);
     assert_eq!(store.trim().unwrap().min_offset.0, SEGMENT);
     clock.set(HOUR);
@@ -64,4 +65,23 @@ fn a_damaged_old_record_stops_neither_retention_nor_appends() {
     clock.set(HOUR);
     assert_eq!(store.trim().unwrap().min_offset, third.offset);
     put(&store, "accepted");
+}
+
+#[test]
+fn a_segment_expires_by_its_own_last_record_after_a_quiet_spell() {
+    let dir = tempdir().unwrap();
+    let (options, clock) = Clock::attach(small().segment_size(9 << 20), 1000);
+    let store = Store::open(dir.path(), options.clone()).unwrap();
+    for now in 1000..1035 {
+        clock.set(now);
+        put(&store, vec![0xDA; 256 << 10]);
+    }
+    clock.set(HOUR);
+    assert_eq!(put(&store, vec![0; 1 << 20]).offset.0, 9 << 20);
+    drop(store);
+    for (last_to_go, segments) in [(1033, 0), (1034, 1)] {
+        let age = Duration::from_millis((HOUR - last_to_go) as u64);
+        let store = Store::open_read_only(dir.path(), options.clone().retention_age(age)).unwrap();
+        assert_eq!(store.plan_trim().unwrap().segments, segments);
+    }
 }

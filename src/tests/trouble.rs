@@ -242,3 +242,34 @@ fn a_record_whose_checksums_are_zero_survives_recovery() {
     let record = Store::open(crashed.path(), tiny()).unwrap().read(LogOffset(0)).unwrap();
     assert!(record.as_bytes().ends_with(b"0000000000\x02") && record.as_bytes()[8..12] == [0; 4]);
 }
+
+#[test]
+fn a_slow_checkpoint_lets_appends_go_on_as_it_frees_memory() {
+    let dir = tempdir().unwrap();
+    let options = Options { pending_limit: 600, ..small().segment_size(64 << 20).flush(crate::Flush::None) };
+    // Each checkpoint stops at its first queue, and the first one also at its last.
+    let gates = [Arc::new(Gate::default()), Arc::new(Gate::default())];
+    let held = gates.clone();
+    let options = hooked(options, move |op| {
+        for (gate, queue) in held.iter().zip(["t/0", "t/299"]) {
+            if matches!(op, Op::CreateDir(path) if path.ends_with(queue)) {
+                gate.pass();
+            }
+        }
+        Ok(())
+    });
+    gates.iter().for_each(|gate| gate.shut(true));
+    let store = Store::open(dir.path(), options).unwrap();
+    let attempt = || {
+        let queue = store.stats().appended as u32 % 300;
+        let appended = store.try_append(Message::new("t", &[1; 28_000]).queue(queue));
+        store.queues().unwrap();
+        appended
+    };
+    eventually("back-pressure", || attempt().is_err_and(|error| error.to_string().contains("checkpoint")));
+    let stalled_at = store.stats().appended;
+    gates[0].shut(false);
+    eventually("appends resume before the checkpoint ends", || attempt().is_ok());
+    assert!(!dir.path().join("consumequeue/t/299").exists() && stalled_at >= 1400);
+    gates[1].shut(false);
+}

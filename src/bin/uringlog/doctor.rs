@@ -70,7 +70,7 @@ fn mappings() -> Finding {
 fn descriptors() -> Finding {
     let is_low = getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < 128);
     let found = format!(
-        "{}; 64 are enough for a store, however many queues it has",
+        "{}; 100 are enough for a store, however many queues it has",
         limit(Resource::Nofile, |count| count.to_string())
     );
     (found, is_low.then_some("Raise it with ulimit -n."))

@@ -1,0 +1,54 @@
+//! The records that may have a key: those in the index files, and then those whose keys are still in memory.
+
+use std::ops::ControlFlow;
+
+use super::Derived;
+use crate::Result;
+use crate::format::catalog::IndexFile;
+use crate::index::Query;
+
+/// How many matches are taken from memory each time that the lock is held.
+const BATCH: usize = 256;
+
+impl Derived {
+    /// Passes `visit` the log offset of each record that may match, once and in order, until it says to stop.
+    pub fn candidates(&self, mut query: Query, mut visit: impl FnMut(u64) -> ControlFlow<()>) -> Result<()> {
+        let mut next = query.from;
+        loop {
+            query.from = next.max(self.log.segments.start());
+            // A checkpoint may move keys to the files between two rounds, so each round looks at both.
+            let (files, pending) = self.snapshot(&query);
+            let mut visit_once = |offset: u64| {
+                if offset < next {
+                    return ControlFlow::Continue(());
+                }
+                next = offset.saturating_add(1);
+                visit(offset)
+            };
+            for file in &files {
+                match self.index.lookup(file, &query, &mut visit_once) {
+                    Ok(ControlFlow::Break(())) => return Ok(()),
+                    Ok(ControlFlow::Continue(())) => {}
+                    // Retention has removed the file meanwhile.
+                    Err(_) if file.header.last_offset < self.log.segments.start() => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            let is_last = pending.len() < BATCH;
+            if pending.into_iter().try_for_each(visit_once).is_break() || is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The files that may hold matches, and the first matches after them.
+    fn snapshot(&self, query: &Query) -> (Vec<IndexFile>, Vec<u64>) {
+        let state = self.state();
+        let files = state.index_files.iter().filter(|file| file.header.last_offset >= query.from);
+        let pending = [&state.older_keys[..], &state.keys]
+            .into_iter()
+            .flat_map(|keys| &keys[keys.partition_point(|key| key.offset < query.from)..])
+            .filter(|key| key.hash == query.hash && query.store_ms.contains(&{ key.store_ms }));
+        (files.copied().collect(), pending.map(|key| key.offset).take(BATCH).collect())
+    }
+}

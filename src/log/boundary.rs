@@ -1,0 +1,51 @@
+//! Finding where records start, from an offset that may lie anywhere in the settled log.
+
+use super::Cursor;
+use super::cursor::{damage, missing, parse_at};
+use crate::format::record::{MAGIC_AT, MAGIC_LEAD};
+use crate::mapped::{MappedFile, Segments};
+use crate::{Error, ErrorKind, Result};
+
+/// A segment's closing blank is shorter than the append that did not fit. What follows the blank is undefined,
+/// and may be a broker's leftovers. So the search for the last record starts this far from the end.
+const BEFORE_BLANK: u64 = 8 << 20;
+
+/// Checks that a record or a blank starts at `offset`.
+///
+/// Bytes that do not parse are damage if the records before them lead there. If one of those covers the offset,
+/// the log is healthy and the caller is wrong, which is `NotFound`.
+pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
+    let file = segments.get(offset).ok_or_else(|| missing(segments, offset))?;
+    let Err(flaw) = parse_at(&file, offset) else { return Ok(()) };
+    let mut cursor = Cursor::new(start_before(&file, offset));
+    while cursor.next_checked(segments, offset)?.is_some() {}
+    Err(if cursor.offset == offset { damage(&file, offset, flaw) } else { no_record_at(offset) })
+}
+
+pub fn no_record_at(offset: u64) -> Error {
+    Error::new(ErrorKind::NotFound, format!("no record starts at log offset {offset}")).at(offset)
+}
+
+/// The store time of the last record in a segment that is full.
+pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
+    let file = segments.get(start).ok_or_else(|| missing(segments, start))?;
+    if let Some(&known) = file.last_store_ms.get() {
+        return Ok(known);
+    }
+    let mut cursor = Cursor::new(start_before(&file, file.end().saturating_sub(BEFORE_BLANK).max(start)));
+    // A repair can leave a segment with no record, which is as old as can be.
+    let mut last = i64::MIN;
+    while let Some(view) = cursor.next_checked(segments, file.end())? {
+        last = last.max(view.store_ms());
+    }
+    Ok(*file.last_store_ms.get_or_init(|| last))
+}
+
+/// The start of the last intact record that starts before `offset`, or else of the segment.
+fn start_before(file: &MappedFile, offset: u64) -> u64 {
+    let bytes = file.bytes_from(file.start()).get(MAGIC_AT..).unwrap_or_default();
+    let before = &bytes[..bytes.len().min((offset - file.start()) as usize)];
+    let is_intact = |start: &u64| matches!(parse_at(file, *start), Ok(Some(view)) if view.check().is_ok());
+    let mut candidates = memchr::memrchr_iter(MAGIC_LEAD, before).map(|at| file.start() + at as u64);
+    candidates.find(is_intact).unwrap_or(file.start())
+}
