@@ -117,7 +117,7 @@ fn copying_a_dump_keeps_transactions_undelivered_or_decided() {
 fn a_config_is_read_as_people_save_it_and_flags_win() {
     let plain = "# sizes\nbrokerName=a\ndeleteWhen=04\nmappedFileSizeCommitLog=8192\n";
     let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let odd = "! Zürich\r\n\r\n deleteWhen 04\r\n  mappedFileSizeCommitLog : 81\\\r\n   92 ";
+    let odd = "! Zürich\r\n\r\n deleteWhen 04\r\n  mappedFileSizeCommitLog : 81\\\r\n   92";
     let saved: [Vec<u8>; 4] = [
         plain.into(),
         utf16(plain),

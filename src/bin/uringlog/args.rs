@@ -1,6 +1,6 @@
 //! The command line. Scripts depend on these names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
@@ -133,4 +133,25 @@ pub enum Command {
         #[command(flatten)]
         store: StoreArgs,
     },
+}
+
+impl Command {
+    /// The store that the command works on. `bench` and `compare` make stores of their own.
+    pub fn store_dir(&self) -> Option<&Path> {
+        match self {
+            #[cfg(feature = "server")]
+            Self::Serve(args) => Some(&args.dir),
+            Self::Put(PutArgs { dir, .. })
+            | Self::Get(GetArgs { dir, .. })
+            | Self::Find(FindArgs { dir, .. })
+            | Self::Dump { dir }
+            | Self::Stat { dir, .. }
+            | Self::Verify { dir, .. }
+            | Self::Repair { dir, .. }
+            | Self::Backup { dir, .. }
+            | Self::Trim { dir, .. }
+            | Self::Recover { dir, .. } => Some(dir),
+            Self::Bench(_) | Self::Compare(_) | Self::Doctor { .. } | Self::Completions { .. } => None,
+        }
+    }
 }

@@ -1,107 +1,146 @@
-//! Reading a RocketMQ `broker.conf`.
+//! What the settings in a RocketMQ `broker.conf` mean for a store.
 
-use std::collections::BTreeMap;
+// The fuzz target includes this file by its path, and finds the modules only if they have paths too.
+#[path = "config/names.rs"]
+mod names;
+#[path = "config/properties.rs"]
+mod properties;
+#[path = "config/value.rs"]
+mod value;
+
 use std::io::Read;
-use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use java_properties::{LineContent, PropertiesIter};
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use uringlog::{Flush, Options, WritePath};
 
 use crate::text;
+use properties::Property;
+use value::Value;
+pub use value::trim;
 
 const MAX_LEN: u64 = 1 << 20;
 
-/// Store settings that we do not honour. Any other unknown name is taken to be the broker's.
-const NOT_HONOURED: &str = "accessMessageInMemoryMaxRatio autoMessageVersionOnTopicLen brokerRole checkCRCOnRecover \
-    cleanResourceInterval commitCommitLogLeastPages commitCommitLogThoroughInterval commitIntervalCommitLog \
-    dataReadAheadEnable defaultQueryMaxNum deleteCommitLogFilesInterval deleteConsumeQueueFilesInterval \
-    deleteFileBatchMax deleteWhen destroyMapedFileIntervalForcibly diskMaxUsedSpaceRatio diskSpaceCleanForciblyRatio \
-    duplicationEnable enableCompaction enableConsumeQueueExt enableLmq enableMultiDispatch enableRunningFlagsInFlush \
-    enabledAppendPropCRC fastFailIfNoBufferInStorePool flushCommitLogTimed flushConsumeQueueLeastPages \
-    flushConsumeQueueThoroughInterval flushIntervalConsumeQueue flushLeastPagesWhenWarmMapedFile forceVerifyPropCRC \
-    haListenPort haMasterAddress maxFilterMessageSize maxMsgsNumBatch maxTransferBytesOnMessageInDisk \
-    maxTransferBytesOnMessageInMemory maxTransferCountOnMessageInDisk maxTransferCountOnMessageInMemory \
-    messageDelayLevel messageIndexEnable messageIndexSafe osPageCacheBusyTimeOutMills readUnCommitted \
-    recheckReputOffsetFromCq redeleteHangedFileInterval storePathCommitLog storePathConsumeQueue storePathIndex \
-    storePathRootDir syncFlushTimeout timerWheelEnable transientStorePoolSize travelCqFileNumWhenGetMessage \
-    useReentrantLockWhenPutMessage";
+#[derive(Debug, Default)]
+pub struct Config {
+    pub options: Options,
+    pub paths: Paths,
+    /// The store settings that have no effect.
+    pub ignored: Vec<String>,
+    pub warnings: Vec<String>,
+}
 
-/// The options that a `broker.conf` sets, and the names of the store settings in it that have no effect.
-pub fn parse(input: impl Read) -> Result<(Options, Vec<String>)> {
+/// The settings that say where a broker keeps its messages, as they are written.
+#[derive(Debug, Default)]
+pub struct Paths {
+    /// `storePathRootDir`
+    pub root: Option<String>,
+    /// `storePathCommitLog`
+    pub log: Option<String>,
+    /// `readOnlyCommitLogStorePaths`
+    pub read_only_log: Option<String>,
+}
+
+pub fn parse(input: impl Read) -> Result<Config> {
+    let mut saved = Vec::new();
+    input.take(MAX_LEN + 1).read_to_end(&mut saved)?;
+    ensure!(saved.len() as u64 <= MAX_LEN, "it is longer than {MAX_LEN} bytes");
     let mut bytes = Vec::new();
-    text::decode(input).take(MAX_LEN + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_LEN, "it is longer than {MAX_LEN} bytes");
+    text::decode(&saved[..]).read_to_end(&mut bytes)?;
 
-    // A comment may be in Latin-1. And the parser panics on input that ends in half a character.
-    let text = String::from_utf8_lossy(&bytes);
-    // The last line for a name counts, as in Java.
-    let mut settings = BTreeMap::new();
-    for line in PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8) {
-        let line = line.map_err(|cause| anyhow!("{cause}"))?;
-        let number = line.line_number();
-        if let LineContent::KVPair(name, value) = line.consume_content() {
-            ensure!(!name.contains('\0'), "line {number}: it is not text; UTF-16 needs a byte-order mark");
-            settings.insert(name, (number, value.trim().to_owned()));
+    let mut config = Config::default();
+    let mark = Encoding::for_bom(&saved).map(|(encoding, _)| encoding);
+    if mark.is_some_and(|encoding| encoding != UTF_8) {
+        config.warnings.push("it is UTF-16, which uringlog reads and brokers do not".into());
+    }
+    for (name, Property { line, value: text }) in properties::parse(&bytes)? {
+        ensure!(!name.contains('\0'), "line {line}: it is not text; UTF-16 needs a byte-order mark");
+        if let Some(right) = names::right_spelling(&name) {
+            config.warnings.push(format!("line {line}: {name:.64} is ignored, as by brokers; write {right}"));
+            continue;
+        }
+        if mark == Some(UTF_8) && line == 1 && names::is_honoured(&name) {
+            config.warnings.push(format!("line 1: a broker misses {name}, because of the byte-order mark"));
+        }
+        let place = || format!("line {line}: {name} = \"{text:.64}\"");
+        let mut value = Value::new(&text);
+        let has_effect = config.set(&name, &mut value).with_context(place)?;
+        if let Some(warning) = value.warning {
+            config.warnings.push(format!("{}: {warning}", place()));
+        }
+        if !has_effect && names::is_not_honoured(&name) {
+            config.ignored.push(name);
         }
     }
-    let (mut options, mut ignored) = (Options::default(), Vec::new());
-    for (name, (number, value)) in settings {
-        match set(options.clone(), &name, &value)
-            .with_context(|| format!("line {number}: {name} = {value:.64}"))?
-        {
-            Some(changed) => options = changed,
-            None if NOT_HONOURED.split(' ').any(|known| known == name) => ignored.push(name),
-            None => {}
+    Ok(config)
+}
+
+impl Config {
+    /// Returns whether uringlog does what the setting says.
+    fn set(&mut self, name: &str, value: &mut Value<'_>) -> Result<bool> {
+        let millis = |count: u32| Duration::from_millis(count.into());
+        let hours = |count: u32| Duration::from_secs(u64::from(count) * 3600);
+        let pages = |count: u32| u64::from(count) * 4096;
+        let percent_free = |used: i32| 100 - used.clamp(35, 90) as u8;
+        match name {
+            "mappedFileSizeCommitLog" => self.apply(Options::segment_size, value.unsigned()?.map(u64::from)),
+            "mappedFileSizeConsumeQueue" => {
+                self.apply(Options::queue_file_size, value.unsigned()?.map(u64::from))
+            }
+            "maxHashSlotNum" => self.apply(Options::index_slots, value.unsigned()?),
+            "maxIndexNum" => self.apply(Options::index_entries, value.unsigned()?),
+            "maxMessageSize" => self.apply(Options::max_message_size, value.unsigned()?.map(u64::from)),
+            "flushDiskType" => match value.string() {
+                "SYNC_FLUSH" => self.apply(Options::flush, Some(Flush::GroupCommit)),
+                "ASYNC_FLUSH" => self.apply(Options::flush, Some(Flush::Interval)),
+                _ => bail!("expected SYNC_FLUSH or ASYNC_FLUSH"),
+            },
+            "flushIntervalCommitLog" => self.apply(Options::flush_interval, value.unsigned()?.map(millis)),
+            "flushCommitLogLeastPages" => self.apply(Options::flush_min_bytes, value.unsigned()?.map(pages)),
+            "flushCommitLogThoroughInterval" => {
+                self.apply(Options::flush_thorough_interval, value.unsigned()?.map(millis))
+            }
+            "transientStorePoolEnable" | "writeWithoutMmap" => {
+                self.apply(Options::write_path, value.boolean().then_some(WritePath::Staged));
+            }
+            "warmMapedFileEnable" => self.apply(Options::mlock, Some(value.boolean())),
+            "fileReservedTime" => self.apply(Options::retention_age, value.unsigned()?.map(hours)),
+            "cleanFileForciblyEnable" => self.apply(Options::delete_when_full, Some(value.boolean())),
+            "diskSpaceWarningLevelRatio" => {
+                self.apply(Options::min_free_percent, value.integer()?.map(percent_free))
+            }
+            "storePathRootDir" => self.paths.root = Some(value.path()),
+            "storePathCommitLog" => self.paths.log = Some(value.path()),
+            "readOnlyCommitLogStorePaths" => self.paths.read_only_log = Some(value.path()),
+            "enableDLegerCommitLog" => ensure!(!value.boolean(), "uringlog does not support DLedger stores"),
+            "rocksdbCQDoubleWriteEnable" => {
+                ensure!(!value.boolean(), "uringlog does not support queues in RocksDB")
+            }
+            "storeType" => match value.string().to_ascii_lowercase().as_str() {
+                "default" => {}
+                "defaultrocksdb" => bail!("uringlog does not support queues in RocksDB"),
+                _ => {
+                    value.warning = Some("brokers take an unknown type for \"default\", and so does uringlog")
+                }
+            },
+            // These are always on in uringlog.
+            "enabledAppendPropCRC"
+            | "checkCRCOnRecover"
+            | "messageIndexEnable"
+            | "enableRunningFlagsInFlush" => {
+                return Ok(value.boolean());
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn apply<T>(&mut self, setter: fn(Options, T) -> Options, value: Option<T>) {
+        if let Some(value) = value {
+            self.options = setter(self.options.clone(), value);
         }
     }
-    Ok((options, ignored))
-}
-
-/// `None` if the setting is not honoured.
-fn set(options: Options, name: &str, value: &str) -> Result<Option<Options>> {
-    let flag = || value.to_ascii_lowercase().parse().map_err(|_| anyhow!("expected true or false"));
-    Ok(Some(match name {
-        "mappedFileSizeCommitLog" | "mapedFileSizeCommitLog" => options.segment_size(number(value)?),
-        "mappedFileSizeConsumeQueue" | "mapedFileSizeConsumeQueue" => options.queue_file_size(number(value)?),
-        "maxHashSlotNum" => options.index_slots(number(value)?),
-        "maxIndexNum" => options.index_entries(number(value)?),
-        "maxMessageSize" => options.max_message_size(number(value)?),
-        "flushDiskType" => options.flush(match value {
-            "SYNC_FLUSH" => Flush::GroupCommit,
-            "ASYNC_FLUSH" => Flush::Interval,
-            _ => bail!("expected SYNC_FLUSH or ASYNC_FLUSH"),
-        }),
-        "flushIntervalCommitLog" => options.flush_interval(Duration::from_millis(number(value)?)),
-        "flushCommitLogLeastPages" => options.flush_min_bytes(u64::from(number::<u32>(value)?) * 4096),
-        "flushCommitLogThoroughInterval" => {
-            options.flush_thorough_interval(Duration::from_millis(number(value)?))
-        }
-        "transientStorePoolEnable" | "writeWithoutMmap" if flag()? => options.write_path(WritePath::Staged),
-        "warmMapedFileEnable" => options.mlock(flag()?),
-        "fileReservedTime" => {
-            options.retention_age(Duration::from_secs(u64::from(number::<u32>(value)?) * 3600))
-        }
-        "cleanFileForciblyEnable" => options.delete_when_full(flag()?),
-        "diskSpaceWarningLevelRatio" => options.min_free_percent(100 - number::<u8>(value)?.clamp(35, 90)),
-        "enableDLegerCommitLog" if flag()? => bail!("uringlog does not support DLedger stores"),
-        "rocksdbCQDoubleWriteEnable" if flag()? => bail!("uringlog does not support queues in RocksDB"),
-        "storeType" if !value.eq_ignore_ascii_case("default") => {
-            bail!("uringlog does not support queues in RocksDB")
-        }
-        // These values say what we do anyway.
-        "enabledAppendPropCRC" | "checkCRCOnRecover" | "messageIndexEnable" | "enableRunningFlagsInFlush"
-            if flag()? =>
-        {
-            options
-        }
-        _ => return Ok(None),
-    }))
-}
-
-fn number<T: FromStr>(value: &str) -> Result<T> {
-    value.parse().map_err(|_| anyhow!("expected a whole number that is not negative, and not too large"))
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod doctor;
 mod host;
 mod json;
 mod load;
+mod location;
 mod maintain;
 mod put;
 mod read;
@@ -60,7 +61,11 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    let base = cli.config.as_deref().map(settings::read_config).transpose()?.unwrap_or_default();
+    let config = cli.config.as_deref().map(settings::read_config).transpose()?.unwrap_or_default();
+    if let Some(dir) = cli.command.store_dir() {
+        location::check(dir, &config.paths)?;
+    }
+    let base = config.options;
     match cli.command {
         Command::Bench(args) => load::bench(&args, base),
         Command::Compare(args) => compare::run(&args, base),

@@ -19,7 +19,7 @@ const IN_FLIGHT: usize = 4096;
 #[derive(Debug, Args)]
 pub struct PutArgs {
     /// The store, which is created if need be
-    dir: PathBuf,
+    pub dir: PathBuf,
     /// The input [default: standard input]
     file: Option<PathBuf>,
     /// The topic; with jsonl, for messages that name none

@@ -19,7 +19,7 @@ const IDLE_CHECK: Duration = Duration::from_millis(500);
 #[derive(Debug, Args)]
 pub struct GetArgs {
     /// The store
-    dir: PathBuf,
+    pub dir: PathBuf,
     /// The topic
     #[arg(long)]
     topic: String,
@@ -50,7 +50,7 @@ pub struct GetArgs {
 #[command(group(ArgGroup::new("by").required(true).args(["key", "id"])))]
 pub struct FindArgs {
     /// The store
-    dir: PathBuf,
+    pub dir: PathBuf,
     /// The topic to look in
     #[arg(long)]
     topic: Option<String>,

@@ -10,7 +10,8 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use uringlog::{Flush, IoBackend, Options, Warm, WritePath};
 
-use crate::{config, units};
+use crate::config::{self, Config};
+use crate::units;
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Store options")]
@@ -93,13 +94,17 @@ impl IndexArgs {
     }
 }
 
-pub fn read_config(path: &Path) -> Result<Options> {
+/// Reads a `broker.conf`, and prints the warnings about it.
+pub fn read_config(path: &Path) -> Result<Config> {
     let parsed = File::open(path).map_err(anyhow::Error::from).and_then(config::parse);
-    let (options, ignored) = parsed.with_context(|| format!("cannot use {}", path.display()))?;
-    if !ignored.is_empty() {
-        tracing::warn!("these settings in {} have no effect: {}", path.display(), ignored.join(", "));
+    let config = parsed.with_context(|| format!("cannot use {}", path.display()))?;
+    for warning in &config.warnings {
+        tracing::warn!("{}: {warning}", path.display());
     }
-    Ok(options)
+    if !config.ignored.is_empty() {
+        tracing::warn!("these settings in {} have no effect: {}", path.display(), config.ignored.join(", "));
+    }
+    Ok(config)
 }
 
 fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T>
