@@ -1,12 +1,13 @@
-//! The JSON shapes of a message and a receipt.
+//! The JSON shapes in which messages and receipts are printed.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::{Deserialize, Serialize};
-use uringlog::{Record, Transaction};
+use serde::Serialize;
+use uringlog::{LogOffset, Record, Store, Transaction};
+
+use crate::fingerprint::Fingerprint;
 
 #[derive(Serialize)]
 struct Stored<'a> {
@@ -23,43 +24,15 @@ struct Stored<'a> {
     sys_flag: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     prepared_offset: Option<u64>,
+    /// Only on a decision in a dump. It is null if the log does not hold the prepared record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prepared: Option<Option<Fingerprint>>,
     born_ms: i64,
     store_ms: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<String>,
-}
-
-/// A line of `put --format jsonl`. Fields that the store assigns are ignored, like unknown ones.
-#[derive(Debug, Deserialize)]
-pub struct Input {
-    pub topic: Option<String>,
-    pub queue: Option<u32>,
-    pub tag: Option<String>,
-    pub keys: Option<Vec<String>>,
-    pub properties: Option<BTreeMap<String, String>>,
-    pub flag: Option<i32>,
-    pub sys_flag: Option<u32>,
-    pub born_ms: Option<i64>,
-    /// With `prepared_offset`, this only ties a transaction's records together.
-    pub offset: Option<u64>,
-    pub prepared_offset: Option<u64>,
-    body: Option<String>,
-    body_base64: Option<String>,
-}
-
-impl Input {
-    pub fn body(&self) -> anyhow::Result<Cow<'_, [u8]>> {
-        match (&self.body, &self.body_base64) {
-            (Some(text), None) => Ok(text.as_bytes().into()),
-            (None, Some(encoded)) => BASE64_STANDARD
-                .decode(encoded)
-                .map(Cow::Owned)
-                .map_err(|cause| anyhow::anyhow!("bad body_base64: {cause}")),
-            _ => anyhow::bail!("a message needs exactly one of body and body_base64"),
-        }
-    }
 }
 
 #[derive(Serialize)]
@@ -72,8 +45,23 @@ pub struct Receipt<'a> {
 }
 
 pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
+    write_line(out, &stored(record))
+}
+
+/// As [`write_record`], but a decision also says by what `put` can know its prepared message in another store.
+pub fn write_dumped(out: &mut impl Write, record: &Record, store: &Store) -> io::Result<()> {
+    let mut stored = stored(record);
+    if let Some(offset) = stored.prepared_offset {
+        let prepared = store.read(LogOffset(offset)).ok();
+        let prepared = prepared.filter(|record| record.transaction() == Transaction::Prepared);
+        stored.prepared = Some(prepared.as_ref().map(Fingerprint::of));
+    }
+    write_line(out, &stored)
+}
+
+fn stored(record: &Record) -> Stored<'_> {
     let body = str::from_utf8(record.body()).ok();
-    let stored = Stored {
+    Stored {
         offset: record.offset().0,
         size: record.as_bytes().len(),
         id: record.id().to_string(),
@@ -91,12 +79,12 @@ pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
             }
             _ => None,
         },
+        prepared: None,
         born_ms: record.born_ms(),
         store_ms: record.store_ms(),
         body,
         body_base64: body.is_none().then(|| BASE64_STANDARD.encode(record.body())),
-    };
-    write_line(out, &stored)
+    }
 }
 
 pub fn write_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {

@@ -4,6 +4,7 @@ mod args;
 mod compare;
 mod config;
 mod doctor;
+mod fingerprint;
 mod host;
 mod json;
 mod load;

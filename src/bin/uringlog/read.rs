@@ -1,6 +1,6 @@
 //! `dump`, `get` and `find`: the commands that print messages.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, StdoutLock, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -76,7 +76,8 @@ pub fn open(dir: &Path, options: Options) -> Result<Store> {
 }
 
 pub fn dump(dir: &Path, options: Options) -> Result<()> {
-    print(open(dir, options)?.scan(LogOffset(0)))
+    let store = open(dir, options)?;
+    print_with(store.scan(LogOffset(0)), |out, record| json::write_dumped(out, record, &store))
 }
 
 pub fn get(args: &GetArgs, options: Options) -> Result<()> {
@@ -130,10 +131,17 @@ pub fn find(args: &FindArgs, options: Options) -> Result<()> {
     print(found.into_iter().map(Ok))
 }
 
+fn print(records: impl Iterator<Item = uringlog::Result<Record>>) -> Result<()> {
+    print_with(records, json::write_record)
+}
+
 /// Prints records up to the first error.
-fn print(mut records: impl Iterator<Item = uringlog::Result<Record>>) -> Result<()> {
+fn print_with(
+    mut records: impl Iterator<Item = uringlog::Result<Record>>,
+    write: impl Fn(&mut BufWriter<StdoutLock<'static>>, &Record) -> io::Result<()>,
+) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let printed = records.try_for_each(|record| Ok(json::write_record(&mut out, &record?)?));
+    let printed = records.try_for_each(|record| Ok(write(&mut out, &record?)?));
     out.flush()?;
     printed
 }

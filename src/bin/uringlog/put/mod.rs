@@ -1,6 +1,9 @@
 //! `put`: one thread reads and appends, while the other prints receipts as they are acknowledged.
 
-use std::collections::HashMap;
+mod bounded;
+mod input;
+mod transactions;
+
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::PathBuf;
@@ -9,10 +12,12 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{Args, ValueEnum};
-use uringlog::{LogOffset, Message, Options, Store, Ticket, Transaction};
+use uringlog::{Message, Options, Store, Ticket};
 
 use crate::settings::StoreArgs;
 use crate::{Usage, invalid_is_usage, json, text};
+use input::{Input, Line, State};
+use transactions::Transactions;
 
 const IN_FLIGHT: usize = 4096;
 
@@ -70,12 +75,14 @@ pub fn run(args: PutArgs, base: Options) -> Result<()> {
         max_body: options.get_max_message_size(),
         args,
         sender,
-        prepared: HashMap::new(),
+        transactions: None,
     };
-    // Not joined on a failure, since it may be blocked on input for ever.
-    let feeding = thread::spawn(move || feeder.feed(input));
-    let result = print_receipts(&receiver)
-        .and_then(|()| feeding.join().unwrap_or_else(|_| Err(anyhow!("reading failed"))));
+    let feeding = thread::Builder::new().name("input".into()).spawn(move || feeder.feed(input));
+    let result = feeding.context("cannot start a thread to read the input").and_then(|feeding| {
+        // The thread is not joined on a failure, since it may be blocked on input for ever.
+        print_receipts(&receiver)?;
+        feeding.join().unwrap_or_else(|_| Err(anyhow!("reading failed")))
+    });
     store.close()?;
     result
 }
@@ -104,8 +111,8 @@ struct Feeder {
     max_body: u64,
     args: PutArgs,
     sender: SyncSender<Pending>,
-    /// Where each undecided message of the input has gone, by the offset that it has there.
-    prepared: HashMap<u64, LogOffset>,
+    /// Loaded at the first line that is part of a transaction.
+    transactions: Option<Transactions>,
 }
 
 impl Feeder {
@@ -147,47 +154,21 @@ impl Feeder {
     }
 
     fn append_json(&mut self, text: &[u8]) -> Result<Pending> {
-        let input: json::Input = serde_json::from_slice(text).map_err(|cause| {
-            let place = format!(" at line {} column", cause.line());
-            anyhow!("bad JSON: {}", cause.to_string().replace(&place, " at column"))
-        })?;
-        let topic = input
-            .topic
-            .as_ref()
-            .or(self.args.topic.as_ref())
-            .context("it names no topic, and --topic is not set")?;
-        let (queue, body) = (input.queue.unwrap_or(self.args.queue), input.body()?);
-        let mut message = Message::new(topic, &body)
-            .queue(queue)
-            .tag(input.tag.as_deref().unwrap_or_default())
-            .flag(input.flag.unwrap_or(0))
-            .sys_flag(input.sys_flag.unwrap_or(0));
-        message = input.keys.iter().flatten().fold(message, |message, key| message.key(key));
-        message = input
-            .properties
-            .iter()
-            .flatten()
-            .fold(message, |message, (name, value)| message.property(name, value));
-        message = input.born_ms.into_iter().fold(message, Message::born_ms);
-        let mut decides = || {
-            input
-                .prepared_offset
-                .and_then(|offset| self.prepared.remove(&offset))
-                .unwrap_or(Transaction::ELSEWHERE)
+        let input = Input::parse(text)?;
+        let topic = input.topic().or(self.args.topic.as_deref());
+        let topic = topic.context("it names no topic, and --topic is not set")?;
+        let queue = input.queue.unwrap_or(self.args.queue);
+        let body = input.body()?;
+        let line = Line { input: &input, topic, queue, body: &body };
+        let ticket = if input.state() == State::Ordinary {
+            self.store.append(line.message())?
+        } else {
+            let transactions = match &mut self.transactions {
+                Some(transactions) => transactions,
+                none => none.insert(Transactions::load(self.store.clone())?),
+            };
+            transactions.append(&line)?
         };
-        let transaction = match input.sys_flag.unwrap_or(0) & 0xC {
-            0x4 => Transaction::Prepared,
-            0x8 => Transaction::Committed(decides()),
-            0xC => Transaction::RolledBack(decides()),
-            _ => Transaction::None,
-        };
-        let ticket = self.store.append(message.transaction(transaction))?;
-        self.prepared.extend(
-            input
-                .offset
-                .filter(|_| transaction == Transaction::Prepared)
-                .map(|offset| (offset, ticket.offset())),
-        );
-        Ok(Pending { ticket, topic: topic.clone(), queue })
+        Ok(Pending { ticket, topic: topic.to_owned(), queue })
     }
 }

@@ -1,0 +1,53 @@
+//! What identifies a message in every store that it is copied to, where its offset and its id do not.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use uringlog::Record;
+
+/// Dumps hold these, so the way that they are computed must not change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Fingerprint {
+    pub born_ms: i64,
+    pub crc32: u32,
+}
+
+impl Fingerprint {
+    pub fn of(record: &Record) -> Self {
+        let content = Content {
+            topic: record.topic(),
+            queue: record.queue(),
+            tag: record.tag().unwrap_or_default(),
+            keys: record.keys().collect(),
+            properties: record.properties().collect(),
+            body: record.body(),
+        };
+        Self { born_ms: record.born_ms(), crc32: content.crc32() }
+    }
+}
+
+/// The parts of a message that its checksum covers.
+pub struct Content<'a> {
+    pub topic: &'a str,
+    pub queue: u32,
+    pub tag: &'a str,
+    pub keys: Vec<&'a str>,
+    pub properties: BTreeMap<&'a str, &'a str>,
+    pub body: &'a [u8],
+}
+
+impl Content<'_> {
+    pub fn crc32(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&self.queue.to_be_bytes());
+        let keys = self.keys.join(" ");
+        let properties = self.properties.iter().flat_map(|(&name, &value)| [name, value]);
+        for text in [self.topic, self.tag, &keys].into_iter().chain(properties) {
+            hasher.update(text.as_bytes());
+            // None of these texts can hold this byte.
+            hasher.update(&[1]);
+        }
+        hasher.update(self.body);
+        hasher.finalize()
+    }
+}
