@@ -31,7 +31,7 @@ pub fn recover(dir: &Path, options: Options) -> Result<()> {
     let spinner = terminal::spinner("recover");
     let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
     store.close()?;
-    drop(spinner);
+    spinner.finish_and_clear();
     let Some(recovery) = store.recovery() else { return Ok(()) };
     let mut out = io::stdout().lock();
     writeln!(
@@ -65,7 +65,7 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         store.close()?;
         trimmed
     };
-    drop(spinner);
+    spinner.finish_and_clear();
     // The store also trims by itself as it opens, so the count is taken from the offsets.
     let (bytes, min_offset) = (trimmed.min_offset.0 - start.0, trimmed.min_offset);
     let (verb, starts) = if dry_run { ("would delete", "would start") } else { ("deleted", "starts") };
@@ -85,7 +85,7 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
 pub fn repair(dir: &Path, apply: bool, options: Options) -> Result<()> {
     let spinner = terminal::spinner("repair");
     let mut repair = if apply { Store::repair(dir, options) } else { Store::plan_repair(dir, options) }?;
-    drop(spinner);
+    spinner.finish_and_clear();
     let mut out = io::stdout().lock();
     for problem in &repair.problems {
         writeln!(out, "{}", plain(problem))?;

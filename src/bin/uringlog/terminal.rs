@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::thread;
 use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
@@ -80,9 +81,25 @@ pub fn spinner(label: &'static str) -> ProgressBar {
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
         .with_message(label);
     if !spinner.is_hidden() {
-        spinner.enable_steady_tick(Duration::from_millis(100));
+        keep_turning(&spinner);
     }
     spinner
+}
+
+/// Turns the spinner until it is finished or dropped. If no thread can be started, it stands still.
+/// indicatif's own ticker would panic then.
+fn keep_turning(spinner: &ProgressBar) {
+    spinner.tick();
+    let weak = spinner.downgrade();
+    let _ = thread::Builder::new().name("spinner".into()).spawn(move || {
+        loop {
+            thread::sleep(Duration::from_millis(100));
+            match weak.upgrade() {
+                Some(spinner) if !spinner.is_finished() => spinner.tick(),
+                _ => return,
+            }
+        }
+    });
 }
 
 /// A table without rules. The columns that `is_number` picks are aligned to the right.

@@ -110,15 +110,19 @@ fn phase(
         let mut latencies = Latencies::default();
         (consume(puller, &mut latencies), latencies)
     };
+    // If a thread cannot be started, the scope still waits for the consumers that were.
+    let release_consumers = |_: &anyhow::Error| wanted.store(0, Ordering::Relaxed);
     thread::scope(|scope| {
         let reading: Vec<_> = pullers
             .iter_mut()
             .map(|puller| spawn(scope, "consumer", phase, || consume(puller)))
-            .collect::<Result<_>>()?;
+            .collect::<Result<_>>()
+            .inspect_err(release_consumers)?;
         let writing: Vec<_> = senders
             .iter_mut()
             .map(|sender| spawn(scope, "producer", phase, || sender.run(workload, phase)))
-            .collect::<Result<_>>()?;
+            .collect::<Result<_>>()
+            .inspect_err(release_consumers)?;
         while Instant::now() < phase.end && !phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed) {
             thread::sleep(NAP.min(phase.end.saturating_duration_since(Instant::now())));
         }
