@@ -41,6 +41,9 @@ pub struct GetArgs {
     /// Go on where this consumer group stopped, and save its position
     #[arg(long)]
     group: Option<String>,
+    /// Fail if the group's position has expired, rather than skip ahead; --from then moves the group
+    #[arg(long, requires = "group")]
+    strict: bool,
     /// At the queue's end, wait for more
     #[arg(long)]
     follow: bool,
@@ -84,6 +87,7 @@ pub fn get(args: &GetArgs, options: Options) -> Result<()> {
     let (store, topic, queue) = (open(&args.dir, options)?, &args.topic, args.queue);
     let start = args.from.map(|from| Start::At(QueueOffset(from))).or(args.since.map(Start::Time));
     let reader = match (&args.group, start) {
+        (Some(group), None) if args.strict => store.group_reader_strict(group, topic, queue, Start::Earliest),
         (Some(group), None) => store.group_reader(group, topic, queue, Start::Earliest),
         (Some(group), Some(start)) => {
             store.position(group, topic, queue).and_then(|_| store.reader(topic, queue, start))
