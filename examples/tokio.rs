@@ -3,17 +3,11 @@
 use std::error::Error;
 
 use tokio::task::{JoinSet, spawn_blocking};
-use uringlog::{ErrorKind, Message, Options, Receipt, Start, Store};
+use uringlog::{Message, Options, Receipt, Start, Store};
 
-/// Appends without ever blocking the executor. Under back-pressure, the waiting moves to a thread.
-async fn send(store: Store, body: String) -> Result<Receipt, Box<dyn Error + Send + Sync>> {
-    let ticket = match store.try_append(Message::new("orders", &body)) {
-        Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            spawn_blocking(move || store.append(Message::new("orders", &body))).await??
-        }
-        ticket => ticket?,
-    };
-    Ok(ticket.await?)
+/// The first `await` is for room in the log, and the second for the acknowledgement.
+async fn send(store: Store, body: String) -> uringlog::Result<Receipt> {
+    store.append_async(Message::new("orders", &body)).await?.await
 }
 
 #[tokio::main]

@@ -1,6 +1,7 @@
 //! Every parser of untrusted bytes, under libFuzzer.
 #![no_main]
 
+#[allow(unused, reason = "the commands use more of it")]
 #[path = "../../src/bin/uringlog/config.rs"]
 mod config;
 #[allow(dead_code, reason = "the server uses more of it")]
