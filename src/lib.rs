@@ -23,34 +23,33 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uringlog needs 64-bit Linux");
 
+mod consumer;
 mod derived;
 mod error;
-mod flush;
 mod format;
-mod index;
+#[cfg(any(test, fuzzing))]
+mod fuzzing;
 mod io;
 mod log;
+mod maintenance;
 mod mapped;
 mod message;
 mod offset;
 mod options;
-mod queue;
-mod queue_map;
 mod store;
 mod strategy;
 mod sync;
 #[cfg(test)]
 mod tests;
 
+pub use derived::GroupPosition;
 pub use error::{Error, ErrorKind, Result};
-pub use flush::{Histogram, Ticket};
-#[cfg(fuzzing)]
-pub use format::exercise::exercise;
 pub use format::id::MessageId;
-pub use log::{Receipt, Record, Recovery};
+#[cfg(fuzzing)]
+pub use fuzzing::exercise;
+pub use log::{Histogram, Receipt, Record, Recovery, Ticket};
 pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
-pub use queue::GroupPosition;
 pub use store::{Filter, QueueInfo, Reader, Repair, Scan, Start, Stats, Store, Trimmed, Verification};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

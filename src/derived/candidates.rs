@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 
 use super::Derived;
 use crate::Result;
+use crate::derived::index::Query;
 use crate::format::catalog::IndexFile;
-use crate::index::Query;
 
 /// How many matches are taken from memory each time that the lock is held.
 const BATCH: usize = 256;

@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering;
 
 use super::Derived;
 use crate::Result;
+use crate::derived::queue::{Queue, Unsynced};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::meta::BrokerCheckpoint;
-use crate::io::{Io, Slots};
-use crate::queue::{Queue, Unsynced};
+use crate::io::Io;
+use crate::log::Slots;
 
 /// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
 const QUEUE_BATCH: usize = 256;

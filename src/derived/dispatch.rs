@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::{Derived, State};
+use crate::derived::index::Key;
+use crate::derived::queue::Queue;
 use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
 use crate::format::index::key_hash;
 use crate::format::properties::Lookup;
-use crate::index::Key;
-use crate::queue::Queue;
 use crate::sync::{deadline_after, wait_any};
 use crate::{Result, Transaction};
 

@@ -5,12 +5,13 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::{Derived, State};
+use crate::derived::index::{self, IndexDir};
+use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Shape;
-use crate::index::{self, IndexDir};
-use crate::io::{Disk, Slots};
+use crate::io::Disk;
+use crate::log::Slots;
 use crate::log::{Cursor, Log};
-use crate::queue::{self, QueueDir};
 use crate::sync::Watermark;
 use crate::{Error, ErrorKind, Options, Result};
 

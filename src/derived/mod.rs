@@ -6,7 +6,10 @@
 mod candidates;
 mod checkpoint;
 mod dispatch;
+pub mod index;
 mod load;
+mod positions;
+pub mod queue;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -16,14 +19,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use checkpoint::Checkpointer;
 pub use dispatch::Tailer;
 pub use load::{Loaded, read_catalog};
+pub use positions::{GroupPosition, Positions};
 
 use crate::Error;
+use crate::derived::index::{IndexDir, Key};
+use crate::derived::queue::{Queue, QueueDir};
 use crate::format::catalog::{IndexFile, QueueFiles};
-use crate::index::{IndexDir, Key};
 use crate::io::Disk;
+use crate::log::QueueMap;
 use crate::log::{Cursor, Log};
-use crate::queue::{Queue, QueueDir};
-use crate::queue_map::QueueMap;
 use crate::sync::{Watermark, lock};
 
 #[derive(Debug)]

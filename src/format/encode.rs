@@ -8,7 +8,7 @@ use super::cursor::Writer;
 use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
 use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, TAGS};
 use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
-use super::seal;
+use super::record_crc;
 use crate::error::excerpt;
 use crate::{Error, Message, Result, Transaction};
 
@@ -81,7 +81,8 @@ fn check_separators(what: &str, text: &str) -> Result<()> {
 impl<'a> Draft<'a> {
     /// `message` must have passed [`validate`].
     pub fn new(message: &'a Message<'a>, store_host: SocketAddr, continues_batch: bool) -> Self {
-        let mut draft = Self { message, store_host, continues_batch, properties_len: seal::LEN, size: 0 };
+        let mut draft =
+            Self { message, store_host, continues_batch, properties_len: record_crc::LEN, size: 0 };
         let mut len = 0;
         draft.properties(|piece| len += piece.len());
         draft.properties_len += len;
@@ -127,7 +128,7 @@ impl<'a> Draft<'a> {
         let mut out = Writer::new(out);
         out.put((self.size as u32).to_be_bytes())
             .put(if long_topic { record::MAGIC_V2 } else { record::MAGIC_V1 }.to_be_bytes())
-            .put(seal::mask(body_crc).to_be_bytes())
+            .put(record_crc::mask(body_crc).to_be_bytes())
             .put(message.queue.to_be_bytes())
             .put(message.flag.to_be_bytes())
             .put(place.queue_offset.to_be_bytes())
@@ -160,7 +161,7 @@ impl<'a> Draft<'a> {
             crc.combine(&Hasher::new_with_initial_len(body_crc, message.body.len() as u64));
             crc.update(&out.written()[body_at + message.body.len()..]);
         }
-        out.put(seal::encode(crc.finalize()));
+        out.put(record_crc::encode(crc.finalize()));
     }
 
     fn born_host(&self) -> SocketAddr {
@@ -171,8 +172,8 @@ impl<'a> Draft<'a> {
     #[inline]
     fn properties(&self, mut put: impl FnMut(&[u8])) {
         let message = self.message;
-        if message.properties.iter().any(|(name, _)| seal::is_restore_property(name.as_bytes())) {
-            put(seal::OWN_MARK);
+        if message.properties.iter().any(|(name, _)| record_crc::is_restore_property(name.as_bytes())) {
+            put(record_crc::OWN_MARK);
         }
         if !message.tag.is_empty() {
             put(b"TAGS\x01");
@@ -195,7 +196,7 @@ impl<'a> Draft<'a> {
             put(&[PAIR_END]);
         }
         if self.continues_batch {
-            put(seal::BATCH_MARK);
+            put(record_crc::BATCH_MARK);
         }
     }
 }
@@ -218,13 +219,13 @@ pub fn blank(room: usize) -> [u8; BLANK_LEN] {
 pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
     let (flag, topic, transaction) = record::FILLER;
     let spare = len.saturating_sub(FIXED_LEN + topic.len());
-    let body = vec![0; spare.checked_sub(seal::LEN).unwrap_or(spare)];
+    let body = vec![0; spare.checked_sub(record_crc::LEN).unwrap_or(spare)];
     let message = Message::new(topic, &body).flag(flag).transaction(transaction);
     let draft = Draft::new(&message, ([0; 4], 0).into(), false);
     let mut bytes = vec![0; draft.size];
     draft.write(&mut bytes, Place { offset, queue_offset: 0, store_ms }, draft.body_crc());
     if draft.size > len {
-        bytes.truncate(draft.size - seal::LEN - 2);
+        bytes.truncate(draft.size - record_crc::LEN - 2);
         bytes.extend([0; 2]);
         bytes[..4].copy_from_slice(&(len as u32).to_be_bytes());
     }

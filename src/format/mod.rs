@@ -6,15 +6,13 @@ pub mod catalog;
 pub mod cursor;
 pub mod encode;
 pub mod entry;
-#[cfg(any(test, fuzzing))]
-pub mod exercise;
 pub mod id;
 pub mod index;
 pub mod meta;
 pub mod names;
 pub mod properties;
 pub mod record;
-pub mod seal;
+pub mod record_crc;
 
 #[cfg(test)]
 pub mod tests;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::cursor::Reader;
-use super::seal::{self, Shape};
+use super::record_crc::{self, Shape};
 use crate::{LogOffset, Transaction};
 
 pub const MAGIC_V1: u32 = 0xDAA3_20A7;
@@ -161,20 +161,20 @@ impl<'a> View<'a> {
     /// Tests the whole-record checksum, or the body's in a record that has none.
     #[inline]
     pub fn check(self) -> Result<Self, Flaw> {
-        match seal::shape(self.properties()) {
+        match record_crc::shape(self.properties()) {
             Shape::Whole => {
-                let (covered, stored) = self.bytes.split_at(self.bytes.len() - seal::LEN);
-                if seal::encode(crc32fast::hash(covered)) == stored {
+                let (covered, stored) = self.bytes.split_at(self.bytes.len() - record_crc::LEN);
+                if record_crc::encode(crc32fast::hash(covered)) == stored {
                     return Ok(self);
                 }
-                if !seal::may_be_inherited(self.properties()) {
+                if !record_crc::may_be_inherited(self.properties()) {
                     return Err(Flaw::Seal);
                 }
             }
             Shape::Broken => return Err(Flaw::Seal),
             Shape::Absent => {}
         }
-        if seal::mask(crc32fast::hash(self.body())) != u32::from_be_bytes(self.field(8)) {
+        if record_crc::mask(crc32fast::hash(self.body())) != u32::from_be_bytes(self.field(8)) {
             return Err(Flaw::BodyCrc);
         }
         str::from_utf8(self.properties()).map(|_| self).map_err(|_| Flaw::Text)
@@ -260,7 +260,7 @@ impl<'a> View<'a> {
 
     /// Whether the next record belongs to the same batch.
     pub fn continues_batch(self) -> bool {
-        seal::continues_batch(self.properties())
+        record_crc::continues_batch(self.properties())
     }
 
     pub fn is_filler(self) -> bool {

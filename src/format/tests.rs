@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::encode::{self, Draft, Place};
 use super::record::{self, Flaw, View};
-use super::{properties, seal};
+use super::{properties, record_crc};
 use crate::{LogOffset, Message, MessageId, Transaction};
 
 const HOST: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10911);
@@ -145,7 +145,7 @@ pub fn unsealed(message: &Message<'_>, place: Place, properties: &[u8]) -> Vec<u
 
 #[test]
 fn a_brokers_record_needs_no_seal_and_may_carry_an_old_one() {
-    let inherited = [&b"RETRY_TOPIC\x01orders\x02"[..], &seal::encode(7)].concat();
+    let inherited = [&b"RETRY_TOPIC\x01orders\x02"[..], &record_crc::encode(7)].concat();
     for properties in [&b""[..], b"TAGS\x01a", b"KEYS\x01a value that is long and ends in\0", &inherited] {
         let mut bytes = unsealed(&Message::new("orders", "body"), PLACE, properties);
         assert_eq!(checked(&bytes, PLACE.offset).unwrap().properties(), properties);

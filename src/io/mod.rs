@@ -4,7 +4,6 @@
 //! allocate, warm, write and sync.
 
 mod backend;
-mod bell;
 mod disk;
 mod fault;
 mod file;
@@ -12,11 +11,10 @@ mod held;
 mod lock;
 mod owner;
 mod ring;
-mod slots;
 mod sys;
+mod watcher;
 
 pub use backend::{Io, Populate};
-pub use bell::Bell;
 pub use disk::{Disk, Reserve};
 pub use fault::{Faults, Op};
 pub use file::{Access, File, ZEROS};
@@ -24,5 +22,5 @@ pub use held::Identity;
 pub use lock::{Claim, Lock};
 pub use owner::Owner;
 pub use rustix::param::page_size;
-pub use slots::Slots;
 pub use sys::local_time_digits;
+pub use watcher::Bell;

@@ -1,35 +1,39 @@
 //! The commit log: append, roll, scan and recover. It is the store's only source of truth.
 
-mod append;
-mod back_pressure;
 mod boundary;
 mod cursor;
-mod ledger;
-mod patch;
+mod file_pair;
+mod flush;
+mod manifest;
+mod offsets;
+mod queue_map;
 mod record;
-mod recover;
-mod staging;
-mod survey;
-mod unsettled;
+mod record_copy;
+mod recovery;
+mod write;
 
 use std::sync::Arc;
 
-pub use append::{Appender, Attempt, Receipt};
-pub use back_pressure::{BackPressure, Stall};
 pub use boundary::{check_start, last_store_ms, no_record_at};
 pub use cursor::Cursor;
-pub use ledger::Ledger;
-pub use patch::{Holes, fill, find_holes};
+pub use file_pair::Slots;
+pub use flush::{Flusher, Histogram, Meter, Ticket};
+pub use manifest::Ledger;
+pub use offsets::Progress;
+pub use queue_map::QueueMap;
 pub use record::Record;
-pub use recover::{Recovery, recover, release_spares};
-pub use staging::Staging;
-pub use survey::{Survey, check_supported, mark, mark_in, walk};
+pub use recovery::holes::{Holes, fill, find_holes};
+pub use recovery::scan::{Survey, check_supported, mark, mark_in, walk};
+pub use recovery::tail::{Recovery, recover, release_spares};
+pub use write::back_pressure::{BackPressure, Stall};
+pub use write::sequencer::{Appender, Attempt, Receipt};
+pub use write::staged::Staging;
 
 use crate::Result;
 use crate::format::meta::Mark;
 use crate::io::Disk;
 use crate::mapped::Segments;
-use crate::sync::{Progress, Watermark};
+use crate::sync::Watermark;
 
 pub const DIR: &str = "commitlog";
 
@@ -60,6 +64,6 @@ impl Log {
     }
 
     pub fn durable_mark(&self) -> Mark {
-        survey::mark(&self.segments, self.progress.durable.get())
+        mark(&self.segments, self.progress.durable.get())
     }
 }

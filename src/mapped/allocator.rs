@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use super::warm::Warmer;
 use super::{Segments, Tail};
 use crate::io::{Access, Claim, File, Io};
-use crate::sync::{Progress, Watermark, lock, wait_any};
+use crate::log::Progress;
+use crate::sync::{Watermark, lock, wait_any};
 use crate::{Error, ErrorKind, Options, Result, WritePath};
 
 /// The next segment is prepared when the tail comes this near to it, or enters the one before.

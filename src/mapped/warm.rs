@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::{MappedFile, Segments, Supply};
 use crate::io::{Access, File, Io, Populate, page_size};
-use crate::sync::Progress;
+use crate::log::Progress;
 use crate::{ErrorKind, IoBackend, Options, Result, Warm, WritePath};
 
 /// Each chunk may cost a sync, which holds up one of the log's.

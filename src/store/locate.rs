@@ -2,10 +2,12 @@
 
 use std::path::{self, Path, PathBuf};
 
+use crate::derived::index;
+use crate::derived::queue;
 use crate::format::names::parse_offset_name;
 use crate::io::{Claim, Disk, Io, Lock, Owner};
 use crate::log::{self, Survey};
-use crate::{Error, ErrorKind, Result, index, queue};
+use crate::{Error, ErrorKind, Result};
 
 /// While this file is in a directory, that is a backup in the making, and no store.
 pub const UNFINISHED_BACKUP: &str = "uringlog.unfinished-backup";

@@ -1,42 +1,25 @@
 //! The public handle, and the wiring between the parts.
 
-mod backup;
-mod filter;
-mod find;
-mod follow;
-mod groups;
-mod keeper;
-mod locate;
-mod open;
+pub mod locate;
+pub mod open;
 mod prometheus;
-mod reader;
-mod repair;
-mod resolve;
-mod retention;
-mod scan;
 mod stats;
 mod transactions;
-mod verify;
-mod verify_index;
 mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, slice, thread};
 
-pub use filter::Filter;
-use follow::Follower;
-pub use reader::{Reader, Start};
-pub use repair::Repair;
-pub use retention::Trimmed;
-pub use scan::Scan;
 pub use stats::{QueueInfo, Stats};
-pub use verify::Verification;
 use writer::Writer;
 
+use crate::consumer::Follower;
+pub use crate::consumer::{Filter, Reader, Scan, Start};
 use crate::derived::Derived;
+use crate::derived::Positions;
 use crate::log::{self, Cursor, Log};
-use crate::queue::Positions;
+pub use crate::maintenance::{Repair, Trimmed, Verification};
 use crate::sync::Workers;
 use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket};
 
@@ -44,17 +27,17 @@ use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Res
 ///
 /// Dropping the last clone, [`Reader`] or [`Scan`] closes it as [`close`](Self::close) does, but can only log an error.
 #[derive(Clone)]
-pub struct Store(Arc<Inner>);
+pub struct Store(pub(crate) Arc<Inner>);
 
-struct Inner {
-    log: Log,
-    derived: Arc<Derived>,
-    positions: Positions,
-    options: Options,
-    role: Role,
+pub struct Inner {
+    pub log: Log,
+    pub derived: Arc<Derived>,
+    pub positions: Positions,
+    pub options: Options,
+    pub role: Role,
 }
 
-enum Role {
+pub enum Role {
     Writer(Arc<Writer>),
     Follower(Arc<Follower>),
 }
@@ -202,10 +185,10 @@ impl Store {
 
     #[cfg(test)]
     pub(crate) fn checkpoint(&self) -> Result<()> {
-        self.writer()?.with_keeper(keeper::Keeper::checkpoint)
+        self.writer()?.with_keeper(crate::maintenance::Keeper::checkpoint)
     }
 
-    fn writer(&self) -> Result<&Writer> {
+    pub(crate) fn writer(&self) -> Result<&Writer> {
         match &self.0.role {
             Role::Writer(writer) => Ok(writer),
             Role::Follower(_) => Err(Error::new(ErrorKind::ReadOnly, "the store was opened read-only")),
@@ -215,7 +198,7 @@ impl Store {
 
 impl Inner {
     /// The end of what readers may see, which covers every append acknowledged before this call.
-    fn visible_end(&self) -> Result<u64> {
+    pub(crate) fn visible_end(&self) -> Result<u64> {
         let progress = &self.log.progress;
         match &self.role {
             Role::Follower(follower) => follower.refresh()?,
@@ -226,20 +209,20 @@ impl Inner {
     }
 
     /// Has the queues and the index reach the visible end, and returns that.
-    fn catch_up(&self) -> Result<u64> {
+    pub(crate) fn catch_up(&self) -> Result<u64> {
         let end = self.visible_end()?;
         self.derived.catch_up(end).map(|()| end)
     }
 
     /// What is wrong at the end of what a read-only store can read.
-    fn damage(&self) -> Option<Error> {
+    pub(crate) fn damage(&self) -> Option<Error> {
         match &self.role {
             Role::Writer(_) => None,
             Role::Follower(follower) => follower.damage(),
         }
     }
 
-    fn close(&self) -> Result<()> {
+    pub(crate) fn close(&self) -> Result<()> {
         match &self.role {
             Role::Writer(writer) => return writer.close(),
             Role::Follower(follower) => follower.close(),

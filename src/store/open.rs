@@ -3,16 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::follow::Follower;
-use super::keeper::Keeper;
 use super::{Inner, Role, Writer, locate};
+use crate::consumer::Follower;
+use crate::derived::Positions;
+use crate::derived::index;
+use crate::derived::queue::{self};
 use crate::derived::{self, Checkpointer, Derived, Loaded};
 use crate::format::catalog::Catalog;
 use crate::io::{Disk, Io, Lock};
+use crate::log::Progress;
 use crate::log::{self, Ledger, Log, Survey};
-use crate::queue::{self, Positions};
-use crate::sync::Progress;
-use crate::{Error, ErrorKind, Options, Result, WritePath, index};
+use crate::maintenance::Keeper;
+use crate::{Error, ErrorKind, Options, Result, WritePath};
 
 pub fn for_writing(dir: &Path, options: Options) -> Result<Inner> {
     options.validate()?;

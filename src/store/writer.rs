@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::keeper::Keeper;
 use crate::derived::Derived;
-use crate::flush::Flusher;
 use crate::io::{Disk, Lock};
+use crate::log::Flusher;
+use crate::log::QueueMap;
 use crate::log::{Appender, Attempt, Log};
+use crate::maintenance::Keeper;
 use crate::mapped::Allocator;
-use crate::queue_map::QueueMap;
 use crate::sync::{Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Result, Ticket, Transaction};
 

@@ -1,16 +1,14 @@
 //! How threads wait for each other. Nothing here knows of files.
 
-mod herd;
-mod progress;
 mod wait;
+mod wait_group;
 mod watermark;
 mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use herd::Herd;
-pub use progress::Progress;
 pub use wait::{Waited, any_of, deadline_after, wait_any};
+pub use wait_group::Herd;
 pub use watermark::{Watch, Watermark};
 pub use worker::Workers;
 

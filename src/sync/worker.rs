@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use super::Progress;
+use crate::log::Progress;
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "ul-";

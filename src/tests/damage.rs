@@ -7,8 +7,8 @@ use tempfile::tempdir;
 
 use super::model::assert_sound;
 use super::support::*;
-use crate::format::exercise::exercise;
 use crate::format::meta::{Envelope, VERSION};
+use crate::fuzzing::exercise;
 use crate::{ErrorKind, LogOffset, Message, QueueOffset, Receipt, Result, Start, Store};
 
 /// Sixty messages of about 1 KiB in two queues, over five segments.

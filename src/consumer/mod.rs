@@ -1,0 +1,14 @@
+//! Reading: queues, scans, lookups and consumer groups.
+
+mod filter;
+mod find;
+mod groups;
+mod read_only_tail;
+mod reader;
+mod resolve;
+mod scan;
+
+pub use filter::Filter;
+pub use read_only_tail::Follower;
+pub use reader::{Reader, Start};
+pub use scan::Scan;

@@ -1,0 +1,338 @@
+//! Reading one queue in order, and waiting at its end.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::resolve::Resolver;
+use crate::derived::Tailer;
+use crate::derived::queue::{Queue, partition_point};
+use crate::format::entry::Entry;
+use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::store::{Filter, Role, Store};
+use crate::sync::{Waited, any_of, deadline_after, wait_any};
+use crate::{Error, ErrorKind, QueueOffset, Record, Result};
+
+/// How many entries are fetched at a time.
+const READ_AHEAD: u64 = 256;
+
+/// Where in a queue to begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// At the first message that has not expired.
+    Earliest,
+    /// After the last message.
+    Latest,
+    /// At this offset, which must lie within the queue or at its end.
+    At(QueueOffset),
+    /// At the first message stored at or after this time, in Unix milliseconds.
+    Time(i64),
+}
+
+/// A position in one queue. From [`Store::reader`].
+///
+/// It keeps the store open, as a clone of the [`Store`] does. Every read can fail with
+/// [`OutOfRange`](ErrorKind::OutOfRange), if retention has overtaken the reader, and with
+/// [`Damaged`](ErrorKind::Damaged). The reader then stays where it is; [`seek`](Self::seek) moves it on.
+#[derive(Debug)]
+pub struct Reader {
+    store: Store,
+    topic: String,
+    id: u32,
+    /// `None` until the queue has a message, or this reader waits for one.
+    queue: Option<Arc<Queue>>,
+    filter: Filter,
+    position: u64,
+    /// The entries from `position` on, last first.
+    ahead: Vec<Entry>,
+    resolver: Resolver,
+    tailer: Option<Tailer>,
+}
+
+impl Store {
+    /// A reader of one queue. A queue that has never been written to is empty.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](ErrorKind::OutOfRange), with the queue's bounds, for an offset outside them.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for an illegal topic.
+    pub fn reader(&self, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+        names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;
+        let mut reader = Reader {
+            store: self.clone(),
+            topic: topic.to_owned(),
+            id: queue,
+            queue: None,
+            filter: Filter::default(),
+            position: 0,
+            ahead: Vec::new(),
+            resolver: Resolver::default(),
+            tailer: None,
+        };
+        reader.seek(start)?;
+        Ok(reader)
+    }
+}
+
+impl Reader {
+    /// Delivers only the messages that match, from here on.
+    #[must_use]
+    pub fn with_filter(mut self, filter: Filter) -> Self {
+        self.filter = filter;
+        self
+    }
+
+    /// The offset of the next message to look at. This is what a consumer group saves.
+    pub fn position(&self) -> QueueOffset {
+        QueueOffset(self.position)
+    }
+
+    /// The offsets that the queue holds now.
+    ///
+    /// # Errors
+    /// An I/O error from reading the queue's files.
+    pub fn bounds(&mut self) -> Result<Range<QueueOffset>> {
+        self.live().map(|bounds| QueueOffset(bounds.start)..QueueOffset(bounds.end))
+    }
+
+    /// Moves the reader.
+    ///
+    /// # Errors
+    /// As [`Store::reader`].
+    pub fn seek(&mut self, to: Start) -> Result<()> {
+        let bounds = self.live()?;
+        self.position = match (to, &self.queue) {
+            (Start::At(QueueOffset(at)), _) if (bounds.start..=bounds.end).contains(&at) => at,
+            (Start::At(at), _) => return Err(self.outside(at.0, bounds)),
+            (Start::Latest, _) => bounds.end,
+            (Start::Time(time), Some(queue)) => partition_point(bounds, |at| {
+                let entry = queue.entries(at, 1)?.first().copied().unwrap_or_default();
+                let record = Resolver::default().resolve(&self.store.0.derived, queue, at, entry)?;
+                Ok(record.is_none_or(|(_, record)| record.store_ms() < time))
+            })?,
+            (Start::Earliest | Start::Time(_), _) => bounds.start,
+        };
+        self.ahead.clear();
+        self.resolver = Resolver::default();
+        Ok(())
+    }
+
+    /// The next message, or `None` at the queue's end. It does not wait.
+    ///
+    /// # Errors
+    /// See [`Reader`].
+    pub fn try_next(&mut self) -> Result<Option<Record>> {
+        self.next_within(u64::MAX, usize::MAX)
+    }
+
+    /// The messages that are there now, up to `max_count` of them and `max_bytes` of whole records.
+    /// The first is returned whatever its size. It does not wait.
+    ///
+    /// # Errors
+    /// See [`Reader`]. An error that follows some messages is left for the next call.
+    pub fn next_batch(&mut self, max_count: usize, max_bytes: usize) -> Result<Vec<Record>> {
+        self.next_batch_before(QueueOffset(u64::MAX), max_count, max_bytes)
+    }
+
+    /// As [`next_batch`](Self::next_batch), but it stops looking at `end`. That bounds the time which a filter
+    /// can spend on messages that do not match.
+    ///
+    /// # Errors
+    /// As `next_batch`.
+    pub fn next_batch_before(
+        &mut self,
+        end: QueueOffset,
+        max_count: usize,
+        max_bytes: usize,
+    ) -> Result<Vec<Record>> {
+        let (mut batch, mut bytes) = (Vec::with_capacity(max_count.min(READ_AHEAD as usize)), 0);
+        while batch.len() < max_count {
+            let room = if batch.is_empty() { usize::MAX } else { max_bytes.saturating_sub(bytes) };
+            match self.next_within(end.0, room) {
+                Ok(Some(record)) => {
+                    bytes += record.as_bytes().len();
+                    batch.push(record);
+                }
+                Err(error) if batch.is_empty() => return Err(error),
+                Ok(None) | Err(_) => break,
+            }
+        }
+        Ok(batch)
+    }
+
+    /// The next message, waiting as long as it takes.
+    ///
+    /// # Errors
+    /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come. Also see [`Reader`].
+    pub fn next_blocking(&mut self) -> Result<Record> {
+        self.next_until(None)?.ok_or_else(Error::closed)
+    }
+
+    /// The next message, or `None` if none comes in time.
+    ///
+    /// # Errors
+    /// As [`next_blocking`](Self::next_blocking).
+    pub fn next_timeout(&mut self, timeout: Duration) -> Result<Option<Record>> {
+        self.next_until(deadline_after(timeout))
+    }
+
+    /// The next message, awaited on any executor. Dropping the future loses no message.
+    ///
+    /// # Errors
+    /// As [`next_blocking`](Self::next_blocking).
+    pub async fn next_async(&mut self) -> Result<Record> {
+        loop {
+            match self.next_or_news()? {
+                Ok(record) => return Ok(record),
+                Err((queue, news)) => {
+                    any_of([(&queue.news, news), (&self.store.0.log.progress.stop, 1)]).await
+                }
+            };
+        }
+    }
+
+    /// Waits until the queue has a message at this reader's position, whether or not it matches the filter.
+    /// Unlike [`next_async`](Self::next_async) it reads nothing, so a slow disk cannot hold up the executor.
+    ///
+    /// # Errors
+    /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
+    pub async fn arrival(&mut self) -> Result<()> {
+        let (queue, progress) = (self.tail()?, &self.store.0.log.progress);
+        loop {
+            let (news, stopped) = (queue.news.get() + 1, progress.is_stopped());
+            if queue.state().end() > self.position {
+                return Ok(());
+            } else if stopped {
+                return Err(progress.why_stopped());
+            }
+            any_of([(&queue.news, news), (&progress.stop, 1)]).await;
+        }
+    }
+
+    fn next_until(&mut self, deadline: Option<Instant>) -> Result<Option<Record>> {
+        loop {
+            let (queue, news) = match self.next_or_news()? {
+                Ok(record) => return Ok(Some(record)),
+                Err(awaited) => awaited,
+            };
+            if wait_any([(&queue.news, news), (&self.store.0.log.progress.stop, 1)], deadline)
+                == Waited::TimedOut
+            {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// The next message, or else the news to wait for.
+    fn next_or_news(&mut self) -> Result<Result<Record, (Arc<Queue>, u64)>> {
+        loop {
+            let news = self
+                .queue
+                .clone()
+                .filter(|_| self.tailer.is_some() && self.ahead.is_empty())
+                .map(|queue| (queue.news.get() + 1, queue));
+            let stopped = self.store.0.log.progress.is_stopped();
+            if let Some(record) = self.try_next()? {
+                return Ok(Ok(record));
+            }
+            let inner = &*self.store.0;
+            match news {
+                _ if stopped => return Err(inner.log.progress.why_stopped()),
+                Some((news, queue)) => return Ok(Err((queue, news))),
+                None if self.tailer.is_some() => {}
+                None => drop(self.tail()?),
+            }
+        }
+    }
+
+    /// Has each new message dispatched, and announced, at once.
+    fn tail(&mut self) -> Result<Arc<Queue>> {
+        let inner = &*self.store.0;
+        if let Role::Follower(follower) = &inner.role {
+            follower.watch()?;
+        }
+        self.tailer.get_or_insert_with(|| Tailer::new(&inner.derived));
+        Ok(Arc::clone(self.queue.get_or_insert_with(|| inner.derived.queue_or_empty(&self.topic, self.id))))
+    }
+
+    fn next_within(&mut self, end: u64, max_bytes: usize) -> Result<Option<Record>> {
+        loop {
+            if self.position >= end || self.ahead.is_empty() && !self.fetch()? {
+                return Ok(None);
+            }
+            let (Some(queue), Some(&entry)) = (&self.queue, self.ahead.last()) else { return Ok(None) };
+            if entry.is_present() && !self.filter.may_match(entry, &self.topic) {
+                self.step();
+                continue;
+            }
+            if entry.size as usize > max_bytes {
+                return Ok(None);
+            }
+            // A queue's records lie apart in the log, where the processor cannot foresee them.
+            self.ahead.iter().rev().nth(2).inspect(|soon| self.resolver.expect(**soon));
+            let Some((at, record)) =
+                self.resolver.resolve(&self.store.0.derived, queue, self.position, entry)?
+            else {
+                let bounds = self.live()?;
+                return Err(self.outside(self.position, bounds));
+            };
+            if at == self.position {
+                self.step();
+            } else {
+                self.position = at + 1;
+                self.ahead.clear();
+            }
+            if self.filter.matches(&record) {
+                return Ok(Some(record));
+            }
+        }
+    }
+
+    fn step(&mut self) {
+        self.ahead.pop();
+        self.position += 1;
+    }
+
+    /// Fills `ahead`, and says whether there was anything. At the queue's end it first catches dispatch up.
+    fn fetch(&mut self) -> Result<bool> {
+        let mut trouble = None;
+        if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
+            trouble = self.catch_up().err().or_else(|| self.store.0.damage());
+        }
+        if let Some(queue) = &self.queue {
+            let bounds = queue.bounds(self.store.0.log.segments.start())?;
+            if self.position < bounds.start {
+                return Err(self.outside(self.position, bounds));
+            }
+            self.ahead = queue.entries(self.position, READ_AHEAD)?;
+            self.ahead
+                .get(READ_AHEAD as usize - 1)
+                .inspect(|last| self.store.0.log.segments.expect_run(last.offset));
+            self.ahead.reverse();
+        }
+        if self.ahead.is_empty() {
+            self.resolver.release();
+            trouble.map_or(Ok(()), Err)?;
+        }
+        Ok(!self.ahead.is_empty())
+    }
+
+    fn live(&mut self) -> Result<Range<u64>> {
+        // What lies before damage can still be read. The read that gets there reports it.
+        self.catch_up()
+            .or_else(|error| if error.kind() == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
+        self.queue.as_ref().map_or(Ok(0..0), |queue| queue.bounds(self.store.0.log.segments.start()))
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        let result = self.store.0.catch_up();
+        if self.queue.is_none() {
+            self.queue = self.store.0.derived.queue(&self.topic, self.id);
+        }
+        result.map(drop)
+    }
+
+    fn outside(&self, offset: u64, bounds: Range<u64>) -> Error {
+        Error::out_of_range(&self.topic, self.id, offset, bounds)
+    }
+}

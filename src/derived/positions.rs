@@ -1,0 +1,111 @@
+//! Consumer groups' positions: a pair of small files for each group and queue.
+//!
+//! No two queues share a file, so consumers in several processes can save theirs without a lock.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use crate::format::cursor::Reader;
+use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::io::{Disk, Io};
+use crate::log::Slots;
+use crate::sync::lock;
+use crate::{IoBackend, QueueOffset, Result};
+
+const DIR: &str = "uringlog.groups";
+const MAX_GROUP: usize = 255;
+
+/// Where a consumer group stands in one queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupPosition {
+    /// The group's name.
+    pub group: String,
+    /// The topic.
+    pub topic: String,
+    /// The queue within the topic.
+    pub queue: u32,
+    /// The next message for the group to read.
+    pub position: QueueOffset,
+    /// How many messages the queue holds from there on.
+    pub lag: u64,
+}
+
+#[derive(Debug)]
+pub struct Positions {
+    disk: Disk,
+    root: PathBuf,
+    backend: IoBackend,
+    /// Made by the first save.
+    saving: Mutex<Option<(Io, HashMap<PathBuf, Slots>)>>,
+}
+
+impl Positions {
+    pub fn new(disk: Disk, root: &Path, backend: IoBackend) -> Self {
+        Self { disk, root: root.to_owned(), backend, saving: Mutex::new(None) }
+    }
+
+    pub fn load(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
+        let (_, payload) = Slots::load(&self.disk, &self.stem(group, topic, queue)?)?;
+        Ok(payload.and_then(|payload| Reader(&payload).u64()))
+    }
+
+    pub fn save(&self, group: &str, topic: &str, queue: u32, position: u64) -> Result<()> {
+        let stem = self.stem(group, topic, queue)?;
+        let mut saving = lock(&self.saving);
+        let (io, known) = match &mut *saving {
+            Some(saving) => saving,
+            None => saving.insert((Io::new(self.disk.clone(), self.backend)?, HashMap::new())),
+        };
+        let slots = known.entry(stem).or_insert_with_key(|stem| Slots::new(stem));
+        // Another process may have saved since we did, and an operator may have removed the group's folder.
+        slots.reload(&self.disk)?;
+        if !slots.is_settled() {
+            let mut dir = self.root.clone();
+            for name in [DIR, group, topic] {
+                self.disk.create_dir(&dir.join(name))?;
+                io.sync_dir(&dir)?;
+                dir.push(name);
+            }
+        }
+        slots.save(io, &position.to_be_bytes())
+    }
+
+    /// The lag is left at 0, since it takes the queues to know it.
+    pub fn list(&self) -> Result<Vec<GroupPosition>> {
+        let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
+            let legal = |name: &String| {
+                names::check_name("name", name, MAX_GROUP).is_ok() && self.disk.is_dir(&dir.join(name))
+            };
+            Ok(self.disk.list(&dir)?.into_iter().filter(legal).collect())
+        };
+        let mut found = Vec::new();
+        for group in dirs_in(self.root.join(DIR))? {
+            for topic in dirs_in(self.root.join(DIR).join(&group))? {
+                let files = self.disk.list(&self.root.join(DIR).join(&group).join(&topic))?;
+                let mut queues: Vec<u32> =
+                    files.iter().filter_map(|name| name.split_once('.')?.0.parse().ok()).collect();
+                queues.sort_unstable();
+                queues.dedup();
+                for queue in queues.into_iter().filter(|&queue| queue <= names::MAX_QUEUE_ID) {
+                    let Some(position) = self.load(&group, &topic, queue)?.map(QueueOffset) else { continue };
+                    found.push(GroupPosition {
+                        group: group.clone(),
+                        topic: topic.clone(),
+                        queue,
+                        position,
+                        lag: 0,
+                    });
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn stem(&self, group: &str, topic: &str, queue: u32) -> Result<PathBuf> {
+        names::check_name("group", group, MAX_GROUP)?;
+        names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;
+        Ok(self.root.join(DIR).join(group).join(topic).join(queue.to_string()))
+    }
+}

@@ -1,0 +1,154 @@
+//! Consume queues: from a queue offset to a record in the log.
+//!
+//! A queue's newest entries are in memory, and a checkpoint moves them to its files. No queue keeps a
+//! descriptor or a mapping, so the number of queues meets no limit of the host's.
+
+mod discover;
+mod files;
+
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard};
+
+pub use discover::{addresses, expired_end, infer_file_size};
+pub use files::{QueueDir, Unsynced};
+
+use crate::Result;
+use crate::format::catalog::QueueFiles;
+use crate::format::entry::Entry;
+use crate::format::record::FIXED_LEN;
+use crate::sync::{Watermark, lock};
+
+pub const DIR: &str = "consumequeue";
+
+#[derive(Debug)]
+pub struct Queue {
+    pub topic: String,
+    pub id: u32,
+    pub dir: QueueDir,
+    /// The log offset up to which dispatch had got when it last added to this queue.
+    pub news: Watermark,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+pub struct State {
+    pub stored: QueueFiles,
+    /// The entries from `stored.end` on.
+    pub pending: Vec<Entry>,
+    /// The first live entry, and the log start for which it was worked out.
+    min: Option<(u64, u64)>,
+}
+
+impl State {
+    pub fn end(&self) -> u64 {
+        self.stored.end + self.pending.len() as u64
+    }
+
+    /// How many pending entries are for records before a log offset.
+    pub fn pending_before(&self, offset: u64) -> usize {
+        self.pending.partition_point(|entry| entry.offset < offset)
+    }
+
+    /// Notes that the files now hold these entries, which need no longer be in memory.
+    pub fn settle(&mut self, stored: QueueFiles) {
+        if (self.stored.end..=self.end()).contains(&stored.end) {
+            // The old buffer goes, so that a queue which was once busy does not keep its memory.
+            self.pending = self.pending[(stored.end - self.stored.end) as usize..].to_vec();
+            self.stored = stored;
+        }
+    }
+}
+
+impl Queue {
+    pub fn new(topic: &str, id: u32, dir: QueueDir, stored: QueueFiles) -> Self {
+        let state = Mutex::new(State { stored, pending: Vec::new(), min: None });
+        Self { topic: topic.to_owned(), id, dir, news: Watermark::new(0), state }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Adds the entry for the record that has this queue offset. Returns the log offset of the pending one before.
+    pub fn push(&self, queue_offset: u64, entry: Entry) -> Option<u64> {
+        let mut state = self.state();
+        let previous = state.pending.last().map(|last| last.offset);
+        if queue_offset != state.end() {
+            self.realign(&mut state, queue_offset, entry);
+        }
+        state.pending.push(entry);
+        previous
+    }
+
+    /// Makes `queue_offset` the next. We write no such jump, but a broker or a repair can leave one.
+    #[cold]
+    fn realign(&self, state: &mut State, queue_offset: u64, entry: Entry) {
+        let (start, end) = (state.stored.start, state.end());
+        let last_offset = state.pending.last().map_or(state.stored.last_offset, |last| last.offset);
+        // Where a broker's own file lists the record next, the record's field is what is wrong: no checksum covers it.
+        let listed = self
+            .dir
+            .read(end, 1)
+            .is_ok_and(|next| next.first().is_some_and(|next| next.offset == { entry.offset }));
+        let listed_later = || self.dir.read(queue_offset, 1).is_ok_and(|later| later.first() == Some(&entry));
+        if start != end && listed && !listed_later() {
+            return;
+        }
+        if start != end {
+            tracing::warn!("queue {}/{} goes from offset {} to {queue_offset}", self.topic, self.id, end - 1);
+        }
+        let could_be_lost = entry.offset.saturating_sub(last_offset) / FIXED_LEN as u64;
+        if start != end && queue_offset > end && queue_offset - end <= could_be_lost {
+            // A lost record's entry repeats the next one. We step over it; a broker delivers that message twice.
+            state.pending.resize((queue_offset - state.stored.end) as usize, entry);
+        } else if queue_offset > start && queue_offset < end {
+            // The later record wins, as in RocketMQ.
+            state.pending.truncate(queue_offset.saturating_sub(state.stored.end) as usize);
+            self.dir.truncate(&mut state.stored, queue_offset);
+        } else {
+            state.pending.clear();
+            state.stored = QueueFiles { start: queue_offset, end: queue_offset, ..QueueFiles::default() };
+        }
+        state.min = None;
+    }
+
+    /// Up to `max` entries from `from` on. One that its file has lost comes back as zeros.
+    pub fn entries(&self, from: u64, max: u64) -> Result<Vec<Entry>> {
+        let state = self.state();
+        let stored_end = state.stored.end;
+        if let Some(skip) = from.checked_sub(stored_end) {
+            let rest = state.pending.get(skip as usize..).unwrap_or_default();
+            return Ok(rest[..rest.len().min(max as usize)].to_vec());
+        }
+        drop(state);
+        self.dir.read(from, max.min(stored_end - from))
+    }
+
+    /// The queue offsets whose records are in a log that starts at `log_start`.
+    pub fn bounds(&self, log_start: u64) -> Result<Range<u64>> {
+        let state = self.state();
+        let (mut low, end) = (state.stored.start, state.end());
+        match state.min {
+            _ if log_start == 0 => return Ok(low..end),
+            Some((min, known_for)) if known_for == log_start => return Ok(min..end),
+            _ => {}
+        }
+        low = low.max(self.dir.first_live_file(&state.stored, log_start));
+        drop(state);
+        let min = partition_point(low..end, |at| {
+            Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
+        })?;
+        self.state().min = Some((min, log_start));
+        Ok(min..end)
+    }
+}
+
+/// The first number in `range` of which `before` is false, if it is true of all before that and none after.
+pub fn partition_point(range: Range<u64>, mut before: impl FnMut(u64) -> Result<bool>) -> Result<u64> {
+    let Range { mut start, mut end } = range;
+    while start < end {
+        let middle = start + (end - start) / 2;
+        if before(middle)? { start = middle + 1 } else { end = middle }
+    }
+    Ok(start)
+}

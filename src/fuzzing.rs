@@ -1,0 +1,43 @@
+//! Feeds untrusted bytes to every parser. The seeded test and the fuzzer in `tests/fuzz` share it.
+
+use crate::format::catalog::Catalog;
+use crate::format::cursor::Reader;
+use crate::format::entry::Entry;
+use crate::format::index::{Header, Link, key_hash};
+use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark};
+use crate::format::properties::Lookup;
+use crate::format::{names, record};
+use crate::{Filter, MessageId};
+
+/// Panics if a parser does, or if what it accepted does not encode to the same value.
+pub fn exercise(bytes: &[u8]) {
+    let offset = bytes.get(28..).and_then(|rest| Reader(rest).u64()).unwrap_or(0) % (1 << 62);
+    if let Ok(Some(view)) = record::parse(bytes, offset, bytes.len() + 8) {
+        assert_eq!(
+            record::needed_len(&bytes[..bytes.len().min(record::HEAD_LEN)], offset),
+            Ok(view.bytes().len())
+        );
+        let lookup = Lookup::of(view.properties());
+        let parts = view.body().len() + view.topic().len() + view.properties().len();
+        assert!(parts + record::FIXED_LEN <= view.bytes().len() && view.end() > offset);
+        assert!(lookup.indexed_keys().all(|key| key_hash(view.topic(), key) < 1 << 31));
+        std::hint::black_box((view.check().is_ok(), view.born_host(), view.store_host(), view.transaction()));
+        std::hint::black_box((view.redeliveries(), view.continues_batch(), Entry::of(view, lookup.tag)));
+    }
+    assert!(
+        bytes.starts_with(Entry::decode_all(bytes).map(Entry::encode).collect::<Vec<_>>().as_flattened())
+    );
+    assert!(bytes.starts_with(Link::decode_all(bytes).map(Link::encode).collect::<Vec<_>>().as_flattened()));
+    assert!(Header::decode(&mut Reader(bytes)).is_none_or(|header| header.next > 0));
+    assert!(Envelope::decode(bytes).is_none_or(|envelope| bytes.starts_with(&envelope.encode())));
+    assert!(Mark::decode(&mut Reader(bytes)).is_none_or(|mark| bytes.starts_with(&mark.encode())));
+    assert!(
+        BrokerCheckpoint::decode(&mut Reader(bytes)).is_none_or(|times| bytes.starts_with(&times.encode()))
+    );
+    assert!(LogState::decode(bytes).is_none_or(|state| LogState::decode(&state.encode()) == Some(state)));
+    assert!(Catalog::decode(bytes).is_none_or(|catalog| Catalog::decode(&catalog.encode()) == Some(catalog)));
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(56)]);
+    assert!(text.parse().ok().is_none_or(|id: MessageId| id.to_string().eq_ignore_ascii_case(&text)));
+    assert!(names::parse_offset_name(&text).is_none_or(|offset| names::offset_name(offset) == text));
+    std::hint::black_box(text.parse::<Filter>().is_ok());
+}

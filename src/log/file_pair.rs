@@ -1,0 +1,110 @@
+//! A value that survives any crash, kept in two files that are overwritten in turn.
+//!
+//! A torn write spoils only the older copy. Overwriting needs no free space, which a rename would.
+
+use std::path::{Path, PathBuf};
+
+use crate::format::meta::{Envelope, VERSION};
+use crate::io::{Access, Disk, Io};
+use crate::{Error, ErrorKind, Result};
+
+/// Nothing that we write comes near this, so a longer file is not read into memory whole.
+const MAX_LEN: u64 = 256 << 20;
+
+#[derive(Debug)]
+pub struct Slots {
+    stem: PathBuf,
+    /// Of the newest copy; 0 if there is none.
+    sequence: u64,
+    /// Whether both copies and their names are known to be durable.
+    settled: bool,
+    /// How many bytes the files keep beyond the value, so that it can grow on a full disk.
+    pub slack: u64,
+}
+
+impl Slots {
+    pub fn new(stem: &Path) -> Self {
+        Self { stem: stem.to_owned(), sequence: 0, settled: false, slack: 0 }
+    }
+
+    pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
+        let mut slots = Self::new(stem);
+        slots.reload(disk).map(|payload| (slots, payload))
+    }
+
+    /// Reads `STEM.0` and `STEM.1`, and returns the newest payload that is whole.
+    pub fn reload(&mut self, disk: &Disk) -> Result<Option<Vec<u8>>> {
+        let (mut sequence, mut newest) = (0, None);
+        for path in [self.path(0), self.path(1)] {
+            let Some(file) = disk.open_if_exists(&path, Access::Read)? else {
+                self.settled = false;
+                continue;
+            };
+            let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
+            let Some(envelope) = Envelope::decode(&bytes) else { continue };
+            if envelope.version > VERSION {
+                let (path, version) = (path.display(), envelope.version);
+                let text =
+                    format!("{path} has format version {version}, and this uringlog reads up to {VERSION}");
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            if (sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
+                (sequence, newest) = (envelope.sequence, Some(envelope.payload.to_vec()));
+            }
+        }
+        self.settled &= sequence == self.sequence;
+        self.sequence = sequence;
+        Ok(newest)
+    }
+
+    /// Whether both copies and their names are known to be durable.
+    pub fn is_settled(&self) -> bool {
+        self.settled
+    }
+
+    /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.
+    pub fn sync_loaded(&self, io: &mut Io) -> Result<()> {
+        io.disk()
+            .open_if_exists(&self.path(self.sequence), Access::Write)?
+            .map_or(Ok(()), |file| io.sync_file(&file))
+    }
+
+    /// Makes `payload` the durable value.
+    pub fn save(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
+        if !self.settled {
+            // One copy must be on the disk while the other is overwritten.
+            self.sync_loaded(io)?;
+            // Writing both copies reserves their blocks for a day when the disk is full.
+            self.write_next(io, payload)?;
+        }
+        self.write_next(io, payload)?;
+        if !self.settled {
+            io.sync_dir(self.stem.parent().unwrap_or(&self.stem))?;
+            self.settled = true;
+        }
+        Ok(())
+    }
+
+    fn write_next(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
+        let sequence = self.sequence + 1;
+        let file = io.disk().open(&self.path(sequence), Access::Create)?;
+        let bytes = Envelope { version: VERSION, sequence, payload }.encode();
+        file.write_at(0, &bytes)?;
+        let (len, needed) = (file.len()?, bytes.len() as u64 + self.slack);
+        if len < needed {
+            match file.write_zeros(len..needed + self.slack / 2) {
+                Err(error) if error.kind() == ErrorKind::NoSpace => {}
+                other => other?,
+            }
+        }
+        io.sync_file(&file)?;
+        self.sequence = sequence;
+        Ok(())
+    }
+
+    fn path(&self, sequence: u64) -> PathBuf {
+        let mut path = self.stem.clone().into_os_string();
+        path.push(if sequence.is_multiple_of(2) { ".0" } else { ".1" });
+        path.into()
+    }
+}

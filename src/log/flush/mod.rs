@@ -1,0 +1,10 @@
+//! When bytes become durable, and who is told.
+
+mod commit_delay;
+mod flusher;
+mod metrics;
+mod ticket;
+
+pub use flusher::Flusher;
+pub use metrics::{Histogram, Meter};
+pub use ticket::Ticket;

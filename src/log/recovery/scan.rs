@@ -1,0 +1,260 @@
+//! Finding where the log ends, and whether what lies there is a torn tail or damage. It changes nothing.
+//!
+//! | The first bytes that are no whole record lie… | Verdict |
+//! |---|---|
+//! | below the durable mark | damage |
+//! | in a file that is missing or cut short, with records in it or after it | damage |
+//! | before a later record, in a store that was closed | damage |
+//! | before a later record that a broker's checkpoint says was flushed | damage |
+//! | anywhere else | a torn tail: the log ends there, or at the start of the batch |
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::format::catalog::MAX_QUEUE_OFFSET;
+use crate::format::meta::Mark;
+use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::properties::{self, MULTI_DISPATCH};
+use crate::format::record::{self, View};
+use crate::format::record_crc::{self, Shape};
+use crate::io::{Access, Disk};
+use crate::log::cursor::{damage, missing};
+use crate::log::record_copy::RecordCopy;
+use crate::log::{DIR, Ledger};
+use crate::mapped::{MappedFile, Segments};
+use crate::options::SEGMENT_SIZES;
+use crate::{Error, ErrorKind, Result};
+
+const ANCHOR_LEN: u64 = 32;
+const PREFETCH: u64 = 2 << 20;
+
+#[derive(Debug)]
+pub struct Survey {
+    /// Up to the file that holds `end`, if that is there.
+    pub segments: Arc<Segments>,
+    /// The start of every segment file in the directory.
+    pub listed: Vec<u64>,
+    /// Where reading began: all before it is known to be durable, or has expired.
+    pub start: u64,
+    pub end: u64,
+    pub last_store_ms: i64,
+    /// Whether the last writer closed the store.
+    pub clean: bool,
+    /// Whether another program may have written to the store since we did.
+    pub visited: bool,
+    /// What is wrong at or just after `end`, if that is no torn tail.
+    pub damage: Option<Error>,
+}
+
+/// The outcome of reading records for as long as they are whole.
+#[derive(Debug)]
+pub struct Walk {
+    /// The end of the last whole append.
+    pub end: u64,
+    pub last_store_ms: i64,
+    pub saw_unsealed: bool,
+    /// Why the walk stopped, at or after `end`.
+    pub fault: Error,
+}
+
+impl Survey {
+    /// `new_size` is the segment size if the store has none yet.
+    pub fn take(disk: &Disk, root: &Path, ledger: &Ledger, new_size: u64) -> Result<Self> {
+        let dir = root.join(DIR);
+        let listed = list(disk, &dir)?;
+        let size = match ledger.state {
+            Some(state) => state.segment_size,
+            None => infer_size(disk, &dir, &listed)?.unwrap_or(new_size),
+        };
+        if let Some(&start) = listed.iter().find(|&&start| !start.is_multiple_of(size)) {
+            let what = format!("its name is no multiple of the segment size, {size}");
+            return Err(Error::damaged(&dir.join(names::offset_name(start)), what).at(start));
+        }
+        let known = ledger.mark();
+        let first = listed.first().copied().or(known.map(|mark| mark.offset.saturating_sub(1))).unwrap_or(0);
+        let segments = Arc::new(Segments::new(dir, size, first));
+        while segments.extend(disk)? {}
+
+        let trusted = known.filter(|known| !ledger.shows_visit() && *known == mark(&segments, known.offset));
+        let start = trusted.map(|mark| mark.offset).filter(|&offset| offset <= segments.end());
+        let visited = start.is_none_or(|start| start < segments.start());
+        let start = start.unwrap_or(0).max(segments.start());
+        segments.allow_readahead(0, known.map_or(0, |mark| mark.offset.min(segments.end())));
+        let walk = walk(&segments, start)?;
+        segments.settle(segments.start()..walk.end);
+        segments.forget_from(walk.end + 1);
+        segments.allow_readahead(0, walk.end);
+        segments.note_opened(walk.end);
+
+        let grew_while_closed =
+            ledger.state.is_some_and(|state| state.closed && walk.end != state.durable.offset);
+        let mut survey = Self {
+            segments,
+            listed,
+            start,
+            end: walk.end,
+            last_store_ms: walk.last_store_ms.max(ledger.state.map_or(1, |state| state.last_store_ms)),
+            visited: visited || walk.saw_unsealed || grew_while_closed,
+            clean: ledger.is_clean(),
+            damage: None,
+        };
+        survey.damage = survey.is_damage(disk, ledger, &walk)?.then_some(walk.fault);
+        Ok(survey)
+    }
+
+    fn is_damage(&self, disk: &Disk, ledger: &Ledger, walk: &Walk) -> Result<bool> {
+        if ledger.mark().is_some_and(|mark| walk.end < mark.offset) {
+            return Ok(true);
+        }
+        let mut at = walk.fault.offset().map_or(walk.end, |offset| offset.0);
+        let file_is_whole = disk.len(&self.segments.path(at))? == Some(self.segments.size());
+        if file_is_whole && !ledger.is_clean() && ledger.broker.log_ms <= 0 {
+            return Ok(false);
+        }
+        // A broker's recovery cuts the log without erasing. What it left behind is older than what came after.
+        let was_flushed = |store_ms: i64| {
+            store_ms >= walk.last_store_ms && (ledger.is_clean() || store_ms < ledger.broker.log_ms)
+        };
+        if file_is_whole
+            && ledger.is_clean()
+            && let Some(file) = self.segments.get(at)
+            && let Ok(Some(last)) = RecordCopy::default().parse(&file, at, file.end())
+            && (walk.last_store_ms..=ledger.broker.log_ms).contains(&last.store_ms())
+        {
+            return Ok(true);
+        }
+        while let Some((found, store_ms)) = self.next_intact(disk, at)? {
+            if !file_is_whole || was_flushed(store_ms) {
+                return Ok(true);
+            }
+            if store_ms >= walk.last_store_ms {
+                break;
+            }
+            at = found + 1;
+        }
+        Ok(false)
+    }
+
+    /// The offset and store time of the first intact record at or after `from`, in any listed file.
+    pub fn next_intact(&self, disk: &Disk, from: u64) -> Result<Option<(u64, i64)>> {
+        let size = self.segments.size();
+        let mut buffer = Vec::new();
+        let mut copy = RecordCopy::default();
+        for &start in self.listed.iter().filter(|&&start| start + size > from) {
+            let file = disk.open_if_exists(&self.segments.path(start), Access::Read)?;
+            let Some((file, map)) = file.zip(self.segments.map(disk, start)?) else { continue };
+            for piece in file.data_within(from.saturating_sub(start)..size)? {
+                map.prefetch(start + piece.start..start + piece.end);
+                let bytes = map.copy(start + piece.start..start + piece.end, &mut buffer);
+                for hit in memchr::memchr_iter(record::MAGIC_LEAD, bytes) {
+                    let position = (piece.start + hit as u64).checked_sub(record::MAGIC_AT as u64);
+                    if let Some(offset) = position.map(|position| start + position)
+                        && offset >= from
+                        && let Ok(Some(view)) = copy.checked(&map, offset, start + size)
+                    {
+                        return Ok(Some((offset, view.store_ms())));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Reads and checks records from `start`, the start of an append, until one is not whole.
+/// It reads copies, so it is safe beside a writer.
+pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
+    let mut copy = RecordCopy::default();
+    let mut held: Option<Arc<MappedFile>> = None;
+    let mut offset = start;
+    let (mut end, mut last_store_ms, mut saw_unsealed) = (start, 0, false);
+    let (mut in_batch, mut prefetched) = (false, start);
+    let fault = loop {
+        held = held.filter(|file| offset < file.end()).or_else(|| segments.get(offset));
+        let Some(file) = &held else { break missing(segments, offset) };
+        // Readahead is off near the tail. A short walk, as a follower makes, is not worth a syscall.
+        if offset > prefetched + PREFETCH / 32 {
+            prefetched = offset + PREFETCH / 2;
+            file.prefetch(offset..offset + PREFETCH);
+        }
+        let view = match copy.checked(file, offset, file.end()) {
+            Ok(Some(view)) => view,
+            Ok(None) => {
+                offset = file.end();
+                continue;
+            }
+            Err(flaw) => break damage(file, offset, flaw),
+        };
+        offset = view.end();
+        check_supported(view)?;
+        saw_unsealed |= record_crc::shape(view.properties()) != Shape::Whole;
+        let starts_append = !in_batch;
+        in_batch = view.continues_batch();
+        if !in_batch {
+            (end, last_store_ms) = (view.end(), view.store_ms());
+        } else if starts_append {
+            // A blank before the batch stays, whatever becomes of the batch.
+            end = view.offset();
+        }
+    };
+    // A blank record is whole by itself.
+    let end = fault.offset().filter(|_| !in_batch).map_or(end, |offset| offset.0);
+    Ok(Walk { end, last_store_ms, saw_unsealed, fault })
+}
+
+pub fn check_supported(view: View<'_>) -> Result<()> {
+    let what = if view.sys_flag() & record::INNER_BATCH != 0 {
+        "is an inner batch (sysFlag 0x80)".to_owned()
+    } else if properties::get(view.properties(), MULTI_DISPATCH).is_some() {
+        format!("is listed in light message queues ({MULTI_DISPATCH})")
+    } else if view.queue_offset() >= MAX_QUEUE_OFFSET {
+        format!("has the queue offset {}", view.queue_offset() as i64)
+    } else if let Err(error) = names::check_queue(view.topic(), view.queue(), MAX_RETRY_TOPIC) {
+        format!("has an illegal address ({error})")
+    } else {
+        return Ok(());
+    };
+    let text = format!("the record at log offset {} {what}, which uringlog does not support", view.offset());
+    Err(Error::new(ErrorKind::Unsupported, text).at(view.offset()))
+}
+
+/// The mark for an offset in the log as it is now.
+pub fn mark(segments: &Segments, offset: u64) -> Mark {
+    mark_in(segments.get(offset).as_deref(), offset)
+}
+
+/// As [`mark`], given the segment that holds the offset.
+pub fn mark_in(file: Option<&MappedFile>, offset: u64) -> Mark {
+    // At a segment's start, the bytes before are undefined and may have expired.
+    let mut buffer = Vec::new();
+    let bytes = file
+        .filter(|file| offset < file.end())
+        .map(|file| file.copy(offset.saturating_sub(ANCHOR_LEN)..offset, &mut buffer));
+    Mark { offset, anchor: crc32fast::hash(bytes.unwrap_or_default()) }
+}
+
+fn list(disk: &Disk, dir: &Path) -> Result<Vec<u64>> {
+    let parse = |name: &String| {
+        names::parse_offset_name(name).or_else(|| {
+            tracing::warn!("ignoring {:?}, which is no segment", dir.join(name));
+            None
+        })
+    };
+    Ok(disk.list(dir)?.iter().filter_map(parse).collect())
+}
+
+/// The length of the longest file: a crash can leave one that is short, but none that is long.
+fn infer_size(disk: &Disk, dir: &Path, listed: &[u64]) -> Result<Option<u64>> {
+    let mut longest = None;
+    for path in listed.iter().map(|&start| dir.join(names::offset_name(start))) {
+        let len = disk.len(&path)?.filter(|&len| len > 0);
+        longest = longest.max(len.map(|len| (len, path)));
+    }
+    match longest {
+        Some((len, path)) if !SEGMENT_SIZES.contains(&len) => Err(Error::damaged(
+            &path,
+            format_args!("a segment has from 4 KiB to under 2 GiB, not {len} bytes"),
+        )),
+        longest => Ok(longest.map(|(len, _)| len)),
+    }
+}

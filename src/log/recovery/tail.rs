@@ -1,0 +1,98 @@
+//! Making a surveyed log safe to append to.
+//!
+//! Afterwards the log is durable up to its end, and durably holds nothing beyond it. So a record that was
+//! discarded cannot come back behind a new one of the same size. Every step can be repeated after a crash.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::format::names::parse_offset_name;
+use crate::io::{Access, File, Io};
+use crate::log::{Ledger, Survey, mark};
+use crate::mapped::Segments;
+use crate::{LogOffset, Result};
+
+/// What opening a store for writing found and did.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// Whether the last writer had closed the store. True for a new store.
+    pub clean: bool,
+    /// The end of the last whole append, where the next one goes.
+    pub end: LogOffset,
+    /// Bytes of log that were read and checked to find the end.
+    pub checked_bytes: u64,
+    /// How far the remains of unfinished appends reached past the end, in its segment. They were erased.
+    pub erased_bytes: u64,
+    /// Segment files past the end, which were removed.
+    pub removed_segments: u64,
+    /// Bytes of log whose queue entries and keys were made again.
+    pub dispatched_bytes: u64,
+    /// Whether that was the whole log, because the files were damaged or a broker had written to the store.
+    pub rebuilt: bool,
+}
+
+pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Recovery> {
+    let (segments, end, clean) = (&survey.segments, survey.end, survey.clean);
+    ledger.begin(io, survey.visited)?;
+    io.create_dirs(segments.dir())?;
+    let removed_segments = release_spares(io, segments, end)?;
+
+    let mut erased_bytes = 0;
+    for start in (segments.floor(survey.start)..=end).step_by(segments.size() as usize) {
+        let Some(file) = io.disk().open_if_exists(&segments.path(start), Access::Write)? else { continue };
+        file.no_readahead();
+        let position = |offset: u64| offset.saturating_sub(start).min(segments.size());
+        // After a failed sync, the page cache can show bytes that are not on the disk and are not dirty.
+        if !clean && !survey.visited {
+            rewrite(&file, position(survey.start)..position(end))?;
+        }
+        if start == segments.floor(end) {
+            erased_bytes = file.erase(position(end)..segments.size(), clean)?;
+        }
+        io.sync_file(&file)?;
+        if start == segments.floor(end) {
+            // Those writes made large folios, which small appends would dirty whole.
+            segments.forget_from(start);
+            file.drop_cache_from(position(end) & !((2 << 20) - 1));
+            if let Some(map) =
+                segments.map(io.disk(), start)?.filter(|map| map.len() as u64 == segments.size())
+            {
+                map.settle(end);
+                segments.put(Arc::new(map));
+            }
+        }
+    }
+    ledger.opened(io, segments.size(), mark(segments, end), survey.last_store_ms)?;
+    Ok(Recovery {
+        clean,
+        end: LogOffset(end),
+        checked_bytes: end - survey.start,
+        erased_bytes,
+        removed_segments,
+        ..Recovery::default()
+    })
+}
+
+/// Durably removes the segments after the one that holds `end`, and counts them.
+pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64> {
+    segments.forget_from(end + 1);
+    let mut removed = 0;
+    for start in io.disk().list(segments.dir())?.iter().rev().filter_map(|name| parse_offset_name(name)) {
+        if start > end {
+            io.disk().remove(&segments.path(start))?;
+            // One at a time and from the back, so that no crash leaves a gap.
+            io.sync_dir(segments.dir())?;
+            removed += 1;
+        }
+    }
+    // An earlier attempt may have removed one without getting that far.
+    io.sync_dir(segments.dir())?;
+    Ok(removed)
+}
+
+fn rewrite(file: &File, range: Range<u64>) -> Result<()> {
+    file.data_within(range)?
+        .into_iter()
+        .try_for_each(|piece| file.write_at(piece.start, &file.read_vec(piece)?))
+}

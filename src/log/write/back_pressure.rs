@@ -1,0 +1,149 @@
+//! Why an append cannot go ahead yet, and waiting until it is worth trying again.
+//!
+//! An attempt to append never waits. It returns a [`Stall`], and the caller waits outside every lock.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::log::Progress;
+use crate::mapped::Supply;
+use crate::sync::{Waited, Watermark, any_of, deadline_after, lock, wait_any};
+use crate::{Error, ErrorKind, Result};
+
+/// What an append has to wait for, with the value that the matching watermark must reach.
+#[derive(Clone, Copy, Debug)]
+pub enum Stall {
+    Unsynced(u64),
+    Lagging(u64),
+    Staging(u64),
+    Segment(u64),
+    Warming(u64),
+}
+
+#[derive(Debug)]
+pub struct BackPressure {
+    progress: Arc<Progress>,
+    supply: Arc<Supply>,
+    segment_timeout: Duration,
+    /// The error that appends get for now, such as a full disk.
+    refusal: Mutex<Option<Error>>,
+    /// Mirrors `refusal`, so that appends can skip its lock.
+    refusing: AtomicBool,
+    /// Counts the times that a refusal was set. It wakes the appends that are held back.
+    refusals: Watermark,
+    /// Statistics only.
+    stalls: AtomicU64,
+}
+
+impl BackPressure {
+    pub fn new(progress: Arc<Progress>, supply: Arc<Supply>, segment_timeout: Duration) -> Self {
+        Self {
+            progress,
+            supply,
+            segment_timeout,
+            refusal: Mutex::new(None),
+            refusing: AtomicBool::new(false),
+            refusals: Watermark::new(0),
+            stalls: AtomicU64::new(0),
+        }
+    }
+
+    /// Makes appends fail with this error for now. `None` accepts them again.
+    pub fn refuse(&self, refusal: Option<Error>) {
+        let refusing = refusal.is_some();
+        let mut current = lock(&self.refusal);
+        self.refusing.store(refusing, Ordering::Relaxed);
+        *current = refusal;
+        drop(current);
+        if refusing {
+            self.refusals.bump();
+        }
+    }
+
+    pub fn check_refusal(&self) -> Result<()> {
+        if !self.refusing.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        lock(&self.refusal).clone().map_or(Ok(()), Err)
+    }
+
+    /// How many appends have had to wait, or would have had to.
+    pub fn stalls(&self) -> u64 {
+        self.stalls.load(Ordering::Relaxed)
+    }
+
+    /// Counts an append that has stalled, and returns the state for its waits.
+    pub fn hold_back(&self) -> HeldBack<'_> {
+        self.stalls.fetch_add(1, Ordering::Relaxed);
+        HeldBack { pressure: self, segment_deadline: None }
+    }
+}
+
+/// One append that has stalled, perhaps several times.
+pub struct HeldBack<'a> {
+    pressure: &'a BackPressure,
+    /// Set by the first wait for a segment. The inner `None` is a timeout too long for the clock.
+    segment_deadline: Option<Option<Instant>>,
+}
+
+impl HeldBack<'_> {
+    /// The error for a caller that does not wait.
+    pub fn would_block(&self, stall: Stall) -> Error {
+        let cause = match stall {
+            Stall::Unsynced(_) => "too much of the log is unsynced",
+            Stall::Lagging(_) => "dispatch, or the checkpoint that it waits for, is too far behind",
+            Stall::Staging(_) => "the staging buffers are full",
+            Stall::Segment(_) => "the next segment is not ready",
+            Stall::Warming(_) => "the pages at the tail are being prepared",
+        };
+        Error::new(ErrorKind::WouldBlock, format!("the append would block: {cause}"))
+    }
+
+    /// Blocks until the append is worth trying again.
+    pub fn wait(&mut self, stall: Stall) -> Result<()> {
+        let BackPressure { progress, segment_timeout, .. } = self.pressure;
+        let deadline = match stall {
+            Stall::Segment(_) => {
+                *self.segment_deadline.get_or_insert_with(|| deadline_after(*segment_timeout))
+            }
+            _ => None,
+        };
+        match wait_any(self.targets(stall)?, deadline) {
+            Waited::Reached => Ok(()),
+            Waited::TimedOut => {
+                let text = format!("the next segment was not ready within {segment_timeout:?}");
+                Err(Error::new(ErrorKind::SegmentTimeout, text))
+            }
+            Waited::Closed => {
+                // The allocator closes its watermark as it ends, just before its failure is recorded.
+                progress.stop.wait(1, None);
+                Err(progress.why_stopped())
+            }
+        }
+    }
+
+    /// As [`wait`](Self::wait), for a task. The library has no timer, so this has no timeout.
+    pub async fn wait_async(&self, stall: Stall) -> Result<()> {
+        let progress = &self.pressure.progress;
+        if any_of(self.targets(stall)?).await == Waited::Reached {
+            return Ok(());
+        }
+        any_of([(&progress.stop, 1)]).await;
+        Err(progress.why_stopped())
+    }
+
+    fn targets(&self, stall: Stall) -> Result<[(&Watermark, u64); 2]> {
+        let BackPressure { progress, supply, refusals, .. } = self.pressure;
+        // The count is read first, so that a refusal which comes after the check still ends the wait.
+        let next_refusal = refusals.get() + 1;
+        self.pressure.check_refusal()?;
+        let room = match stall {
+            Stall::Unsynced(target) => (&progress.durable, target),
+            Stall::Lagging(target) => (&progress.allowance, target),
+            Stall::Staging(target) => (progress.committed(), target),
+            Stall::Segment(target) | Stall::Warming(target) => (&supply.news, target),
+        };
+        Ok([room, (refusals, next_refusal)])
+    }
+}

@@ -1,0 +1,169 @@
+//! The index's part of a verification. Its entries are in log order, so it is read once, beside the log.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use super::Verification;
+use crate::derived::Derived;
+use crate::derived::index::{self, IndexDir};
+use crate::format::catalog::IndexFile;
+use crate::format::index::{Link, key_hash};
+use crate::format::properties::Lookup;
+use crate::format::record::View;
+use crate::io::{Access, File};
+use crate::{Error, Result, Transaction};
+
+const READ_AHEAD: u32 = 4096;
+
+pub struct IndexCheck<'a> {
+    dir: &'a IndexDir,
+    log_start: u64,
+    /// The keys of all records before this offset must be there.
+    covered: u64,
+    /// The files still to read, each with the number of its entries if the catalog gives that.
+    files: VecDeque<(u64, Option<u32>)>,
+    current: Option<Current>,
+    /// The file that entries last came from.
+    path: PathBuf,
+    ahead: VecDeque<Link>,
+}
+
+struct Current {
+    file: File,
+    read: u32,
+    end: u32,
+    /// Each slot's newest entry so far.
+    heads: Vec<u32>,
+}
+
+impl<'a> IndexCheck<'a> {
+    pub fn new(derived: &'a Derived, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
+        let (dir, log_start) = (&derived.index, derived.log.segments.start());
+        let (files, covered): (VecDeque<(u64, Option<u32>)>, u64) = match known {
+            Some(known) => {
+                let live = known.iter().filter(|file| file.header.last_offset >= log_start);
+                (live.map(|file| (file.name, Some(file.header.next))).collect(), covered)
+            }
+            None => {
+                let names = dir.list()?;
+                // A broker may run without an index.
+                let covered = if names.is_empty() { 0 } else { covered };
+                (names.into_iter().map(|name| (name, None)).collect(), covered)
+            }
+        };
+        Ok(Self {
+            dir,
+            log_start,
+            covered,
+            files,
+            current: None,
+            path: derived.root.join(index::DIR),
+            ahead: VecDeque::new(),
+        })
+    }
+
+    pub fn check(&mut self, view: View<'_>, lookup: Lookup<'_>, report: &mut Verification) -> Result<()> {
+        let (topic, offset) = (view.topic(), view.offset());
+        let indexed = !matches!(view.transaction(), Transaction::RolledBack(_));
+        let keys: Vec<u32> =
+            lookup.indexed_keys().filter(|_| indexed).map(|key| key_hash(topic, key)).collect();
+        let mut missing = keys.clone();
+        while let Some(link) = self.next_before(offset + 1, report)? {
+            // From 5.4 on, a broker indexes the tag too.
+            let is_tag = || lookup.tag.is_some_and(|tag| key_hash(topic, &format!("T#{tag}")) == link.hash);
+            if link.offset == offset && (keys.contains(&link.hash) || is_tag()) {
+                missing.retain(|&hash| hash != link.hash);
+                report.index_entries += 1;
+            } else if link.offset >= self.log_start {
+                report.note(Err(self.stray(link)))?;
+            }
+        }
+        if offset < self.covered && !missing.is_empty() {
+            report.note(Err(Error::damaged(
+                &self.path,
+                format_args!("it lacks a key of the record at log offset {offset}"),
+            )))?;
+        }
+        Ok(())
+    }
+
+    /// Passes over the entries of records that could not be read.
+    pub fn skip_to(&mut self, offset: u64, report: &mut Verification) -> Result<()> {
+        while self.next_before(offset, report)?.is_some() {}
+        Ok(())
+    }
+
+    /// Reads the rest. In a `closed` store, no entry may be left.
+    pub fn finish(&mut self, closed: bool, report: &mut Verification) -> Result<()> {
+        while let Some(link) = self.next_before(u64::MAX, report)? {
+            if closed && link.offset >= self.log_start {
+                report.note(Err(self.stray(link)))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn stray(&self, link: Link) -> Error {
+        Error::damaged(
+            &self.path,
+            format_args!("it has an entry for log offset {}, where no record has that key", link.offset),
+        )
+    }
+
+    fn next_before(&mut self, offset: u64, report: &mut Verification) -> Result<Option<Link>> {
+        while self.ahead.is_empty() && (self.current.is_some() || !self.files.is_empty()) {
+            let read = self.read_on();
+            report.note(read)?;
+        }
+        Ok(self
+            .ahead
+            .front()
+            .is_some_and(|link| link.offset < offset)
+            .then(|| self.ahead.pop_front())
+            .flatten())
+    }
+
+    /// Reads some entries and checks their chains. At a file's end it checks the slots. Damage ends the file.
+    fn read_on(&mut self) -> Result<()> {
+        let shape = self.dir.shape;
+        let mut current = match (self.current.take(), self.files.front().copied()) {
+            (Some(current), _) => current,
+            (None, Some((name, end))) => {
+                self.files.pop_front();
+                self.path = self.dir.path_of(name);
+                let file = self.dir.open(name, Access::Read)?;
+                let end = end.unwrap_or(IndexDir::header(&file)?.next.min(shape.entries));
+                Current { file, read: 1, end, heads: vec![0; shape.slots as usize] }
+            }
+            (None, None) => return Ok(()),
+        };
+        let broken =
+            |slot: u32| Error::damaged(&self.path, format_args!("the chain of slot {slot} is broken"));
+        if current.read >= current.end {
+            self.dir.for_each_slot(&current.file, false, |slot, head| {
+                // A writer may be adding entries beyond those that we know.
+                let expected = std::mem::take(&mut current.heads[slot as usize]);
+                if head == expected || (current.end..shape.entries).contains(&head) {
+                    Ok(head)
+                } else {
+                    Err(broken(slot))
+                }
+            })?;
+            return current
+                .heads
+                .iter()
+                .position(|&head| head != 0)
+                .map_or(Ok(()), |slot| Err(broken(slot as u32)));
+        }
+        for link in self.dir.links(&current.file, current.read, current.end.min(current.read + READ_AHEAD))? {
+            let slot = link.hash % shape.slots;
+            if link.previous != std::mem::replace(&mut current.heads[slot as usize], current.read) {
+                return Err(broken(slot));
+            }
+            current.read += 1;
+            self.ahead.push_back(link);
+        }
+        self.current = Some(current);
+        Ok(())
+    }
+}
