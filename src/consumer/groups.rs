@@ -53,15 +53,15 @@ impl Store {
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond the queue's end, from which the group
     /// would skip messages. Otherwise as [`position`](Self::position).
     pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
-        let progress = &self.0.log.progress;
+        let offsets = &self.0.log.offsets;
         let mut reader = self.reader(topic, queue, Start::Latest)?;
         if position > reader.position() {
             // The caller may know of messages that are appended and not yet acknowledged.
-            progress.make_durable(progress.written.get())?;
+            offsets.make_durable(offsets.written.get())?;
             reader.seek(Start::At(position))?;
         }
         // A position must not outlive the messages before it, whose offsets a power cut would free for reuse.
-        progress.make_durable(self.0.log.visible().get())?;
+        offsets.make_durable(self.0.log.visible().get())?;
         self.0.positions.save(group, topic, queue, position.0)
     }
 

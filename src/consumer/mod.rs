@@ -9,6 +9,6 @@ mod resolve;
 mod scan;
 
 pub use filter::Filter;
-pub use read_only_tail::Follower;
+pub use read_only_tail::ReadOnlyTail;
 pub use reader::{Reader, Start};
 pub use scan::Scan;

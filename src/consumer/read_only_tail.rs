@@ -8,18 +8,18 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::derived::Derived;
-use crate::io::{Access, Bell, Io};
-use crate::log::{self, Ledger, Log, Survey};
+use crate::io::{Access, FileWatcher, Io};
+use crate::log::{self, Log, Manifest, RecoveryScan};
 use crate::sync::{Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Result};
 
 /// A RocketMQ broker rings no bell, so the log is also looked at this often.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// With a bell, this is only for a writer that died between an append and the ring.
-const LOOK_EVERY_WITH_BELL: Duration = Duration::from_secs(1);
-const ADOPT_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL_WITH_EVENTS: Duration = Duration::from_secs(1);
+const CATALOG_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Follower {
+pub struct ReadOnlyTail {
     derived: Arc<Derived>,
     /// Whether a broker may be the writer.
     foreign: bool,
@@ -37,17 +37,22 @@ struct State {
     adopted: (u64, Instant),
 }
 
-impl Follower {
-    pub fn new(derived: Arc<Derived>, survey: &Survey) -> Result<Self> {
+impl ReadOnlyTail {
+    pub fn new(derived: Arc<Derived>, scan: &RecoveryScan) -> Result<Self> {
         let mut state = State {
             io: None,
-            damage: survey.damage.clone(),
+            damage: scan.damage.clone(),
             adopted: (derived.dispatched.get(), Instant::now()),
         };
-        if !survey.clean {
-            state.sync(&derived, survey.start, survey.end)?;
+        if !scan.clean {
+            state.sync(&derived, scan.start, scan.end)?;
         }
-        Ok(Self { derived, foreign: survey.visited, state: Mutex::new(state), watcher: Mutex::new(None) })
+        Ok(Self {
+            derived,
+            foreign: scan.externally_modified,
+            state: Mutex::new(state),
+            watcher: Mutex::new(None),
+        })
     }
 
     pub fn damage(&self) -> Option<Error> {
@@ -57,15 +62,15 @@ impl Follower {
     /// Takes in what the writer has appended and deleted.
     pub fn refresh(&self) -> Result<()> {
         let (derived, mut state) = (&*self.derived, lock(&self.state));
-        let Log { segments, progress, .. } = &derived.log;
+        let Log { segments, offsets, .. } = &derived.log;
         if state.damage.is_some() {
             return Ok(());
         }
-        if progress.is_stopped() {
-            return progress.check();
+        if offsets.is_stopped() {
+            return offsets.check();
         }
-        let known = Ledger::read_hint(&derived.disk, &derived.root)?.map_or(0, |mark| mark.offset);
-        let from = progress.durable.get();
+        let known = Manifest::read_hint(&derived.disk, &derived.root)?.map_or(0, |mark| mark.offset);
+        let from = offsets.durable.get();
         let mut walk = log::walk(segments, from)?;
         while walk.end == segments.end() && segments.extend(&derived.disk)? {
             walk = log::walk(segments, walk.end)?;
@@ -76,8 +81,8 @@ impl Follower {
             segments.forget_from(walk.end);
         }
         state.sync(derived, from.max(known), walk.end)?;
-        progress.written.advance(walk.end);
-        progress.durable.advance(walk.end);
+        offsets.written.advance(walk.end);
+        offsets.durable.advance(walk.end);
 
         let is_gone = |offset: u64| derived.disk.len(&segments.path(offset)).map(|len| len.is_none());
         if walk.end < known {
@@ -93,7 +98,7 @@ impl Follower {
             derived.catch_up(segments.start() + segments.size())?;
             segments.forget_first();
         }
-        if state.adopted.1.elapsed() >= ADOPT_EVERY && derived.dispatched.get() > state.adopted.0 {
+        if state.adopted.1.elapsed() >= CATALOG_INTERVAL && derived.dispatched.get() > state.adopted.0 {
             state.adopted = (derived.adopt_catalog(state.adopted.0)?, Instant::now());
         }
         Ok(())
@@ -102,19 +107,24 @@ impl Follower {
     /// Starts the thread that refreshes whenever the writer writes, unless it is running.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
         let (derived, mut watcher) = (&self.derived, lock(&self.watcher));
-        if watcher.is_some() || derived.log.progress.is_stopped() {
+        if watcher.is_some() || derived.log.offsets.is_stopped() {
             return Ok(());
         }
         let root = derived.disk.path_of_held(&derived.root).unwrap_or_else(|| derived.root.clone());
-        let (mut bell, stop) = Bell::new(&root).map_err(|cause| Error::io("watch", &derived.root, &cause))?;
-        let timeout = if bell.is_wired() && !self.foreign { LOOK_EVERY_WITH_BELL } else { LOOK_EVERY };
-        let (follower, mut workers) = (Arc::clone(self), Workers::new(Arc::clone(&derived.log.progress)));
+        let (mut file_watcher, stop) =
+            FileWatcher::new(&root).map_err(|cause| Error::io("watch", &derived.root, &cause))?;
+        let timeout = if file_watcher.has_events() && !self.foreign {
+            POLL_INTERVAL_WITH_EVENTS
+        } else {
+            POLL_INTERVAL
+        };
+        let (tail, mut workers) = (Arc::clone(self), Workers::new(Arc::clone(&derived.log.offsets)));
         workers.spawn("follow", move || {
             loop {
-                follower.refresh()?;
-                follower.derived.catch_up(follower.derived.log.visible().get())?;
-                follower.damage().map_or(Ok(()), Err)?;
-                if !bell.wait(timeout) {
+                tail.refresh()?;
+                tail.derived.catch_up(tail.derived.log.visible().get())?;
+                tail.damage().map_or(Ok(()), Err)?;
+                if !file_watcher.wait(timeout) {
                     return Ok(());
                 }
             }
@@ -124,7 +134,7 @@ impl Follower {
     }
 
     pub fn close(&self) {
-        self.derived.log.progress.shut();
+        self.derived.log.offsets.shut();
         let watcher = lock(&self.watcher).take();
         drop(watcher);
     }

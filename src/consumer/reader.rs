@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::resolve::Resolver;
-use crate::derived::Tailer;
+use crate::derived::TailingReader;
 use crate::derived::queue::{Queue, partition_point};
 use crate::format::entry::Entry;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
@@ -47,7 +47,7 @@ pub struct Reader {
     /// The entries from `position` on, last first.
     ahead: Vec<Entry>,
     resolver: Resolver,
-    tailer: Option<Tailer>,
+    tailing: Option<TailingReader>,
 }
 
 impl Store {
@@ -67,7 +67,7 @@ impl Store {
             position: 0,
             ahead: Vec::new(),
             resolver: Resolver::default(),
-            tailer: None,
+            tailing: None,
         };
         reader.seek(start)?;
         Ok(reader)
@@ -182,10 +182,10 @@ impl Reader {
     /// As [`next_blocking`](Self::next_blocking).
     pub async fn next_async(&mut self) -> Result<Record> {
         loop {
-            match self.next_or_news()? {
+            match self.next_or_wait_target()? {
                 Ok(record) => return Ok(record),
-                Err((queue, news)) => {
-                    any_of([(&queue.news, news), (&self.store.0.log.progress.stop, 1)]).await
+                Err((queue, notifications)) => {
+                    any_of([(&queue.notifications, notifications), (&self.store.0.log.offsets.stop, 1)]).await
                 }
             };
         }
@@ -197,26 +197,28 @@ impl Reader {
     /// # Errors
     /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
     pub async fn arrival(&mut self) -> Result<()> {
-        let (queue, progress) = (self.tail()?, &self.store.0.log.progress);
+        let (queue, offsets) = (self.tail()?, &self.store.0.log.offsets);
         loop {
-            let (news, stopped) = (queue.news.get() + 1, progress.is_stopped());
+            let (notifications, stopped) = (queue.notifications.get() + 1, offsets.is_stopped());
             if queue.state().end() > self.position {
                 return Ok(());
             } else if stopped {
-                return Err(progress.why_stopped());
+                return Err(offsets.stop_error());
             }
-            any_of([(&queue.news, news), (&progress.stop, 1)]).await;
+            any_of([(&queue.notifications, notifications), (&offsets.stop, 1)]).await;
         }
     }
 
     fn next_until(&mut self, deadline: Option<Instant>) -> Result<Option<Record>> {
         loop {
-            let (queue, news) = match self.next_or_news()? {
+            let (queue, notifications) = match self.next_or_wait_target()? {
                 Ok(record) => return Ok(Some(record)),
                 Err(awaited) => awaited,
             };
-            if wait_any([(&queue.news, news), (&self.store.0.log.progress.stop, 1)], deadline)
-                == Waited::TimedOut
+            if wait_any(
+                [(&queue.notifications, notifications), (&self.store.0.log.offsets.stop, 1)],
+                deadline,
+            ) == Waited::TimedOut
             {
                 return Ok(None);
             }
@@ -224,22 +226,22 @@ impl Reader {
     }
 
     /// The next message, or else the news to wait for.
-    fn next_or_news(&mut self) -> Result<Result<Record, (Arc<Queue>, u64)>> {
+    fn next_or_wait_target(&mut self) -> Result<Result<Record, (Arc<Queue>, u64)>> {
         loop {
-            let news = self
+            let notifications = self
                 .queue
                 .clone()
-                .filter(|_| self.tailer.is_some() && self.ahead.is_empty())
-                .map(|queue| (queue.news.get() + 1, queue));
-            let stopped = self.store.0.log.progress.is_stopped();
+                .filter(|_| self.tailing.is_some() && self.ahead.is_empty())
+                .map(|queue| (queue.notifications.get() + 1, queue));
+            let stopped = self.store.0.log.offsets.is_stopped();
             if let Some(record) = self.try_next()? {
                 return Ok(Ok(record));
             }
             let inner = &*self.store.0;
-            match news {
-                _ if stopped => return Err(inner.log.progress.why_stopped()),
-                Some((news, queue)) => return Ok(Err((queue, news))),
-                None if self.tailer.is_some() => {}
+            match notifications {
+                _ if stopped => return Err(inner.log.offsets.stop_error()),
+                Some((notifications, queue)) => return Ok(Err((queue, notifications))),
+                None if self.tailing.is_some() => {}
                 None => drop(self.tail()?),
             }
         }
@@ -248,10 +250,10 @@ impl Reader {
     /// Has each new message dispatched, and announced, at once.
     fn tail(&mut self) -> Result<Arc<Queue>> {
         let inner = &*self.store.0;
-        if let Role::Follower(follower) = &inner.role {
-            follower.watch()?;
+        if let Role::ReadOnlyTail(tail) = &inner.role {
+            tail.watch()?;
         }
-        self.tailer.get_or_insert_with(|| Tailer::new(&inner.derived));
+        self.tailing.get_or_insert_with(|| TailingReader::new(&inner.derived));
         Ok(Arc::clone(self.queue.get_or_insert_with(|| inner.derived.queue_or_empty(&self.topic, self.id))))
     }
 
@@ -295,9 +297,9 @@ impl Reader {
 
     /// Fills `ahead`, and says whether there was anything. At the queue's end it first catches dispatch up.
     fn fetch(&mut self) -> Result<bool> {
-        let mut trouble = None;
+        let mut failure = None;
         if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
-            trouble = self.catch_up().err().or_else(|| self.store.0.damage());
+            failure = self.catch_up().err().or_else(|| self.store.0.damage());
         }
         if let Some(queue) = &self.queue {
             let bounds = queue.bounds(self.store.0.log.segments.start())?;
@@ -312,7 +314,7 @@ impl Reader {
         }
         if self.ahead.is_empty() {
             self.resolver.release();
-            trouble.map_or(Ok(()), Err)?;
+            failure.map_or(Ok(()), Err)?;
         }
         Ok(!self.ahead.is_empty())
     }

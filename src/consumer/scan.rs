@@ -37,7 +37,7 @@ impl Scan {
         let start = inner.log.segments.start();
         if !self.strict {
             self.cursor.offset = self.cursor.offset.max(start);
-        } else if self.cursor.offset > inner.log.progress.written.get() {
+        } else if self.cursor.offset > inner.log.offsets.written.get() {
             return Err(inner.damage().unwrap_or_else(|| self.out_of_range()));
         }
         if self.cursor.offset < end {

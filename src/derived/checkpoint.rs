@@ -12,7 +12,7 @@ use crate::derived::queue::{Queue, Unsynced};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::meta::BrokerCheckpoint;
 use crate::io::Io;
-use crate::log::Slots;
+use crate::log::FilePair;
 
 /// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
 const QUEUE_BATCH: usize = 256;
@@ -20,7 +20,7 @@ const QUEUE_BATCH: usize = 256;
 #[derive(Debug)]
 pub struct Checkpointer {
     derived: Arc<Derived>,
-    slots: Slots,
+    catalog_files: FilePair,
     /// The offset that the saved catalog covers; 0 while it is incomplete.
     pub offset: u64,
     /// While a rebuild is under way, the log offset at which it ends.
@@ -30,12 +30,12 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(derived: Arc<Derived>, mut slots: Slots, rebuilding: bool) -> Self {
+    pub fn new(derived: Arc<Derived>, mut catalog_files: FilePair, rebuilding: bool) -> Self {
         // On a full disk, retention must be able to save the positions of queues that are new: about 40 bytes each.
-        slots.slack = (derived.log.segments.size() / 16).min(512 << 10);
+        catalog_files.slack = (derived.log.segments.size() / 16).min(512 << 10);
         let offset = if rebuilding { 0 } else { derived.dispatched.get() };
-        let rebuild_until = rebuilding.then(|| derived.log.progress.durable.get());
-        Self { derived, slots, offset, rebuild_until, index_ahead: true }
+        let rebuild_until = rebuilding.then(|| derived.log.offsets.durable.get());
+        Self { derived, catalog_files, offset, rebuild_until, index_ahead: true }
     }
 
     pub fn is_rebuilding(&self) -> bool {
@@ -51,7 +51,7 @@ impl Checkpointer {
     }
 
     /// Saves only each queue's next offset, as of `offset`, and with that has the next open rebuild the files.
-    pub fn save_positions(&mut self, io: &mut Io, offset: u64) -> Result<()> {
+    pub fn save_next_offsets(&mut self, io: &mut Io, offset: u64) -> Result<()> {
         let mut catalog = self.catalog(offset, false);
         for (topic, id, stored) in &mut catalog.queues {
             let Some(queue) = self.derived.queue(topic, *id) else { continue };
@@ -66,7 +66,7 @@ impl Checkpointer {
             };
         }
         self.offset = 0;
-        self.slots.save(io, &catalog.encode())
+        self.catalog_files.save(io, &catalog.encode())
     }
 
     /// Makes the files cover all records before `offset`, which must be durable and dispatched.
@@ -92,7 +92,7 @@ impl Checkpointer {
             (state.index_files.clone(), Arc::clone(&state.older_keys))
         };
         if std::mem::replace(&mut self.index_ahead, true) {
-            derived.index.wind_back(io, &files)?;
+            derived.index.undo_unfinished(io, &files)?;
         }
         let files = derived.index.append(io, files, &keys)?;
         self.index_ahead = false;
@@ -101,14 +101,14 @@ impl Checkpointer {
             let mut state = derived.state();
             state.older_keys = Arc::default();
             state.settle(offset, files);
-            derived.pace(&state);
+            derived.update_lag_limit(&state);
         }
 
         if rebuilding && !finishing {
             return Ok(());
         }
         let complete = !derived.suspect.load(Ordering::Relaxed);
-        self.slots.save(io, &self.catalog(offset, complete).encode())?;
+        self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
         (self.offset, self.rebuild_until) = (offset, None);
         Ok(())
     }
@@ -140,7 +140,7 @@ impl Checkpointer {
         }
         let mut state = self.derived.state();
         state.pending_entries = state.pending_entries.saturating_sub(freed);
-        self.derived.pace(&state);
+        self.derived.update_lag_limit(&state);
         Ok(())
     }
 

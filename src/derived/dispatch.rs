@@ -24,44 +24,44 @@ const STEP: u64 = 256 << 10;
 /// While each round finds this much, the service comes back by the clock. Waking it would cost an append
 /// some twenty times its own time.
 const BUSY: u64 = 64 << 10;
-const NAP: Duration = Duration::from_millis(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// A checkpoint costs a sync for each queue, so the limit on what waits for it grows once there are more
 /// queues than this. At the default limit, that is 32 entries for each queue.
 const QUEUES_AT_LIMIT: usize = 6 << 10;
 
 /// While one exists, the service dispatches each message at once.
 #[derive(Debug)]
-pub struct Tailer(Arc<Derived>);
+pub struct TailingReader(Arc<Derived>);
 
-impl Tailer {
+impl TailingReader {
     pub fn new(derived: &Arc<Derived>) -> Self {
-        if derived.tailers.fetch_add(1, Ordering::Relaxed) == 0 {
+        if derived.tailing_readers.fetch_add(1, Ordering::Relaxed) == 0 {
             derived.demand.bump();
         }
         Self(Arc::clone(derived))
     }
 }
 
-impl Drop for Tailer {
+impl Drop for TailingReader {
     fn drop(&mut self) {
-        self.0.tailers.fetch_sub(1, Ordering::Relaxed);
+        self.0.tailing_readers.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 impl Derived {
     pub fn run(&self) -> Result<()> {
-        let (visible, stop) = (self.log.visible(), &self.log.progress.stop);
+        let (visible, stop) = (self.log.visible(), &self.log.offsets.stop);
         while stop.get() == 0 {
             let (demand, before) = (self.demand.get(), self.dispatched.get());
             self.catch_up(visible.get())?;
             let (enough, deadline) = match self.dispatched.get() - before {
-                _ if self.tailers.load(Ordering::Relaxed) > 0 => (1, None),
-                BUSY.. => (MAX_LAG / 2, deadline_after(NAP)),
+                _ if self.tailing_readers.load(Ordering::Relaxed) > 0 => (1, None),
+                BUSY.. => (MAX_LAG / 2, deadline_after(POLL_INTERVAL)),
                 _ => (STEP, None),
             };
             // Appends stop at the allowance, and only dispatch can tell whether it may grow.
             let dispatched = self.dispatched.get();
-            let target = self.log.progress.allowance.get().clamp(dispatched + 1, dispatched + enough);
+            let target = self.log.offsets.lag_limit.get().clamp(dispatched + 1, dispatched + enough);
             wait_any([(visible, target), (&self.demand, demand + 1), (stop, 1)], deadline);
         }
         Ok(())
@@ -76,29 +76,29 @@ impl Derived {
             let result = self.dispatch(&mut state, until, &mut touched);
             let reached = state.cursor.offset;
             self.dispatched.advance(reached);
-            self.pace(&state);
+            self.update_lag_limit(&state);
             drop(state);
-            touched.iter().for_each(|queue| queue.news.advance(reached));
+            touched.iter().for_each(|queue| queue.notifications.advance(reached));
             result?;
         }
         Ok(())
     }
 
     /// Whether so much waits in memory that a checkpoint is due.
-    pub fn is_crowded(&self) -> bool {
+    pub fn needs_checkpoint(&self) -> bool {
         let state = self.state();
         state.pending() >= self.limit(&state)
     }
 
     pub fn allow_appends(&self) {
-        self.pace(&self.state());
+        self.update_lag_limit(&self.state());
     }
 
     /// Lets appends run ahead of dispatch, by less and less as memory fills up before a checkpoint.
     ///
     /// A checkpoint is asked for at the limit. From 1.5 times the limit the lag that is allowed shrinks, and
     /// at 2.5 times it is none. So when a checkpoint is slow, appends slow down to its pace and do not stop.
-    pub(super) fn pace(&self, state: &State) {
+    pub(super) fn update_lag_limit(&self, state: &State) {
         let pending = state.pending();
         let limit = self.limit(state);
         if pending >= limit {
@@ -106,7 +106,7 @@ impl Derived {
         }
         let headroom = (limit * 5 / 2).saturating_sub(pending).min(limit);
         let lag = MAX_LAG * headroom as u64 / limit as u64;
-        self.log.progress.allowance.advance(state.cursor.offset + lag);
+        self.log.offsets.lag_limit.advance(state.cursor.offset + lag);
     }
 
     /// How many entries or keys may wait in memory before a checkpoint is due.

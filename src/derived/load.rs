@@ -10,7 +10,7 @@ use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Shape;
 use crate::io::Disk;
-use crate::log::Slots;
+use crate::log::FilePair;
 use crate::log::{Cursor, Log};
 use crate::sync::Watermark;
 use crate::{Error, ErrorKind, Options, Result};
@@ -20,9 +20,9 @@ pub const CATALOG: &str = "uringlog.catalog";
 /// Damage in older files is found by the read that meets it.
 const CHECK_BUDGET: u64 = 16 << 20;
 
-pub fn read_catalog(disk: &Disk, root: &Path) -> Result<(Slots, Option<Catalog>)> {
-    let (slots, payload) = Slots::load(disk, &root.join(CATALOG))?;
-    Ok((slots, payload.as_deref().and_then(Catalog::decode)))
+pub fn read_catalog(disk: &Disk, root: &Path) -> Result<(FilePair, Option<Catalog>)> {
+    let (catalog_files, payload) = FilePair::load(disk, &root.join(CATALOG))?;
+    Ok((catalog_files, payload.as_deref().and_then(Catalog::decode)))
 }
 
 #[derive(Debug)]
@@ -37,7 +37,7 @@ pub struct Loaded {
 }
 
 impl Derived {
-    /// `checked_from` is where the survey began. A `visited` store may have been changed by another program.
+    /// `checked_from` is where the survey began. A `externally_modified` store may have been changed by another program.
     pub fn load(
         log: Log,
         disk: Disk,
@@ -45,11 +45,11 @@ impl Derived {
         catalog: Option<Catalog>,
         options: &Options,
         checked_from: u64,
-        visited: bool,
+        externally_modified: bool,
     ) -> Result<Loaded> {
         let (log_start, log_end) = (log.segments.start(), log.visible().get());
         let usable = catalog.as_ref().filter(|catalog| {
-            catalog.complete && !visited && (log_start..=log_end).contains(&catalog.offset)
+            catalog.complete && !externally_modified && (log_start..=log_end).contains(&catalog.offset)
         });
         let damage = match usable.map(|catalog| check_files(&disk, root, catalog, log_start)) {
             Some(Err(error)) if error.kind() != ErrorKind::Damaged => return Err(error),
@@ -59,7 +59,7 @@ impl Derived {
 
         let addresses = if usable.is_some() { Vec::new() } else { queue::addresses(&disk, root)? };
         // A broker may have been given other sizes since our catalog was written.
-        let ours = catalog.as_ref().filter(|_| !visited);
+        let ours = catalog.as_ref().filter(|_| !externally_modified);
         let queue_file_size = match ours {
             Some(catalog) => catalog.queue_file_size,
             None => (queue::infer_file_size(&disk, root, &addresses)?
@@ -82,7 +82,7 @@ impl Derived {
             dispatched: Watermark::new(start),
             pressure: Watermark::new(0),
             demand: Watermark::new(0),
-            tailers: AtomicUsize::new(0),
+            tailing_readers: AtomicUsize::new(0),
             suspect: AtomicBool::new(false),
             pending_limit: options.pending_limit,
             state: Mutex::new(State { cursor: Cursor::new(start), ..State::default() }),
@@ -94,7 +94,7 @@ impl Derived {
         };
         match usable {
             Some(catalog) => derived.resume(catalog),
-            None => derived.keep_positions(&addresses, catalog.as_ref())?,
+            None => derived.keep_next_offsets(&addresses, catalog.as_ref())?,
         }
         Ok(Loaded { derived, rebuilding: usable.is_none(), damage, unknown_shape: shape.err() })
     }
@@ -109,7 +109,7 @@ impl Derived {
     }
 
     /// Starts each queue after its expired entries, so that one with no record left keeps its next offset.
-    fn keep_positions(&self, addresses: &[(String, u32)], catalog: Option<&Catalog>) -> Result<()> {
+    fn keep_next_offsets(&self, addresses: &[(String, u32)], catalog: Option<&Catalog>) -> Result<()> {
         let (queues, log_start) = (&mut self.state().queues, self.log.segments.start());
         let expired = catalog
             .iter()
@@ -172,7 +172,7 @@ fn infer_shape(disk: &Disk, root: &Path, known: Option<Shape>, asked: Shape) -> 
     Ok(known.into_iter().chain([asked, Shape::DEFAULT]).find(|shape| shape.file_len() == len).ok_or_else(|| {
         Error::invalid(format!(
             "the files in {} have {len} bytes, which does not tell their shape; give the broker's maxHashSlotNum and \
-             maxIndexNum (--config broker.conf, or --index-slots and --index-entries)",
+             maxIndexNum (--config broker.conf, or --index-catalog_files and --index-entries)",
             root.join(index::DIR).display()
         ))
     }))

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use checkpoint::Checkpointer;
-pub use dispatch::Tailer;
+pub use dispatch::TailingReader;
 pub use load::{Loaded, read_catalog};
 pub use positions::{GroupPosition, Positions};
 
@@ -44,7 +44,7 @@ pub struct Derived {
     /// Counts the times that a first tailing reader has appeared.
     demand: Watermark,
     /// Readers that want to hear of each new message at once. `demand` publishes a rise from zero.
-    tailers: AtomicUsize,
+    tailing_readers: AtomicUsize,
     /// Set once a read has found a queue or index file damaged. It publishes nothing.
     suspect: AtomicBool,
     /// Records from here on were written, or have been checked, by this process.

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use crate::format::cursor::Reader;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::io::{Disk, Io};
-use crate::log::Slots;
+use crate::log::FilePair;
 use crate::sync::lock;
 use crate::{IoBackend, QueueOffset, Result};
 
@@ -38,7 +38,7 @@ pub struct Positions {
     root: PathBuf,
     backend: IoBackend,
     /// Made by the first save.
-    saving: Mutex<Option<(Io, HashMap<PathBuf, Slots>)>>,
+    saving: Mutex<Option<(Io, HashMap<PathBuf, FilePair>)>>,
 }
 
 impl Positions {
@@ -47,7 +47,7 @@ impl Positions {
     }
 
     pub fn load(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
-        let (_, payload) = Slots::load(&self.disk, &self.stem(group, topic, queue)?)?;
+        let (_, payload) = FilePair::load(&self.disk, &self.stem(group, topic, queue)?)?;
         Ok(payload.and_then(|payload| Reader(&payload).u64()))
     }
 
@@ -58,10 +58,10 @@ impl Positions {
             Some(saving) => saving,
             None => saving.insert((Io::new(self.disk.clone(), self.backend)?, HashMap::new())),
         };
-        let slots = known.entry(stem).or_insert_with_key(|stem| Slots::new(stem));
+        let files = known.entry(stem).or_insert_with_key(|stem| FilePair::new(stem));
         // Another process may have saved since we did, and an operator may have removed the group's folder.
-        slots.reload(&self.disk)?;
-        if !slots.is_settled() {
+        files.reload(&self.disk)?;
+        if !files.is_settled() {
             let mut dir = self.root.clone();
             for name in [DIR, group, topic] {
                 self.disk.create_dir(&dir.join(name))?;
@@ -69,7 +69,7 @@ impl Positions {
                 dir.push(name);
             }
         }
-        slots.save(io, &position.to_be_bytes())
+        files.save(io, &position.to_be_bytes())
     }
 
     /// The lag is left at 0, since it takes the queues to know it.

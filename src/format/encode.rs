@@ -16,7 +16,7 @@ use crate::{Error, Message, Result, Transaction};
 const COMBINE_FROM: usize = 8192;
 
 /// A message that is legal, with all that can be worked out before its place in the log is known.
-pub struct Draft<'a> {
+pub struct RecordEncoder<'a> {
     message: &'a Message<'a>,
     store_host: SocketAddr,
     continues_batch: bool,
@@ -26,7 +26,7 @@ pub struct Draft<'a> {
 
 /// What the log assigns.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct Placement {
     pub offset: u64,
     pub queue_offset: u64,
     pub store_ms: i64,
@@ -78,21 +78,21 @@ fn check_separators(what: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
-impl<'a> Draft<'a> {
+impl<'a> RecordEncoder<'a> {
     /// `message` must have passed [`validate`].
     pub fn new(message: &'a Message<'a>, store_host: SocketAddr, continues_batch: bool) -> Self {
-        let mut draft =
+        let mut encoder =
             Self { message, store_host, continues_batch, properties_len: record_crc::LEN, size: 0 };
         let mut len = 0;
-        draft.properties(|piece| len += piece.len());
-        draft.properties_len += len;
-        draft.size = FIXED_LEN
+        encoder.properties(|piece| len += piece.len());
+        encoder.properties_len += len;
+        encoder.size = FIXED_LEN
             + usize::from(message.topic.len() > MAX_TOPIC)
-            + IPV6_EXTRA * (usize::from(draft.born_host().is_ipv6()) + usize::from(store_host.is_ipv6()))
+            + IPV6_EXTRA * (usize::from(encoder.born_host().is_ipv6()) + usize::from(store_host.is_ipv6()))
             + message.body.len()
             + message.topic.len()
-            + draft.properties_len;
-        draft
+            + encoder.properties_len;
+        encoder
     }
 
     pub fn check_properties_len(&self) -> Result<()> {
@@ -111,7 +111,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Writes the record into the first `self.size` bytes of `out`.
-    pub fn write(&self, out: &mut [u8], place: Place, body_crc: u32) {
+    pub fn write(&self, out: &mut [u8], place: Placement, body_crc: u32) {
         let message = self.message;
         let long_topic = message.topic.len() > MAX_TOPIC;
         let (state, prepared) = match message.transaction {
@@ -221,11 +221,11 @@ pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
     let spare = len.saturating_sub(FIXED_LEN + topic.len());
     let body = vec![0; spare.checked_sub(record_crc::LEN).unwrap_or(spare)];
     let message = Message::new(topic, &body).flag(flag).transaction(transaction);
-    let draft = Draft::new(&message, ([0; 4], 0).into(), false);
-    let mut bytes = vec![0; draft.size];
-    draft.write(&mut bytes, Place { offset, queue_offset: 0, store_ms }, draft.body_crc());
-    if draft.size > len {
-        bytes.truncate(draft.size - record_crc::LEN - 2);
+    let encoder = RecordEncoder::new(&message, ([0; 4], 0).into(), false);
+    let mut bytes = vec![0; encoder.size];
+    encoder.write(&mut bytes, Placement { offset, queue_offset: 0, store_ms }, encoder.body_crc());
+    if encoder.size > len {
+        bytes.truncate(encoder.size - record_crc::LEN - 2);
         bytes.extend([0; 2]);
         bytes[..4].copy_from_slice(&(len as u32).to_be_bytes());
     }

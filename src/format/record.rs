@@ -37,7 +37,7 @@ pub const FILLER: (i32, &str, Transaction) =
 
 /// Why some bytes are not a whole record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flaw {
+pub enum Defect {
     Empty,
     Magic,
     Size,
@@ -45,10 +45,10 @@ pub enum Flaw {
     Offset,
     Text,
     BodyCrc,
-    Seal,
+    RecordCrc,
 }
 
-impl fmt::Display for Flaw {
+impl fmt::Display for Defect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Empty => "zeros where a record should start",
@@ -58,7 +58,7 @@ impl fmt::Display for Flaw {
             Self::Offset => "the record names another offset as its own",
             Self::Text => "the record's topic or properties are not valid text",
             Self::BodyCrc => "the body's checksum does not match",
-            Self::Seal => "the whole-record checksum does not match",
+            Self::RecordCrc => "the whole-record checksum does not match",
         })
     }
 }
@@ -89,33 +89,33 @@ pub struct View<'a> {
 /// Parses the record at the start of `rest`, which runs at most to the end of its segment, `room` bytes
 /// away. `None` is the blank record that closes the segment.
 #[inline]
-pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Flaw> {
+pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Defect> {
     let mut head = Reader(rest);
-    let (size, magic) = head.u32().zip(head.u32()).ok_or(Flaw::Size)?;
+    let (size, magic) = head.u32().zip(head.u32()).ok_or(Defect::Size)?;
     match magic {
         MAGIC_V1 | MAGIC_V2 => {}
         MAGIC_BLANK if size as usize == room => return Ok(None),
-        MAGIC_BLANK => return Err(Flaw::Size),
-        0 if size == 0 => return Err(Flaw::Empty),
-        _ => return Err(Flaw::Magic),
+        MAGIC_BLANK => return Err(Defect::Size),
+        0 if size == 0 => return Err(Defect::Empty),
+        _ => return Err(Defect::Magic),
     }
     let bytes =
-        rest.get(..size as usize).filter(|bytes| bytes.len() + BLANK_LEN <= room).ok_or(Flaw::Size)?;
-    let view = View { bytes, layout: measure(bytes, magic).ok_or(Flaw::Lengths)? };
+        rest.get(..size as usize).filter(|bytes| bytes.len() + BLANK_LEN <= room).ok_or(Defect::Size)?;
+    let view = View { bytes, layout: measure(bytes, magic).ok_or(Defect::Lengths)? };
     if view.offset() != offset {
-        return Err(Flaw::Offset);
+        return Err(Defect::Offset);
     }
     let topic = view.topic_bytes();
     let is_plain = topic.iter().fold(true, |plain, byte| plain & (1..0x80).contains(byte));
     if topic.is_empty() || !is_plain && (topic.contains(&0) || view.topic().is_empty()) {
-        return Err(Flaw::Text);
+        return Err(Defect::Text);
     }
     Ok(Some(view))
 }
 
 /// How many bytes [`parse`] needs, judging by the first [`HEAD_LEN`] or all that are left. It refuses a size
 /// that the rest of the head does not bear out, so that garbage does not lead to a huge copy.
-pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Flaw> {
+pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
     /// The longest head, topic and properties.
     const MAX_OVERHEAD: u32 = 3 << 16;
     let field = |at: usize| head.get(at..).map(Reader).unwrap_or(Reader(&[]));
@@ -123,12 +123,12 @@ pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Flaw> {
         return Ok(head.len());
     }
     let v6_hosts = (field(36).u32().unwrap_or(0) & (BORN_V6 | STORE_V6)).count_ones() as usize;
-    let (size, body_len) = field(0).u32().zip(field(84 + IPV6_EXTRA * v6_hosts).u32()).ok_or(Flaw::Size)?;
+    let (size, body_len) = field(0).u32().zip(field(84 + IPV6_EXTRA * v6_hosts).u32()).ok_or(Defect::Size)?;
     if size.checked_sub(body_len).is_none_or(|overhead| overhead > MAX_OVERHEAD) {
-        return Err(Flaw::Lengths);
+        return Err(Defect::Lengths);
     }
     if field(28).u64() != Some(offset) {
-        return Err(Flaw::Offset);
+        return Err(Defect::Offset);
     }
     Ok(size as usize)
 }
@@ -160,7 +160,7 @@ impl<'a> View<'a> {
 
     /// Tests the whole-record checksum, or the body's in a record that has none.
     #[inline]
-    pub fn check(self) -> Result<Self, Flaw> {
+    pub fn check(self) -> Result<Self, Defect> {
         match record_crc::shape(self.properties()) {
             Shape::Whole => {
                 let (covered, stored) = self.bytes.split_at(self.bytes.len() - record_crc::LEN);
@@ -168,16 +168,16 @@ impl<'a> View<'a> {
                     return Ok(self);
                 }
                 if !record_crc::may_be_inherited(self.properties()) {
-                    return Err(Flaw::Seal);
+                    return Err(Defect::RecordCrc);
                 }
             }
-            Shape::Broken => return Err(Flaw::Seal),
+            Shape::Broken => return Err(Defect::RecordCrc),
             Shape::Absent => {}
         }
         if record_crc::mask(crc32fast::hash(self.body())) != u32::from_be_bytes(self.field(8)) {
-            return Err(Flaw::BodyCrc);
+            return Err(Defect::BodyCrc);
         }
-        str::from_utf8(self.properties()).map(|_| self).map_err(|_| Flaw::Text)
+        str::from_utf8(self.properties()).map(|_| self).map_err(|_| Defect::Text)
     }
 
     pub fn layout(self) -> Layout {

@@ -21,13 +21,13 @@ pub fn mask(crc: u32) -> u32 {
 /// The seal for a record whose earlier bytes have this CRC. Digits go least significant first.
 #[inline]
 pub fn encode(crc: u32) -> [u8; LEN] {
-    let mut seal = [PAIR_END; LEN];
-    seal[..NAME.len()].copy_from_slice(NAME);
+    let mut property = [PAIR_END; LEN];
+    property[..NAME.len()].copy_from_slice(NAME);
     // No digit waits for the one before it.
-    for (power, digit) in (0..10).zip(&mut seal[NAME.len()..]) {
+    for (power, digit) in (0..10).zip(&mut property[NAME.len()..]) {
         *digit = b'0' + (mask(crc) / 10_u32.pow(power) % 10) as u8;
     }
-    seal
+    property
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -41,8 +41,8 @@ pub enum Shape {
 /// Whether the properties end in a seal, whatever its value.
 #[inline]
 pub fn shape(properties: &[u8]) -> Shape {
-    let Some(seal) = properties.last_chunk::<LEN>() else { return Shape::Absent };
-    if seal.starts_with(NAME) && seal[LEN - 1] == PAIR_END {
+    let Some(property) = properties.last_chunk::<LEN>() else { return Shape::Absent };
+    if property.starts_with(NAME) && property[LEN - 1] == PAIR_END {
         return Shape::Whole;
     }
     let fits = |at: usize, byte: u8| match at {
@@ -50,7 +50,8 @@ pub fn shape(properties: &[u8]) -> Shape {
         9..19 => byte.is_ascii_digit(),
         _ => byte == PAIR_END,
     };
-    let misfits = || seal.iter().enumerate().filter(|&(at, &byte)| !fits(at, byte)).map(|(_, &byte)| byte);
+    let misfits =
+        || property.iter().enumerate().filter(|&(at, &byte)| !fits(at, byte)).map(|(_, &byte)| byte);
     if misfits().count() <= 2 || misfits().all(|byte| byte == 0) { Shape::Broken } else { Shape::Absent }
 }
 
@@ -72,7 +73,7 @@ pub fn may_be_inherited(properties: &[u8]) -> bool {
 
 /// The mark, too, can be one that a broker copied along.
 pub fn continues_batch(properties: &[u8]) -> bool {
-    properties.split_last_chunk::<LEN>().is_some_and(|(before, seal)| {
-        before.ends_with(BATCH_MARK) && seal.starts_with(NAME) && !may_be_inherited(properties)
+    properties.split_last_chunk::<LEN>().is_some_and(|(before, property)| {
+        before.ends_with(BATCH_MARK) && property.starts_with(NAME) && !may_be_inherited(properties)
     })
 }

@@ -4,24 +4,24 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use fastrand::Rng;
 
-use super::encode::{self, Draft, Place};
-use super::record::{self, Flaw, View};
+use super::encode::{self, Placement, RecordEncoder};
+use super::record::{self, Defect, View};
 use super::{properties, record_crc};
 use crate::{LogOffset, Message, MessageId, Transaction};
 
 const HOST: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10911);
-const PLACE: Place = Place { offset: 97, queue_offset: 1, store_ms: 1_700_000_000_002 };
+const PLACE: Placement = Placement { offset: 97, queue_offset: 1, store_ms: 1_700_000_000_002 };
 
-pub fn encoded(message: &Message<'_>, host: SocketAddr, place: Place, more: bool) -> Vec<u8> {
+pub fn encoded(message: &Message<'_>, host: SocketAddr, place: Placement, more: bool) -> Vec<u8> {
     encode::validate(message, u64::MAX).unwrap();
-    let draft = Draft::new(message, host, more);
+    let draft = RecordEncoder::new(message, host, more);
     let mut bytes = vec![0xEE; draft.size];
     draft.write(&mut bytes, place, draft.body_crc());
     bytes
 }
 
-fn checked(bytes: &[u8], offset: u64) -> Result<View<'_>, Flaw> {
-    record::parse(bytes, offset, bytes.len() + 8)?.ok_or(Flaw::Magic)?.check()
+fn checked(bytes: &[u8], offset: u64) -> Result<View<'_>, Defect> {
+    record::parse(bytes, offset, bytes.len() + 8)?.ok_or(Defect::Magic)?.check()
 }
 
 fn text(rng: &mut Rng, max: usize) -> String {
@@ -52,7 +52,7 @@ fn every_field_round_trips() {
         let pairs: Vec<_> =
             (0..rng.usize(..7)).map(|at| (format!("{at}{}", text(rng, 5)), text(rng, 30))).collect();
         let place =
-            Place { offset: rng.u64(..1 << 60), queue_offset: rng.u64(..1 << 50), store_ms: rng.i64(..) };
+            Placement { offset: rng.u64(..1 << 60), queue_offset: rng.u64(..1 << 50), store_ms: rng.i64(..) };
         let prepared = LogOffset(rng.u64(..));
         let states = [
             Transaction::None,
@@ -132,7 +132,7 @@ fn every_flipped_bit_and_every_zeroed_run_is_caught() {
 }
 
 /// A record as a broker writes it: these properties, and no seal of its own.
-pub fn unsealed(message: &Message<'_>, place: Place, properties: &[u8]) -> Vec<u8> {
+pub fn without_record_crc(message: &Message<'_>, place: Placement, properties: &[u8]) -> Vec<u8> {
     let mut bytes = encoded(message, HOST, place, false);
     let kept = bytes.len() - checked(&bytes, place.offset).unwrap().properties().len() - 2;
     bytes.truncate(kept);
@@ -147,10 +147,10 @@ pub fn unsealed(message: &Message<'_>, place: Place, properties: &[u8]) -> Vec<u
 fn a_brokers_record_needs_no_seal_and_may_carry_an_old_one() {
     let inherited = [&b"RETRY_TOPIC\x01orders\x02"[..], &record_crc::encode(7)].concat();
     for properties in [&b""[..], b"TAGS\x01a", b"KEYS\x01a value that is long and ends in\0", &inherited] {
-        let mut bytes = unsealed(&Message::new("orders", "body"), PLACE, properties);
+        let mut bytes = without_record_crc(&Message::new("orders", "body"), PLACE, properties);
         assert_eq!(checked(&bytes, PLACE.offset).unwrap().properties(), properties);
         bytes[89] ^= 1;
-        assert_eq!(checked(&bytes, PLACE.offset).err(), Some(Flaw::BodyCrc));
+        assert_eq!(checked(&bytes, PLACE.offset).err(), Some(Defect::BodyCrc));
     }
 }
 

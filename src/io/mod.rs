@@ -23,4 +23,4 @@ pub use lock::{Claim, Lock};
 pub use owner::Owner;
 pub use rustix::param::page_size;
 pub use sys::local_time_digits;
-pub use watcher::Bell;
+pub use watcher::FileWatcher;

@@ -10,20 +10,20 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 /// Stores through a mapping raise no event. So a writer rings by writing a small file.
 #[derive(Debug)]
-pub struct Bell {
+pub struct FileWatcher {
     /// `None` where inotify is not to be had; waits then last their whole time.
     events: Option<File>,
     stop: PipeReader,
 }
 
-impl Bell {
+impl FileWatcher {
     /// Dropping the pipe that comes with it ends every wait.
     pub fn new(dir: &Path) -> io::Result<(Self, PipeWriter)> {
         let (stop, handle) = io::pipe()?;
         Ok((Self { events: watch(dir), stop }, handle))
     }
 
-    pub fn is_wired(&self) -> bool {
+    pub fn has_events(&self) -> bool {
         self.events.is_some()
     }
 

@@ -16,10 +16,10 @@ const BEFORE_BLANK: u64 = 8 << 20;
 /// the log is healthy and the caller is wrong, which is `NotFound`.
 pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
     let file = segments.get(offset).ok_or_else(|| missing(segments, offset))?;
-    let Err(flaw) = parse_at(&file, offset) else { return Ok(()) };
+    let Err(defect) = parse_at(&file, offset) else { return Ok(()) };
     let mut cursor = Cursor::new(start_before(&file, offset));
     while cursor.next_checked(segments, offset)?.is_some() {}
-    Err(if cursor.offset == offset { damage(&file, offset, flaw) } else { no_record_at(offset) })
+    Err(if cursor.offset == offset { damage(&file, offset, defect) } else { no_record_at(offset) })
 }
 
 pub fn no_record_at(offset: u64) -> Error {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Record;
-use crate::format::record::{self, Flaw, View};
+use crate::format::record::{self, Defect, View};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
@@ -26,7 +26,7 @@ pub struct Found<'a> {
 
 impl<'a> Found<'a> {
     pub fn checked(self) -> Result<View<'a>> {
-        self.view.check().map_err(|flaw| damage(self.file, self.view.offset(), flaw))
+        self.view.check().map_err(|defect| damage(self.file, self.view.offset(), defect))
     }
 
     #[inline]
@@ -48,7 +48,7 @@ impl Cursor {
             }
             let offset = self.offset;
             let file = self.hold(segments, offset)?;
-            match parse_at(file, offset).map_err(|flaw| damage(file, offset, flaw))? {
+            match parse_at(file, offset).map_err(|defect| damage(file, offset, defect))? {
                 Some(view) => break view.layout(),
                 None => self.offset = file.end(),
             }
@@ -70,8 +70,8 @@ impl Cursor {
     #[inline]
     pub fn at(&mut self, segments: &Segments, offset: u64) -> Result<Found<'_>> {
         let file = self.hold(segments, offset)?;
-        let view = parse_at(file, offset).and_then(|view| view.ok_or(Flaw::Magic));
-        Ok(Found { view: view.map_err(|flaw| damage(file, offset, flaw))?, file })
+        let view = parse_at(file, offset).and_then(|view| view.ok_or(Defect::Magic));
+        Ok(Found { view: view.map_err(|defect| damage(file, offset, defect))?, file })
     }
 
     /// Says which record will be read soon. Only one in the segment at hand gains from it.
@@ -90,14 +90,17 @@ impl Cursor {
     }
 }
 
-pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Flaw> {
+pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Defect> {
     record::parse(file.bytes_from(offset), offset, (file.end() - offset) as usize)
 }
 
-pub(super) fn damage(file: &MappedFile, offset: u64, flaw: Flaw) -> Error {
+pub(super) fn damage(file: &MappedFile, offset: u64, defect: Defect) -> Error {
     let position = offset - file.start();
-    Error::damaged(file.path(), format_args!("at log offset {offset} (byte {position} of the file): {flaw}"))
-        .at(offset)
+    Error::damaged(
+        file.path(),
+        format_args!("at log offset {offset} (byte {position} of the file): {defect}"),
+    )
+    .at(offset)
 }
 
 pub(super) fn missing(segments: &Segments, offset: u64) -> Error {

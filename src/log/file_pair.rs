@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_LEN: u64 = 256 << 20;
 
 #[derive(Debug)]
-pub struct Slots {
+pub struct FilePair {
     stem: PathBuf,
     /// Of the newest copy; 0 if there is none.
     sequence: u64,
@@ -22,14 +22,14 @@ pub struct Slots {
     pub slack: u64,
 }
 
-impl Slots {
+impl FilePair {
     pub fn new(stem: &Path) -> Self {
         Self { stem: stem.to_owned(), sequence: 0, settled: false, slack: 0 }
     }
 
     pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
-        let mut slots = Self::new(stem);
-        slots.reload(disk).map(|payload| (slots, payload))
+        let mut files = Self::new(stem);
+        files.reload(disk).map(|payload| (files, payload))
     }
 
     /// Reads `STEM.0` and `STEM.1`, and returns the newest payload that is whole.

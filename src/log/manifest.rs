@@ -13,7 +13,7 @@ use super::Log;
 use crate::format::cursor::Reader;
 use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark, VERSION};
 use crate::io::{Access, Disk, File, Io};
-use crate::log::Slots;
+use crate::log::FilePair;
 use crate::sync::{deadline_after, wait_any};
 use crate::{ErrorKind, Result};
 
@@ -25,9 +25,9 @@ pub const CHECKPOINT: &str = "checkpoint";
 const HINT_PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
-pub struct Ledger {
+pub struct Manifest {
     root: PathBuf,
-    slots: Slots,
+    files: FilePair,
     /// `None` in a store that uringlog has not written to.
     pub state: Option<LogState>,
     hint: Option<Mark>,
@@ -35,13 +35,13 @@ pub struct Ledger {
     pub broker: BrokerCheckpoint,
 }
 
-impl Ledger {
+impl Manifest {
     pub fn read(disk: &Disk, root: &Path) -> Result<Self> {
-        let (slots, state) = Slots::load(disk, &root.join(STATE))?;
+        let (files, state) = FilePair::load(disk, &root.join(STATE))?;
         let checkpoint = read_head(disk, &root.join(CHECKPOINT))?;
         Ok(Self {
             root: root.to_owned(),
-            slots,
+            files,
             state: state.as_deref().and_then(LogState::decode),
             hint: Self::read_hint(disk, root)?,
             abort: disk.len(&root.join(ABORT))?.is_some(),
@@ -60,7 +60,7 @@ impl Ledger {
     }
 
     /// Whether these files alone show that something else has written to the store since we did.
-    pub fn shows_visit(&self) -> bool {
+    pub fn shows_external_change(&self) -> bool {
         self.state.is_none_or(|state| {
             state.closed && self.abort || ![state.broker, BrokerCheckpoint::default()].contains(&self.broker)
         })
@@ -68,19 +68,19 @@ impl Ledger {
 
     /// Whether the last writer, whichever it was, closed the store.
     pub fn is_clean(&self) -> bool {
-        !self.abort && (self.shows_visit() || self.state.is_some_and(|state| state.closed))
+        !self.abort && (self.shows_external_change() || self.state.is_some_and(|state| state.closed))
     }
 
     /// Records that a writer is at work. It comes before any other change to the store.
-    pub fn begin(&mut self, io: &mut Io, visited: bool) -> Result<()> {
+    pub fn begin(&mut self, io: &mut Io, externally_modified: bool) -> Result<()> {
         // In this order, `abort` beside a closed state can only be a broker's.
-        if let Some(state) = self.state.filter(|state| state.closed && !visited) {
+        if let Some(state) = self.state.filter(|state| state.closed && !externally_modified) {
             self.save(io, LogState { closed: false, ..state })?;
         }
         self.abort = false;
         match self.mark_open(io) {
             // On a full disk, a store can still be read and trimmed. It is appends that need the marker.
-            Err(error) if error.kind() == ErrorKind::NoSpace && !visited => Ok(()),
+            Err(error) if error.kind() == ErrorKind::NoSpace && !externally_modified => Ok(()),
             other => other,
         }
     }
@@ -135,7 +135,7 @@ impl Ledger {
     }
 
     fn save(&mut self, io: &mut Io, state: LogState) -> Result<()> {
-        self.slots.save(io, &state.encode())?;
+        self.files.save(io, &state.encode())?;
         self.state = Some(state);
         Ok(())
     }
@@ -152,17 +152,17 @@ impl Ledger {
     pub fn herald(&self, disk: &Disk, log: Log) -> Result<impl FnOnce() -> Result<()> + use<>> {
         let file = disk.open(&self.root.join(HINT), Access::Create)?;
         Ok(move || {
-            let progress = &log.progress;
+            let offsets = &log.offsets;
             loop {
-                let stopped = progress.is_stopped();
+                let stopped = offsets.is_stopped();
                 let (visible, mark) = (log.visible().get(), log.durable_mark());
                 write_hint(&file, mark);
                 if stopped {
                     return Ok(());
                 }
-                progress.stop.wait(1, deadline_after(HINT_PAUSE));
+                offsets.stop.wait(1, deadline_after(HINT_PAUSE));
                 wait_any(
-                    [(log.visible(), visible + 1), (&progress.durable, mark.offset + 1), (&progress.stop, 1)],
+                    [(log.visible(), visible + 1), (&offsets.durable, mark.offset + 1), (&offsets.stop, 1)],
                     None,
                 );
             }

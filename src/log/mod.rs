@@ -16,17 +16,17 @@ use std::sync::Arc;
 
 pub use boundary::{check_start, last_store_ms, no_record_at};
 pub use cursor::Cursor;
-pub use file_pair::Slots;
-pub use flush::{Flusher, Histogram, Meter, Ticket};
-pub use manifest::Ledger;
-pub use offsets::Progress;
+pub use file_pair::FilePair;
+pub use flush::{Flusher, Histogram, SyncMetrics, Ticket};
+pub use manifest::Manifest;
+pub use offsets::Offsets;
 pub use queue_map::QueueMap;
 pub use record::Record;
 pub use recovery::holes::{Holes, fill, find_holes};
-pub use recovery::scan::{Survey, check_supported, mark, mark_in, walk};
+pub use recovery::scan::{RecoveryScan, check_supported, mark, mark_in, walk};
 pub use recovery::tail::{Recovery, recover, release_spares};
 pub use write::back_pressure::{BackPressure, Stall};
-pub use write::sequencer::{Appender, Attempt, Receipt};
+pub use write::sequencer::{Attempt, Receipt, Sequencer};
 pub use write::staged::Staging;
 
 use crate::Result;
@@ -41,7 +41,7 @@ pub const DIR: &str = "commitlog";
 #[derive(Clone, Debug)]
 pub struct Log {
     pub segments: Arc<Segments>,
-    pub progress: Arc<Progress>,
+    pub offsets: Arc<Offsets>,
     /// Whether readers wait for records to be durable, or only for them to be in the files.
     pub durable_reads: bool,
 }
@@ -49,7 +49,7 @@ pub struct Log {
 impl Log {
     /// The end of what readers may see.
     pub fn visible(&self) -> &Watermark {
-        if self.durable_reads { &self.progress.durable } else { self.progress.committed() }
+        if self.durable_reads { &self.offsets.durable } else { self.offsets.in_file() }
     }
 
     /// Stops the store unless the segment that holds `offset` is still in its place. Otherwise appends would be
@@ -58,12 +58,12 @@ impl Log {
         let Some(file) = self.segments.get(offset) else { return Ok(()) };
         match file.check_in_place(disk) {
             // It was checked when it was synced, so this is the work of retention.
-            Err(_) if self.progress.durable.get() > file.end() => Ok(()),
-            checked => checked.map_err(|cause| self.progress.fail(cause)),
+            Err(_) if self.offsets.durable.get() > file.end() => Ok(()),
+            checked => checked.map_err(|cause| self.offsets.fail(cause)),
         }
     }
 
     pub fn durable_mark(&self) -> Mark {
-        mark(&self.segments, self.progress.durable.get())
+        mark(&self.segments, self.offsets.durable.get())
     }
 }

@@ -9,7 +9,7 @@ use crate::sync::Watermark;
 use crate::{Error, Result};
 
 #[derive(Debug)]
-pub struct Progress {
+pub struct Offsets {
     /// The end of the last append. Raised by appenders.
     pub written: Watermark,
     /// The end of what is in the files. Only the staged path has one apart from `written`.
@@ -19,7 +19,7 @@ pub struct Progress {
     /// Somebody waits for `durable` to get here, whatever the flush strategy.
     pub requested: Watermark,
     /// Appends wait while the end of what readers may see is at or above this. Raised by dispatch.
-    pub allowance: Watermark,
+    pub lag_limit: Watermark,
     /// Reaches 1 when background threads must end.
     pub stop: Watermark,
     /// A moving average of the bytes that one sync covers. A hint for warming, so `Relaxed`.
@@ -29,14 +29,14 @@ pub struct Progress {
     failure: OnceLock<Error>,
 }
 
-impl Progress {
+impl Offsets {
     pub fn new(end: u64, staged: bool) -> Self {
         Self {
             written: Watermark::new(end),
             staged: staged.then(|| Watermark::new(end)),
             durable: Watermark::new(end),
             requested: Watermark::new(end),
-            allowance: Watermark::new(0),
+            lag_limit: Watermark::new(0),
             stop: Watermark::new(0),
             group_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
@@ -44,7 +44,7 @@ impl Progress {
         }
     }
 
-    pub fn committed(&self) -> &Watermark {
+    pub fn in_file(&self) -> &Watermark {
         self.staged.as_ref().unwrap_or(&self.written)
     }
 
@@ -74,7 +74,7 @@ impl Progress {
     /// Ends the background threads, and every wait.
     pub fn shut(&self) {
         self.stop.advance(1);
-        for mark in [&self.written, self.committed(), &self.durable, &self.allowance] {
+        for mark in [&self.written, self.in_file(), &self.durable, &self.lag_limit] {
             mark.close();
         }
     }
@@ -88,7 +88,7 @@ impl Progress {
     }
 
     /// Why a watermark was closed short of a target.
-    pub fn why_stopped(&self) -> Error {
+    pub fn stop_error(&self) -> Error {
         self.check().err().unwrap_or_else(Error::closed)
     }
 
@@ -97,7 +97,7 @@ impl Progress {
         self.requested.advance(offset);
         match self.durable.wait(offset, None) {
             crate::sync::Waited::Reached => Ok(()),
-            _ => Err(self.why_stopped()),
+            _ => Err(self.stop_error()),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::derived::Positions;
 use crate::derived::{self, Checkpointer};
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io, ZEROS};
-use crate::log::{self, Ledger};
+use crate::log::{self, Manifest};
 use crate::store::locate::{self, UNFINISHED_BACKUP};
 use crate::store::{Store, open};
 use crate::{Error, LogOffset, Options, Result};
@@ -39,20 +39,20 @@ impl Store {
         io.sync_dir(&root)?;
         io.create_dirs(&dir)?;
         let lock = locate::lock(disk, &root)?;
-        let mut ledger = Ledger::read(disk, &root)?;
-        ledger.begin(io, true)?;
+        let mut manifest = Manifest::read(disk, &root)?;
+        manifest.begin(io, true)?;
         // Read before the log's end, so that no position lies beyond it.
         let groups = self.positions()?;
         copy_tables(io, &inner.derived.disk, &inner.derived.root, &root)?;
-        let (slots, _) = derived::read_catalog(disk, &root)?;
-        let mut catalog = Checkpointer::new(Arc::clone(&inner.derived), slots, true);
+        let (catalog_files, _) = derived::read_catalog(disk, &root)?;
+        let mut catalog = Checkpointer::new(Arc::clone(&inner.derived), catalog_files, true);
         let (end, files) = loop {
             let end = inner.catch_up()?;
             inner.damage().map_or(Ok(()), Err)?;
             // Newest first, so that retention can only shorten the run, and leaves no gap in it.
             let starts = (0..end.div_ceil(size)).rev().map(|number| number * size);
             let files: Vec<_> = starts.map_while(|start| segments.get(start)).collect();
-            catalog.save_positions(io, end)?;
+            catalog.save_next_offsets(io, end)?;
             // A checkpoint that has passed `end` meanwhile has taken the queues' offsets along.
             let is_exact =
                 inner.derived.queues().iter().all(|queue| queue.state().stored.last_offset < end.max(1));
@@ -61,7 +61,7 @@ impl Store {
             }
         };
         let start = files.last().map_or(0, |file| file.start());
-        ledger.opened(io, size, log::mark_in(files.first().map(Arc::as_ref), end), 1)?;
+        manifest.opened(io, size, log::mark_in(files.first().map(Arc::as_ref), end), 1)?;
         for map in files.into_iter().rev() {
             let file = disk.open(&dir.join(offset_name(map.start())), Access::Create)?;
             file.set_len(size)?;

@@ -8,5 +8,5 @@ mod verify;
 
 pub use repair::Repair;
 pub use retention::Trimmed;
-pub use service::Keeper;
+pub use service::Maintenance;
 pub use verify::Verification;

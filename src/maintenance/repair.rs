@@ -12,7 +12,7 @@ use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io, local_time_digits};
-use crate::log::{self, Holes, Ledger, Survey};
+use crate::log::{self, Holes, Manifest, RecoveryScan};
 use crate::store::{Store, locate, open};
 use crate::{Error, LogOffset, Options, QueueOffset, Result};
 
@@ -54,7 +54,7 @@ impl Store {
         let mut io = Io::new(disk.clone(), options.io)?;
         let lock = locate::lock(&disk, &root)?;
         let mut plan = Plan::make(&disk, &root, &options)?;
-        locate::check_tail_is_free(&disk, &root, &plan.survey)?;
+        locate::check_tail_is_free(&disk, &root, &plan.scan)?;
         if plan.report.problems.is_empty() {
             return Ok(plan.report);
         }
@@ -69,8 +69,8 @@ impl Store {
 
 struct Plan {
     report: Repair,
-    ledger: Ledger,
-    survey: Survey,
+    manifest: Manifest,
+    scan: RecoveryScan,
     holes: Holes,
 }
 
@@ -81,13 +81,13 @@ impl Plan {
                 .problems,
             ..Repair::default()
         };
-        let ledger = Ledger::read(disk, root)?;
-        let survey = Survey::take(disk, root, &ledger, options.segment_size)?;
+        let manifest = Manifest::read(disk, root)?;
+        let scan = RecoveryScan::run(disk, root, &manifest, options.segment_size)?;
         if report.problems.is_empty() {
-            return Ok(Self { report, ledger, survey, holes: Holes::default() });
+            return Ok(Self { report, manifest, scan, holes: Holes::default() });
         }
 
-        let (log_start, catalog) = (survey.segments.start(), derived::read_catalog(disk, root)?.1);
+        let (log_start, catalog) = (scan.segments.start(), derived::read_catalog(disk, root)?.1);
         let mut next: BTreeMap<(String, u32), u64> = BTreeMap::new();
         let mut lose = |(topic, queue): (String, u32), before: Option<u64>, to: u64| -> Result<()> {
             let from = before.map_or_else(
@@ -99,7 +99,7 @@ impl Plan {
             );
             Ok(())
         };
-        let holes = log::find_holes(disk, &survey, &ledger, |view| {
+        let holes = log::find_holes(disk, &scan, &manifest, |view| {
             log::check_supported(view)?;
             if !view.transaction().is_queued() {
                 return Ok(());
@@ -114,8 +114,8 @@ impl Plan {
             lose(address.clone(), next.get(&address).copied(), stored.end)?;
         }
 
-        let known_end = ledger.mark().map_or(0, |mark| mark.offset);
-        let cut = survey
+        let known_end = manifest.mark().map_or(0, |mark| mark.offset);
+        let cut = scan
             .damage
             .as_ref()
             .filter(|damage| known_end > holes.end || damage.offset() >= Some(LogOffset(holes.end)));
@@ -125,12 +125,12 @@ impl Plan {
             .map(|(hole, _)| hole.clone())
             .chain(cut.map(|_| holes.end..known_end.max(holes.end + 1)));
         report.lost_log = lost.map(|range| LogOffset(range.start)..LogOffset(range.end)).collect();
-        Ok(Self { report, ledger, survey, holes })
+        Ok(Self { report, manifest, scan, holes })
     }
 
     /// Copies each hole, what lies past the end or past a segment's size, and each damaged queue or index file.
     fn quarantine(&mut self, io: &mut Io, root: &Path) -> Result<()> {
-        let (disk, segments) = (io.disk().clone(), &self.survey.segments);
+        let (disk, segments) = (io.disk().clone(), &self.scan.segments);
         let dir = root.join(QUARANTINE).join(local_time_digits(disk.now_ms()).to_string());
         io.create_dirs(&dir)?;
         let mut copy = |path: &Path, range: Range<u64>, name: String| -> Result<()> {
@@ -147,7 +147,7 @@ impl Plan {
             }
             Ok(())
         };
-        for &start in &self.survey.listed {
+        for &start in &self.scan.listed {
             let holes = self
                 .holes
                 .inner
@@ -185,11 +185,11 @@ impl Plan {
     }
 
     fn apply(&mut self, io: &mut Io, root: &Path) -> Result<()> {
-        let (segments, size, end) = (&self.survey.segments, self.survey.segments.size(), self.holes.end);
-        if let (mut slots, Some(catalog)) = derived::read_catalog(io.disk(), root)? {
-            slots.save(io, &Catalog { complete: false, ..catalog }.encode())?;
+        let (segments, size, end) = (&self.scan.segments, self.scan.segments.size(), self.holes.end);
+        if let (mut catalog_files, Some(catalog)) = derived::read_catalog(io.disk(), root)? {
+            catalog_files.save(io, &Catalog { complete: false, ..catalog }.encode())?;
         }
-        self.ledger.begin(io, true)?;
+        self.manifest.begin(io, true)?;
         log::release_spares(io, segments, end)?;
         for start in (segments.start()..=end).step_by(size as usize) {
             let file = io.disk().open(&segments.path(start), Access::Create)?;
@@ -208,8 +208,8 @@ impl Plan {
         io.sync_dir(segments.dir())?;
         segments.forget_from(0);
         while segments.extend(io.disk())? {}
-        self.ledger.forget_hint(io)?;
-        self.ledger.opened(io, size, log::mark(segments, end), self.holes.last_store_ms)
+        self.manifest.forget_hint(io)?;
+        self.manifest.opened(io, size, log::mark(segments, end), self.holes.last_store_ms)
     }
 }
 

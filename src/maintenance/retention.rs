@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::derived::Derived;
 use crate::log::{self, Cursor};
-use crate::maintenance::Keeper;
+use crate::maintenance::Maintenance;
 use crate::store::Store;
 use crate::{ErrorKind, LogOffset, Options, Result};
 
@@ -30,7 +30,7 @@ impl Store {
     /// [`ReadOnly`](ErrorKind::ReadOnly), [`Closed`](ErrorKind::Closed), or the I/O error that stopped it.
     pub fn trim(&self) -> Result<Trimmed> {
         self.flush()?;
-        self.writer()?.with_keeper(Keeper::trim)
+        self.writer()?.with_maintenance(Maintenance::trim)
     }
 
     /// Deletes the segments that lie wholly before `offset`, whatever the retention options.
@@ -39,7 +39,7 @@ impl Store {
     /// As [`trim`](Self::trim).
     pub fn trim_before(&self, offset: LogOffset) -> Result<Trimmed> {
         self.flush()?;
-        self.writer()?.with_keeper(|keeper| keeper.trim_before(offset.0))
+        self.writer()?.with_maintenance(|maintenance| maintenance.trim_before(offset.0))
     }
 
     /// What [`trim`](Self::trim) would do now. It also works on a read-only store.
@@ -106,7 +106,7 @@ fn plan(derived: &Derived, wanted: u64, end: u64) -> Trimmed {
     }
 }
 
-impl Keeper {
+impl Maintenance {
     /// How often retention must be looked at although nothing is appended.
     pub fn retention_period(&self) -> Option<Duration> {
         const LONGEST: Duration = Duration::from_secs(10);
@@ -119,13 +119,12 @@ impl Keeper {
         self.trim_before(expired_before(
             &self.derived,
             &self.options,
-            self.derived.log.progress.durable.get(),
+            self.derived.log.offsets.durable.get(),
         )?)
     }
 
     fn trim_before(&mut self, wanted: u64) -> Result<Trimmed> {
-        let (segments, durable) =
-            (self.derived.log.segments.clone(), self.derived.log.progress.durable.get());
+        let (segments, durable) = (self.derived.log.segments.clone(), self.derived.log.offsets.durable.get());
         self.derived.catch_up(durable)?;
         let trimmed = plan(&self.derived, wanted, durable);
         let held_by = trimmed.held_by.map(|prepared| prepared.0);
@@ -138,7 +137,7 @@ impl Keeper {
             match self.checkpoint() {
                 // Deleting is what makes room. The queues' positions are all that the log could not tell again.
                 Err(error) if error.kind() == ErrorKind::NoSpace => {
-                    self.checkpointer.save_positions(&mut self.io, durable)?
+                    self.checkpointer.save_next_offsets(&mut self.io, durable)?
                 }
                 other => other?,
             }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::derived::{Checkpointer, Derived};
 use crate::io::Io;
-use crate::log::{self, Appender, Ledger, Log};
+use crate::log::{self, Log, Manifest, Sequencer};
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -17,14 +17,14 @@ const RETRY_LAST: Duration = Duration::from_secs(1);
 const REPLAY_STEP: u64 = 4 << 20;
 
 #[derive(Debug)]
-pub struct Keeper {
+pub struct Maintenance {
     pub io: Io,
-    pub ledger: Ledger,
+    pub manifest: Manifest,
     pub checkpointer: Checkpointer,
     pub derived: Arc<Derived>,
     pub options: Options,
     /// Set once appends have begun.
-    pub appender: Option<Arc<Appender>>,
+    pub sequencer: Option<Arc<Sequencer>>,
     /// The undecided transaction that retention was last reported to wait for.
     pub held_by: Option<u64>,
     /// Whether queue and index files may lie behind the log's start.
@@ -34,10 +34,10 @@ pub struct Keeper {
     backoff: Option<Duration>,
 }
 
-impl Keeper {
+impl Maintenance {
     pub fn new(
         io: Io,
-        ledger: Ledger,
+        manifest: Manifest,
         checkpointer: Checkpointer,
         derived: Arc<Derived>,
         options: &Options,
@@ -45,12 +45,12 @@ impl Keeper {
         let (options, expiry_due) = (options.clone(), derived.log.segments.start() > 0);
         Self {
             io,
-            ledger,
+            manifest,
             checkpointer,
             derived,
             options,
             expiry_due,
-            appender: None,
+            sequencer: None,
             held_by: None,
             checkpoint_at: None,
             backoff: None,
@@ -60,11 +60,12 @@ impl Keeper {
     /// Dispatches the recovered log. Without room for the files, it does so in memory.
     pub fn replay(&mut self) -> Result<()> {
         let (derived, mut has_room) = (Arc::clone(&self.derived), true);
-        let end = derived.log.progress.durable.get();
+        let end = derived.log.offsets.durable.get();
         loop {
             derived.catch_up(end.min(derived.dispatched.get() + REPLAY_STEP))?;
             let reached = derived.dispatched.get();
-            if has_room && (derived.is_crowded() || reached >= end && self.checkpointer.is_rebuilding()) {
+            if has_room && (derived.needs_checkpoint() || reached >= end && self.checkpointer.is_rebuilding())
+            {
                 match self.checkpointer.checkpoint(&mut self.io, reached) {
                     Err(error) if error.kind() == ErrorKind::NoSpace => has_room = false,
                     other => other?,
@@ -79,16 +80,16 @@ impl Keeper {
 
     /// `shared` is emptied when the store closes.
     pub fn run(shared: &Mutex<Option<Self>>, derived: &Derived) -> Result<()> {
-        let progress = &derived.log.progress;
-        while !progress.is_stopped() {
+        let offsets = &derived.log.offsets;
+        while !offsets.is_stopped() {
             let Some((durable_target, deadline)) = lock(shared).as_mut().map(Self::round).transpose()? else {
                 break;
             };
             // While checkpoints fail, pressure must not hurry the retries.
             let pressure = if durable_target == u64::MAX { u64::MAX } else { derived.pressure.get() + 1 };
-            if pressure == u64::MAX || !derived.is_crowded() {
+            if pressure == u64::MAX || !derived.needs_checkpoint() {
                 wait_any(
-                    [(&progress.durable, durable_target), (&derived.pressure, pressure), (&progress.stop, 1)],
+                    [(&offsets.durable, durable_target), (&derived.pressure, pressure), (&offsets.stop, 1)],
                     deadline,
                 );
             }
@@ -98,9 +99,9 @@ impl Keeper {
 
     /// Does what is due. Returns the durable offset and the time at which to come back.
     fn round(&mut self) -> Result<(u64, Option<Instant>)> {
-        let Log { segments, progress, .. } = self.derived.log.clone();
-        let (now, durable) = (Instant::now(), progress.durable.get());
-        let trouble = match self.work(now, durable) {
+        let Log { segments, offsets, .. } = self.derived.log.clone();
+        let (now, durable) = (Instant::now(), offsets.durable.get());
+        let failure = match self.work(now, durable) {
             Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => return Err(error),
             // Someone has deleted or changed files. No retry helps, but the next open rebuilds them.
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged) => {
@@ -108,14 +109,14 @@ impl Keeper {
             }
             result => result.err(),
         };
-        match (&trouble, self.backoff) {
+        match (&failure, self.backoff) {
             (Some(error), None) => tracing::warn!("appends are refused for now: {error}"),
             (None, Some(_)) => tracing::info!("appends are accepted again"),
             _ => {}
         }
         self.backoff =
-            trouble.as_ref().map(|_| self.backoff.map_or(RETRY_FIRST, |pause| RETRY_LAST.min(pause * 2)));
-        self.appender.as_ref().inspect(|appender| appender.back_pressure.refuse(trouble));
+            failure.as_ref().map(|_| self.backoff.map_or(RETRY_FIRST, |pause| RETRY_LAST.min(pause * 2)));
+        self.sequencer.as_ref().inspect(|sequencer| sequencer.back_pressure.refuse(failure));
         if let Some(pause) = self.backoff {
             return Ok((u64::MAX, Some(Instant::now() + pause)));
         }
@@ -140,9 +141,9 @@ impl Keeper {
             .err()
             .filter(|error| error.kind() == ErrorKind::Failed)
             .map_or(Ok(()), |error| Err(error.clone()))?;
-        if self.derived.is_crowded() {
-            let progress = &self.derived.log.progress;
-            progress.make_durable(self.derived.dispatched.get())?;
+        if self.derived.needs_checkpoint() {
+            let offsets = &self.derived.log.offsets;
+            offsets.make_durable(self.derived.dispatched.get())?;
             self.checkpoint()?;
         } else if self.checkpoint_at.is_some_and(|at| at <= now)
             || durable >= self.checkpointer.offset + self.options.checkpoint_bytes
@@ -150,7 +151,7 @@ impl Keeper {
             self.checkpoint()?;
         }
         trimmed?;
-        self.ledger.mark_open(&mut self.io)?;
+        self.manifest.mark_open(&mut self.io)?;
         self.io.disk().check_room(&self.derived.root, 0, self.options.reserve())
     }
 
@@ -159,7 +160,7 @@ impl Keeper {
         let mark = self.derived.log.durable_mark();
         self.derived.catch_up(mark.offset)?;
         let last_store_ms = self.last_store_ms();
-        self.ledger.advance(&mut self.io, mark, last_store_ms)?;
+        self.manifest.advance(&mut self.io, mark, last_store_ms)?;
         if self.checkpointer.is_behind(mark.offset) {
             self.checkpointer.checkpoint(&mut self.io, mark.offset)?;
         }
@@ -170,20 +171,20 @@ impl Keeper {
     /// Leaves the store as RocketMQ expects it after a clean stop. The log must be durable, and the threads gone.
     pub fn close(mut self) -> Result<()> {
         let log = self.derived.log.clone();
-        log.check_in_place(self.io.disk(), log.progress.durable.get().saturating_sub(1))?;
-        log::release_spares(&mut self.io, &log.segments, log.progress.durable.get())?;
+        log.check_in_place(self.io.disk(), log.offsets.durable.get().saturating_sub(1))?;
+        log::release_spares(&mut self.io, &log.segments, log.offsets.durable.get())?;
         self.checkpoint()?;
         let broker = self.checkpointer.broker_checkpoint(self.last_store_ms());
-        self.ledger.close(&mut self.io, broker)
+        self.manifest.close(&mut self.io, broker)
     }
 
     pub fn last_store_ms(&self) -> i64 {
-        let recovered = self.ledger.state.map_or(1, |state| state.last_store_ms);
-        self.appender.as_ref().map_or(recovered, |appender| appender.last_store_ms())
+        let recovered = self.manifest.state.map_or(1, |state| state.last_store_ms);
+        self.sequencer.as_ref().map_or(recovered, |sequencer| sequencer.last_store_ms())
     }
 
     /// Has a failed sync on a caller's thread stop the store, as one on a service's does.
     pub fn fail_if_fatal(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Failed { self.derived.log.progress.fail(error) } else { error }
+        if error.kind() == ErrorKind::Failed { self.derived.log.offsets.fail(error) } else { error }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::warm::Warmer;
 use super::{Segments, Tail};
 use crate::io::{Access, Claim, File, Io};
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::sync::{Watermark, lock, wait_any};
 use crate::{Error, ErrorKind, Options, Result, WritePath};
 
@@ -22,30 +22,30 @@ const RETRY_LAST: Duration = Duration::from_secs(1);
 
 /// Where appenders collect what the allocator has made.
 #[derive(Debug)]
-pub struct Supply {
-    shelf: Mutex<Shelf>,
+pub struct SegmentPool {
+    queue: Mutex<ReadyQueue>,
     /// Grows whenever a waiting appender should look again.
-    pub news: Watermark,
+    pub notifications: Watermark,
 }
 
 #[derive(Debug, Default)]
-struct Shelf {
+struct ReadyQueue {
     /// Nearest offset first.
     ready: VecDeque<Tail>,
-    trouble: Option<Error>,
+    failure: Option<Error>,
 }
 
-impl Supply {
+impl SegmentPool {
     pub fn new() -> Self {
-        Self { shelf: Mutex::default(), news: Watermark::new(0) }
+        Self { queue: Mutex::default(), notifications: Watermark::new(0) }
     }
 
     /// The next segment if it is ready, or the error if the last attempt at it failed.
     pub fn take(&self) -> Result<Option<Tail>> {
-        let mut shelf = lock(&self.shelf);
-        match shelf.ready.pop_front() {
+        let mut queue = lock(&self.queue);
+        match queue.ready.pop_front() {
             Some(tail) => Ok(Some(tail)),
-            None => shelf.trouble.clone().map_or(Ok(None), Err),
+            None => queue.failure.clone().map_or(Ok(None), Err),
         }
     }
 }
@@ -54,8 +54,8 @@ impl Supply {
 pub struct Allocator {
     io: Io,
     segments: Arc<Segments>,
-    supply: Arc<Supply>,
-    progress: Arc<Progress>,
+    pool: Arc<SegmentPool>,
+    progress: Arc<Offsets>,
     options: Options,
     warmer: Warmer,
     /// Where appends will start in the next segment to prepare. Only the first is not a segment's start.
@@ -73,8 +73,8 @@ impl Allocator {
     pub fn new(
         io: Io,
         segments: Arc<Segments>,
-        supply: Arc<Supply>,
-        progress: Arc<Progress>,
+        pool: Arc<SegmentPool>,
+        progress: Arc<Offsets>,
         options: &Options,
     ) -> Self {
         let end = progress.written.get();
@@ -89,7 +89,7 @@ impl Allocator {
             options: options.clone(),
             io,
             segments,
-            supply,
+            pool,
             progress,
         }
     }
@@ -101,11 +101,10 @@ impl Allocator {
             let retire_at = self.retire();
             let due_at = self.next.saturating_sub(LEAD.min(self.segments.size()));
             if progress.written.get() >= due_at && self.retry_at.is_none_or(|at| at <= Instant::now()) {
-                self.supply_next()?;
+                self.prepare_next()?;
                 continue;
             }
-            let warm_at =
-                self.warmer.step(&mut self.io, &self.segments, &self.supply, &progress, self.next)?;
+            let warm_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &progress, self.next)?;
             let wake_at = if self.retry_at.is_some() { warm_at } else { warm_at.min(due_at) };
             wait_any(
                 [(&progress.written, wake_at), (&progress.durable, retire_at), (&progress.stop, 1)],
@@ -115,15 +114,15 @@ impl Allocator {
         Ok(())
     }
 
-    fn supply_next(&mut self) -> Result<()> {
+    fn prepare_next(&mut self) -> Result<()> {
         match self.prepare() {
             Ok(tail) => {
                 self.next = tail.file().end();
                 (self.backoff, self.retry_at) = (RETRY_FIRST, None);
                 self.segments.put(Arc::clone(tail.file()));
-                let mut shelf = lock(&self.supply.shelf);
-                shelf.trouble = None;
-                shelf.ready.push_back(tail);
+                let mut queue = lock(&self.pool.queue);
+                queue.failure = None;
+                queue.ready.push_back(tail);
             }
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
             // The log's directory has been deleted.
@@ -134,10 +133,10 @@ impl Allocator {
                 }
                 self.retry_at = Some(Instant::now() + self.backoff);
                 self.backoff = (self.backoff * 2).min(RETRY_LAST);
-                lock(&self.supply.shelf).trouble = Some(error);
+                lock(&self.pool.queue).failure = Some(error);
             }
         }
-        self.supply.news.bump();
+        self.pool.notifications.bump();
         Ok(())
     }
 
@@ -206,8 +205,8 @@ impl Allocator {
             self.segments.get(self.retired).inspect(|file| file.retire());
             self.retired += size;
         }
-        let committed = self.progress.committed().get();
-        self.claims.retain(|(end, _)| *end > committed);
+        let in_file = self.progress.in_file().get();
+        self.claims.retain(|(end, _)| *end > in_file);
         if durable >= self.readahead + READAHEAD_STEP {
             self.segments.allow_readahead(durable, durable);
             self.readahead = durable;
@@ -218,6 +217,6 @@ impl Allocator {
 
 impl Drop for Allocator {
     fn drop(&mut self) {
-        self.supply.news.close();
+        self.pool.notifications.close();
     }
 }

@@ -6,6 +6,6 @@ mod file;
 mod segments;
 mod warm;
 
-pub use allocator::{Allocator, Supply};
+pub use allocator::{Allocator, SegmentPool};
 pub use file::{MappedFile, Tail};
 pub use segments::Segments;

@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use super::{MappedFile, Segments, Supply};
+use super::{MappedFile, SegmentPool, Segments};
 use crate::io::{Access, File, Io, Populate, page_size};
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::{ErrorKind, IoBackend, Options, Result, Warm, WritePath};
 
 /// Each chunk may cost a sync, which holds up one of the log's.
@@ -65,8 +65,8 @@ impl Warmer {
         &mut self,
         io: &mut Io,
         segments: &Segments,
-        supply: &Supply,
-        progress: &Progress,
+        pool: &SegmentPool,
+        progress: &Offsets,
         limit: u64,
     ) -> Result<u64> {
         let written = progress.written.get();
@@ -80,7 +80,7 @@ impl Warmer {
             let range =
                 from..file.end().min(file.start() + (from - file.start() + 1).next_multiple_of(chunk));
             self.warmed = range.end;
-            match self.warm(io, &file, supply, range, self.plan(group)) {
+            match self.warm(io, &file, pool, range, self.plan(group)) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
                 Err(error) => tracing::debug!("a chunk stays cold: {error}"),
@@ -116,7 +116,7 @@ impl Warmer {
         &mut self,
         io: &mut Io,
         map: &MappedFile,
-        supply: &Supply,
+        pool: &SegmentPool,
         offsets: Range<u64>,
         plan: Plan,
     ) -> Result<()> {
@@ -126,7 +126,7 @@ impl Warmer {
         };
         if let Some(folio) = plan.fill {
             let filled = map.fill_ahead(offsets.clone(), |range| io.fill(file, range, folio));
-            supply.news.bump();
+            pool.notifications.bump();
             filled?;
         }
         if let Some(how) = plan.populate.filter(|_| self.can_populate) {

@@ -6,7 +6,7 @@ use crate::derived::index;
 use crate::derived::queue;
 use crate::format::names::parse_offset_name;
 use crate::io::{Claim, Disk, Io, Lock, Owner};
-use crate::log::{self, Survey};
+use crate::log::{self, RecoveryScan};
 use crate::{Error, ErrorKind, Result};
 
 /// While this file is in a directory, that is a backup in the making, and no store.
@@ -67,10 +67,10 @@ pub fn claim_all(io: &mut Io, root: &Path, lock: &mut Lock) -> Result<()> {
 }
 
 /// Fails if another store is writing to a segment that recovery would change, through a link to that file.
-pub fn check_tail_is_free(disk: &Disk, root: &Path, survey: &Survey) -> Result<()> {
-    let first = survey.segments.floor(survey.start);
-    for &start in survey.listed.iter().filter(|&&start| start >= first) {
-        Claim::of_file(disk, root, &survey.segments.path(start))?;
+pub fn check_tail_is_free(disk: &Disk, root: &Path, scan: &RecoveryScan) -> Result<()> {
+    let first = scan.segments.floor(scan.start);
+    for &start in scan.listed.iter().filter(|&&start| start >= first) {
+        Claim::of_file(disk, root, &scan.segments.path(start))?;
     }
     Ok(())
 }

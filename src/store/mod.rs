@@ -14,7 +14,7 @@ use std::{fmt, slice, thread};
 pub use stats::{QueueInfo, Stats};
 use writer::Writer;
 
-use crate::consumer::Follower;
+use crate::consumer::ReadOnlyTail;
 pub use crate::consumer::{Filter, Reader, Scan, Start};
 use crate::derived::Derived;
 use crate::derived::Positions;
@@ -39,7 +39,7 @@ pub struct Inner {
 
 pub enum Role {
     Writer(Arc<Writer>),
-    Follower(Arc<Follower>),
+    ReadOnlyTail(Arc<ReadOnlyTail>),
 }
 
 impl Store {
@@ -121,9 +121,9 @@ impl Store {
     /// # Errors
     /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier.
     pub fn flush(&self) -> Result<()> {
-        let progress = &self.0.log.progress;
-        progress.check()?;
-        progress.make_durable(progress.written.get())
+        let offsets = &self.0.log.offsets;
+        offsets.check()?;
+        offsets.make_durable(offsets.written.get())
     }
 
     /// The record that starts at `offset`.
@@ -185,13 +185,13 @@ impl Store {
 
     #[cfg(test)]
     pub(crate) fn checkpoint(&self) -> Result<()> {
-        self.writer()?.with_keeper(crate::maintenance::Keeper::checkpoint)
+        self.writer()?.with_maintenance(crate::maintenance::Maintenance::checkpoint)
     }
 
     pub(crate) fn writer(&self) -> Result<&Writer> {
         match &self.0.role {
             Role::Writer(writer) => Ok(writer),
-            Role::Follower(_) => Err(Error::new(ErrorKind::ReadOnly, "the store was opened read-only")),
+            Role::ReadOnlyTail(_) => Err(Error::new(ErrorKind::ReadOnly, "the store was opened read-only")),
         }
     }
 }
@@ -199,11 +199,11 @@ impl Store {
 impl Inner {
     /// The end of what readers may see, which covers every append acknowledged before this call.
     pub(crate) fn visible_end(&self) -> Result<u64> {
-        let progress = &self.log.progress;
+        let offsets = &self.log.offsets;
         match &self.role {
-            Role::Follower(follower) => follower.refresh()?,
+            Role::ReadOnlyTail(tail) => tail.refresh()?,
             Role::Writer(_) if self.log.durable_reads => {}
-            Role::Writer(_) => _ = progress.committed().wait(progress.written.get(), None),
+            Role::Writer(_) => _ = offsets.in_file().wait(offsets.written.get(), None),
         }
         Ok(self.log.visible().get())
     }
@@ -218,14 +218,14 @@ impl Inner {
     pub(crate) fn damage(&self) -> Option<Error> {
         match &self.role {
             Role::Writer(_) => None,
-            Role::Follower(follower) => follower.damage(),
+            Role::ReadOnlyTail(tail) => tail.damage(),
         }
     }
 
     pub(crate) fn close(&self) -> Result<()> {
         match &self.role {
             Role::Writer(writer) => return writer.close(),
-            Role::Follower(follower) => follower.close(),
+            Role::ReadOnlyTail(tail) => tail.close(),
         }
         Ok(())
     }
@@ -236,7 +236,7 @@ impl Drop for Inner {
         let writer = match &self.role {
             Role::Writer(writer) if writer.is_open() => Arc::clone(writer),
             Role::Writer(_) => return,
-            Role::Follower(follower) => return follower.close(),
+            Role::ReadOnlyTail(tail) => return tail.close(),
         };
         let close = move || {
             if let Err(error) = writer.close() {

@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Inner, Role, Writer, locate};
-use crate::consumer::Follower;
+use crate::consumer::ReadOnlyTail;
 use crate::derived::Positions;
 use crate::derived::index;
 use crate::derived::queue::{self};
 use crate::derived::{self, Checkpointer, Derived, Loaded};
 use crate::format::catalog::Catalog;
 use crate::io::{Disk, Io, Lock};
-use crate::log::Progress;
-use crate::log::{self, Ledger, Log, Survey};
-use crate::maintenance::Keeper;
+use crate::log::Offsets;
+use crate::log::{self, Log, Manifest, RecoveryScan};
+use crate::maintenance::Maintenance;
 use crate::{Error, ErrorKind, Options, Result, WritePath};
 
 pub fn for_writing(dir: &Path, options: Options) -> Result<Inner> {
@@ -28,42 +28,42 @@ pub fn for_writing(dir: &Path, options: Options) -> Result<Inner> {
 /// Opens the store that `io` has located, and that `lock` is for.
 pub fn with_lock(mut io: Io, root: PathBuf, mut lock: Lock, mut options: Options) -> Result<Inner> {
     let disk = io.disk().clone();
-    let (slots, catalog) = derived::read_catalog(&disk, &root)?;
-    let mut ledger = Ledger::read(&disk, &root)?;
-    let survey = Survey::take(&disk, &root, &ledger, options.segment_size)?;
-    locate::check_tail_is_free(&disk, &root, &survey)?;
-    survey.damage.clone().map_or(Ok(()), Err)?;
-    if ledger.state.is_none() && survey.listed.is_empty() {
+    let (catalog_files, catalog) = derived::read_catalog(&disk, &root)?;
+    let mut manifest = Manifest::read(&disk, &root)?;
+    let scan = RecoveryScan::run(&disk, &root, &manifest, options.segment_size)?;
+    locate::check_tail_is_free(&disk, &root, &scan)?;
+    scan.damage.clone().map_or(Ok(()), Err)?;
+    if manifest.state.is_none() && scan.listed.is_empty() {
         check_is_new(&mut io, &root)?;
     }
-    options.segment_size = survey.segments.size();
-    let progress = Progress::new(survey.end, options.write_path == WritePath::Staged);
-    let loaded = load(&disk, &root, &survey, progress, options.flush.is_durable(), catalog, &options)?;
+    options.segment_size = scan.segments.size();
+    let offsets = Offsets::new(scan.end, options.write_path == WritePath::Staged);
+    let loaded = load(&disk, &root, &scan, offsets, options.flush.is_durable(), catalog, &options)?;
     loaded.unknown_shape.map_or(Ok(()), Err)?;
     let derived = Arc::new(loaded.derived);
 
     lock.label();
-    slots.sync_loaded(&mut io)?;
-    let mut checkpointer = Checkpointer::new(Arc::clone(&derived), slots, loaded.rebuilding);
-    let rebuilds = loaded.rebuilding && !survey.listed.is_empty();
+    catalog_files.sync_loaded(&mut io)?;
+    let mut checkpointer = Checkpointer::new(Arc::clone(&derived), catalog_files, loaded.rebuilding);
+    let rebuilds = loaded.rebuilding && !scan.listed.is_empty();
     if rebuilds {
         loaded
             .damage
             .inspect(|damage| tracing::warn!("{damage}; rebuilding the queues and the index from the log"));
         // First of all, since recovery removes the signs that a rebuild is needed.
-        checkpointer.save_positions(&mut io, 0)?;
+        checkpointer.save_next_offsets(&mut io, 0)?;
     }
-    let mut recovery = log::recover(&mut io, &mut ledger, &survey)?;
-    (recovery.rebuilt, recovery.dispatched_bytes) = (rebuilds, survey.end - derived.dispatched.get());
+    let mut recovery = log::recover(&mut io, &mut manifest, &scan)?;
+    (recovery.rebuilt, recovery.dispatched_bytes) = (rebuilds, scan.end - derived.dispatched.get());
 
-    let mut keeper = Keeper::new(io, ledger, checkpointer, Arc::clone(&derived), &options);
-    keeper.replay()?;
-    locate::claim_all(&mut keeper.io, &root, &mut lock)?;
+    let mut maintenance = Maintenance::new(io, manifest, checkpointer, Arc::clone(&derived), &options);
+    maintenance.replay()?;
+    locate::claim_all(&mut maintenance.io, &root, &mut lock)?;
     let positions = Positions::new(disk, &root, options.io);
     if rebuilds || !recovery.clean {
         pull_back_positions(&positions, &derived)?;
     }
-    let role = Role::Writer(Arc::new(Writer::start(keeper, lock, &derived, &options, recovery)?));
+    let role = Role::Writer(Arc::new(Writer::start(maintenance, lock, &derived, &options, recovery)?));
     Ok(Inner { log: derived.log.clone(), derived, positions, options, role })
 }
 
@@ -83,19 +83,18 @@ pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {
     let disk = Disk::new(options.faults.clone());
     let root = locate::existing(&disk, dir)?;
     // The catalog is read before the log, so that beside a writer it is never ahead of it.
-    let look = || -> Result<(Option<Catalog>, Survey)> {
+    let look = || -> Result<(Option<Catalog>, RecoveryScan)> {
         let (_, catalog) = derived::read_catalog(&disk, &root)?;
-        Ok((catalog, Survey::take(&disk, &root, &Ledger::read(&disk, &root)?, options.segment_size)?))
+        Ok((catalog, RecoveryScan::run(&disk, &root, &Manifest::read(&disk, &root)?, options.segment_size)?))
     };
-    let (mut catalog, mut survey) = look()?;
-    if survey.damage.is_some() {
+    let (mut catalog, mut scan) = look()?;
+    if scan.damage.is_some() {
         // A writer that started, or deleted a segment, in mid-survey can look like damage.
-        (catalog, survey) = look()?;
+        (catalog, scan) = look()?;
     }
-    let derived = Arc::new(
-        load(&disk, &root, &survey, Progress::new(survey.end, false), true, catalog, &options)?.derived,
-    );
-    let role = Role::Follower(Arc::new(Follower::new(Arc::clone(&derived), &survey)?));
+    let derived =
+        Arc::new(load(&disk, &root, &scan, Offsets::new(scan.end, false), true, catalog, &options)?.derived);
+    let role = Role::ReadOnlyTail(Arc::new(ReadOnlyTail::new(Arc::clone(&derived), &scan)?));
     Ok(Inner {
         log: derived.log.clone(),
         derived,
@@ -108,14 +107,14 @@ pub fn for_reading(dir: &Path, options: Options) -> Result<Inner> {
 pub fn load(
     disk: &Disk,
     root: &Path,
-    survey: &Survey,
-    progress: Progress,
+    scan: &RecoveryScan,
+    offsets: Offsets,
     durable_reads: bool,
     catalog: Option<Catalog>,
     options: &Options,
 ) -> Result<Loaded> {
-    let log = Log { segments: Arc::clone(&survey.segments), progress: Arc::new(progress), durable_reads };
-    Derived::load(log, disk.clone(), root, catalog, options, survey.start, survey.visited)
+    let log = Log { segments: Arc::clone(&scan.segments), offsets: Arc::new(offsets), durable_reads };
+    Derived::load(log, disk.clone(), root, catalog, options, scan.start, scan.externally_modified)
 }
 
 fn check_is_new(io: &mut Io, root: &Path) -> Result<()> {

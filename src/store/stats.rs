@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Store;
-use crate::log::Meter;
+use crate::log::SyncMetrics;
 use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened.
@@ -81,32 +81,34 @@ impl Store {
 
     /// The store's offsets and counters at this moment.
     pub fn stats(&self) -> Stats {
-        let (segments, progress) = (&self.0.log.segments, &self.0.log.progress);
+        let (segments, offsets) = (&self.0.log.segments, &self.0.log.offsets);
         let writer = self.writer().ok();
-        let (appended, stalls) = writer.map_or((0, 0), |writer| writer.appender.counts());
+        let (appended, stalls) = writer.map_or((0, 0), |writer| writer.sequencer.counts());
         // Read from the lowest up, so that they are in order.
         let dispatched = self.0.derived.dispatched.get();
-        let (durable, committed, written) =
-            (progress.durable.get(), progress.committed().get(), progress.written.get());
-        let count = |pick: fn(&Meter) -> &AtomicU64| {
-            writer.map_or(0, |writer| pick(&writer.flusher.meter).load(Ordering::Relaxed))
+        let (durable, in_file, written) =
+            (offsets.durable.get(), offsets.in_file().get(), offsets.written.get());
+        let count = |pick: fn(&SyncMetrics) -> &AtomicU64| {
+            writer.map_or(0, |writer| pick(&writer.flusher.metrics).load(Ordering::Relaxed))
         };
         let (sync_micros, group_sizes) = writer
-            .map(|writer| (writer.flusher.meter.micros.snapshot(), writer.flusher.meter.appends.snapshot()))
+            .map(|writer| {
+                (writer.flusher.metrics.micros.snapshot(), writer.flusher.metrics.appends.snapshot())
+            })
             .unwrap_or_default();
         let mapped_files = segments.mapped_files();
         Stats {
             io: writer.map(|writer| writer.backend),
             min_offset: LogOffset(segments.start()),
-            written: LogOffset(written.max(committed)),
+            written: LogOffset(written.max(in_file)),
             durable: LogOffset(durable),
             dispatched: LogOffset(dispatched),
             segment_size: segments.size(),
             appended,
             stalls,
             syncs: sync_micros.count(),
-            direct_syncs: count(|meter| &meter.direct),
-            synced_bytes: count(|meter| &meter.bytes),
+            direct_syncs: count(|metrics| &metrics.direct),
+            synced_bytes: count(|metrics| &metrics.bytes),
             sync_micros,
             group_sizes,
             mapped_files,

@@ -62,8 +62,8 @@ impl Store {
         if !lock(&self.writer()?.undecided).contains(&offset.0) {
             return Err(not_undecided(offset));
         }
-        self.0.log.progress.committed().wait(offset.0 + 1, None);
-        self.0.log.progress.check()?;
+        self.0.log.offsets.in_file().wait(offset.0 + 1, None);
+        self.0.log.offsets.check()?;
         Cursor::default().at(&self.0.log.segments, offset.0)?.record()
     }
 }
@@ -80,7 +80,7 @@ impl Writer {
         {
             return Err(not_undecided(prepared));
         }
-        let attempt = self.appender.try_append(slice::from_ref(message))?;
+        let attempt = self.sequencer.try_append(slice::from_ref(message))?;
         if let Attempt::Appended(receipt) = attempt {
             match decides {
                 Some(prepared) => undecided.remove(&prepared.0),

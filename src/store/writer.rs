@@ -8,8 +8,8 @@ use crate::derived::Derived;
 use crate::io::{Disk, Lock};
 use crate::log::Flusher;
 use crate::log::QueueMap;
-use crate::log::{Appender, Attempt, Log};
-use crate::maintenance::Keeper;
+use crate::log::{Attempt, Log, Sequencer};
+use crate::maintenance::Maintenance;
 use crate::mapped::Allocator;
 use crate::sync::{Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Result, Ticket, Transaction};
@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Re
 const CHECK_IN_PLACE_MS: i64 = 50;
 
 pub struct Writer {
-    pub appender: Arc<Appender>,
+    pub sequencer: Arc<Sequencer>,
     pub flusher: Arc<Flusher>,
     pub backend: IoBackend,
     pub recovery: Recovery,
@@ -28,14 +28,14 @@ pub struct Writer {
     disk: Disk,
     /// The store time from which the next such look is due. It publishes nothing.
     check_due_ms: AtomicI64,
-    keeper: Arc<Mutex<Option<Keeper>>>,
+    maintenance: Arc<Mutex<Option<Maintenance>>>,
     /// What closing needs, and afterwards how it went.
     life: Mutex<Result<Option<(Workers, Lock)>>>,
 }
 
 impl Writer {
     pub fn start(
-        mut keeper: Keeper,
+        mut maintenance: Maintenance,
         file_lock: Lock,
         derived: &Arc<Derived>,
         options: &Options,
@@ -46,43 +46,47 @@ impl Writer {
         for queue in derived.queues() {
             next_offsets.insert(&queue.topic, queue.id, queue.state().end());
         }
-        let appender =
-            Arc::new(Appender::new(Arc::clone(&log.progress), options, next_offsets, keeper.last_store_ms()));
-        match keeper.ledger.mark_open(&mut keeper.io) {
-            Err(error) if error.kind() == ErrorKind::NoSpace => appender.back_pressure.refuse(Some(error)),
+        let sequencer = Arc::new(Sequencer::new(
+            Arc::clone(&log.offsets),
+            options,
+            next_offsets,
+            maintenance.last_store_ms(),
+        ));
+        match maintenance.manifest.mark_open(&mut maintenance.io) {
+            Err(error) if error.kind() == ErrorKind::NoSpace => sequencer.back_pressure.refuse(Some(error)),
             other => other?,
         }
-        keeper.appender = Some(Arc::clone(&appender));
+        maintenance.sequencer = Some(Arc::clone(&sequencer));
         // A ring hands each sync to a kernel thread and back. For a lone producer, the direct call is faster.
-        let for_syncs = keeper.io.another(options.io)?;
+        let for_syncs = maintenance.io.another(options.io)?;
         let backend = for_syncs.backend();
         let direct = options.io == IoBackend::Auto && backend == IoBackend::Uring;
         let for_callers = for_syncs.another(if direct { IoBackend::Msync } else { options.io })?;
-        let flusher = Arc::new(Flusher::new(log.clone(), appender.staging.clone(), options, for_callers));
+        let flusher = Arc::new(Flusher::new(log.clone(), sequencer.staging.clone(), options, for_callers));
         let undecided = Mutex::new(derived.undecided_before(u64::MAX));
 
-        let mut workers = Workers::new(Arc::clone(&log.progress));
-        let (io, segments, supply) =
-            (keeper.io.another(options.io)?, Arc::clone(&log.segments), Arc::clone(&appender.supply));
-        let allocator = Allocator::new(io, segments, supply, Arc::clone(&log.progress), options);
+        let mut workers = Workers::new(Arc::clone(&log.offsets));
+        let (io, segments, pool) =
+            (maintenance.io.another(options.io)?, Arc::clone(&log.segments), Arc::clone(&sequencer.pool));
+        let allocator = Allocator::new(io, segments, pool, Arc::clone(&log.offsets), options);
         workers.spawn("allocate", move || allocator.run())?;
         let service = Arc::clone(&flusher);
         workers.spawn("flush", move || service.run(for_syncs))?;
-        if appender.staging.is_some() && !options.flush.is_durable() {
-            let (service, io) = (Arc::clone(&flusher), keeper.io.another(options.io)?);
-            workers.spawn("commit", move || service.run_commits(io))?;
+        if sequencer.staging.is_some() && !options.flush.is_durable() {
+            let (service, io) = (Arc::clone(&flusher), maintenance.io.another(options.io)?);
+            workers.spawn("commit", move || service.run_drain(io))?;
         }
-        workers.spawn("herald", keeper.ledger.herald(keeper.io.disk(), log.clone())?)?;
+        workers.spawn("herald", maintenance.manifest.herald(maintenance.io.disk(), log.clone())?)?;
         let service = Arc::clone(derived);
         workers.spawn("dispatch", move || service.run())?;
-        let keeper = Arc::new(Mutex::new(Some(keeper)));
+        let maintenance = Arc::new(Mutex::new(Some(maintenance)));
         let disk = derived.disk.clone();
-        let (shared, derived) = (Arc::clone(&keeper), Arc::clone(derived));
-        workers.spawn("keep", move || Keeper::run(&shared, &derived))?;
+        let (shared, derived) = (Arc::clone(&maintenance), Arc::clone(derived));
+        workers.spawn("keep", move || Maintenance::run(&shared, &derived))?;
 
         let life = Mutex::new(Ok(Some((workers, file_lock))));
         Ok(Self {
-            appender,
+            sequencer,
             flusher,
             backend,
             recovery,
@@ -90,7 +94,7 @@ impl Writer {
             log,
             disk,
             check_due_ms: AtomicI64::new(0),
-            keeper,
+            maintenance,
             life,
         })
     }
@@ -102,7 +106,7 @@ impl Writer {
             match self.attempt(messages)? {
                 Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
                 Attempt::Stalled(stall) => {
-                    held.get_or_insert_with(|| self.appender.back_pressure.hold_back()).wait(stall)?;
+                    held.get_or_insert_with(|| self.sequencer.back_pressure.hold_back()).wait(stall)?;
                 }
             }
         }
@@ -115,7 +119,7 @@ impl Writer {
             match self.attempt(messages)? {
                 Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
                 Attempt::Stalled(stall) => {
-                    let held = held.get_or_insert_with(|| self.appender.back_pressure.hold_back());
+                    let held = held.get_or_insert_with(|| self.sequencer.back_pressure.hold_back());
                     held.wait_async(stall).await?;
                 }
             }
@@ -126,14 +130,14 @@ impl Writer {
     pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
         match self.attempt(messages)? {
             Attempt::Appended(receipt) => Ok(self.ticket(receipt)),
-            Attempt::Stalled(stall) => Err(self.appender.back_pressure.hold_back().would_block(stall)),
+            Attempt::Stalled(stall) => Err(self.sequencer.back_pressure.hold_back().would_block(stall)),
         }
     }
 
     fn attempt(&self, messages: &[Message<'_>]) -> Result<Attempt> {
         match messages {
             _ if messages.iter().all(|message| message.transaction == Transaction::None) => {
-                self.appender.try_append(messages)
+                self.sequencer.try_append(messages)
             }
             [message] => self.attempt_transactional(message),
             _ => Err(Error::invalid("a batch cannot hold a message of a transaction")),
@@ -158,11 +162,11 @@ impl Writer {
     }
 
     /// Runs `work` between two of the keeper's own rounds.
-    pub fn with_keeper<T>(&self, work: impl FnOnce(&mut Keeper) -> Result<T>) -> Result<T> {
-        let mut keeper = lock(&self.keeper);
-        self.log.progress.check()?;
-        let keeper = keeper.as_mut().ok_or_else(Error::closed)?;
-        work(keeper).map_err(|error| keeper.fail_if_fatal(error))
+    pub fn with_maintenance<T>(&self, work: impl FnOnce(&mut Maintenance) -> Result<T>) -> Result<T> {
+        let mut maintenance = lock(&self.maintenance);
+        self.log.offsets.check()?;
+        let maintenance = maintenance.as_mut().ok_or_else(Error::closed)?;
+        work(maintenance).map_err(|error| maintenance.fail_if_fatal(error))
     }
 
     pub fn is_open(&self) -> bool {
@@ -174,12 +178,13 @@ impl Writer {
         let Some((workers, _file_lock)) = life.as_mut().map_err(|error| error.clone())?.take() else {
             return Ok(());
         };
-        let progress = &self.log.progress;
-        let flushed = self.appender.close().and_then(|end| progress.make_durable(end));
+        let offsets = &self.log.offsets;
+        let flushed = self.sequencer.close().and_then(|end| offsets.make_durable(end));
         drop(workers);
-        self.appender.release();
-        let keeper = lock(&self.keeper).take();
-        let closed = flushed.and(progress.check()).and_then(|()| keeper.map_or(Ok(()), Keeper::close));
+        self.sequencer.release();
+        let maintenance = lock(&self.maintenance).take();
+        let closed =
+            flushed.and(offsets.check()).and_then(|()| maintenance.map_or(Ok(()), Maintenance::close));
         closed.inspect_err(|error| *life = Err(error.clone()))
     }
 }

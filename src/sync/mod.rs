@@ -8,7 +8,7 @@ mod worker;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use wait::{Waited, any_of, deadline_after, wait_any};
-pub use wait_group::Herd;
+pub use wait_group::WaitGroup;
 pub use watermark::{Watch, Watermark};
 pub use worker::Workers;
 

@@ -8,7 +8,7 @@ use super::{Waited, Watch, Watermark, lock};
 /// Threads that wait for about the same value. They share one waker, whose first call wakes them all.
 /// One whose own target is not reached yet goes back to sleep.
 #[derive(Debug, Default)]
-pub struct Herd(Mutex<Arc<Gate>>);
+pub struct WaitGroup(Mutex<Arc<Gate>>);
 
 /// Opens once. Unlike with a condition variable, those who wake need no lock, so they form no convoy.
 #[derive(Debug, Default)]
@@ -20,7 +20,7 @@ impl Wake for Gate {
     }
 }
 
-impl Herd {
+impl WaitGroup {
     pub fn wait(&self, mark: &Watermark, target: u64) -> Waited {
         let mut watch = Watch::new(target);
         while mark.get() < target {

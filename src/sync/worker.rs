@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "ul-";
@@ -12,31 +12,31 @@ const PREFIX: &str = "ul-";
 /// The threads of one store. Dropping this ends and joins them.
 #[derive(Debug)]
 pub struct Workers {
-    progress: Arc<Progress>,
+    offsets: Arc<Offsets>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Workers {
-    pub fn new(progress: Arc<Progress>) -> Self {
-        Self { progress, threads: Vec::new() }
+    pub fn new(offsets: Arc<Offsets>) -> Self {
+        Self { offsets, threads: Vec::new() }
     }
 
     pub fn is_current_thread() -> bool {
         thread::current().name().is_some_and(|name| name.starts_with(PREFIX))
     }
 
-    /// `work` must return soon after `Progress::stop` is reached.
+    /// `work` must return soon after `Offsets::stop` is reached.
     pub fn spawn(
         &mut self,
         name: &'static str,
         work: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let progress = Arc::clone(&self.progress);
+        let offsets = Arc::clone(&self.offsets);
         let run = move || {
             let result = catch_unwind(AssertUnwindSafe(work))
                 .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, format!("the {name} thread panicked"))));
             match result {
-                Err(cause) if cause.kind() != ErrorKind::Closed => drop(progress.fail(cause)),
+                Err(cause) if cause.kind() != ErrorKind::Closed => drop(offsets.fail(cause)),
                 _ => {}
             }
         };
@@ -54,7 +54,7 @@ impl Drop for Workers {
         if self.threads.is_empty() {
             return;
         }
-        self.progress.shut();
+        self.offsets.shut();
         for thread in self.threads.drain(..) {
             // A waker that we run may drop the last handle, and a thread cannot join itself.
             if thread.thread().id() != thread::current().id() {

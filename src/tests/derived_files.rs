@@ -8,8 +8,8 @@ use tempfile::tempdir;
 
 use super::model::{Model, assert_sound};
 use super::support::*;
-use crate::format::encode::Place;
-use crate::format::tests::unsealed;
+use crate::format::encode::Placement;
+use crate::format::tests::without_record_crc;
 use crate::{ErrorKind, LogOffset, Message, Options, Start, Store};
 
 fn filled(trim: bool) -> (Snapshot, Model) {
@@ -142,9 +142,9 @@ fn foreign(records: &[(u64, u32, &[u8])]) -> tempfile::TempDir {
     let mut log = Vec::new();
     for &(queue_offset, sys_flag, properties) in records {
         let (body, at) = (format!("{:200}", log.len()), log.len());
-        log.extend(unsealed(
+        log.extend(without_record_crc(
             &Message::new("t", &body),
-            Place { offset: at as u64, queue_offset, store_ms: 5 },
+            Placement { offset: at as u64, queue_offset, store_ms: 5 },
             properties,
         ));
         log[at + 36..at + 40].copy_from_slice(&sys_flag.to_be_bytes());

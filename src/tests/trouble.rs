@@ -216,7 +216,7 @@ fn a_record_whose_checksums_are_zero_survives_recovery() {
     let (options, _) = Clock::attach(tiny(), 5);
     // CRC-32 is linear, so each bit of the flag changes the record's in a fixed way. Solve for zero.
     let crc = |flag: u32| {
-        let place = crate::format::encode::Place { offset: 0, queue_offset: 0, store_ms: 5 };
+        let place = crate::format::encode::Placement { offset: 0, queue_offset: 0, store_ms: 5 };
         let bytes = crate::format::tests::encoded(
             &Message::new("t", "").flag(flag as i32),
             options.store_host,

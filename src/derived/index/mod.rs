@@ -89,7 +89,7 @@ impl IndexDir {
                 sound &= file.crc(links)? == known.links_crc;
             }
             if left.is_some() || age == 0 {
-                sound &= self.wind_back_slots(&file, known.header.next, false)? == known.slots_sum;
+                sound &= self.rewind_slots(&file, known.header.next, false)? == known.slots_sum;
             }
             if !sound {
                 return Err(Error::damaged(file.path(), "its header or checksums do not match"));

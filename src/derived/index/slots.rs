@@ -34,7 +34,7 @@ impl IndexDir {
     ///
     /// A checkpoint that was cut short leaves slots that point further. It synced those entries first, so
     /// their chains can be followed.
-    pub(super) fn wind_back_slots(&self, file: &File, next: u32, write: bool) -> Result<u64> {
+    pub(super) fn rewind_slots(&self, file: &File, next: u32, write: bool) -> Result<u64> {
         const BLOCK: u32 = 1 << 16;
         // The `previous` of each entry from `next` on, read as far as it is needed.
         let mut beyond: Vec<u32> = Vec::new();

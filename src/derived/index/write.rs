@@ -129,7 +129,7 @@ impl IndexDir {
     }
 
     /// Undoes whatever a checkpoint that was cut short added to `files`.
-    pub fn wind_back(&self, io: &mut Io, files: &[IndexFile]) -> Result<()> {
+    pub fn undo_unfinished(&self, io: &mut Io, files: &[IndexFile]) -> Result<()> {
         let strays: Vec<u64> =
             self.list()?.into_iter().filter(|name| files.iter().all(|file| file.name != *name)).collect();
         self.remove(io, &strays)?;
@@ -137,7 +137,7 @@ impl IndexDir {
         let file = self.open(last.name, Access::Write)?;
         // The header is written and synced before any slot, so it shows whether there is anything to undo.
         if Self::header(&file)? != last.header {
-            self.wind_back_slots(&file, last.header.next, true)?;
+            self.rewind_slots(&file, last.header.next, true)?;
             io.sync_file(&file)?;
             file.write_at(0, &last.header.encode())?;
             io.sync_file(&file)?;

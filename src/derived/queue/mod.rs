@@ -26,7 +26,7 @@ pub struct Queue {
     pub id: u32,
     pub dir: QueueDir,
     /// The log offset up to which dispatch had got when it last added to this queue.
-    pub news: Watermark,
+    pub notifications: Watermark,
     state: Mutex<State>,
 }
 
@@ -62,7 +62,7 @@ impl State {
 impl Queue {
     pub fn new(topic: &str, id: u32, dir: QueueDir, stored: QueueFiles) -> Self {
         let state = Mutex::new(State { stored, pending: Vec::new(), min: None });
-        Self { topic: topic.to_owned(), id, dir, news: Watermark::new(0), state }
+        Self { topic: topic.to_owned(), id, dir, notifications: Watermark::new(0), state }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {

@@ -6,33 +6,33 @@
 
 use std::time::Duration;
 
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::sync::{Waited, deadline_after};
 
 /// After pauses in vain, up to this many syncs go without one.
 const MAX_REST: u32 = 256;
 
 #[derive(Debug, Default)]
-pub struct Gather {
+pub struct CommitDelay {
     /// The count of appends when the sync before began.
     appends: u64,
     rest: u32,
     next_rest: u32,
 }
 
-impl Gather {
+impl CommitDelay {
     /// Call after a sync of `bytes` that `took` so long, began at the count `appends`, and ended at `written`.
     /// Returns whether they came back, which means that syncs are what limits them.
     pub fn wait(
         &mut self,
-        progress: &Progress,
+        offsets: &Offsets,
         written: u64,
         bytes: u64,
         appends: u64,
         took: Duration,
     ) -> bool {
         let group = appends - std::mem::replace(&mut self.appends, appends);
-        if group <= 1 && written <= progress.durable.get() {
+        if group <= 1 && written <= offsets.durable.get() {
             return false;
         }
         if self.rest > 0 {
@@ -41,7 +41,7 @@ impl Gather {
         }
         // Messages differ in size, so a little less counts as all of them.
         let back = written + bytes - bytes / group.max(1) / 2;
-        let came_back = progress.written.wait(back, deadline_after(took / 2)) == Waited::Reached;
+        let came_back = offsets.written.wait(back, deadline_after(took / 2)) == Waited::Reached;
         if !came_back {
             (self.rest, self.next_rest) = (self.next_rest / 4, (4 * MAX_REST).min(self.next_rest * 2 + 1));
         } else {

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::commit_delay::Gather;
-use super::metrics::Meter;
+use super::commit_delay::CommitDelay;
+use super::metrics::SyncMetrics;
 use crate::io::Io;
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::log::{Log, Staging};
-use crate::sync::{Herd, Waited, Watermark, deadline_after, lock, wait_any};
+use crate::sync::{WaitGroup, Waited, Watermark, deadline_after, lock, wait_any};
 use crate::{Error, Flush, Options, Result};
 
 /// After this many appends in a row that were alone and waited for, appends no longer wake the service.
@@ -28,46 +28,51 @@ pub struct Flusher {
     staging: Option<Arc<Staging>>,
     options: Options,
     /// Held for each sync. The `Io` in it is for callers that sync for themselves.
-    turn: Mutex<Io>,
-    /// See [`LONE_STREAK`]. It only steers: `roused` publishes a reset.
+    sync_lock: Mutex<Io>,
+    /// See [`LONE_STREAK`]. It only steers: `wakeups` publishes a reset.
     streak: AtomicU32,
-    roused: Watermark,
+    wakeups: Watermark,
     /// The threads that block on their tickets.
-    pub herd: Herd,
-    pub meter: Meter,
+    pub waiters: WaitGroup,
+    pub metrics: SyncMetrics,
 }
 
 impl Flusher {
     pub fn new(log: Log, staging: Option<Arc<Staging>>, options: &Options, for_callers: Io) -> Self {
-        let (turn, streak, roused) = (Mutex::new(for_callers), AtomicU32::new(0), Watermark::new(0));
+        let (sync_lock, streak, wakeups) = (Mutex::new(for_callers), AtomicU32::new(0), Watermark::new(0));
         Self {
             log,
             staging,
             options: options.clone(),
-            turn,
+            sync_lock,
             streak,
-            roused,
-            herd: Herd::default(),
-            meter: Meter::default(),
+            wakeups,
+            waiters: WaitGroup::default(),
+            metrics: SyncMetrics::default(),
         }
     }
 
-    pub fn progress(&self) -> &Progress {
-        &self.log.progress
+    pub fn offsets(&self) -> &Offsets {
+        &self.log.offsets
     }
 
     pub fn run(&self, mut io: Io) -> Result<()> {
-        let (progress, mut gather) = (self.progress(), Gather::default());
+        let (offsets, mut commit_delay) = (self.offsets(), CommitDelay::default());
         while self.wait_until_due() {
-            let (turn, began) = (lock(&self.turn), Instant::now());
-            let (from, appends) = (progress.durable.get(), progress.appends());
+            let (sync_lock, began) = (lock(&self.sync_lock), Instant::now());
+            let (from, appends) = (offsets.durable.get(), offsets.appends());
             let mut written = from;
             // What is appended from here on comes from those whom this sync wakes.
-            self.sync(&mut io, || written = progress.written.get())?;
-            drop(turn);
+            self.sync(&mut io, || written = offsets.written.get())?;
+            drop(sync_lock);
             if self.options.flush == Flush::GroupCommit {
-                let saturated =
-                    gather.wait(progress, written, progress.durable.get() - from, appends, began.elapsed());
+                let saturated = commit_delay.wait(
+                    offsets,
+                    written,
+                    offsets.durable.get() - from,
+                    appends,
+                    began.elapsed(),
+                );
                 io.set_spinning(saturated);
             }
         }
@@ -75,63 +80,63 @@ impl Flusher {
     }
 
     /// The service that moves staged bytes into the files between syncs, so that readers see them.
-    pub fn run_commits(&self, mut io: Io) -> Result<()> {
-        let progress = self.progress();
-        while !progress.is_stopped() {
-            self.commit(&mut io, progress.written.get())?;
-            progress.written.wait(progress.committed().get() + 1, None);
+    pub fn run_drain(&self, mut io: Io) -> Result<()> {
+        let offsets = self.offsets();
+        while !offsets.is_stopped() {
+            self.commit(&mut io, offsets.written.get())?;
+            offsets.written.wait(offsets.in_file().get() + 1, None);
         }
         Ok(())
     }
 
     /// For a caller who is about to block on the append at `start..end`. If appends keep coming one at a time,
     /// it syncs on the caller's thread, which saves the hand-offs to the service and back.
-    pub fn offer_turn(&self, start: u64, end: u64) {
-        let progress = self.progress();
-        let durable = progress.durable.get();
+    pub fn sync_if_alone(&self, start: u64, end: u64) {
+        let offsets = self.offsets();
+        let durable = offsets.durable.get();
         if durable >= end {
             return;
         }
         // After a roll, a blank lies in between.
         let is_first = durable == start || start.is_multiple_of(self.log.segments.size());
-        if !is_first || progress.written.get() != end {
-            return self.rouse();
+        if !is_first || offsets.written.get() != end {
+            return self.wake();
         }
         let streak = self.streak.load(Ordering::Relaxed);
         if streak < LONE_STREAK {
             self.streak.fetch_add(1, Ordering::Relaxed);
-        } else if let Ok(mut io) = self.turn.try_lock() {
+        } else if let Ok(mut io) = self.sync_lock.try_lock() {
             // A failure reaches the caller through the wait that follows.
-            let _ = self.sync(&mut io, || self.meter.note_direct());
+            let _ = self.sync(&mut io, || self.metrics.note_direct());
         } else {
-            progress.requested.advance(end);
+            offsets.requested.advance(end);
         }
     }
 
     /// Has the service attend to appends again, since their owner will not.
-    pub fn rouse(&self) {
+    pub fn wake(&self) {
         if self.streak.load(Ordering::Relaxed) > 0 && self.streak.swap(0, Ordering::Relaxed) >= LONE_STREAK {
-            self.roused.bump();
+            self.wakeups.bump();
         }
     }
 
     /// False when the store stops.
     fn wait_until_due(&self) -> bool {
-        let (progress, options) = (self.progress(), &self.options);
+        let (offsets, options) = (self.offsets(), &self.options);
         loop {
-            let (durable, roused) = (progress.durable.get(), self.roused.get());
+            let (durable, wakeups) = (offsets.durable.get(), self.wakeups.get());
             if self.streak.load(Ordering::Relaxed) < LONE_STREAK {
                 break;
             }
-            let calls = [(&self.roused, roused + 1), (&progress.requested, durable + 1), (&progress.stop, 1)];
+            let calls = [(&self.wakeups, wakeups + 1), (&offsets.requested, durable + 1), (&offsets.stop, 1)];
             if wait_any(calls, deadline_after(LONE_CHECK)) != Waited::TimedOut
-                || progress.durable.get() == durable
+                || offsets.durable.get() == durable
             {
                 self.streak.store(0, Ordering::Relaxed);
             }
         }
-        let durable = progress.durable.get();
-        if progress.written.wait(durable + 1, None) != Waited::Reached {
+        let durable = offsets.durable.get();
+        if offsets.written.wait(durable + 1, None) != Waited::Reached {
             return false;
         }
         if !options.flush.is_durable() {
@@ -143,26 +148,26 @@ impl Flusher {
             loop {
                 let tick = deadline_after(options.flush_interval).filter(|_| timer);
                 let waited = wait_any(
-                    [(&progress.written, durable + crowded), (&progress.requested, durable + 1)],
+                    [(&offsets.written, durable + crowded), (&offsets.requested, durable + 1)],
                     tick,
                 );
                 if waited != Waited::TimedOut
-                    || progress.written.get() - durable >= options.flush_min_bytes
+                    || offsets.written.get() - durable >= options.flush_min_bytes
                     || dirty_since.elapsed() >= options.flush_thorough_interval
                 {
                     break;
                 }
             }
         }
-        !progress.is_stopped()
+        !offsets.is_stopped()
     }
 
     /// Syncs all that is written, and calls `before_waking` if there was any. The turn must be held.
     fn sync(&self, io: &mut Io, before_waking: impl FnOnce()) -> Result<()> {
-        let Log { segments, progress, .. } = &self.log;
-        let (from, target, began) = (progress.durable.get(), progress.written.get(), Instant::now());
-        let appends = progress.appends();
-        progress.check()?;
+        let Log { segments, offsets, .. } = &self.log;
+        let (from, target, began) = (offsets.durable.get(), offsets.written.get(), Instant::now());
+        let appends = offsets.appends();
+        offsets.check()?;
         if target <= from {
             return Ok(());
         }
@@ -176,17 +181,17 @@ impl Flusher {
                     file.check_in_place(io.disk())
                 })
             })
-            .map_err(|cause| progress.fail(cause))?;
-        progress.check()?;
-        progress.note_group(target - from);
-        self.meter.note_sync(target - from, appends, began.elapsed());
+            .map_err(|cause| offsets.fail(cause))?;
+        offsets.check()?;
+        offsets.note_group(target - from);
+        self.metrics.note_sync(target - from, appends, began.elapsed());
         before_waking();
-        progress.durable.advance(target);
+        offsets.durable.advance(target);
         Ok(())
     }
 
     fn commit(&self, io: &mut Io, target: u64) -> Result<()> {
-        let Log { segments, progress, .. } = &self.log;
-        self.staging.as_ref().map_or(Ok(()), |staging| staging.commit(io, segments, progress, target))
+        let Log { segments, offsets, .. } = &self.log;
+        self.staging.as_ref().map_or(Ok(()), |staging| staging.commit(io, segments, offsets, target))
     }
 }

@@ -8,14 +8,14 @@ const BUCKETS: usize = 25;
 
 /// Written by whoever holds the flusher's turn. Statistics only, so all is `Relaxed`.
 #[derive(Debug, Default)]
-pub struct Meter {
+pub struct SyncMetrics {
     pub direct: AtomicU64,
     pub bytes: AtomicU64,
-    pub micros: Tally,
-    pub appends: Tally,
+    pub micros: AtomicHistogram,
+    pub appends: AtomicHistogram,
 }
 
-impl Meter {
+impl SyncMetrics {
     /// `appends` is the count of all appends when the sync began.
     pub fn note_sync(&self, bytes: u64, appends: u64, took: Duration) {
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
@@ -29,12 +29,12 @@ impl Meter {
 }
 
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct AtomicHistogram {
     counts: [AtomicU64; BUCKETS + 1],
     sum: AtomicU64,
 }
 
-impl Tally {
+impl AtomicHistogram {
     fn note(&self, value: u64) {
         let bucket = u64::BITS - value.saturating_sub(1).leading_zeros();
         self.counts[BUCKETS.min(bucket as usize)].fetch_add(1, Ordering::Relaxed);

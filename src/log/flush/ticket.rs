@@ -44,12 +44,12 @@ impl Ticket {
 
     /// Whether waiting would return at once, with the receipt or with an error.
     pub fn is_ready(&self) -> bool {
-        self.pending().is_none_or(|flusher| flusher.progress().is_stopped())
+        self.pending().is_none_or(|flusher| flusher.offsets().is_stopped())
     }
 
     /// The flusher, while the sync is still to come.
     fn pending(&self) -> Option<&Flusher> {
-        self.flusher.as_deref().filter(|flusher| flusher.progress().durable.get() < self.watch.target())
+        self.flusher.as_deref().filter(|flusher| flusher.offsets().durable.get() < self.watch.target())
     }
 
     /// Blocks until the append is acknowledged.
@@ -57,7 +57,7 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::Failed`] if the store stopped writing first. The message may still be there after a reopen.
     pub fn wait(self) -> Result<Receipt> {
-        self.pending().inspect(|flusher| flusher.offer_turn(self.receipt.offset.0, self.receipt.end.0));
+        self.pending().inspect(|flusher| flusher.sync_if_alone(self.receipt.offset.0, self.receipt.end.0));
         self.wait_until(None)
     }
 
@@ -66,21 +66,21 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::OutcomeUnknown`], with the record's offset, when the time runs out. Otherwise as `wait`.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Receipt> {
-        self.pending().inspect(|flusher| flusher.rouse());
+        self.pending().inspect(|flusher| flusher.wake());
         self.wait_until(deadline_after(timeout))
     }
 
     fn wait_until(&self, deadline: Option<Instant>) -> Result<Receipt> {
         let Some(flusher) = self.pending() else { return Ok(self.receipt) };
-        let (progress, target) = (flusher.progress(), self.watch.target());
+        let (offsets, target) = (flusher.offsets(), self.watch.target());
         let offset = self.receipt.offset.0;
         let waited = match deadline {
-            None => flusher.herd.wait(&progress.durable, target),
-            Some(_) => progress.durable.wait(target, deadline),
+            None => flusher.waiters.wait(&offsets.durable, target),
+            Some(_) => offsets.durable.wait(target, deadline),
         };
         match waited {
             Waited::Reached => Ok(self.receipt),
-            Waited::Closed => Err(progress.why_stopped().at(offset)),
+            Waited::Closed => Err(offsets.stop_error().at(offset)),
             Waited::TimedOut => {
                 let text = format!(
                     "the sync of the record at log offset {offset} has not finished; it may yet succeed"
@@ -97,20 +97,20 @@ impl Future for Ticket {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { receipt, flusher, watch } = self.get_mut();
         let Some(flusher) = flusher else { return Poll::Ready(Ok(*receipt)) };
-        flusher.rouse();
-        let progress = flusher.progress();
+        flusher.wake();
+        let offsets = flusher.offsets();
         let outcome = |durable: bool| {
-            if durable { Ok(*receipt) } else { Err(progress.why_stopped().at(receipt.offset.0)) }
+            if durable { Ok(*receipt) } else { Err(offsets.stop_error().at(receipt.offset.0)) }
         };
-        progress.durable.poll(watch, context.waker()).map(outcome)
+        offsets.durable.poll(watch, context.waker()).map(outcome)
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.pending().inspect(|flusher| flusher.rouse());
+        self.pending().inspect(|flusher| flusher.wake());
         if let Some(flusher) = &self.flusher {
-            flusher.progress().durable.cancel(&mut self.watch);
+            flusher.offsets().durable.cancel(&mut self.watch);
         }
     }
 }

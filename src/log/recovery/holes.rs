@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::format::encode;
-use crate::format::record::{FIXED_LEN, Flaw, View};
+use crate::format::record::{Defect, FIXED_LEN, View};
 use crate::io::{Disk, File};
 use crate::log::record_copy::RecordCopy;
-use crate::log::{Ledger, Survey};
+use crate::log::{Manifest, RecoveryScan};
 use crate::mapped::MappedFile;
 
 /// The largest filler but the last of a hole, which takes the remainder too.
@@ -28,15 +28,15 @@ pub struct Holes {
 /// Reads the whole log, and passes each intact record to `visit`.
 pub fn find_holes(
     disk: &Disk,
-    survey: &Survey,
-    ledger: &Ledger,
+    scan: &RecoveryScan,
+    manifest: &Manifest,
     mut visit: impl FnMut(View<'_>) -> Result<()>,
 ) -> Result<Holes> {
-    let (segments, size) = (&survey.segments, survey.segments.size());
+    let (segments, size) = (&scan.segments, scan.segments.size());
     // From here on, what is not whole is a torn tail, and what follows it was never acknowledged.
-    let torn_from = match ledger.mark() {
-        _ if survey.damage.is_none() => survey.end,
-        Some(mark) if !ledger.shows_visit() => mark.offset,
+    let torn_from = match manifest.mark() {
+        _ if scan.damage.is_none() => scan.end,
+        Some(mark) if !manifest.shows_external_change() => mark.offset,
         _ => u64::MAX,
     };
     let mut at = segments.start();
@@ -47,9 +47,9 @@ pub fn find_holes(
         let start = segments.floor(at);
         if map.as_ref().is_none_or(|map| map.start() != start) {
             map = segments.map(disk, start)?;
-            map.as_ref().inspect(|map| map.allow_readahead(survey.end.min(torn_from)));
+            map.as_ref().inspect(|map| map.allow_readahead(scan.end.min(torn_from)));
         }
-        match map.as_ref().map_or(Err(Flaw::Empty), |map| copy.checked(map, at, start + size)) {
+        match map.as_ref().map_or(Err(Defect::Empty), |map| copy.checked(map, at, start + size)) {
             Ok(Some(view)) => {
                 visit(view)?;
                 (at, holes.last_store_ms) = (view.end(), view.store_ms());
@@ -63,7 +63,7 @@ pub fn find_holes(
                 // A record is longer than its fixed part. One that is older than the last is a broker's leftover.
                 let mut from = (at + FIXED_LEN as u64 + 1).min(start + size);
                 let next = loop {
-                    match survey.next_intact(disk, from)? {
+                    match scan.next_intact(disk, from)? {
                         Some((offset, store_ms)) if store_ms < holes.last_store_ms => from = offset + 1,
                         Some((offset, _)) => break offset,
                         None => return Ok(holes),

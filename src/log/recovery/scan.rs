@@ -20,7 +20,7 @@ use crate::format::record_crc::{self, Shape};
 use crate::io::{Access, Disk};
 use crate::log::cursor::{damage, missing};
 use crate::log::record_copy::RecordCopy;
-use crate::log::{DIR, Ledger};
+use crate::log::{DIR, Manifest};
 use crate::mapped::{MappedFile, Segments};
 use crate::options::SEGMENT_SIZES;
 use crate::{Error, ErrorKind, Result};
@@ -29,7 +29,7 @@ const ANCHOR_LEN: u64 = 32;
 const PREFETCH: u64 = 2 << 20;
 
 #[derive(Debug)]
-pub struct Survey {
+pub struct RecoveryScan {
     /// Up to the file that holds `end`, if that is there.
     pub segments: Arc<Segments>,
     /// The start of every segment file in the directory.
@@ -41,7 +41,7 @@ pub struct Survey {
     /// Whether the last writer closed the store.
     pub clean: bool,
     /// Whether another program may have written to the store since we did.
-    pub visited: bool,
+    pub externally_modified: bool,
     /// What is wrong at or just after `end`, if that is no torn tail.
     pub damage: Option<Error>,
 }
@@ -52,17 +52,17 @@ pub struct Walk {
     /// The end of the last whole append.
     pub end: u64,
     pub last_store_ms: i64,
-    pub saw_unsealed: bool,
+    pub saw_record_without_crc: bool,
     /// Why the walk stopped, at or after `end`.
     pub fault: Error,
 }
 
-impl Survey {
+impl RecoveryScan {
     /// `new_size` is the segment size if the store has none yet.
-    pub fn take(disk: &Disk, root: &Path, ledger: &Ledger, new_size: u64) -> Result<Self> {
+    pub fn run(disk: &Disk, root: &Path, manifest: &Manifest, new_size: u64) -> Result<Self> {
         let dir = root.join(DIR);
         let listed = list(disk, &dir)?;
-        let size = match ledger.state {
+        let size = match manifest.state {
             Some(state) => state.segment_size,
             None => infer_size(disk, &dir, &listed)?.unwrap_or(new_size),
         };
@@ -70,14 +70,15 @@ impl Survey {
             let what = format!("its name is no multiple of the segment size, {size}");
             return Err(Error::damaged(&dir.join(names::offset_name(start)), what).at(start));
         }
-        let known = ledger.mark();
+        let known = manifest.mark();
         let first = listed.first().copied().or(known.map(|mark| mark.offset.saturating_sub(1))).unwrap_or(0);
         let segments = Arc::new(Segments::new(dir, size, first));
         while segments.extend(disk)? {}
 
-        let trusted = known.filter(|known| !ledger.shows_visit() && *known == mark(&segments, known.offset));
+        let trusted = known
+            .filter(|known| !manifest.shows_external_change() && *known == mark(&segments, known.offset));
         let start = trusted.map(|mark| mark.offset).filter(|&offset| offset <= segments.end());
-        let visited = start.is_none_or(|start| start < segments.start());
+        let externally_modified = start.is_none_or(|start| start < segments.start());
         let start = start.unwrap_or(0).max(segments.start());
         segments.allow_readahead(0, known.map_or(0, |mark| mark.offset.min(segments.end())));
         let walk = walk(&segments, start)?;
@@ -87,39 +88,39 @@ impl Survey {
         segments.note_opened(walk.end);
 
         let grew_while_closed =
-            ledger.state.is_some_and(|state| state.closed && walk.end != state.durable.offset);
-        let mut survey = Self {
+            manifest.state.is_some_and(|state| state.closed && walk.end != state.durable.offset);
+        let mut scan = Self {
             segments,
             listed,
             start,
             end: walk.end,
-            last_store_ms: walk.last_store_ms.max(ledger.state.map_or(1, |state| state.last_store_ms)),
-            visited: visited || walk.saw_unsealed || grew_while_closed,
-            clean: ledger.is_clean(),
+            last_store_ms: walk.last_store_ms.max(manifest.state.map_or(1, |state| state.last_store_ms)),
+            externally_modified: externally_modified || walk.saw_record_without_crc || grew_while_closed,
+            clean: manifest.is_clean(),
             damage: None,
         };
-        survey.damage = survey.is_damage(disk, ledger, &walk)?.then_some(walk.fault);
-        Ok(survey)
+        scan.damage = scan.is_damage(disk, manifest, &walk)?.then_some(walk.fault);
+        Ok(scan)
     }
 
-    fn is_damage(&self, disk: &Disk, ledger: &Ledger, walk: &Walk) -> Result<bool> {
-        if ledger.mark().is_some_and(|mark| walk.end < mark.offset) {
+    fn is_damage(&self, disk: &Disk, manifest: &Manifest, walk: &Walk) -> Result<bool> {
+        if manifest.mark().is_some_and(|mark| walk.end < mark.offset) {
             return Ok(true);
         }
         let mut at = walk.fault.offset().map_or(walk.end, |offset| offset.0);
         let file_is_whole = disk.len(&self.segments.path(at))? == Some(self.segments.size());
-        if file_is_whole && !ledger.is_clean() && ledger.broker.log_ms <= 0 {
+        if file_is_whole && !manifest.is_clean() && manifest.broker.log_ms <= 0 {
             return Ok(false);
         }
         // A broker's recovery cuts the log without erasing. What it left behind is older than what came after.
         let was_flushed = |store_ms: i64| {
-            store_ms >= walk.last_store_ms && (ledger.is_clean() || store_ms < ledger.broker.log_ms)
+            store_ms >= walk.last_store_ms && (manifest.is_clean() || store_ms < manifest.broker.log_ms)
         };
         if file_is_whole
-            && ledger.is_clean()
+            && manifest.is_clean()
             && let Some(file) = self.segments.get(at)
             && let Ok(Some(last)) = RecordCopy::default().parse(&file, at, file.end())
-            && (walk.last_store_ms..=ledger.broker.log_ms).contains(&last.store_ms())
+            && (walk.last_store_ms..=manifest.broker.log_ms).contains(&last.store_ms())
         {
             return Ok(true);
         }
@@ -167,7 +168,7 @@ pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
     let mut copy = RecordCopy::default();
     let mut held: Option<Arc<MappedFile>> = None;
     let mut offset = start;
-    let (mut end, mut last_store_ms, mut saw_unsealed) = (start, 0, false);
+    let (mut end, mut last_store_ms, mut saw_record_without_crc) = (start, 0, false);
     let (mut in_batch, mut prefetched) = (false, start);
     let fault = loop {
         held = held.filter(|file| offset < file.end()).or_else(|| segments.get(offset));
@@ -183,11 +184,11 @@ pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
                 offset = file.end();
                 continue;
             }
-            Err(flaw) => break damage(file, offset, flaw),
+            Err(defect) => break damage(file, offset, defect),
         };
         offset = view.end();
         check_supported(view)?;
-        saw_unsealed |= record_crc::shape(view.properties()) != Shape::Whole;
+        saw_record_without_crc |= record_crc::shape(view.properties()) != Shape::Whole;
         let starts_append = !in_batch;
         in_batch = view.continues_batch();
         if !in_batch {
@@ -199,7 +200,7 @@ pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
     };
     // A blank record is whole by itself.
     let end = fault.offset().filter(|_| !in_batch).map_or(end, |offset| offset.0);
-    Ok(Walk { end, last_store_ms, saw_unsealed, fault })
+    Ok(Walk { end, last_store_ms, saw_record_without_crc, fault })
 }
 
 pub fn check_supported(view: View<'_>) -> Result<()> {

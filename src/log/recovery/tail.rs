@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::format::names::parse_offset_name;
 use crate::io::{Access, File, Io};
-use crate::log::{Ledger, Survey, mark};
+use crate::log::{Manifest, RecoveryScan, mark};
 use crate::mapped::Segments;
 use crate::{LogOffset, Result};
 
@@ -32,20 +32,20 @@ pub struct Recovery {
     pub rebuilt: bool,
 }
 
-pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Recovery> {
-    let (segments, end, clean) = (&survey.segments, survey.end, survey.clean);
-    ledger.begin(io, survey.visited)?;
+pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Result<Recovery> {
+    let (segments, end, clean) = (&scan.segments, scan.end, scan.clean);
+    manifest.begin(io, scan.externally_modified)?;
     io.create_dirs(segments.dir())?;
     let removed_segments = release_spares(io, segments, end)?;
 
     let mut erased_bytes = 0;
-    for start in (segments.floor(survey.start)..=end).step_by(segments.size() as usize) {
+    for start in (segments.floor(scan.start)..=end).step_by(segments.size() as usize) {
         let Some(file) = io.disk().open_if_exists(&segments.path(start), Access::Write)? else { continue };
         file.no_readahead();
         let position = |offset: u64| offset.saturating_sub(start).min(segments.size());
         // After a failed sync, the page cache can show bytes that are not on the disk and are not dirty.
-        if !clean && !survey.visited {
-            rewrite(&file, position(survey.start)..position(end))?;
+        if !clean && !scan.externally_modified {
+            rewrite(&file, position(scan.start)..position(end))?;
         }
         if start == segments.floor(end) {
             erased_bytes = file.erase(position(end)..segments.size(), clean)?;
@@ -63,11 +63,11 @@ pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Reco
             }
         }
     }
-    ledger.opened(io, segments.size(), mark(segments, end), survey.last_store_ms)?;
+    manifest.opened(io, segments.size(), mark(segments, end), scan.last_store_ms)?;
     Ok(Recovery {
         clean,
         end: LogOffset(end),
-        checked_bytes: end - survey.start,
+        checked_bytes: end - scan.start,
         erased_bytes,
         removed_segments,
         ..Recovery::default()

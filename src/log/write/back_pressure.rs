@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::log::Progress;
-use crate::mapped::Supply;
+use crate::log::Offsets;
+use crate::mapped::SegmentPool;
 use crate::sync::{Waited, Watermark, any_of, deadline_after, lock, wait_any};
 use crate::{Error, ErrorKind, Result};
 
@@ -23,8 +23,8 @@ pub enum Stall {
 
 #[derive(Debug)]
 pub struct BackPressure {
-    progress: Arc<Progress>,
-    supply: Arc<Supply>,
+    offsets: Arc<Offsets>,
+    pool: Arc<SegmentPool>,
     segment_timeout: Duration,
     /// The error that appends get for now, such as a full disk.
     refusal: Mutex<Option<Error>>,
@@ -37,10 +37,10 @@ pub struct BackPressure {
 }
 
 impl BackPressure {
-    pub fn new(progress: Arc<Progress>, supply: Arc<Supply>, segment_timeout: Duration) -> Self {
+    pub fn new(offsets: Arc<Offsets>, pool: Arc<SegmentPool>, segment_timeout: Duration) -> Self {
         Self {
-            progress,
-            supply,
+            offsets,
+            pool,
             segment_timeout,
             refusal: Mutex::new(None),
             refusing: AtomicBool::new(false),
@@ -102,7 +102,7 @@ impl HeldBack<'_> {
 
     /// Blocks until the append is worth trying again.
     pub fn wait(&mut self, stall: Stall) -> Result<()> {
-        let BackPressure { progress, segment_timeout, .. } = self.pressure;
+        let BackPressure { offsets, segment_timeout, .. } = self.pressure;
         let deadline = match stall {
             Stall::Segment(_) => {
                 *self.segment_deadline.get_or_insert_with(|| deadline_after(*segment_timeout))
@@ -117,32 +117,32 @@ impl HeldBack<'_> {
             }
             Waited::Closed => {
                 // The allocator closes its watermark as it ends, just before its failure is recorded.
-                progress.stop.wait(1, None);
-                Err(progress.why_stopped())
+                offsets.stop.wait(1, None);
+                Err(offsets.stop_error())
             }
         }
     }
 
     /// As [`wait`](Self::wait), for a task. The library has no timer, so this has no timeout.
     pub async fn wait_async(&self, stall: Stall) -> Result<()> {
-        let progress = &self.pressure.progress;
+        let offsets = &self.pressure.offsets;
         if any_of(self.targets(stall)?).await == Waited::Reached {
             return Ok(());
         }
-        any_of([(&progress.stop, 1)]).await;
-        Err(progress.why_stopped())
+        any_of([(&offsets.stop, 1)]).await;
+        Err(offsets.stop_error())
     }
 
     fn targets(&self, stall: Stall) -> Result<[(&Watermark, u64); 2]> {
-        let BackPressure { progress, supply, refusals, .. } = self.pressure;
+        let BackPressure { offsets, pool, refusals, .. } = self.pressure;
         // The count is read first, so that a refusal which comes after the check still ends the wait.
         let next_refusal = refusals.get() + 1;
         self.pressure.check_refusal()?;
         let room = match stall {
-            Stall::Unsynced(target) => (&progress.durable, target),
-            Stall::Lagging(target) => (&progress.allowance, target),
-            Stall::Staging(target) => (progress.committed(), target),
-            Stall::Segment(target) | Stall::Warming(target) => (&supply.news, target),
+            Stall::Unsynced(target) => (&offsets.durable, target),
+            Stall::Lagging(target) => (&offsets.lag_limit, target),
+            Stall::Staging(target) => (offsets.in_file(), target),
+            Stall::Segment(target) | Stall::Warming(target) => (&pool.notifications, target),
         };
         Ok([room, (refusals, next_refusal)])
     }

@@ -7,13 +7,13 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::format::encode::{self, Draft, Place};
+use crate::format::encode::{self, Placement, RecordEncoder};
 use crate::format::record::BLANK_LEN;
 use crate::io::Disk;
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::log::QueueMap;
 use crate::log::{BackPressure, Staging, Stall};
-use crate::mapped::{Supply, Tail};
+use crate::mapped::{SegmentPool, Tail};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result, WritePath};
 
@@ -44,10 +44,10 @@ pub enum Attempt {
 }
 
 #[derive(Debug)]
-pub struct Appender {
+pub struct Sequencer {
     state: Mutex<State>,
-    progress: Arc<Progress>,
-    pub supply: Arc<Supply>,
+    offsets: Arc<Offsets>,
+    pub pool: Arc<SegmentPool>,
     pub staging: Option<Arc<Staging>>,
     disk: Disk,
     store_host: SocketAddr,
@@ -70,17 +70,17 @@ struct State {
     closed: bool,
 }
 
-impl Appender {
+impl Sequencer {
     pub fn new(
-        progress: Arc<Progress>,
+        offsets: Arc<Offsets>,
         options: &Options,
         next_offsets: QueueMap<u64>,
         last_store_ms: i64,
     ) -> Self {
         let max_append = (options.max_message_size + RECORD_ALLOWANCE)
             .min(options.segment_size - BLANK_LEN as u64) as usize;
-        let end = progress.written.get();
-        let supply = Arc::new(Supply::new());
+        let end = offsets.written.get();
+        let pool = Arc::new(SegmentPool::new());
         Self {
             state: Mutex::new(State {
                 tail: None,
@@ -92,12 +92,12 @@ impl Appender {
                 closed: false,
             }),
             back_pressure: BackPressure::new(
-                Arc::clone(&progress),
-                Arc::clone(&supply),
+                Arc::clone(&offsets),
+                Arc::clone(&pool),
                 options.segment_timeout,
             ),
-            progress,
-            supply,
+            offsets,
+            pool,
             staging: (options.write_path == WritePath::Staged).then(|| Arc::new(Staging::new(max_append))),
             disk: Disk::new(options.faults.clone()),
             store_host: options.store_host,
@@ -111,11 +111,11 @@ impl Appender {
     /// Appends messages of one queue as adjacent records, unless that would have to wait.
     pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Attempt> {
         let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
-        let draft = |at: usize| Draft::new(&messages[at], self.store_host, at + 1 < messages.len());
+        let encoder = |at: usize| RecordEncoder::new(&messages[at], self.store_host, at + 1 < messages.len());
         let checked = |at: usize| {
             encode::validate(&messages[at], self.max_body)?;
-            let draft = draft(at);
-            draft.check_properties_len().map(|()| draft)
+            let encoder = encoder(at);
+            encoder.check_properties_len().map(|()| encoder)
         };
         let head = checked(0)?;
         let mut size = head.size;
@@ -138,7 +138,7 @@ impl Appender {
         if let Some(stall) = self.find_stall(state, size)? {
             drop(guard);
             if let Stall::Unsynced(target) = stall {
-                self.progress.requested.advance(target);
+                self.offsets.requested.advance(target);
             }
             return Ok(Attempt::Stalled(stall));
         }
@@ -147,15 +147,15 @@ impl Appender {
             state.next_offsets.get_mut(first.topic, first.queue).filter(|_| first.transaction.is_queued());
         let queue_offset = next_offset.as_deref().copied().unwrap_or(0);
         let offset = self.write(&mut state.tail, &mut state.next, size, |mut out, offset| {
-            let mut place = Place { offset, queue_offset, store_ms };
+            let mut place = Placement { offset, queue_offset, store_ms };
             head.write(out, place, head_crc);
             let mut last_size = head.size;
-            for draft in (1..messages.len()).map(draft) {
+            for encoder in (1..messages.len()).map(encoder) {
                 out = &mut out[last_size..];
                 (place.offset, place.queue_offset) =
                     (place.offset + last_size as u64, place.queue_offset + 1);
-                draft.write(out, place, draft.body_crc());
-                last_size = draft.size;
+                encoder.write(out, place, encoder.body_crc());
+                last_size = encoder.size;
             }
         })?;
         let count = messages.len() as u64;
@@ -169,10 +169,10 @@ impl Appender {
         }
         let end = offset + size as u64;
         (state.end, state.last_store_ms, state.appended) = (end, store_ms, state.appended + count);
-        self.progress.appends.store(self.progress.appends() + 1, Ordering::Relaxed);
+        self.offsets.appends.store(self.offsets.appends() + 1, Ordering::Relaxed);
         drop(guard);
 
-        self.progress.written.advance(end);
+        self.offsets.written.advance(end);
         Ok(Attempt::Appended(Receipt {
             offset: LogOffset(offset),
             end: LogOffset(end),
@@ -183,41 +183,41 @@ impl Appender {
     }
 
     fn find_stall(&self, state: &mut State, size: usize) -> Result<Option<Stall>> {
-        self.progress.check()?;
+        self.offsets.check()?;
         if state.closed {
             return Err(Error::closed());
         }
         self.back_pressure.check_refusal()?;
-        let durable = self.progress.durable.get().min(state.end);
+        let durable = self.offsets.durable.get().min(state.end);
         if state.end - durable >= self.max_unsynced {
             return Ok(Some(Stall::Unsynced(state.end - self.max_unsynced + 1)));
         }
         // Dispatch can follow only what readers may see, so unsynced bytes do not count as its lag.
         let dispatchable = if self.durable_reads { durable } else { state.end };
-        if dispatchable >= self.progress.allowance.get() {
+        if dispatchable >= self.offsets.lag_limit.get() {
             return Ok(Some(Stall::Lagging(dispatchable + 1)));
         }
         // Read before looking, so that news which comes meanwhile is not missed.
-        let news = self.supply.news.get() + 1;
+        let notifications = self.pool.notifications.get() + 1;
         if state.tail.is_none() {
-            state.tail = self.supply.take()?;
+            state.tail = self.pool.take()?;
         }
-        let Some(tail) = &mut state.tail else { return Ok(Some(Stall::Segment(news))) };
+        let Some(tail) = &mut state.tail else { return Ok(Some(Stall::Segment(notifications))) };
         let rolls = size + BLANK_LEN > tail.room();
         if rolls && state.next.is_none() {
-            state.next = self.supply.take()?;
+            state.next = self.pool.take()?;
         }
         let claimed = match &mut state.next {
             _ if !rolls => tail.claim(size),
             Some(next) => tail.claim(BLANK_LEN) && next.claim(size),
-            None => return Ok(Some(Stall::Segment(news))),
+            None => return Ok(Some(Stall::Segment(notifications))),
         };
         if !claimed {
-            return Ok(Some(Stall::Warming(news)));
+            return Ok(Some(Stall::Warming(notifications)));
         }
         Ok(self.staging.as_ref().and_then(|staging| {
-            let committed = self.progress.committed().get();
-            (!staging.has_room(rolls)).then_some(Stall::Staging(committed + 1))
+            let in_file = self.offsets.in_file().get();
+            (!staging.has_room(rolls)).then_some(Stall::Staging(in_file + 1))
         }))
     }
 
@@ -252,7 +252,7 @@ impl Appender {
             Some(staging) => {
                 staging
                     .stage(tail.offset(), len, closes_segment, write)
-                    .map_err(|cause| self.progress.fail(cause))?;
+                    .map_err(|cause| self.offsets.fail(cause))?;
                 tail.skip(len);
             }
         }
@@ -260,7 +260,7 @@ impl Appender {
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        self.state.lock().map_err(|_| self.progress.fail(Error::new(ErrorKind::Io, "an append panicked")))
+        self.state.lock().map_err(|_| self.offsets.fail(Error::new(ErrorKind::Io, "an append panicked")))
     }
 
     /// Refuses all further appends, and returns the log's end.
@@ -269,7 +269,7 @@ impl Appender {
         state.closed = true;
         let end = state.end;
         drop(state);
-        self.progress.written.advance(end);
+        self.offsets.written.advance(end);
         Ok(end)
     }
 
@@ -280,7 +280,7 @@ impl Appender {
             (state.tail.take(), state.next.take())
         };
         drop(held);
-        while let Ok(Some(_)) = self.supply.take() {}
+        while let Ok(Some(_)) = self.pool.take() {}
     }
 
     pub fn last_store_ms(&self) -> i64 {

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use crate::format::record::BLANK_LEN;
 use crate::io::Io;
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::mapped::Segments;
 use crate::sync::lock;
 use crate::{Error, Result};
@@ -80,17 +80,17 @@ impl Staging {
     }
 
     /// Writes staged bytes to the files, until the log is committed up to `target`.
-    pub fn commit(&self, io: &mut Io, segments: &Segments, progress: &Progress, target: u64) -> Result<()> {
+    pub fn commit(&self, io: &mut Io, segments: &Segments, offsets: &Offsets, target: u64) -> Result<()> {
         let _turn = lock(&self.committing);
-        while progress.committed().get() < target {
-            progress.check()?;
+        while offsets.in_file().get() < target {
+            offsets.check()?;
             let Some(buffer) = lock(&self.pool).filled.pop_front() else { break };
             let file = segments.get(buffer.start).ok_or_else(Error::closed)?;
             // The store must have failed before the turn passes on, or later buffers would land on a hole.
-            file.commit(io, &buffer.bytes[..buffer.len]).map_err(|cause| progress.fail(cause))?;
+            file.commit(io, &buffer.bytes[..buffer.len]).map_err(|cause| offsets.fail(cause))?;
             let end = if buffer.closes_segment { file.end() } else { buffer.start + buffer.len as u64 };
             lock(&self.pool).free.push(buffer);
-            progress.committed().advance(end);
+            offsets.in_file().advance(end);
         }
         Ok(())
     }

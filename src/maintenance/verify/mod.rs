@@ -10,9 +10,9 @@ use crate::format::entry::Entry;
 use crate::format::properties::Lookup;
 use crate::format::record::View;
 use crate::io::Disk;
-use crate::log::Progress;
+use crate::log::Offsets;
 use crate::log::QueueMap;
-use crate::log::{Cursor, Ledger, Survey};
+use crate::log::{Cursor, Manifest, RecoveryScan};
 use crate::store::{Store, locate, open};
 use crate::{Error, ErrorKind, Options, Result};
 use index::IndexCheck;
@@ -76,17 +76,15 @@ impl Store {
     ) -> Result<Verification> {
         options.validate()?;
         let (_, catalog) = derived::read_catalog(&disk, &root)?;
-        let survey = Survey::take(&disk, &root, &Ledger::read(&disk, &root)?, options.segment_size)?;
-        let ours = catalog.clone().filter(|catalog| catalog.complete && !survey.visited);
+        let scan = RecoveryScan::run(&disk, &root, &Manifest::read(&disk, &root)?, options.segment_size)?;
+        let ours = catalog.clone().filter(|catalog| catalog.complete && !scan.externally_modified);
         // Files that a crash caught in mid-rebuild say nothing: the next open starts that again.
-        let half_built = !survey.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
-        let loaded =
-            open::load(&disk, &root, &survey, Progress::new(survey.end, false), true, catalog, &options)?;
+        let half_built = !scan.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
+        let loaded = open::load(&disk, &root, &scan, Offsets::new(scan.end, false), true, catalog, &options)?;
         loaded.unknown_shape.map_or(Ok(()), Err)?;
 
         // The files must have the entries of all records before this offset.
-        let covered =
-            ours.as_ref().map_or(if survey.clean { survey.end } else { 0 }, |catalog| catalog.offset);
+        let covered = ours.as_ref().map_or(if scan.clean { scan.end } else { 0 }, |catalog| catalog.offset);
         let mut report = Verification::default();
         let mut queues = QueueCheck {
             derived: &loaded.derived,
@@ -100,16 +98,16 @@ impl Store {
             covered,
         )?;
 
-        let (segments, start) = (&survey.segments, survey.segments.start());
-        let (mut cursor, mut log_is_whole) = (Cursor::new(start), survey.damage.is_none());
+        let (segments, start) = (&scan.segments, scan.segments.start());
+        let (mut cursor, mut log_is_whole) = (Cursor::new(start), scan.damage.is_none());
         loop {
-            let view = match cursor.next_checked(segments, survey.end) {
+            let view = match cursor.next_checked(segments, scan.end) {
                 Ok(Some(view)) => view,
                 Ok(None) => break,
                 Err(damage) => {
-                    let from = damage.offset().map_or(survey.end, |offset| offset.0) + 1;
+                    let from = damage.offset().map_or(scan.end, |offset| offset.0) + 1;
                     report.note(Err(damage))?;
-                    cursor.offset = survey.next_intact(&disk, from)?.map_or(survey.end, |(offset, _)| offset);
+                    cursor.offset = scan.next_intact(&disk, from)?.map_or(scan.end, |(offset, _)| offset);
                     index.skip_to(cursor.offset, &mut report)?;
                     log_is_whole = false;
                     continue;
@@ -117,24 +115,24 @@ impl Store {
             };
             report.records += 1;
             if report.records % 4096 == 0 {
-                progress(view.offset() - start, survey.end - start);
+                progress(view.offset() - start, scan.end - start);
             }
             let lookup = Lookup::of(view.properties());
             queues.check(view, lookup, &mut report)?;
             index.check(view, lookup, &mut report)?;
         }
-        index.finish(survey.clean && log_is_whole, &mut report)?;
-        if survey.clean && log_is_whole {
+        index.finish(scan.clean && log_is_whole, &mut report)?;
+        if scan.clean && log_is_whole {
             queues.check_ends(&mut report)?;
         }
-        survey.damage.into_iter().chain(loaded.damage).try_for_each(|damage| report.note(Err(damage)))?;
+        scan.damage.into_iter().chain(loaded.damage).try_for_each(|damage| report.note(Err(damage)))?;
         // What a writer's retention removed during the check is no damage.
         if disk.len(&segments.path(start))?.is_none() {
             report.problems.retain(|problem| {
                 problem.offset().is_some() || problem.path().is_some_and(|path| disk.identity(path).is_some())
             });
         }
-        progress(survey.end - start, survey.end - start);
+        progress(scan.end - start, scan.end - start);
         Ok(report)
     }
 }
