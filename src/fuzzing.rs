@@ -1,17 +1,17 @@
 //! Feeds untrusted bytes to every parser. The seeded test and the fuzzer in `tests/fuzz` share it.
 
 use crate::format::catalog::Catalog;
-use crate::format::cursor::Reader;
 use crate::format::entry::Entry;
 use crate::format::index::{Header, Link, key_hash};
 use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark};
 use crate::format::properties::Lookup;
 use crate::format::{names, record};
 use crate::{Filter, MessageId};
+use bytes::Buf;
 
 /// Panics if a parser does, or if what it accepted does not encode to the same value.
 pub fn exercise(bytes: &[u8]) {
-    let offset = bytes.get(28..).and_then(|rest| Reader(rest).u64()).unwrap_or(0) % (1 << 62);
+    let offset = bytes.get(28..).and_then(|mut rest| rest.try_get_u64().ok()).unwrap_or(0) % (1 << 62);
     if let Ok(Some(view)) = record::parse(bytes, offset, bytes.len() + 8) {
         assert_eq!(
             record::needed_len(&bytes[..bytes.len().min(record::HEAD_LEN)], offset),
@@ -28,12 +28,10 @@ pub fn exercise(bytes: &[u8]) {
         bytes.starts_with(Entry::decode_all(bytes).map(Entry::encode).collect::<Vec<_>>().as_flattened())
     );
     assert!(bytes.starts_with(Link::decode_all(bytes).map(Link::encode).collect::<Vec<_>>().as_flattened()));
-    assert!(Header::decode(&mut Reader(bytes)).is_none_or(|header| header.next > 0));
+    assert!(Header::decode(&mut &bytes[..]).is_none_or(|header| header.next > 0));
     assert!(Envelope::decode(bytes).is_none_or(|envelope| bytes.starts_with(&envelope.encode())));
-    assert!(Mark::decode(&mut Reader(bytes)).is_none_or(|mark| bytes.starts_with(&mark.encode())));
-    assert!(
-        BrokerCheckpoint::decode(&mut Reader(bytes)).is_none_or(|times| bytes.starts_with(&times.encode()))
-    );
+    assert!(Mark::decode(&mut &bytes[..]).is_none_or(|mark| bytes.starts_with(&mark.encode())));
+    assert!(BrokerCheckpoint::decode(&mut &bytes[..]).is_none_or(|times| bytes.starts_with(&times.encode())));
     assert!(LogState::decode(bytes).is_none_or(|state| LogState::decode(&state.encode()) == Some(state)));
     assert!(Catalog::decode(bytes).is_none_or(|catalog| Catalog::decode(&catalog.encode()) == Some(catalog)));
     let text = String::from_utf8_lossy(&bytes[..bytes.len().min(56)]);

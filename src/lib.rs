@@ -23,6 +23,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uringlog needs 64-bit Linux");
 
+mod clock;
 mod consumer;
 mod derived;
 mod error;
@@ -42,14 +43,16 @@ mod sync;
 #[cfg(test)]
 mod tests;
 
+pub use consumer::{Filter, Reader, Scan, Start};
 pub use derived::GroupPosition;
 pub use error::{Error, ErrorKind, Result};
 pub use format::id::MessageId;
 #[cfg(fuzzing)]
 pub use fuzzing::exercise;
 pub use log::{Histogram, Receipt, Record, Recovery, Ticket};
+pub use maintenance::{Repair, Trimmed, Verification};
 pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
-pub use store::{Filter, QueueInfo, Reader, Repair, Scan, Start, Stats, Store, Trimmed, Verification};
+pub use store::{QueueInfo, Stats, Store};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

@@ -128,14 +128,6 @@ impl<'a> Message<'a> {
         self.transaction = transaction;
         self
     }
-
-    /// Checks the rules that hold in every store. An append does this too, and checks sizes.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the rule that is broken.
-    pub fn validate(&self) -> crate::Result<()> {
-        crate::format::encode::validate(self, u64::MAX)
-    }
 }
 
 /// A list that holds its first `N` items inline. `SmallVec` would make a message invariant in its lifetime.

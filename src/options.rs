@@ -5,15 +5,16 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::clock::Clock;
 use crate::format::entry::ENTRY_LEN;
 use crate::format::index::Shape;
-use crate::io::{Faults, Reserve};
+use crate::format::record::SEGMENT_SIZES;
+use crate::io::Faults;
 use crate::{Error, Flush, IoBackend, Result, Warm, WritePath};
 
 const MIB: u64 = 1 << 20;
 /// Each segment that is not wholly synced keeps a descriptor open, so their number is bounded too.
 const MAX_UNSYNCED_SEGMENTS: u64 = 16;
-pub(crate) const SEGMENT_SIZES: RangeInclusive<u64> = 4096..=i32::MAX as u64;
 
 /// Settings for [`Store::open`](crate::Store::open). The defaults are durable.
 ///
@@ -50,7 +51,9 @@ pub struct Options {
     pub(crate) checkpoint_interval: Duration,
     /// or once this many queue entries or keys wait in memory.
     pub(crate) pending_limit: usize,
+    /// Only tests set these two.
     pub(crate) faults: Option<Arc<dyn Faults>>,
+    pub(crate) clock: Clock,
 }
 
 impl Default for Options {
@@ -82,6 +85,7 @@ impl Default for Options {
             checkpoint_interval: Duration::from_secs(5),
             pending_limit: 192 << 10,
             faults: None,
+            clock: Clock::default(),
         }
     }
 }
@@ -193,10 +197,6 @@ impl Options {
 
     pub(crate) fn index_shape(&self) -> Shape {
         Shape { slots: self.index_slots, entries: self.index_entries }
-    }
-
-    pub(crate) fn reserve(&self) -> Reserve {
-        Reserve { bytes: self.min_free_bytes, percent: self.min_free_percent }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -93,6 +93,13 @@ choice! {
     }
 }
 
+impl WritePath {
+    /// Whether appends are stored through the mapping. Otherwise they pass through buffers.
+    pub(crate) fn writes_to_mapping(self) -> bool {
+        self == Self::Mmap
+    }
+}
+
 choice! {
     /// How the pages ahead of the log's tail are prepared.
     Warm "warming method" {

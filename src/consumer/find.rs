@@ -1,78 +1,113 @@
-//! Looking messages up by key and by id.
+//! Looking messages up by log offset, by id, by key, and as undecided.
 
 use std::ops::{Bound, ControlFlow, RangeBounds, RangeInclusive};
+use std::sync::Arc;
 
+use super::{Scan, Source};
 use crate::derived::index::Query;
 use crate::format::index::key_hash;
 use crate::format::properties::Lookup;
-use crate::log::Cursor;
-use crate::store::Store;
-use crate::{Error, ErrorKind, LogOffset, MessageId, Record, Result, Transaction};
+use crate::log::{self, Cursor};
+use crate::{Error, ErrorKind, MessageId, Record, Result, Transaction};
 
-impl Store {
-    /// The first `limit` messages of a topic that have exactly this key, or this `UNIQ_KEY` property, and
-    /// whose store time lies in `store_ms`. They come oldest first, and the search stops at the last.
-    ///
-    /// As in RocketMQ, prepared messages are found too; [`Record::transaction`] tells them apart.
-    ///
-    /// # Errors
-    /// [`Damaged`](ErrorKind::Damaged) if a record that may match cannot be read.
-    pub fn find(
-        &self,
-        topic: &str,
-        key: &str,
-        store_ms: impl RangeBounds<i64>,
-        limit: usize,
-    ) -> Result<Vec<Record>> {
-        self.0.catch_up()?;
-        self.0.damage().map_or(Ok(()), Err)?;
-        let wanted = |record: &Result<Record>| match record {
-            Ok(record) => {
-                record.topic() == topic
-                    && store_ms.contains(&record.store_ms())
-                    && !matches!(record.transaction(), Transaction::RolledBack(_))
-                    && Lookup::of(record.view().properties()).indexed_keys().any(|has| has == key)
-            }
-            // It expired meanwhile.
-            Err(error) => error.kind() != ErrorKind::NotFound,
-        };
-        if limit == 0 {
-            return Ok(Vec::new());
-        }
-        let mut cursor = Cursor::default();
-        let mut found = Vec::new();
-        let query = Query { hash: key_hash(topic, key), from: 0, store_ms: enclosing(&store_ms) };
-        let searched = self.0.derived.candidates(query, |offset| {
-            let record = cursor.at(&self.0.log.segments, offset).and_then(|at| at.record());
-            if !wanted(&record) {
-                return ControlFlow::Continue(());
-            }
-            let is_last = record.is_err() || found.len() + 1 >= limit;
-            found.push(record);
-            if is_last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        });
-        let indexed = searched.and_then(|()| found.into_iter().collect::<Result<Vec<Record>>>());
-        match indexed {
-            // If it is the log that is damaged, the scan says so.
-            Err(damage) if damage.kind() == ErrorKind::Damaged => {
-                let found: Vec<Record> =
-                    self.scan(LogOffset(0)).filter(wanted).take(limit).collect::<Result<_>>()?;
-                self.0.derived.suspect(&damage);
-                Ok(found)
-            }
-            indexed => indexed,
+/// The record that starts at `offset`.
+pub fn read(source: &Source, offset: u64) -> Result<Record> {
+    let segments = &source.log().segments;
+    let end = source.visible_end()?;
+    let start = segments.start();
+    if offset >= end {
+        source.check_end()?;
+    }
+    if !(start..end).contains(&offset) {
+        let text = format!("no record starts at log offset {offset}; the log holds {start} to {end}");
+        return Err(Error::new(ErrorKind::NotFound, text).at(offset));
+    }
+    match Cursor::default().at(segments, offset) {
+        Ok(found) if !found.view.is_filler() => return found.record(),
+        Ok(_) => {}
+        Err(_) => log::check_start(segments, offset)?,
+    }
+    Err(log::no_record_at(offset))
+}
+
+pub fn find_by_id(source: &Source, id: MessageId) -> Result<Record> {
+    let record = read(source, id.offset().0)?;
+    if record.id() != id {
+        return Err(Error::new(ErrorKind::NotFound, format!("the id {id} names another store's address")));
+    }
+    Ok(record)
+}
+
+/// The prepared messages that no visible record has decided, oldest first.
+pub fn undecided(source: &Source) -> Result<Vec<Record>> {
+    let end = source.catch_up()?;
+    let mut cursor = Cursor::default();
+    let mut records = Vec::new();
+    for offset in source.derived().undecided_before(end) {
+        match cursor.at(&source.log().segments, offset).and_then(|found| found.record()) {
+            // It has been decided meanwhile, and has expired.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            record => records.push(record?),
         }
     }
+    Ok(records)
+}
 
-    /// The message that has this id.
-    ///
-    /// # Errors
-    /// As [`read`](Self::read). An id with another store's address is not found.
-    pub fn find_id(&self, id: MessageId) -> Result<Record> {
-        Some(self.read(id.offset())?).filter(|record| record.id() == id).ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, format!("the id {id} names another store's address"))
-        })
+/// The first `limit` messages that have this key and were stored within `store_ms`.
+pub fn find_by_key(
+    source: &Arc<Source>,
+    topic: &str,
+    key: &str,
+    store_ms: impl RangeBounds<i64>,
+    limit: usize,
+) -> Result<Vec<Record>> {
+    source.catch_up()?;
+    source.check_end()?;
+    if limit == 0 {
+        return Ok(Vec::new());
     }
+    // The index knows only hashes, so the record decides. An error is kept too, and ends the search.
+    let is_wanted = |record: &Result<Record>| match record {
+        Ok(record) => {
+            record.topic() == topic
+                && store_ms.contains(&record.store_ms())
+                && !matches!(record.transaction(), Transaction::RolledBack(_))
+                && Lookup::of(record.view().properties()).indexed_keys().any(|has| has == key)
+        }
+        // `NotFound` means that it has expired meanwhile.
+        Err(error) => error.kind() != ErrorKind::NotFound,
+    };
+    let query = Query { hash: key_hash(topic, key), from: 0, store_ms: enclosing(&store_ms) };
+    match search_index(source, query, is_wanted, limit) {
+        // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
+        Err(damage) if damage.kind() == ErrorKind::Damaged => {
+            let found =
+                Scan::new(source, 0).filter(is_wanted).take(limit).collect::<Result<Vec<Record>>>()?;
+            source.derived().report_damage(&damage);
+            Ok(found)
+        }
+        found => found,
+    }
+}
+
+fn search_index(
+    source: &Source,
+    query: Query,
+    is_wanted: impl Fn(&Result<Record>) -> bool,
+    limit: usize,
+) -> Result<Vec<Record>> {
+    let mut cursor = Cursor::default();
+    let mut found = Vec::new();
+    source.derived().candidates(query, |offset| {
+        let record = cursor.at(&source.log().segments, offset).and_then(|at| at.record());
+        if !is_wanted(&record) {
+            return ControlFlow::Continue(());
+        }
+        let is_last = record.is_err() || found.len() + 1 >= limit;
+        found.push(record);
+        if is_last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    found.into_iter().collect()
 }
 
 /// A closed range that holds all of `times`.

@@ -1,4 +1,4 @@
-//! Reading: queues, scans, lookups and consumer groups.
+//! Reading: queues, scans, lookups and consumer groups. All of it starts from a [`Source`].
 
 mod filter;
 mod find;
@@ -7,8 +7,12 @@ mod read_only_tail;
 mod reader;
 mod resolve;
 mod scan;
+mod source;
 
 pub use filter::Filter;
+pub use find::{find_by_id, find_by_key, read, undecided};
+pub use groups::Groups;
 pub use read_only_tail::ReadOnlyTail;
 pub use reader::{Reader, Start};
 pub use scan::Scan;
+pub use source::Source;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use crate::derived::Derived;
 use crate::io::{Access, FileWatcher, Io};
-use crate::log::{self, Log, Manifest, RecoveryScan};
-use crate::sync::{Workers, lock};
+use crate::log::{self, Log, RecoveryScan};
+use crate::sync::{Stoppable, Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Result};
 
 /// A RocketMQ broker rings no bell, so the log is also looked at this often.
@@ -42,7 +42,7 @@ impl ReadOnlyTail {
         let mut state = State {
             io: None,
             damage: scan.damage.clone(),
-            adopted: (derived.dispatched.get(), Instant::now()),
+            adopted: (derived.dispatched().get(), Instant::now()),
         };
         if !scan.clean {
             state.sync(&derived, scan.start, scan.end)?;
@@ -62,17 +62,17 @@ impl ReadOnlyTail {
     /// Takes in what the writer has appended and deleted.
     pub fn refresh(&self) -> Result<()> {
         let (derived, mut state) = (&*self.derived, lock(&self.state));
-        let Log { segments, offsets, .. } = &derived.log;
+        let Log { segments, offsets, .. } = derived.log();
         if state.damage.is_some() {
             return Ok(());
         }
         if offsets.is_stopped() {
             return offsets.check();
         }
-        let known = Manifest::read_hint(&derived.disk, &derived.root)?.map_or(0, |mark| mark.offset);
-        let from = offsets.durable.get();
+        let known = log::read_hint(derived.disk())?.map_or(0, |mark| mark.offset);
+        let from = offsets.durable().get();
         let mut walk = log::walk(segments, from)?;
-        while walk.end == segments.end() && segments.extend(&derived.disk)? {
+        while walk.end == segments.end() && segments.extend(derived.disk())? {
             walk = log::walk(segments, walk.end)?;
         }
         segments.settle(from..walk.end);
@@ -81,10 +81,10 @@ impl ReadOnlyTail {
             segments.forget_from(walk.end);
         }
         state.sync(derived, from.max(known), walk.end)?;
-        offsets.written.advance(walk.end);
-        offsets.durable.advance(walk.end);
+        offsets.written().advance(walk.end);
+        offsets.durable().advance(walk.end);
 
-        let is_gone = |offset: u64| derived.disk.len(&segments.path(offset)).map(|len| len.is_none());
+        let is_gone = |offset: u64| derived.disk().len(&segments.path(offset)).map(|len| len.is_none());
         if walk.end < known {
             let overtaken = walk.end == segments.end() && is_gone(walk.end.saturating_sub(1))?;
             let text = format!(
@@ -98,7 +98,7 @@ impl ReadOnlyTail {
             derived.catch_up(segments.start() + segments.size())?;
             segments.forget_first();
         }
-        if state.adopted.1.elapsed() >= CATALOG_INTERVAL && derived.dispatched.get() > state.adopted.0 {
+        if state.adopted.1.elapsed() >= CATALOG_INTERVAL && derived.dispatched().get() > state.adopted.0 {
             state.adopted = (derived.adopt_catalog(state.adopted.0)?, Instant::now());
         }
         Ok(())
@@ -107,22 +107,22 @@ impl ReadOnlyTail {
     /// Starts the thread that refreshes whenever the writer writes, unless it is running.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
         let (derived, mut watcher) = (&self.derived, lock(&self.watcher));
-        if watcher.is_some() || derived.log.offsets.is_stopped() {
+        if watcher.is_some() || derived.log().offsets.is_stopped() {
             return Ok(());
         }
-        let root = derived.disk.path_of_held(&derived.root).unwrap_or_else(|| derived.root.clone());
-        let (mut file_watcher, stop) =
-            FileWatcher::new(&root).map_err(|cause| Error::io("watch", &derived.root, &cause))?;
+        let disk = derived.disk();
+        let (mut file_watcher, stop) = FileWatcher::new(&disk.current_root())
+            .map_err(|cause| Error::io("watch", disk.root(), &cause))?;
         let timeout = if file_watcher.has_events() && !self.foreign {
             POLL_INTERVAL_WITH_EVENTS
         } else {
             POLL_INTERVAL
         };
-        let (tail, mut workers) = (Arc::clone(self), Workers::new(Arc::clone(&derived.log.offsets)));
+        let (tail, mut workers) = (Arc::clone(self), Workers::new(derived.log().offsets.clone()));
         workers.spawn("follow", move || {
             loop {
                 tail.refresh()?;
-                tail.derived.catch_up(tail.derived.log.visible().get())?;
+                tail.derived.catch_up(tail.derived.log().visible().get())?;
                 tail.damage().map_or(Ok(()), Err)?;
                 if !file_watcher.wait(timeout) {
                     return Ok(());
@@ -134,7 +134,7 @@ impl ReadOnlyTail {
     }
 
     pub fn close(&self) {
-        self.derived.log.offsets.shut();
+        self.derived.log().offsets.stop();
         let watcher = lock(&self.watcher).take();
         drop(watcher);
     }
@@ -142,13 +142,13 @@ impl ReadOnlyTail {
 
 impl State {
     fn sync(&mut self, derived: &Derived, from: u64, to: u64) -> Result<()> {
-        let segments = &derived.log.segments;
+        let segments = &derived.log().segments;
         for start in (segments.floor(from)..to).step_by(segments.size() as usize).filter(|_| from < to) {
-            let file = derived.disk.open_if_exists(&segments.path(start), Access::Read)?;
+            let file = derived.disk().open_if_exists(&segments.path(start), Access::Read)?;
             let Some((file, map)) = file.zip(segments.get(start)) else { continue };
             let io = match &mut self.io {
                 Some(io) => io,
-                None => self.io.insert(Io::new(derived.disk.clone(), IoBackend::Auto)?),
+                None => self.io.insert(Io::new(derived.disk().clone(), IoBackend::Auto)?),
             };
             match map.sync_through(io, &file, from..to) {
                 // A filesystem that cannot be written has nothing to sync.

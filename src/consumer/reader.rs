@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::resolve::Resolver;
+use super::{Filter, Source};
 use crate::derived::TailingReader;
 use crate::derived::queue::{Queue, partition_point};
 use crate::format::entry::Entry;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
-use crate::store::{Filter, Role, Store};
 use crate::sync::{Waited, any_of, deadline_after, wait_any};
 use crate::{Error, ErrorKind, QueueOffset, Record, Result};
 
@@ -30,14 +30,14 @@ pub enum Start {
     Time(i64),
 }
 
-/// A position in one queue. From [`Store::reader`].
+/// A position in one queue. From [`Store::reader`](crate::Store::reader).
 ///
-/// It keeps the store open, as a clone of the [`Store`] does. Every read can fail with
+/// It keeps the store open, as a clone of the [`Store`](crate::Store) does. Every read can fail with
 /// [`OutOfRange`](ErrorKind::OutOfRange), if retention has overtaken the reader, and with
 /// [`Damaged`](ErrorKind::Damaged). The reader then stays where it is; [`seek`](Self::seek) moves it on.
 #[derive(Debug)]
 pub struct Reader {
-    store: Store,
+    source: Arc<Source>,
     topic: String,
     id: u32,
     /// `None` until the queue has a message, or this reader waits for one.
@@ -50,16 +50,11 @@ pub struct Reader {
     tailing: Option<TailingReader>,
 }
 
-impl Store {
-    /// A reader of one queue. A queue that has never been written to is empty.
-    ///
-    /// # Errors
-    /// [`OutOfRange`](ErrorKind::OutOfRange), with the queue's bounds, for an offset outside them.
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for an illegal topic.
-    pub fn reader(&self, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+impl Reader {
+    pub(crate) fn new(source: &Arc<Source>, topic: &str, queue: u32, start: Start) -> Result<Self> {
         names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;
-        let mut reader = Reader {
-            store: self.clone(),
+        let mut reader = Self {
+            source: Arc::clone(source),
             topic: topic.to_owned(),
             id: queue,
             queue: None,
@@ -72,9 +67,7 @@ impl Store {
         reader.seek(start)?;
         Ok(reader)
     }
-}
 
-impl Reader {
     /// Delivers only the messages that match, from here on.
     #[must_use]
     pub fn with_filter(mut self, filter: Filter) -> Self {
@@ -98,7 +91,7 @@ impl Reader {
     /// Moves the reader.
     ///
     /// # Errors
-    /// As [`Store::reader`].
+    /// As [`Store::reader`](crate::Store::reader).
     pub fn seek(&mut self, to: Start) -> Result<()> {
         let bounds = self.live()?;
         self.position = match (to, &self.queue) {
@@ -107,7 +100,7 @@ impl Reader {
             (Start::Latest, _) => bounds.end,
             (Start::Time(time), Some(queue)) => partition_point(bounds, |at| {
                 let entry = queue.entries(at, 1)?.first().copied().unwrap_or_default();
-                let record = Resolver::default().resolve(&self.store.0.derived, queue, at, entry)?;
+                let record = Resolver::default().resolve(self.source.derived(), queue, at, entry)?;
                 Ok(record.is_none_or(|(_, record)| record.store_ms() < time))
             })?,
             (Start::Earliest | Start::Time(_), _) => bounds.start,
@@ -185,7 +178,8 @@ impl Reader {
             match self.next_or_wait_target()? {
                 Ok(record) => return Ok(record),
                 Err((queue, notifications)) => {
-                    any_of([(&queue.notifications, notifications), (&self.store.0.log.offsets.stop, 1)]).await
+                    any_of([(&queue.notifications, notifications), (self.source.log().offsets.stopped(), 1)])
+                        .await
                 }
             };
         }
@@ -197,7 +191,7 @@ impl Reader {
     /// # Errors
     /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
     pub async fn arrival(&mut self) -> Result<()> {
-        let (queue, offsets) = (self.tail()?, &self.store.0.log.offsets);
+        let (queue, offsets) = (self.tail()?, &self.source.log().offsets);
         loop {
             let (notifications, stopped) = (queue.notifications.get() + 1, offsets.is_stopped());
             if queue.state().end() > self.position {
@@ -205,7 +199,7 @@ impl Reader {
             } else if stopped {
                 return Err(offsets.stop_error());
             }
-            any_of([(&queue.notifications, notifications), (&offsets.stop, 1)]).await;
+            any_of([(&queue.notifications, notifications), (offsets.stopped(), 1)]).await;
         }
     }
 
@@ -216,7 +210,7 @@ impl Reader {
                 Err(awaited) => awaited,
             };
             if wait_any(
-                [(&queue.notifications, notifications), (&self.store.0.log.offsets.stop, 1)],
+                [(&queue.notifications, notifications), (self.source.log().offsets.stopped(), 1)],
                 deadline,
             ) == Waited::TimedOut
             {
@@ -233,13 +227,13 @@ impl Reader {
                 .clone()
                 .filter(|_| self.tailing.is_some() && self.ahead.is_empty())
                 .map(|queue| (queue.notifications.get() + 1, queue));
-            let stopped = self.store.0.log.offsets.is_stopped();
+            let stopped = self.source.log().offsets.is_stopped();
             if let Some(record) = self.try_next()? {
                 return Ok(Ok(record));
             }
-            let inner = &*self.store.0;
+            let offsets = &self.source.log().offsets;
             match notifications {
-                _ if stopped => return Err(inner.log.offsets.stop_error()),
+                _ if stopped => return Err(offsets.stop_error()),
                 Some((notifications, queue)) => return Ok(Err((queue, notifications))),
                 None if self.tailing.is_some() => {}
                 None => drop(self.tail()?),
@@ -249,12 +243,11 @@ impl Reader {
 
     /// Has each new message dispatched, and announced, at once.
     fn tail(&mut self) -> Result<Arc<Queue>> {
-        let inner = &*self.store.0;
-        if let Role::ReadOnlyTail(tail) = &inner.role {
-            tail.watch()?;
-        }
-        self.tailing.get_or_insert_with(|| TailingReader::new(&inner.derived));
-        Ok(Arc::clone(self.queue.get_or_insert_with(|| inner.derived.queue_or_empty(&self.topic, self.id))))
+        self.source.watch()?;
+        let derived = self.source.derived();
+        self.tailing.get_or_insert_with(|| TailingReader::new(derived));
+        let queue = self.queue.get_or_insert_with(|| derived.queue_or_empty(&self.topic, self.id));
+        Ok(Arc::clone(queue))
     }
 
     fn next_within(&mut self, end: u64, max_bytes: usize) -> Result<Option<Record>> {
@@ -273,7 +266,7 @@ impl Reader {
             // A queue's records lie apart in the log, where the processor cannot foresee them.
             self.ahead.iter().rev().nth(2).inspect(|soon| self.resolver.expect(**soon));
             let Some((at, record)) =
-                self.resolver.resolve(&self.store.0.derived, queue, self.position, entry)?
+                self.resolver.resolve(self.source.derived(), queue, self.position, entry)?
             else {
                 let bounds = self.live()?;
                 return Err(self.outside(self.position, bounds));
@@ -299,17 +292,17 @@ impl Reader {
     fn fetch(&mut self) -> Result<bool> {
         let mut failure = None;
         if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
-            failure = self.catch_up().err().or_else(|| self.store.0.damage());
+            failure = self.catch_up().err().or_else(|| self.source.damage());
         }
         if let Some(queue) = &self.queue {
-            let bounds = queue.bounds(self.store.0.log.segments.start())?;
+            let bounds = queue.bounds(self.source.log().segments.start())?;
             if self.position < bounds.start {
                 return Err(self.outside(self.position, bounds));
             }
             self.ahead = queue.entries(self.position, READ_AHEAD)?;
             self.ahead
                 .get(READ_AHEAD as usize - 1)
-                .inspect(|last| self.store.0.log.segments.expect_run(last.offset));
+                .inspect(|last| self.source.log().segments.expect_run(last.offset));
             self.ahead.reverse();
         }
         if self.ahead.is_empty() {
@@ -323,13 +316,13 @@ impl Reader {
         // What lies before damage can still be read. The read that gets there reports it.
         self.catch_up()
             .or_else(|error| if error.kind() == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
-        self.queue.as_ref().map_or(Ok(0..0), |queue| queue.bounds(self.store.0.log.segments.start()))
+        self.queue.as_ref().map_or(Ok(0..0), |queue| queue.bounds(self.source.log().segments.start()))
     }
 
     fn catch_up(&mut self) -> Result<()> {
-        let result = self.store.0.catch_up();
+        let result = self.source.catch_up();
         if self.queue.is_none() {
-            self.queue = self.store.0.derived.queue(&self.topic, self.id);
+            self.queue = self.source.derived().queue(&self.topic, self.id);
         }
         result.map(drop)
     }

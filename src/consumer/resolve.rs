@@ -27,7 +27,7 @@ impl Resolver {
         at: u64,
         entry: Entry,
     ) -> Result<Option<(u64, Record)>> {
-        let segments = &derived.log.segments;
+        let segments = &derived.log().segments;
         let record = match self.cursor.at(segments, entry.offset) {
             Ok(found) if belongs(found.view, queue) && found.view.queue_offset() == at => found.record()?,
             Ok(found) if belongs(found.view, queue) && lies_between_neighbours(queue, at, entry)? => {
@@ -42,7 +42,7 @@ impl Resolver {
                     if at < queue.bounds(segments.start())?.start {
                         return Ok(None);
                     }
-                    derived.suspect(&Error::damaged(
+                    derived.report_damage(&Error::damaged(
                         &queue.dir.file_of(at),
                         format_args!("entry {at} is wrong"),
                     ));
@@ -65,13 +65,13 @@ impl Resolver {
 
     #[cold]
     fn search(&self, derived: &Derived, queue: &Queue, at: u64) -> Result<Record> {
-        let segments = &derived.log.segments;
+        let segments = &derived.log().segments;
         let mut cursor = Cursor::default();
         let before = queue.entries(at.saturating_sub(1), 1)?.first().map(|entry| entry.offset);
         let before = before.and_then(|offset| cursor.at(segments, offset).ok()).map(|found| found.view);
         let before = before.filter(|&view| belongs(view, queue) && view.queue_offset() < at).map(View::end);
         cursor.offset = self.after.max(before).unwrap_or(0).max(segments.start());
-        while let Some(found) = cursor.next(segments, derived.dispatched.get())? {
+        while let Some(found) = cursor.next(segments, derived.dispatched().get())? {
             let view = found.checked()?;
             if belongs(view, queue) && view.queue_offset() >= at {
                 return found.record();

@@ -1,15 +1,17 @@
 //! Reading the whole log in order.
 
 use crate::log::{self, Cursor};
-use crate::store::Store;
+use std::sync::Arc;
+
+use super::Source;
 use crate::{Error, ErrorKind, Record, Result};
 
-/// The records of the log, in order. From [`Store::scan_strict`] or [`Store::scan`].
+/// The records of the log, in order. From [`Store::scan_strict`](crate::Store::scan_strict) or [`Store::scan`](crate::Store::scan).
 ///
 /// It yields prepared and rolled-back records too. After an error it ends.
 #[derive(Debug)]
 pub struct Scan {
-    store: Store,
+    source: Arc<Source>,
     cursor: Cursor,
     /// Fixed when a strict scan is made, and otherwise by the first call of `next`.
     end: Option<u64>,
@@ -18,12 +20,12 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub(crate) fn new(store: Store, from: u64) -> Self {
-        Self { store, cursor: Cursor::new(from), end: None, strict: false, done: false }
+    pub(crate) fn new(source: &Arc<Source>, from: u64) -> Self {
+        Self { source: Arc::clone(source), cursor: Cursor::new(from), end: None, strict: false, done: false }
     }
 
-    pub(crate) fn strict(store: Store, from: u64) -> Result<Self> {
-        let mut scan = Self { strict: true, ..Self::new(store, from) };
+    pub(crate) fn strict(source: &Arc<Source>, from: u64) -> Result<Self> {
+        let mut scan = Self { strict: true, ..Self::new(source, from) };
         match scan.begin() {
             Ok(_) => Ok(scan),
             Err(error) => Err(scan.explain(error)),
@@ -32,16 +34,16 @@ impl Scan {
 
     /// Checks where the scan starts, and returns where it ends.
     fn begin(&mut self) -> Result<u64> {
-        let inner = &*self.store.0;
-        let end = inner.visible_end()?;
-        let start = inner.log.segments.start();
+        let source = &*self.source;
+        let end = source.visible_end()?;
+        let start = source.log().segments.start();
         if !self.strict {
             self.cursor.offset = self.cursor.offset.max(start);
-        } else if self.cursor.offset > inner.log.offsets.written.get() {
-            return Err(inner.damage().unwrap_or_else(|| self.out_of_range()));
+        } else if self.cursor.offset > source.log().offsets.written().get() {
+            return Err(source.damage().unwrap_or_else(|| self.out_of_range()));
         }
         if self.cursor.offset < end {
-            log::check_start(&inner.log.segments, self.cursor.offset)?;
+            log::check_start(&source.log().segments, self.cursor.offset)?;
         }
         self.end = Some(end);
         Ok(end)
@@ -49,19 +51,19 @@ impl Scan {
 
     fn step(&mut self) -> Result<Option<Record>> {
         let end = self.end.map_or_else(|| self.begin(), Ok)?;
-        let inner = &*self.store.0;
-        while let Some(found) = self.cursor.next(&inner.log.segments, end)? {
+        let source = &*self.source;
+        while let Some(found) = self.cursor.next(&source.log().segments, end)? {
             let record = found.record()?;
             if !found.view.is_filler() {
                 return Ok(Some(record));
             }
         }
-        inner.damage().map_or(Ok(None), Err)
+        source.damage().map_or(Ok(None), Err)
     }
 
     /// A strict scan reports an offset that has expired as out of range.
     fn explain(&self, error: Error) -> Error {
-        let has_expired = self.cursor.offset < self.store.0.log.segments.start();
+        let has_expired = self.cursor.offset < self.source.log().segments.start();
         if self.strict && has_expired && error.kind() == ErrorKind::NotFound {
             self.out_of_range()
         } else {
@@ -70,7 +72,7 @@ impl Scan {
     }
 
     fn out_of_range(&self) -> Error {
-        let log = &self.store.0.log;
+        let log = self.source.log();
         Error::outside_log(self.cursor.offset, log.segments.start()..log.visible().get())
     }
 }

@@ -1,28 +1,33 @@
 //! Moving queue entries and keys from memory to their files.
 //!
-//! Invariant: the catalog is saved last, and covers only durable records. A crash at any earlier step
+//! Invariant: the catalog is saved last, and covers only acknowledged records. A crash at any earlier step
 //! leaves the old catalog, from which dispatch arrives at the same entries again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Derived;
-use crate::Result;
-use crate::derived::queue::{Queue, Unsynced};
+use super::index;
+use super::queue::{self, Queue, Unsynced};
+use crate::clock::Clock;
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::meta::BrokerCheckpoint;
 use crate::io::Io;
 use crate::log::FilePair;
+use crate::{ErrorKind, Result};
 
 /// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
 const QUEUE_BATCH: usize = 256;
+/// How much log is dispatched between two looks at the memory that a replay has taken.
+const REPLAY_STEP: u64 = 4 << 20;
 
 #[derive(Debug)]
 pub struct Checkpointer {
     derived: Arc<Derived>,
     catalog_files: FilePair,
+    clock: Clock,
     /// The offset that the saved catalog covers; 0 while it is incomplete.
-    pub offset: u64,
+    offset: u64,
     /// While a rebuild is under way, the log offset at which it ends.
     rebuild_until: Option<u64>,
     /// Whether the index files may hold more than the catalog says.
@@ -30,12 +35,17 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(derived: Arc<Derived>, mut catalog_files: FilePair, rebuilding: bool) -> Self {
-        // On a full disk, retention must be able to save the positions of queues that are new: about 40 bytes each.
-        catalog_files.slack = (derived.log.segments.size() / 16).min(512 << 10);
+    pub fn new(derived: Arc<Derived>, mut catalog_files: FilePair, clock: Clock, rebuilding: bool) -> Self {
+        // On a full disk, retention must be able to save the next offsets of new queues, at about 40 bytes each.
+        catalog_files.set_slack((derived.log.segments.size() / 16).min(512 << 10));
         let offset = if rebuilding { 0 } else { derived.dispatched.get() };
-        let rebuild_until = rebuilding.then(|| derived.log.offsets.durable.get());
-        Self { derived, catalog_files, offset, rebuild_until, index_ahead: true }
+        let rebuild_until = rebuilding.then(|| derived.log.offsets.acknowledged().get());
+        Self { derived, catalog_files, clock, offset, rebuild_until, index_ahead: true }
+    }
+
+    /// The log offset that the saved catalog covers.
+    pub fn offset(&self) -> u64 {
+        self.offset
     }
 
     pub fn is_rebuilding(&self) -> bool {
@@ -47,7 +57,29 @@ impl Checkpointer {
         offset > self.offset
             || self.is_rebuilding()
             || self.index_ahead
-            || self.derived.suspect.load(Ordering::Relaxed)
+            || self.derived.found_damage.load(Ordering::Relaxed)
+    }
+
+    /// Dispatches a recovered log, with a checkpoint whenever memory fills. On a full disk, all stays in memory.
+    pub fn replay(&mut self, io: &mut Io) -> Result<()> {
+        let derived = Arc::clone(&self.derived);
+        let end = derived.log.offsets.acknowledged().get();
+        let mut has_room = true;
+        loop {
+            derived.catch_up(end.min(derived.dispatched.get() + REPLAY_STEP))?;
+            let reached = derived.dispatched.get();
+            let ends_rebuild = reached >= end && self.is_rebuilding();
+            if has_room && (derived.needs_checkpoint() || ends_rebuild) {
+                match self.checkpoint(io, reached) {
+                    Err(error) if error.kind() == ErrorKind::NoSpace => has_room = false,
+                    other => other?,
+                }
+            }
+            if reached >= end {
+                derived.update_lag_limit(&derived.state());
+                return Ok(());
+            }
+        }
     }
 
     /// Saves only each queue's next offset, as of `offset`, and with that has the next open rebuild the files.
@@ -69,12 +101,21 @@ impl Checkpointer {
         self.catalog_files.save(io, &catalog.encode())
     }
 
-    /// Makes the files cover all records before `offset`, which must be durable and dispatched.
+    /// Makes the files cover all records before `offset`, which must be acknowledged and dispatched.
     pub fn checkpoint(&mut self, io: &mut Io, offset: u64) -> Result<()> {
         let derived = Arc::clone(&self.derived);
+        debug_assert!(
+            offset <= derived.log.offsets.acknowledged().get(),
+            "the files never point past the log"
+        );
+        debug_assert!(offset <= derived.dispatched.get());
         let (rebuilding, finishing) =
             (self.is_rebuilding(), self.rebuild_until.is_some_and(|until| offset >= until));
 
+        // Tidying may remove these while they are empty. They are made again when they are needed.
+        for dir in [queue::DIR, index::DIR] {
+            derived.disk.release_if_deleted(&derived.disk.path(dir));
+        }
         for batch in derived.queues().chunks(QUEUE_BATCH) {
             self.write_queues(io, batch, offset, finishing)?;
         }
@@ -94,7 +135,7 @@ impl Checkpointer {
         if std::mem::replace(&mut self.index_ahead, true) {
             derived.index.undo_unfinished(io, &files)?;
         }
-        let files = derived.index.append(io, files, &keys)?;
+        let files = derived.index.append(io, &self.clock, files, &keys)?;
         self.index_ahead = false;
         drop(keys);
         {
@@ -107,7 +148,7 @@ impl Checkpointer {
         if rebuilding && !finishing {
             return Ok(());
         }
-        let complete = !derived.suspect.load(Ordering::Relaxed);
+        let complete = !derived.found_damage.load(Ordering::Relaxed);
         self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
         (self.offset, self.rebuild_until) = (offset, None);
         Ok(())

@@ -36,7 +36,7 @@ pub struct TailingReader(Arc<Derived>);
 impl TailingReader {
     pub fn new(derived: &Arc<Derived>) -> Self {
         if derived.tailing_readers.fetch_add(1, Ordering::Relaxed) == 0 {
-            derived.demand.bump();
+            derived.wakeups.bump();
         }
         Self(Arc::clone(derived))
     }
@@ -50,9 +50,9 @@ impl Drop for TailingReader {
 
 impl Derived {
     pub fn run(&self) -> Result<()> {
-        let (visible, stop) = (self.log.visible(), &self.log.offsets.stop);
+        let (visible, stop) = (self.log.visible(), self.log.offsets.stopped());
         while stop.get() == 0 {
-            let (demand, before) = (self.demand.get(), self.dispatched.get());
+            let (wakeups, before) = (self.wakeups.get(), self.dispatched.get());
             self.catch_up(visible.get())?;
             let (enough, deadline) = match self.dispatched.get() - before {
                 _ if self.tailing_readers.load(Ordering::Relaxed) > 0 => (1, None),
@@ -61,8 +61,8 @@ impl Derived {
             };
             // Appends stop at the allowance, and only dispatch can tell whether it may grow.
             let dispatched = self.dispatched.get();
-            let target = self.log.offsets.lag_limit.get().clamp(dispatched + 1, dispatched + enough);
-            wait_any([(visible, target), (&self.demand, demand + 1), (stop, 1)], deadline);
+            let target = self.log.offsets.lag_limit().get().clamp(dispatched + 1, dispatched + enough);
+            wait_any([(visible, target), (&self.wakeups, wakeups + 1), (stop, 1)], deadline);
         }
         Ok(())
     }
@@ -90,10 +90,6 @@ impl Derived {
         state.pending() >= self.limit(&state)
     }
 
-    pub fn allow_appends(&self) {
-        self.update_lag_limit(&self.state());
-    }
-
     /// Lets appends run ahead of dispatch, by less and less as memory fills up before a checkpoint.
     ///
     /// A checkpoint is asked for at the limit. From 1.5 times the limit the lag that is allowed shrinks, and
@@ -102,11 +98,11 @@ impl Derived {
         let pending = state.pending();
         let limit = self.limit(state);
         if pending >= limit {
-            self.pressure.bump();
+            self.checkpoint_requests.bump();
         }
         let headroom = (limit * 5 / 2).saturating_sub(pending).min(limit);
         let lag = MAX_LAG * headroom as u64 / limit as u64;
-        self.log.offsets.lag_limit.advance(state.cursor.offset + lag);
+        self.log.offsets.lag_limit().advance(state.cursor.offset + lag);
     }
 
     /// How many entries or keys may wait in memory before a checkpoint is due.

@@ -12,13 +12,12 @@ mod positions;
 pub mod queue;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use checkpoint::Checkpointer;
 pub use dispatch::TailingReader;
-pub use load::{Loaded, read_catalog};
+pub use load::{CATALOG, read_catalog};
 pub use positions::{GroupPosition, Positions};
 
 use crate::Error;
@@ -32,21 +31,18 @@ use crate::sync::{Watermark, lock};
 
 #[derive(Debug)]
 pub struct Derived {
-    pub log: Log,
-    pub disk: Disk,
-    pub root: PathBuf,
-    pub queue_file_size: u64,
-    pub index: IndexDir,
-    /// Every record before this offset is in its queue and the index. Raised under the lock.
-    pub dispatched: Watermark,
-    /// Counts the times that dispatch has asked for a checkpoint, to free memory.
-    pub pressure: Watermark,
-    /// Counts the times that a first tailing reader has appeared.
-    demand: Watermark,
-    /// Readers that want to hear of each new message at once. `demand` publishes a rise from zero.
+    log: Log,
+    disk: Disk,
+    queue_file_size: u64,
+    index: IndexDir,
+    dispatched: Watermark,
+    checkpoint_requests: Watermark,
+    /// Counts the times that a first tailing reader has appeared, which wakes the dispatch thread.
+    wakeups: Watermark,
+    /// Readers that want to hear of each new message at once. `wakeups` publishes a rise from zero.
     tailing_readers: AtomicUsize,
     /// Set once a read has found a queue or index file damaged. It publishes nothing.
-    suspect: AtomicBool,
+    found_damage: AtomicBool,
     /// Records from here on were written, or have been checked, by this process.
     checked_from: u64,
     /// How many entries or keys may wait in memory before a checkpoint is asked for.
@@ -99,6 +95,33 @@ impl State {
 }
 
 impl Derived {
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    pub fn index(&self) -> &IndexDir {
+        &self.index
+    }
+
+    /// Every record before this offset is in its queue and in the index.
+    pub fn dispatched(&self) -> &Watermark {
+        &self.dispatched
+    }
+
+    /// Counts the times that dispatch has asked for a checkpoint, to free memory.
+    pub fn checkpoint_requests(&self) -> &Watermark {
+        &self.checkpoint_requests
+    }
+
+    /// The directory of a queue, which need not exist.
+    pub fn queue_dir(&self, topic: &str, id: u32) -> QueueDir {
+        QueueDir::new(&self.disk, topic, id, self.queue_file_size)
+    }
+
     pub fn queue(&self, topic: &str, id: u32) -> Option<Arc<Queue>> {
         self.state().queues.get(topic, id).cloned()
     }
@@ -126,8 +149,8 @@ impl Derived {
     }
 
     /// Notes that a read had to go round a damaged file, so that the next open rebuilds them all.
-    pub fn suspect(&self, damage: &Error) {
-        if !self.suspect.swap(true, Ordering::Relaxed) {
+    pub fn report_damage(&self, damage: &Error) {
+        if !self.found_damage.swap(true, Ordering::Relaxed) {
             tracing::warn!("{damage}; reading from the log instead");
         }
     }
@@ -139,8 +162,7 @@ impl Derived {
         id: u32,
         stored: QueueFiles,
     ) -> Arc<Queue> {
-        let dir = QueueDir::new(&self.disk, &self.root, topic, id, self.queue_file_size);
-        let queue = Arc::new(Queue::new(topic, id, dir, stored));
+        let queue = Arc::new(Queue::new(topic, id, self.queue_dir(topic, id), stored));
         queues.insert(topic, id, Arc::clone(&queue));
         queue
     }

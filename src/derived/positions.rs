@@ -3,15 +3,15 @@
 //! No two queues share a file, so consumers in several processes can save theirs without a lock.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
-use crate::format::cursor::Reader;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::io::{Disk, Io};
 use crate::log::FilePair;
 use crate::sync::lock;
 use crate::{IoBackend, QueueOffset, Result};
+use bytes::Buf;
 
 const DIR: &str = "uringlog.groups";
 const MAX_GROUP: usize = 255;
@@ -35,20 +35,19 @@ pub struct GroupPosition {
 #[derive(Debug)]
 pub struct Positions {
     disk: Disk,
-    root: PathBuf,
     backend: IoBackend,
     /// Made by the first save.
     saving: Mutex<Option<(Io, HashMap<PathBuf, FilePair>)>>,
 }
 
 impl Positions {
-    pub fn new(disk: Disk, root: &Path, backend: IoBackend) -> Self {
-        Self { disk, root: root.to_owned(), backend, saving: Mutex::new(None) }
+    pub fn new(disk: Disk, backend: IoBackend) -> Self {
+        Self { disk, backend, saving: Mutex::new(None) }
     }
 
     pub fn load(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
         let (_, payload) = FilePair::load(&self.disk, &self.stem(group, topic, queue)?)?;
-        Ok(payload.and_then(|payload| Reader(&payload).u64()))
+        Ok(payload.and_then(|payload| payload.as_slice().try_get_u64().ok()))
     }
 
     pub fn save(&self, group: &str, topic: &str, queue: u32, position: u64) -> Result<()> {
@@ -62,7 +61,7 @@ impl Positions {
         // Another process may have saved since we did, and an operator may have removed the group's folder.
         files.reload(&self.disk)?;
         if !files.is_settled() {
-            let mut dir = self.root.clone();
+            let mut dir = self.disk.root().to_owned();
             for name in [DIR, group, topic] {
                 self.disk.create_dir(&dir.join(name))?;
                 io.sync_dir(&dir)?;
@@ -81,9 +80,9 @@ impl Positions {
             Ok(self.disk.list(&dir)?.into_iter().filter(legal).collect())
         };
         let mut found = Vec::new();
-        for group in dirs_in(self.root.join(DIR))? {
-            for topic in dirs_in(self.root.join(DIR).join(&group))? {
-                let files = self.disk.list(&self.root.join(DIR).join(&group).join(&topic))?;
+        for group in dirs_in(self.disk.path(DIR))? {
+            for topic in dirs_in(self.disk.path(DIR).join(&group))? {
+                let files = self.disk.list(&self.disk.path(DIR).join(&group).join(&topic))?;
                 let mut queues: Vec<u32> =
                     files.iter().filter_map(|name| name.split_once('.')?.0.parse().ok()).collect();
                 queues.sort_unstable();
@@ -106,6 +105,6 @@ impl Positions {
     fn stem(&self, group: &str, topic: &str, queue: u32) -> Result<PathBuf> {
         names::check_name("group", group, MAX_GROUP)?;
         names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;
-        Ok(self.root.join(DIR).join(group).join(topic).join(queue.to_string()))
+        Ok(self.disk.path(DIR).join(group).join(topic).join(queue.to_string()))
     }
 }

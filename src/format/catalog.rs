@@ -1,9 +1,9 @@
 //! The catalog: what the queue and index files durably hold, as of one log offset.
 
-use super::cursor::Reader;
 use super::entry::ENTRY_LEN;
 use super::index::{Header, Shape};
 use super::names::{self, MAX_RETRY_TOPIC};
+use bytes::Buf;
 
 /// No queue offset reaches this, so a position in bytes cannot overflow.
 pub const MAX_QUEUE_OFFSET: u64 = 1 << 56;
@@ -83,32 +83,40 @@ impl Catalog {
     }
 
     pub fn decode(payload: &[u8]) -> Option<Self> {
-        let reader = &mut Reader(payload);
-        let queue_file_size = reader.u64().filter(|&size| is_queue_file_size(size))?;
-        let shape =
-            Some(Shape { slots: reader.u32()?, entries: reader.u32()? }).filter(|shape| shape.is_valid())?;
+        let reader = &mut &payload[..];
+        let queue_file_size = reader.try_get_u64().ok().filter(|&size| is_queue_file_size(size))?;
+        let shape = Some(Shape { slots: reader.try_get_u32().ok()?, entries: reader.try_get_u32().ok()? })
+            .filter(|shape| shape.is_valid())?;
         Some(Self {
             queue_file_size,
             shape,
-            complete: reader.u8()? != 0,
-            offset: reader.u64()?,
-            undecided: list(reader, Reader::u64)?,
+            complete: reader.try_get_u8().ok()? != 0,
+            offset: reader.try_get_u64().ok()?,
+            undecided: list(reader, |reader| reader.try_get_u64().ok())?,
             queues: list(reader, |reader| queue(reader, queue_file_size / ENTRY_LEN))?,
             index: list(reader, |reader| {
-                let name = reader.u64()?;
+                let name = reader.try_get_u64().ok()?;
                 let header = Header::decode(reader).filter(|header| header.next <= shape.entries)?;
-                Some(IndexFile { name, header, links_crc: reader.u32()?, slots_sum: reader.u64()? })
+                Some(IndexFile {
+                    name,
+                    header,
+                    links_crc: reader.try_get_u32().ok()?,
+                    slots_sum: reader.try_get_u64().ok()?,
+                })
             })?,
         })
     }
 }
 
-fn queue(reader: &mut Reader<'_>, per_file: u64) -> Option<(String, u32, QueueFiles)> {
-    let len = reader.u8()?;
-    let (topic, id) = (str::from_utf8(reader.bytes(len.into())?).ok()?, reader.u32()?);
+fn queue(reader: &mut &[u8], per_file: u64) -> Option<(String, u32, QueueFiles)> {
+    let len = reader.try_get_u8().ok()?;
+    let (topic, id) = (str::from_utf8(reader.split_off(..len.into())?).ok()?, reader.try_get_u32().ok()?);
     names::check_queue(topic, id, MAX_RETRY_TOPIC).ok()?;
-    let (start, end, last_offset) = (reader.u64()?, reader.u64()?, reader.u64()?);
-    let files = list(reader, |reader| Some(QueueFile { crc: reader.u32()?, last_offset: reader.u64()? }))?;
+    let (start, end, last_offset) =
+        (reader.try_get_u64().ok()?, reader.try_get_u64().ok()?, reader.try_get_u64().ok()?);
+    let files = list(reader, |reader| {
+        Some(QueueFile { crc: reader.try_get_u32().ok()?, last_offset: reader.try_get_u64().ok()? })
+    })?;
     let sound = start <= end && end <= MAX_QUEUE_OFFSET && files.len() as u64 <= end.div_ceil(per_file);
     sound.then(|| (topic.to_owned(), id, QueueFiles { start, end, last_offset, files }))
 }
@@ -119,12 +127,9 @@ fn put_list<T>(out: &mut Vec<u8>, items: &[T], mut put: impl FnMut(&mut Vec<u8>,
 }
 
 /// The list grows as items are read, so a damaged count reserves nothing.
-fn list<'a, T>(
-    reader: &mut Reader<'a>,
-    mut item: impl FnMut(&mut Reader<'a>) -> Option<T>,
-) -> Option<Vec<T>> {
+fn list<'a, T>(reader: &mut &'a [u8], mut item: impl FnMut(&mut &'a [u8]) -> Option<T>) -> Option<Vec<T>> {
     let mut items = Vec::new();
-    for _ in 0..reader.u32()? {
+    for _ in 0..reader.try_get_u32().ok()? {
         items.push(item(reader)?);
     }
     Some(items)

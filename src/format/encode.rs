@@ -4,13 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use crc32fast::Hasher;
 
-use super::cursor::Writer;
 use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
 use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, TAGS};
 use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
 use super::record_crc;
 use crate::error::excerpt;
 use crate::{Error, Message, Result, Transaction};
+use bytes::BufMut;
 
 /// From this size on, folding in the body's CRC is quicker than reading the body again.
 const COMBINE_FROM: usize = 8192;
@@ -30,6 +30,16 @@ pub struct Placement {
     pub offset: u64,
     pub queue_offset: u64,
     pub store_ms: i64,
+}
+
+impl Message<'_> {
+    /// Checks the rules that hold in every store. An append does this too, and checks sizes.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the rule that is broken.
+    pub fn validate(&self) -> Result<()> {
+        validate(self, u64::MAX)
+    }
 }
 
 pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
@@ -125,43 +135,44 @@ impl<'a> RecordEncoder<'a> {
             | if self.born_host().is_ipv6() { record::BORN_V6 } else { 0 }
             | if self.store_host.is_ipv6() { record::STORE_V6 } else { 0 };
 
-        let mut out = Writer::new(out);
-        out.put((self.size as u32).to_be_bytes())
-            .put(if long_topic { record::MAGIC_V2 } else { record::MAGIC_V1 }.to_be_bytes())
-            .put(record_crc::mask(body_crc).to_be_bytes())
-            .put(message.queue.to_be_bytes())
-            .put(message.flag.to_be_bytes())
-            .put(place.queue_offset.to_be_bytes())
-            .put(place.offset.to_be_bytes())
-            .put(sys_flag.to_be_bytes())
-            .put(message.born_ms.unwrap_or(place.store_ms).to_be_bytes());
+        let (covered, crc_property) = out[..self.size].split_at_mut(self.size - record_crc::LEN);
+        let covered_len = covered.len();
+        let mut out = &mut *covered;
+        out.put_u32(self.size as u32);
+        out.put_u32(if long_topic { record::MAGIC_V2 } else { record::MAGIC_V1 });
+        out.put_u32(record_crc::mask(body_crc));
+        out.put_u32(message.queue);
+        out.put_i32(message.flag);
+        out.put_u64(place.queue_offset);
+        out.put_u64(place.offset);
+        out.put_u32(sys_flag);
+        out.put_i64(message.born_ms.unwrap_or(place.store_ms));
         put_host(&mut out, self.born_host());
-        out.put(place.store_ms.to_be_bytes());
+        out.put_i64(place.store_ms);
         put_host(&mut out, self.store_host);
-        out.put(message.redeliveries.to_be_bytes())
-            .put(prepared.to_be_bytes())
-            .put((message.body.len() as u32).to_be_bytes());
-        let body_at = out.written().len();
-        out.put(message.body);
+        out.put_i32(message.redeliveries);
+        out.put_u64(prepared);
+        out.put_u32(message.body.len() as u32);
+        let body_at = covered_len - out.len();
+        out.put_slice(message.body);
         if long_topic {
-            out.put([0]);
+            out.put_u8(0);
         }
-        out.put([message.topic.len() as u8])
-            .put(message.topic)
-            .put((self.properties_len as u16).to_be_bytes());
-        self.properties(|piece| {
-            out.put(piece);
-        });
+        out.put_u8(message.topic.len() as u8);
+        out.put_slice(message.topic.as_bytes());
+        out.put_u16(self.properties_len as u16);
+        self.properties(|piece| out.put_slice(piece));
+        debug_assert!(out.is_empty(), "a record is as long as it was measured");
 
         let mut crc = Hasher::new();
         if message.body.len() < COMBINE_FROM {
-            crc.update(out.written());
+            crc.update(covered);
         } else {
-            crc.update(&out.written()[..body_at]);
+            crc.update(&covered[..body_at]);
             crc.combine(&Hasher::new_with_initial_len(body_crc, message.body.len() as u64));
-            crc.update(&out.written()[body_at + message.body.len()..]);
+            crc.update(&covered[body_at + message.body.len()..]);
         }
-        out.put(record_crc::encode(crc.finalize()));
+        crc_property.copy_from_slice(&record_crc::encode(crc.finalize()));
     }
 
     fn born_host(&self) -> SocketAddr {
@@ -202,12 +213,12 @@ impl<'a> RecordEncoder<'a> {
 }
 
 #[inline]
-pub fn put_host(out: &mut Writer<'_>, host: SocketAddr) {
+fn put_host(out: &mut &mut [u8], host: SocketAddr) {
     match host.ip() {
-        IpAddr::V4(ip) => out.put(ip.octets()),
-        IpAddr::V6(ip) => out.put(ip.octets()),
+        IpAddr::V4(ip) => out.put_slice(&ip.octets()),
+        IpAddr::V6(ip) => out.put_slice(&ip.octets()),
     }
-    .put(u32::from(host.port()).to_be_bytes());
+    out.put_u32(host.port().into());
 }
 
 /// The record that closes a segment with `room` bytes left.

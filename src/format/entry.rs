@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::cursor::{Reader, Writer};
 use super::properties;
 use super::record::View;
+use bytes::{Buf, BufMut};
 
 pub const ENTRY_LEN: u64 = 20;
 /// The topic where a broker parks delayed messages. Its tag codes are delivery times.
@@ -51,17 +51,21 @@ impl Entry {
 
     pub fn encode(self) -> [u8; ENTRY_LEN as usize] {
         let mut bytes = [0; ENTRY_LEN as usize];
-        Writer::new(&mut bytes)
-            .put(self.offset.to_be_bytes())
-            .put(self.size.to_be_bytes())
-            .put(self.code.to_be_bytes());
+        let mut out = &mut bytes[..];
+        out.put_slice(&self.offset.to_be_bytes());
+        out.put_slice(&self.size.to_be_bytes());
+        out.put_slice(&self.code.to_be_bytes());
         bytes
     }
 
     pub fn decode_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
-        let mut reader = Reader(bytes);
+        let mut reader = bytes;
         std::iter::from_fn(move || {
-            Some(Self { offset: reader.u64()?, size: reader.u32()?, code: reader.i64()? })
+            Some(Self {
+                offset: reader.try_get_u64().ok()?,
+                size: reader.try_get_u32().ok()?,
+                code: reader.try_get_i64().ok()?,
+            })
         })
     }
 }

@@ -1,13 +1,12 @@
 //! RocketMQ's offset message id: store address, port and log offset, in upper-case hex.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
-use super::cursor::{Reader, Writer};
-use super::encode::put_host;
 use crate::error::excerpt;
 use crate::{Error, LogOffset};
+use bytes::Buf;
 
 /// Names a record by the store's address and its log offset. Prints as 32 hex digits, or 56 with IPv6.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,21 +32,23 @@ impl MessageId {
         for (at, digit) in text.chars().enumerate() {
             bytes[at / 2] = bytes[at / 2] << 4 | digit.to_digit(16)? as u8;
         }
-        let mut reader = Reader(bytes);
-        let ip: IpAddr =
-            if text.len() == 32 { reader.array::<4>()?.into() } else { reader.array::<16>()?.into() };
-        Some(Self::new(SocketAddr::new(ip, reader.u32()?.try_into().ok()?), reader.u64()?))
+        let mut reader = &bytes[..];
+        let ip: IpAddr = match text.len() {
+            32 => Ipv4Addr::from_bits(reader.try_get_u32().ok()?).into(),
+            _ => Ipv6Addr::from_bits(reader.try_get_u128().ok()?).into(),
+        };
+        let port = reader.try_get_u32().ok()?.try_into().ok()?;
+        Some(Self::new(SocketAddr::new(ip, port), reader.try_get_u64().ok()?))
     }
 }
 
 impl fmt::Display for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut bytes = [0; 28];
-        let mut out = Writer::new(&mut bytes);
-        put_host(&mut out, self.host);
-        let (words, _) = out.written().as_chunks();
-        words.iter().try_for_each(|word| write!(f, "{:08X}", u32::from_be_bytes(*word)))?;
-        write!(f, "{:016X}", self.offset.0)
+        match self.host.ip() {
+            IpAddr::V4(ip) => write!(f, "{:08X}", ip.to_bits())?,
+            IpAddr::V6(ip) => write!(f, "{:032X}", ip.to_bits())?,
+        }
+        write!(f, "{:08X}{:016X}", self.host.port(), self.offset.0)
     }
 }
 

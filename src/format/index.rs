@@ -1,7 +1,7 @@
 //! A key-index file: a header, a table of slots, and chains of entries from newest to oldest.
 
-use super::cursor::{Reader, Writer};
 use super::entry::string_hash;
+use bytes::{Buf, BufMut};
 
 pub const HEADER_LEN: u64 = 40;
 pub const SLOT_LEN: u64 = 4;
@@ -49,24 +49,24 @@ pub struct Header {
 impl Header {
     pub fn encode(self) -> [u8; HEADER_LEN as usize] {
         let mut bytes = [0; HEADER_LEN as usize];
-        Writer::new(&mut bytes)
-            .put(self.first_ms.to_be_bytes())
-            .put(self.last_ms.to_be_bytes())
-            .put(self.first_offset.to_be_bytes())
-            .put(self.last_offset.to_be_bytes())
-            .put(self.slots_used.to_be_bytes())
-            .put(self.next.to_be_bytes());
+        let mut out = &mut bytes[..];
+        out.put_slice(&self.first_ms.to_be_bytes());
+        out.put_slice(&self.last_ms.to_be_bytes());
+        out.put_slice(&self.first_offset.to_be_bytes());
+        out.put_slice(&self.last_offset.to_be_bytes());
+        out.put_slice(&self.slots_used.to_be_bytes());
+        out.put_slice(&self.next.to_be_bytes());
         bytes
     }
 
-    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+    pub fn decode(reader: &mut &[u8]) -> Option<Self> {
         Some(Self {
-            first_ms: reader.i64()?,
-            last_ms: reader.i64()?,
-            first_offset: reader.u64()?,
-            last_offset: reader.u64()?,
-            slots_used: reader.u32()?,
-            next: reader.u32()?.max(1),
+            first_ms: reader.try_get_i64().ok()?,
+            last_ms: reader.try_get_i64().ok()?,
+            first_offset: reader.try_get_u64().ok()?,
+            last_offset: reader.try_get_u64().ok()?,
+            slots_used: reader.try_get_u32().ok()?,
+            next: reader.try_get_u32().ok()?.max(1),
         })
     }
 }
@@ -85,22 +85,22 @@ pub struct Link {
 impl Link {
     pub fn encode(self) -> [u8; LINK_LEN as usize] {
         let mut bytes = [0; LINK_LEN as usize];
-        Writer::new(&mut bytes)
-            .put(self.hash.to_be_bytes())
-            .put(self.offset.to_be_bytes())
-            .put(self.seconds.to_be_bytes())
-            .put(self.previous.to_be_bytes());
+        let mut out = &mut bytes[..];
+        out.put_slice(&self.hash.to_be_bytes());
+        out.put_slice(&self.offset.to_be_bytes());
+        out.put_slice(&self.seconds.to_be_bytes());
+        out.put_slice(&self.previous.to_be_bytes());
         bytes
     }
 
     pub fn decode_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
-        let mut reader = Reader(bytes);
+        let mut reader = bytes;
         std::iter::from_fn(move || {
             Some(Self {
-                hash: reader.u32()?,
-                offset: reader.u64()?,
-                seconds: reader.u32()?,
-                previous: reader.u32()?,
+                hash: reader.try_get_u32().ok()?,
+                offset: reader.try_get_u64().ok()?,
+                seconds: reader.try_get_u32().ok()?,
+                previous: reader.try_get_u32().ok()?,
             })
         })
     }

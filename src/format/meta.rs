@@ -1,6 +1,8 @@
 //! The small files in a store's root: ours, which are versioned and checksummed, and RocketMQ's checkpoint.
 
-use super::cursor::Reader;
+use bytes::Buf;
+
+use super::record::SEGMENT_SIZES;
 
 /// The format version that this build writes, and the newest that it reads.
 pub const VERSION: u32 = 1;
@@ -26,14 +28,27 @@ impl<'a> Envelope<'a> {
         out
     }
 
+    /// A number that tells this copy from others.
+    pub fn digest(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&self.sequence.to_be_bytes());
+        hasher.update(self.payload);
+        hasher.finalize()
+    }
+
     /// Bytes after the checksum are left over from a longer copy, and are ignored.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
-        reader.array().filter(|magic| *magic == MAGIC)?;
-        let (version, sequence, len) = (reader.u32()?, reader.u64()?, reader.u64()?);
-        let payload = reader.bytes(len.try_into().ok()?)?;
-        let covered = &bytes[..bytes.len() - reader.0.len()];
-        (reader.u32()? == crc32fast::hash(covered)).then_some(Self { version, sequence, payload })
+        let mut reader = bytes;
+        reader.split_off(..MAGIC.len()).filter(|magic| *magic == MAGIC)?;
+        let (version, sequence, len) =
+            (reader.try_get_u32().ok()?, reader.try_get_u64().ok()?, reader.try_get_u64().ok()?);
+        let payload = reader.split_off(..len.try_into().ok()?)?;
+        let covered = &bytes[..bytes.len() - reader.len()];
+        (reader.try_get_u32().ok()? == crc32fast::hash(covered)).then_some(Self {
+            version,
+            sequence,
+            payload,
+        })
     }
 }
 
@@ -50,8 +65,11 @@ impl Mark {
         [&self.offset.to_be_bytes()[..], &self.anchor.to_be_bytes()].concat()
     }
 
-    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        Some(Self { offset: reader.u64().filter(|&offset| offset < 1 << 62)?, anchor: reader.u32()? })
+    pub fn decode(reader: &mut &[u8]) -> Option<Self> {
+        Some(Self {
+            offset: reader.try_get_u64().ok().filter(|&offset| offset < 1 << 62)?,
+            anchor: reader.try_get_u32().ok()?,
+        })
     }
 }
 
@@ -70,8 +88,12 @@ impl BrokerCheckpoint {
         [self.log_ms, self.queues_ms, self.index_ms].map(i64::to_be_bytes).concat()
     }
 
-    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        Some(Self { log_ms: reader.i64()?, queues_ms: reader.i64()?, index_ms: reader.i64()? })
+    pub fn decode(reader: &mut &[u8]) -> Option<Self> {
+        Some(Self {
+            log_ms: reader.try_get_i64().ok()?,
+            queues_ms: reader.try_get_i64().ok()?,
+            index_ms: reader.try_get_i64().ok()?,
+        })
     }
 }
 
@@ -99,12 +121,12 @@ impl LogState {
     }
 
     pub fn decode(payload: &[u8]) -> Option<Self> {
-        let mut reader = Reader(payload);
+        let mut reader = payload;
         Some(Self {
-            segment_size: reader.u64().filter(|size| crate::options::SEGMENT_SIZES.contains(size))?,
+            segment_size: reader.try_get_u64().ok().filter(|size| SEGMENT_SIZES.contains(size))?,
             durable: Mark::decode(&mut reader)?,
-            last_store_ms: reader.i64()?,
-            closed: reader.u8()? != 0,
+            last_store_ms: reader.try_get_i64().ok()?,
+            closed: reader.try_get_u8().ok()? != 0,
             broker: BrokerCheckpoint::decode(&mut reader)?,
         })
     }

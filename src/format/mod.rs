@@ -3,7 +3,6 @@
 //! Parsers take any bytes: they never panic, and never allocate by a length that they read.
 
 pub mod catalog;
-pub mod cursor;
 pub mod encode;
 pub mod entry;
 pub mod id;

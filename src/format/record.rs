@@ -2,10 +2,14 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 
-use super::cursor::Reader;
 use super::record_crc::{self, Shape};
 use crate::{LogOffset, Transaction};
+use bytes::Buf;
+
+/// The sizes that a segment may have. A blank record states its length in 31 bits.
+pub const SEGMENT_SIZES: RangeInclusive<u64> = 4096..=i32::MAX as u64;
 
 pub const MAGIC_V1: u32 = 0xDAA3_20A7;
 /// As v1, with a two-byte topic length.
@@ -90,8 +94,8 @@ pub struct View<'a> {
 /// away. `None` is the blank record that closes the segment.
 #[inline]
 pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Defect> {
-    let mut head = Reader(rest);
-    let (size, magic) = head.u32().zip(head.u32()).ok_or(Defect::Size)?;
+    let mut head = rest;
+    let (size, magic) = head.try_get_u32().ok().zip(head.try_get_u32().ok()).ok_or(Defect::Size)?;
     match magic {
         MAGIC_V1 | MAGIC_V2 => {}
         MAGIC_BLANK if size as usize == room => return Ok(None),
@@ -118,16 +122,20 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
 pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
     /// The longest head, topic and properties.
     const MAX_OVERHEAD: u32 = 3 << 16;
-    let field = |at: usize| head.get(at..).map(Reader).unwrap_or(Reader(&[]));
-    if !matches!(field(4).u32(), Some(MAGIC_V1 | MAGIC_V2)) {
+    let field = |at: usize| head.get(at..).unwrap_or_default();
+    if !matches!(field(4).try_get_u32().ok(), Some(MAGIC_V1 | MAGIC_V2)) {
         return Ok(head.len());
     }
-    let v6_hosts = (field(36).u32().unwrap_or(0) & (BORN_V6 | STORE_V6)).count_ones() as usize;
-    let (size, body_len) = field(0).u32().zip(field(84 + IPV6_EXTRA * v6_hosts).u32()).ok_or(Defect::Size)?;
+    let v6_hosts = (field(36).try_get_u32().ok().unwrap_or(0) & (BORN_V6 | STORE_V6)).count_ones() as usize;
+    let (size, body_len) = field(0)
+        .try_get_u32()
+        .ok()
+        .zip(field(84 + IPV6_EXTRA * v6_hosts).try_get_u32().ok())
+        .ok_or(Defect::Size)?;
     if size.checked_sub(body_len).is_none_or(|overhead| overhead > MAX_OVERHEAD) {
         return Err(Defect::Lengths);
     }
-    if field(28).u64() != Some(offset) {
+    if field(28).try_get_u64().ok() != Some(offset) {
         return Err(Defect::Offset);
     }
     Ok(size as usize)
@@ -135,21 +143,22 @@ pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
 
 #[inline]
 fn measure(bytes: &[u8], magic: u32) -> Option<Layout> {
-    let position = |reader: &Reader<'_>| (bytes.len() - reader.0.len()) as u32;
-    let mut reader = Reader(bytes);
-    reader.bytes(36)?;
-    let sys_flag = reader.u32()?;
-    reader.bytes(44 + IPV6_EXTRA * (sys_flag & (BORN_V6 | STORE_V6)).count_ones() as usize)?;
-    let body_len = reader.u32()?;
+    let position = |reader: &&[u8]| (bytes.len() - reader.len()) as u32;
+    let mut reader = bytes;
+    reader.split_off(..36)?;
+    let sys_flag = reader.try_get_u32().ok()?;
+    reader.split_off(..44 + IPV6_EXTRA * (sys_flag & (BORN_V6 | STORE_V6)).count_ones() as usize)?;
+    let body_len = reader.try_get_u32().ok()?;
     let body = position(&reader);
-    reader.bytes(body_len as usize)?;
+    reader.split_off(..body_len as usize)?;
     let body_end = position(&reader);
-    let topic_len = if magic == MAGIC_V2 { reader.u16()? } else { reader.u8()?.into() };
+    let topic_len =
+        if magic == MAGIC_V2 { reader.try_get_u16().ok()? } else { reader.try_get_u8().ok()?.into() };
     let topic = position(&reader);
-    reader.bytes(topic_len.into())?;
-    let properties_len = reader.u16()?;
+    reader.split_off(..topic_len.into())?;
+    let properties_len = reader.try_get_u16().ok()?;
     let layout = Layout { size: bytes.len() as u32, body, body_end, topic, properties: position(&reader) };
-    (reader.0.len() == usize::from(properties_len)).then_some(layout)
+    (reader.len() == usize::from(properties_len)).then_some(layout)
 }
 
 impl<'a> View<'a> {

@@ -80,7 +80,7 @@ impl Io {
 
     /// Reserves blocks for a range that holds no data yet.
     pub fn allocate(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        let result = self.disk.run(Op::Allocate(file.path()), || match &mut self.ring {
+        let result = self.disk.seam().run(Op::Allocate(file.path()), || match &mut self.ring {
             Some(ring) => ring.run(Request::Allocate(file.raw(), range.clone())).map(drop),
             None => sys::fallocate(file.raw(), range.clone()),
         });
@@ -97,7 +97,7 @@ impl Io {
 
     /// Faults in a range of a mapping, which must start on a page boundary.
     pub fn populate(&mut self, path: &Path, map: &MmapRaw, range: Range<usize>, how: Populate) -> Result<()> {
-        self.disk.run(Op::Warm(path), || match (&mut self.ring, how) {
+        self.disk.seam().run(Op::Warm(path), || match (&mut self.ring, how) {
             (Some(ring), _) => {
                 ring.run(Request::Populate(map, range.clone(), how == Populate::Write)).map(drop)
             }
@@ -108,7 +108,7 @@ impl Io {
 
     pub fn write(&mut self, file: &File, offset: u64, bytes: &[u8]) -> Result<()> {
         let Some(ring) = &mut self.ring else { return file.write_at(offset, bytes) };
-        self.disk.run(Op::Write(file.path(), offset..offset + bytes.len() as u64), || {
+        self.disk.seam().run(Op::Write(file.path(), offset..offset + bytes.len() as u64), || {
             let mut done = 0;
             while done < bytes.len() {
                 match ring.run(Request::Write(file.raw(), offset + done as u64, &bytes[done..]))? {
@@ -131,7 +131,7 @@ impl Io {
         let Some(ring) = &mut self.ring else {
             return pieces.try_for_each(|(at, zeros)| file.write_at(at, zeros));
         };
-        self.disk.run(Op::Write(file.path(), range.clone()), || {
+        self.disk.seam().run(Op::Write(file.path(), range.clone()), || {
             // A short write only leaves a page cold, and the file holds zeros there in any case.
             let mut result = Ok(());
             while pieces.peek().is_some() && result.is_ok() {
@@ -147,7 +147,7 @@ impl Io {
 
     /// Makes a range of a file durable. Only the ring can leave the rest of the file alone.
     pub fn sync_range(&mut self, file: &File, range: Range<u64>) -> Result<()> {
-        self.disk.run(Op::Sync(file.path(), range.clone()), || match &mut self.ring {
+        self.disk.seam().run(Op::Sync(file.path(), range.clone()), || match &mut self.ring {
             Some(ring) => ring.run(Request::SyncData(file.raw(), Some(range.clone()))).map(drop),
             None => file.raw().sync_data(),
         })
@@ -161,13 +161,13 @@ impl Io {
         if self.backend != IoBackend::Msync {
             return self.sync_range(file, range);
         }
-        self.disk.run(Op::Sync(file.path(), range.clone()), || {
+        self.disk.seam().run(Op::Sync(file.path(), range.clone()), || {
             map.flush_range(range.start as usize, (range.end - range.start) as usize)
         })
     }
 
     pub fn sync_file(&mut self, file: &File) -> Result<()> {
-        self.disk.run(Op::Sync(file.path(), WHOLE_FILE), || match &mut self.ring {
+        self.disk.seam().run(Op::Sync(file.path(), WHOLE_FILE), || match &mut self.ring {
             Some(ring) => ring.run(Request::SyncData(file.raw(), None)).map(drop),
             None => file.raw().sync_data(),
         })
@@ -175,7 +175,7 @@ impl Io {
 
     /// Syncs several files, side by side where the backend can, so that they share journal commits.
     pub fn sync_files(&mut self, files: &[File]) -> Result<()> {
-        match self.ring.as_mut().filter(|_| !self.disk.has_faults()) {
+        match self.ring.as_mut().filter(|_| !self.disk.seam().has_faults()) {
             Some(ring) => sync_side_by_side(ring, files, |file| Request::SyncData(file.raw(), None)),
             None => files.iter().try_for_each(|file| self.sync_file(file)),
         }
@@ -183,7 +183,7 @@ impl Io {
 
     /// As [`sync_files`](Self::sync_files), for directories.
     pub fn sync_dirs(&mut self, paths: &[PathBuf]) -> Result<()> {
-        let Some(ring) = self.ring.as_mut().filter(|_| !self.disk.has_faults()) else {
+        let Some(ring) = self.ring.as_mut().filter(|_| !self.disk.seam().has_faults()) else {
             return paths.iter().try_for_each(|path| self.sync_dir(path));
         };
         for batch in paths.chunks(ring::DEPTH) {
@@ -196,7 +196,7 @@ impl Io {
 
     pub fn sync_dir(&mut self, path: &Path) -> Result<()> {
         let dir = self.disk.open(path, Access::Read)?;
-        self.disk.run(Op::SyncDir(path), || match &mut self.ring {
+        self.disk.seam().run(Op::SyncDir(path), || match &mut self.ring {
             Some(ring) => ring.run(Request::SyncAll(dir.raw())).map(drop),
             None => dir.raw().sync_all(),
         })

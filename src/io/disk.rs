@@ -1,38 +1,57 @@
-//! Names in the filesystem: opening, creating, listing and removing.
+//! The store's directory: opening, creating, listing and removing the files in it.
 
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::time::{SystemTime, UNIX_EPOCH};
 use std::{fs, io};
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, fstatvfs, mkdirat, openat, statat, unlinkat};
 use rustix::io::{Errno, retry_on_intr};
 
-use super::held::{HeldDirs, Resolved};
-use super::{Access, Faults, File, Identity, Op, Owner};
+use super::held_dirs::{HeldDirs, Resolved};
+use super::{Access, Faults, File, Identity, Op, Owner, Seam};
 use crate::{Error, ErrorKind, Result};
 
-/// One store's way to the filesystem. Clones share the directories that are held.
-#[derive(Clone, Debug, Default)]
+/// One store's access to the filesystem. Clones share the directories that are held.
+#[derive(Clone, Debug)]
 pub struct Disk {
-    faults: Option<Arc<dyn Faults>>,
+    root: Arc<Path>,
+    seam: Seam,
     held: Arc<HeldDirs>,
     /// Set if what we create in the store must be given to another user.
     owner: Arc<OnceLock<Owner>>,
 }
 
-/// How much of a filesystem must stay free.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Reserve {
-    /// `None` is 64 MiB, or a twentieth of the filesystem if that is less.
-    pub bytes: Option<u64>,
-    pub percent: u8,
+/// The bytes of a filesystem.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total: u64,
+    pub free: u64,
 }
 
 impl Disk {
-    pub fn new(faults: Option<Arc<dyn Faults>>) -> Self {
-        Self { faults, ..Self::default() }
+    /// For the store in `dir`, which need not exist yet. Nothing is opened before [`hold`](Self::hold).
+    pub fn new(dir: &Path, faults: Option<Arc<dyn Faults>>) -> Result<Self> {
+        let root = path::absolute(dir)
+            .map_err(|cause| Error::invalid(format!("{dir:?} is no usable path: {cause}")))?;
+        Ok(Self { root: root.into(), seam: Seam::new(faults), held: Arc::default(), owner: Arc::default() })
+    }
+
+    /// The absolute path that the store had when it was opened.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The path of a file or directory in the store's root.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.root.join(name)
+    }
+    pub fn release_if_deleted(&self, path: &Path) {
+        self.held.release_if_deleted(path);
+    }
+
+    pub(super) fn seam(&self) -> &Seam {
+        &self.seam
     }
 
     /// Holds a directory open, unless it is missing. From now on its path means this directory, wherever it
@@ -46,9 +65,12 @@ impl Disk {
         Ok(dir.map(Arc::new).inspect(|dir| self.held.add(path, Arc::clone(dir))))
     }
 
-    /// A path that leads to a held directory wherever it is now, for calls that take no descriptor.
-    pub fn path_of_held(&self, path: &Path) -> Option<PathBuf> {
-        self.held.get(path).map(|dir| format!("/proc/self/fd/{}", dir.as_raw_fd()).into())
+    /// A path that leads to the store's root wherever it is now, for calls that take no descriptor.
+    pub fn current_root(&self) -> PathBuf {
+        match self.held.get(&self.root) {
+            Some(dir) => format!("/proc/self/fd/{}", dir.as_raw_fd()).into(),
+            None => self.root.to_path_buf(),
+        }
     }
 
     pub fn owner(&self) -> Option<Owner> {
@@ -73,54 +95,17 @@ impl Disk {
             }
             Err(cause) => return Err(Error::io("examine", path, &cause)),
         };
-        Err(Error::io(
-            "go on with",
-            path,
-            &io::Error::other(format!("it was {what} while the store was open")),
-        ))
-    }
-
-    pub(super) fn has_faults(&self) -> bool {
-        self.faults.is_some()
-    }
-
-    /// Runs one operation through the fault seam, and words its failure.
-    pub fn run<T>(&self, op: Op<'_>, mut run: impl FnMut() -> io::Result<T>) -> Result<T> {
-        let result = match &self.faults {
-            None => run(),
-            Some(faults) => {
-                let mut value = None;
-                faults
-                    .around(op.clone(), &mut || run().map(|result| value = Some(result)))
-                    .and_then(|()| value.ok_or_else(|| io::Error::other("the operation was not run")))
-            }
-        };
-        result.map_err(|cause| match op {
-            Op::Open(path) => Error::io("open", path, &cause),
-            Op::Create(path) | Op::CreateDir(path) => Error::io("create", path, &cause),
-            Op::Remove(path) => Error::io("remove", path, &cause),
-            Op::SetLen(path) | Op::Allocate(path) => Error::io("allocate", path, &cause),
-            Op::Map(path) => Error::io("map", path, &cause),
-            Op::Warm(path) => Error::io("warm", path, &cause),
-            Op::Write(path, _) => Error::io("write", path, &cause),
-            // The kernel may have dropped the pages, so that a retry would succeed without writing them.
-            Op::Sync(path, _) | Op::SyncDir(path) => Error::io("sync", path, &cause).fatal(),
-        })
-    }
-
-    pub fn now_ms(&self) -> i64 {
-        let real = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
-        self.faults.as_ref().map_or(real, |faults| faults.now_ms(real))
+        Err(Error::changed_while_open(path, what))
     }
 
     pub fn open(&self, path: &Path, access: Access) -> Result<File> {
         let place = self.held.resolve(path);
         let file = match access {
-            Access::Read => self.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDONLY)?)),
-            Access::Write => self.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDWR)?)),
-            Access::Create => self.run(Op::Create(path), || Ok(self.create_at(&place, path)?)),
+            Access::Read => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDONLY)?)),
+            Access::Write => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDWR)?)),
+            Access::Create => self.seam.run(Op::Create(path), || Ok(self.create_at(&place, path)?)),
         }?;
-        Ok(File::new(file, path, self.clone()))
+        Ok(File::new(file, path, self.seam.clone()))
     }
 
     fn create_at(&self, place: &Resolved<'_>, path: &Path) -> Result<fs::File, Errno> {
@@ -144,22 +129,27 @@ impl Disk {
             return Ok(());
         }
         let place = self.held.resolve(path);
-        self.run(Op::CreateDir(path), || {
+        self.seam.run(Op::CreateDir(path), || {
             match mkdirat(place.dir(), place.name, Mode::from_raw_mode(0o777)) {
                 Err(_) if self.is_dir(path) => return Ok(()),
                 made => made?,
             }
-            if let Some(owner) = self.owner().filter(|_| place.is_in_store()) {
-                owner.give(&open_at(&place, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW)?, path);
-            }
-            Ok(())
+            self.owner().filter(|_| place.is_in_store()).map_or(Ok(()), |owner| self.give_dir(path, owner))
         })
+    }
+
+    /// Hands over a directory that this process has just created.
+    pub fn give_dir(&self, path: &Path, owner: Owner) -> io::Result<()> {
+        let dir = open_at(&self.held.resolve(path), OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW)?;
+        owner.give(&dir, path);
+        Ok(())
     }
 
     /// Removes a file, unless it is missing.
     pub fn remove(&self, path: &Path) -> Result<()> {
         let place = self.held.resolve(path);
-        let removed = self.run(Op::Remove(path), || Ok(unlinkat(place.dir(), place.name, AtFlags::empty())?));
+        let removed =
+            self.seam.run(Op::Remove(path), || Ok(unlinkat(place.dir(), place.name, AtFlags::empty())?));
         missing_is_none(removed).map(drop)
     }
 
@@ -201,27 +191,14 @@ impl Disk {
             .map_err(|cause| Error::io("examine", path, &cause.into()))
     }
 
-    /// How many bytes must be freed before `needed` more leave the reserve on the filesystem of `path`.
-    pub fn shortfall(&self, path: &Path, needed: u64, reserve: Reserve) -> Result<u64> {
-        let space = open_at(&self.held.resolve(path), OFlags::RDONLY)
+    /// The size and the free space of the filesystem that holds `path`.
+    pub fn space(&self, path: &Path) -> Result<Space> {
+        let stat = open_at(&self.held.resolve(path), OFlags::RDONLY)
             .and_then(fstatvfs)
             .map_err(|cause| Error::io("measure the free space of", path, &cause.into()))?;
-        let total = space.f_blocks.saturating_mul(space.f_frsize);
-        let free = space.f_bavail.saturating_mul(space.f_frsize);
-        let reserve =
-            reserve.bytes.unwrap_or((total / 20).min(64 << 20)).max(total / 100 * u64::from(reserve.percent));
-        // Some filesystems report no size at all.
-        Ok(if total == 0 { 0 } else { needed.saturating_add(reserve).saturating_sub(free) })
-    }
-
-    pub fn check_room(&self, path: &Path, needed: u64, reserve: Reserve) -> Result<()> {
-        match self.shortfall(path, needed, reserve)? {
-            0 => Ok(()),
-            short => Err(Error::new(
-                ErrorKind::NoSpace,
-                format!("no space left for {}: the disk needs {short} more free bytes", path.display()),
-            )),
-        }
+        let total = stat.f_blocks.saturating_mul(stat.f_frsize);
+        let free = stat.f_bavail.saturating_mul(stat.f_frsize);
+        Ok(Space { total, free })
     }
 }
 

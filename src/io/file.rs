@@ -9,7 +9,7 @@ use std::{fs, io};
 use rustix::fs::{Advice, SeekFrom, fadvise, seek};
 use rustix::io::Errno;
 
-use super::{Disk, Identity, Op};
+use super::{Identity, Op, Seam};
 use crate::{Error, Result};
 
 /// Zeros to write from. The pages are never touched, so they take no memory.
@@ -27,12 +27,12 @@ pub enum Access {
 pub struct File {
     file: fs::File,
     path: PathBuf,
-    disk: Disk,
+    seam: Seam,
 }
 
 impl File {
-    pub(super) fn new(file: fs::File, path: &Path, disk: Disk) -> Self {
-        Self { file, path: path.to_owned(), disk }
+    pub(super) fn new(file: fs::File, path: &Path, seam: Seam) -> Self {
+        Self { file, path: path.to_owned(), seam }
     }
 
     pub fn path(&self) -> &Path {
@@ -47,8 +47,8 @@ impl File {
         self.file
     }
 
-    pub fn disk(&self) -> &Disk {
-        &self.disk
+    pub fn seam(&self) -> &Seam {
+        &self.seam
     }
 
     pub fn len(&self) -> Result<u64> {
@@ -68,7 +68,7 @@ impl File {
         if self.len()? == len {
             return Ok(());
         }
-        self.disk.run(Op::SetLen(&self.path), || self.file.set_len(len))
+        self.seam.run(Op::SetLen(&self.path), || self.file.set_len(len))
     }
 
     /// Fills `buffer`, with zeros where the file has ended.
@@ -92,7 +92,7 @@ impl File {
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.disk.run(Op::Write(&self.path, offset..offset + bytes.len() as u64), || {
+        self.seam.run(Op::Write(&self.path, offset..offset + bytes.len() as u64), || {
             self.file.write_all_at(bytes, offset)
         })
     }

@@ -8,7 +8,7 @@
 //! directories and files that it really writes to.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::{Access, Disk, File, Identity, sys};
@@ -20,14 +20,15 @@ const CLAIM_BYTE: i64 = 0x756C_6F67;
 
 #[derive(Debug)]
 pub struct Lock {
-    root: PathBuf,
+    disk: Disk,
     file: File,
     claims: Vec<Claim>,
 }
 
 impl Lock {
     /// Locks the file `lock` and the store's root, which must be held.
-    pub fn take(disk: &Disk, root: &Path) -> Result<Self> {
+    pub fn take(disk: &Disk) -> Result<Self> {
+        let root = disk.root();
         let file = disk.open(&root.join("lock"), Access::Create)?;
         match sys::set_lock(file.raw(), BROKERS_BYTE, libc::F_WRLCK) {
             Ok(()) => {}
@@ -36,22 +37,22 @@ impl Lock {
             }
             Err(cause) => return Err(Error::io("lock", file.path(), &cause)),
         }
-        let mut lock = Self { root: root.to_owned(), file, claims: Vec::new() };
+        let mut lock = Self { disk: disk.clone(), file, claims: Vec::new() };
         lock.claim(root)?;
         Ok(lock)
     }
 
     /// Claims a file or a directory too, unless it is missing or is claimed already. A directory is then held.
     pub fn claim(&mut self, path: &Path) -> Result<()> {
-        let disk = self.file.disk();
+        let disk = &self.disk;
         let dir = if disk.is_dir(path) { disk.hold(path)? } else { None };
         let identity = disk.identity(path);
         if identity.is_none() || self.claims.iter().any(|claim| Some(claim.identity) == identity) {
             return Ok(());
         }
         self.claims.push(match dir {
-            Some(dir) => Claim::new(dir, &self.root, path)?,
-            None => Claim::of_file(disk, &self.root, path)?,
+            Some(dir) => Claim::new(dir, disk.root(), path)?,
+            None => Claim::of_file(disk, path)?,
         });
         Ok(())
     }
@@ -84,9 +85,8 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// `root` only names the store in an error.
-    pub fn of_file(disk: &Disk, root: &Path, path: &Path) -> Result<Self> {
-        Self::new(Arc::new(disk.open(path, Access::Read)?.into_raw()), root, path)
+    pub fn of_file(disk: &Disk, path: &Path) -> Result<Self> {
+        Self::new(Arc::new(disk.open(path, Access::Read)?.into_raw()), disk.root(), path)
     }
 
     fn new(file: Arc<fs::File>, root: &Path, path: &Path) -> Result<Self> {

@@ -41,17 +41,12 @@ fn lock_call(file: &File, command: i32, byte: i64, kind: i32) -> io::Result<i32>
     }
 }
 
-/// A time as the digits `yyyyMMddHHmmssSSS` in the local zone, which is how RocketMQ names index files.
-pub fn local_time_digits(unix_ms: i64) -> u64 {
-    let seconds = unix_ms.div_euclid(1000);
+/// The calendar time in the local zone. All fields are zero if it cannot be worked out.
+pub fn local_time(unix_seconds: i64) -> libc::tm {
     let mut time: MaybeUninit<libc::tm> = MaybeUninit::zeroed();
     // SAFETY: both pointers are valid for the call, and all zeros is a valid `tm` should it fail.
-    let time = unsafe {
-        libc::localtime_r(&seconds, time.as_mut_ptr());
+    unsafe {
+        libc::localtime_r(&unix_seconds, time.as_mut_ptr());
         time.assume_init()
-    };
-    let parts = [time.tm_mon + 1, time.tm_mday, time.tm_hour, time.tm_min, time.tm_sec];
-    let year = time.tm_year.clamp(0, 8000) as u64 + 1900;
-    parts.into_iter().fold(year, |digits, part| digits * 100 + part as u64) * 1000
-        + unix_ms.rem_euclid(1000) as u64
+    }
 }

@@ -1,101 +1,113 @@
-//! The files in a store's root that say how far the log is durable and how the last writer ended.
+//! The manifest: the files in a store's root that say how far the log is durable, and how the last writer ended.
 //!
 //! | File | Says |
 //! |---|---|
-//! | `uringlog.state.{0,1}` | Format version, segment size, a durable mark, and whether the store was closed |
-//! | `uringlog.durable` | A later durable mark. It is never synced, since any copy that survives is true. |
-//! | `abort`, `checkpoint` | The same, for RocketMQ |
+//! | `uringlog.state.0` and `.1` | The format version, the segment size, a durable mark, and whether the store was closed |
+//! | `abort`, `checkpoint` | The same for RocketMQ: `abort` is there while a writer is at work |
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use super::Log;
-use crate::format::cursor::Reader;
-use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark, VERSION};
-use crate::io::{Access, Disk, File, Io};
-use crate::log::FilePair;
-use crate::sync::{deadline_after, wait_any};
+use super::FilePair;
+use super::hint::{read_hint, remove_hint};
+use crate::format::meta::{BrokerCheckpoint, LogState, Mark};
+use crate::io::{Access, Disk, Io};
 use crate::{ErrorKind, Result};
 
 pub const STATE: &str = "uringlog.state";
-pub const HINT: &str = "uringlog.durable";
-pub const ABORT: &str = "abort";
-pub const CHECKPOINT: &str = "checkpoint";
-/// The least time between two writes of the hint.
-const HINT_PAUSE: Duration = Duration::from_millis(5);
+const ABORT: &str = "abort";
+const CHECKPOINT: &str = "checkpoint";
 
 #[derive(Debug)]
 pub struct Manifest {
-    root: PathBuf,
+    disk: Disk,
     files: FilePair,
-    /// `None` in a store that uringlog has not written to.
-    pub state: Option<LogState>,
+    state: Option<LogState>,
+    /// The durable hint, as it was when the manifest was read.
     hint: Option<Mark>,
-    pub abort: bool,
-    pub broker: BrokerCheckpoint,
+    has_abort: bool,
+    broker: BrokerCheckpoint,
 }
 
 impl Manifest {
-    pub fn read(disk: &Disk, root: &Path) -> Result<Self> {
-        let (files, state) = FilePair::load(disk, &root.join(STATE))?;
-        let checkpoint = read_head(disk, &root.join(CHECKPOINT))?;
+    pub fn read(disk: &Disk) -> Result<Self> {
+        let (files, state) = FilePair::load(disk, &disk.path(STATE))?;
+        let checkpoint = match disk.open_if_exists(&disk.path(CHECKPOINT), Access::Read)? {
+            Some(file) => file.read_vec(0..BrokerCheckpoint::FILE_LEN)?,
+            None => Vec::new(),
+        };
         Ok(Self {
-            root: root.to_owned(),
+            disk: disk.clone(),
             files,
             state: state.as_deref().and_then(LogState::decode),
-            hint: Self::read_hint(disk, root)?,
-            abort: disk.len(&root.join(ABORT))?.is_some(),
-            broker: BrokerCheckpoint::decode(&mut Reader(&checkpoint)).unwrap_or_default(),
+            hint: read_hint(disk)?,
+            has_abort: disk.len(&disk.path(ABORT))?.is_some(),
+            broker: BrokerCheckpoint::decode(&mut checkpoint.as_slice()).unwrap_or_default(),
         })
     }
 
-    pub fn read_hint(disk: &Disk, root: &Path) -> Result<Option<Mark>> {
-        let bytes = read_head(disk, &root.join(HINT))?;
-        Ok(Envelope::decode(&bytes).and_then(|envelope| Mark::decode(&mut Reader(envelope.payload))))
+    /// `None` in a store that uringlog has not written to.
+    pub fn state(&self) -> Option<LogState> {
+        self.state
     }
 
-    /// The furthest point known to be durable.
+    /// What RocketMQ's `checkpoint` says.
+    pub fn broker_checkpoint(&self) -> BrokerCheckpoint {
+        self.broker
+    }
+
+    /// No later record may have an earlier store time than this.
+    pub fn last_store_ms(&self) -> i64 {
+        self.state.map_or(1, |state| state.last_store_ms)
+    }
+
+    /// The furthest point that is known to be durable.
     pub fn mark(&self) -> Option<Mark> {
-        self.state.map(|state| state.durable).into_iter().chain(self.hint).max_by_key(|mark| mark.offset)
+        let saved = self.state.map(|state| state.durable);
+        saved.into_iter().chain(self.hint).max_by_key(|mark| mark.offset)
     }
 
-    /// Whether these files alone show that something else has written to the store since we did.
+    /// Whether these files alone show that another program has written to the store since we did.
     pub fn shows_external_change(&self) -> bool {
-        self.state.is_none_or(|state| {
-            state.closed && self.abort || ![state.broker, BrokerCheckpoint::default()].contains(&self.broker)
-        })
+        let Some(state) = self.state else { return true };
+        let has_foreign_abort = state.closed && self.has_abort;
+        let has_our_checkpoint = self.broker == state.broker || self.broker == BrokerCheckpoint::default();
+        has_foreign_abort || !has_our_checkpoint
     }
 
-    /// Whether the last writer, whichever it was, closed the store.
+    /// Whether the last writer, whichever program it was, closed the store.
     pub fn is_clean(&self) -> bool {
-        !self.abort && (self.shows_external_change() || self.state.is_some_and(|state| state.closed))
+        let we_closed = self.state.is_some_and(|state| state.closed);
+        !self.has_abort && (we_closed || self.shows_external_change())
     }
 
     /// Records that a writer is at work. It comes before any other change to the store.
     pub fn begin(&mut self, io: &mut Io, externally_modified: bool) -> Result<()> {
-        // In this order, `abort` beside a closed state can only be a broker's.
+        // The state is saved first. So `abort` beside a state that says "closed" can only be a broker's.
         if let Some(state) = self.state.filter(|state| state.closed && !externally_modified) {
             self.save(io, LogState { closed: false, ..state })?;
         }
-        self.abort = false;
-        match self.mark_open(io) {
-            // On a full disk, a store can still be read and trimmed. It is appends that need the marker.
+        self.has_abort = false;
+        match self.create_abort(io) {
+            // On a full disk, a store can still be read and trimmed. Only appends need the file.
             Err(error) if error.kind() == ErrorKind::NoSpace && !externally_modified => Ok(()),
             other => other,
         }
     }
 
     /// Durably creates `abort`, unless that has been done.
-    pub fn mark_open(&mut self, io: &mut Io) -> Result<()> {
-        if !self.abort {
-            io.disk().open(&self.root.join(ABORT), Access::Create)?;
-            io.sync_dir(&self.root)?;
-            self.abort = true;
+    pub fn create_abort(&mut self, io: &mut Io) -> Result<()> {
+        if !self.has_abort {
+            self.disk.open(&self.disk.path(ABORT), Access::Create)?;
+            io.sync_dir(self.disk.root())?;
+            self.has_abort = true;
         }
         Ok(())
     }
 
-    /// Records a recovered log.
+    /// Fails if another store's state has been put in the place of ours.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.files.check_unchanged(&self.disk)
+    }
+
+    /// Records a log that has been recovered.
     pub fn opened(
         &mut self,
         io: &mut Io,
@@ -108,9 +120,11 @@ impl Manifest {
         self.write_checkpoint(io, BrokerCheckpoint::default())
     }
 
+    /// Records a later durable mark.
     pub fn advance(&mut self, io: &mut Io, durable: Mark, last_store_ms: i64) -> Result<()> {
         match self.state {
             Some(state) if state.durable != durable => {
+                debug_assert!(durable.offset >= state.durable.offset, "the durable mark only grows");
                 self.save(io, LogState { durable, last_store_ms, ..state })
             }
             _ => Ok(()),
@@ -120,17 +134,17 @@ impl Manifest {
     /// For a repair, which may end the log before the hint.
     pub fn forget_hint(&mut self, io: &mut Io) -> Result<()> {
         self.hint = None;
-        io.disk().remove(&self.root.join(HINT))?;
-        io.sync_dir(&self.root)
+        remove_hint(io)
     }
 
     /// Records a clean close. Everything else must be durable.
     pub fn close(&mut self, io: &mut Io, broker: BrokerCheckpoint) -> Result<()> {
-        let Some(state) = self.state.map(|state| LogState { broker, ..state }) else { return Ok(()) };
+        let Some(state) = self.state else { return Ok(()) };
+        let state = LogState { broker, ..state };
         self.save(io, state)?;
         self.write_checkpoint(io, broker)?;
-        io.disk().remove(&self.root.join(ABORT))?;
-        io.sync_dir(&self.root)?;
+        self.disk.remove(&self.disk.path(ABORT))?;
+        io.sync_dir(self.disk.root())?;
         self.save(io, LogState { closed: true, ..state })
     }
 
@@ -141,44 +155,10 @@ impl Manifest {
     }
 
     fn write_checkpoint(&mut self, io: &mut Io, checkpoint: BrokerCheckpoint) -> Result<()> {
-        let file = io.disk().open(&self.root.join(CHECKPOINT), Access::Create)?;
+        let file = self.disk.open(&self.disk.path(CHECKPOINT), Access::Create)?;
         file.set_len(file.len()?.max(BrokerCheckpoint::FILE_LEN))?;
         file.write_at(0, &checkpoint.encode())?;
         self.broker = checkpoint;
         io.sync_file(&file)
     }
-
-    /// The service that keeps the hint fresh. Its writes also wake followers in other processes.
-    pub fn herald(&self, disk: &Disk, log: Log) -> Result<impl FnOnce() -> Result<()> + use<>> {
-        let file = disk.open(&self.root.join(HINT), Access::Create)?;
-        Ok(move || {
-            let offsets = &log.offsets;
-            loop {
-                let stopped = offsets.is_stopped();
-                let (visible, mark) = (log.visible().get(), log.durable_mark());
-                write_hint(&file, mark);
-                if stopped {
-                    return Ok(());
-                }
-                offsets.stop.wait(1, deadline_after(HINT_PAUSE));
-                wait_any(
-                    [(log.visible(), visible + 1), (&offsets.durable, mark.offset + 1), (&offsets.stop, 1)],
-                    None,
-                );
-            }
-        })
-    }
-}
-
-fn write_hint(file: &File, mark: Mark) {
-    if let Err(error) =
-        file.write_at(0, &Envelope { version: VERSION, sequence: 0, payload: &mark.encode() }.encode())
-    {
-        tracing::debug!("the durable hint is stale: {error}");
-    }
-}
-
-/// The first bytes of a small file, or none if it is missing.
-fn read_head(disk: &Disk, path: &Path) -> Result<Vec<u8>> {
-    disk.open_if_exists(path, Access::Read)?.map_or(Ok(Vec::new()), |file| file.read_vec(0..64))
 }

@@ -1,103 +1,164 @@
 //! How far the log has got, and whether it has failed.
 //!
-//! Invariant: durable ≤ committed ≤ written, each at the end of a whole append.
+//! | Offset | Means | Raised by |
+//! |---|---|---|
+//! | written | The record has its place in the log. | The sequencer |
+//! | in file | It has left the write path's buffers, so it can be read through the mapping. | The write path |
+//! | durable | A completed sync covers it. | The flusher |
+//! | acknowledged | It will never be taken back. Tickets, readers, checkpoints and retention follow this one. | The flusher |
+//!
+//! Invariant: acknowledged ≤ durable ≤ in file ≤ written. Each only grows, and lies at the end of a whole append.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::sync::Watermark;
+use crate::mapped::LogProgress;
+use crate::sync::{Stoppable, Waited, Watermark};
 use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct Offsets {
-    /// The end of the last append. Raised by appenders.
-    pub written: Watermark,
-    /// The end of what is in the files. Only the staged path has one apart from `written`.
-    staged: Option<Watermark>,
-    /// The end of what completed syncs cover. Raised by whoever holds the flusher's turn.
-    pub durable: Watermark,
-    /// Somebody waits for `durable` to get here, whatever the flush strategy.
-    pub requested: Watermark,
-    /// Appends wait while the end of what readers may see is at or above this. Raised by dispatch.
-    pub lag_limit: Watermark,
-    /// Reaches 1 when background threads must end.
-    pub stop: Watermark,
-    /// A moving average of the bytes that one sync covers. A hint for warming, so `Relaxed`.
+    written: Watermark,
+    /// `None` if the write path has no buffers, so that a record is in the file as soon as it is written.
+    in_file: Option<Watermark>,
+    durable: Watermark,
+    requested: Watermark,
+    lag_limit: Watermark,
+    stopped: Watermark,
+    /// A moving average of the bytes that one sync covers. It only steers warming, so `Relaxed` is enough.
     group_bytes: AtomicU64,
-    /// How many appends there have been. Stored under the append lock; a hint for gathering, so `Relaxed`.
-    pub appends: AtomicU64,
+    /// How many appends there have been. It only steers the commit delay, so `Relaxed` is enough.
+    appends: AtomicU64,
     failure: OnceLock<Error>,
 }
 
 impl Offsets {
-    pub fn new(end: u64, staged: bool) -> Self {
+    /// For a log that is durable up to `end`.
+    pub fn new(end: u64, has_buffers: bool) -> Self {
         Self {
             written: Watermark::new(end),
-            staged: staged.then(|| Watermark::new(end)),
+            in_file: has_buffers.then(|| Watermark::new(end)),
             durable: Watermark::new(end),
             requested: Watermark::new(end),
             lag_limit: Watermark::new(0),
-            stop: Watermark::new(0),
+            stopped: Watermark::new(0),
             group_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
             failure: OnceLock::new(),
         }
     }
 
+    pub fn written(&self) -> &Watermark {
+        &self.written
+    }
+
     pub fn in_file(&self) -> &Watermark {
-        self.staged.as_ref().unwrap_or(&self.written)
+        self.in_file.as_ref().unwrap_or(&self.written)
+    }
+
+    pub fn durable(&self) -> &Watermark {
+        &self.durable
+    }
+
+    /// The log has one copy, so what is durable is acknowledged, and the two share a watermark.
+    pub fn acknowledged(&self) -> &Watermark {
+        &self.durable
+    }
+
+    /// Somebody waits for the log to be durable up to here, whatever the flush strategy.
+    pub fn requested(&self) -> &Watermark {
+        &self.requested
+    }
+
+    /// Appends wait while the end of what readers may see is at or above this. Dispatch raises it.
+    pub fn lag_limit(&self) -> &Watermark {
+        &self.lag_limit
+    }
+
+    /// Reaches 1 when the background threads must end.
+    pub fn stopped(&self) -> &Watermark {
+        &self.stopped
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.get() > 0
     }
 
     pub fn appends(&self) -> u64 {
         self.appends.load(Ordering::Relaxed)
     }
 
-    pub fn group_bytes(&self) -> u64 {
-        self.group_bytes.load(Ordering::Relaxed)
+    /// Call it under the append lock.
+    pub fn count_append(&self) {
+        self.appends.store(self.appends() + 1, Ordering::Relaxed);
     }
 
-    pub fn note_group(&self, bytes: u64) {
-        self.group_bytes.store((self.group_bytes() * 7 + bytes) / 8, Ordering::Relaxed);
+    /// Records that a sync has made the log durable up to `end`, and wakes those who wait for that.
+    pub fn set_durable(&self, end: u64) {
+        let before = self.durable.get();
+        debug_assert!(
+            before <= end && end <= self.in_file().get(),
+            "only what is in the file can be durable"
+        );
+        let average = (self.group_bytes() * 7 + (end - before)) / 8;
+        self.group_bytes.store(average, Ordering::Relaxed);
+        self.durable.advance(end);
     }
 
-    /// Stops all writing, for good. The first cause is the one reported, and is returned.
-    pub fn fail(&self, cause: Error) -> Error {
+    /// Blocks until the log is acknowledged up to `offset`, and asks for a sync if none is due.
+    pub fn flush_to(&self, offset: u64) -> Result<()> {
+        self.requested.advance(offset);
+        match self.acknowledged().wait(offset, None) {
+            Waited::Reached => Ok(()),
+            Waited::Closed | Waited::TimedOut => Err(self.stop_error()),
+        }
+    }
+
+    /// Gives the error that stopped the log, if one has.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    /// The error for a wait that ended because the log has stopped.
+    pub fn stop_error(&self) -> Error {
+        self.check().err().unwrap_or_else(Error::closed)
+    }
+}
+
+impl Stoppable for Offsets {
+    fn stop(&self) {
+        self.stopped.advance(1);
+        for watermark in [&self.written, self.in_file(), &self.durable, &self.lag_limit] {
+            watermark.close();
+        }
+    }
+
+    /// Stops all writing for good. The first cause is the one that is reported.
+    fn fail(&self, cause: Error) -> Error {
         let failure = self.failure.get_or_init(|| {
             let failure = cause.fatal();
             tracing::error!("{failure}");
             failure
         });
-        self.shut();
+        self.stop();
         failure.clone()
     }
+}
 
-    /// Ends the background threads, and every wait.
-    pub fn shut(&self) {
-        self.stop.advance(1);
-        for mark in [&self.written, self.in_file(), &self.durable, &self.lag_limit] {
-            mark.close();
-        }
+impl LogProgress for Offsets {
+    fn written(&self) -> &Watermark {
+        &self.written
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.stop.get() > 0
+    fn durable(&self) -> &Watermark {
+        &self.durable
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    fn stopped(&self) -> &Watermark {
+        &self.stopped
     }
 
-    /// Why a watermark was closed short of a target.
-    pub fn stop_error(&self) -> Error {
-        self.check().err().unwrap_or_else(Error::closed)
-    }
-
-    /// Blocks until the log is durable up to `offset`, asking for a sync if none is due.
-    pub fn make_durable(&self, offset: u64) -> Result<()> {
-        self.requested.advance(offset);
-        match self.durable.wait(offset, None) {
-            crate::sync::Waited::Reached => Ok(()),
-            _ => Err(self.stop_error()),
-        }
+    fn group_bytes(&self) -> u64 {
+        self.group_bytes.load(Ordering::Relaxed)
     }
 }

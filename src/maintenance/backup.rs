@@ -1,124 +1,123 @@
-//! Copying a live store.
+//! Copying a store that is in use.
 //!
-//! The log is copied, with each queue's next offset and the groups' positions. The copy builds its own queues
-//! and index, which also checks every record. Until all else is there, a marker keeps it from passing for a store.
+//! The log is copied, with each queue's next offset and the groups' positions. The copy builds its own queues and
+//! index when it is first opened, which also checks every record.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::derived::Positions;
-use crate::derived::{self, Checkpointer};
+use crate::consumer::{Groups, Source};
+use crate::derived::{self, Checkpointer, Positions};
 use crate::format::names::offset_name;
-use crate::io::{Access, Disk, Io, ZEROS};
+use crate::io::{Access, Disk, Io};
 use crate::log::{self, Manifest};
-use crate::store::locate::{self, UNFINISHED_BACKUP};
-use crate::store::{Store, open};
-use crate::{Error, LogOffset, Options, Result};
+use crate::mapped::MappedFile;
+use crate::{Options, Result};
 
-/// What others keep in a store's directory, and the log cannot tell: a broker's tables, and our server's.
+/// This file is in a backup until all else is there, and keeps it from passing for a store.
+pub const UNFINISHED_BACKUP: &str = "uringlog.unfinished-backup";
+/// The directory where a broker keeps its tables.
 const BROKER_TABLES: &str = "config";
-const SERVER_TOPICS: &str = "uringlog.topics.json";
+/// Progress is reported once for this many bytes.
+const CHUNK: usize = 2 << 20;
 
-impl Store {
-    /// Makes a closed, consistent copy in `to`, with every message acknowledged before this call.
-    /// Appends and retention can go on meanwhile. `progress` is told how many of how many bytes are copied.
-    /// Returns where the copy's log ends.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `to` is not empty or lies within the store,
-    /// [`Damaged`](crate::ErrorKind::Damaged) if this store is, or an I/O error. `to` is then of no use.
-    pub fn backup(&self, to: impl AsRef<Path>, mut progress: impl FnMut(u64, u64)) -> Result<LogOffset> {
-        let (inner, segments) = (&*self.0, &self.0.log.segments);
-        let size = segments.size();
-        let disk = &Disk::new(inner.options.faults.clone());
-        let mut destination = Io::new(disk.clone(), inner.options.io)?;
-        let io = &mut destination;
-        let root = self.make_destination(io, to.as_ref())?;
-        let dir = root.join(log::DIR);
-        disk.open(&root.join(UNFINISHED_BACKUP), Access::Create)?;
-        io.sync_dir(&root)?;
-        io.create_dirs(&dir)?;
-        let lock = locate::lock(disk, &root)?;
-        let mut manifest = Manifest::read(disk, &root)?;
-        manifest.begin(io, true)?;
-        // Read before the log's end, so that no position lies beyond it.
-        let groups = self.positions()?;
-        copy_tables(io, &inner.derived.disk, &inner.derived.root, &root)?;
-        let (catalog_files, _) = derived::read_catalog(disk, &root)?;
-        let mut catalog = Checkpointer::new(Arc::clone(&inner.derived), catalog_files, true);
-        let (end, files) = loop {
-            let end = inner.catch_up()?;
-            inner.damage().map_or(Ok(()), Err)?;
-            // Newest first, so that retention can only shorten the run, and leaves no gap in it.
-            let starts = (0..end.div_ceil(size)).rev().map(|number| number * size);
-            let files: Vec<_> = starts.map_while(|start| segments.get(start)).collect();
-            catalog.save_next_offsets(io, end)?;
-            // A checkpoint that has passed `end` meanwhile has taken the queues' offsets along.
-            let is_exact =
-                inner.derived.queues().iter().all(|queue| queue.state().stored.last_offset < end.max(1));
-            if is_exact && (end == 0 || !files.is_empty()) {
-                break (end, files);
-            }
-        };
-        let start = files.last().map_or(0, |file| file.start());
-        manifest.opened(io, size, log::mark_in(files.first().map(Arc::as_ref), end), 1)?;
-        for map in files.into_iter().rev() {
-            let file = disk.open(&dir.join(offset_name(map.start())), Access::Create)?;
-            file.set_len(size)?;
-            let bytes = map.bytes_from(map.start());
-            let chunks = bytes[..bytes.len().min((end - map.start()) as usize)].chunks(ZEROS.len());
-            for (at, chunk) in (0..).step_by(ZEROS.len()).zip(chunks) {
-                progress(map.start() + at - start, end - start);
-                segments.expect_run(map.start() + at);
-                file.write_at(at, chunk)?;
-            }
-            io.sync_file(&file)?;
-        }
-        io.sync_dir(&dir)?;
-        progress(end - start, end - start);
-        let positions = Positions::new(disk.clone(), &root, inner.options.io);
-        groups.iter().try_for_each(|saved| {
-            positions.save(&saved.group, &saved.topic, saved.queue, saved.position.0)
-        })?;
-        disk.remove(&root.join(UNFINISHED_BACKUP))?;
-        io.sync_dir(&root)?;
-        open::with_lock(destination, root, lock, Options::default().io(inner.options.io))?.close()?;
-        Ok(LogOffset(end))
+/// Copies the store of `groups` into the empty directory of `io`, and returns where the copy's log ends.
+/// `progress` is told how many of how many bytes are copied.
+pub fn copy_store(
+    groups: Groups<'_>,
+    io: &mut Io,
+    options: &Options,
+    progress: impl FnMut(u64, u64),
+) -> Result<u64> {
+    let source = groups.source;
+    let disk = io.disk().clone();
+    disk.open(&disk.path(UNFINISHED_BACKUP), Access::Create)?;
+    io.sync_dir(disk.root())?;
+    io.create_dirs(&disk.path(log::DIR))?;
+    let mut manifest = Manifest::read(&disk)?;
+    manifest.begin(io, true)?;
+
+    // The positions are read before the log's end is, so that none lies beyond it.
+    let saved_positions = groups.list()?;
+    copy_tables(source.derived().disk(), io)?;
+    let (end, files) = pin_log(source, io, options)?;
+    let mark = log::mark_in(files.last().map(Arc::as_ref), end);
+    manifest.opened(io, source.log().segments.size(), mark, 1)?;
+    copy_log(source, files, end, io, progress)?;
+    let positions = Positions::new(disk.clone(), options.io);
+    for saved in saved_positions {
+        positions.save(&saved.group, &saved.topic, saved.queue, saved.position.0)?;
     }
 
-    /// Checks the directory for a backup, creates it if need be, and holds it.
-    fn make_destination(&self, io: &mut Io, to: &Path) -> Result<PathBuf> {
-        let source = &self.0.derived.disk;
-        let disk = io.disk().clone();
-        let root = locate::absolute(&disk, to)?;
-        let ours = [&self.0.derived.root, self.0.log.segments.dir()].map(|dir| source.identity(dir));
-        let is_ours = |dir: &PathBuf| disk.identity(dir).is_some_and(|found| ours.contains(&Some(found)));
-        if locate::real_ancestors(&root).iter().any(is_ours) {
-            return Err(Error::invalid(format!("{} lies within the store", root.display())));
+    disk.remove(&disk.path(UNFINISHED_BACKUP))?;
+    io.sync_dir(disk.root())?;
+    Ok(end)
+}
+
+/// Chooses where the copy ends, and saves each queue's next offset as of there in the copy's catalog.
+/// Returns that end and the segments before it, which stay readable even if retention deletes them.
+fn pin_log(source: &Source, io: &mut Io, options: &Options) -> Result<(u64, Vec<Arc<MappedFile>>)> {
+    let segments = &source.log().segments;
+    let (catalog_files, _) = derived::read_catalog(io.disk())?;
+    let mut catalog =
+        Checkpointer::new(Arc::clone(source.derived()), catalog_files, options.clock.clone(), true);
+    loop {
+        let end = source.catch_up()?;
+        source.check_end()?;
+        // They are taken newest first, so that retention can only shorten the run, and leaves no gap in it.
+        let starts = (0..end.div_ceil(segments.size())).rev().map(|number| number * segments.size());
+        let mut files: Vec<Arc<MappedFile>> = starts.map_while(|start| segments.get(start)).collect();
+        files.reverse();
+        catalog.save_next_offsets(io, end)?;
+        // If a checkpoint has passed `end` meanwhile, the offsets that were saved are too high.
+        let queues = source.derived().queues();
+        let is_exact = queues.iter().all(|queue| queue.state().stored.last_offset < end.max(1));
+        if is_exact && (end == 0 || !files.is_empty()) {
+            return Ok((end, files));
         }
-        let is_new = !disk.is_dir(&root);
-        let root = locate::or_create(io, &root)?;
-        if !disk.list(&root)?.is_empty() {
-            return Err(Error::invalid(format!("{} is not empty", root.display())));
-        }
-        // A backup that root makes must be of use to the store's owner when it is moved into place.
-        disk.create_for(source.owner());
-        if let Some((owner, dir)) = source.owner().zip(disk.hold(&root)?).filter(|_| is_new) {
-            owner.give(&dir, &root);
-        }
-        Ok(root)
     }
 }
 
-fn copy_tables(io: &mut Io, source: &Disk, from: &Path, to: &Path) -> Result<()> {
+fn copy_log(
+    source: &Source,
+    files: Vec<Arc<MappedFile>>,
+    end: u64,
+    io: &mut Io,
+    mut progress: impl FnMut(u64, u64),
+) -> Result<()> {
+    let segments = &source.log().segments;
+    let dir = io.disk().path(log::DIR);
+    let start = files.first().map_or(0, |file| file.start());
+    for segment in files {
+        let copy = io.disk().open(&dir.join(offset_name(segment.start())), Access::Create)?;
+        copy.set_len(segments.size())?;
+        let bytes = segment.bytes_from(segment.start());
+        let len = bytes.len().min((end - segment.start()) as usize);
+        for (at, chunk) in (0..).step_by(CHUNK).zip(bytes[..len].chunks(CHUNK)) {
+            progress(segment.start() + at - start, end - start);
+            segments.expect_run(segment.start() + at);
+            copy.write_at(at, chunk)?;
+        }
+        io.sync_file(&copy)?;
+    }
+    io.sync_dir(&dir)?;
+    progress(end - start, end - start);
+    Ok(())
+}
+
+/// Copies what programs keep in a store's directory, and the log cannot tell: the files in a broker's `config/`,
+/// and any named `uringlog.*.json`.
+fn copy_tables(source: &Disk, io: &mut Io) -> Result<()> {
     let disk = io.disk().clone();
-    let tables =
-        source.list(&from.join(BROKER_TABLES))?.into_iter().map(|name| Path::new(BROKER_TABLES).join(name));
-    for name in tables.chain([SERVER_TOPICS.into()]).filter(|name| source.is_file(&from.join(name))) {
+    let brokers = source.list(&source.path(BROKER_TABLES))?;
+    let mut names: Vec<PathBuf> = brokers.iter().map(|name| Path::new(BROKER_TABLES).join(name)).collect();
+    let is_table = |name: &String| name.starts_with("uringlog.") && name.ends_with(".json");
+    names.extend(source.list(source.root())?.into_iter().filter(is_table).map(PathBuf::from));
+    for name in names.iter().filter(|name| source.is_file(&source.path(name))) {
         // Their owners replace them whole, and may be doing so now.
-        let Some(table) = source.open_if_exists(&from.join(&name), Access::Read)? else { continue };
-        let path = to.join(name);
-        let dir = path.parent().unwrap_or(to);
+        let Some(table) = source.open_if_exists(&source.path(name), Access::Read)? else { continue };
+        let path = disk.path(name);
+        let dir = path.parent().unwrap_or(disk.root());
         io.create_dirs(dir)?;
         let copy = disk.open(&path, Access::Create)?;
         copy.write_at(0, &table.read_vec(0..table.len()?)?)?;

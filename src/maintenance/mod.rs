@@ -6,7 +6,8 @@ mod retention;
 mod service;
 mod verify;
 
-pub use repair::Repair;
-pub use retention::Trimmed;
+pub use backup::{UNFINISHED_BACKUP, copy_store};
+pub use repair::{Repair, RepairPlan};
+pub use retention::{Retention, Trimmed};
 pub use service::Maintenance;
-pub use verify::Verification;
+pub use verify::{Verification, verify};

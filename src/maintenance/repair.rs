@@ -7,13 +7,14 @@ use std::iter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::verify;
+use crate::clock::Clock;
 use crate::derived;
 use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
-use crate::io::{Access, Disk, Io, local_time_digits};
+use crate::io::{Access, Disk, Io};
 use crate::log::{self, Holes, Manifest, RecoveryScan};
-use crate::store::{Store, locate, open};
 use crate::{Error, LogOffset, Options, QueueOffset, Result};
 
 const QUARANTINE: &str = "uringlog.quarantine";
@@ -33,65 +34,29 @@ pub struct Repair {
     pub quarantine: Option<PathBuf>,
 }
 
-impl Store {
-    /// Says what [`repair`](Self::repair) would do to the store in `dir`, and changes nothing.
-    ///
-    /// # Errors
-    /// As [`verify`](Self::verify).
-    pub fn plan_repair(dir: impl AsRef<Path>, options: Options) -> Result<Repair> {
-        let disk = Disk::new(options.faults.clone());
-        Ok(Plan::make(&disk, &locate::existing(&disk, dir.as_ref())?, &options)?.report)
-    }
-
-    /// Makes the damaged store in `dir` sound. Every intact record stays at its offset, also when the rest
-    /// of its batch is lost.
-    ///
-    /// # Errors
-    /// [`Locked`](crate::ErrorKind::Locked) if the store is open for writing, or the I/O error that stopped it.
-    pub fn repair(dir: impl AsRef<Path>, options: Options) -> Result<Repair> {
-        let disk = Disk::new(options.faults.clone());
-        let root = locate::existing(&disk, dir.as_ref())?;
-        let mut io = Io::new(disk.clone(), options.io)?;
-        let lock = locate::lock(&disk, &root)?;
-        let mut plan = Plan::make(&disk, &root, &options)?;
-        locate::check_tail_is_free(&disk, &root, &plan.scan)?;
-        if plan.report.problems.is_empty() {
-            return Ok(plan.report);
-        }
-        plan.quarantine(&mut io, &root)?;
-        plan.apply(&mut io, &root)?;
-
-        let options =
-            Options { retention_age: None, retention_bytes: None, delete_when_full: false, ..options };
-        open::with_lock(io, root, lock, options)?.close().map(|()| plan.report)
-    }
-}
-
-struct Plan {
+/// What is wrong with a store, and how to mend it.
+pub struct RepairPlan {
     report: Repair,
     manifest: Manifest,
     scan: RecoveryScan,
     holes: Holes,
 }
 
-impl Plan {
-    fn make(disk: &Disk, root: &Path, options: &Options) -> Result<Self> {
-        let mut report = Repair {
-            problems: Store::verify_located(disk.clone(), root.to_owned(), options.clone(), |_, _| {})?
-                .problems,
-            ..Repair::default()
-        };
-        let manifest = Manifest::read(disk, root)?;
-        let scan = RecoveryScan::run(disk, root, &manifest, options.segment_size)?;
+impl RepairPlan {
+    /// Reads the whole store, and changes nothing.
+    pub fn make(disk: &Disk, options: &Options) -> Result<Self> {
+        let mut report = Repair { problems: verify(disk, options, |_, _| {})?.problems, ..Repair::default() };
+        let manifest = Manifest::read(disk)?;
+        let scan = RecoveryScan::run(disk, &manifest, options.segment_size)?;
         if report.problems.is_empty() {
             return Ok(Self { report, manifest, scan, holes: Holes::default() });
         }
 
-        let (log_start, catalog) = (scan.segments.start(), derived::read_catalog(disk, root)?.1);
+        let (log_start, catalog) = (scan.segments.start(), derived::read_catalog(disk)?.1);
         let mut next: BTreeMap<(String, u32), u64> = BTreeMap::new();
         let mut lose = |(topic, queue): (String, u32), before: Option<u64>, to: u64| -> Result<()> {
             let from = before.map_or_else(
-                || first_live(disk, root, catalog.as_ref(), (&topic, queue), log_start),
+                || first_live(disk, catalog.as_ref(), (&topic, queue), log_start),
                 |from| Ok(Some(from)),
             )?;
             report.lost_messages.extend(
@@ -128,10 +93,28 @@ impl Plan {
         Ok(Self { report, manifest, scan, holes })
     }
 
+    pub fn scan(&self) -> &RecoveryScan {
+        &self.scan
+    }
+
+    pub fn into_report(self) -> Repair {
+        self.report
+    }
+
+    pub fn has_problems(&self) -> bool {
+        !self.report.problems.is_empty()
+    }
+
+    /// Mends the log. The store must be locked, and its next open rebuilds the queues and the index.
+    pub fn carry_out(&mut self, io: &mut Io, clock: &Clock) -> Result<()> {
+        self.quarantine(io, clock)?;
+        self.mend_log(io)
+    }
+
     /// Copies each hole, what lies past the end or past a segment's size, and each damaged queue or index file.
-    fn quarantine(&mut self, io: &mut Io, root: &Path) -> Result<()> {
+    fn quarantine(&mut self, io: &mut Io, clock: &Clock) -> Result<()> {
         let (disk, segments) = (io.disk().clone(), &self.scan.segments);
-        let dir = root.join(QUARANTINE).join(local_time_digits(disk.now_ms()).to_string());
+        let dir = disk.path(QUARANTINE).join(clock.now_as_digits().to_string());
         io.create_dirs(&dir)?;
         let mut copy = |path: &Path, range: Range<u64>, name: String| -> Result<()> {
             let Some(from) = disk.open_if_exists(path, Access::Read)?.filter(|_| disk.is_file(path)) else {
@@ -176,7 +159,7 @@ impl Plan {
             copy(
                 path,
                 0..u64::MAX,
-                path.strip_prefix(root).unwrap_or(path).to_string_lossy().replace('/', "-"),
+                path.strip_prefix(disk.root()).unwrap_or(path).to_string_lossy().replace('/', "-"),
             )?;
         }
         io.sync_dir(&dir)?;
@@ -184,9 +167,9 @@ impl Plan {
         Ok(())
     }
 
-    fn apply(&mut self, io: &mut Io, root: &Path) -> Result<()> {
+    fn mend_log(&mut self, io: &mut Io) -> Result<()> {
         let (segments, size, end) = (&self.scan.segments, self.scan.segments.size(), self.holes.end);
-        if let (mut catalog_files, Some(catalog)) = derived::read_catalog(io.disk(), root)? {
+        if let (mut catalog_files, Some(catalog)) = derived::read_catalog(io.disk())? {
             catalog_files.save(io, &Catalog { complete: false, ..catalog }.encode())?;
         }
         self.manifest.begin(io, true)?;
@@ -197,7 +180,7 @@ impl Plan {
             for (hole, store_ms) in &self.holes.inner {
                 let part = hole.start.max(start)..hole.end.min(start + size);
                 if !part.is_empty() {
-                    log::fill(&file, start..start + size, part, *store_ms)?;
+                    log::fill_hole(&file, start..start + size, part, *store_ms)?;
                 }
             }
             if start == segments.floor(end) {
@@ -209,14 +192,13 @@ impl Plan {
         segments.forget_from(0);
         while segments.extend(io.disk())? {}
         self.manifest.forget_hint(io)?;
-        self.manifest.opened(io, size, log::mark(segments, end), self.holes.last_store_ms)
+        self.manifest.opened(io, size, log::mark_at(segments, end), self.holes.last_store_ms)
     }
 }
 
 /// A queue's first offset that has not expired, if the files or the log's start tell it.
 fn first_live(
     disk: &Disk,
-    root: &Path,
     catalog: Option<&Catalog>,
     (topic, id): (&str, u32),
     log_start: u64,
@@ -224,7 +206,7 @@ fn first_live(
     let Some(size) = catalog.map(|catalog| catalog.queue_file_size).filter(|_| log_start > 0) else {
         return Ok((log_start == 0).then_some(0));
     };
-    let dir = QueueDir::new(disk, root, topic, id, size);
+    let dir = QueueDir::new(disk, topic, id, size);
     let first_file = dir.list()?.first().copied();
     queue::expired_end(&dir, size, log_start).map(|end| first_file.map(|first| end.max(first)))
 }

@@ -1,166 +1,114 @@
-//! The service that takes checkpoints, applies retention and watches the free space.
+//! The maintenance thread: it takes checkpoints, applies retention and watches the free space.
 //!
-//! A failure here that is not a failed sync passes: appends are refused, and resume when a retry succeeds.
+//! Most failures here can pass, as a full disk does. Appends are then refused, and resume when a retry succeeds.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::{Retention, Trimmed};
 use crate::derived::{Checkpointer, Derived};
 use crate::io::Io;
-use crate::log::{self, Log, Manifest, Sequencer};
+use crate::log::{self, Manifest, Sequencer};
+use crate::mapped::FreeSpace;
 use crate::sync::{lock, wait_any};
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, ErrorKind, LogOffset, Options, Result};
 
-const RETRY_FIRST: Duration = Duration::from_millis(20);
-const RETRY_LAST: Duration = Duration::from_secs(1);
-/// How much log is dispatched between two looks at the memory that a replay has taken.
-const REPLAY_STEP: u64 = 4 << 20;
+/// After a failure, the pause before the next attempt doubles from the first of these to the second.
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Maintenance {
-    pub io: Io,
-    pub manifest: Manifest,
-    pub checkpointer: Checkpointer,
-    pub derived: Arc<Derived>,
-    pub options: Options,
-    /// Set once appends have begun.
-    pub sequencer: Option<Arc<Sequencer>>,
-    /// The undecided transaction that retention was last reported to wait for.
-    pub held_by: Option<u64>,
-    /// Whether queue and index files may lie behind the log's start.
-    pub expiry_due: bool,
+    io: Io,
+    manifest: Manifest,
+    checkpointer: Checkpointer,
+    retention: Retention,
+    derived: Arc<Derived>,
+    sequencer: Arc<Sequencer>,
+    free_space: FreeSpace,
+    checkpoint_bytes: u64,
+    checkpoint_interval: Duration,
+    /// When the next checkpoint is due, if the log has grown since the last.
     checkpoint_at: Option<Instant>,
+    /// The undecided transaction that retention was last reported to wait for.
+    held_by: Option<LogOffset>,
+    /// Whether queue and index files may lie behind the log's start.
+    expiry_due: bool,
     /// The pause before the next attempt, while appends are refused.
     backoff: Option<Duration>,
 }
 
+/// When the thread must run its next round.
+enum NextRound {
+    /// When the acknowledged offset gets here, at the deadline, or when dispatch asks for a checkpoint.
+    When { acknowledged: u64, deadline: Option<Instant> },
+    /// The last round failed, so nothing may hurry the next.
+    RetryAt(Instant),
+}
+
 impl Maintenance {
+    /// On a full disk, it has the sequencer refuse appends from the start.
     pub fn new(
-        io: Io,
-        manifest: Manifest,
+        mut io: Io,
+        mut manifest: Manifest,
         checkpointer: Checkpointer,
         derived: Arc<Derived>,
+        sequencer: Arc<Sequencer>,
         options: &Options,
-    ) -> Self {
-        let (options, expiry_due) = (options.clone(), derived.log.segments.start() > 0);
-        Self {
+    ) -> Result<Self> {
+        match manifest.create_abort(&mut io) {
+            Err(error) if error.kind() == ErrorKind::NoSpace => sequencer.back_pressure().refuse(Some(error)),
+            other => other?,
+        }
+        Ok(Self {
             io,
             manifest,
             checkpointer,
+            retention: Retention::new(Arc::clone(&derived), options),
+            expiry_due: derived.log().segments.start() > 0,
             derived,
-            options,
-            expiry_due,
-            sequencer: None,
-            held_by: None,
+            sequencer,
+            free_space: FreeSpace::new(options),
+            checkpoint_bytes: options.checkpoint_bytes,
+            checkpoint_interval: options.checkpoint_interval,
             checkpoint_at: None,
+            held_by: None,
             backoff: None,
-        }
+        })
     }
 
-    /// Dispatches the recovered log. Without room for the files, it does so in memory.
-    pub fn replay(&mut self) -> Result<()> {
-        let (derived, mut has_room) = (Arc::clone(&self.derived), true);
-        let end = derived.log.offsets.durable.get();
-        loop {
-            derived.catch_up(end.min(derived.dispatched.get() + REPLAY_STEP))?;
-            let reached = derived.dispatched.get();
-            if has_room && (derived.needs_checkpoint() || reached >= end && self.checkpointer.is_rebuilding())
-            {
-                match self.checkpointer.checkpoint(&mut self.io, reached) {
-                    Err(error) if error.kind() == ErrorKind::NoSpace => has_room = false,
-                    other => other?,
-                }
-            }
-            if reached >= end {
-                derived.allow_appends();
-                return Ok(());
-            }
-        }
-    }
-
-    /// `shared` is emptied when the store closes.
+    /// The thread. Callers take `shared` between its rounds, and it is emptied when the store closes.
     pub fn run(shared: &Mutex<Option<Self>>, derived: &Derived) -> Result<()> {
-        let offsets = &derived.log.offsets;
+        let offsets = &derived.log().offsets;
         while !offsets.is_stopped() {
-            let Some((durable_target, deadline)) = lock(shared).as_mut().map(Self::round).transpose()? else {
-                break;
-            };
-            // While checkpoints fail, pressure must not hurry the retries.
-            let pressure = if durable_target == u64::MAX { u64::MAX } else { derived.pressure.get() + 1 };
-            if pressure == u64::MAX || !derived.needs_checkpoint() {
-                wait_any(
-                    [(&offsets.durable, durable_target), (&derived.pressure, pressure), (&offsets.stop, 1)],
-                    deadline,
-                );
+            let next = lock(shared).as_mut().map(Self::round).transpose()?;
+            match next {
+                None => break,
+                Some(NextRound::RetryAt(at)) => {
+                    offsets.stopped().wait(1, Some(at));
+                }
+                Some(NextRound::When { acknowledged, deadline }) => {
+                    // The count is read first, so that a request which comes after the check is not missed.
+                    let next_request =
+                        (derived.checkpoint_requests(), derived.checkpoint_requests().get() + 1);
+                    if !derived.needs_checkpoint() {
+                        wait_any(
+                            [(offsets.acknowledged(), acknowledged), next_request, (offsets.stopped(), 1)],
+                            deadline,
+                        );
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    /// Does what is due. Returns the durable offset and the time at which to come back.
-    fn round(&mut self) -> Result<(u64, Option<Instant>)> {
-        let Log { segments, offsets, .. } = self.derived.log.clone();
-        let (now, durable) = (Instant::now(), offsets.durable.get());
-        let failure = match self.work(now, durable) {
-            Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => return Err(error),
-            // Someone has deleted or changed files. No retry helps, but the next open rebuilds them.
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged) => {
-                return Err(error);
-            }
-            result => result.err(),
-        };
-        match (&failure, self.backoff) {
-            (Some(error), None) => tracing::warn!("appends are refused for now: {error}"),
-            (None, Some(_)) => tracing::info!("appends are accepted again"),
-            _ => {}
-        }
-        self.backoff =
-            failure.as_ref().map(|_| self.backoff.map_or(RETRY_FIRST, |pause| RETRY_LAST.min(pause * 2)));
-        self.sequencer.as_ref().inspect(|sequencer| sequencer.back_pressure.refuse(failure));
-        if let Some(pause) = self.backoff {
-            return Ok((u64::MAX, Some(Instant::now() + pause)));
-        }
-
-        let covered = self.checkpointer.offset;
-        if durable > covered || self.checkpointer.is_rebuilding() {
-            self.checkpoint_at.get_or_insert(now + self.options.checkpoint_interval);
-        }
-        let grown =
-            if self.checkpoint_at.is_some() { covered + self.options.checkpoint_bytes } else { covered + 1 };
-        let rolled = segments.floor(durable.saturating_sub(1)) + segments.size() + 1;
-        let deadline =
-            self.checkpoint_at.into_iter().chain(self.retention_period().map(|period| now + period)).min();
-        Ok((grown.min(rolled), deadline))
-    }
-
-    fn work(&mut self, now: Instant, durable: u64) -> Result<()> {
-        // Retention comes first, since it may make the room that a checkpoint needs.
-        let trimmed = self.trim();
-        trimmed
-            .as_ref()
-            .err()
-            .filter(|error| error.kind() == ErrorKind::Failed)
-            .map_or(Ok(()), |error| Err(error.clone()))?;
-        if self.derived.needs_checkpoint() {
-            let offsets = &self.derived.log.offsets;
-            offsets.make_durable(self.derived.dispatched.get())?;
-            self.checkpoint()?;
-        } else if self.checkpoint_at.is_some_and(|at| at <= now)
-            || durable >= self.checkpointer.offset + self.options.checkpoint_bytes
-        {
-            self.checkpoint()?;
-        }
-        trimmed?;
-        self.manifest.mark_open(&mut self.io)?;
-        self.io.disk().check_room(&self.derived.root, 0, self.options.reserve())
-    }
-
-    /// Brings the queue and index files up to the log's durable offset.
+    /// Brings the queue and index files up to the acknowledged offset.
     pub fn checkpoint(&mut self) -> Result<()> {
-        let mark = self.derived.log.durable_mark();
+        self.check_files_are_ours()?;
+        let mark = self.derived.log().acknowledged_mark();
         self.derived.catch_up(mark.offset)?;
-        let last_store_ms = self.last_store_ms();
-        self.manifest.advance(&mut self.io, mark, last_store_ms)?;
+        self.manifest.advance(&mut self.io, mark, self.sequencer.last_store_ms())?;
         if self.checkpointer.is_behind(mark.offset) {
             self.checkpointer.checkpoint(&mut self.io, mark.offset)?;
         }
@@ -168,23 +116,130 @@ impl Maintenance {
         Ok(())
     }
 
+    /// Deletes what the retention options let go.
+    pub fn trim(&mut self) -> Result<Trimmed> {
+        let wanted = self.retention.expired_before(self.acknowledged())?;
+        self.trim_before(wanted)
+    }
+
+    /// Deletes the segments before `wanted` that may go, and the queue and index files behind them.
+    pub fn trim_before(&mut self, wanted: u64) -> Result<Trimmed> {
+        let end = self.acknowledged();
+        self.derived.catch_up(end)?;
+        let plan = self.retention.plan(wanted, end);
+        if let Some(prepared) = plan.held_by.filter(|_| plan.held_by != self.held_by) {
+            tracing::warn!("retention waits for the undecided transaction at log offset {prepared}");
+        }
+        self.held_by = plan.held_by;
+        if plan.segments > 0 {
+            self.check_files_are_ours()?;
+            if plan.min_offset.0 > self.checkpointer.offset() {
+                self.checkpoint_before_deleting(end)?;
+            }
+            self.expiry_due = true;
+            self.retention.delete(&mut self.io, &plan)?;
+        }
+        if self.expiry_due {
+            self.checkpointer.expire(&mut self.io)?;
+            self.expiry_due = false;
+        }
+        Ok(plan)
+    }
+
     /// Leaves the store as RocketMQ expects it after a clean stop. The log must be durable, and the threads gone.
     pub fn close(mut self) -> Result<()> {
-        let log = self.derived.log.clone();
-        log.check_in_place(self.io.disk(), log.offsets.durable.get().saturating_sub(1))?;
-        log::release_spares(&mut self.io, &log.segments, log.offsets.durable.get())?;
+        let segments = Arc::clone(&self.derived.log().segments);
+        let end = self.acknowledged();
+        self.check_files_are_ours()?;
+        for start in log::spares(self.io.disk(), &segments, end)? {
+            segments.check_unused(self.io.disk(), start)?;
+        }
+        log::release_spares(&mut self.io, &segments, end)?;
         self.checkpoint()?;
-        let broker = self.checkpointer.broker_checkpoint(self.last_store_ms());
+        let broker = self.checkpointer.broker_checkpoint(self.sequencer.last_store_ms());
         self.manifest.close(&mut self.io, broker)
     }
 
-    pub fn last_store_ms(&self) -> i64 {
-        let recovered = self.manifest.state.map_or(1, |state| state.last_store_ms);
-        self.sequencer.as_ref().map_or(recovered, |sequencer| sequencer.last_store_ms())
+    /// Does what is due, and refuses or accepts appends by how that went.
+    fn round(&mut self) -> Result<NextRound> {
+        let now = Instant::now();
+        let acknowledged = self.acknowledged();
+        let failure = match self.work(now, acknowledged) {
+            Err(error) if is_permanent(&error) => return Err(error),
+            result => result.err(),
+        };
+        match (&failure, self.backoff) {
+            (Some(error), None) => tracing::warn!("appends are refused for now: {error}"),
+            (None, Some(_)) => tracing::info!("appends are accepted again"),
+            _ => {}
+        }
+        let pause = self.backoff.map_or(FIRST_BACKOFF, |pause| MAX_BACKOFF.min(pause * 2));
+        self.backoff = failure.is_some().then_some(pause);
+        self.sequencer.back_pressure().refuse(failure);
+        match self.backoff {
+            Some(pause) => Ok(NextRound::RetryAt(Instant::now() + pause)),
+            None => Ok(self.schedule(now, acknowledged)),
+        }
     }
 
-    /// Has a failed sync on a caller's thread stop the store, as one on a service's does.
-    pub fn fail_if_fatal(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Failed { self.derived.log.offsets.fail(error) } else { error }
+    fn work(&mut self, now: Instant, acknowledged: u64) -> Result<()> {
+        // Retention comes first, since it may make the room that a checkpoint needs.
+        let trimmed = match self.trim() {
+            Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
+            trimmed => trimmed,
+        };
+        let is_due = self.checkpoint_at.is_some_and(|at| at <= now);
+        let has_grown = acknowledged >= self.checkpointer.offset() + self.checkpoint_bytes;
+        if self.derived.needs_checkpoint() {
+            // Only entries of acknowledged records can leave memory.
+            self.derived.log().offsets.flush_to(self.derived.dispatched().get())?;
+            self.checkpoint()?;
+        } else if is_due || has_grown {
+            self.checkpoint()?;
+        }
+        trimmed?;
+        self.manifest.create_abort(&mut self.io)?;
+        self.free_space.check(self.io.disk(), self.io.disk().root(), 0)
     }
+
+    fn schedule(&mut self, now: Instant, acknowledged: u64) -> NextRound {
+        let covered = self.checkpointer.offset();
+        if acknowledged > covered || self.checkpointer.is_rebuilding() {
+            self.checkpoint_at.get_or_insert(now + self.checkpoint_interval);
+        }
+        // While no checkpoint is scheduled, the first new record schedules one.
+        let grown = covered + if self.checkpoint_at.is_some() { self.checkpoint_bytes } else { 1 };
+        let segments = &self.derived.log().segments;
+        let rolled = segments.floor(acknowledged.saturating_sub(1)) + segments.size() + 1;
+        let retention_at = self.retention.period().map(|period| now + period);
+        let deadline = self.checkpoint_at.into_iter().chain(retention_at).min();
+        NextRound::When { acknowledged: grown.min(rolled), deadline }
+    }
+
+    /// Recovery dispatches from the catalog's offset, so that must lie in a segment that stays.
+    fn checkpoint_before_deleting(&mut self, end: u64) -> Result<()> {
+        match self.checkpoint() {
+            // Deleting is what makes room. The queues' next offsets are all that the log could not tell again.
+            Err(error) if error.kind() == ErrorKind::NoSpace => {
+                self.checkpointer.save_next_offsets(&mut self.io, end)
+            }
+            other => other,
+        }
+    }
+
+    /// Files are deleted and overwritten by name. So this comes first, in case an operator has restored another
+    /// store into the directory.
+    fn check_files_are_ours(&self) -> Result<()> {
+        self.derived.log().segments.check_in_place(self.io.disk(), self.acknowledged())?;
+        self.manifest.check_unchanged()
+    }
+
+    fn acknowledged(&self) -> u64 {
+        self.derived.log().offsets.acknowledged().get()
+    }
+}
+
+/// `NotFound` and `Damaged` mean that someone has deleted or changed files. The next open rebuilds them.
+fn is_permanent(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed | ErrorKind::NotFound | ErrorKind::Damaged)
 }

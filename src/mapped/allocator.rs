@@ -1,71 +1,39 @@
-//! The service that keeps the next segment ready: RocketMQ's AllocateMappedFileService.
+//! The thread that keeps the next segment ready: RocketMQ's AllocateMappedFileService. Between segments it runs
+//! the warmer ahead of the tail, and retires the segments behind it.
 //!
-//! Invariant: a segment is handed to appenders only once its blocks are reserved and its name is durable.
+//! Invariant: a segment enters the pool only once its blocks are reserved and its name is durable.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::retire::{READAHEAD_STEP, Retirer};
 use super::warm::Warmer;
-use super::{Segments, Tail};
+use super::{FreeSpace, LogProgress, SegmentPool, Segments, Tail};
 use crate::io::{Access, Claim, File, Io};
-use crate::log::Offsets;
-use crate::sync::{Watermark, lock, wait_any};
-use crate::{Error, ErrorKind, Options, Result, WritePath};
+use crate::sync::wait_any;
+use crate::{ErrorKind, Options, Result};
 
-/// The next segment is prepared when the tail comes this near to it, or enters the one before.
+/// The next segment is prepared when the tail comes this near to it, or enters the segment before it.
 const LEAD: u64 = 512 << 20;
-/// How far the durable offset moves between two updates of where readahead is allowed.
-const READAHEAD_STEP: u64 = 64 << 20;
-const RETRY_FIRST: Duration = Duration::from_millis(10);
-const RETRY_LAST: Duration = Duration::from_secs(1);
-
-/// Where appenders collect what the allocator has made.
-#[derive(Debug)]
-pub struct SegmentPool {
-    queue: Mutex<ReadyQueue>,
-    /// Grows whenever a waiting appender should look again.
-    pub notifications: Watermark,
-}
-
-#[derive(Debug, Default)]
-struct ReadyQueue {
-    /// Nearest offset first.
-    ready: VecDeque<Tail>,
-    failure: Option<Error>,
-}
-
-impl SegmentPool {
-    pub fn new() -> Self {
-        Self { queue: Mutex::default(), notifications: Watermark::new(0) }
-    }
-
-    /// The next segment if it is ready, or the error if the last attempt at it failed.
-    pub fn take(&self) -> Result<Option<Tail>> {
-        let mut queue = lock(&self.queue);
-        match queue.ready.pop_front() {
-            Some(tail) => Ok(Some(tail)),
-            None => queue.failure.clone().map_or(Ok(None), Err),
-        }
-    }
-}
+/// After a failure, the pause before the next attempt doubles from the first of these to the second.
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Allocator {
     io: Io,
     segments: Arc<Segments>,
     pool: Arc<SegmentPool>,
-    progress: Arc<Offsets>,
-    options: Options,
+    log: Arc<dyn LogProgress>,
     warmer: Warmer,
+    retirer: Retirer,
+    free_space: FreeSpace,
+    maps_for_writing: bool,
+    locks_in_memory: bool,
     /// Where appends will start in the next segment to prepare. Only the first is not a segment's start.
     next: u64,
-    /// The segments that are still to be written, each with its end. A copy made of hard links shares them.
-    claims: VecDeque<(u64, Claim)>,
-    /// Segments below this offset have been retired.
-    retired: u64,
-    readahead: u64,
     backoff: Duration,
+    /// Set while the last attempt has failed.
     retry_at: Option<Instant>,
 }
 
@@ -74,113 +42,110 @@ impl Allocator {
         io: Io,
         segments: Arc<Segments>,
         pool: Arc<SegmentPool>,
-        progress: Arc<Offsets>,
+        log: Arc<dyn LogProgress>,
         options: &Options,
     ) -> Self {
-        let end = progress.written.get();
+        let end = log.written().get();
         Self {
             warmer: Warmer::new(options, io.backend(), end),
-            retired: segments.floor(end),
-            readahead: end,
+            retirer: Retirer::new(&segments, end),
+            free_space: FreeSpace::new(options),
+            maps_for_writing: options.write_path.writes_to_mapping(),
+            locks_in_memory: options.mlock,
             next: end,
-            claims: VecDeque::new(),
-            backoff: RETRY_FIRST,
+            backoff: FIRST_BACKOFF,
             retry_at: None,
-            options: options.clone(),
             io,
             segments,
             pool,
-            progress,
+            log,
         }
     }
 
     pub fn run(mut self) -> Result<()> {
-        let progress = Arc::clone(&self.progress);
-        while !progress.is_stopped() {
-            // A fast writer can keep this loop preparing, so descriptors are given back first.
-            let retire_at = self.retire();
-            let due_at = self.next.saturating_sub(LEAD.min(self.segments.size()));
-            if progress.written.get() >= due_at && self.retry_at.is_none_or(|at| at <= Instant::now()) {
+        let log = Arc::clone(&self.log);
+        while log.stopped().get() == 0 {
+            // A fast writer can keep this loop preparing segments, so descriptors are given back first.
+            let retire_at = self.retirer.step(&self.segments, log.durable().get());
+            let prepare_at = self.next.saturating_sub(LEAD.min(self.segments.size()));
+            let may_try = self.retry_at.is_none_or(|at| at <= Instant::now());
+            if log.written().get() >= prepare_at && may_try {
                 self.prepare_next()?;
                 continue;
             }
-            let warm_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &progress, self.next)?;
-            let wake_at = if self.retry_at.is_some() { warm_at } else { warm_at.min(due_at) };
+            let warm_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &*log, self.next)?;
+            let wake_at = if self.retry_at.is_some() { warm_at } else { warm_at.min(prepare_at) };
             wait_any(
-                [(&progress.written, wake_at), (&progress.durable, retire_at), (&progress.stop, 1)],
+                [(log.written(), wake_at), (log.durable(), retire_at), (log.stopped(), 1)],
                 self.retry_at,
             );
         }
         Ok(())
     }
 
+    /// Adds a segment to the pool, or else tells the pool why not. It fails only if no retry can help.
     fn prepare_next(&mut self) -> Result<()> {
         match self.prepare() {
             Ok(tail) => {
                 self.next = tail.file().end();
-                (self.backoff, self.retry_at) = (RETRY_FIRST, None);
+                self.backoff = FIRST_BACKOFF;
+                self.retry_at = None;
                 self.segments.put(Arc::clone(tail.file()));
-                let mut queue = lock(&self.pool.queue);
-                queue.failure = None;
-                queue.ready.push_back(tail);
+                self.pool.add(tail);
             }
-            Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
-            // The log's directory has been deleted.
-            Err(error) if error.kind() == ErrorKind::NotFound => return Err(error),
+            // `NotFound` means that the log's directory has been deleted.
+            Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::NotFound) => {
+                return Err(error);
+            }
             Err(error) => {
                 if self.retry_at.is_none() {
                     tracing::warn!("the next segment is not ready: {error}");
                 }
                 self.retry_at = Some(Instant::now() + self.backoff);
-                self.backoff = (self.backoff * 2).min(RETRY_LAST);
-                lock(&self.pool.queue).failure = Some(error);
+                self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
+                self.pool.report(error);
             }
         }
-        self.pool.notifications.bump();
         Ok(())
     }
 
     fn prepare(&mut self) -> Result<Tail> {
-        let start = self.segments.floor(self.next);
-        let position = self.next - start;
-        let path = self.segments.path(start);
-        // A segment that recovery kept stays, whatever happens: it has records, or says where the log starts.
+        let path = self.segments.path(self.next);
         let is_new = self.io.disk().len(&path)?.is_none();
         if is_new {
             self.check_room(self.segments.size())?;
+        } else if self.next.is_multiple_of(self.segments.size()) {
+            self.segments.check_unused(self.io.disk(), self.next)?;
         }
         let file = self.io.disk().open(&path, Access::Create)?;
-        let tail = self.open_tail(file, start, position);
-        match &tail {
-            Ok(tail) => {
-                tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));
-                if self.options.mlock
-                    && let Err(cause) = tail.file().lock_in_memory()
-                {
-                    tracing::warn!(
-                        "cannot lock segments in memory: {cause}; raise the memlock limit (ulimit -l)"
-                    );
-                    self.options.mlock = false;
-                }
-            }
+        let opened = self.open_tail(file);
+        // A segment that recovery kept stays whatever happens, since it has records or says where the log starts.
+        if opened.is_err() && is_new {
             // If this fails too, the next attempt or the next recovery takes the file over.
-            Err(_) if is_new => drop(self.io.disk().remove(&path)),
-            Err(_) => {}
+            let _ = self.io.disk().remove(&path);
         }
-        tail
+        opened
     }
 
-    fn open_tail(&mut self, file: File, start: u64, position: u64) -> Result<Tail> {
-        let root = self.segments.dir().parent().unwrap_or(self.segments.dir());
-        let claim = Claim::of_file(self.io.disk(), root, file.path())?;
+    fn open_tail(&mut self, file: File) -> Result<Tail> {
+        let start = self.segments.floor(self.next);
+        let position = self.next - start;
+        let claim = Claim::of_file(self.io.disk(), file.path())?;
         self.reserve(&file, position)?;
-        let writable = self.options.write_path == WritePath::Mmap;
-        let tail = Tail::open(file, start, position as usize, writable, self.segments.census())?;
-        self.claims.push_back((tail.file().end(), claim));
+        let count = self.segments.mapping_count();
+        let tail = Tail::open(file, start, position as usize, self.maps_for_writing, count)?;
+        self.retirer.keep_claim(tail.file().end(), claim);
+        tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));
+        if self.locks_in_memory
+            && let Err(cause) = tail.file().lock_in_memory()
+        {
+            tracing::warn!("cannot lock segments in memory: {cause}; raise the memlock limit (ulimit -l)");
+            self.locks_in_memory = false;
+        }
         Ok(tail)
     }
 
-    /// Gives a file its length and its blocks from `position` on, and makes it durable.
+    /// Gives a file its length, and its blocks from `position` on, and makes it durable.
     fn reserve(&mut self, file: &File, position: u64) -> Result<()> {
         let size = self.segments.size();
         // The length comes first, in one step: RocketMQ refuses a directory with a file of another length.
@@ -195,28 +160,12 @@ impl Allocator {
     }
 
     fn check_room(&self, needed: u64) -> Result<()> {
-        self.io.disk().check_room(self.segments.dir(), needed, self.options.reserve())
-    }
-
-    /// Closes segments that are wholly durable. Returns the durable offset at which there is more to do.
-    fn retire(&mut self) -> u64 {
-        let (durable, size) = (self.progress.durable.get(), self.segments.size());
-        while self.retired + size <= durable {
-            self.segments.get(self.retired).inspect(|file| file.retire());
-            self.retired += size;
-        }
-        let in_file = self.progress.in_file().get();
-        self.claims.retain(|(end, _)| *end > in_file);
-        if durable >= self.readahead + READAHEAD_STEP {
-            self.segments.allow_readahead(durable, durable);
-            self.readahead = durable;
-        }
-        (self.retired + size).min(self.readahead + READAHEAD_STEP)
+        self.free_space.check(self.io.disk(), self.segments.dir(), needed)
     }
 }
 
 impl Drop for Allocator {
     fn drop(&mut self) {
-        self.pool.notifications.close();
+        self.pool.notifications().close();
     }
 }

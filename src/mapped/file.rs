@@ -15,6 +15,7 @@ use std::{io, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::count::{Counted, MappingCount};
 use crate::io::{Disk, File, Identity, Io, Op, Populate, page_size};
 use crate::sync::lock;
 use crate::{Error, Result};
@@ -24,9 +25,6 @@ const CLAIM_STEP: usize = 4096;
 
 /// Below this many bytes, unmapping before a sync costs more than it saves.
 const UNMAP_FROM: usize = 32 << 10;
-
-/// Counts live mappings: each holds a clone.
-pub type Census = Arc<()>;
 
 #[derive(Debug)]
 pub struct MappedFile {
@@ -42,7 +40,7 @@ pub struct MappedFile {
     claims: Mutex<Claims>,
     /// The store time of the last record, once the segment is full and retention has looked for it.
     pub last_store_ms: OnceLock<i64>,
-    _census: Census,
+    _counted: Counted,
 }
 
 /// Keeps the tail and the warmer, which writes zeros ahead of it, out of each other's way.
@@ -54,13 +52,13 @@ struct Claims {
 
 impl MappedFile {
     /// Maps a whole file for reading. Nothing can be borrowed from it before [`settle`](Self::settle).
-    pub fn open(file: &File, start: u64, census: Census) -> Result<Self> {
-        Self::map(file, start, false, census)
+    pub fn open(file: &File, start: u64, count: &MappingCount) -> Result<Self> {
+        Self::map(file, start, false, count)
     }
 
-    fn map(file: &File, start: u64, writable: bool, census: Census) -> Result<Self> {
+    fn map(file: &File, start: u64, writable: bool, count: &MappingCount) -> Result<Self> {
         let options = MmapOptions::new();
-        let map = file.disk().run(Op::Map(file.path()), || {
+        let map = file.seam().run(Op::Map(file.path()), || {
             if writable { options.map_raw(file.raw()) } else { options.map_raw_read_only(file.raw()) }
         })?;
         // Readahead makes large folios, and one store dirties a whole folio: a 1 KiB append could then
@@ -76,7 +74,7 @@ impl MappedFile {
             file: Mutex::new(None),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
             last_store_ms: OnceLock::new(),
-            _census: census,
+            _counted: count.add(),
         })
     }
 
@@ -134,8 +132,8 @@ impl MappedFile {
         &buffer[range.start % WORD..][..range.len()]
     }
 
-    /// Writes staged bytes to the file, at the committed position, and publishes them.
-    pub fn commit(&self, io: &mut Io, bytes: &[u8]) -> Result<()> {
+    /// Writes bytes from a buffer to the file, after the settled ones, and settles them.
+    pub fn write(&self, io: &mut Io, bytes: &[u8]) -> Result<()> {
         let at = self.readable.load(Ordering::Relaxed);
         io.write(&*self.file()?, at as u64, bytes)?;
         self.readable.store((at + bytes.len()).min(self.len()), Ordering::Release);
@@ -250,9 +248,15 @@ pub struct Tail {
 }
 
 impl Tail {
-    /// Maps a file to append from `position` on. Unless it is `writable`, bytes get in by [`MappedFile::commit`].
-    pub fn open(file: File, start: u64, position: usize, writable: bool, census: Census) -> Result<Self> {
-        let mapped = MappedFile::map(&file, start, writable, census)?;
+    /// Maps a file to append from `position` on. Unless it is `writable`, bytes get in by [`MappedFile::write`].
+    pub fn open(
+        file: File,
+        start: u64,
+        position: usize,
+        writable: bool,
+        count: &MappingCount,
+    ) -> Result<Self> {
+        let mapped = MappedFile::map(&file, start, writable, count)?;
         let position = position.min(mapped.len());
         mapped.readable.store(position, Ordering::Relaxed);
         lock(&mapped.claims).tail_end = position;

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use super::MappedFile;
-use super::file::Census;
-use crate::Result;
+use super::count::MappingCount;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk};
 use crate::sync::lock;
+use crate::{Error, Result};
 
 /// Readahead stays off this near to the tail, so that the kernel will not read across it.
 const MARGIN: u64 = 32 << 20;
@@ -22,7 +22,7 @@ pub struct Segments {
     dir: PathBuf,
     size: u64,
     run: Mutex<Run>,
-    census: Census,
+    mappings: MappingCount,
     /// What was in the log when it was opened, and lies too near the tail for readahead.
     cold_tail: Mutex<Range<u64>>,
 }
@@ -37,7 +37,13 @@ impl Segments {
     /// An empty run whose first file will hold the offset `start`.
     pub fn new(dir: PathBuf, size: u64, start: u64) -> Self {
         let run = Run { start: start - start % size, files: VecDeque::new() };
-        Self { dir, size, run: Mutex::new(run), census: Census::default(), cold_tail: Mutex::default() }
+        Self {
+            dir,
+            size,
+            run: Mutex::new(run),
+            mappings: MappingCount::default(),
+            cold_tail: Mutex::default(),
+        }
     }
 
     pub fn dir(&self) -> &Path {
@@ -71,7 +77,13 @@ impl Segments {
 
     /// Live mappings, with those that only a reader still holds.
     pub fn mapped_files(&self) -> u64 {
-        Arc::strong_count(&self.census) as u64 - 1
+        self.mappings.get()
+    }
+
+    /// The disk space of deleted segments that readers still hold. It is freed when they let go.
+    pub fn pinned_bytes(&self) -> u64 {
+        let in_log = lock(&self.run).files.len() as u64;
+        self.mappings.get().saturating_sub(in_log) * self.size
     }
 
     pub fn get(&self, offset: u64) -> Option<Arc<MappedFile>> {
@@ -82,7 +94,7 @@ impl Segments {
     /// Maps the file that starts at `start` for reading, whatever its length. `None` if it is missing or empty.
     pub fn map(&self, disk: &Disk, start: u64) -> Result<Option<MappedFile>> {
         match disk.open_if_exists(&self.path(start), Access::Read)? {
-            Some(file) if file.len()? > 0 => MappedFile::open(&file, start, self.census()).map(Some),
+            Some(file) if file.len()? > 0 => MappedFile::open(&file, start, &self.mappings).map(Some),
             _ => Ok(None),
         }
     }
@@ -96,8 +108,14 @@ impl Segments {
     /// Adds the next file, or replaces the last one by a new mapping of it.
     pub fn put(&self, file: Arc<MappedFile>) {
         let mut run = lock(&self.run);
-        let replaced =
-            run.files.back().is_some_and(|last| last.start() == file.start()).then(|| run.files.pop_back());
+        let replaced = run.files.back().is_some_and(|last| last.start() == file.start());
+        let replaced = if replaced { run.files.pop_back() } else { None };
+        debug_assert_eq!(
+            file.start(),
+            run.start + run.files.len() as u64 * self.size,
+            "segments are consecutive"
+        );
+        debug_assert_eq!(file.len() as u64, self.size, "segments have one size");
         run.files.push_back(file);
         drop(run);
         drop(replaced);
@@ -118,6 +136,35 @@ impl Segments {
         let first = run.files.pop_front().inspect(|first| run.start = first.end());
         drop(run);
         drop(first);
+    }
+
+    /// Fails unless every segment that holds log before `end` is still in its place.
+    ///
+    /// The oldest may be missing, since deleting those by hand leaves a whole log, as retention does.
+    pub fn check_in_place(&self, disk: &Disk, end: u64) -> Result<()> {
+        let files: Vec<Arc<MappedFile>> = lock(&self.run).files.iter().cloned().collect();
+        // Newest first, because `rm` deletes in the order of the names, and may be doing so now.
+        let mut newest_first = files.iter().rev().filter(|file| file.start() < end);
+        newest_first.next().map_or(Ok(()), |newest| newest.check_in_place(disk))?;
+        let mut gap = None;
+        for file in newest_first {
+            match file.check_in_place(disk) {
+                Ok(()) => gap.take().map_or(Ok(()), Err)?,
+                Err(error) if disk.len(file.path())?.is_none() => gap = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the file for a segment that we have not written to yet holds records. They are another store's.
+    pub fn check_unused(&self, disk: &Disk, start: u64) -> Result<()> {
+        let Some(file) = disk.open_if_exists(&self.path(start), Access::Read)? else { return Ok(()) };
+        file.no_readahead();
+        if file.read_vec(0..8)? == [0; 8] {
+            return Ok(());
+        }
+        Err(Error::changed_while_open(file.path(), "added"))
     }
 
     /// Lets a range of the log be borrowed, in the files that are mapped for reading.
@@ -154,7 +201,7 @@ impl Segments {
         }
     }
 
-    pub(super) fn census(&self) -> Census {
-        Arc::clone(&self.census)
+    pub(super) fn mapping_count(&self) -> &MappingCount {
+        &self.mappings
     }
 }

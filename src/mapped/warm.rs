@@ -6,10 +6,9 @@
 
 use std::ops::Range;
 
-use super::{MappedFile, SegmentPool, Segments};
+use super::{LogProgress, MappedFile, SegmentPool, Segments};
 use crate::io::{Access, File, Io, Populate, page_size};
-use crate::log::Offsets;
-use crate::{ErrorKind, IoBackend, Options, Result, Warm, WritePath};
+use crate::{ErrorKind, IoBackend, Options, Result, Warm};
 
 /// Each chunk may cost a sync, which holds up one of the log's.
 const MIN_CHUNK: u64 = 1 << 20;
@@ -51,7 +50,7 @@ impl Warmer {
     pub fn new(options: &Options, backend: IoBackend, end: u64) -> Self {
         Self {
             method: options.warm,
-            mapped: options.write_path == WritePath::Mmap,
+            mapped: options.write_path.writes_to_mapping(),
             durable: options.flush.is_durable(),
             ranged: backend != IoBackend::Syscall,
             can_populate: true,
@@ -66,11 +65,11 @@ impl Warmer {
         io: &mut Io,
         segments: &Segments,
         pool: &SegmentPool,
-        progress: &Offsets,
+        log: &dyn LogProgress,
         limit: u64,
     ) -> Result<u64> {
-        let written = progress.written.get();
-        let group = progress.group_bytes().max(written.saturating_sub(progress.durable.get()));
+        let written = log.written().get();
+        let group = log.group_bytes().max(written.saturating_sub(log.durable().get()));
         let chunk = (group * 8).next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
         let from = self.warmed.max(written);
         let Some(file) = segments.get(from).filter(|_| self.method != Warm::Off && from < limit) else {
@@ -126,7 +125,7 @@ impl Warmer {
         };
         if let Some(folio) = plan.fill {
             let filled = map.fill_ahead(offsets.clone(), |range| io.fill(file, range, folio));
-            pool.notifications.bump();
+            pool.notifications().bump();
             filled?;
         }
         if let Some(how) = plan.populate.filter(|_| self.can_populate) {

@@ -1,91 +1,131 @@
-//! From the path that a user gives to a directory that is held, is a store that we can use, and is locked.
+//! From the path that a user gives, to a directory that is held open, is a store that we can use, and is locked.
 
-use std::path::{self, Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use crate::derived::index;
-use crate::derived::queue;
+use crate::derived::{self, index, queue};
 use crate::format::names::parse_offset_name;
 use crate::io::{Claim, Disk, Io, Lock, Owner};
 use crate::log::{self, RecoveryScan};
-use crate::{Error, ErrorKind, Result};
+use crate::maintenance::UNFINISHED_BACKUP;
+use crate::{Error, ErrorKind, Options, Result};
 
-/// While this file is in a directory, that is a backup in the making, and no store.
-pub const UNFINISHED_BACKUP: &str = "uringlog.unfinished-backup";
 const DATA_DIRS: [&str; 3] = [log::DIR, queue::DIR, index::DIR];
-/// These are overwritten in place, so a copy made of hard links shares them for good.
-const OVERWRITTEN: [&str; 2] = ["uringlog.state.0", "uringlog.catalog.0"];
+const BROKERS_NAMES: [&str; 4] = ["abort", "checkpoint", "config", "lock"];
 
-/// Holds the store in `dir`. Returns its absolute path, which from now on is only its name.
-pub fn existing(disk: &Disk, dir: &Path) -> Result<PathBuf> {
-    let root = absolute(disk, dir)?;
-    hold(disk, &root)?;
-    if !disk.is_dir(&root.join(log::DIR)) {
-        let text = format!("there is no store in {}: it has no {} directory", root.display(), log::DIR);
+/// Holds the store in `dir`, which must exist.
+pub fn existing(dir: &Path, options: &Options) -> Result<Disk> {
+    let disk = name(dir, options)?;
+    hold(&disk)?;
+    if !disk.is_dir(&disk.path(log::DIR)) {
+        let text =
+            format!("there is no store in {}: it has no {} directory", disk.root().display(), log::DIR);
         return Err(Error::new(ErrorKind::NotFound, text));
     }
-    Ok(root)
+    Ok(disk)
 }
 
-/// As [`existing`], but the directory may be new or empty.
-pub fn or_create(io: &mut Io, dir: &Path) -> Result<PathBuf> {
-    let disk = io.disk().clone();
-    let root = absolute(&disk, dir)?;
-    if !disk.is_dir(&root.join(log::DIR)) {
-        check_not_nested(&disk, &root)?;
+/// Holds the store in `dir` for writing. If the options allow it, the directory may be new or empty.
+pub fn for_writing(dir: &Path, options: &Options) -> Result<Io> {
+    if !options.create {
+        return Io::new(existing(dir, options)?, options.io);
     }
-    io.create_dirs(&root)?;
-    hold(&disk, &root)?;
-    Ok(root)
+    let mut io = Io::new(name(dir, options)?, options.io)?;
+    create(&mut io)?;
+    Ok(io)
 }
 
-pub fn absolute(disk: &Disk, dir: &Path) -> Result<PathBuf> {
-    let root =
-        path::absolute(dir).map_err(|cause| Error::invalid(format!("{dir:?} is no usable path: {cause}")))?;
-    if disk.identity(&root).is_some() && !disk.is_dir(&root) {
-        return Err(Error::invalid(format!("{} is not a directory", root.display())));
+/// Holds the directory for a backup of `source`, which must be new or empty.
+pub fn for_backup(source: &Disk, dir: &Path, options: &Options) -> Result<Io> {
+    let disk = name(dir, options)?;
+    let root = disk.root();
+    let sources = [source.identity(source.root()), source.identity(&source.path(log::DIR))];
+    let is_source = |dir: &PathBuf| disk.identity(dir).is_some_and(|found| sources.contains(&Some(found)));
+    if real_ancestors(root).iter().any(is_source) {
+        return Err(Error::invalid(format!("{} lies within the store", root.display())));
     }
-    Ok(root)
+    // A path with `..` in it can lead through a missing directory back to one that exists.
+    let is_plain = !root.components().any(|part| part == Component::ParentDir);
+    let missing = root.ancestors().take_while(|dir| !disk.is_dir(dir));
+    let new_dirs: Vec<&Path> = missing.filter(|dir| is_plain || *dir == root).collect();
+    let mut io = Io::new(disk.clone(), options.io)?;
+    create(&mut io)?;
+    if !disk.list(root)?.is_empty() {
+        return Err(Error::invalid(format!("{} is not empty", root.display())));
+    }
+    // A backup that root makes must be of use to the store's owner when it is moved into place.
+    disk.create_for(source.owner());
+    if let Some(owner) = source.owner() {
+        for dir in new_dirs {
+            disk.give_dir(dir, owner).map_err(|cause| Error::io("open", dir, &cause))?;
+        }
+    }
+    Ok(io)
 }
 
 /// Takes the writer's lock, and claims all that a writer changes, as far as it exists.
-pub fn lock(disk: &Disk, root: &Path) -> Result<Lock> {
-    let mut lock = Lock::take(disk, root)?;
-    claim_existing(root, &mut lock)?;
+pub fn lock(disk: &Disk) -> Result<Lock> {
+    let mut lock = Lock::take(disk)?;
+    claim_existing(disk, &mut lock)?;
     Ok(lock)
 }
 
 /// Creates the data directories that are missing, and claims whatever opening the store has made.
-pub fn claim_all(io: &mut Io, root: &Path, lock: &mut Lock) -> Result<()> {
+pub fn claim_all(io: &mut Io, lock: &mut Lock) -> Result<()> {
     for dir in DATA_DIRS {
-        match io.create_dirs(&root.join(dir)) {
+        match io.create_dirs(&io.disk().path(dir)) {
             // The first checkpoint that needs the directory makes it.
             Err(error) if error.kind() == ErrorKind::NoSpace => {}
             other => other?,
         }
     }
-    claim_existing(root, lock)
+    claim_existing(io.disk(), lock)
 }
 
 /// Fails if another store is writing to a segment that recovery would change, through a link to that file.
-pub fn check_tail_is_free(disk: &Disk, root: &Path, scan: &RecoveryScan) -> Result<()> {
+pub fn check_tail_is_free(disk: &Disk, scan: &RecoveryScan) -> Result<()> {
     let first = scan.segments.floor(scan.start);
     for &start in scan.listed.iter().filter(|&&start| start >= first) {
-        Claim::of_file(disk, root, &scan.segments.path(start))?;
+        Claim::of_file(disk, &scan.segments.path(start))?;
+    }
+    Ok(())
+}
+
+fn name(dir: &Path, options: &Options) -> Result<Disk> {
+    let disk = Disk::new(dir, options.faults.clone())?;
+    if disk.identity(disk.root()).is_some() && !disk.is_dir(disk.root()) {
+        return Err(Error::invalid(format!("{} is not a directory", disk.root().display())));
+    }
+    Ok(disk)
+}
+
+fn create(io: &mut Io) -> Result<()> {
+    let disk = io.disk().clone();
+    if !disk.is_dir(&disk.path(log::DIR)) {
+        check_not_nested(&disk)?;
+    }
+    io.create_dirs(disk.root())?;
+    hold(&disk)
+}
+
+fn claim_existing(disk: &Disk, lock: &mut Lock) -> Result<()> {
+    for dir in DATA_DIRS {
+        lock.claim(&disk.path(dir))?;
+    }
+    // These are overwritten in place, so a copy made of hard links shares them for good.
+    for pair in [log::STATE, derived::CATALOG] {
+        lock.claim(&disk.path(format!("{pair}.0")))?;
     }
     Ok(())
 }
 
 /// The directories that `path` lies in or would lie in, with links followed, the nearest first.
-pub fn real_ancestors(path: &Path) -> Vec<PathBuf> {
+fn real_ancestors(path: &Path) -> Vec<PathBuf> {
     let existing = path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
     existing.iter().flat_map(|real| real.ancestors()).map(Path::to_owned).collect()
 }
 
-fn claim_existing(root: &Path, lock: &mut Lock) -> Result<()> {
-    DATA_DIRS.into_iter().chain(OVERWRITTEN).try_for_each(|name| lock.claim(&root.join(name)))
-}
-
-fn hold(disk: &Disk, root: &Path) -> Result<()> {
+fn hold(disk: &Disk) -> Result<()> {
+    let root = disk.root();
     let Some(root_dir) = disk.hold(root)? else { return Ok(()) };
     if disk.is_file(&root.join(UNFINISHED_BACKUP)) {
         return Err(Error::damaged(
@@ -93,7 +133,7 @@ fn hold(disk: &Disk, root: &Path) -> Result<()> {
             "it is a backup that was not finished; delete it, and make another",
         ));
     }
-    check_kind(disk, root)?;
+    check_kind(disk)?;
     let log_dir = root.join(log::DIR);
     let log_dir = if disk.is_dir(&log_dir) { disk.hold(&log_dir)? } else { None };
     // The root may be a mount point that belongs to root, so the log's directory says first who the owner is.
@@ -105,7 +145,8 @@ fn hold(disk: &Disk, root: &Path) -> Result<()> {
 }
 
 /// Refuses to make a new store among another store's files.
-fn check_not_nested(disk: &Disk, root: &Path) -> Result<()> {
+fn check_not_nested(disk: &Disk) -> Result<()> {
+    let root = disk.root();
     let refuse =
         |why: String| Err(Error::invalid(format!("cannot make a store in {}: {why}", root.display())));
     // The path as it was given still names `commitlog` where that is a link, unless it leaves it again.
@@ -114,15 +155,20 @@ fn check_not_nested(disk: &Disk, root: &Path) -> Result<()> {
         let Some((store, name)) = dir.parent().zip(dir.file_name().and_then(|name| name.to_str())) else {
             continue;
         };
-        let is_stores = DATA_DIRS.contains(&name) || name == "config" || name.starts_with("uringlog.");
+        let is_stores =
+            DATA_DIRS.contains(&name) || BROKERS_NAMES.contains(&name) || name.starts_with("uringlog.");
         if is_stores && is_store(disk, store)? {
             return refuse(format!("{name} is a part of the store {}", store.display()));
         }
     }
-    if has_offset_names(disk, root)? {
-        return refuse(
-            "it holds segments or queue files; give the directory that has commitlog in it".into(),
-        );
+    // A directory that we may enter but not list is taken to hold none.
+    if let Some(nearest) = real_ancestors(root).first()
+        && has_offset_names(disk, nearest).unwrap_or(false)
+    {
+        let nearest = nearest.display();
+        return refuse(format!(
+            "{nearest} holds segments or queue files; give the directory above commitlog"
+        ));
     }
     Ok(())
 }
@@ -141,7 +187,8 @@ fn has_offset_names(disk: &Disk, dir: &Path) -> Result<bool> {
 }
 
 /// Refuses the kinds of RocketMQ store that we would misread, or leave inconsistent by writing.
-fn check_kind(disk: &Disk, root: &Path) -> Result<()> {
+fn check_kind(disk: &Disk) -> Result<()> {
+    let root = disk.root();
     let has_rocksdb = |dir: &str| disk.is_file(&root.join(dir).join("CURRENT"));
     let kind = if disk.list(root)?.iter().any(|name| name.starts_with("dledger-")) {
         "is a DLedger store"

@@ -1,9 +1,7 @@
 //! A snapshot of what a store holds and has done.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use super::Store;
-use crate::log::SyncMetrics;
+use crate::log::Log;
 use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened.
@@ -63,54 +61,50 @@ impl Store {
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log's tail cannot be read, or an I/O error.
     pub fn queues(&self) -> Result<Vec<QueueInfo>> {
-        self.0.catch_up()?;
-        self.0.damage().map_or(Ok(()), Err)?;
+        let source = &self.0.source;
+        source.catch_up()?;
+        source.check_end()?;
         let mut queues = Vec::new();
-        for queue in self.0.derived.queues() {
-            let bounds = queue.bounds(self.0.log.segments.start())?;
-            let (min_offset, max_offset) = (QueueOffset(bounds.start), QueueOffset(bounds.end));
-            queues.extend((bounds.end > 0).then(|| QueueInfo {
-                topic: queue.topic.clone(),
-                queue: queue.id,
-                min_offset,
-                max_offset,
-            }));
+        for queue in source.derived().queues() {
+            let bounds = queue.bounds(source.log().segments.start())?;
+            if bounds.end > 0 {
+                queues.push(QueueInfo {
+                    topic: queue.topic.clone(),
+                    queue: queue.id,
+                    min_offset: QueueOffset(bounds.start),
+                    max_offset: QueueOffset(bounds.end),
+                });
+            }
         }
         Ok(queues)
     }
 
     /// The store's offsets and counters at this moment.
     pub fn stats(&self) -> Stats {
-        let (segments, offsets) = (&self.0.log.segments, &self.0.log.offsets);
-        let writer = self.writer().ok();
-        let (appended, stalls) = writer.map_or((0, 0), |writer| writer.sequencer.counts());
-        // Read from the lowest up, so that they are in order.
-        let dispatched = self.0.derived.dispatched.get();
-        let (durable, in_file, written) =
-            (offsets.durable.get(), offsets.in_file().get(), offsets.written.get());
-        let count = |pick: fn(&SyncMetrics) -> &AtomicU64| {
-            writer.map_or(0, |writer| pick(&writer.flusher.metrics).load(Ordering::Relaxed))
-        };
-        let (sync_micros, group_sizes) = writer
-            .map(|writer| {
-                (writer.flusher.metrics.micros.snapshot(), writer.flusher.metrics.appends.snapshot())
-            })
-            .unwrap_or_default();
+        let Log { segments, offsets, .. } = self.0.source.log();
+        let writer = self.0.writer.as_deref();
+        let appended = writer.map_or(0, |writer| writer.sequencer().appended());
+        // The offsets are read from the lowest up, so that they are in order.
+        let dispatched = self.0.source.derived().dispatched().get();
+        let durable = offsets.durable().get();
+        let in_file = offsets.in_file().get();
+        let written = offsets.written().get().max(in_file);
+        let syncs = writer.map(|writer| writer.flusher().counts()).unwrap_or_default();
         let mapped_files = segments.mapped_files();
         Stats {
-            io: writer.map(|writer| writer.backend),
+            io: writer.map(|writer| writer.backend()),
             min_offset: LogOffset(segments.start()),
-            written: LogOffset(written.max(in_file)),
+            written: LogOffset(written),
             durable: LogOffset(durable),
             dispatched: LogOffset(dispatched),
             segment_size: segments.size(),
             appended,
-            stalls,
-            syncs: sync_micros.count(),
-            direct_syncs: count(|metrics| &metrics.direct),
-            synced_bytes: count(|metrics| &metrics.bytes),
-            sync_micros,
-            group_sizes,
+            stalls: writer.map_or(0, |writer| writer.sequencer().back_pressure().stalls()),
+            syncs: syncs.micros.count(),
+            direct_syncs: syncs.by_lone_producers,
+            synced_bytes: syncs.bytes,
+            sync_micros: syncs.micros,
+            group_sizes: syncs.appends,
             mapped_files,
             mapped_bytes: mapped_files * segments.size(),
         }

@@ -1,190 +1,196 @@
-//! The writing half of a store: its lock and its threads, from start to close.
+//! The writing half of a store: it wires the parts together, starts their threads, and closes them in order.
 
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
 
-use crate::derived::Derived;
-use crate::io::{Disk, Lock};
-use crate::log::Flusher;
-use crate::log::QueueMap;
-use crate::log::{Attempt, Log, Sequencer};
+use super::appender::Appender;
+use crate::derived::{Checkpointer, Derived};
+use crate::io::{Io, Lock};
+use crate::log::{Flusher, HintPublisher, Manifest, QueueMap, Sequencer};
 use crate::maintenance::Maintenance;
-use crate::mapped::Allocator;
-use crate::sync::{Workers, lock};
-use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Result, Ticket, Transaction};
+use crate::mapped::{Allocator, SegmentPool};
+use crate::sync::{Stoppable, Workers, lock};
+use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result};
 
-/// Where no sync comes before the acknowledgement, an append looks this often whether the log is still there.
-const CHECK_IN_PLACE_MS: i64 = 50;
+/// A store whose log has been recovered and dispatched, and whose threads have not been started.
+pub struct Recovered {
+    pub io: Io,
+    pub lock: Lock,
+    pub manifest: Manifest,
+    pub checkpointer: Checkpointer,
+    pub derived: Arc<Derived>,
+    pub recovery: Recovery,
+}
 
 pub struct Writer {
-    pub sequencer: Arc<Sequencer>,
-    pub flusher: Arc<Flusher>,
-    pub backend: IoBackend,
-    pub recovery: Recovery,
-    /// The prepared records that no append has decided. Held across such appends, so each is decided once.
-    pub undecided: Mutex<BTreeSet<u64>>,
-    log: Log,
-    disk: Disk,
-    /// The store time from which the next such look is due. It publishes nothing.
-    check_due_ms: AtomicI64,
+    derived: Arc<Derived>,
+    appender: Appender,
+    sequencer: Arc<Sequencer>,
+    flusher: Arc<Flusher>,
+    /// `None` once the store is closed.
     maintenance: Arc<Mutex<Option<Maintenance>>>,
-    /// What closing needs, and afterwards how it went.
-    life: Mutex<Result<Option<(Workers, Lock)>>>,
+    backend: IoBackend,
+    recovery: Recovery,
+    threads: Vec<ThreadId>,
+    state: Mutex<State>,
+}
+
+enum State {
+    /// The threads end before the lock is released.
+    Open(Workers, Lock),
+    /// With how closing went.
+    Closed(Result<()>),
 }
 
 impl Writer {
-    pub fn start(
-        mut maintenance: Maintenance,
-        file_lock: Lock,
-        derived: &Arc<Derived>,
-        options: &Options,
-        recovery: Recovery,
-    ) -> Result<Self> {
-        let log = derived.log.clone();
+    pub fn start(recovered: Recovered, options: &Options) -> Result<Self> {
+        let Recovered { io, lock, manifest, checkpointer, derived, recovery } = recovered;
+        let log = derived.log();
         let mut next_offsets = QueueMap::default();
         for queue in derived.queues() {
             next_offsets.insert(&queue.topic, queue.id, queue.state().end());
         }
-        let sequencer = Arc::new(Sequencer::new(
-            Arc::clone(&log.offsets),
-            options,
-            next_offsets,
-            maintenance.last_store_ms(),
-        ));
-        match maintenance.manifest.mark_open(&mut maintenance.io) {
-            Err(error) if error.kind() == ErrorKind::NoSpace => sequencer.back_pressure.refuse(Some(error)),
-            other => other?,
-        }
-        maintenance.sequencer = Some(Arc::clone(&sequencer));
+        let pool = Arc::new(SegmentPool::new());
+        let last_store_ms = manifest.last_store_ms();
+        let sequencer =
+            Arc::new(Sequencer::new(log.clone(), Arc::clone(&pool), options, next_offsets, last_store_ms));
+
+        let allocator_io = io.another(options.io)?;
+        let flusher_io = io.another(options.io)?;
+        // If readers do not wait for syncs, something else must move buffered records to where they can read them.
+        let needs_drain = !options.write_path.writes_to_mapping() && !log.waits_for_sync;
+        let drain_io = needs_drain.then(|| io.another(options.io)).transpose()?;
+        let backend = flusher_io.backend();
         // A ring hands each sync to a kernel thread and back. For a lone producer, the direct call is faster.
-        let for_syncs = maintenance.io.another(options.io)?;
-        let backend = for_syncs.backend();
-        let direct = options.io == IoBackend::Auto && backend == IoBackend::Uring;
-        let for_callers = for_syncs.another(if direct { IoBackend::Msync } else { options.io })?;
-        let flusher = Arc::new(Flusher::new(log.clone(), sequencer.staging.clone(), options, for_callers));
-        let undecided = Mutex::new(derived.undecided_before(u64::MAX));
+        let bypasses_ring = options.io == IoBackend::Auto && backend == IoBackend::Uring;
+        let lone_producers_io =
+            flusher_io.another(if bypasses_ring { IoBackend::Msync } else { options.io })?;
 
-        let mut workers = Workers::new(Arc::clone(&log.offsets));
-        let (io, segments, pool) =
-            (maintenance.io.another(options.io)?, Arc::clone(&log.segments), Arc::clone(&sequencer.pool));
-        let allocator = Allocator::new(io, segments, pool, Arc::clone(&log.offsets), options);
-        workers.spawn("allocate", move || allocator.run())?;
-        let service = Arc::clone(&flusher);
-        workers.spawn("flush", move || service.run(for_syncs))?;
-        if sequencer.staging.is_some() && !options.flush.is_durable() {
-            let (service, io) = (Arc::clone(&flusher), maintenance.io.another(options.io)?);
-            workers.spawn("commit", move || service.run_drain(io))?;
-        }
-        workers.spawn("herald", maintenance.manifest.herald(maintenance.io.disk(), log.clone())?)?;
-        let service = Arc::clone(derived);
-        workers.spawn("dispatch", move || service.run())?;
+        let flusher =
+            Arc::new(Flusher::new(log.clone(), Arc::clone(sequencer.writer()), options, lone_producers_io));
+        let allocator =
+            Allocator::new(allocator_io, Arc::clone(&log.segments), pool, log.offsets.clone(), options);
+        let maintenance = Maintenance::new(
+            io,
+            manifest,
+            checkpointer,
+            Arc::clone(&derived),
+            Arc::clone(&sequencer),
+            options,
+        )?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
-        let disk = derived.disk.clone();
-        let (shared, derived) = (Arc::clone(&maintenance), Arc::clone(derived));
-        workers.spawn("keep", move || Maintenance::run(&shared, &derived))?;
+        let publisher = HintPublisher::new(derived.disk(), log.clone())?;
 
-        let life = Mutex::new(Ok(Some((workers, file_lock))));
+        let mut workers = Workers::new(log.offsets.clone());
+        workers.spawn("allocate", move || allocator.run())?;
+        let shared = Arc::clone(&flusher);
+        workers.spawn("flush", move || shared.run(flusher_io))?;
+        if let Some(io) = drain_io {
+            let shared = Arc::clone(&flusher);
+            workers.spawn("drain", move || shared.run_drain(io))?;
+        }
+        workers.spawn("publish", move || publisher.run())?;
+        let shared = Arc::clone(&derived);
+        workers.spawn("dispatch", move || shared.run())?;
+        let shared = Arc::clone(&maintenance);
+        let watched = Arc::clone(&derived);
+        workers.spawn("maintain", move || Maintenance::run(&shared, &watched))?;
+
         Ok(Self {
+            appender: Appender::new(&derived, Arc::clone(&sequencer), Arc::clone(&flusher)),
+            threads: workers.thread_ids(),
+            state: Mutex::new(State::Open(workers, lock)),
+            derived,
             sequencer,
             flusher,
+            maintenance,
             backend,
             recovery,
-            undecided,
-            log,
-            disk,
-            check_due_ms: AtomicI64::new(0),
-            maintenance,
-            life,
         })
     }
 
-    /// Appends, and blocks under back-pressure.
-    pub fn append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        let mut held = None;
-        loop {
-            match self.attempt(messages)? {
-                Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
-                Attempt::Stalled(stall) => {
-                    held.get_or_insert_with(|| self.sequencer.back_pressure.hold_back()).wait(stall)?;
-                }
-            }
-        }
+    pub fn derived(&self) -> &Arc<Derived> {
+        &self.derived
     }
 
-    /// Appends, and awaits room under back-pressure.
-    pub async fn append_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        let mut held = None;
-        loop {
-            match self.attempt(messages)? {
-                Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
-                Attempt::Stalled(stall) => {
-                    let held = held.get_or_insert_with(|| self.sequencer.back_pressure.hold_back());
-                    held.wait_async(stall).await?;
-                }
-            }
-        }
+    pub fn appender(&self) -> &Appender {
+        &self.appender
     }
 
-    /// Appends, and fails under back-pressure.
-    pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        match self.attempt(messages)? {
-            Attempt::Appended(receipt) => Ok(self.ticket(receipt)),
-            Attempt::Stalled(stall) => Err(self.sequencer.back_pressure.hold_back().would_block(stall)),
-        }
+    pub fn sequencer(&self) -> &Sequencer {
+        &self.sequencer
     }
 
-    fn attempt(&self, messages: &[Message<'_>]) -> Result<Attempt> {
-        match messages {
-            _ if messages.iter().all(|message| message.transaction == Transaction::None) => {
-                self.sequencer.try_append(messages)
-            }
-            [message] => self.attempt_transactional(message),
-            _ => Err(Error::invalid("a batch cannot hold a message of a transaction")),
-        }
+    pub fn flusher(&self) -> &Flusher {
+        &self.flusher
     }
 
-    fn ticket(&self, receipt: Receipt) -> Ticket {
-        // If the log has gone, the store has now failed, so waiting for the sync gives that error.
-        let waits_for_sync = self.log.durable_reads || !self.is_in_place(&receipt);
-        Ticket::new(receipt, waits_for_sync.then(|| Arc::clone(&self.flusher)))
+    /// The backend that really syncs the log.
+    pub fn backend(&self) -> IoBackend {
+        self.backend
     }
 
-    fn is_in_place(&self, receipt: &Receipt) -> bool {
-        if receipt.store_ms < self.check_due_ms.load(Ordering::Relaxed) {
-            return true;
-        }
-        let is_in_place = self.log.check_in_place(&self.disk, receipt.offset.0).is_ok();
-        if is_in_place {
-            self.check_due_ms.store(receipt.store_ms.saturating_add(CHECK_IN_PLACE_MS), Ordering::Relaxed);
-        }
-        is_in_place
+    pub fn recovery(&self) -> &Recovery {
+        &self.recovery
     }
 
-    /// Runs `work` between two of the keeper's own rounds.
+    /// Runs `work` on the caller's thread, between two rounds of the maintenance thread.
     pub fn with_maintenance<T>(&self, work: impl FnOnce(&mut Maintenance) -> Result<T>) -> Result<T> {
+        let offsets = &self.derived.log().offsets;
         let mut maintenance = lock(&self.maintenance);
-        self.log.offsets.check()?;
+        offsets.check()?;
         let maintenance = maintenance.as_mut().ok_or_else(Error::closed)?;
-        work(maintenance).map_err(|error| maintenance.fail_if_fatal(error))
+        match work(maintenance) {
+            // A failed sync stops the store, whichever thread made it.
+            Err(error) if error.kind() == ErrorKind::Failed => Err(offsets.fail(error)),
+            result => result,
+        }
     }
 
-    pub fn is_open(&self) -> bool {
-        matches!(*lock(&self.life), Ok(Some(_)))
-    }
-
+    /// Closes the store, or says again how that went.
     pub fn close(&self) -> Result<()> {
-        let mut life = lock(&self.life);
-        let Some((workers, _file_lock)) = life.as_mut().map_err(|error| error.clone())?.take() else {
-            return Ok(());
+        let mut state = lock(&self.state);
+        let result = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
+            State::Open(workers, _lock) => self.shut_down(workers),
+            State::Closed(result) => result,
         };
-        let offsets = &self.log.offsets;
-        let flushed = self.sequencer.close().and_then(|end| offsets.make_durable(end));
+        *state = State::Closed(result.clone());
+        result
+    }
+
+    fn shut_down(&self, workers: Workers) -> Result<()> {
+        let offsets = &self.derived.log().offsets;
+        let flushed = self.sequencer.close().and_then(|end| offsets.flush_to(end));
         drop(workers);
         self.sequencer.release();
         let maintenance = lock(&self.maintenance).take();
-        let closed =
-            flushed.and(offsets.check()).and_then(|()| maintenance.map_or(Ok(()), Maintenance::close));
-        closed.inspect_err(|error| *life = Err(error.clone()))
+        flushed?;
+        offsets.check()?;
+        maintenance.map_or(Ok(()), Maintenance::close)
+    }
+}
+
+/// Closes a writer when the last handle to its store, or the last reader, is dropped.
+pub struct CloseOnDrop(pub Arc<Writer>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        let writer = Arc::clone(&self.0);
+        if matches!(*lock(&writer.state), State::Closed(_)) {
+            return;
+        }
+        let is_own_thread = writer.threads.contains(&thread::current().id());
+        let close = move || {
+            if let Err(error) = writer.close() {
+                tracing::error!("the store was not closed cleanly: {error}");
+            }
+        };
+        if !is_own_thread {
+            return close();
+        }
+        // One of the store's threads has run a waker that held the last handle. Closing waits for that thread.
+        if let Err(cause) = thread::Builder::new().spawn(close) {
+            tracing::error!("the store was not closed cleanly: cannot start a thread: {cause}");
+        }
     }
 }

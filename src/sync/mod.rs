@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use wait::{Waited, any_of, deadline_after, wait_any};
 pub use wait_group::WaitGroup;
 pub use watermark::{Watch, Watermark};
-pub use worker::Workers;
+pub use worker::{Stoppable, Workers};
 
 /// The primitives under [`Watermark`]. The model check builds that file on loom's instead.
 mod primitives {

@@ -1,62 +1,71 @@
-//! Background threads. One that fails or panics stops the store, so that no caller waits for it in vain.
+//! Background threads. If one fails or panics, their owner is stopped, so that no caller waits for it in vain.
 
+use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, ThreadId};
 
-use crate::log::Offsets;
 use crate::{Error, ErrorKind, Result};
 
-const PREFIX: &str = "ul-";
+/// What a set of threads works for.
+pub trait Stoppable: Debug + Send + Sync {
+    /// Tells the threads to end, and ends every wait for them.
+    fn stop(&self);
 
-/// The threads of one store. Dropping this ends and joins them.
+    /// As `stop`, because of an error. Returns the error that waiters get.
+    fn fail(&self, cause: Error) -> Error;
+}
+
+/// A set of threads. Dropping it ends and joins them.
 #[derive(Debug)]
 pub struct Workers {
-    offsets: Arc<Offsets>,
+    owner: Arc<dyn Stoppable>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Workers {
-    pub fn new(offsets: Arc<Offsets>) -> Self {
-        Self { offsets, threads: Vec::new() }
+    pub fn new(owner: Arc<dyn Stoppable>) -> Self {
+        Self { owner, threads: Vec::new() }
     }
 
-    pub fn is_current_thread() -> bool {
-        thread::current().name().is_some_and(|name| name.starts_with(PREFIX))
+    pub fn thread_ids(&self) -> Vec<ThreadId> {
+        self.threads.iter().map(|thread| thread.thread().id()).collect()
     }
 
-    /// `work` must return soon after `Offsets::stop` is reached.
+    /// Starts a thread named `ul-NAME`. `work` must return soon after the owner is stopped.
     pub fn spawn(
         &mut self,
         name: &'static str,
         work: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let offsets = Arc::clone(&self.offsets);
+        let owner = Arc::clone(&self.owner);
         let run = move || {
             let result = catch_unwind(AssertUnwindSafe(work))
                 .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, format!("the {name} thread panicked"))));
-            match result {
-                Err(cause) if cause.kind() != ErrorKind::Closed => drop(offsets.fail(cause)),
-                _ => {}
+            if let Err(cause) = result
+                && cause.kind() != ErrorKind::Closed
+            {
+                owner.fail(cause);
             }
         };
-        let thread = thread::Builder::new().name(format!("{PREFIX}{name}")).spawn(run);
-        self.threads.push(thread.map_err(|cause| {
-            Error::new(ErrorKind::Io, format!("cannot start the {name} thread: {cause}"))
-        })?);
+        let thread = thread::Builder::new()
+            .name(format!("ul-{name}"))
+            .spawn(run)
+            .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot start the {name} thread: {cause}")))?;
+        self.threads.push(thread);
         Ok(())
     }
 }
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        // If no thread could be started, the store is as it was, and the caller may try again.
+        // If no thread could be started, the owner is as it was, and the caller may try again.
         if self.threads.is_empty() {
             return;
         }
-        self.offsets.shut();
+        self.owner.stop();
         for thread in self.threads.drain(..) {
-            // A waker that we run may drop the last handle, and a thread cannot join itself.
+            // One of these threads may run a waker that drops the last handle, and it cannot join itself.
             if thread.thread().id() != thread::current().id() {
                 // `run` catches every panic, so there is nothing to learn from the result.
                 let _ = thread.join();

@@ -166,6 +166,7 @@ fn lookups_of_hot_and_rare_keys_are_exact_for_every_limit_and_time_range() {
     overwrite(&index, 40 + 3 * 4 + 15_000 * 20, &[0xFF; 20]);
     assert_eq!(store.find("t", "hot", .., 5).unwrap().len(), 5);
     store.close().unwrap();
-    let catalog = crate::derived::read_catalog(&crate::io::Disk::default(), dir.path()).unwrap().1.unwrap();
+    let catalog =
+        crate::derived::read_catalog(&crate::io::Disk::new(dir.path(), None).unwrap()).unwrap().1.unwrap();
     assert!(catalog.complete, "the lookup met the break");
 }

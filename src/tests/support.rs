@@ -154,7 +154,7 @@ pub struct Clock(pub std::sync::atomic::AtomicI64);
 impl Clock {
     pub fn attach(options: Options, now_ms: i64) -> (Options, Arc<Self>) {
         let clock = Arc::new(Self(now_ms.into()));
-        (Options { faults: Some(clock.clone()), ..options }, clock)
+        (Options { clock: crate::clock::Clock::new(clock.clone()), ..options }, clock)
     }
 
     pub fn set(&self, now_ms: i64) {
@@ -162,12 +162,8 @@ impl Clock {
     }
 }
 
-impl Faults for Clock {
-    fn around(&self, _: Op<'_>, run: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
-        run()
-    }
-
-    fn now_ms(&self, _: i64) -> i64 {
+impl crate::clock::TimeSource for Clock {
+    fn now_ms(&self) -> i64 {
         let now_ms = self.0.load(Ordering::SeqCst);
         assert!(now_ms >= 0, "the clock was told to panic");
         now_ms

@@ -134,7 +134,7 @@ fn a_stuck_checkpoint_holds_appends_back_and_a_kill_then_leaves_no_gap() {
 
 #[test]
 fn a_panic_in_a_background_thread_is_an_error_for_callers() {
-    for name in ["ul-flush", "ul-allocate", "ul-keep", "ul-herald"] {
+    for name in ["ul-flush", "ul-allocate", "ul-maintain", "ul-publish"] {
         let dir = tempdir().unwrap();
         let options = hooked(eager(tiny()), move |_| {
             if thread::current().name() == Some(name) { panic!("told to") } else { Ok(()) }

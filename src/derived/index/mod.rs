@@ -7,12 +7,11 @@ mod lookup;
 mod slots;
 mod write;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub use lookup::Query;
 
 use crate::format::catalog::IndexFile;
-use crate::format::cursor::Reader;
 use crate::format::index::{HEADER_LEN, Header, Link, Shape};
 use crate::format::names::parse_digits;
 use crate::io::{Access, Disk, File};
@@ -37,8 +36,8 @@ pub struct IndexDir {
 }
 
 impl IndexDir {
-    pub fn new(disk: &Disk, root: &Path, shape: Shape) -> Self {
-        Self { disk: disk.clone(), path: root.join(DIR), shape }
+    pub fn new(disk: &Disk, shape: Shape) -> Self {
+        Self { disk: disk.clone(), path: disk.path(DIR), shape }
     }
 
     pub fn path_of(&self, name: u64) -> PathBuf {
@@ -65,7 +64,7 @@ impl IndexDir {
     }
 
     pub fn header(file: &File) -> Result<Header> {
-        Ok(Header::decode(&mut Reader(&file.read_vec(0..HEADER_LEN)?)).unwrap_or_default())
+        Ok(Header::decode(&mut file.read_vec(0..HEADER_LEN)?.as_slice()).unwrap_or_default())
     }
 
     pub fn links(&self, file: &File, from: u32, to: u32) -> Result<Vec<Link>> {

@@ -9,9 +9,10 @@ use crc32fast::Hasher;
 
 use super::{IndexDir, Key};
 use crate::Result;
+use crate::clock::Clock;
 use crate::format::catalog::{IndexFile, slot_term};
 use crate::format::index::{Header, Link, SLOT_LEN};
-use crate::io::{Access, File, Io, local_time_digits};
+use crate::io::{Access, File, Io};
 
 const PAGE: u64 = 4096;
 /// The most that one read or write of slots spans.
@@ -20,11 +21,17 @@ const LINKS_PER_WRITE: usize = 16 << 10;
 
 impl IndexDir {
     /// Durably adds `keys` to `files`, and returns the new list.
-    pub fn append(&self, io: &mut Io, mut files: Vec<IndexFile>, mut keys: &[Key]) -> Result<Vec<IndexFile>> {
+    pub fn append(
+        &self,
+        io: &mut Io,
+        clock: &Clock,
+        mut files: Vec<IndexFile>,
+        mut keys: &[Key],
+    ) -> Result<Vec<IndexFile>> {
         while !keys.is_empty() {
             let (file, mut known) = match files.pop_if(|last| last.header.next < self.shape.entries) {
                 Some(last) => (self.open(last.name, Access::Write)?, last),
-                None => self.create(io, files.last())?,
+                None => self.create(io, clock, files.last())?,
             };
             file.no_readahead();
             let (now, later) =
@@ -36,11 +43,10 @@ impl IndexDir {
         Ok(files)
     }
 
-    fn create(&self, io: &mut Io, previous: Option<&IndexFile>) -> Result<(File, IndexFile)> {
+    fn create(&self, io: &mut Io, clock: &Clock, previous: Option<&IndexFile>) -> Result<(File, IndexFile)> {
         io.create_dirs(&self.path)?;
         // Files are ordered by name, so names must grow even if the clock does not.
-        let name =
-            local_time_digits(self.disk.now_ms()).max(previous.map_or(0, |previous| previous.name + 1));
+        let name = clock.now_as_digits().max(previous.map_or(0, |previous| previous.name + 1));
         let file = self.disk.open(&self.path_of(name), Access::Create)?;
         file.set_len(self.shape.file_len())?;
         io.sync_dir(&self.path)?;

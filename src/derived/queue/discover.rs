@@ -1,7 +1,5 @@
 //! What the queue directories say when there is no catalog to trust.
 
-use std::path::Path;
-
 use super::{DIR, QueueDir, partition_point};
 use crate::Result;
 use crate::format::catalog::{MAX_QUEUE_OFFSET, is_queue_file_size};
@@ -13,12 +11,12 @@ use crate::io::Disk;
 const LIGHT_QUEUE_PREFIX: &str = "%LMQ%";
 
 /// The topic and id of every queue that has a directory. Other names are left alone.
-pub fn addresses(disk: &Disk, root: &Path) -> Result<Vec<(String, u32)>> {
+pub fn addresses(disk: &Disk) -> Result<Vec<(String, u32)>> {
     let mut found = Vec::new();
     for topic in
-        disk.list(&root.join(DIR))?.into_iter().filter(|topic| !topic.starts_with(LIGHT_QUEUE_PREFIX))
+        disk.list(&disk.path(DIR))?.into_iter().filter(|topic| !topic.starts_with(LIGHT_QUEUE_PREFIX))
     {
-        let dir = root.join(DIR).join(&topic);
+        let dir = disk.path(DIR).join(&topic);
         if names::check_name("topic", &topic, MAX_RETRY_TOPIC).is_err() || !disk.is_dir(&dir) {
             tracing::warn!("ignoring {dir:?}, which is no topic");
             continue;
@@ -34,9 +32,9 @@ pub fn addresses(disk: &Disk, root: &Path) -> Result<Vec<(String, u32)>> {
 }
 
 /// The longest of the queue files' lengths that their names agree with.
-pub fn infer_file_size(disk: &Disk, root: &Path, addresses: &[(String, u32)]) -> Result<Option<u64>> {
+pub fn infer_file_size(disk: &Disk, addresses: &[(String, u32)]) -> Result<Option<u64>> {
     let mut longest = None;
-    for dir in addresses.iter().map(|(topic, id)| root.join(DIR).join(topic).join(id.to_string())) {
+    for dir in addresses.iter().map(|(topic, id)| disk.path(DIR).join(topic).join(id.to_string())) {
         for name in disk.list(&dir)? {
             let Some(start) = names::parse_offset_name(&name) else { continue };
             longest = longest.max(

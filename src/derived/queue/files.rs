@@ -48,8 +48,8 @@ impl Unsynced {
 }
 
 impl QueueDir {
-    pub fn new(disk: &Disk, root: &Path, topic: &str, id: u32, file_size: u64) -> Self {
-        let path = root.join(super::DIR).join(topic).join(id.to_string());
+    pub fn new(disk: &Disk, topic: &str, id: u32, file_size: u64) -> Self {
+        let path = disk.path(super::DIR).join(topic).join(id.to_string());
         Self {
             disk: disk.clone(),
             path,
@@ -234,7 +234,7 @@ impl QueueDir {
         Ok(())
     }
 
-    fn file_size(&self) -> u64 {
+    pub fn file_size(&self) -> u64 {
         self.per_file * ENTRY_LEN
     }
 }

@@ -1,51 +1,65 @@
-//! Letting the producers that a sync has woken join the next one.
+//! The commit delay: a short pause after a sync, so that the producers it woke can join the next one.
 //!
-//! Producers that wait for each acknowledgement split into two groups that take turns, and each then waits
-//! for two syncs. A short pause for the woken group to come back makes them one. The pause ends as soon as
-//! they are back, is never made for a lone producer, and is given up where it does not pay.
+//! Take 16 producers that each wait for their acknowledgement. Without the delay they split into two groups:
+//! one appends while the other's sync runs. Each append then waits for the sync under way and for its own. With
+//! the delay, the woken group appends again before the next sync starts, and all 16 share it.
+//!
+//! The delay ends as soon as they are back, and lasts at most half as long as the sync did. A lone producer never
+//! gets one. If the producers do not come back in time, the delay is skipped for more and more syncs.
 
 use std::time::Duration;
 
 use crate::log::Offsets;
 use crate::sync::{Waited, deadline_after};
 
-/// After pauses in vain, up to this many syncs go without one.
-const MAX_REST: u32 = 256;
+/// If the delay gathers no more appends, it is skipped for up to this many syncs.
+const MAX_SKIPS: u32 = 256;
+/// The penalty is counted in these fractions of a skipped sync, so that one miss skips none.
+const PENALTY_PER_SKIP: u32 = 4;
+
+/// A sync that has just succeeded.
+#[derive(Clone, Copy, Debug)]
+pub struct Synced {
+    pub bytes: u64,
+    /// The count of all appends when it began.
+    pub appends: u64,
+    /// The written offset just before its waiters were woken. What is appended beyond it comes from them.
+    pub written: u64,
+    pub took: Duration,
+}
 
 #[derive(Debug, Default)]
 pub struct CommitDelay {
-    /// The count of appends when the sync before began.
+    /// The count of all appends when the previous sync began.
     appends: u64,
-    rest: u32,
-    next_rest: u32,
+    skips_left: u32,
+    /// Doubles with each delay that is in vain, and shrinks with each that is not.
+    penalty: u32,
 }
 
 impl CommitDelay {
-    /// Call after a sync of `bytes` that `took` so long, began at the count `appends`, and ended at `written`.
-    /// Returns whether they came back, which means that syncs are what limits them.
-    pub fn wait(
-        &mut self,
-        offsets: &Offsets,
-        written: u64,
-        bytes: u64,
-        appends: u64,
-        took: Duration,
-    ) -> bool {
-        let group = appends - std::mem::replace(&mut self.appends, appends);
-        if group <= 1 && written <= offsets.durable.get() {
+    /// Waits for the producers that a sync has woken. Returns whether they came back, which means that syncs
+    /// are what limits them.
+    pub fn wait(&mut self, offsets: &Offsets, synced: Synced) -> bool {
+        let group = synced.appends - self.appends;
+        self.appends = synced.appends;
+        let is_lone_producer = group <= 1 && synced.written <= offsets.durable().get();
+        if is_lone_producer {
             return false;
         }
-        if self.rest > 0 {
-            self.rest -= 1;
+        if self.skips_left > 0 {
+            self.skips_left -= 1;
             return false;
         }
-        // Messages differ in size, so a little less counts as all of them.
-        let back = written + bytes - bytes / group.max(1) / 2;
-        let came_back = offsets.written.wait(back, deadline_after(took / 2)) == Waited::Reached;
-        if !came_back {
-            (self.rest, self.next_rest) = (self.next_rest / 4, (4 * MAX_REST).min(self.next_rest * 2 + 1));
+        // Messages differ in size, so half a message less than the sync covered counts as all of them.
+        let half_a_message = synced.bytes / group.max(1) / 2;
+        let all_back = synced.written + synced.bytes - half_a_message;
+        let came_back = offsets.written().wait(all_back, deadline_after(synced.took / 2)) == Waited::Reached;
+        if came_back {
+            self.penalty /= PENALTY_PER_SKIP;
         } else {
-            self.next_rest /= 4;
+            self.skips_left = self.penalty / PENALTY_PER_SKIP;
+            self.penalty = (self.penalty * 2 + 1).min(PENALTY_PER_SKIP * MAX_SKIPS);
         }
         came_back
     }

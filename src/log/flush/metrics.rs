@@ -1,47 +1,66 @@
 //! Counting the log's syncs.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+
+use super::commit_delay::Synced;
 
 /// The last bucket ends at 2²⁴: 17 seconds, or 17 million appends.
 const BUCKETS: usize = 25;
 
-/// Written by whoever holds the flusher's turn. Statistics only, so all is `Relaxed`.
+/// Written by whoever holds the sync lock. These are only statistics, so every access is `Relaxed`.
 #[derive(Debug, Default)]
 pub struct SyncMetrics {
-    pub direct: AtomicU64,
-    pub bytes: AtomicU64,
-    pub micros: AtomicHistogram,
-    pub appends: AtomicHistogram,
+    by_lone_producers: AtomicU64,
+    bytes: AtomicU64,
+    micros: AtomicHistogram,
+    appends: AtomicHistogram,
+}
+
+/// A snapshot of [`SyncMetrics`].
+#[derive(Debug, Default)]
+pub struct SyncCounts {
+    /// How many syncs a lone producer made on its own thread.
+    pub by_lone_producers: u64,
+    pub bytes: u64,
+    /// How long each sync took.
+    pub micros: Histogram,
+    /// How many appends each sync covered.
+    pub appends: Histogram,
 }
 
 impl SyncMetrics {
-    /// `appends` is the count of all appends when the sync began.
-    pub fn note_sync(&self, bytes: u64, appends: u64, took: Duration) {
-        self.bytes.fetch_add(bytes, Ordering::Relaxed);
-        self.micros.note(took.as_micros() as u64);
-        self.appends.note(appends.saturating_sub(self.appends.sum.load(Ordering::Relaxed)));
+    pub fn record(&self, synced: Synced, by_lone_producer: bool) {
+        self.by_lone_producers.fetch_add(by_lone_producer.into(), Ordering::Relaxed);
+        self.bytes.fetch_add(synced.bytes, Ordering::Relaxed);
+        self.micros.record(synced.took.as_micros() as u64);
+        let covered_before = self.appends.sum.load(Ordering::Relaxed);
+        self.appends.record(synced.appends.saturating_sub(covered_before));
     }
 
-    pub fn note_direct(&self) {
-        self.direct.fetch_add(1, Ordering::Relaxed);
+    pub fn snapshot(&self) -> SyncCounts {
+        SyncCounts {
+            by_lone_producers: self.by_lone_producers.load(Ordering::Relaxed),
+            bytes: self.bytes.load(Ordering::Relaxed),
+            micros: self.micros.snapshot(),
+            appends: self.appends.snapshot(),
+        }
     }
 }
 
 #[derive(Debug, Default)]
-pub struct AtomicHistogram {
+struct AtomicHistogram {
     counts: [AtomicU64; BUCKETS + 1],
     sum: AtomicU64,
 }
 
 impl AtomicHistogram {
-    fn note(&self, value: u64) {
+    fn record(&self, value: u64) {
         let bucket = u64::BITS - value.saturating_sub(1).leading_zeros();
         self.counts[BUCKETS.min(bucket as usize)].fetch_add(1, Ordering::Relaxed);
         self.sum.fetch_add(value, Ordering::Relaxed);
     }
 
-    pub fn snapshot(&self) -> Histogram {
+    fn snapshot(&self) -> Histogram {
         let counts = self.counts.each_ref().map(|count| count.load(Ordering::Relaxed));
         Histogram { counts, sum: self.sum.load(Ordering::Relaxed) }
     }

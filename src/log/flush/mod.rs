@@ -6,5 +6,5 @@ mod metrics;
 mod ticket;
 
 pub use flusher::Flusher;
-pub use metrics::{Histogram, SyncMetrics};
+pub use metrics::Histogram;
 pub use ticket::Ticket;

@@ -49,7 +49,7 @@ impl Ticket {
 
     /// The flusher, while the sync is still to come.
     fn pending(&self) -> Option<&Flusher> {
-        self.flusher.as_deref().filter(|flusher| flusher.offsets().durable.get() < self.watch.target())
+        self.flusher.as_deref().filter(|flusher| flusher.offsets().acknowledged().get() < self.watch.target())
     }
 
     /// Blocks until the append is acknowledged.
@@ -57,7 +57,9 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::Failed`] if the store stopped writing first. The message may still be there after a reopen.
     pub fn wait(self) -> Result<Receipt> {
-        self.pending().inspect(|flusher| flusher.sync_if_alone(self.receipt.offset.0, self.receipt.end.0));
+        if let Some(flusher) = self.pending() {
+            flusher.sync_if_alone(self.receipt.offset.0, self.receipt.end.0);
+        }
         self.wait_until(None)
     }
 
@@ -66,17 +68,20 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::OutcomeUnknown`], with the record's offset, when the time runs out. Otherwise as `wait`.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Receipt> {
-        self.pending().inspect(|flusher| flusher.wake());
+        if let Some(flusher) = self.pending() {
+            flusher.wake();
+        }
         self.wait_until(deadline_after(timeout))
     }
 
     fn wait_until(&self, deadline: Option<Instant>) -> Result<Receipt> {
         let Some(flusher) = self.pending() else { return Ok(self.receipt) };
-        let (offsets, target) = (flusher.offsets(), self.watch.target());
+        let offsets = flusher.offsets();
+        let target = self.watch.target();
         let offset = self.receipt.offset.0;
         let waited = match deadline {
-            None => flusher.waiters.wait(&offsets.durable, target),
-            Some(_) => offsets.durable.wait(target, deadline),
+            None => flusher.wait_for(target),
+            Some(_) => offsets.acknowledged().wait(target, deadline),
         };
         match waited {
             Waited::Reached => Ok(self.receipt),
@@ -99,18 +104,20 @@ impl Future for Ticket {
         let Some(flusher) = flusher else { return Poll::Ready(Ok(*receipt)) };
         flusher.wake();
         let offsets = flusher.offsets();
-        let outcome = |durable: bool| {
-            if durable { Ok(*receipt) } else { Err(offsets.stop_error().at(receipt.offset.0)) }
+        let outcome = |is_acknowledged: bool| {
+            if is_acknowledged { Ok(*receipt) } else { Err(offsets.stop_error().at(receipt.offset.0)) }
         };
-        offsets.durable.poll(watch, context.waker()).map(outcome)
+        offsets.acknowledged().poll(watch, context.waker()).map(outcome)
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.pending().inspect(|flusher| flusher.wake());
+        if let Some(flusher) = self.pending() {
+            flusher.wake();
+        }
         if let Some(flusher) = &self.flusher {
-            flusher.offsets().durable.cancel(&mut self.watch);
+            flusher.offsets().acknowledged().cancel(&mut self.watch);
         }
     }
 }

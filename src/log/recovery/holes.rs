@@ -77,7 +77,7 @@ pub fn find_holes(
 }
 
 /// Fills a hole that lies within the segment at `segment`.
-pub fn fill(file: &File, segment: Range<u64>, hole: Range<u64>, store_ms: i64) -> Result<()> {
+pub fn fill_hole(file: &File, segment: Range<u64>, hole: Range<u64>, store_ms: i64) -> Result<()> {
     let position = |offset: u64| offset - segment.start;
     if hole.end == segment.end {
         file.erase(position(hole.start)..position(hole.end), true)?;

@@ -1,5 +1,11 @@
-//! Finding the log's end, and making it safe to append to.
+//! Finding the log's end when a store is opened, and making the log safe to append to.
 
-pub mod holes;
-pub mod scan;
-pub mod tail;
+mod holes;
+mod scan;
+mod tail;
+mod walk;
+
+pub use holes::{Holes, fill_hole, find_holes};
+pub use scan::RecoveryScan;
+pub use tail::{Recovery, recover, release_spares, spares};
+pub use walk::{check_supported, walk};

@@ -11,22 +11,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::format::catalog::MAX_QUEUE_OFFSET;
-use crate::format::meta::Mark;
-use crate::format::names::{self, MAX_RETRY_TOPIC};
-use crate::format::properties::{self, MULTI_DISPATCH};
-use crate::format::record::{self, View};
-use crate::format::record_crc::{self, Shape};
+use super::walk::{Walk, walk};
+use crate::format::names;
+use crate::format::record::{self, SEGMENT_SIZES};
 use crate::io::{Access, Disk};
-use crate::log::cursor::{damage, missing};
 use crate::log::record_copy::RecordCopy;
-use crate::log::{DIR, Manifest};
-use crate::mapped::{MappedFile, Segments};
-use crate::options::SEGMENT_SIZES;
-use crate::{Error, ErrorKind, Result};
-
-const ANCHOR_LEN: u64 = 32;
-const PREFETCH: u64 = 2 << 20;
+use crate::log::{DIR, Manifest, mark_at};
+use crate::mapped::Segments;
+use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct RecoveryScan {
@@ -46,23 +38,12 @@ pub struct RecoveryScan {
     pub damage: Option<Error>,
 }
 
-/// The outcome of reading records for as long as they are whole.
-#[derive(Debug)]
-pub struct Walk {
-    /// The end of the last whole append.
-    pub end: u64,
-    pub last_store_ms: i64,
-    pub saw_record_without_crc: bool,
-    /// Why the walk stopped, at or after `end`.
-    pub fault: Error,
-}
-
 impl RecoveryScan {
     /// `new_size` is the segment size if the store has none yet.
-    pub fn run(disk: &Disk, root: &Path, manifest: &Manifest, new_size: u64) -> Result<Self> {
-        let dir = root.join(DIR);
+    pub fn run(disk: &Disk, manifest: &Manifest, new_size: u64) -> Result<Self> {
+        let dir = disk.path(DIR);
         let listed = list(disk, &dir)?;
-        let size = match manifest.state {
+        let size = match manifest.state() {
             Some(state) => state.segment_size,
             None => infer_size(disk, &dir, &listed)?.unwrap_or(new_size),
         };
@@ -76,7 +57,7 @@ impl RecoveryScan {
         while segments.extend(disk)? {}
 
         let trusted = known
-            .filter(|known| !manifest.shows_external_change() && *known == mark(&segments, known.offset));
+            .filter(|known| !manifest.shows_external_change() && *known == mark_at(&segments, known.offset));
         let start = trusted.map(|mark| mark.offset).filter(|&offset| offset <= segments.end());
         let externally_modified = start.is_none_or(|start| start < segments.start());
         let start = start.unwrap_or(0).max(segments.start());
@@ -88,13 +69,13 @@ impl RecoveryScan {
         segments.note_opened(walk.end);
 
         let grew_while_closed =
-            manifest.state.is_some_and(|state| state.closed && walk.end != state.durable.offset);
+            manifest.state().is_some_and(|state| state.closed && walk.end != state.durable.offset);
         let mut scan = Self {
             segments,
             listed,
             start,
             end: walk.end,
-            last_store_ms: walk.last_store_ms.max(manifest.state.map_or(1, |state| state.last_store_ms)),
+            last_store_ms: walk.last_store_ms.max(manifest.last_store_ms()),
             externally_modified: externally_modified || walk.saw_record_without_crc || grew_while_closed,
             clean: manifest.is_clean(),
             damage: None,
@@ -109,18 +90,19 @@ impl RecoveryScan {
         }
         let mut at = walk.fault.offset().map_or(walk.end, |offset| offset.0);
         let file_is_whole = disk.len(&self.segments.path(at))? == Some(self.segments.size());
-        if file_is_whole && !manifest.is_clean() && manifest.broker.log_ms <= 0 {
+        if file_is_whole && !manifest.is_clean() && manifest.broker_checkpoint().log_ms <= 0 {
             return Ok(false);
         }
         // A broker's recovery cuts the log without erasing. What it left behind is older than what came after.
         let was_flushed = |store_ms: i64| {
-            store_ms >= walk.last_store_ms && (manifest.is_clean() || store_ms < manifest.broker.log_ms)
+            store_ms >= walk.last_store_ms
+                && (manifest.is_clean() || store_ms < manifest.broker_checkpoint().log_ms)
         };
         if file_is_whole
             && manifest.is_clean()
             && let Some(file) = self.segments.get(at)
             && let Ok(Some(last)) = RecordCopy::default().parse(&file, at, file.end())
-            && (walk.last_store_ms..=manifest.broker.log_ms).contains(&last.store_ms())
+            && (walk.last_store_ms..=manifest.broker_checkpoint().log_ms).contains(&last.store_ms())
         {
             return Ok(true);
         }
@@ -160,78 +142,6 @@ impl RecoveryScan {
         }
         Ok(None)
     }
-}
-
-/// Reads and checks records from `start`, the start of an append, until one is not whole.
-/// It reads copies, so it is safe beside a writer.
-pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
-    let mut copy = RecordCopy::default();
-    let mut held: Option<Arc<MappedFile>> = None;
-    let mut offset = start;
-    let (mut end, mut last_store_ms, mut saw_record_without_crc) = (start, 0, false);
-    let (mut in_batch, mut prefetched) = (false, start);
-    let fault = loop {
-        held = held.filter(|file| offset < file.end()).or_else(|| segments.get(offset));
-        let Some(file) = &held else { break missing(segments, offset) };
-        // Readahead is off near the tail. A short walk, as a follower makes, is not worth a syscall.
-        if offset > prefetched + PREFETCH / 32 {
-            prefetched = offset + PREFETCH / 2;
-            file.prefetch(offset..offset + PREFETCH);
-        }
-        let view = match copy.checked(file, offset, file.end()) {
-            Ok(Some(view)) => view,
-            Ok(None) => {
-                offset = file.end();
-                continue;
-            }
-            Err(defect) => break damage(file, offset, defect),
-        };
-        offset = view.end();
-        check_supported(view)?;
-        saw_record_without_crc |= record_crc::shape(view.properties()) != Shape::Whole;
-        let starts_append = !in_batch;
-        in_batch = view.continues_batch();
-        if !in_batch {
-            (end, last_store_ms) = (view.end(), view.store_ms());
-        } else if starts_append {
-            // A blank before the batch stays, whatever becomes of the batch.
-            end = view.offset();
-        }
-    };
-    // A blank record is whole by itself.
-    let end = fault.offset().filter(|_| !in_batch).map_or(end, |offset| offset.0);
-    Ok(Walk { end, last_store_ms, saw_record_without_crc, fault })
-}
-
-pub fn check_supported(view: View<'_>) -> Result<()> {
-    let what = if view.sys_flag() & record::INNER_BATCH != 0 {
-        "is an inner batch (sysFlag 0x80)".to_owned()
-    } else if properties::get(view.properties(), MULTI_DISPATCH).is_some() {
-        format!("is listed in light message queues ({MULTI_DISPATCH})")
-    } else if view.queue_offset() >= MAX_QUEUE_OFFSET {
-        format!("has the queue offset {}", view.queue_offset() as i64)
-    } else if let Err(error) = names::check_queue(view.topic(), view.queue(), MAX_RETRY_TOPIC) {
-        format!("has an illegal address ({error})")
-    } else {
-        return Ok(());
-    };
-    let text = format!("the record at log offset {} {what}, which uringlog does not support", view.offset());
-    Err(Error::new(ErrorKind::Unsupported, text).at(view.offset()))
-}
-
-/// The mark for an offset in the log as it is now.
-pub fn mark(segments: &Segments, offset: u64) -> Mark {
-    mark_in(segments.get(offset).as_deref(), offset)
-}
-
-/// As [`mark`], given the segment that holds the offset.
-pub fn mark_in(file: Option<&MappedFile>, offset: u64) -> Mark {
-    // At a segment's start, the bytes before are undefined and may have expired.
-    let mut buffer = Vec::new();
-    let bytes = file
-        .filter(|file| offset < file.end())
-        .map(|file| file.copy(offset.saturating_sub(ANCHOR_LEN)..offset, &mut buffer));
-    Mark { offset, anchor: crc32fast::hash(bytes.unwrap_or_default()) }
 }
 
 fn list(disk: &Disk, dir: &Path) -> Result<Vec<u64>> {

@@ -117,7 +117,7 @@ impl HeldBack<'_> {
             }
             Waited::Closed => {
                 // The allocator closes its watermark as it ends, just before its failure is recorded.
-                offsets.stop.wait(1, None);
+                offsets.stopped().wait(1, None);
                 Err(offsets.stop_error())
             }
         }
@@ -129,7 +129,7 @@ impl HeldBack<'_> {
         if any_of(self.targets(stall)?).await == Waited::Reached {
             return Ok(());
         }
-        any_of([(&offsets.stop, 1)]).await;
+        any_of([(offsets.stopped(), 1)]).await;
         Err(offsets.stop_error())
     }
 
@@ -139,10 +139,10 @@ impl HeldBack<'_> {
         let next_refusal = refusals.get() + 1;
         self.pressure.check_refusal()?;
         let room = match stall {
-            Stall::Unsynced(target) => (&offsets.durable, target),
-            Stall::Lagging(target) => (&offsets.lag_limit, target),
+            Stall::Unsynced(target) => (offsets.durable(), target),
+            Stall::Lagging(target) => (offsets.lag_limit(), target),
             Stall::Staging(target) => (offsets.in_file(), target),
-            Stall::Segment(target) | Stall::Warming(target) => (&pool.notifications, target),
+            Stall::Segment(target) | Stall::Warming(target) => (pool.notifications(), target),
         };
         Ok([room, (refusals, next_refusal)])
     }

@@ -1,5 +1,23 @@
-//! Giving records their offsets, and getting their bytes into the files.
+//! Appending. The sequencer gives a record its offsets, and a write path gets its bytes into the file.
 
-pub mod back_pressure;
-pub mod sequencer;
-pub mod staged;
+mod back_pressure;
+mod mmap;
+mod path;
+mod sequencer;
+mod staged;
+
+use std::sync::Arc;
+
+pub use path::SegmentWriter;
+pub use sequencer::{Attempt, Receipt, Sequencer};
+
+use super::Log;
+use crate::WritePath;
+
+/// The implementation of a write path. `max_append` is the most bytes that one append can have.
+fn writer_for(path: WritePath, log: &Log, max_append: usize) -> Arc<dyn SegmentWriter> {
+    match path {
+        WritePath::Mmap => Arc::new(mmap::MmapWriter),
+        WritePath::Staged => Arc::new(staged::StagedWriter::new(log.clone(), max_append)),
+    }
+}

@@ -1,28 +1,31 @@
 //! The staged write path: RocketMQ's transient pool.
 //!
-//! Appends are encoded into a few reusable buffers. Committing writes those to the files, in order.
+//! Records are encoded into a few reusable buffers. Draining writes those to the files, in order, through the
+//! page cache. Nothing is stored through a mapping, so a full or failing disk gives an error and not SIGBUS.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use super::SegmentWriter;
 use crate::format::record::BLANK_LEN;
 use crate::io::Io;
-use crate::log::Offsets;
-use crate::mapped::Segments;
-use crate::sync::lock;
+use crate::log::Log;
+use crate::mapped::Tail;
+use crate::sync::{Stoppable, lock};
 use crate::{Error, Result};
 
 const BUFFERS: usize = 4;
 
 #[derive(Debug)]
-pub struct Staging {
-    pool: Mutex<Pool>,
-    /// Held while buffers are written, which keeps them in order.
-    committing: Mutex<()>,
+pub struct StagedWriter {
+    log: Log,
+    buffers: Mutex<Buffers>,
+    /// Held while buffers are written to the files, which keeps them in order.
+    draining: Mutex<()>,
 }
 
 #[derive(Debug)]
-struct Pool {
+struct Buffers {
     free: Vec<Buffer>,
     /// Oldest first. The last is still being filled.
     filled: VecDeque<Buffer>,
@@ -33,63 +36,76 @@ struct Pool {
 struct Buffer {
     bytes: Box<[u8]>,
     len: usize,
+    /// The log offset of the first byte.
     start: u64,
     closes_segment: bool,
 }
 
-impl Staging {
+impl StagedWriter {
     /// Each buffer holds the largest append. Memory is taken only as far as a buffer gets used.
-    pub fn new(max_append: usize) -> Self {
+    pub fn new(log: Log, max_append: usize) -> Self {
         let buffer = |_| Buffer {
             bytes: vec![0; max_append + BLANK_LEN].into(),
             len: 0,
             start: 0,
             closes_segment: false,
         };
-        let pool =
-            Pool { free: (0..BUFFERS).map(buffer).collect(), filled: VecDeque::with_capacity(BUFFERS) };
-        Self { pool: Mutex::new(pool), committing: Mutex::new(()) }
+        let buffers =
+            Buffers { free: (0..BUFFERS).map(buffer).collect(), filled: VecDeque::with_capacity(BUFFERS) };
+        Self { log, buffers: Mutex::new(buffers), draining: Mutex::new(()) }
     }
 
-    /// Whether one more append can be staged, after a blank record if the log `rolls`.
-    pub fn has_room(&self, rolls: bool) -> bool {
-        // Committing can take the last buffer away at any moment, so only free ones count.
-        lock(&self.pool).free.len() > usize::from(rolls)
-    }
-
-    /// Has `write` fill `len` bytes that belong at the log offset `start`.
-    pub fn stage(
+    fn stage(
         &self,
-        start: u64,
+        tail: &mut Tail,
         len: usize,
         closes_segment: bool,
-        write: impl FnOnce(&mut [u8]),
+        encode: &mut dyn FnMut(&mut [u8]),
     ) -> Result<()> {
-        let mut pool = lock(&self.pool);
+        let mut buffers = lock(&self.buffers);
         let continues = |last: &Buffer| !last.closes_segment && last.len + len <= last.bytes.len();
-        if !pool.filled.back().is_some_and(continues) {
-            let buffer =
-                pool.free.pop().ok_or_else(|| Error::invalid("no staging buffer is free").fatal())?;
-            pool.filled.push_back(Buffer { len: 0, start, ..buffer });
+        if !buffers.filled.back().is_some_and(continues) {
+            let Some(buffer) = buffers.free.pop() else {
+                return Err(self.log.offsets.fail(Error::invalid("no staging buffer is free")));
+            };
+            buffers.filled.push_back(Buffer { len: 0, start: tail.offset(), ..buffer });
         }
-        if let Some(last) = pool.filled.back_mut() {
-            write(&mut last.bytes[last.len..last.len + len]);
-            (last.len, last.closes_segment) = (last.len + len, closes_segment);
+        if let Some(last) = buffers.filled.back_mut() {
+            debug_assert_eq!(last.start + last.len as u64, tail.offset(), "a buffer's bytes are consecutive");
+            encode(&mut last.bytes[last.len..last.len + len]);
+            last.len += len;
+            last.closes_segment = closes_segment;
         }
+        tail.skip(len);
         Ok(())
     }
+}
 
-    /// Writes staged bytes to the files, until the log is committed up to `target`.
-    pub fn commit(&self, io: &mut Io, segments: &Segments, offsets: &Offsets, target: u64) -> Result<()> {
-        let _turn = lock(&self.committing);
+impl SegmentWriter for StagedWriter {
+    fn has_room(&self, rolls: bool) -> bool {
+        // Draining can take the buffer that is being filled at any moment, so only free ones count.
+        lock(&self.buffers).free.len() > usize::from(rolls)
+    }
+
+    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        self.stage(tail, len, false, encode)
+    }
+
+    fn close_segment(&self, tail: &mut Tail, blank: &[u8]) -> Result<()> {
+        self.stage(tail, blank.len(), true, &mut |out| out.copy_from_slice(blank))
+    }
+
+    fn drain(&self, io: &mut Io, target: u64) -> Result<()> {
+        let Log { segments, offsets, .. } = &self.log;
+        let _draining = lock(&self.draining);
         while offsets.in_file().get() < target {
             offsets.check()?;
-            let Some(buffer) = lock(&self.pool).filled.pop_front() else { break };
+            let Some(buffer) = lock(&self.buffers).filled.pop_front() else { break };
             let file = segments.get(buffer.start).ok_or_else(Error::closed)?;
-            // The store must have failed before the turn passes on, or later buffers would land on a hole.
-            file.commit(io, &buffer.bytes[..buffer.len]).map_err(|cause| offsets.fail(cause))?;
+            // The store must fail before the lock is released, or later buffers would be written after a hole.
+            file.write(io, &buffer.bytes[..buffer.len]).map_err(|cause| offsets.fail(cause))?;
             let end = if buffer.closes_segment { file.end() } else { buffer.start + buffer.len as u64 };
-            lock(&self.pool).free.push(buffer);
+            lock(&self.buffers).free.push(buffer);
             offsets.in_file().advance(end);
         }
         Ok(())

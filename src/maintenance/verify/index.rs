@@ -38,7 +38,7 @@ struct Current {
 
 impl<'a> IndexCheck<'a> {
     pub fn new(derived: &'a Derived, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
-        let (dir, log_start) = (&derived.index, derived.log.segments.start());
+        let (dir, log_start) = (derived.index(), derived.log().segments.start());
         let (files, covered): (VecDeque<(u64, Option<u32>)>, u64) = match known {
             Some(known) => {
                 let live = known.iter().filter(|file| file.header.last_offset >= log_start);
@@ -57,7 +57,7 @@ impl<'a> IndexCheck<'a> {
             covered,
             files,
             current: None,
-            path: derived.root.join(index::DIR),
+            path: derived.disk().path(index::DIR),
             ahead: VecDeque::new(),
         })
     }

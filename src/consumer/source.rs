@@ -1,0 +1,103 @@
+//! What readers read from: the log, its queues and index, and in a read-only store, the tail that follows a writer.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::ReadOnlyTail;
+use crate::derived::Derived;
+use crate::log::Log;
+use crate::{Error, Result};
+
+/// Every handle to a store shares one, and so does every reader and scan. Dropping it closes the store.
+pub struct Source {
+    derived: Arc<Derived>,
+    feed: Feed,
+}
+
+/// Where new records come from.
+enum Feed {
+    /// A writer in this process, which is closed when this value is dropped.
+    Writer {
+        _keep_open: Box<dyn Send + Sync>,
+    },
+    ReadOnly(Arc<ReadOnlyTail>),
+}
+
+impl Source {
+    /// For a store that this process writes to. `keep_open` is dropped when the last handle or reader is.
+    pub fn of_writer(derived: Arc<Derived>, keep_open: Box<dyn Send + Sync>) -> Self {
+        Self { derived, feed: Feed::Writer { _keep_open: keep_open } }
+    }
+
+    pub fn read_only(derived: Arc<Derived>, tail: ReadOnlyTail) -> Self {
+        Self { derived, feed: Feed::ReadOnly(Arc::new(tail)) }
+    }
+
+    pub fn log(&self) -> &Log {
+        self.derived.log()
+    }
+
+    pub fn derived(&self) -> &Arc<Derived> {
+        &self.derived
+    }
+
+    /// The end of what readers may see. It covers every append whose ticket was ready before this call.
+    pub fn visible_end(&self) -> Result<u64> {
+        let log = self.log();
+        if let Some(tail) = self.tail() {
+            tail.refresh()?;
+        } else if !log.waits_for_sync {
+            // Such a ticket is ready at once, although its record may still be in the write path's buffers.
+            log.offsets.in_file().wait(log.offsets.written().get(), None);
+        }
+        Ok(log.visible().get())
+    }
+
+    /// Has the queues and the index reach the visible end, and returns that.
+    pub fn catch_up(&self) -> Result<u64> {
+        let end = self.visible_end()?;
+        self.derived.catch_up(end)?;
+        Ok(end)
+    }
+
+    /// Fails if a read-only store ends where it does because the log is damaged there.
+    pub fn check_end(&self) -> Result<()> {
+        self.damage().map_or(Ok(()), Err)
+    }
+
+    /// The damage at which a read-only store ends, if there is any.
+    pub fn damage(&self) -> Option<Error> {
+        self.tail().and_then(|tail| tail.damage())
+    }
+
+    /// Makes sure that new records are noticed without a read. A reader calls it before it waits.
+    pub fn watch(&self) -> Result<()> {
+        self.tail().map_or(Ok(()), ReadOnlyTail::watch)
+    }
+
+    /// Ends a read-only store's watching, and its readers' waits.
+    pub fn stop_watching(&self) {
+        if let Some(tail) = self.tail() {
+            tail.close();
+        }
+    }
+
+    fn tail(&self) -> Option<&Arc<ReadOnlyTail>> {
+        match &self.feed {
+            Feed::Writer { .. } => None,
+            Feed::ReadOnly(tail) => Some(tail),
+        }
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        self.stop_watching();
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("log", &self.log().segments.dir()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,42 @@
+//! The log as its readers see it.
+
+use std::sync::Arc;
+
+use super::{Offsets, mark_at};
+use crate::Result;
+use crate::format::meta::Mark;
+use crate::io::Disk;
+use crate::mapped::Segments;
+use crate::sync::{Stoppable, Watermark};
+
+#[derive(Clone, Debug)]
+pub struct Log {
+    pub segments: Arc<Segments>,
+    pub offsets: Arc<Offsets>,
+    /// Whether tickets and readers wait for the acknowledged offset. Otherwise a ticket is ready at once, and
+    /// readers see a record as soon as it is in the file.
+    pub waits_for_sync: bool,
+}
+
+impl Log {
+    /// The end of what readers may see.
+    pub fn visible(&self) -> &Watermark {
+        if self.waits_for_sync { self.offsets.acknowledged() } else { self.offsets.in_file() }
+    }
+
+    /// The mark for the acknowledged offset.
+    pub fn acknowledged_mark(&self) -> Mark {
+        mark_at(&self.segments, self.offsets.acknowledged().get())
+    }
+
+    /// Stops the store unless the segment that holds `offset` is still in its place. Otherwise appends would be
+    /// acknowledged into a file that the next open does not find.
+    pub fn check_in_place(&self, disk: &Disk, offset: u64) -> Result<()> {
+        let Some(file) = self.segments.get(offset) else { return Ok(()) };
+        match file.check_in_place(disk) {
+            // It was checked when it was synced, so this is the work of retention.
+            Err(_) if self.offsets.durable().get() > file.end() => Ok(()),
+            checked => checked.map_err(|cause| self.offsets.fail(cause)),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Reading records for as long as they are whole, to find where the log ends.
+
+use std::sync::Arc;
+
+use crate::format::catalog::MAX_QUEUE_OFFSET;
+use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::properties::{self, MULTI_DISPATCH};
+use crate::format::record::{self, View};
+use crate::format::record_crc::{self, Shape};
+use crate::log::cursor::{damage, missing};
+use crate::log::record_copy::RecordCopy;
+use crate::mapped::{MappedFile, Segments};
+use crate::{Error, ErrorKind, Result};
+
+/// How far ahead of a long walk the log is read into the page cache.
+const PREFETCH: u64 = 2 << 20;
+
+/// The outcome of reading records for as long as they are whole.
+#[derive(Debug)]
+pub struct Walk {
+    /// The end of the last whole append.
+    pub end: u64,
+    pub last_store_ms: i64,
+    pub saw_record_without_crc: bool,
+    /// Why the walk stopped, at or after `end`.
+    pub fault: Error,
+}
+
+/// Reads and checks records from `start`, the start of an append, until one is not whole.
+/// It reads copies, so it is safe beside a writer.
+pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
+    let mut copy = RecordCopy::default();
+    let mut held: Option<Arc<MappedFile>> = None;
+    let mut offset = start;
+    let (mut end, mut last_store_ms, mut saw_record_without_crc) = (start, 0, false);
+    let (mut in_batch, mut prefetched) = (false, start);
+    let fault = loop {
+        held = held.filter(|file| offset < file.end()).or_else(|| segments.get(offset));
+        let Some(file) = &held else { break missing(segments, offset) };
+        // Readahead is off near the tail. A short walk, as a follower makes, is not worth a syscall.
+        if offset > prefetched + PREFETCH / 32 {
+            prefetched = offset + PREFETCH / 2;
+            file.prefetch(offset..offset + PREFETCH);
+        }
+        let view = match copy.checked(file, offset, file.end()) {
+            Ok(Some(view)) => view,
+            Ok(None) => {
+                offset = file.end();
+                continue;
+            }
+            Err(defect) => break damage(file, offset, defect),
+        };
+        offset = view.end();
+        check_supported(view)?;
+        saw_record_without_crc |= record_crc::shape(view.properties()) != Shape::Whole;
+        let starts_append = !in_batch;
+        in_batch = view.continues_batch();
+        if !in_batch {
+            (end, last_store_ms) = (view.end(), view.store_ms());
+        } else if starts_append {
+            // A blank before the batch stays, whatever becomes of the batch.
+            end = view.offset();
+        }
+    };
+    // A blank record is whole by itself.
+    let end = fault.offset().filter(|_| !in_batch).map_or(end, |offset| offset.0);
+    Ok(Walk { end, last_store_ms, saw_record_without_crc, fault })
+}
+
+pub fn check_supported(view: View<'_>) -> Result<()> {
+    let what = if view.sys_flag() & record::INNER_BATCH != 0 {
+        "is an inner batch (sysFlag 0x80)".to_owned()
+    } else if properties::get(view.properties(), MULTI_DISPATCH).is_some() {
+        format!("is listed in light message queues ({MULTI_DISPATCH})")
+    } else if view.queue_offset() >= MAX_QUEUE_OFFSET {
+        format!("has the queue offset {}", view.queue_offset() as i64)
+    } else if let Err(error) = names::check_queue(view.topic(), view.queue(), MAX_RETRY_TOPIC) {
+        format!("has an illegal address ({error})")
+    } else {
+        return Ok(());
+    };
+    let text = format!("the record at log offset {} {what}, which uringlog does not support", view.offset());
+    Err(Error::new(ErrorKind::Unsupported, text).at(view.offset()))
+}

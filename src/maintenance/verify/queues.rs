@@ -1,0 +1,110 @@
+//! The queues' part of a verification: each record must have its entry.
+
+use super::Verification;
+use crate::derived::Derived;
+use crate::derived::queue::{self, QueueDir};
+use crate::format::entry::Entry;
+use crate::format::properties::Lookup;
+use crate::format::record::View;
+use crate::log::{Cursor, QueueMap};
+use crate::{Error, Result};
+
+/// How many entries are read at a time.
+const READ_AHEAD: u64 = 64;
+
+pub struct QueueCheck<'a> {
+    derived: &'a Derived,
+    /// The files must have the entries of all records before this offset.
+    covered: u64,
+    /// Whether entries beyond `covered` must be right if they are there. Our own may be torn by a crash.
+    strict: bool,
+    queues: QueueMap<Ahead>,
+}
+
+/// One queue's next entries, last first.
+struct Ahead {
+    dir: QueueDir,
+    next: u64,
+    entries: Vec<Entry>,
+}
+
+impl<'a> QueueCheck<'a> {
+    pub fn new(derived: &'a Derived, covered: u64, strict: bool) -> Self {
+        Self { derived, covered, strict, queues: QueueMap::default() }
+    }
+
+    pub fn check(&mut self, view: View<'_>, lookup: Lookup<'_>, report: &mut Verification) -> Result<()> {
+        let (topic, id, at, required) =
+            (view.topic(), view.queue(), view.queue_offset(), view.offset() < self.covered);
+        if !view.transaction().is_queued() || !required && !self.strict {
+            return Ok(());
+        }
+        crate::log::check_supported(view)?;
+        if self.queues.get(topic, id).is_none() {
+            self.queues.insert(
+                topic,
+                id,
+                Ahead { dir: self.derived.queue_dir(topic, id), next: at, entries: Vec::new() },
+            );
+        }
+        let Some(ahead) = self.queues.get_mut(topic, id) else { return Ok(()) };
+        if ahead.next != at || ahead.entries.is_empty() {
+            ahead.entries = ahead.dir.read(at, READ_AHEAD)?;
+            ahead.entries.reverse();
+        }
+        ahead.next = at + 1;
+        let (found, expected) = (ahead.entries.pop().unwrap_or_default(), Entry::of(view, lookup.tag));
+        let code = if self.strict && !found.code_is_hash(topic) || !expected.code_is_hash(topic) {
+            found.code
+        } else {
+            expected.code
+        };
+        if found == (Entry { code, ..expected }) {
+            report.queue_entries += 1;
+        } else if (required || found.is_present()) && !self.is_superseded(view, found) {
+            if report.has_room() {
+                report.note(Err(self.describe(view, found)?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Says why the entry for a record is not the right one.
+    fn describe(&self, view: View<'_>, found: Entry) -> Result<Error> {
+        let at = view.queue_offset();
+        let path = self.derived.queue_dir(view.topic(), view.queue()).file_of(at);
+        let record = format!("the record at log offset {}", view.offset());
+        let size = self.derived.queue_dir(view.topic(), view.queue()).file_size();
+        let what = match self.derived.disk().len(&path)? {
+            None => format!("it is missing, and should list {record}"),
+            Some(len) if len != size => format!("it has {len} bytes, and should have {size}"),
+            Some(_) if found == Entry::default() => format!("entry {at} is empty, and should list {record}"),
+            Some(_) => format!("entry {at} does not match {record}"),
+        };
+        Ok(Error::damaged(&path, what))
+    }
+
+    /// Whether the entry is that of a later record with the same queue offset, which a broker can write.
+    fn is_superseded(&self, view: View<'_>, entry: Entry) -> bool {
+        let address = |view: View<'_>| (view.topic().to_owned(), view.queue(), view.queue_offset());
+        let mut cursor = Cursor::default();
+        entry.offset > view.offset()
+            && cursor
+                .at(&self.derived.log().segments, entry.offset)
+                .is_ok_and(|later| address(later.view) == address(view))
+    }
+
+    /// In a closed store, nothing may follow a queue's last entry.
+    pub fn check_ends(&self, report: &mut Verification) -> Result<()> {
+        for (topic, id) in queue::addresses(self.derived.disk())? {
+            let Some(Ahead { dir, next, .. }) = self.queues.get(&topic, id) else { continue };
+            if dir.read(*next, 1)?.first().is_some_and(|entry| entry.is_present()) {
+                report.note(Err(Error::damaged(
+                    &dir.file_of(*next),
+                    format_args!("entry {next} has no record in the log"),
+                )))?;
+            }
+        }
+        Ok(())
+    }
+}
