@@ -130,6 +130,12 @@ impl Error {
             .edit(|details| details.path = Some(path.to_owned()))
     }
 
+    /// Someone has `changed` a file of an open store: deleted it, say. The store must stop writing.
+    pub(crate) fn changed_while_open(path: &Path, changed: &str) -> Self {
+        let text = format!("{} was {changed} while the store was open", path.display());
+        Self::new(ErrorKind::Io, text).edit(|details| details.path = Some(path.to_owned())).fatal()
+    }
+
     pub(crate) fn out_of_range(topic: &str, queue: u32, offset: u64, bounds: Range<u64>) -> Self {
         let Range { start, end } = bounds;
         let text = format!(

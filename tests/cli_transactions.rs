@@ -167,3 +167,12 @@ fn the_fingerprint_in_a_dump_stays_the_same() {
     let crc32 = crc32fast::hash(b"\0\0\0\0t\x01g\x01k l\x01n\x01v\x01p");
     assert_eq!(dump(dir.path(), "a")[1]["prepared"], json!({"born_ms": 5, "crc32": crc32}));
 }
+
+#[test]
+fn a_label_from_an_earlier_run_is_refused_and_delivers_nothing() {
+    let dir = tempdir().unwrap();
+    lines(put_json(dir.path(), "s", &[json!({"sys_flag": 4, "offset": 7, "body": "p"})]));
+    let commit = json!({"sys_flag": COMMIT, "offset": 8, "prepared_offset": 7, "body": "p"});
+    assert_fails(put_json(dir.path(), "s", &[commit]), 1, "offset in its receipt");
+    assert_holds(dir.path(), "s", &[], &["p"]);
+}

@@ -10,8 +10,9 @@ use super::Derived;
 use crate::Result;
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::meta::BrokerCheckpoint;
+use crate::index;
 use crate::io::{Io, Slots};
-use crate::queue::{Queue, Unsynced};
+use crate::queue::{self, Queue, Unsynced};
 
 /// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
 const QUEUE_BATCH: usize = 256;
@@ -74,6 +75,10 @@ impl Checkpointer {
         let (rebuilding, finishing) =
             (self.is_rebuilding(), self.rebuild_until.is_some_and(|until| offset >= until));
 
+        // Tidying may remove these while they are empty. They are made again when they are needed.
+        for dir in [queue::DIR, index::DIR] {
+            derived.disk.release_if_deleted(&derived.root.join(dir));
+        }
         for batch in derived.queues().chunks(QUEUE_BATCH) {
             self.write_queues(io, batch, offset, finishing)?;
         }

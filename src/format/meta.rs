@@ -26,6 +26,14 @@ impl<'a> Envelope<'a> {
         out
     }
 
+    /// A number that tells this copy from others.
+    pub fn digest(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&self.sequence.to_be_bytes());
+        hasher.update(self.payload);
+        hasher.finalize()
+    }
+
     /// Bytes after the checksum are left over from a longer copy, and are ignored.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let mut reader = Reader(bytes);

@@ -46,6 +46,10 @@ impl Disk {
         Ok(dir.map(Arc::new).inspect(|dir| self.held.add(path, Arc::clone(dir))))
     }
 
+    pub fn release_if_deleted(&self, path: &Path) {
+        self.held.release_if_deleted(path);
+    }
+
     /// A path that leads to a held directory wherever it is now, for calls that take no descriptor.
     pub fn path_of_held(&self, path: &Path) -> Option<PathBuf> {
         self.held.get(path).map(|dir| format!("/proc/self/fd/{}", dir.as_raw_fd()).into())
@@ -73,11 +77,7 @@ impl Disk {
             }
             Err(cause) => return Err(Error::io("examine", path, &cause)),
         };
-        Err(Error::io(
-            "go on with",
-            path,
-            &io::Error::other(format!("it was {what} while the store was open")),
-        ))
+        Err(Error::changed_while_open(path, what))
     }
 
     pub(super) fn has_faults(&self) -> bool {
@@ -149,11 +149,15 @@ impl Disk {
                 Err(_) if self.is_dir(path) => return Ok(()),
                 made => made?,
             }
-            if let Some(owner) = self.owner().filter(|_| place.is_in_store()) {
-                owner.give(&open_at(&place, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW)?, path);
-            }
-            Ok(())
+            self.owner().filter(|_| place.is_in_store()).map_or(Ok(()), |owner| self.give_dir(path, owner))
         })
+    }
+
+    /// Hands over a directory that this process has just created.
+    pub fn give_dir(&self, path: &Path, owner: Owner) -> io::Result<()> {
+        let dir = open_at(&self.held.resolve(path), OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW)?;
+        owner.give(&dir, path);
+        Ok(())
     }
 
     /// Removes a file, unless it is missing.

@@ -72,6 +72,13 @@ impl HeldDirs {
         self.0.write().unwrap_or_else(PoisonError::into_inner).push((path.to_owned(), dir));
     }
 
+    /// Lets go of a directory if it has been deleted, so that its path can mean a new one.
+    pub fn release_if_deleted(&self, path: &Path) {
+        let is_deleted = |dir: &File| dir.metadata().is_ok_and(|metadata| metadata.nlink() == 0);
+        let mut held = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        held.retain(|(name, dir)| name != path || !is_deleted(dir));
+    }
+
     pub fn resolve<'a>(&self, path: &'a Path) -> Resolved<'a> {
         let held = self.0.read().unwrap_or_else(PoisonError::into_inner);
         resolve_in(&held, path)

@@ -18,13 +18,15 @@ pub struct Slots {
     sequence: u64,
     /// Whether both copies and their names are known to be durable.
     settled: bool,
+    /// The digest of what we last wrote to each file, if that write is known to have succeeded.
+    written: [Option<u32>; 2],
     /// How many bytes the files keep beyond the value, so that it can grow on a full disk.
     pub slack: u64,
 }
 
 impl Slots {
     pub fn new(stem: &Path) -> Self {
-        Self { stem: stem.to_owned(), sequence: 0, settled: false, slack: 0 }
+        Self { stem: stem.to_owned(), sequence: 0, settled: false, written: [None; 2], slack: 0 }
     }
 
     pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
@@ -62,6 +64,20 @@ impl Slots {
         self.settled
     }
 
+    /// Fails if a file holds a whole value that is not the one we wrote there. A missing file is no matter.
+    pub fn check_unchanged(&self, disk: &Disk) -> Result<()> {
+        for (path, written) in [self.path(0), self.path(1)].iter().zip(self.written) {
+            let Some((file, written)) = disk.open_if_exists(path, Access::Read)?.zip(written) else {
+                continue;
+            };
+            let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
+            if Envelope::decode(&bytes).is_some_and(|found| found.digest() != written) {
+                return Err(Error::changed_while_open(path, "replaced"));
+            }
+        }
+        Ok(())
+    }
+
     /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.
     pub fn sync_loaded(&self, io: &mut Io) -> Result<()> {
         io.disk()
@@ -88,8 +104,12 @@ impl Slots {
     fn write_next(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
         let sequence = self.sequence + 1;
         let file = io.disk().open(&self.path(sequence), Access::Create)?;
-        let bytes = Envelope { version: VERSION, sequence, payload }.encode();
+        let envelope = Envelope { version: VERSION, sequence, payload };
+        let bytes = envelope.encode();
+        let written = &mut self.written[(sequence % 2) as usize];
+        *written = None;
         file.write_at(0, &bytes)?;
+        *written = Some(envelope.digest());
         let (len, needed) = (file.len()?, bytes.len() as u64 + self.slack);
         if len < needed {
             match file.write_zeros(len..needed + self.slack / 2) {

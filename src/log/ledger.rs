@@ -94,6 +94,11 @@ impl Ledger {
         Ok(())
     }
 
+    /// Fails if another store's state has been put in the place of ours.
+    pub fn check_unchanged(&self, disk: &Disk) -> Result<()> {
+        self.slots.check_unchanged(disk)
+    }
+
     /// Records a recovered log.
     pub fn opened(
         &mut self,

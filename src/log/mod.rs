@@ -21,7 +21,7 @@ pub use cursor::Cursor;
 pub use ledger::Ledger;
 pub use patch::{Holes, fill, find_holes};
 pub use record::Record;
-pub use recover::{Recovery, recover, release_spares};
+pub use recover::{Recovery, recover, release_spares, spares};
 pub use staging::Staging;
 pub use survey::{Survey, check_supported, mark, mark_in, walk};
 

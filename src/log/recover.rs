@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{Ledger, Survey, survey};
 use crate::format::names::parse_offset_name;
-use crate::io::{Access, File, Io};
+use crate::io::{Access, Disk, File, Io};
 use crate::mapped::Segments;
 use crate::{LogOffset, Result};
 
@@ -77,18 +77,21 @@ pub fn recover(io: &mut Io, ledger: &mut Ledger, survey: &Survey) -> Result<Reco
 /// Durably removes the segments after the one that holds `end`, and counts them.
 pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64> {
     segments.forget_from(end + 1);
-    let mut removed = 0;
-    for start in io.disk().list(segments.dir())?.iter().rev().filter_map(|name| parse_offset_name(name)) {
-        if start > end {
-            io.disk().remove(&segments.path(start))?;
-            // One at a time and from the back, so that no crash leaves a gap.
-            io.sync_dir(segments.dir())?;
-            removed += 1;
-        }
+    let spares = spares(io.disk(), segments, end)?;
+    for &start in spares.iter().rev() {
+        io.disk().remove(&segments.path(start))?;
+        // One at a time and from the back, so that no crash leaves a gap.
+        io.sync_dir(segments.dir())?;
     }
     // An earlier attempt may have removed one without getting that far.
     io.sync_dir(segments.dir())?;
-    Ok(removed)
+    Ok(spares.len() as u64)
+}
+
+/// The starts of the segment files after the one that holds `end`.
+pub fn spares(disk: &Disk, segments: &Segments, end: u64) -> Result<Vec<u64>> {
+    let names = disk.list(segments.dir())?;
+    Ok(names.iter().filter_map(|name| parse_offset_name(name)).filter(|&start| start > end).collect())
 }
 
 fn rewrite(file: &File, range: Range<u64>) -> Result<()> {

@@ -148,6 +148,8 @@ impl Allocator {
         let is_new = self.io.disk().len(&path)?.is_none();
         if is_new {
             self.check_room(self.segments.size())?;
+        } else if position == 0 {
+            self.segments.check_unused(self.io.disk(), start)?;
         }
         let file = self.io.disk().open(&path, Access::Create)?;
         let tail = self.open_tail(file, start, position);

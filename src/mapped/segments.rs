@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use super::MappedFile;
 use super::file::Census;
-use crate::Result;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk};
 use crate::sync::lock;
+use crate::{Error, Result};
 
 /// Readahead stays off this near to the tail, so that the kernel will not read across it.
 const MARGIN: u64 = 32 << 20;
@@ -118,6 +118,35 @@ impl Segments {
         let first = run.files.pop_front().inspect(|first| run.start = first.end());
         drop(run);
         drop(first);
+    }
+
+    /// Fails unless every segment that holds log before `end` is still in its place.
+    ///
+    /// The oldest may be missing, since deleting those by hand leaves a whole log, as retention does.
+    pub fn check_in_place(&self, disk: &Disk, end: u64) -> Result<()> {
+        let files: Vec<Arc<MappedFile>> = lock(&self.run).files.iter().cloned().collect();
+        // Newest first, because `rm` deletes in the order of the names, and may be doing so now.
+        let mut newest_first = files.iter().rev().filter(|file| file.start() < end);
+        newest_first.next().map_or(Ok(()), |newest| newest.check_in_place(disk))?;
+        let mut gap = None;
+        for file in newest_first {
+            match file.check_in_place(disk) {
+                Ok(()) => gap.take().map_or(Ok(()), Err)?,
+                Err(error) if disk.len(file.path())?.is_none() => gap = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the file for a segment that we have not written to yet holds records. They are another store's.
+    pub fn check_unused(&self, disk: &Disk, start: u64) -> Result<()> {
+        let Some(file) = disk.open_if_exists(&self.path(start), Access::Read)? else { return Ok(()) };
+        file.no_readahead();
+        if file.read_vec(0..8)? == [0; 8] {
+            return Ok(());
+        }
+        Err(Error::changed_while_open(file.path(), "added"))
     }
 
     /// Lets a range of the log be borrowed, in the files that are mapped for reading.

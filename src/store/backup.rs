@@ -3,7 +3,7 @@
 //! The log is copied, with each queue's next offset and the groups' positions. The copy builds its own queues
 //! and index, which also checks every record. Until all else is there, a marker keeps it from passing for a store.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::locate::{self, UNFINISHED_BACKUP};
@@ -96,15 +96,21 @@ impl Store {
         if locate::real_ancestors(&root).iter().any(is_ours) {
             return Err(Error::invalid(format!("{} lies within the store", root.display())));
         }
-        let is_new = !disk.is_dir(&root);
+        // A path with `..` in it can lead through a missing directory back to one that exists.
+        let is_plain = !root.components().any(|part| part == Component::ParentDir);
+        let missing = root.ancestors().take_while(|dir| !disk.is_dir(dir));
+        let new_dirs: Vec<PathBuf> =
+            missing.filter(|dir| is_plain || *dir == root).map(Path::to_owned).collect();
         let root = locate::or_create(io, &root)?;
         if !disk.list(&root)?.is_empty() {
             return Err(Error::invalid(format!("{} is not empty", root.display())));
         }
         // A backup that root makes must be of use to the store's owner when it is moved into place.
         disk.create_for(source.owner());
-        if let Some((owner, dir)) = source.owner().zip(disk.hold(&root)?).filter(|_| is_new) {
-            owner.give(&dir, &root);
+        if let Some(owner) = source.owner() {
+            for dir in &new_dirs {
+                disk.give_dir(dir, owner).map_err(|cause| Error::io("open", dir, &cause))?;
+            }
         }
         Ok(root)
     }

@@ -156,6 +156,7 @@ impl Keeper {
 
     /// Brings the queue and index files up to the log's durable offset.
     pub fn checkpoint(&mut self) -> Result<()> {
+        self.check_files_are_ours()?;
         let mark = self.derived.log.durable_mark();
         self.derived.catch_up(mark.offset)?;
         let last_store_ms = self.last_store_ms();
@@ -170,11 +171,23 @@ impl Keeper {
     /// Leaves the store as RocketMQ expects it after a clean stop. The log must be durable, and the threads gone.
     pub fn close(mut self) -> Result<()> {
         let log = self.derived.log.clone();
-        log.check_in_place(self.io.disk(), log.progress.durable.get().saturating_sub(1))?;
-        log::release_spares(&mut self.io, &log.segments, log.progress.durable.get())?;
+        let end = log.progress.durable.get();
+        self.check_files_are_ours()?;
+        for start in log::spares(self.io.disk(), &log.segments, end)? {
+            log.segments.check_unused(self.io.disk(), start)?;
+        }
+        log::release_spares(&mut self.io, &log.segments, end)?;
         self.checkpoint()?;
         let broker = self.checkpointer.broker_checkpoint(self.last_store_ms());
         self.ledger.close(&mut self.io, broker)
+    }
+
+    /// Files are deleted and overwritten by name. So this comes first, in case an operator has restored another
+    /// store into the directory.
+    pub fn check_files_are_ours(&self) -> Result<()> {
+        let log = &self.derived.log;
+        log.segments.check_in_place(self.io.disk(), log.progress.durable.get())?;
+        self.ledger.check_unchanged(self.io.disk())
     }
 
     pub fn last_store_ms(&self) -> i64 {

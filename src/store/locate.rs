@@ -10,6 +10,7 @@ use crate::{Error, ErrorKind, Result, index, queue};
 /// While this file is in a directory, that is a backup in the making, and no store.
 pub const UNFINISHED_BACKUP: &str = "uringlog.unfinished-backup";
 const DATA_DIRS: [&str; 3] = [log::DIR, queue::DIR, index::DIR];
+const BROKERS_NAMES: [&str; 4] = ["abort", "checkpoint", "config", "lock"];
 /// These are overwritten in place, so a copy made of hard links shares them for good.
 const OVERWRITTEN: [&str; 2] = ["uringlog.state.0", "uringlog.catalog.0"];
 
@@ -112,15 +113,20 @@ fn check_not_nested(disk: &Disk, root: &Path) -> Result<()> {
         let Some((store, name)) = dir.parent().zip(dir.file_name().and_then(|name| name.to_str())) else {
             continue;
         };
-        let is_stores = DATA_DIRS.contains(&name) || name == "config" || name.starts_with("uringlog.");
+        let is_stores =
+            DATA_DIRS.contains(&name) || BROKERS_NAMES.contains(&name) || name.starts_with("uringlog.");
         if is_stores && is_store(disk, store)? {
             return refuse(format!("{name} is a part of the store {}", store.display()));
         }
     }
-    if has_offset_names(disk, root)? {
-        return refuse(
-            "it holds segments or queue files; give the directory that has commitlog in it".into(),
-        );
+    // A directory that we may enter but not list is taken to hold none.
+    if let Some(nearest) = real_ancestors(root).first()
+        && has_offset_names(disk, nearest).unwrap_or(false)
+    {
+        let nearest = nearest.display();
+        return refuse(format!(
+            "{nearest} holds segments or queue files; give the directory above commitlog"
+        ));
     }
     Ok(())
 }

@@ -134,6 +134,9 @@ impl Keeper {
         }
         self.held_by = held_by;
 
+        if trimmed.segments > 0 {
+            self.check_files_are_ours()?;
+        }
         if trimmed.segments > 0 && trimmed.min_offset.0 > self.checkpointer.offset {
             match self.checkpoint() {
                 // Deleting is what makes room. The queues' positions are all that the log could not tell again.

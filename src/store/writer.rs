@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::keeper::Keeper;
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::derived::Derived;
 use crate::flush::Flusher;
 use crate::io::{Disk, Lock};
@@ -15,7 +17,7 @@ use crate::sync::{Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Message, Options, Receipt, Recovery, Result, Ticket, Transaction};
 
 /// Where no sync comes before the acknowledgement, an append looks this often whether the log is still there.
-const CHECK_IN_PLACE_MS: i64 = 50;
+const CHECK_IN_PLACE_MS: i64 = 40;
 
 pub struct Writer {
     pub appender: Arc<Appender>,
@@ -26,7 +28,7 @@ pub struct Writer {
     pub undecided: Mutex<BTreeSet<u64>>,
     log: Log,
     disk: Disk,
-    /// The store time from which the next such look is due. It publishes nothing.
+    /// When the next such look is due, on the monotonic clock. It publishes nothing.
     check_due_ms: AtomicI64,
     keeper: Arc<Mutex<Option<Keeper>>>,
     /// What closing needs, and afterwards how it went.
@@ -147,12 +149,15 @@ impl Writer {
     }
 
     fn is_in_place(&self, receipt: &Receipt) -> bool {
-        if receipt.store_ms < self.check_due_ms.load(Ordering::Relaxed) {
+        // The coarse clock is a tick behind at most, and takes a few nanoseconds to read.
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        let now_ms = now.tv_sec * 1000 + now.tv_nsec / 1_000_000;
+        if now_ms < self.check_due_ms.load(Ordering::Relaxed) {
             return true;
         }
         let is_in_place = self.log.check_in_place(&self.disk, receipt.offset.0).is_ok();
         if is_in_place {
-            self.check_due_ms.store(receipt.store_ms.saturating_add(CHECK_IN_PLACE_MS), Ordering::Relaxed);
+            self.check_due_ms.store(now_ms + CHECK_IN_PLACE_MS, Ordering::Relaxed);
         }
         is_in_place
     }

@@ -29,7 +29,7 @@ fn closed_store(dir: &Path, count: usize) {
 
 /// Files may come and go under it, so it need not succeed.
 fn cp(flags: &str, from: &Path, to: &Path) {
-    Command::new("cp").arg(flags).args([from, to]).stderr(Stdio::null()).status().unwrap();
+    Command::new("cp").args(flags.split(' ')).args([from, to]).stderr(Stdio::null()).status().unwrap();
 }
 
 /// Removes whatever has a name that starts so, as `rm -rf PREFIX*` does.
@@ -185,12 +185,13 @@ fn a_store_whose_log_is_deleted_or_replaced_stops_acknowledging() {
     for (slip, &flush) in slips.iter().flat_map(|slip| Flush::ALL.iter().map(move |flush| (slip, flush))) {
         let top = tempdir().unwrap();
         let root = top.path().join("data");
-        let (options, clock) = Clock::attach(tiny().flush(flush), 1000);
+        // The wall clock stands still, as store times do after it has stepped back.
+        let (options, _) = Clock::attach(tiny().flush(flush), 1000);
         let store = Store::open(&root, options).unwrap();
         append(&store, 0).unwrap();
         eventually("the next segment is ready", || store.stats().mapped_files == 2);
         slip(&root);
-        clock.set(1050);
+        thread::sleep(Duration::from_millis(50));
         assert_eq!(append(&store, 1).unwrap_err().kind(), ErrorKind::Failed, "{flush}");
         assert_eq!(store.close().unwrap_err().kind(), ErrorKind::Failed);
     }
@@ -239,9 +240,16 @@ fn no_store_is_made_among_the_files_of_another() {
     symlink(root.join("index"), top.path().join("link")).unwrap();
     let before = snapshot(top.path());
     let store = Store::open_read_only(&root, tiny()).unwrap();
-    for inside in
-        ["data/commitlog", "data/commitlog/new", "data/consumequeue/t", "data/index/", "log", "link/a/b"]
-    {
+    for inside in [
+        "data/commitlog",
+        "data/commitlog/new",
+        "data/consumequeue/t",
+        "data/index/",
+        "data/abort",
+        "log/sub",
+        "log",
+        "link/a/b",
+    ] {
         let path = top.path().join(inside);
         assert_eq!(Store::open(&path, tiny()).unwrap_err().kind(), ErrorKind::InvalidInput, "{inside}");
         assert_eq!(store.backup(&path, |_, _| {}).unwrap_err().kind(), ErrorKind::InvalidInput, "{inside}");
@@ -261,4 +269,70 @@ fn a_position_can_be_saved_again_after_its_folder_is_removed() {
         store.save_position("g", "t", 0, position).unwrap();
         assert_eq!(store.position("g", "t", 0).unwrap(), Some(position));
     }
+}
+
+#[test]
+fn a_backup_that_is_restored_into_an_open_stores_directory_is_left_as_it_is() {
+    let restores: [fn(&Path, &Path); 4] = [
+        |backup, root| cp("-a", &backup.join("."), root),
+        |backup, root| cp("--remove-destination -a", &backup.join("."), root),
+        |backup, root| cp("-a", &backup.join("commitlog"), root),
+        |backup, root| {
+            remove(root, "");
+            cp("-a", &backup.join("."), root);
+        },
+    ];
+    let steps: [fn(&Store) -> Result<()>; 3] =
+        [|_| Ok(()), |store| store.checkpoint(), |store| store.trim_before(LogOffset(u64::MAX)).map(drop)];
+    for (number, restore) in restores.iter().enumerate() {
+        // Copying segments alone over ours in place shows only in those that lie beyond our end.
+        for (step, expired) in
+            steps.iter().take(if number == 2 { 1 } else { 3 }).flat_map(|step| [(step, 0), (step, 3)])
+        {
+            let top = tempdir().unwrap();
+            let (root, backup) = (top.path().join("data"), top.path().join("backup"));
+            closed_store(&backup, 90);
+            Store::open(&backup, tiny()).unwrap().trim_before(LogOffset(expired * SEGMENT)).unwrap();
+            let store = Store::open(&root, Options { warm: crate::Warm::Off, ..tiny() }).unwrap();
+            (0..20).for_each(|number| _ = append(&store, number).unwrap());
+            store.checkpoint().unwrap();
+            eventually("the next segment is ready", || store.stats().mapped_files == 3);
+            // A file that is cut short under a mapping raises SIGBUS, so the threads must be idle.
+            thread::sleep(Duration::from_millis(30));
+            restore(&backup, &root);
+            let restored = || {
+                let mut files = snapshot(&root);
+                files.remove(Path::new("uringlog.durable"));
+                files
+            };
+            let before = restored();
+            let outcome = step(&store).and(store.close());
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Failed, "restore {number}");
+            assert!(restored() == before, "restore {number}");
+        }
+    }
+}
+
+#[test]
+fn a_gap_in_the_log_stops_the_store_and_deleting_the_oldest_segments_does_not() {
+    for (deleted, leaves_gap) in [(&[0, 1][..], false), (&[1], true)] {
+        let dir = tempdir().unwrap();
+        let store = Store::open(dir.path(), tiny()).unwrap();
+        (0..60).for_each(|number| _ = append(&store, number).unwrap());
+        deleted
+            .iter()
+            .for_each(|number| fs::remove_file(segment_path(dir.path(), number * SEGMENT)).unwrap());
+        assert_eq!(store.checkpoint().is_err(), leaves_gap);
+        assert_eq!(append(&store, 60).is_err(), leaves_gap);
+    }
+}
+
+#[test]
+fn removing_empty_directories_does_no_harm() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), tiny()).unwrap();
+    ["index", "consumequeue"].iter().for_each(|name| fs::remove_dir(dir.path().join(name)).unwrap());
+    let receipt = append(&store, 0).unwrap();
+    store.close().unwrap();
+    assert_holds(dir.path(), &[receipt]);
 }

@@ -178,6 +178,13 @@ impl Transactions {
             }),
         };
         ensure!(!is_decided, already_decided(named));
+        // A line that is from no log and describes no message may well be meant for one that is waiting here.
+        ensure!(
+            line.input.is_stored_record()
+                || self.undecided.values().all(|message| message.topic != line.topic),
+            "no line of this run has the offset {named}; to decide a message of an earlier run, leave out \
+             the field offset, and give the offset in its receipt as prepared_offset"
+        );
         if self.had_undecided {
             static WARN: Once = Once::new();
             WARN.call_once(|| {
