@@ -1,37 +1,21 @@
-//! The server's life: taking connections and running the background tasks, until it is told to stop.
+//! Taking connections, until the server is told to stop.
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, anyhow};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
+use super::connection;
 use super::node::Node;
 use super::peer::Peer;
-use super::requests::Reply;
 use super::socket::Socket;
-use super::{connection, metrics, positions, routes, transactions};
 
-/// How often positions and new topics are saved.
-const SAVE_EVERY: Duration = Duration::from_secs(1);
-/// How long stopping waits for positions to be saved.
-const LAST_SAVE: Duration = Duration::from_secs(10);
-
-pub async fn serve(
-    node: &Rc<Node>,
-    listener: TcpListener,
-    scrapes: Option<TcpListener>,
-    on_ring: bool,
-) -> Result<()> {
+/// Returns when the server is stopping and all connections have ended.
+pub async fn serve(node: &Rc<Node>, listener: TcpListener, on_ring: bool) {
     let mut tasks = JoinSet::new();
-    tasks.spawn_local(keep_house(Rc::clone(node)));
-    tasks.spawn_local(transactions::keep_asking(Rc::clone(node)));
-    scrapes.map(|scrapes| tasks.spawn_local(metrics::serve(Rc::clone(node), scrapes)));
-    for name_server in &node.args.namesrv {
-        tasks.spawn_local(routes::keep_registered(Rc::clone(node), name_server.clone()));
-    }
+    let mut last_id = 0;
     while let Some((stream, address)) = accept(node, &listener).await {
         while tasks.try_join_next().is_some() {}
         if node.peers.borrow().len() >= node.args.max_connections as usize {
@@ -41,22 +25,15 @@ pub async fn serve(
             ));
         } else if let Ok(socket) = Socket::new(stream, on_ring) {
             let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-            let peer =
-                Rc::new(Peer::new(address, node.args.max_in_flight as usize, node.stopping.child_token()));
-            node.peers.borrow_mut().push(Rc::clone(&peer));
+            last_id += 1;
+            let limit = node.args.max_in_flight as usize;
+            let peer = Rc::new(Peer::new(last_id, address, limit, node.stopping.child_token()));
+            node.peers.borrow_mut().insert(peer.id, Rc::clone(&peer));
             tasks.spawn_local(connection::serve(Rc::clone(node), peer, socket));
         }
     }
     drop(listener);
     while tasks.join_next().await.is_some() {}
-    let began = Instant::now();
-    save(node, || began.elapsed() < LAST_SAVE).await.map_err(|refusal| anyhow!(refusal.remark))?;
-    if let unsaved @ 1.. = node.positions.unsaved() {
-        tracing::warn!(
-            "{unsaved} positions were not saved in time; their groups will get some messages again"
-        );
-    }
-    Ok(())
 }
 
 /// `None` once the server is stopping.
@@ -68,17 +45,4 @@ pub async fn accept(node: &Node, listener: &TcpListener) -> Option<(TcpStream, S
         }
         node.pause(Duration::from_millis(10)).await;
     }
-}
-
-async fn keep_house(node: Rc<Node>) {
-    while node.pause(SAVE_EVERY).await {
-        node.locks.expire();
-        save(&node, || !node.stopping.is_cancelled())
-            .await
-            .unwrap_or_else(|refusal| node.warn(refusal.remark));
-    }
-}
-
-async fn save(node: &Node, goes_on: impl Fn() -> bool) -> Reply<()> {
-    node.topics.save().await.and(positions::save(node, goes_on).await)
 }

@@ -15,6 +15,7 @@ use super::frame::Frame;
 use super::node::Node;
 use super::peer::Peer;
 use super::socket::Socket;
+use super::tasks::catch_panic;
 use super::tls::Session;
 use super::{groups, requests};
 
@@ -25,6 +26,10 @@ const GRACE: Duration = Duration::from_secs(6);
 const LINGER: Duration = Duration::from_secs(1);
 /// An input buffer that a large frame has grown beyond this is given back.
 const KEPT_BUFFER: usize = 256 << 10;
+/// With this much input, a connection takes turns with others that have much. Smaller requests go ahead of them.
+const BULK_INPUT: usize = 32 << 10;
+/// The input that makes one unit of work for the pacer.
+const BYTES_PER_UNIT: usize = 512;
 
 struct Connection {
     node: Rc<Node>,
@@ -40,23 +45,23 @@ pub async fn serve(node: Rc<Node>, peer: Rc<Peer>, socket: Socket) {
     let Connection { node, peer, socket, .. } = &connection;
     tokio::select! {
         () = connection.read_to_end() => {}
-        written = connection.write() => written.unwrap_or_else(|error| connection.report(&error)),
+        () = connection.run_and_report(connection.write()) => {}
     }
     peer.hang_up();
-    groups::leave_all(node, peer);
+    groups::leave_all(node, peer).await;
     socket.shut(Shutdown::Write);
     let discard = async { while let Ok(1..) = socket.read(&mut Vec::new()).await {} };
     let _ = timeout(LINGER, discard).await;
     // Its requests hold memory, so the connection counts until they are gone.
     peer.answered().await;
-    node.peers.borrow_mut().retain(|other| !Rc::ptr_eq(other, peer));
+    node.peers.borrow_mut().remove(&peer.id);
 }
 
 impl Connection {
     async fn read_to_end(&self) {
-        self.read().await.unwrap_or_else(|error| self.report(&error));
+        self.run_and_report(self.read()).await;
         self.peer.closing.cancel();
-        groups::leave_all(&self.node, &self.peer);
+        groups::leave_all(&self.node, &self.peer).await;
         let _ = timeout(GRACE, self.peer.answered()).await;
         self.finished.set(true);
         self.peer.posted.notify_one();
@@ -73,6 +78,9 @@ impl Connection {
                 Some(Ok(is_open)) => is_open?,
                 None | Some(Err(_)) => return Ok(()),
             };
+            if input.len() >= BULK_INPUT {
+                node.input_pacer.admit(input.len() / BYTES_PER_UNIT).await;
+            }
             let mut used = 0;
             while let Some((frame, len)) = Frame::parse(&input[used..], node.args.max_frame_size as usize)
                 .map_err(|cause| anyhow!(cause))?
@@ -133,7 +141,9 @@ impl Connection {
         }
     }
 
-    fn report(&self, error: &anyhow::Error) {
+    /// Runs the reading or the writing half. A panic in it is reported as its errors are.
+    async fn run_and_report(&self, half: impl Future<Output = Result<()>>) {
+        let (Ok(Err(error)) | Err(error)) = catch_panic(half).await else { return };
         // A peer may simply go away.
         if !error.is::<io::Error>() {
             self.node.warn(format_args!("closing the connection from {}: {error:#}", self.peer.address));

@@ -1,14 +1,13 @@
 //! Who produces and consumes for which group. A membership lasts as long as its connection.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 use serde::Deserialize;
-use serde_json::json;
 use uringlog::{Filter, Message};
 
-use super::codes::request::CONSUMERS_CHANGED;
+use super::codes::request::{HEARTBEAT, LIST_CONSUMERS};
 use super::codes::status;
-use super::frame::Frame;
 use super::node::Node;
 use super::peer::Peer;
 use super::requests::{Refusal, Reply, Request, success};
@@ -21,16 +20,11 @@ const MAX_CLIENT_ID: usize = 512;
 const MAX_PRODUCER_GROUP: usize = 255;
 const MAX_EXPRESSION: usize = 8 << 10;
 
+/// The groups that one connection is in.
 #[derive(Debug, Default)]
 pub struct Roles {
     producer_groups: HashSet<String>,
-    consumer_groups: HashMap<String, Member>,
-}
-
-#[derive(Debug)]
-struct Member {
-    client: String,
-    subscriptions: Vec<Subscription>,
+    consumer_groups: HashMap<String, Vec<Subscription>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -63,45 +57,49 @@ impl Roles {
         self.producer_groups.contains(group)
     }
 
-    pub fn produce_for(&mut self, group: &str) -> Reply<()> {
-        if !self.produces_for(group) {
-            self.check_room()?;
-            if group.len() > MAX_PRODUCER_GROUP {
-                return Err(Refusal::error(format_args!(
-                    "a producer group's name may have {MAX_PRODUCER_GROUP} bytes"
-                )));
-            }
-            self.producer_groups.insert(group.to_owned());
+    /// Checks that the connection may also produce for this group.
+    pub fn check_producer(&self, group: &str) -> Reply<()> {
+        if self.produces_for(group) {
+            return Ok(());
         }
-        Ok(())
+        check_producer_group(group)?;
+        self.check_room_for(1)
+    }
+
+    pub fn add_producer(&mut self, group: String) {
+        self.producer_groups.insert(group);
     }
 
     pub fn subscription(&self, group: &str, topic: &str) -> Option<&Subscription> {
-        self.consumer_groups.get(group)?.subscriptions.iter().find(|subscription| subscription.topic == topic)
+        self.consumer_groups.get(group)?.iter().find(|subscription| subscription.topic == topic)
     }
 
-    /// Returns whether the group has a new member.
-    fn consume_for(&mut self, group: &str, member: Member) -> Reply<bool> {
-        let others = self.consumer_groups.iter().filter(|(name, _)| *name != group).map(|(_, member)| member);
-        if others
-            .chain([&member])
-            .flat_map(|member| &member.subscriptions)
-            .map(Subscription::weight)
-            .sum::<usize>()
-            > MAX_SUBSCRIPTION_BYTES
-        {
+    /// Checks that all of `added` can be taken in. Its subscriptions replace those of the same group.
+    fn check_addition(&self, added: &Self) -> Reply<()> {
+        let mut new_groups = 0;
+        for group in added.producer_groups.difference(&self.producer_groups) {
+            check_producer_group(group)?;
+            new_groups += 1;
+        }
+        for group in added.consumer_groups.keys().filter(|group| !self.consumer_groups.contains_key(*group)) {
+            check_group(group)?;
+            new_groups += 1;
+        }
+        self.check_room_for(new_groups)?;
+
+        let kept =
+            self.consumer_groups.iter().filter(|(group, _)| !added.consumer_groups.contains_key(*group));
+        let subscriptions = kept.chain(&added.consumer_groups).flat_map(|(_, subscriptions)| subscriptions);
+        if subscriptions.map(Subscription::weight).sum::<usize>() > MAX_SUBSCRIPTION_BYTES {
             return Err(Refusal::error(format_args!(
                 "a connection's subscriptions may take {MAX_SUBSCRIPTION_BYTES} bytes"
             )));
         }
-        let is_new = self.consumer_groups.get(group).map(|known| known.client != member.client);
-        is_new.map_or_else(|| self.check_room().and(check_group(group)), |_| Ok(()))?;
-        self.consumer_groups.insert(group.to_owned(), member);
-        Ok(is_new.unwrap_or(true))
+        Ok(())
     }
 
-    fn check_room(&self) -> Reply<()> {
-        if self.producer_groups.len() + self.consumer_groups.len() >= MAX_GROUPS {
+    fn check_room_for(&self, new_groups: usize) -> Reply<()> {
+        if self.producer_groups.len() + self.consumer_groups.len() + new_groups > MAX_GROUPS {
             return Err(Refusal::error(format_args!("a connection may be in {MAX_GROUPS} groups")));
         }
         Ok(())
@@ -147,6 +145,15 @@ pub fn check_group(group: &str) -> Reply<()> {
     })
 }
 
+fn check_producer_group(group: &str) -> Reply<()> {
+    if group.len() > MAX_PRODUCER_GROUP {
+        return Err(Refusal::error(format_args!(
+            "a producer group's name may have {MAX_PRODUCER_GROUP} bytes"
+        )));
+    }
+    Ok(())
+}
+
 pub fn check_client(client: &str) -> Reply<()> {
     let is_legal = (1..=MAX_CLIENT_ID).contains(&client.len());
     is_legal
@@ -154,6 +161,16 @@ pub fn check_client(client: &str) -> Reply<()> {
         .ok_or_else(|| Refusal::error(format_args!("a client's id has from 1 to {MAX_CLIENT_ID} bytes")))
 }
 
+/// The work that a request takes, in the pacer's units, if it grows with the number of groups or members.
+pub fn cost(request: &Request) -> Option<usize> {
+    match request.frame.code {
+        HEARTBEAT => Some(10 + request.frame.body.len() / 16),
+        LIST_CONSUMERS => Some(10 + request.node.members.count(request.frame.text("consumerGroup")?) / 8),
+        _ => None,
+    }
+}
+
+/// A heartbeat takes effect whole, or not at all.
 pub fn heartbeat(request: &Request) -> Reply {
     let (node, peer, heartbeat) = (&*request.node, request.peer(), request.json_body::<Heartbeat>()?);
     check_client(&heartbeat.client)?;
@@ -163,52 +180,59 @@ pub fn heartbeat(request: &Request) -> Reply {
     if heartbeat.producer_data_set.len() + heartbeat.consumer_data_set.len() > MAX_GROUPS {
         return Err(Refusal::error(format_args!("a connection may be in {MAX_GROUPS} groups")));
     }
-    for Group { group_name, .. } in &heartbeat.producer_data_set {
-        peer.roles.borrow_mut().produce_for(group_name)?;
-    }
-    for Group { group_name, subscription_data_set: subscriptions } in heartbeat.consumer_data_set {
-        let retry_topic = [RETRY_PREFIX, &group_name].concat();
+    let consumers = heartbeat.consumer_data_set.into_iter();
+    let added = Roles {
+        producer_groups: heartbeat.producer_data_set.into_iter().map(|group| group.group_name).collect(),
+        consumer_groups: consumers.map(|group| (group.group_name, group.subscription_data_set)).collect(),
+    };
+    let mut roles = peer.roles.borrow_mut();
+    roles.check_addition(&added)?;
+
+    let client = Rc::from(heartbeat.client);
+    for (group, subscriptions) in &added.consumer_groups {
+        node.members.join(group, peer.id, &client);
+        let retry_topic = [RETRY_PREFIX, group].concat();
+        let takes_retries = subscriptions.iter().any(|subscription| subscription.topic == retry_topic);
         // So that a NameServer has its route before the first retry. Without room for it, retries fail and say so.
-        if subscriptions.iter().any(|subscription| subscription.topic == retry_topic) {
-            let _ = node.topics.open(&retry_topic, 0, Access::Read);
-        }
-        let is_new = peer
-            .roles
-            .borrow_mut()
-            .consume_for(&group_name, Member { client: heartbeat.client.clone(), subscriptions })?;
-        if is_new {
-            announce(node, &group_name);
+        if takes_retries && node.topics.check(&retry_topic, 0, Access::Read).is_ok() {
+            node.topics.create_if_absent(&retry_topic);
         }
     }
+    roles.producer_groups.extend(added.producer_groups);
+    roles.consumer_groups.extend(added.consumer_groups);
     Ok(success())
 }
 
 pub fn unregister(request: &Request) -> Reply {
     let mut roles = request.peer().roles.borrow_mut();
-    request.frame.text("producerGroup").map(|group| roles.producer_groups.remove(group));
-    let left =
-        request.frame.text("consumerGroup").filter(|group| roles.consumer_groups.remove(*group).is_some());
-    drop(roles);
-    left.inspect(|group| announce(&request.node, group));
+    if let Some(group) = request.frame.text("producerGroup") {
+        roles.producer_groups.remove(group);
+    }
+    if let Some(group) = request.frame.text("consumerGroup") {
+        roles.consumer_groups.remove(group);
+        request.node.members.leave(group, request.peer().id);
+    }
     Ok(success())
 }
 
-pub fn leave_all(node: &Node, peer: &Peer) {
-    peer.roles.take().consumer_groups.keys().for_each(|group| announce(node, group));
+pub async fn leave_all(node: &Node, peer: &Peer) {
+    let groups = peer.roles.borrow().consumer_groups.len();
+    if groups > 0 {
+        node.group_pacer.admit(groups).await;
+    }
+    for group in peer.roles.take().consumer_groups.keys() {
+        node.members.leave(group, peer.id);
+    }
 }
 
 pub async fn list_consumers(request: &Request) -> Reply {
-    let (group, _turn): (String, _) = (request.field("consumerGroup")?, request.room().await?);
-    let peers = request.node.peers.borrow();
-    let clients: BTreeSet<String> = peers
-        .iter()
-        .filter_map(|peer| Some(peer.roles.borrow().consumer_groups.get(&group)?.client.clone()))
-        .collect();
+    let group: String = request.field("consumerGroup")?;
+    let _turn = request.room().await?;
     // An empty list would make a client that has just reconnected give up its queues.
-    if clients.is_empty() {
+    let Some(clients) = request.node.members.client_list(&group) else {
         return Err(Refusal::error(format_args!("group {group} has no consumer")));
-    }
-    Ok(success().with_body(json!({ "consumerIdList": clients }).to_string()))
+    };
+    Ok(success().with_body(format!(r#"{{"consumerIdList":{clients}}}"#)))
 }
 
 pub fn check_subscription(request: &Request) -> Reply {
@@ -218,13 +242,4 @@ pub fn check_subscription(request: &Request) -> Reply {
         subscription_data: Subscription,
     }
     request.json_body::<Body>()?.subscription_data.filter().map(|_| success())
-}
-
-/// Has a group's members share its queues out anew. One that misses this does so within 20 s in any case.
-fn announce(node: &Node, group: &str) {
-    for peer in
-        node.peers.borrow().iter().filter(|peer| peer.roles.borrow().consumer_groups.contains_key(group))
-    {
-        peer.tell(Frame::new(CONSUMERS_CHANGED).with("consumerGroup", group));
-    }
 }

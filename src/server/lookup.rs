@@ -1,6 +1,8 @@
 //! Offsets by end or by time, and messages by key or by id.
 
-use uringlog::{LogOffset, QueueOffset, Start, Transaction};
+use std::ops::RangeInclusive;
+
+use uringlog::{LogOffset, QueueOffset, Record, Start, Store, Transaction};
 
 use super::codes::{request, status};
 use super::frame::Frame;
@@ -20,7 +22,9 @@ pub async fn offset(request: &Request) -> Reply {
         request::MAX_OFFSET => Start::Latest,
         _ => Start::Time(request.field::<i64>("timestamp")?.saturating_add(upper.into())),
     };
-    let found = request.node.on_store(move |store| {
+    let pools = &request.node.pools;
+    let pool = if matches!(start, Start::Time(_)) { &pools.lookups } else { &pools.reads };
+    let found = request.node.on_store(pool, move |store| {
         let mut reader = store.reader(&topic, queue, start)?;
         Ok(QueueOffset(reader.position().0.saturating_sub(upper.into())).max(reader.bounds()?.start))
     });
@@ -29,8 +33,8 @@ pub async fn offset(request: &Request) -> Reply {
 
 pub async fn earliest_time(request: &Request) -> Reply {
     let (topic, queue): (String, u32) = (request.field("topic")?, request.field("queueId")?);
-    let first =
-        request.node.on_store(move |store| store.reader(&topic, queue, Start::Earliest)?.try_next()).await?;
+    let read_first = move |store: &Store| store.reader(&topic, queue, Start::Earliest)?.try_next();
+    let first = request.node.on_store(&request.node.pools.lookups, read_first).await?;
     Ok(success().with("timestamp", first.map_or(-1, |record| record.store_ms())))
 }
 
@@ -43,11 +47,9 @@ pub async fn by_key(request: &Request) -> Reply {
     let times = request.field::<i64>("beginTimestamp")?..=request.field("endTimestamp")?;
     let limit = request.field::<usize>("maxNum")?.clamp(1, MAX_MATCHES);
     let _turn = request.room().await?;
-    let found = request.node.on_store(move |store| {
+    let found = request.node.on_store(&request.node.pools.lookups, move |store| {
         let mut body = Vec::new();
-        // A committed message is there twice, and only its second copy is for consumers.
-        let records = store.find(&topic, &key, times, 2 * MAX_MATCHES)?.into_iter();
-        for record in records.filter(|record| record.transaction() != Transaction::Prepared).take(limit) {
+        for record in find_delivered(store, &topic, &key, times, limit)? {
             if !body.is_empty() && body.len() + record.as_bytes().len() > 8 * MAX_BYTES {
                 break;
             }
@@ -63,10 +65,34 @@ pub async fn by_key(request: &Request) -> Reply {
         .with_body(body))
 }
 
+/// The first `limit` matches that are not prepared messages.
+///
+/// A committed message is stored twice, and only its second copy is for consumers. So the store is asked for more
+/// than `limit` only when prepared messages turn up, and never for more than twice the largest limit.
+fn find_delivered(
+    store: &Store,
+    topic: &str,
+    key: &str,
+    times: RangeInclusive<i64>,
+    limit: usize,
+) -> uringlog::Result<Vec<Record>> {
+    let mut asked = limit;
+    loop {
+        let mut records = store.find(topic, key, times.clone(), asked)?;
+        let may_ask_for_more = records.len() == asked && asked < 2 * MAX_MATCHES;
+        records.retain(|record| record.transaction() != Transaction::Prepared);
+        if records.len() >= limit || !may_ask_for_more {
+            records.truncate(limit);
+            return Ok(records);
+        }
+        asked = (2 * asked).min(2 * MAX_MATCHES);
+    }
+}
+
 pub async fn by_id(request: &Request) -> Reply {
     let offset = LogOffset(request.field("offset")?);
     let _turn = request.room().await?;
-    let record = request.node.on_store(move |store| store.read(offset)).await?;
+    let record = request.node.on_store(&request.node.pools.lookups, move |store| store.read(offset)).await?;
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
         return Err(Refusal::error(format_args!("the message at {offset} is of another topic")));
     }

@@ -53,8 +53,8 @@ async fn answer(node: Rc<Node>, mut stream: TcpStream) -> Result<()> {
 }
 
 async fn page(node: &Node) -> Result<String> {
-    let mut page =
-        node.on_store(|store| store.to_prometheus(&[])).await.map_err(|refusal| anyhow!(refusal.remark))?;
+    let rendered = node.on_store(&node.pools.listings, |store| store.to_prometheus(&[])).await;
+    let mut page = rendered.map_err(|refusal| anyhow!(refusal.remark))?;
     for (name, kind, help, value) in [
         ("connections", "gauge", "Open connections.", node.peers.borrow().len() as u64),
         ("topics", "gauge", "Topics.", node.topics.all().len() as u64),

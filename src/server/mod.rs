@@ -4,24 +4,33 @@
 //! and hands whatever may wait for the disk to others.
 
 mod accept;
+mod appender;
 mod args;
+mod background;
 pub mod codes;
 mod connection;
+mod directory;
 pub mod frame;
 mod groups;
 mod locks;
 mod lookup;
+mod members;
 mod metrics;
 mod node;
+mod notify;
+mod pacer;
 mod parcel;
 mod peer;
+mod pool;
 mod positions;
 mod pull;
+mod queue_ends;
 mod requests;
 mod retry;
 mod routes;
 mod send;
 mod socket;
+mod tasks;
 mod tls;
 mod topics;
 mod transactions;
@@ -37,8 +46,10 @@ use uringlog::{IoBackend, Message, Options, Store};
 
 use crate::{Usage, invalid_is_usage, terminal};
 pub use args::ServeArgs;
+use directory::Directory;
 use node::Node;
 use socket::Runtime;
+use tasks::BackgroundTasks;
 use tls::Tls;
 
 /// Descriptors that connections must leave to the store, to its readers and to scrapers.
@@ -69,6 +80,8 @@ pub fn run(mut args: ServeArgs, base: Options) -> Result<()> {
     let options = args.store.apply(base).store_host(address);
     let max_body = options.get_max_message_size();
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
+    let directory =
+        Directory::open(&args.dir).with_context(|| format!("cannot open {}", args.dir.display()))?;
     // The store has tried the ring's operations already.
     let runtime =
         match (store.stats().io == Some(IoBackend::Uring)).then(|| Runtime::ring(args.max_connections)) {
@@ -79,28 +92,32 @@ pub fn run(mut args: ServeArgs, base: Options) -> Result<()> {
             Some(ring) => ring.context("cannot set up io_uring for the network")?,
             None => Runtime::plain()?,
         };
-    let node = Rc::new(Node::new(args, store.clone(), max_body, address, tls)?);
+    let node = Rc::new(Node::new(args, store.clone(), directory, max_body, address, tls, runtime.is_ring())?);
     let served = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let stopping = node.stopping.clone();
-        tokio::spawn(async move {
-            tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-            stopping.cancel();
+        let mut tasks = BackgroundTasks::new(stopping.clone());
+        tasks.spawn("waits for signals", async move {
+            tokio::select! {
+                _ = terminate.recv() => stopping.cancel(),
+                _ = interrupt.recv() => stopping.cancel(),
+                () = stopping.cancelled() => {}
+            }
         });
+        let listener = TcpListener::from_std(listener)?;
+        let scrapes = scrapes.map(TcpListener::from_std).transpose()?;
+        background::start(&node, &mut tasks, scrapes)?;
         metrics.inspect(|address| terminal::say(format_args!("metrics at http://{address}/metrics")));
         terminal::say(format_args!(
             "listening on {local} as {}, with {}",
             node.name,
             if runtime.is_ring() { "io_uring" } else { "epoll" }
         ));
-        accept::serve(
-            &node,
-            TcpListener::from_std(listener)?,
-            scrapes.map(TcpListener::from_std).transpose()?,
-            runtime.is_ring(),
-        )
-        .await
+        accept::serve(&node, listener, runtime.is_ring()).await;
+        let ran = tasks.join().await;
+        let saved = background::save_before_exit(&node).await;
+        ran.and(saved)
     });
     store.close()?;
     served

@@ -1,10 +1,10 @@
-//! Messages that own their parts, so that appending them can move to another thread.
+//! Messages that own their parts: those of a send, and copies of stored ones.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
 
 use bytes::Buf;
-use uringlog::{ErrorKind, Message, Receipt, Record, Store, Ticket, Transaction};
+use uringlog::{Message, Receipt, Record, Ticket, Transaction};
 
 use super::codes::status;
 use super::frame::{sized, sized_text};
@@ -104,13 +104,11 @@ impl Parcel {
         }
     }
 
-    /// Takes a place in the log. Under back-pressure, the waiting is done on another thread.
+    /// Takes a place in the log. Only if that succeeds is a new topic created.
     pub async fn append(self, node: &Node) -> Reply<Ticket> {
-        match node.store.try_append_batch(&self.messages()) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            appended => return appended.map_err(|error| node.refusal(&error)),
-        }
-        node.on_store(move |store: &Store| store.append_batch(&self.messages())).await
+        let ticket = node.append(&self.messages()).await?;
+        node.topics.create_if_absent(&self.topic);
+        Ok(ticket)
     }
 
     /// Appends, and waits for the acknowledgement.

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::frame::Frame;
 use super::groups::Roles;
+use super::members::ConnectionId;
 
 /// What a request costs beyond its bytes: its task, and its reader if it is a pull.
 const REQUEST_OVERHEAD: usize = 2 << 10;
@@ -19,12 +20,17 @@ const FIELD_OVERHEAD: usize = 48;
 
 #[derive(Debug)]
 pub struct Peer {
+    pub id: ConnectionId,
     pub address: SocketAddr,
     pub roles: RefCell<Roles>,
     /// Cancelled when no more requests will be taken.
     pub closing: CancellationToken,
     /// Tells the writer to look at the outbox.
     pub posted: Notify,
+    /// Held by a request that reads or updates a position, so that those take effect in the order they came.
+    pub position_order: Mutex<()>,
+    /// Held by a request while it has a copy of a stored message, so that there is one such copy at most.
+    pub copying: Mutex<()>,
     outbox: RefCell<Vec<u8>>,
     limit: usize,
     open: Cell<usize>,
@@ -42,13 +48,16 @@ pub struct Share {
 }
 
 impl Peer {
-    pub fn new(address: SocketAddr, limit: usize, closing: CancellationToken) -> Self {
+    pub fn new(id: ConnectionId, address: SocketAddr, limit: usize, closing: CancellationToken) -> Self {
         Self {
+            id,
             address,
             closing,
             limit: limit.max(1),
             roles: RefCell::default(),
             posted: Notify::new(),
+            position_order: Mutex::new(()),
+            copying: Mutex::new(()),
             outbox: RefCell::default(),
             open: Cell::new(0),
             unsent: Cell::new(Some(0)),
@@ -108,6 +117,10 @@ impl Peer {
         self.unsent.set(None);
         self.outbox.take();
         self.freed.notify_waiters();
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.unsent.get().is_none()
     }
 
     fn is_backed_up(&self) -> bool {

@@ -1,6 +1,8 @@
 //! Consumer groups' positions. Clients send them with every pull, so they are saved in rounds.
 //!
 //! A crash can lose the last round. The groups then get those messages again, and miss none.
+//!
+//! Invariant: no position in here lies beyond its queue's end, where its group would skip the messages to come.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -11,6 +13,7 @@ use super::codes::status;
 use super::frame::Frame;
 use super::groups::check_group;
 use super::node::Node;
+use super::queue_ends::QueueEnds;
 use super::requests::{Refusal, Reply, Request, success};
 use super::topics::Access;
 
@@ -26,15 +29,31 @@ pub type GroupQueue = (String, String, u32);
 pub struct Positions {
     known: RefCell<HashMap<GroupQueue, QueueOffset>>,
     unsaved: RefCell<HashSet<GroupQueue>>,
+    pub ends: QueueEnds,
 }
 
 impl Positions {
+    /// A saved position beyond its queue's end is moved back to that end.
     pub fn load(store: &Store) -> uringlog::Result<Self> {
-        let known = store
-            .positions()?
-            .into_iter()
-            .map(|saved| ((saved.group, saved.topic, saved.queue), saved.position));
-        Ok(Self { known: RefCell::new(known.collect()), unsaved: RefCell::default() })
+        let ends = QueueEnds::default();
+        for queue in store.queues()? {
+            ends.advance(&queue.topic, queue.queue, queue.max_offset);
+        }
+        let mut known = HashMap::new();
+        let mut unsaved = HashSet::new();
+        for saved in store.positions()? {
+            let end = ends.get(&saved.topic, saved.queue);
+            let key = (saved.group, saved.topic, saved.queue);
+            if saved.position > end {
+                let (group, topic, queue) = &key;
+                tracing::warn!(
+                    "group {group} was beyond the end of queue {topic}/{queue}; it goes on at {end}"
+                );
+                unsaved.insert(key.clone());
+            }
+            known.insert(key, saved.position.min(end));
+        }
+        Ok(Self { known: RefCell::new(known), unsaved: RefCell::new(unsaved), ends })
     }
 
     pub fn unsaved(&self) -> usize {
@@ -43,17 +62,16 @@ impl Positions {
 }
 
 /// Saves what has changed, until `goes_on` says to stop. Only one task calls this, so an older position cannot
-/// overwrite a newer.
+/// overwrite a newer. A position that cannot be saved is left for the next round, and does not hold up the others.
 pub async fn save(node: &Node, goes_on: impl Fn() -> bool) -> Reply<()> {
-    let Positions { known, unsaved } = &node.positions;
+    let Positions { known, unsaved, .. } = &node.positions;
     let mut result = Ok(());
     let mut keys = unsaved.take().into_iter();
     while let Some(key) = goes_on().then(|| keys.next()).flatten() {
         let Some(position) = known.borrow().get(&key).copied() else { continue };
         let (group, topic, queue) = key.clone();
-        if let Err(refusal) =
-            node.on_store(move |store| store.save_position(&group, &topic, queue, position)).await
-        {
+        let save_one = move |store: &Store| store.save_position(&group, &topic, queue, position);
+        if let Err(refusal) = node.on_store(&node.pools.saves, save_one).await {
             unsaved.borrow_mut().insert(key);
             result = Err(refusal);
         }
@@ -67,9 +85,12 @@ fn key(request: &Request) -> Reply<GroupQueue> {
 }
 
 /// For an update, and for a pull that carries one.
-pub fn update(request: &Request) -> Reply<()> {
-    let (key, position) = (key(request)?, QueueOffset(request.field("commitOffset")?));
-    let Positions { known, unsaved } = &request.node.positions;
+pub async fn update(request: &Request) -> Reply<()> {
+    let key = key(request)?;
+    let position = QueueOffset(request.field("commitOffset")?);
+    let _in_order = request.peer().position_order.lock().await;
+    check_within_queue(&request.node, &key.1, key.2, position).await?;
+    let Positions { known, unsaved, .. } = &request.node.positions;
     let mut known = known.borrow_mut();
     if !known.contains_key(&key) {
         check_group(&key.0)?;
@@ -84,11 +105,32 @@ pub fn update(request: &Request) -> Reply<()> {
     Ok(())
 }
 
+/// A consumer's position usually lies within what it has pulled, and then the store need not be asked.
+async fn check_within_queue(node: &Node, topic: &str, queue: u32, position: QueueOffset) -> Reply<()> {
+    if position <= node.positions.ends.get(topic, queue) {
+        return Ok(());
+    }
+    // An illegal name is refused here as in any other request.
+    node.topics.peek(topic)?;
+    let name = topic.to_owned();
+    let read_end = move |store: &Store| Ok(store.reader(&name, queue, Start::Latest)?.position());
+    let end = node.on_store(&node.pools.reads, read_end).await?;
+    node.positions.ends.advance(topic, queue, end);
+    if position > end {
+        return Err(Refusal::error(format_args!(
+            "position {position} is beyond the end of queue {topic}/{queue}, which is {end}"
+        )));
+    }
+    Ok(())
+}
+
 pub async fn query(request: &Request) -> Reply {
     let key = key(request)?;
+    let in_order = request.peer().position_order.lock().await;
     let mut position = request.node.positions.known.borrow().get(&key).copied();
+    drop(in_order);
     if position.is_none() && request.optional("setZeroIfNotFound")? != Some(false) {
-        let is_young = request.node.on_store(move |store| {
+        let is_young = request.node.on_store(&request.node.pools.reads, move |store| {
             let mut reader = store.reader(&key.1, key.2, Start::Earliest)?;
             let is_near = |offset: u64| store.stats().written.0 - offset < YOUNG;
             Ok(reader.position().0 == 0 && reader.try_next()?.is_none_or(|first| is_near(first.offset().0)))

@@ -47,7 +47,7 @@ struct Found {
 pub async fn pull(request: &Request) -> Reply {
     let (node, flags): (_, u32) = (&*request.node, request.field("sysFlag")?);
     let (topic, queue): (String, u32) = (request.field("topic")?, request.field("queueId")?);
-    node.topics.open(&topic, queue, Access::Read)?;
+    node.topics.check(&topic, queue, Access::Read)?;
     let at_most = |asked: Option<i64>, limit: usize| {
         asked.filter(|&asked| asked > 0).map_or(limit, |asked| limit.min(asked as usize))
     };
@@ -60,19 +60,23 @@ pub async fn pull(request: &Request) -> Reply {
         topic,
         queue,
     };
-    if flags & pull::COMMITS != 0 {
-        positions::update(request)
-            .unwrap_or_else(|refusal| node.warn(format_args!("a position is not kept: {}", refusal.remark)));
-    }
     let patience =
         if flags & pull::WAITS == 0 { 0 } else { request.field::<i64>("suspendTimeoutMillis")?.max(0) };
     let deadline = Instant::now() + Duration::from_millis(patience as u64).min(MAX_WAIT);
+    node.topics.create_if_absent(&wanted.topic);
+    if flags & pull::COMMITS != 0 {
+        // The pull goes on, since its response is what tells a consumer where the queue ends.
+        if let Err(refusal) = positions::update(request).await {
+            node.warn(format_args!("a position is not kept: {}", refusal.remark));
+        }
+    }
 
     let (closing, asked_from) = (&request.peer().closing, wanted.from);
     loop {
         let (turn, attempt) = (request.room().await?, wanted.clone());
         let Found { mut status, body, next, bounds, due_in, mut reader } =
-            node.on_store(move |store| attempt.read(store)).await?;
+            node.on_store(&node.pools.reads, move |store| attempt.read(store)).await?;
+        node.positions.ends.advance(&wanted.topic, queue, bounds.end);
         if status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
             if status == status::PULL_NOT_FOUND && next.0 as i64 != asked_from {
                 status = status::PULL_RETRY_IMMEDIATELY;

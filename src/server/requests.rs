@@ -13,6 +13,7 @@ use super::codes::status;
 use super::frame::Frame;
 use super::node::Node;
 use super::peer::{Peer, Share};
+use super::tasks::catch_panic;
 use super::{groups, locks, lookup, positions, pull, retry, routes, send, transactions};
 
 /// JSON takes several times its length once it is parsed.
@@ -20,7 +21,7 @@ const MAX_JSON_BODY: usize = 1 << 20;
 
 pub type Reply<T = Frame> = Result<T, Refusal>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Refusal {
     pub code: i32,
     pub remark: String,
@@ -44,15 +45,28 @@ pub async fn begin(node: &Rc<Node>, share: Share, frame: Frame) {
     node.requests.update(|count| count + 1);
     let mut request = Request { node: Rc::clone(node), frame, share };
     if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {
-        match send::append(&mut request).await {
+        match refuse_on_panic(send::append(&mut request)).await {
             Ok(sent) => {
-                drop(spawn_local(async move { request.answer(sent.acknowledge(&request.node).await) }))
+                spawn_local(async move {
+                    let reply = refuse_on_panic(sent.acknowledge(&request.node)).await;
+                    request.answer(reply);
+                });
             }
             Err(refusal) => request.answer(Err(refusal)),
         }
-    } else {
-        spawn_local(async move { request.answer(process(&request).await) });
+        return;
     }
+    // A fleet of consumers sends these all at once. Waiting here also keeps a connection from starting many.
+    if let Some(cost) = groups::cost(&request) {
+        node.group_pacer.admit(cost).await;
+    }
+    spawn_local(async move { request.answer(refuse_on_panic(process(&request)).await) });
+}
+
+/// A panic fails only its own request. The panic hook has printed it already.
+async fn refuse_on_panic<T>(work: impl Future<Output = Reply<T>>) -> Reply<T> {
+    let outcome = catch_panic(work).await;
+    outcome.unwrap_or_else(|panic| Err(Refusal::error(format_args!("the request's handler {panic}"))))
 }
 
 async fn process(request: &Request) -> Reply {
@@ -61,7 +75,7 @@ async fn process(request: &Request) -> Reply {
         PULL | LITE_PULL => pull::pull(request).await,
         SEND_BACK => retry::send_back(request).await,
         QUERY_POSITION => positions::query(request).await,
-        UPDATE_POSITION => positions::update(request).map(|()| success()),
+        UPDATE_POSITION => positions::update(request).await.map(|()| success()),
         MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME => lookup::offset(request).await,
         EARLIEST_TIME => lookup::earliest_time(request).await,
         QUERY_BY_KEY => lookup::by_key(request).await,
@@ -147,4 +161,12 @@ impl Request {
             self.peer().send(&response.answering(&self.frame));
         }
     }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_request_whose_handler_panics_is_answered_with_an_error() {
+    let refusal = refuse_on_panic::<()>(async { panic!("on purpose") }).await.unwrap_err();
+    assert_eq!(refusal.code, status::SYSTEM_ERROR);
+    assert_eq!(refusal.remark, "the request's handler panicked: on purpose");
 }

@@ -22,9 +22,11 @@ const FIRST_LEVEL: i32 = 3;
 pub async fn send_back(request: &Request) -> Reply {
     let (node, group, offset) =
         (&*request.node, request.field::<String>("group")?, LogOffset(request.field("offset")?));
-    // It copies a message, so it takes its turn as a large response does.
-    let turn = request.room().await?;
-    let record = node.on_store(move |store| store.read(offset)).await?;
+    let copying = request.peer().copying.lock().await;
+    if request.peer().is_gone() {
+        return Err(Refusal::error("the connection is closed"));
+    }
+    let record = node.on_store(&node.pools.reads, move |store| store.read(offset)).await?;
     if !matches!(record.transaction(), Transaction::None | Transaction::Committed(_)) {
         return Err(Refusal::error(format_args!("the record at {offset} was never delivered")));
     }
@@ -37,7 +39,7 @@ pub async fn send_back(request: &Request) -> Reply {
     parcel.redeliveries = parcel.redeliveries.saturating_add(1);
     address(node, &mut parcel, &group, request.field("delayLevel")?, request.optional("maxReconsumeTimes")?)?;
     let ticket = parcel.append(node).await?;
-    drop(turn);
+    drop(copying);
     ticket.await.map(|_| success()).map_err(|error| node.refusal(&error))
 }
 
@@ -51,7 +53,7 @@ pub fn address(
 ) -> Reply<()> {
     let is_dead = level < 0 || parcel.redeliveries > max_retries.unwrap_or(DEFAULT_RETRIES);
     parcel.topic = [if is_dead { DEAD_PREFIX } else { RETRY_PREFIX }, group].concat();
-    let queues = node.topics.open(&parcel.topic, 0, Access::Write)?.write_queues;
+    let queues = node.topics.check(&parcel.topic, 0, Access::Write)?.write_queues;
     let level = if level == 0 { parcel.redeliveries.saturating_add(FIRST_LEVEL - 1) } else { level };
     parcel.queue = if is_dead { 0 } else { (level.max(1) as u32).min(queues) - 1 };
     Ok(())

@@ -1,7 +1,9 @@
 //! Telling clients where topics are: by answering them, or through NameServers.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::rc::Rc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value, json};
@@ -13,6 +15,7 @@ use super::codes::request::{REGISTER_BROKER, UNREGISTER_BROKER};
 use super::codes::status;
 use super::frame::Frame;
 use super::node::{Node, now_ms};
+use super::pool::Pool;
 use super::requests::{Refusal, Reply, Request, success};
 use super::topics::{MAX_QUEUES, TEMPLATE, Topic};
 
@@ -23,6 +26,31 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(200);
 const RECONNECT: Duration = Duration::from_secs(1);
 const MAX_RESPONSE: usize = 1 << 20;
+
+#[derive(Debug)]
+pub struct NameServer {
+    address: String,
+    /// Resolves the host's name, for which tokio would start a new thread each time.
+    resolver: Pool,
+}
+
+impl NameServer {
+    pub fn new(address: &str) -> Result<Self> {
+        Ok(Self { address: address.to_owned(), resolver: Pool::start("resolve", 1)? })
+    }
+
+    async fn connect(&self) -> io::Result<TcpStream> {
+        let address = self.address.clone();
+        let resolved: Vec<SocketAddr> = self.resolver.run(move || address.to_socket_addrs()).await?.collect();
+        TcpStream::connect(&resolved[..]).await
+    }
+}
+
+impl fmt::Display for NameServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.address)
+    }
+}
 
 pub fn route(request: &Request) -> Reply {
     let (node, name): (_, String) = (&*request.node, request.field("topic")?);
@@ -58,8 +86,8 @@ pub async fn create_topic(request: &Request) -> Reply {
     {
         return Err(Refusal::unsupported(status::NOT_SUPPORTED, format_args!("a topic with {attributes}")));
     }
-    request.node.topics.set(&request.field::<String>("topic")?, topic)?;
-    request.node.topics.save().await.map(|()| success())
+    request.node.topics.set(request.field("topic")?, topic).await?;
+    Ok(success())
 }
 
 fn describe(topic: Topic, label: &str, name: &str) -> Value {
@@ -67,7 +95,7 @@ fn describe(topic: Topic, label: &str, name: &str) -> Value {
 }
 
 /// Keeps the node registered with one NameServer, until the server stops.
-pub async fn keep_registered(node: Rc<Node>, name_server: String) {
+pub async fn keep_registered(node: Rc<Node>, name_server: NameServer) {
     let mut has_warned = false;
     loop {
         let Err(error) = register(&node, &name_server, &mut has_warned).await else { return };
@@ -80,9 +108,8 @@ pub async fn keep_registered(node: Rc<Node>, name_server: String) {
     }
 }
 
-async fn register(node: &Node, name_server: &str, has_warned: &mut bool) -> Result<()> {
-    let mut stream =
-        timeout(PATIENCE, TcpStream::connect(name_server)).await.context("it does not answer")??;
+async fn register(node: &Node, name_server: &NameServer, has_warned: &mut bool) -> Result<()> {
+    let mut stream = timeout(PATIENCE, name_server.connect()).await.context("it does not answer")??;
     let mut changes = node.topics.changes.subscribe();
     let about = |code: i32| {
         let names = Frame::new(code).with("brokerName", &node.name).with("clusterName", &node.args.cluster);

@@ -67,6 +67,7 @@ pub async fn append(request: &mut Request) -> Reply<Sent> {
         items,
     };
 
+    let mut producer_group = None;
     // Clients send to their retry topic when they cannot hand a message back, or have given up on it.
     if let Some(group) = parcel.topic.strip_prefix(RETRY_PREFIX).map(str::to_owned) {
         let level = head.get("DELAY").and_then(|level| level.parse().ok()).unwrap_or(0);
@@ -77,14 +78,15 @@ pub async fn append(request: &mut Request) -> Reply<Sent> {
     } else {
         parcel.items.iter().chain([&head]).try_for_each(check_supported)?;
         let queue: i32 = request.field(name("queueId", "e"))?;
-        let queues = node.topics.open(&parcel.topic, queue.max(0) as u32, Access::Write)?.write_queues;
+        let queues = node.topics.check(&parcel.topic, queue.max(0) as u32, Access::Write)?.write_queues;
         parcel.queue = queue.try_into().unwrap_or_else(|_| fastrand::u32(..queues));
         if head.get("TRAN_MSG").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             let group = head.get("PGROUP").filter(|_| !is_batch);
             let group = group.ok_or_else(|| {
                 Refusal::new(status::MESSAGE_ILLEGAL, "a transaction needs one message, and a producer group")
             })?;
-            request.peer().roles.borrow_mut().produce_for(group)?;
+            request.peer().roles.borrow().check_producer(group)?;
+            producer_group = Some(group.to_owned());
             parcel.transaction = Transaction::Prepared;
         }
     }
@@ -94,7 +96,11 @@ pub async fn append(request: &mut Request) -> Reply<Sent> {
         parcel.items.push(head);
     }
     let (queue, count) = (parcel.queue, parcel.items.len());
-    Ok(Sent { ticket: parcel.append(node).await?, queue, count, unique_key })
+    let ticket = parcel.append(node).await?;
+    if let Some(group) = producer_group {
+        request.peer().roles.borrow_mut().add_producer(group);
+    }
+    Ok(Sent { ticket, queue, count, unique_key })
 }
 
 fn check_supported(item: &Item) -> Reply<()> {
@@ -116,7 +122,7 @@ impl Sent {
         };
         if count > 1 && code == status::SUCCESS {
             // The batch is stored, so failing to name all its messages must not fail the send.
-            let all = node.on_store(move |store| {
+            let all = node.on_store(&node.pools.reads, move |store| {
                 store.scan(offset).take(count).map(|record| Ok(record?.id().to_string())).collect()
             });
             ids = all.await.unwrap_or(ids);

@@ -5,17 +5,19 @@
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, oneshot, watch};
 use uringlog::{Message, Store};
 
 use super::ServeArgs;
 use super::codes::status;
+use super::directory::Directory;
+use super::pool::Pool;
 use super::requests::{Refusal, Reply};
 
 pub const RETRY_PREFIX: &str = "%RETRY%";
@@ -52,14 +54,26 @@ struct Saved {
     topics: BTreeMap<String, Topic>,
 }
 
+/// A change that takes effect only once the file has it.
+#[derive(Debug)]
+struct Proposal {
+    name: String,
+    topic: Topic,
+    outcome: oneshot::Sender<Reply<()>>,
+}
+
 #[derive(Debug)]
 pub struct Topics {
     all: RefCell<BTreeMap<String, Topic>>,
     /// Counts the changes.
     pub changes: watch::Sender<u64>,
-    /// The count that the file has.
-    saved: Cell<u64>,
+    /// Whether `all` has topics that the file lacks.
+    is_dirty: Cell<bool>,
+    proposals: RefCell<Vec<Proposal>>,
     saving: Mutex<()>,
+    directory: Arc<Directory>,
+    writer: Pool,
+    /// The file's path at the start, for messages only.
     path: PathBuf,
     queues: u32,
     retry_queues: u32,
@@ -67,16 +81,19 @@ pub struct Topics {
 }
 
 impl Topics {
-    pub fn load(args: &ServeArgs, store: &Store) -> anyhow::Result<Self> {
+    pub fn load(args: &ServeArgs, store: &Store, directory: Directory) -> anyhow::Result<Self> {
         let path = args.dir.join(FILE);
-        let saved = read(&path).with_context(|| {
+        let saved = read(&directory).with_context(|| {
             format!("cannot use {}; without it, topics are made up from the queues", path.display())
         })?;
         let mut topics = Self {
             all: RefCell::default(),
             changes: watch::Sender::new(0),
-            saved: Cell::new(0),
+            is_dirty: Cell::new(false),
+            proposals: RefCell::default(),
             saving: Mutex::new(()),
+            directory: Arc::new(directory),
+            writer: Pool::start("topics", 1)?,
             path,
             queues: args.queues,
             retry_queues: (args.retry_delays.len() as u32).clamp(1, MAX_QUEUES),
@@ -105,7 +122,7 @@ impl Topics {
     /// The topic as it is, or as its first use would make it.
     pub fn peek(&self, name: &str) -> Reply<Topic> {
         let known = self.all.borrow().get(name).copied();
-        known.map_or_else(|| self.check_new(name).map(|()| self.fresh(name)), Ok)
+        known.map_or_else(|| self.check_new(name, self.all.borrow().len()).map(|()| self.fresh(name)), Ok)
     }
 
     /// Checks that a queue may be used so.
@@ -126,41 +143,78 @@ impl Topics {
         Ok(topic)
     }
 
-    /// As [`check`](Self::check), and it creates the topic if need be.
-    pub fn open(&self, name: &str, queue: u32, access: Access) -> Reply<Topic> {
-        let topic = self.check(name, queue, access)?;
+    /// Creates a topic by its first use, which has passed [`check`](Self::check) and can no longer be refused.
+    pub fn create_if_absent(&self, name: &str) {
         if !self.all.borrow().contains_key(name) {
-            self.set(name, topic)?;
+            self.insert(name.to_owned(), self.fresh(name));
+            self.is_dirty.set(true);
         }
-        Ok(topic)
     }
 
-    pub fn set(&self, name: &str, topic: Topic) -> Reply<()> {
-        self.peek(name)?;
-        self.all.borrow_mut().insert(name.to_owned(), topic);
-        self.changes.send_modify(|count| *count += 1);
-        Ok(())
+    /// Creates or changes a topic durably. Nobody sees the change before that, nor at all after an error.
+    pub async fn set(&self, name: String, topic: Topic) -> Reply<()> {
+        self.peek(&name)?;
+        let (outcome, receiver) = oneshot::channel();
+        self.proposals.borrow_mut().push(Proposal { name, topic, outcome });
+        // Proposals share a write, so an earlier call may be the one that decides this proposal.
+        let _saving = self.saving.lock().await;
+        if receiver.is_empty() {
+            // Each proposal is told the outcome.
+            let _ = self.write().await;
+        }
+        receiver.await.map_err(|_| Refusal::error("saving the topics was interrupted"))?
     }
 
-    /// Makes the changes so far durable.
+    /// Makes the topics that were created by their first use durable.
     pub async fn save(&self) -> Reply<()> {
         let _saving = self.saving.lock().await;
-        let changes = *self.changes.borrow();
-        if changes != self.saved.get() {
-            let (path, saved) =
-                (self.path.clone(), Saved { version: VERSION, topics: self.all.borrow().clone() });
-            let written = tokio::task::spawn_blocking(move || replace(&path, &saved))
-                .await
-                .unwrap_or_else(|cause| Err(cause.into()));
-            written.map_err(|cause| {
-                Refusal::error(format_args!("cannot write {}: {cause}", self.path.display()))
-            })?;
-            self.saved.set(changes);
-        }
-        Ok(())
+        if self.is_dirty.get() { self.write().await } else { Ok(()) }
     }
 
-    fn check_new(&self, name: &str) -> Reply<()> {
+    /// Writes the topics with the waiting proposals, and then applies or refuses those. The caller holds `saving`.
+    async fn write(&self) -> Reply<()> {
+        let mut topics = self.all.borrow().clone();
+        let accepted = self.add_proposals(&mut topics);
+        let previous = (!accepted.is_empty()).then(|| self.all.borrow().clone());
+        let was_dirty = self.is_dirty.replace(false);
+        let directory = Arc::clone(&self.directory);
+        let written = self.writer.run(move || replace_or_restore(&directory, topics, previous)).await;
+        let written = written
+            .map_err(|cause| Refusal::error(format_args!("cannot write {}: {cause}", self.path.display())));
+        if written.is_err() && was_dirty {
+            self.is_dirty.set(true);
+        }
+        for Proposal { name, topic, outcome } in accepted {
+            if written.is_ok() {
+                self.insert(name, topic);
+            }
+            let _ = outcome.send(written.clone());
+        }
+        written
+    }
+
+    /// Adds the waiting proposals to `topics` and returns them, apart from those that the limit refuses.
+    fn add_proposals(&self, topics: &mut BTreeMap<String, Topic>) -> Vec<Proposal> {
+        let mut accepted = Vec::new();
+        for proposal in self.proposals.take() {
+            let is_new = !topics.contains_key(&proposal.name);
+            if is_new && let Err(refusal) = self.check_new(&proposal.name, topics.len()) {
+                let _ = proposal.outcome.send(Err(refusal));
+                continue;
+            }
+            topics.insert(proposal.name.clone(), proposal.topic);
+            accepted.push(proposal);
+        }
+        accepted
+    }
+
+    fn insert(&self, name: String, topic: Topic) {
+        self.all.borrow_mut().insert(name, topic);
+        self.changes.send_modify(|count| *count += 1);
+    }
+
+    /// Checks that a topic may be added to `count` others.
+    fn check_new(&self, name: &str, count: usize) -> Reply<()> {
         check_name(name)?;
         // Ordinary topics must not crowd out those that keep failed messages.
         let limit = match name {
@@ -170,7 +224,7 @@ impl Topics {
             }
             _ => self.limit,
         };
-        if self.all.borrow().len() >= limit {
+        if count >= limit {
             let text = format!("topic {name} cannot be created: --max-topics is {}", self.limit);
             return Err(Refusal::new(status::TOPIC_NOT_EXIST, text));
         }
@@ -197,11 +251,9 @@ fn check_name(name: &str) -> Reply<()> {
     Message::new(name, b"").validate().map_err(|error| Refusal::new(status::TOPIC_NOT_EXIST, error))
 }
 
-fn read(path: &Path) -> anyhow::Result<BTreeMap<String, Topic>> {
-    let saved: Saved = match fs::read(path) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
-        bytes => serde_json::from_slice(&bytes?)?,
-    };
+fn read(directory: &Directory) -> anyhow::Result<BTreeMap<String, Topic>> {
+    let Some(bytes) = directory.read(FILE)? else { return Ok(BTreeMap::new()) };
+    let saved: Saved = serde_json::from_slice(&bytes)?;
     ensure!(
         saved.version == VERSION,
         "it has format version {}, and this release knows {VERSION}",
@@ -210,11 +262,23 @@ fn read(path: &Path) -> anyhow::Result<BTreeMap<String, Topic>> {
     Ok(saved.topics)
 }
 
-fn replace(path: &Path, saved: &Saved) -> io::Result<()> {
-    let next = path.with_extension("new");
-    let mut file = File::create(&next)?;
-    file.write_all(&serde_json::to_vec_pretty(saved)?)?;
-    file.sync_data()?;
-    fs::rename(&next, path)?;
-    path.parent().map_or(Ok(()), |dir| File::open(dir)?.sync_all())
+/// If only the directory's sync fails, the file holds `topics` all the same. So after an error it gets `previous`.
+fn replace_or_restore(
+    directory: &Directory,
+    topics: BTreeMap<String, Topic>,
+    previous: Option<BTreeMap<String, Topic>>,
+) -> io::Result<()> {
+    let replaced = replace(directory, topics);
+    if replaced.is_err()
+        && let Some(previous) = previous
+    {
+        // The first error is the one to report.
+        let _ = replace(directory, previous);
+    }
+    replaced
+}
+
+fn replace(directory: &Directory, topics: BTreeMap<String, Topic>) -> io::Result<()> {
+    let bytes = serde_json::to_vec_pretty(&Saved { version: VERSION, topics })?;
+    directory.replace(FILE, &bytes)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use uringlog::{LogOffset, Record, Transaction};
+use uringlog::{LogOffset, Message, Record, Transaction};
 
 use super::codes::request::CHECK_TRANSACTION;
 use super::codes::status;
@@ -31,7 +31,7 @@ pub async fn end(request: &Request) -> Reply {
         0 => return Ok(success()),
         other => return Err(Refusal::error(format_args!("{other} is no decision"))),
     };
-    let record = node.on_store(move |store| store.read(offset)).await?;
+    let record = node.on_store(&node.pools.reads, move |store| store.read(offset)).await?;
     // After a power cut, a flush strategy that can lose messages may have given the offset to another.
     let is_another = record
         .property("UNIQ_KEY")
@@ -42,9 +42,13 @@ pub async fn end(request: &Request) -> Reply {
             "the record at {offset} is not this producer's transaction"
         )));
     }
-    let ticket = node
-        .on_store(move |store| if commits { store.commit(offset) } else { store.roll_back(offset) })
-        .await?;
+    // `Store::commit` and `Store::roll_back` append the same records, but block under back-pressure.
+    let decision = if commits {
+        record.to_message().transaction(Transaction::Committed(offset))
+    } else {
+        Message::new(record.topic(), b"").queue(record.queue()).transaction(Transaction::RolledBack(offset))
+    };
+    let ticket = node.append(&[decision]).await?;
     ticket.await.map(|_| success()).map_err(|error| node.refusal(&error))
 }
 
@@ -58,9 +62,15 @@ pub async fn keep_asking(node: Rc<Node>) {
 }
 
 async fn ask_round(node: &Node, asked: &mut HashMap<LogOffset, u32>) -> Reply<()> {
-    let undecided = node.on_store(|store| store.undecided()).await?;
+    let undecided = node.on_store(&node.pools.listings, |store| store.undecided()).await?;
     asked.retain(|offset, _| undecided.binary_search_by_key(offset, Record::offset).is_ok());
     for record in &undecided {
+        // Finding a producer looks at every connection.
+        let cost = 2 + node.peers.borrow().len() / 16;
+        node.group_pacer.admit(cost).await;
+        if node.stopping.is_cancelled() {
+            break;
+        }
         // One without a group was prepared through the library, and is its owner's to decide.
         let Some(group) = record.property("PGROUP") else { continue };
         let immunity =
@@ -80,7 +90,6 @@ async fn ask_round(node: &Node, asked: &mut HashMap<LogOffset, u32>) -> Reply<()
         } else if age_ms.max(0) as u128 >= first.as_millis() {
             *count += u32::from(ask(node, group, record));
         }
-        tokio::task::coop::consume_budget().await;
     }
     Ok(())
 }
@@ -92,7 +101,7 @@ fn has_run_for_long(node: &Node) -> bool {
 /// Returns whether the group has a producer to ask.
 fn ask(node: &Node, group: &str, record: &Record) -> bool {
     let peers = node.peers.borrow();
-    let producers: Vec<_> = peers.iter().filter(|peer| peer.roles.borrow().produces_for(group)).collect();
+    let producers: Vec<_> = peers.values().filter(|peer| peer.roles.borrow().produces_for(group)).collect();
     let id = record.property("UNIQ_KEY").map_or_else(|| record.id().to_string(), str::to_owned);
     fastrand::choice(producers).is_some_and(|producer| {
         let question = Frame::new(CHECK_TRANSACTION)
@@ -109,7 +118,7 @@ fn ask(node: &Node, group: &str, record: &Record) -> bool {
 
 /// One record both decides the transaction and keeps the message.
 async fn abandon(node: &Node, record: &Record) -> Reply<()> {
-    node.topics.open(ABANDONED, 0, Access::Write)?;
+    node.topics.check(ABANDONED, 0, Access::Write)?;
     let parcel = |names_topic: bool| {
         let transaction = Transaction::Committed(record.offset());
         let mut parcel = Parcel { topic: ABANDONED.into(), queue: 0, transaction, ..Parcel::of(record) };

@@ -3,11 +3,14 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::Child;
-use std::time::Duration;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
 use crate::common::{command, signal};
 use crate::frame::Frame;
+
+/// How long a test waits for something that must happen.
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Server {
     child: Child,
@@ -17,9 +20,17 @@ pub struct Server {
 
 impl Server {
     pub fn start(dir: &Path, flags: &str) -> Self {
+        Self::spawn(Self::command(dir, flags))
+    }
+
+    pub fn command(dir: &Path, flags: &str) -> Command {
         let line =
             format!("serve store --listen 127.0.0.1:0 --metrics 127.0.0.1:0 --segment-size 8MiB {flags}");
-        let mut child = command(dir, line.trim_end()).spawn().unwrap();
+        command(dir, line.trim_end())
+    }
+
+    pub fn spawn(mut command: Command) -> Self {
+        let mut child = command.spawn().unwrap();
         let mut said = BufReader::new(child.stderr.take().unwrap())
             .lines()
             .map(Result::unwrap)
@@ -35,7 +46,7 @@ impl Server {
 
     pub fn socket(&self) -> TcpStream {
         let stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream
     }
 
@@ -47,8 +58,25 @@ impl Server {
         signal(&self.child, "TERM");
     }
 
-    pub fn ended_well(mut self) -> bool {
-        self.child.wait().unwrap().success()
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn ended_well(self) -> bool {
+        self.exit_code() == Some(0)
+    }
+
+    pub fn exit_code(mut self) -> Option<i32> {
+        eventually(|| self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap().code()
+    }
+
+    /// The value of the metric `uringlog_{name}`.
+    pub fn metric(&self, name: &str) -> u64 {
+        let page = self.scrape("/metrics");
+        let prefix = format!("uringlog_{name} ");
+        let value = page.lines().find_map(|line| line.strip_prefix(&prefix));
+        value.unwrap_or_else(|| panic!("no {name} in {page}")).parse().unwrap()
     }
 
     pub fn anonymous_kib(&self) -> u64 {
@@ -126,6 +154,15 @@ impl<S: Read + Write> Client<S> {
             found == code && remark.as_ref().is_some_and(|remark| remark.contains(text)),
             "{found}: {remark:?}"
         );
+    }
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "it did not happen");
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 

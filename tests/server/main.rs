@@ -2,13 +2,17 @@
 #![cfg(feature = "server")]
 
 mod bad_peers;
+mod bystanders;
 #[path = "../common/mod.rs"]
 mod common;
 #[allow(dead_code, reason = "the server uses more of it")]
 #[path = "../../src/server/frame/mod.rs"]
 mod frame;
 mod harness;
+mod operating;
+mod positions;
 mod requests;
+mod slow_disk;
 mod tls;
 
 /// The ring where it works, and epoll.

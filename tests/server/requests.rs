@@ -207,6 +207,7 @@ fn what_is_lacking_or_illegal_is_refused_by_name_and_stores_nothing() {
     client.refused(send("t", "a").with("flag", "x"), 1, "flag");
     client.refused(send("../t", "a"), 17, "../t");
     client.refused(send("SCHEDULE_TOPIC_XXXX", "a"), 16, "system topic");
+    assert_eq!(client.call(pull("t", 0, 0)).code, 19);
     client.refused(send("second", "a"), 17, "--max-topics");
     assert_eq!(client.call(pull("%DLQ%g", 0, 0)).code, 19);
     client.refused(

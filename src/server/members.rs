@@ -1,0 +1,89 @@
+//! The members of each consumer group, and the groups whose members have yet to hear of a change.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
+
+use serde_json::json;
+use tokio::sync::Notify;
+
+/// Names a connection. No two get the same.
+pub type ConnectionId = u64;
+
+#[derive(Debug, Default)]
+pub struct Members {
+    /// No group in here is empty.
+    groups: RefCell<HashMap<String, Group>>,
+    changed: RefCell<HashSet<String>>,
+    has_changed: Notify,
+}
+
+#[derive(Debug, Default)]
+struct Group {
+    clients: BTreeMap<ConnectionId, Rc<str>>,
+    /// The result of [`Members::client_list`], kept because every member asks for it after a change.
+    client_list: Option<String>,
+}
+
+impl Members {
+    /// Adds a member, or renames it. Joining again under the same name is no change.
+    pub fn join(&self, name: &str, connection: ConnectionId, client: &Rc<str>) {
+        let mut groups = self.groups.borrow_mut();
+        let group = groups.entry(name.to_owned()).or_default();
+        let previous = group.clients.insert(connection, Rc::clone(client));
+        if previous.as_ref() != Some(client) {
+            group.client_list = None;
+            self.mark_changed(name);
+        }
+    }
+
+    pub fn leave(&self, name: &str, connection: ConnectionId) {
+        let mut groups = self.groups.borrow_mut();
+        let Some(group) = groups.get_mut(name) else { return };
+        if group.clients.remove(&connection).is_none() {
+            return;
+        }
+        if group.clients.is_empty() {
+            groups.remove(name);
+            self.changed.borrow_mut().remove(name);
+        } else {
+            group.client_list = None;
+            self.mark_changed(name);
+        }
+    }
+
+    pub fn count(&self, name: &str) -> usize {
+        self.groups.borrow().get(name).map_or(0, |group| group.clients.len())
+    }
+
+    pub fn connections(&self, name: &str) -> Vec<ConnectionId> {
+        self.groups.borrow().get(name).map_or_else(Vec::new, |group| group.clients.keys().copied().collect())
+    }
+
+    /// The group's client ids as a JSON array, sorted and without repeats. `None` if it has no member.
+    pub fn client_list(&self, name: &str) -> Option<String> {
+        let mut groups = self.groups.borrow_mut();
+        let Group { clients, client_list } = groups.get_mut(name)?;
+        let list = client_list.get_or_insert_with(|| {
+            let sorted: BTreeSet<&str> = clients.values().map(Rc::as_ref).collect();
+            json!(sorted).to_string()
+        });
+        Some(list.clone())
+    }
+
+    /// Waits for a change, and returns every group that has changed since the last call.
+    pub async fn take_changed(&self) -> HashSet<String> {
+        while self.changed.borrow().is_empty() {
+            self.has_changed.notified().await;
+        }
+        self.changed.take()
+    }
+
+    fn mark_changed(&self, name: &str) {
+        let mut changed = self.changed.borrow_mut();
+        if !changed.contains(name) {
+            changed.insert(name.to_owned());
+            self.has_changed.notify_one();
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A fixed number of threads for calls that may block.
+//!
+//! All threads start with the pool, so it keeps working while the host has no thread to spare.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::{fmt, thread};
+
+use anyhow::{Context, Result};
+use tokio::sync::oneshot;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// Dropping it ends its threads, without waiting for them.
+pub struct Pool(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<Job>,
+    is_closed: bool,
+}
+
+impl Pool {
+    pub fn start(name: &str, threads: usize) -> Result<Self> {
+        let pool = Self(Arc::default());
+        for _ in 0..threads {
+            let shared = Arc::clone(&pool.0);
+            thread::Builder::new()
+                .name(format!("serve-{name}"))
+                .spawn(move || shared.run_jobs())
+                .context("cannot start the server's threads; check ulimit -u and pids.max")?;
+        }
+        Ok(pool)
+    }
+
+    /// Runs `work` on one of the threads. If it panics, the panic continues in the calling task.
+    /// If the future is dropped before a thread is free, the work is skipped.
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let (sender, receiver) = oneshot::channel();
+        let job = move || {
+            if !sender.is_closed() {
+                let outcome = catch_unwind(AssertUnwindSafe(work));
+                // The caller may have gone meanwhile.
+                let _ = sender.send(outcome);
+            }
+        };
+        self.0.lock().jobs.push_back(Box::new(job));
+        self.0.changed.notify_one();
+        let outcome = receiver.await.expect("the pool runs every job whose caller still waits");
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+impl Shared {
+    fn run_jobs(&self) {
+        while let Some(job) = self.next_job() {
+            job();
+        }
+    }
+
+    /// Waits for a job. `None` once the pool has been dropped.
+    fn next_job(&self) -> Option<Job> {
+        let is_idle = |queue: &mut Queue| queue.jobs.is_empty() && !queue.is_closed;
+        let mut queue = self.changed.wait_while(self.lock(), is_idle).unwrap_or_else(PoisonError::into_inner);
+        queue.jobs.pop_front()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.0.lock().is_closed = true;
+        self.0.changed.notify_all();
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_panic_reaches_the_caller_and_the_thread_takes_the_next_job() {
+    let pool = Pool::start("test", 1).unwrap();
+    let outcome = super::tasks::catch_panic(pool.run(|| panic!("on purpose"))).await;
+    assert_eq!(outcome.unwrap_err().to_string(), "panicked: on purpose");
+    assert_eq!(pool.run(|| 7).await, 7);
+}

@@ -1,0 +1,186 @@
+//! Operators' slips, and a host in trouble.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+use tempfile::tempdir;
+
+use crate::common::{lines, run};
+use crate::frame::Frame;
+use crate::harness::*;
+use crate::slow_disk::SlowDisk;
+
+const TOPICS: &str = "uringlog.topics.json";
+
+fn create_topic(name: &str, queues: u32) -> Frame {
+    let frame = Frame::new(17).with("topic", name).with("perm", 6);
+    frame.with("readQueueNums", queues).with("writeQueueNums", queues)
+}
+
+/// A user other than root: the one who runs the test, if that is not root.
+fn ordinary_user() -> (u32, u32) {
+    match rustix::process::geteuid().as_raw() {
+        0 => (54_321, 54_321),
+        user => (user, rustix::process::getegid().as_raw()),
+    }
+}
+
+/// Plays a NameServer for one registration, and returns its body.
+fn next_registration(node: &mut Client) -> String {
+    let request = node.next().unwrap();
+    node.post(Frame::new(0).answering(&request));
+    String::from_utf8(request.body).unwrap()
+}
+
+fn accept_node(name_server: &TcpListener) -> Client {
+    name_server.set_nonblocking(true).unwrap();
+    let mut accepted = None;
+    eventually(|| {
+        accepted = name_server.accept().ok();
+        accepted.is_some()
+    });
+    let (stream, _) = accepted.unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    Client::over(stream)
+}
+
+#[test]
+fn topics_are_saved_in_the_store_that_was_opened_and_not_in_one_that_took_its_path() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "");
+    fs::rename(dir.path().join("store"), dir.path().join("old")).unwrap();
+    fs::create_dir(dir.path().join("store")).unwrap();
+    server.connect().ok(create_topic("late", 3));
+    assert!(!dir.path().join("store").join(TOPICS).exists());
+    assert!(fs::read_to_string(dir.path().join("old").join(TOPICS)).unwrap().contains("late"));
+}
+
+#[test]
+fn the_topics_file_belongs_to_the_owner_of_the_log_and_follows_no_link() {
+    let dir = tempdir().unwrap();
+    lines(run(dir.path(), "put store --topic t --segment-size 8MiB", "a\n"));
+    let store = dir.path().join("store");
+    let (user, group) = ordinary_user();
+    chown(store.join("commitlog"), Some(user), Some(group)).unwrap();
+    let unrelated = dir.path().join("unrelated");
+    fs::write(&unrelated, "kept").unwrap();
+    std::os::unix::fs::symlink(&unrelated, store.join("uringlog.topics.new")).unwrap();
+
+    let server = Server::start(dir.path(), "");
+    server.connect().ok(create_topic("t", 3));
+    assert_eq!(fs::symlink_metadata(store.join(TOPICS)).unwrap().uid(), user);
+    assert_eq!(fs::read_to_string(unrelated).unwrap(), "kept");
+}
+
+#[test]
+fn a_topic_that_cannot_be_saved_is_neither_created_nor_changed_nor_registered() {
+    let dir = tempdir().unwrap();
+    let name_server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = Server::start(dir.path(), &format!("--namesrv {}", name_server.local_addr().unwrap()));
+    let mut client = server.connect();
+    client.ok(create_topic("narrow", 1));
+
+    // A directory in its place keeps even root from writing the file.
+    let obstacle = dir.path().join("store/uringlog.topics.new");
+    fs::create_dir(&obstacle).unwrap();
+    client.refused(create_topic("refused", 3), 1, "cannot write");
+    client.refused(create_topic("narrow", 3), 1, "cannot write");
+    client.refused(send("narrow", "a").with("queueId", 2), 1, "no queue 2");
+    fs::remove_dir(&obstacle).unwrap();
+
+    client.ok(create_topic("last", 1));
+    assert!(!fs::read_to_string(dir.path().join("store").join(TOPICS)).unwrap().contains("refused"));
+    let mut node = accept_node(&name_server);
+    loop {
+        let registration = next_registration(&mut node);
+        assert!(!registration.contains("refused"));
+        if registration.contains("last") {
+            break;
+        }
+    }
+}
+
+#[test]
+fn pipelined_requests_create_no_more_topics_than_the_limit() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "--max-topics 5");
+    let mut client = server.connect();
+    for number in 0..20 {
+        client.post(create_topic(&format!("t{number}"), 1));
+    }
+    let created = (0..20).filter(|_| client.next().unwrap().code == 0).count();
+    assert_eq!((created, server.metric("server_topics")), (5, 5));
+}
+
+#[test]
+fn a_refused_send_pull_or_heartbeat_leaves_no_topic_and_no_member() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "");
+    let mut client = server.connect();
+    let too_long = format!("NAME\x01{}\x02", "v".repeat(40_000));
+    client.refused(send("t", "a").with("properties", too_long), 13, "properties");
+    client.refused(pull("t", 0, 0).with("expressionType", "SQL92"), 23, "SQL92");
+    let groups =
+        json!([{"groupName": "g", "subscriptionDataSet": [{"topic": "%RETRY%g"}]}, {"groupName": "../g"}]);
+    let heartbeat = json!({"clientID": "c", "consumerDataSet": groups});
+    client.refused(Frame::new(34).with_body(heartbeat.to_string()), 1, "no legal name");
+    client.refused(Frame::new(38).with("consumerGroup", "g"), 1, "no consumer");
+    assert_eq!(server.metric("server_topics"), 0);
+}
+
+/// The limit on threads does not bind root, so the server runs as another user, from a copy that it can reach.
+fn serve_as_ordinary_user(dir: &Path, flags: &str) -> Server {
+    let (user, group) = ordinary_user();
+    let binary = dir.join("uringlog");
+    // A copy made by this process could still be open in another test's child, and then could not be run.
+    assert!(Command::new("cp").arg(env!("CARGO_BIN_EXE_uringlog")).arg(&binary).status().unwrap().success());
+    fs::set_permissions(&binary, fs::Permissions::from_mode(0o755)).unwrap();
+    chown(dir, Some(user), Some(group)).unwrap();
+    let mut command = Command::new(binary);
+    command.args(Server::command(dir, flags).get_args());
+    command.current_dir(dir).stderr(Stdio::piped()).uid(user).gid(group);
+    Server::spawn(command)
+}
+
+#[test]
+fn the_server_does_all_its_work_while_no_thread_can_be_started() {
+    let dir = tempdir().unwrap();
+    let name_server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = name_server.local_addr().unwrap().port();
+    let server = serve_as_ordinary_user(dir.path(), &format!("--io syscall --namesrv localhost:{port}"));
+    let first_connection = accept_node(&name_server);
+    let (user, group) = ordinary_user();
+    let mut limit = Command::new("prlimit");
+    limit.args(["--nproc=1:", "--pid", &server.id().to_string()]).uid(user).gid(group);
+    assert!(limit.status().unwrap().success());
+
+    drop(first_connection);
+    let mut client = server.connect();
+    client.ok(create_topic("t", 3));
+    client.ok(send("t", "a"));
+    client.ok(pull("t", 0, 0));
+    client.ok(about_queue(29, "t").with("timestamp", 0));
+    client.ok(about_queue(15, "t").with("commitOffset", 1));
+    assert_eq!(server.metric("server_topics"), 1);
+    next_registration(&mut accept_node(&name_server));
+    eventually(|| lines(run(dir.path(), "stat store --json", ""))[0]["groups"][0]["position"] == json!(1));
+}
+
+#[test]
+fn a_store_that_fails_while_no_request_is_open_ends_the_server_with_status_1() {
+    let dir = tempdir().unwrap();
+    let (server, disk) = SlowDisk::serve(dir.path(), "--flush interval");
+    let mut client = server.connect();
+    client.ok(send("t", "a"));
+    disk.begin("hold-syncs");
+    client.ok(send("t", vec![0; 64 << 10]));
+    drop(client);
+    disk.begin("fail-syncs");
+    disk.end("hold-syncs");
+    assert_eq!(server.exit_code(), Some(1));
+}
