@@ -184,3 +184,16 @@ fn a_store_that_fails_while_no_request_is_open_ends_the_server_with_status_1() {
     disk.end("hold-syncs");
     assert_eq!(server.exit_code(), Some(1));
 }
+
+#[test]
+fn a_store_that_is_deleted_refuses_sends_and_ends_the_server_with_status_1() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "");
+    let mut client = server.connect();
+    client.ok(send("t", "a"));
+    // The store may create a file meanwhile, and a directory that is not empty cannot be removed.
+    eventually(|| fs::remove_dir_all(dir.path().join("store")).is_ok());
+    eventually(|| client.try_call(send("t", "b")).is_none_or(|response| response.code != 0));
+    drop(client);
+    assert_eq!(server.exit_code(), Some(1));
+}
