@@ -181,10 +181,11 @@ impl QueueCheck<'_> {
         };
         if found == (Entry { code, ..expected }) {
             report.queue_entries += 1;
-        } else if (required || found.is_present()) && !self.is_superseded(view, found) {
-            if report.problems.len() < MAX_PROBLEMS {
-                report.note(Err(self.describe(view, found)?))?;
-            }
+        } else if (required || found.is_present())
+            && report.problems.len() < MAX_PROBLEMS
+            && !self.is_superseded(view, found)
+        {
+            report.note(Err(self.describe(view, found)?))?;
         }
         Ok(())
     }
