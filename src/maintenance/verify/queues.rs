@@ -61,10 +61,8 @@ impl<'a> QueueCheck<'a> {
         };
         if found == (Entry { code, ..expected }) {
             report.queue_entries += 1;
-        } else if (required || found.is_present()) && !self.is_superseded(view, found) {
-            if report.has_room() {
-                report.note(Err(self.describe(view, found)?))?;
-            }
+        } else if (required || found.is_present()) && report.has_room() && !self.is_superseded(view, found) {
+            report.note(Err(self.describe(view, found)?))?;
         }
         Ok(())
     }
