@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::commands::put::PutArgs;
+use crate::commands::read::{FindArgs, GetArgs};
 use crate::compare::CompareArgs;
 use crate::load::BenchArgs;
-use crate::put::PutArgs;
-use crate::read::{FindArgs, GetArgs};
 use crate::settings::{IndexArgs, StoreArgs};
 
 macro_rules! examples {

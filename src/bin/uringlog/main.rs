@@ -1,22 +1,18 @@
 //! The `uringlog` command: a load generator and tools for stores, built on the library's public API alone.
 
 mod args;
+mod commands;
 mod compare;
 mod config;
-mod doctor;
 mod fingerprint;
 mod host;
 mod json;
 mod load;
 mod location;
-mod maintain;
-mod put;
-mod read;
 #[cfg(feature = "server")]
 #[path = "../../server/mod.rs"]
 mod server;
 mod settings;
-mod stat;
 mod terminal;
 mod text;
 mod units;
@@ -28,6 +24,7 @@ use clap::{CommandFactory, Parser};
 use uringlog::ErrorKind;
 
 use args::{Cli, Command};
+use commands::{doctor, maintain, put, read, stat};
 
 /// A mistake in how the command was called, which the argument parser could not see.
 #[derive(Debug)]

@@ -9,9 +9,10 @@ use anyhow::Result;
 use serde::Serialize;
 use uringlog::Options;
 
+use super::read;
+use crate::json;
 use crate::terminal::table;
 use crate::units::show_size;
-use crate::{json, read};
 
 #[derive(Serialize)]
 struct Stat<'a> {

@@ -6,9 +6,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use uringlog::{Options, Store};
 
+use super::read;
 use crate::terminal::plain;
 use crate::units::show_size;
-use crate::{Usage, invalid_is_usage, read, terminal};
+use crate::{Usage, invalid_is_usage, terminal};
 
 pub fn verify(dir: &Path, options: Options) -> Result<()> {
     let bar = terminal::progress("verify", 1000);
