@@ -8,7 +8,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-/// Stores through a mapping raise no event. So a writer rings by writing a small file.
+/// Watches a directory with inotify. A store through a mapping raises no event, so the writer also writes a
+/// small file there.
 #[derive(Debug)]
 pub struct FileWatcher {
     /// `None` where inotify is not to be had; waits then last their whole time.

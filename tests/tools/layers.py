@@ -127,7 +127,8 @@ def circles(crate: Crate) -> Iterator[str]:
 def main() -> None:
     source = Path(sys.argv[1] if len(sys.argv) > 1 else "src")
     command = source / "bin" / "uringlog"
-    files = [file for file in sorted(source.rglob("*.rs")) if "tests" not in file.relative_to(source).with_suffix("").parts]
+    everything = sorted(source.rglob("*.rs"))
+    files = [file for file in everything if "tests" not in file.relative_to(source).with_suffix("").parts]
     library = Crate(source, [file for file in files if command not in file.parents])
     binary = Crate(command, [file for file in files if command in file.parents])
     problems = [*layer_problems(library), *circles(library), *circles(binary)]
