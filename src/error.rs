@@ -110,7 +110,7 @@ impl Error {
         Self::new(ErrorKind::Closed, "the store is closed")
     }
 
-    /// `action` completes the sentence "cannot … PATH".
+    /// An error from the operating system. Its text is "cannot ACTION PATH: CAUSE".
     pub(crate) fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
         let (kind, hint) = match cause.raw_os_error() {
             Some(libc::ENOSPC | libc::EDQUOT) => (ErrorKind::NoSpace, ""),
@@ -125,17 +125,20 @@ impl Error {
         })
     }
 
+    /// The file at `path` is damaged, and `what` says how.
     pub(crate) fn damaged(path: &Path, what: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Damaged, format!("{} is damaged: {what}", path.display()))
             .edit(|details| details.path = Some(path.to_owned()))
     }
 
-    /// Someone has `changed` a file of an open store: deleted it, say. The store must stop writing.
+    /// A file of an open store was changed from outside, so the store must stop writing.
+    /// `changed` says how, as in "deleted".
     pub(crate) fn changed_while_open(path: &Path, changed: &str) -> Self {
         let text = format!("{} was {changed} while the store was open", path.display());
         Self::new(ErrorKind::Io, text).edit(|details| details.path = Some(path.to_owned())).fatal()
     }
 
+    /// A queue offset lies outside its queue.
     pub(crate) fn out_of_range(topic: &str, queue: u32, offset: u64, bounds: Range<u64>) -> Self {
         let Range { start, end } = bounds;
         let text = format!(
@@ -144,13 +147,14 @@ impl Error {
         Self::new(ErrorKind::OutOfRange, text).edit(|details| details.bounds = Some(bounds))
     }
 
+    /// A log offset lies outside the log.
     pub(crate) fn outside_log(offset: u64, bounds: Range<u64>) -> Self {
         let Range { start, end } = bounds;
         let text = format!("offset {offset} is outside the log, which holds {start} to {end}");
         Self::new(ErrorKind::OutOfRange, text).at(offset).edit(|details| details.log_bounds = Some(bounds))
     }
 
-    /// The same cause, as the reason why the store has stopped writing.
+    /// Turns this error into the reason why the store has stopped writing. Its kind becomes `Failed`.
     pub(crate) fn fatal(self) -> Self {
         if self.kind() == ErrorKind::Failed {
             return self;
@@ -161,6 +165,7 @@ impl Error {
         })
     }
 
+    /// Adds the log offset that the error concerns.
     pub(crate) fn at(self, offset: u64) -> Self {
         self.edit(|details| details.offset = Some(offset))
     }
@@ -179,7 +184,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// The start of a user's text, to quote in an error.
+/// The first 64 characters of a user's text, to quote in an error.
 pub(crate) fn excerpt(text: &str) -> String {
     format!("{text:.64}")
 }

@@ -1,5 +1,9 @@
 //! Feeds untrusted bytes to every parser. The seeded test and the fuzzer in `tests/fuzz` share it.
 
+use std::hint::black_box;
+
+use bytes::Buf;
+
 use crate::format::catalog::Catalog;
 use crate::format::entry::Entry;
 use crate::format::index::{Header, Link, key_hash};
@@ -7,10 +11,16 @@ use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark};
 use crate::format::properties::Lookup;
 use crate::format::{names, record};
 use crate::{Filter, MessageId};
-use bytes::Buf;
 
 /// Panics if a parser does, or if what it accepted does not encode to the same value.
 pub fn exercise(bytes: &[u8]) {
+    exercise_record(bytes);
+    exercise_other_files(bytes);
+    exercise_text(bytes);
+}
+
+fn exercise_record(bytes: &[u8]) {
+    // A record states its own offset at byte 28. Using that lets the parser get past its check of the offset.
     let offset = bytes.get(28..).and_then(|mut rest| rest.try_get_u64().ok()).unwrap_or(0) % (1 << 62);
     if let Ok(Some(view)) = record::parse(bytes, offset, bytes.len() + 8) {
         assert_eq!(
@@ -21,9 +31,12 @@ pub fn exercise(bytes: &[u8]) {
         let parts = view.body().len() + view.topic().len() + view.properties().len();
         assert!(parts + record::FIXED_LEN <= view.bytes().len() && view.end() > offset);
         assert!(lookup.indexed_keys().all(|key| key_hash(view.topic(), key) < 1 << 31));
-        std::hint::black_box((view.check().is_ok(), view.born_host(), view.store_host(), view.transaction()));
-        std::hint::black_box((view.redeliveries(), view.continues_batch(), Entry::of(view, lookup.tag)));
+        black_box((view.check().is_ok(), view.born_host(), view.store_host(), view.transaction()));
+        black_box((view.redeliveries(), view.continues_batch(), Entry::of(view, lookup.tag)));
     }
+}
+
+fn exercise_other_files(bytes: &[u8]) {
     assert!(
         bytes.starts_with(Entry::decode_all(bytes).map(Entry::encode).collect::<Vec<_>>().as_flattened())
     );
@@ -34,8 +47,11 @@ pub fn exercise(bytes: &[u8]) {
     assert!(BrokerCheckpoint::decode(&mut &bytes[..]).is_none_or(|times| bytes.starts_with(&times.encode())));
     assert!(LogState::decode(bytes).is_none_or(|state| LogState::decode(&state.encode()) == Some(state)));
     assert!(Catalog::decode(bytes).is_none_or(|catalog| Catalog::decode(&catalog.encode()) == Some(catalog)));
+}
+
+fn exercise_text(bytes: &[u8]) {
     let text = String::from_utf8_lossy(&bytes[..bytes.len().min(56)]);
     assert!(text.parse().ok().is_none_or(|id: MessageId| id.to_string().eq_ignore_ascii_case(&text)));
     assert!(names::parse_offset_name(&text).is_none_or(|offset| names::offset_name(offset) == text));
-    std::hint::black_box(text.parse::<Filter>().is_ok());
+    black_box(text.parse::<Filter>().is_ok());
 }

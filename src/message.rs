@@ -1,7 +1,9 @@
-//! A message on its way in. It borrows everything, so building one copies nothing.
+//! A message to append. It borrows everything, so building one copies nothing.
 
 use std::net::SocketAddr;
 use std::ops::Deref;
+
+use crate::LogOffset;
 
 /// A message to append. Its fields are checked by the append, which names any that is illegal.
 ///
@@ -13,8 +15,8 @@ pub struct Message<'a> {
     pub(crate) body: &'a [u8],
     pub(crate) queue: u32,
     pub(crate) tag: &'a str,
-    pub(crate) keys: Few<&'a str, 2>,
-    pub(crate) properties: Few<(&'a str, &'a str), 4>,
+    pub(crate) keys: InlineVec<&'a str, 2>,
+    pub(crate) properties: InlineVec<(&'a str, &'a str), 4>,
     pub(crate) flag: i32,
     pub(crate) sys_flag: u32,
     pub(crate) born_ms: Option<i64>,
@@ -33,14 +35,14 @@ pub enum Transaction {
     /// Invisible to consumers, and waiting for a decision.
     Prepared,
     /// Delivered like an ordinary message. It decides the prepared record at this offset.
-    Committed(crate::LogOffset),
+    Committed(LogOffset),
     /// Never delivered. It decides the prepared record at this offset.
-    RolledBack(crate::LogOffset),
+    RolledBack(LogOffset),
 }
 
 impl Transaction {
-    /// In place of a prepared record's offset, for a decision whose prepared record is not in this log.
-    pub const ELSEWHERE: crate::LogOffset = crate::LogOffset(u64::MAX);
+    /// The offset to give in a decision whose prepared record is not in this log.
+    pub const ELSEWHERE: LogOffset = LogOffset(u64::MAX);
 
     /// Whether such a record takes a place in its queue.
     pub(crate) fn is_queued(self) -> bool {
@@ -56,8 +58,8 @@ impl<'a> Message<'a> {
             body: body.as_ref(),
             queue: 0,
             tag: "",
-            keys: Few::new(),
-            properties: Few::new(),
+            keys: InlineVec::new(),
+            properties: InlineVec::new(),
             flag: 0,
             sys_flag: 0,
             born_ms: None,
@@ -122,8 +124,9 @@ impl<'a> Message<'a> {
         self
     }
 
-    /// The record's part in a transaction. [`Store::prepare`](crate::Store::prepare) and its kin set this;
-    /// it is here for copying records from another log, and for a commit whose content differs.
+    /// The record's part in a transaction. [`Store::prepare`](crate::Store::prepare) and the calls that
+    /// decide a transaction set this themselves. Use it to copy records from another log, or for a commit whose
+    /// content differs from the prepared message.
     pub fn transaction(mut self, transaction: Transaction) -> Self {
         self.transaction = transaction;
         self
@@ -132,26 +135,29 @@ impl<'a> Message<'a> {
 
 /// A list that holds its first `N` items inline. `SmallVec` would make a message invariant in its lifetime.
 #[derive(Clone, Debug)]
-pub(crate) enum Few<T, const N: usize> {
+pub(crate) enum InlineVec<T, const N: usize> {
     Inline([T; N], usize),
     Heap(Vec<T>),
 }
 
-impl<T: Copy + Default, const N: usize> Few<T, N> {
+impl<T: Copy + Default, const N: usize> InlineVec<T, N> {
     fn new() -> Self {
         Self::Inline([T::default(); N], 0)
     }
 
     fn push(&mut self, item: T) {
         match self {
-            Self::Inline(items, len) if *len < N => (items[*len], *len) = (item, *len + 1),
+            Self::Inline(items, len) if *len < N => {
+                items[*len] = item;
+                *len += 1;
+            }
             Self::Inline(items, _) => *self = Self::Heap([&items[..], &[item]].concat()),
             Self::Heap(items) => items.push(item),
         }
     }
 }
 
-impl<T, const N: usize> Deref for Few<T, N> {
+impl<T, const N: usize> Deref for InlineVec<T, N> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {

@@ -44,7 +44,8 @@ impl Store {
     /// # Errors
     /// As [`queues`](Self::queues) and [`positions`](Self::positions).
     pub fn to_prometheus(&self, labels: &[(&str, &str)]) -> Result<String> {
-        let (positions, queues) = (self.positions()?, self.queues()?);
+        let positions = self.positions()?;
+        let queues = self.queues()?;
         let mut page = Page { text: self.stats().to_prometheus(labels), labels };
         page.family("queue_max_offset", "The offset that a queue's next message gets.", "gauge");
         for queue in &queues {
@@ -64,16 +65,19 @@ impl Store {
     }
 }
 
+/// The text that is being built, and the labels that all its samples carry.
 struct Page<'a> {
     text: String,
     labels: &'a [(&'a str, &'a str)],
 }
 
 impl Page<'_> {
+    /// Starts a metric with its `HELP` and `TYPE` lines.
     fn family(&mut self, name: &str, help: &str, kind: &str) {
         self.text += &format!("# HELP uringlog_{name} {help}\n# TYPE uringlog_{name} {kind}\n");
     }
 
+    /// Adds a line with one value. Its `own` labels replace any shared ones of the same name.
     fn sample(&mut self, name: &str, own: &[(&str, &str)], value: impl Display) {
         let shared = self.labels.iter().filter(|(name, _)| own.iter().all(|(taken, _)| taken != name));
         let labels: Vec<String> = shared.chain(own).map(|(name, value)| label(name, value)).collect();
@@ -81,6 +85,7 @@ impl Page<'_> {
         self.text += &format!("uringlog_{name}{labels} {value}\n");
     }
 
+    /// Adds a histogram whose values are divided by `per_unit`, as from microseconds to seconds.
     fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram, per_unit: f64) {
         self.family(name, help, "histogram");
         let mut total = 0;
@@ -94,8 +99,9 @@ impl Page<'_> {
     }
 }
 
+/// Formats `name="value"`, with the name made legal and the value escaped.
 fn label(name: &str, value: &str) -> String {
-    let lead = if name.starts_with(|first: char| !first.is_ascii_digit()) { "" } else { "_" };
+    let prefix = if name.starts_with(|first: char| !first.is_ascii_digit()) { "" } else { "_" };
     let name = name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
-    format!("{lead}{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+    format!("{prefix}{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }

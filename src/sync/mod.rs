@@ -18,7 +18,7 @@ mod primitives {
     pub use std::sync::atomic::{AtomicU64, Ordering, fence};
 }
 
-/// Locks a mutex whose data is sound at every step, so that a panic elsewhere need not spread.
+/// Locks a mutex even if it is poisoned. Its data must be valid at every step, so that a panic leaves it usable.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 
 use super::{Watch, Watermark};
 
+/// How a wait ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Waited {
     Reached,
+    /// The watermark was closed before it reached the target.
     Closed,
     TimedOut,
 }
 
+/// A waker that unparks a thread.
 struct Unpark(Thread);
 
 impl Wake for Unpark {
@@ -22,6 +25,7 @@ impl Wake for Unpark {
     }
 }
 
+/// The current thread's waker, which is cached so that a wait need not allocate one.
 fn thread_waker() -> Waker {
     fn make() -> Waker {
         Arc::new(Unpark(thread::current())).into()
@@ -30,12 +34,12 @@ fn thread_waker() -> Waker {
     WAKER.try_with(Waker::clone).unwrap_or_else(|_| make())
 }
 
-/// A timeout too long for the clock is no deadline.
+/// The time at which `timeout` ends. `None`, which means no deadline, if the clock cannot count that far.
 pub fn deadline_after(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
 }
 
-/// Places in line at several watermarks, which are given up when it is dropped.
+/// One waiter's registrations with several watermarks. Dropping it cancels them.
 struct Watches<'a, const N: usize>([(&'a Watermark, Watch); N]);
 
 impl<'a, const N: usize> Watches<'a, N> {
@@ -44,14 +48,22 @@ impl<'a, const N: usize> Watches<'a, N> {
     }
 
     fn poll(&mut self, waker: &Waker) -> Poll<Waited> {
-        let ready = self.0.iter_mut().map(|(mark, watch)| mark.poll(watch, waker)).find(Poll::is_ready);
-        ready.unwrap_or(Poll::Pending).map(|reached| if reached { Waited::Reached } else { Waited::Closed })
+        for (mark, watch) in &mut self.0 {
+            match mark.poll(watch, waker) {
+                Poll::Ready(true) => return Poll::Ready(Waited::Reached),
+                Poll::Ready(false) => return Poll::Ready(Waited::Closed),
+                Poll::Pending => {}
+            }
+        }
+        Poll::Pending
     }
 }
 
 impl<const N: usize> Drop for Watches<'_, N> {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|(mark, watch)| mark.cancel(watch));
+        for (mark, watch) in &mut self.0 {
+            mark.cancel(watch);
+        }
     }
 }
 
@@ -60,16 +72,17 @@ pub fn wait_any<const N: usize>(targets: [(&Watermark, u64); N], deadline: Optio
     if targets.iter().any(|(mark, target)| mark.get() >= *target) {
         return Waited::Reached;
     }
-    let (mut watches, waker) = (Watches::new(targets), thread_waker());
+    let mut watches = Watches::new(targets);
+    let waker = thread_waker();
     loop {
-        match (
-            watches.poll(&waker),
-            deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-        ) {
-            (Poll::Ready(waited), _) => return waited,
-            (Poll::Pending, Some(Duration::ZERO)) => return Waited::TimedOut,
-            (Poll::Pending, Some(left)) => thread::park_timeout(left),
-            (Poll::Pending, None) => thread::park(),
+        if let Poll::Ready(waited) = watches.poll(&waker) {
+            return waited;
+        }
+        let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        match time_left {
+            Some(Duration::ZERO) => return Waited::TimedOut,
+            Some(left) => thread::park_timeout(left),
+            None => thread::park(),
         }
     }
 }
@@ -81,6 +94,7 @@ pub async fn any_of<const N: usize>(targets: [(&Watermark, u64); N]) -> Waited {
 }
 
 impl Watermark {
+    /// Blocks until this watermark reaches `target` or is closed, or until the deadline.
     pub fn wait(&self, target: u64, deadline: Option<Instant>) -> Waited {
         wait_any([(self, target)], deadline)
     }

@@ -30,7 +30,7 @@ struct Waiters {
     closed: bool,
 }
 
-/// One waiter's place in line. Pass it to [`Watermark::cancel`] if the wait is given up.
+/// One waiter's registration with a watermark. Pass it to [`Watermark::cancel`] if the wait is given up.
 #[derive(Debug)]
 pub struct Watch {
     target: u64,
@@ -94,10 +94,8 @@ impl Watermark {
             waiters.closed
         });
         fence(Ordering::SeqCst);
-        match self.get() >= watch.target {
-            false if !closed => Poll::Pending,
-            reached => Poll::Ready(reached),
-        }
+        let reached = self.get() >= watch.target;
+        if reached || closed { Poll::Ready(reached) } else { Poll::Pending }
     }
 
     /// Forgets a waiter, so that abandoned waits hold no memory.
@@ -108,6 +106,7 @@ impl Watermark {
         }
     }
 
+    /// Wakes the waiters whose targets are at most `up_to`. Their wakers run outside the lock.
     fn wake(&self, up_to: u64, close: bool) {
         let mut due: SmallVec<[Waker; 16]> = SmallVec::new();
         self.with_waiters(|waiters| {
@@ -116,9 +115,12 @@ impl Watermark {
                 due.push(first.remove());
             }
         });
-        due.into_iter().for_each(Waker::wake);
+        for waker in due {
+            waker.wake();
+        }
     }
 
+    /// Changes the waiters under their lock, and brings `lowest_target` up to date.
     fn with_waiters<T>(&self, change: impl FnOnce(&mut Waiters) -> T) -> T {
         let mut waiters = self.waiters.lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut waiters);

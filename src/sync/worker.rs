@@ -1,4 +1,4 @@
-//! Background threads. If one fails or panics, their owner is stopped, so that no caller waits for it in vain.
+//! Background threads. If one fails or panics, their owner is stopped, so that no caller waits for ever.
 
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle, ThreadId};
 
 use crate::{Error, ErrorKind, Result};
 
-/// What a set of threads works for.
+/// The owner of a set of threads, through which they are stopped.
 pub trait Stoppable: Debug + Send + Sync {
     /// Tells the threads to end, and ends every wait for them.
     fn stop(&self);
