@@ -14,7 +14,7 @@ pub struct Filter(Vec<(i64, String)>);
 impl Filter {
     /// Whether the entry's record can match, judging by the hash in the entry.
     pub(super) fn may_match(&self, entry: Entry, topic: &str) -> bool {
-        // Zeros may be damage, so then the record decides.
+        // A code of zero may be damage, so then the record's own tag decides.
         self.0.is_empty()
             || entry.code == 0
             || !entry.code_is_hash(topic)
@@ -34,8 +34,10 @@ impl FromStr for Filter {
             return Ok(Self::default());
         }
         let tags = expression.split("||").map(str::trim).filter(|tag| !tag.is_empty());
-        Some(Self(tags.map(|tag| (tag_code(tag), tag.to_owned())).collect()))
-            .filter(|filter| !filter.0.is_empty())
-            .ok_or_else(|| Error::invalid(format!("the tag expression {expression:?} names no tag")))
+        let tags: Vec<_> = tags.map(|tag| (tag_code(tag), tag.to_owned())).collect();
+        if tags.is_empty() {
+            return Err(Error::invalid(format!("the tag expression {expression:?} names no tag")));
+        }
+        Ok(Self(tags))
     }
 }

@@ -1,4 +1,4 @@
-//! Looking messages up by log offset, by id, by key, and as undecided.
+//! Looking messages up by log offset, by id, by key, and listing the undecided ones.
 
 use std::ops::{Bound, ControlFlow, RangeBounds, RangeInclusive};
 use std::sync::Arc;
@@ -90,6 +90,7 @@ pub fn find_by_key(
     }
 }
 
+/// The first `limit` wanted records among those that the index has for `query`.
 fn search_index(
     source: &Source,
     query: Query,

@@ -41,6 +41,7 @@ impl Groups<'_> {
         Ok(self.positions.load(group, topic, queue)?.map(QueueOffset))
     }
 
+    /// Durably saves the group's position, which must not be past the queue's end.
     pub fn save(self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
         let log = self.source.log();
         let mut reader = Reader::new(self.source, topic, queue, Start::Latest)?;
@@ -49,7 +50,8 @@ impl Groups<'_> {
             log.offsets.flush_to(log.offsets.written().get())?;
             reader.seek(Start::At(position))?;
         }
-        // A position must not outlive the messages before it, whose offsets a power cut would free for reuse.
+        // The messages before the position must be durable first. Otherwise a power cut could free their offsets
+        // for new messages, which the group would then skip.
         log.offsets.flush_to(log.visible().get())?;
         self.positions.save(group, topic, queue, position.0)
     }

@@ -1,7 +1,7 @@
-//! The read-only half: keeping up with a writer in another process.
+//! How a read-only store keeps up with a writer in another process.
 //!
-//! A follower sees the page cache, where records are before they are durable. So it syncs what it finds
-//! before it shows it, unless the writer has said that it did.
+//! It reads the page cache, where records appear before they are durable. So it syncs the records that it finds
+//! before readers see them, unless the writer's hint in `uringlog.durable` already covers them.
 
 use std::io::PipeWriter;
 use std::sync::{Arc, Mutex};
@@ -13,18 +13,21 @@ use crate::log::{self, Log, RecoveryScan};
 use crate::sync::{Stoppable, Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Result};
 
-/// A RocketMQ broker rings no bell, so the log is also looked at this often.
+/// A RocketMQ broker does not update `uringlog.durable`, so poll this often while one may be the writer, or if
+/// the file cannot be watched.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// With a bell, this is only for a writer that died between an append and the ring.
+/// Otherwise polling is only for a writer that died after an append, before it updated the file.
 const POLL_INTERVAL_WITH_EVENTS: Duration = Duration::from_secs(1);
+/// The writer's catalog is read again at most this often.
 const CATALOG_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Extends a read-only store's log as the writer appends to it.
 pub struct ReadOnlyTail {
     derived: Arc<Derived>,
     /// Whether a broker may be the writer.
-    foreign: bool,
+    broker_may_write: bool,
     state: Mutex<State>,
-    /// The thread that watches for the writer, once a reader waits. The pipe goes first, and ends its wait.
+    /// The thread that watches for the writer, once a reader waits. The pipe is dropped first, to end its wait.
     watcher: Mutex<Option<(PipeWriter, Workers)>>,
 }
 
@@ -33,8 +36,10 @@ struct State {
     io: Option<Io>,
     /// What is wrong at the end of what can be read.
     damage: Option<Error>,
-    /// The offset that the adopted catalog covers, and when it was last looked at.
-    adopted: (u64, Instant),
+    /// The log offset that the catalog in use covers.
+    catalog_offset: u64,
+    /// When the catalog was last read.
+    catalog_read_at: Instant,
 }
 
 impl ReadOnlyTail {
@@ -42,14 +47,15 @@ impl ReadOnlyTail {
         let mut state = State {
             io: None,
             damage: scan.damage.clone(),
-            adopted: (derived.dispatched().get(), Instant::now()),
+            catalog_offset: derived.dispatched().get(),
+            catalog_read_at: Instant::now(),
         };
         if !scan.clean {
             state.sync(&derived, scan.start, scan.end)?;
         }
         Ok(Self {
             derived,
-            foreign: scan.externally_modified,
+            broker_may_write: scan.externally_modified,
             state: Mutex::new(state),
             watcher: Mutex::new(None),
         })
@@ -61,7 +67,8 @@ impl ReadOnlyTail {
 
     /// Takes in what the writer has appended and deleted.
     pub fn refresh(&self) -> Result<()> {
-        let (derived, mut state) = (&*self.derived, lock(&self.state));
+        let derived = &*self.derived;
+        let mut state = lock(&self.state);
         let Log { segments, offsets, .. } = derived.log();
         if state.damage.is_some() {
             return Ok(());
@@ -69,7 +76,7 @@ impl ReadOnlyTail {
         if offsets.is_stopped() {
             return offsets.check();
         }
-        let known = log::read_hint(derived.disk())?.map_or(0, |mark| mark.offset);
+        let hint = log::read_hint(derived.disk())?.map_or(0, |mark| mark.offset);
         let from = offsets.durable().get();
         let mut walk = log::walk(segments, from)?;
         while walk.end == segments.end() && segments.extend(derived.disk())? {
@@ -80,12 +87,12 @@ impl ReadOnlyTail {
             // A segment with no record in it may yet be removed and made anew.
             segments.forget_from(walk.end);
         }
-        state.sync(derived, from.max(known), walk.end)?;
+        state.sync(derived, from.max(hint), walk.end)?;
         offsets.written().advance(walk.end);
         offsets.durable().advance(walk.end);
 
         let is_gone = |offset: u64| derived.disk().len(&segments.path(offset)).map(|len| len.is_none());
-        if walk.end < known {
+        if walk.end < hint {
             let overtaken = walk.end == segments.end() && is_gone(walk.end.saturating_sub(1))?;
             let text = format!(
                 "the writer has deleted log offset {}, which this reader had not reached; reopen it",
@@ -98,32 +105,39 @@ impl ReadOnlyTail {
             derived.catch_up(segments.start() + segments.size())?;
             segments.forget_first();
         }
-        if state.adopted.1.elapsed() >= CATALOG_INTERVAL && derived.dispatched().get() > state.adopted.0 {
-            state.adopted = (derived.adopt_catalog(state.adopted.0)?, Instant::now());
+        if state.catalog_read_at.elapsed() >= CATALOG_INTERVAL
+            && derived.dispatched().get() > state.catalog_offset
+        {
+            state.catalog_offset = derived.reload_catalog(state.catalog_offset)?;
+            state.catalog_read_at = Instant::now();
         }
         Ok(())
     }
 
     /// Starts the thread that refreshes whenever the writer writes, unless it is running.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
-        let (derived, mut watcher) = (&self.derived, lock(&self.watcher));
+        let derived = &self.derived;
+        let mut watcher = lock(&self.watcher);
         if watcher.is_some() || derived.log().offsets.is_stopped() {
             return Ok(());
         }
         let disk = derived.disk();
         let (mut file_watcher, stop) = FileWatcher::new(&disk.current_root())
             .map_err(|cause| Error::io("watch", disk.root(), &cause))?;
-        let timeout = if file_watcher.has_events() && !self.foreign {
+        let timeout = if file_watcher.has_events() && !self.broker_may_write {
             POLL_INTERVAL_WITH_EVENTS
         } else {
             POLL_INTERVAL
         };
-        let (tail, mut workers) = (Arc::clone(self), Workers::new(derived.log().offsets.clone()));
+        let tail = Arc::clone(self);
+        let mut workers = Workers::new(derived.log().offsets.clone());
         workers.spawn("follow", move || {
             loop {
                 tail.refresh()?;
                 tail.derived.catch_up(tail.derived.log().visible().get())?;
-                tail.damage().map_or(Ok(()), Err)?;
+                if let Some(damage) = tail.damage() {
+                    return Err(damage);
+                }
                 if !file_watcher.wait(timeout) {
                     return Ok(());
                 }
@@ -133,6 +147,7 @@ impl ReadOnlyTail {
         Ok(())
     }
 
+    /// Ends the readers' waits, and joins the watching thread.
     pub fn close(&self) {
         self.derived.log().offsets.stop();
         let watcher = lock(&self.watcher).take();
@@ -141,11 +156,17 @@ impl ReadOnlyTail {
 }
 
 impl State {
+    /// Makes the log between two offsets durable.
     fn sync(&mut self, derived: &Derived, from: u64, to: u64) -> Result<()> {
+        if from >= to {
+            return Ok(());
+        }
         let segments = &derived.log().segments;
-        for start in (segments.floor(from)..to).step_by(segments.size() as usize).filter(|_| from < to) {
-            let file = derived.disk().open_if_exists(&segments.path(start), Access::Read)?;
-            let Some((file, map)) = file.zip(segments.get(start)) else { continue };
+        for start in (segments.floor(from)..to).step_by(segments.size() as usize) {
+            let Some(file) = derived.disk().open_if_exists(&segments.path(start), Access::Read)? else {
+                continue;
+            };
+            let Some(map) = segments.get(start) else { continue };
             let io = match &mut self.io {
                 Some(io) => io,
                 None => self.io.insert(Io::new(derived.disk().clone(), IoBackend::Auto)?),

@@ -44,10 +44,21 @@ pub struct Reader {
     queue: Option<Arc<Queue>>,
     filter: Filter,
     position: u64,
-    /// The entries from `position` on, last first.
-    ahead: Vec<Entry>,
+    /// The entries that have been read ahead, from `position` on. They are reversed, so that `pop` gives the next.
+    buffered: Vec<Entry>,
     resolver: Resolver,
+    /// Set once this reader has waited at the queue's end.
     tailing: Option<TailingReader>,
+}
+
+/// The outcome of looking for a message, for a caller that is willing to wait.
+enum Next {
+    Ready(Record),
+    /// There is none yet. Look again when the queue's `notifications` reach `target`.
+    Wait {
+        queue: Arc<Queue>,
+        target: u64,
+    },
 }
 
 impl Reader {
@@ -60,7 +71,7 @@ impl Reader {
             queue: None,
             filter: Filter::default(),
             position: 0,
-            ahead: Vec::new(),
+            buffered: Vec::new(),
             resolver: Resolver::default(),
             tailing: None,
         };
@@ -85,7 +96,8 @@ impl Reader {
     /// # Errors
     /// An I/O error from reading the queue's files.
     pub fn bounds(&mut self) -> Result<Range<QueueOffset>> {
-        self.live().map(|bounds| QueueOffset(bounds.start)..QueueOffset(bounds.end))
+        let bounds = self.current_bounds()?;
+        Ok(QueueOffset(bounds.start)..QueueOffset(bounds.end))
     }
 
     /// Moves the reader.
@@ -93,10 +105,10 @@ impl Reader {
     /// # Errors
     /// As [`Store::reader`](crate::Store::reader).
     pub fn seek(&mut self, to: Start) -> Result<()> {
-        let bounds = self.live()?;
+        let bounds = self.current_bounds()?;
         self.position = match (to, &self.queue) {
             (Start::At(QueueOffset(at)), _) if (bounds.start..=bounds.end).contains(&at) => at,
-            (Start::At(at), _) => return Err(self.outside(at.0, bounds)),
+            (Start::At(at), _) => return Err(self.out_of_range(at.0, bounds)),
             (Start::Latest, _) => bounds.end,
             (Start::Time(time), Some(queue)) => partition_point(bounds, |at| {
                 let entry = queue.entries(at, 1)?.first().copied().unwrap_or_default();
@@ -105,7 +117,7 @@ impl Reader {
             })?,
             (Start::Earliest | Start::Time(_), _) => bounds.start,
         };
-        self.ahead.clear();
+        self.buffered.clear();
         self.resolver = Resolver::default();
         Ok(())
     }
@@ -138,7 +150,8 @@ impl Reader {
         max_count: usize,
         max_bytes: usize,
     ) -> Result<Vec<Record>> {
-        let (mut batch, mut bytes) = (Vec::with_capacity(max_count.min(READ_AHEAD as usize)), 0);
+        let mut batch = Vec::with_capacity(max_count.min(READ_AHEAD as usize));
+        let mut bytes = 0;
         while batch.len() < max_count {
             let room = if batch.is_empty() { usize::MAX } else { max_bytes.saturating_sub(bytes) };
             match self.next_within(end.0, room) {
@@ -176,12 +189,12 @@ impl Reader {
     pub async fn next_async(&mut self) -> Result<Record> {
         loop {
             match self.next_or_wait_target()? {
-                Ok(record) => return Ok(record),
-                Err((queue, notifications)) => {
-                    any_of([(&queue.notifications, notifications), (self.source.log().offsets.stopped(), 1)])
-                        .await
+                Next::Ready(record) => return Ok(record),
+                Next::Wait { queue, target } => {
+                    let stopped = self.source.log().offsets.stopped();
+                    any_of([(&queue.notifications, target), (stopped, 1)]).await;
                 }
-            };
+            }
         }
     }
 
@@ -191,91 +204,104 @@ impl Reader {
     /// # Errors
     /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
     pub async fn arrival(&mut self) -> Result<()> {
-        let (queue, offsets) = (self.tail()?, &self.source.log().offsets);
+        let queue = self.start_tailing()?;
+        let offsets = &self.source.log().offsets;
         loop {
-            let (notifications, stopped) = (queue.notifications.get() + 1, offsets.is_stopped());
+            // These are read first, so that a message which comes after the check is not missed.
+            let target = queue.notifications.get() + 1;
+            let is_stopped = offsets.is_stopped();
             if queue.state().end() > self.position {
                 return Ok(());
-            } else if stopped {
+            }
+            if is_stopped {
                 return Err(offsets.stop_error());
             }
-            any_of([(&queue.notifications, notifications), (offsets.stopped(), 1)]).await;
+            any_of([(&queue.notifications, target), (offsets.stopped(), 1)]).await;
         }
     }
 
     fn next_until(&mut self, deadline: Option<Instant>) -> Result<Option<Record>> {
         loop {
-            let (queue, notifications) = match self.next_or_wait_target()? {
-                Ok(record) => return Ok(Some(record)),
-                Err(awaited) => awaited,
-            };
-            if wait_any(
-                [(&queue.notifications, notifications), (self.source.log().offsets.stopped(), 1)],
-                deadline,
-            ) == Waited::TimedOut
-            {
-                return Ok(None);
+            match self.next_or_wait_target()? {
+                Next::Ready(record) => return Ok(Some(record)),
+                Next::Wait { queue, target } => {
+                    let stopped = self.source.log().offsets.stopped();
+                    let waited = wait_any([(&queue.notifications, target), (stopped, 1)], deadline);
+                    if waited == Waited::TimedOut {
+                        return Ok(None);
+                    }
+                }
             }
         }
     }
 
-    /// The next message, or else the news to wait for.
-    fn next_or_wait_target(&mut self) -> Result<Result<Record, (Arc<Queue>, u64)>> {
+    /// The next message, or else what to wait for.
+    fn next_or_wait_target(&mut self) -> Result<Next> {
         loop {
-            let notifications = self
-                .queue
-                .clone()
-                .filter(|_| self.tailing.is_some() && self.ahead.is_empty())
-                .map(|queue| (queue.notifications.get() + 1, queue));
-            let stopped = self.source.log().offsets.is_stopped();
+            // The target is read first, so that a message which comes after the look is not missed.
+            let wait = match &self.queue {
+                Some(queue) if self.tailing.is_some() && self.buffered.is_empty() => {
+                    Some(Next::Wait { queue: Arc::clone(queue), target: queue.notifications.get() + 1 })
+                }
+                _ => None,
+            };
+            let is_stopped = self.source.log().offsets.is_stopped();
             if let Some(record) = self.try_next()? {
-                return Ok(Ok(record));
+                return Ok(Next::Ready(record));
             }
-            let offsets = &self.source.log().offsets;
-            match notifications {
-                _ if stopped => return Err(offsets.stop_error()),
-                Some((notifications, queue)) => return Ok(Err((queue, notifications))),
-                None if self.tailing.is_some() => {}
-                None => drop(self.tail()?),
+            if is_stopped {
+                return Err(self.source.log().offsets.stop_error());
+            }
+            if let Some(wait) = wait {
+                return Ok(wait);
+            }
+            if self.tailing.is_none() {
+                self.start_tailing()?;
             }
         }
     }
 
-    /// Has each new message dispatched, and announced, at once.
-    fn tail(&mut self) -> Result<Arc<Queue>> {
+    /// From now on, has each new message dispatched at once, which notifies its queue. Returns this reader's queue.
+    fn start_tailing(&mut self) -> Result<Arc<Queue>> {
         self.source.watch()?;
         let derived = self.source.derived();
-        self.tailing.get_or_insert_with(|| TailingReader::new(derived));
+        if self.tailing.is_none() {
+            self.tailing = Some(TailingReader::new(derived));
+        }
         let queue = self.queue.get_or_insert_with(|| derived.queue_or_empty(&self.topic, self.id));
         Ok(Arc::clone(queue))
     }
 
+    /// The next matching message before the queue offset `end`, unless its record has more than `max_bytes`.
     fn next_within(&mut self, end: u64, max_bytes: usize) -> Result<Option<Record>> {
         loop {
-            if self.position >= end || self.ahead.is_empty() && !self.fetch()? {
+            if self.position >= end || (self.buffered.is_empty() && !self.refill()?) {
                 return Ok(None);
             }
-            let (Some(queue), Some(&entry)) = (&self.queue, self.ahead.last()) else { return Ok(None) };
+            let (Some(queue), Some(&entry)) = (&self.queue, self.buffered.last()) else { return Ok(None) };
             if entry.is_present() && !self.filter.may_match(entry, &self.topic) {
-                self.step();
+                self.advance();
                 continue;
             }
             if entry.size as usize > max_bytes {
                 return Ok(None);
             }
-            // A queue's records lie apart in the log, where the processor cannot foresee them.
-            self.ahead.iter().rev().nth(2).inspect(|soon| self.resolver.expect(**soon));
+            // A queue's records lie far apart in the log, so the processor cannot predict which comes next.
+            if let Some(&upcoming) = self.buffered.iter().rev().nth(2) {
+                self.resolver.prefetch(upcoming);
+            }
             let Some((at, record)) =
                 self.resolver.resolve(self.source.derived(), queue, self.position, entry)?
             else {
-                let bounds = self.live()?;
-                return Err(self.outside(self.position, bounds));
+                let bounds = self.current_bounds()?;
+                return Err(self.out_of_range(self.position, bounds));
             };
             if at == self.position {
-                self.step();
+                self.advance();
             } else {
+                // A repair lost the messages in between.
                 self.position = at + 1;
-                self.ahead.clear();
+                self.buffered.clear();
             }
             if self.filter.matches(&record) {
                 return Ok(Some(record));
@@ -283,13 +309,13 @@ impl Reader {
         }
     }
 
-    fn step(&mut self) {
-        self.ahead.pop();
+    fn advance(&mut self) {
+        self.buffered.pop();
         self.position += 1;
     }
 
-    /// Fills `ahead`, and says whether there was anything. At the queue's end it first catches dispatch up.
-    fn fetch(&mut self) -> Result<bool> {
+    /// Fills `buffered`, and says whether it got any entries. At the queue's end it first catches dispatch up.
+    fn refill(&mut self) -> Result<bool> {
         let mut failure = None;
         if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
             failure = self.catch_up().err().or_else(|| self.source.damage());
@@ -297,28 +323,39 @@ impl Reader {
         if let Some(queue) = &self.queue {
             let bounds = queue.bounds(self.source.log().segments.start())?;
             if self.position < bounds.start {
-                return Err(self.outside(self.position, bounds));
+                return Err(self.out_of_range(self.position, bounds));
             }
-            self.ahead = queue.entries(self.position, READ_AHEAD)?;
-            self.ahead
-                .get(READ_AHEAD as usize - 1)
-                .inspect(|last| self.source.log().segments.expect_run(last.offset));
-            self.ahead.reverse();
+            self.buffered = queue.entries(self.position, READ_AHEAD)?;
+            // A full buffer means that this reader has a backlog, which is worth readahead.
+            if let Some(last) = self.buffered.get(READ_AHEAD as usize - 1) {
+                self.source.log().segments.expect_run(last.offset);
+            }
+            self.buffered.reverse();
         }
-        if self.ahead.is_empty() {
+        if self.buffered.is_empty() {
             self.resolver.release();
-            failure.map_or(Ok(()), Err)?;
+            if let Some(failure) = failure {
+                return Err(failure);
+            }
         }
-        Ok(!self.ahead.is_empty())
+        Ok(!self.buffered.is_empty())
     }
 
-    fn live(&mut self) -> Result<Range<u64>> {
+    /// Catches dispatch up, and returns the offsets that the queue then holds.
+    fn current_bounds(&mut self) -> Result<Range<u64>> {
         // What lies before damage can still be read. The read that gets there reports it.
-        self.catch_up()
-            .or_else(|error| if error.kind() == ErrorKind::Damaged { Ok(()) } else { Err(error) })?;
-        self.queue.as_ref().map_or(Ok(0..0), |queue| queue.bounds(self.source.log().segments.start()))
+        if let Err(error) = self.catch_up()
+            && error.kind() != ErrorKind::Damaged
+        {
+            return Err(error);
+        }
+        match &self.queue {
+            Some(queue) => queue.bounds(self.source.log().segments.start()),
+            None => Ok(0..0),
+        }
     }
 
+    /// Catches dispatch up, and looks for the queue if it did not exist before.
     fn catch_up(&mut self) -> Result<()> {
         let result = self.source.catch_up();
         if self.queue.is_none() {
@@ -327,7 +364,7 @@ impl Reader {
         result.map(drop)
     }
 
-    fn outside(&self, offset: u64, bounds: Range<u64>) -> Error {
+    fn out_of_range(&self, offset: u64, bounds: Range<u64>) -> Error {
         Error::out_of_range(&self.topic, self.id, offset, bounds)
     }
 }

@@ -1,7 +1,7 @@
 //! From a queue entry to its record.
 //!
-//! An entry is believed only if the record bears it out. Otherwise the record is sought in the log, so a
-//! damaged queue file makes a read slow, but not wrong.
+//! An entry is trusted only if the record that it points at agrees. Otherwise the log is searched for the
+//! record, so a damaged queue file makes a read slow, but not wrong.
 
 use crate::derived::Derived;
 use crate::derived::queue::Queue;
@@ -10,16 +10,17 @@ use crate::format::record::View;
 use crate::log::Cursor;
 use crate::{Error, ErrorKind, Record, Result};
 
+/// Finds the records for one reader's entries.
 #[derive(Debug, Default)]
 pub struct Resolver {
     cursor: Cursor,
     /// The end of the last record found, which the next lies beyond.
-    after: Option<u64>,
+    last_end: Option<u64>,
 }
 
 impl Resolver {
-    /// The record at a queue offset, or the next one if a repair lost that, with the offset that it stands at.
-    /// `None` if it has expired.
+    /// The record for `entry`, which is at queue offset `at`, and the record's queue offset. That is later than
+    /// `at` if a repair lost the record, in which case the next one is returned. `None` if it has expired.
     pub fn resolve(
         &mut self,
         derived: &Derived,
@@ -33,29 +34,18 @@ impl Resolver {
             Ok(found) if belongs(found.view, queue) && lies_between_neighbours(queue, at, entry)? => {
                 return Ok(Some((at, found.record()?)));
             }
-            _ if at < queue.bounds(segments.start())?.start => return Ok(None),
-            _ => match self.search(derived, queue, at) {
-                Ok(record) if record.offset().0 == { entry.offset } => record,
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-                found => {
-                    let record = found?;
-                    if at < queue.bounds(segments.start())?.start {
-                        return Ok(None);
-                    }
-                    derived.report_damage(&Error::damaged(
-                        &queue.dir.file_of(at),
-                        format_args!("entry {at} is wrong"),
-                    ));
-                    record
-                }
+            _ => match self.resolve_by_search(derived, queue, at, entry)? {
+                Some(record) => record,
+                None => return Ok(None),
             },
         };
-        self.after = Some(record.view().end());
+        self.last_end = Some(record.view().end());
         Ok(Some((record.queue_offset().0, record)))
     }
 
-    pub fn expect(&self, entry: Entry) {
-        self.cursor.expect(entry.offset, entry.size as usize);
+    /// Has the processor fetch the record of an entry that will be resolved soon.
+    pub fn prefetch(&self, entry: Entry) {
+        self.cursor.prefetch(entry.offset, entry.size as usize);
     }
 
     /// Lets go of the segment, so that an idle reader does not keep a deleted one's disk space.
@@ -63,14 +53,49 @@ impl Resolver {
         self.cursor = Cursor::default();
     }
 
+    /// For an entry that does not point at its record. Either the record has expired, which gives `None`, or it
+    /// is searched for in the log.
     #[cold]
+    fn resolve_by_search(
+        &self,
+        derived: &Derived,
+        queue: &Queue,
+        at: u64,
+        entry: Entry,
+    ) -> Result<Option<Record>> {
+        let has_expired = || -> Result<bool> { Ok(at < queue.bounds(derived.log().segments.start())?.start) };
+        if has_expired()? {
+            return Ok(None);
+        }
+        let record = match self.search(derived, queue, at) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            found => found?,
+        };
+        if record.offset().0 != { entry.offset } {
+            // Retention may have deleted the record during the search.
+            if has_expired()? {
+                return Ok(None);
+            }
+            let damage = Error::damaged(&queue.dir.file_of(at), format_args!("entry {at} is wrong"));
+            derived.report_damage(&damage);
+        }
+        Ok(Some(record))
+    }
+
+    /// Reads the log for the queue's first record at or after queue offset `at`.
     fn search(&self, derived: &Derived, queue: &Queue, at: u64) -> Result<Record> {
         let segments = &derived.log().segments;
         let mut cursor = Cursor::default();
-        let before = queue.entries(at.saturating_sub(1), 1)?.first().map(|entry| entry.offset);
-        let before = before.and_then(|offset| cursor.at(segments, offset).ok()).map(|found| found.view);
-        let before = before.filter(|&view| belongs(view, queue) && view.queue_offset() < at).map(View::end);
-        cursor.offset = self.after.max(before).unwrap_or(0).max(segments.start());
+        // If the previous entry is right, the search can start after its record.
+        let mut previous_end = None;
+        if let Some(previous) = queue.entries(at.saturating_sub(1), 1)?.first()
+            && let Ok(found) = cursor.at(segments, previous.offset)
+            && belongs(found.view, queue)
+            && found.view.queue_offset() < at
+        {
+            previous_end = Some(found.view.end());
+        }
+        cursor.offset = self.last_end.max(previous_end).unwrap_or(0).max(segments.start());
         while let Some(found) = cursor.next(segments, derived.dispatched().get())? {
             let view = found.checked()?;
             if belongs(view, queue) && view.queue_offset() >= at {
@@ -81,11 +106,13 @@ impl Resolver {
     }
 }
 
+/// Whether the record has a place in this queue.
 fn belongs(view: View<'_>, queue: &Queue) -> bool {
     view.queue() == queue.id && view.topic_bytes() == queue.topic.as_bytes() && view.transaction().is_queued()
 }
 
-/// Whether no other record of the queue can be meant, although this one's own queue offset differs.
+/// Whether the entry points between the records of its two neighbours. If so, it can mean no other record of the
+/// queue, even though the record states another queue offset.
 fn lies_between_neighbours(queue: &Queue, at: u64, entry: Entry) -> Result<bool> {
     let neighbour = |at: u64| queue.entries(at, 1).map(|entries| entries.first().copied());
     let after_previous = at > 0

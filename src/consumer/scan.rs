@@ -1,12 +1,13 @@
 //! Reading the whole log in order.
 
-use crate::log::{self, Cursor};
 use std::sync::Arc;
 
 use super::Source;
+use crate::log::{self, Cursor};
 use crate::{Error, ErrorKind, Record, Result};
 
-/// The records of the log, in order. From [`Store::scan_strict`](crate::Store::scan_strict) or [`Store::scan`](crate::Store::scan).
+/// The records of the log, in order.
+/// From [`Store::scan_strict`](crate::Store::scan_strict) or [`Store::scan`](crate::Store::scan).
 ///
 /// It yields prepared and rolled-back records too. After an error it ends.
 #[derive(Debug)]
@@ -15,6 +16,7 @@ pub struct Scan {
     cursor: Cursor,
     /// Fixed when a strict scan is made, and otherwise by the first call of `next`.
     end: Option<u64>,
+    /// Whether an offset outside the log is an error. Otherwise an expired one means the log's start.
     strict: bool,
     done: bool,
 }
@@ -50,7 +52,10 @@ impl Scan {
     }
 
     fn step(&mut self) -> Result<Option<Record>> {
-        let end = self.end.map_or_else(|| self.begin(), Ok)?;
+        let end = match self.end {
+            Some(end) => end,
+            None => self.begin()?,
+        };
         let source = &*self.source;
         while let Some(found) = self.cursor.next(&source.log().segments, end)? {
             let record = found.record()?;
@@ -81,8 +86,10 @@ impl Iterator for Scan {
     type Item = Result<Record>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let item =
-            if self.done { None } else { self.step().map_err(|error| self.explain(error)).transpose() };
+        if self.done {
+            return None;
+        }
+        let item = self.step().map_err(|error| self.explain(error)).transpose();
         self.done = !matches!(item, Some(Ok(_)));
         item
     }

@@ -53,7 +53,7 @@ impl Source {
         Ok(log.visible().get())
     }
 
-    /// Has the queues and the index reach the visible end, and returns that.
+    /// Dispatches up to the visible end, and returns that.
     pub fn catch_up(&self) -> Result<u64> {
         let end = self.visible_end()?;
         self.derived.catch_up(end)?;

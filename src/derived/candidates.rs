@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use super::Derived;
+use super::index::Query;
 use crate::Result;
-use crate::derived::index::Query;
 use crate::format::catalog::IndexFile;
 
 /// How many matches are taken from memory each time that the lock is held.

@@ -18,9 +18,10 @@ use crate::{ErrorKind, Result};
 
 /// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
 const QUEUE_BATCH: usize = 256;
-/// How much log is dispatched between two looks at the memory that a replay has taken.
+/// A replay dispatches this much log at a time, and then checks whether a checkpoint must free memory.
 const REPLAY_STEP: u64 = 4 << 20;
 
+/// Takes checkpoints. A store that is open for writing has one.
 #[derive(Debug)]
 pub struct Checkpointer {
     derived: Arc<Derived>,
@@ -82,7 +83,8 @@ impl Checkpointer {
         }
     }
 
-    /// Saves only each queue's next offset, as of `offset`, and with that has the next open rebuild the files.
+    /// Saves a catalog that has only each queue's next offset, as of `offset`. It is marked as incomplete, so the
+    /// next open rebuilds the files.
     pub fn save_next_offsets(&mut self, io: &mut Io, offset: u64) -> Result<()> {
         let mut catalog = self.catalog(offset, false);
         for (topic, id, stored) in &mut catalog.queues {
@@ -109,53 +111,66 @@ impl Checkpointer {
             "the files never point past the log"
         );
         debug_assert!(offset <= derived.dispatched.get());
-        let (rebuilding, finishing) =
-            (self.is_rebuilding(), self.rebuild_until.is_some_and(|until| offset >= until));
+        let ends_rebuild = self.rebuild_until.is_some_and(|until| offset >= until);
 
-        // Tidying may remove these while they are empty. They are made again when they are needed.
+        // An operator may remove these while they are empty. They are made again when they are needed.
         for dir in [queue::DIR, index::DIR] {
             derived.disk.release_if_deleted(&derived.disk.path(dir));
         }
         for batch in derived.queues().chunks(QUEUE_BATCH) {
-            self.write_queues(io, batch, offset, finishing)?;
+            self.write_queues(io, batch, offset, ends_rebuild)?;
         }
 
-        let (files, keys) = {
-            let state = &mut *derived.state();
-            let newer = state.keys.split_off(state.keys.partition_point(|key| key.offset < offset));
-            let due = std::mem::replace(&mut state.keys, newer);
-            // Older keys are left only by a checkpoint that failed.
-            state.older_keys = Arc::new(if state.older_keys.is_empty() {
-                due
-            } else {
-                [&state.older_keys[..], &due].concat()
-            });
-            (state.index_files.clone(), Arc::clone(&state.older_keys))
-        };
-        if std::mem::replace(&mut self.index_ahead, true) {
-            derived.index.undo_unfinished(io, &files)?;
-        }
-        let files = derived.index.append(io, &self.clock, files, &keys)?;
-        self.index_ahead = false;
-        drop(keys);
-        {
-            let mut state = derived.state();
-            state.older_keys = Arc::default();
-            state.settle(offset, files);
-            derived.update_lag_limit(&state);
-        }
+        self.write_keys(io, offset)?;
 
-        if rebuilding && !finishing {
+        if self.is_rebuilding() && !ends_rebuild {
             return Ok(());
         }
         let complete = !derived.found_damage.load(Ordering::Relaxed);
         self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
-        (self.offset, self.rebuild_until) = (offset, None);
+        self.offset = offset;
+        self.rebuild_until = None;
+        Ok(())
+    }
+
+    /// Durably moves the keys before `offset` to the index files.
+    fn write_keys(&mut self, io: &mut Io, offset: u64) -> Result<()> {
+        let derived = &self.derived;
+        let (files, keys) = {
+            let state = &mut *derived.state();
+            let newer = state.keys.split_off(state.keys.partition_point(|key| key.offset < offset));
+            let mut due = std::mem::replace(&mut state.keys, newer);
+            // Older keys are left only by a checkpoint that failed.
+            if !state.older_keys.is_empty() {
+                due = [&state.older_keys[..], &due].concat();
+            }
+            state.older_keys = Arc::new(due);
+            (state.index_files.clone(), Arc::clone(&state.older_keys))
+        };
+        if self.index_ahead {
+            derived.index.undo_unfinished(io, &files)?;
+        }
+        // This stays set if the append fails.
+        self.index_ahead = true;
+        let files = derived.index.append(io, &self.clock, files, &keys)?;
+        self.index_ahead = false;
+        drop(keys);
+
+        let mut state = derived.state();
+        state.older_keys = Arc::default();
+        state.mark_stored(offset, files);
+        derived.update_lag_limit(&state);
         Ok(())
     }
 
     /// Durably moves these queues' entries before `offset` to their files.
-    fn write_queues(&self, io: &mut Io, queues: &[Arc<Queue>], offset: u64, finishing: bool) -> Result<()> {
+    fn write_queues(
+        &self,
+        io: &mut Io,
+        queues: &[Arc<Queue>],
+        offset: u64,
+        ends_rebuild: bool,
+    ) -> Result<()> {
         let mut unsynced = Unsynced::default();
         let mut written = Vec::new();
         let mut freed = 0;
@@ -164,12 +179,12 @@ impl Checkpointer {
             let mut stored = state.stored.clone();
             let entries = state.pending[..state.pending_before(offset)].to_vec();
             drop(state);
-            if !entries.is_empty() || finishing && stored.end > 0 {
+            if !entries.is_empty() || (ends_rebuild && stored.end > 0) {
                 stored = queue.dir.append(io, stored, &entries, self.is_rebuilding(), &mut unsynced)?;
-            } else if !finishing {
+            } else if !ends_rebuild {
                 continue;
             }
-            if finishing {
+            if ends_rebuild {
                 queue.dir.trim(io, &stored, &mut unsynced)?;
             }
             freed += entries.len();
@@ -177,7 +192,7 @@ impl Checkpointer {
         }
         unsynced.sync(io)?;
         for (queue, stored) in written {
-            queue.state().settle(stored);
+            queue.state().mark_stored(stored);
         }
         let mut state = self.derived.state();
         state.pending_entries = state.pending_entries.saturating_sub(freed);
@@ -187,12 +202,13 @@ impl Checkpointer {
 
     /// Removes the queue and index files behind the log's start. The catalog may go on listing them.
     pub fn expire(&mut self, io: &mut Io) -> Result<()> {
-        let (derived, log_start) = (&self.derived, self.derived.log.segments.start());
+        let derived = &self.derived;
+        let log_start = derived.log.segments.start();
         for queue in derived.queues() {
             let stored = queue.state().stored.clone();
             if stored.files.len() > 1 {
                 let left = queue.dir.expire(io, stored, log_start)?;
-                queue.state().settle(left);
+                queue.state().mark_stored(left);
             }
         }
         let files = derived.state().index_files.clone();
@@ -215,6 +231,7 @@ impl Checkpointer {
         }
     }
 
+    /// The catalog for the files as they are now. It leaves out the queues that have never had a message.
     fn catalog(&self, offset: u64, complete: bool) -> Catalog {
         let derived = &self.derived;
         let queues = derived.queues().into_iter().filter_map(|queue| {

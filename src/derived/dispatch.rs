@@ -1,15 +1,15 @@
 //! Following the log into the queues and the index: RocketMQ's ReputMessageService.
 //!
 //! Anyone may do the work, under one lock. A reader that finds dispatch behind catches it up itself, which
-//! is why a message is readable as soon as it is acknowledged. The service does it for all other cases.
+//! is why a message is readable as soon as it is acknowledged. The dispatch thread does it for all other cases.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::{Derived, State};
-use crate::derived::index::Key;
-use crate::derived::queue::Queue;
+use super::index::Key;
+use super::queue::Queue;
+use super::{Derived, State, TransactionRecord};
 use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
 use crate::format::index::key_hash;
@@ -19,17 +19,17 @@ use crate::{Result, Transaction};
 
 /// Appends wait once dispatch is this far behind.
 const MAX_LAG: u64 = 16 << 20;
-/// The lock is held for this much log at a time. With nobody tailing, the service also waits for this much.
+/// The lock is held for this much log at a time. If no reader is tailing, the thread also waits for this much.
 const STEP: u64 = 256 << 10;
-/// While each round finds this much, the service comes back by the clock. Waking it would cost an append
-/// some twenty times its own time.
-const BUSY: u64 = 64 << 10;
+/// While each round finds this much log, the thread polls on a timer and does not ask to be woken. Waking it
+/// would take an append some twenty times as long as the append itself.
+const BUSY_BYTES: u64 = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// A checkpoint costs a sync for each queue, so the limit on what waits for it grows once there are more
 /// queues than this. At the default limit, that is 32 entries for each queue.
 const QUEUES_AT_LIMIT: usize = 6 << 10;
 
-/// While one exists, the service dispatches each message at once.
+/// Stands for a reader that waits at a queue's end. While one exists, each message is dispatched at once.
 #[derive(Debug)]
 pub struct TailingReader(Arc<Derived>);
 
@@ -49,26 +49,34 @@ impl Drop for TailingReader {
 }
 
 impl Derived {
+    /// The dispatch thread.
     pub fn run(&self) -> Result<()> {
-        let (visible, stop) = (self.log.visible(), self.log.offsets.stopped());
-        while stop.get() == 0 {
-            let (wakeups, before) = (self.wakeups.get(), self.dispatched.get());
+        let visible = self.log.visible();
+        let stopped = self.log.offsets.stopped();
+        while stopped.get() == 0 {
+            let wakeups = self.wakeups.get();
+            let before = self.dispatched.get();
             self.catch_up(visible.get())?;
-            let (enough, deadline) = match self.dispatched.get() - before {
-                _ if self.tailing_readers.load(Ordering::Relaxed) > 0 => (1, None),
-                BUSY.. => (MAX_LAG / 2, deadline_after(POLL_INTERVAL)),
-                _ => (STEP, None),
+            let is_busy = self.dispatched.get() - before >= BUSY_BYTES;
+            // The next round begins when there are `enough` new bytes, or at the deadline.
+            let (enough, deadline) = if self.tailing_readers.load(Ordering::Relaxed) > 0 {
+                (1, None)
+            } else if is_busy {
+                (MAX_LAG / 2, deadline_after(POLL_INTERVAL))
+            } else {
+                (STEP, None)
             };
-            // Appends stop at the allowance, and only dispatch can tell whether it may grow.
+            // Appends stop at the lag limit, and only dispatch can raise it. So the thread must wake there too.
             let dispatched = self.dispatched.get();
             let target = self.log.offsets.lag_limit().get().clamp(dispatched + 1, dispatched + enough);
-            wait_any([(visible, target), (&self.wakeups, wakeups + 1), (stop, 1)], deadline);
+            wait_any([(visible, target), (&self.wakeups, wakeups + 1), (stopped, 1)], deadline);
         }
         Ok(())
     }
 
     /// Dispatches every record before `end`, which readers must be allowed to see.
     pub fn catch_up(&self, end: u64) -> Result<()> {
+        debug_assert!(end <= self.log.visible().get(), "only what readers may see is dispatched");
         while self.dispatched.get() < end {
             let mut touched = Vec::new();
             let mut state = self.state();
@@ -78,7 +86,9 @@ impl Derived {
             self.dispatched.advance(reached);
             self.update_lag_limit(&state);
             drop(state);
-            touched.iter().for_each(|queue| queue.notifications.advance(reached));
+            for queue in &touched {
+                queue.notifications.advance(reached);
+            }
             result?;
         }
         Ok(())
@@ -110,31 +120,36 @@ impl Derived {
         self.pending_limit.max(self.pending_limit * state.queues.len() / QUEUES_AT_LIMIT)
     }
 
+    /// Dispatches the records that start before `until`. The queues that get entries are added to `touched`.
     fn dispatch(&self, state: &mut State, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
-        let State { cursor, queues, pending_entries, keys, steps, .. } = state;
+        let State { cursor, queues, pending_entries, keys, transaction_records, .. } = state;
         let from = cursor.offset;
-        while let Some(found) = cursor.next(&self.log.segments, until)? {
-            let (view, offset) = (found.view, found.view.offset());
+        while let Some(record) = cursor.next(&self.log.segments, until)? {
+            let view = record.view;
+            let offset = view.offset();
             if offset < self.checked_from
-                && let Err(error) = found.checked().and_then(crate::log::check_supported)
+                && let Err(error) = record.checked().and_then(crate::log::check_supported)
             {
                 cursor.offset = offset;
                 return Err(error);
             }
-            let (topic, transaction, lookup) =
-                (view.topic(), view.transaction(), Lookup::of(view.properties()));
+            let topic = view.topic();
+            let transaction = view.transaction();
+            let lookup = Lookup::of(view.properties());
             match transaction {
                 Transaction::None => {}
-                Transaction::Prepared => steps.push((offset, None)),
+                Transaction::Prepared => {
+                    transaction_records.push(TransactionRecord { offset, decides: None })
+                }
                 Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
-                    steps.push((offset, Some(prepared.0)))
+                    transaction_records.push(TransactionRecord { offset, decides: Some(prepared.0) });
                 }
             }
             if !matches!(transaction, Transaction::RolledBack(_)) {
                 let store_ms = view.store_ms();
-                lookup
-                    .indexed_keys()
-                    .for_each(|key| keys.push(Key { hash: key_hash(topic, key), offset, store_ms }));
+                for key in lookup.indexed_keys() {
+                    keys.push(Key { hash: key_hash(topic, key), offset, store_ms });
+                }
             }
             if transaction.is_queued() {
                 let added;
@@ -146,6 +161,7 @@ impl Derived {
                     }
                 };
                 let previous = queue.push(view.queue_offset(), Entry::of(view, lookup.tag));
+                // A queue is added only for its first entry of this call.
                 if previous.is_none_or(|previous| previous < from) {
                     touched.push(Arc::clone(queue));
                 }

@@ -1,29 +1,33 @@
-//! Starting from the catalog if the files bear it out, and otherwise from the log's first record.
+//! Loading the queues and the index when a store is opened.
+//!
+//! Dispatch resumes from the catalog if the files match it. Otherwise it starts from the log's first record.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+use super::index::{self, IndexDir};
+use super::queue::{self, QueueDir};
 use super::{Derived, State};
-use crate::derived::index::{self, IndexDir};
-use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Shape;
 use crate::io::Disk;
-use crate::log::FilePair;
-use crate::log::{Cursor, Log, Offsets, RecoveryScan};
+use crate::log::{Cursor, FilePair, Log, Offsets, RecoveryScan};
 use crate::sync::Watermark;
 use crate::{Error, ErrorKind, Options, Result};
 
+/// The name of the catalog's pair of files.
 pub const CATALOG: &str = "uringlog.catalog";
 /// How many bytes of queue files, and how many of index files, have their checksums tested at each open.
 /// Damage in older files is found by the read that meets it.
 const CHECK_BUDGET: u64 = 16 << 20;
 
+/// The catalog's files, and the catalog if they hold a valid one.
 pub fn read_catalog(disk: &Disk) -> Result<(FilePair, Option<Catalog>)> {
     let (catalog_files, payload) = FilePair::load(disk, &disk.path(CATALOG))?;
     Ok((catalog_files, payload.as_deref().and_then(Catalog::decode)))
 }
 
+/// The result of [`Derived::load`].
 #[derive(Debug)]
 pub struct Loaded {
     pub derived: Derived,
@@ -59,32 +63,31 @@ impl Derived {
         let externally_modified = scan.externally_modified;
         let log_start = log.segments.start();
         let log_end = log.visible().get();
-        let usable = catalog.as_ref().filter(|catalog| {
+        let mut usable = catalog.as_ref().filter(|catalog| {
             catalog.complete && !externally_modified && (log_start..=log_end).contains(&catalog.offset)
         });
-        let damage = match usable.map(|catalog| check_files(&disk, catalog, log_start)) {
-            Some(Err(error)) if error.kind() != ErrorKind::Damaged => return Err(error),
-            checked => checked.and_then(Result::err),
-        };
-        let usable = usable.filter(|_| damage.is_none());
+        let mut damage = None;
+        if let Some(catalog) = usable
+            && let Err(error) = check_files(&disk, catalog, log_start)
+        {
+            if error.kind() != ErrorKind::Damaged {
+                return Err(error);
+            }
+            damage = Some(error);
+            usable = None;
+        }
 
         let addresses = if usable.is_some() { Vec::new() } else { queue::addresses(&disk)? };
-        // A broker may have been given other sizes since our catalog was written.
-        let ours = catalog.as_ref().filter(|_| !externally_modified);
-        let queue_file_size = match ours {
-            Some(catalog) => catalog.queue_file_size,
-            None => (queue::infer_file_size(&disk, &addresses)?
-                .or(catalog.as_ref().map(|catalog| catalog.queue_file_size)))
-            .unwrap_or(options.rounded_queue_file_size()),
+        let sizes = match &catalog {
+            // A broker may have been given other sizes since our catalog was written.
+            Some(catalog) if !externally_modified => FileSizes::of(catalog),
+            _ => FileSizes::infer(&disk, &addresses, catalog.as_ref(), options)?,
         };
-        let shape = match ours {
-            Some(catalog) => Ok(catalog.shape),
-            None => infer_shape(&disk, catalog.as_ref().map(|catalog| catalog.shape), options.index_shape())?,
-        };
+        let FileSizes { queue_file_size, shape, unknown_shape } = sizes;
 
         let start = usable.map_or(log_start, |catalog| catalog.offset);
         let derived = Self {
-            index: IndexDir::new(&disk, shape.clone().unwrap_or(Shape::DEFAULT)),
+            index: IndexDir::new(&disk, shape),
             dispatched: Watermark::new(start),
             checkpoint_requests: Watermark::new(0),
             wakeups: Watermark::new(0),
@@ -101,9 +104,10 @@ impl Derived {
             Some(catalog) => derived.resume(catalog),
             None => derived.keep_next_offsets(&addresses, catalog.as_ref())?,
         }
-        Ok(Loaded { derived, rebuilding: usable.is_none(), damage, unknown_shape: shape.err() })
+        Ok(Loaded { derived, rebuilding: usable.is_none(), damage, unknown_shape })
     }
 
+    /// Starts from what the catalog says that the files hold.
     fn resume(&self, catalog: &Catalog) {
         let mut state = self.state();
         for (topic, id, stored) in &catalog.queues {
@@ -115,66 +119,105 @@ impl Derived {
 
     /// Starts each queue after its expired entries, so that one with no record left keeps its next offset.
     fn keep_next_offsets(&self, addresses: &[(String, u32)], catalog: Option<&Catalog>) -> Result<()> {
-        let (queues, log_start) = (&mut self.state().queues, self.log.segments.start());
-        let expired = catalog
-            .iter()
-            .flat_map(|catalog| &catalog.queues)
-            .filter(|(.., old)| old.last_offset < log_start);
-        let known = expired.map(|(topic, id, old)| Ok((topic, *id, old.end)));
-        let found = addresses.iter().map(|(topic, id)| {
-            let dir = QueueDir::new(&self.disk, topic, *id, self.queue_file_size);
-            Ok((
-                topic,
-                *id,
-                if log_start == 0 { 0 } else { queue::expired_end(&dir, self.queue_file_size, log_start)? },
-            ))
-        });
-        for position in known.chain(found) {
-            let (topic, id, end): (&String, u32, u64) = position?;
+        let queues = &mut self.state().queues;
+        let log_start = self.log.segments.start();
+        let mut start_at = |topic: &str, id: u32, end: u64| {
             if queues.get(topic, id).is_none_or(|queue| queue.state().end() < end) {
                 self.add_queue(queues, topic, id, QueueFiles { start: end, end, ..QueueFiles::default() });
             }
+        };
+        if let Some(catalog) = catalog {
+            for (topic, id, stored) in &catalog.queues {
+                if stored.last_offset < log_start {
+                    start_at(topic, *id, stored.end);
+                }
+            }
+        }
+        for (topic, id) in addresses {
+            let dir = self.queue_dir(topic, *id);
+            let end =
+                if log_start == 0 { 0 } else { queue::expired_end(&dir, self.queue_file_size, log_start)? };
+            start_at(topic, *id, end);
         }
         Ok(())
     }
 
-    /// Lets a follower drop from memory what the writer has put in the files since `known`.
+    /// Lets a read-only store drop from memory what the writer has put in the files since the log offset `known`.
     /// Returns the offset that the files now cover.
-    pub fn adopt_catalog(&self, known: u64) -> Result<u64> {
+    pub fn reload_catalog(&self, known: u64) -> Result<u64> {
         let (_, catalog) = read_catalog(&self.disk)?;
         let mut state = self.state();
         let fits = |catalog: &Catalog| {
-            (catalog.complete, catalog.queue_file_size, catalog.shape)
-                == (true, self.queue_file_size, self.index.shape)
+            catalog.complete
+                && catalog.queue_file_size == self.queue_file_size
+                && catalog.shape == self.index.shape
                 && (known..=state.cursor.offset).contains(&catalog.offset)
         };
         let Some(catalog) = catalog.filter(fits) else { return Ok(known) };
         for (topic, id, stored) in catalog.queues {
-            state.queues.get(&topic, id).inspect(|queue| queue.state().settle(stored));
+            if let Some(queue) = state.queues.get(&topic, id) {
+                queue.state().mark_stored(stored);
+            }
         }
-        state.settle(catalog.offset, catalog.index);
+        state.mark_stored(catalog.offset, catalog.index);
         Ok(catalog.offset)
     }
 }
 
+/// Fails with `Damaged` if a queue or index file does not match the catalog.
 fn check_files(disk: &Disk, catalog: &Catalog, log_start: u64) -> Result<()> {
-    let mut budget = CHECK_BUDGET;
+    let mut queue_budget = CHECK_BUDGET;
     for (topic, id, stored) in &catalog.queues {
-        QueueDir::new(disk, topic, *id, catalog.queue_file_size).check(stored, log_start, &mut budget)?;
+        QueueDir::new(disk, topic, *id, catalog.queue_file_size).check(
+            stored,
+            log_start,
+            &mut queue_budget,
+        )?;
     }
-    IndexDir::new(disk, catalog.shape).check(&catalog.index, log_start, &mut { CHECK_BUDGET })
+    let mut index_budget = CHECK_BUDGET;
+    IndexDir::new(disk, catalog.shape).check(&catalog.index, log_start, &mut index_budget)
 }
 
-/// The first shape that gives the files' length: the one we knew, the one asked for, or RocketMQ's default.
-fn infer_shape(disk: &Disk, known: Option<Shape>, asked: Shape) -> Result<Result<Shape>> {
-    let Some(len) = IndexDir::new(disk, asked).file_len()? else {
-        return Ok(Ok(known.unwrap_or(asked)));
-    };
-    Ok(known.into_iter().chain([asked, Shape::DEFAULT]).find(|shape| shape.file_len() == len).ok_or_else(|| {
-        Error::invalid(format!(
+/// The sizes of a store's queue and index files.
+struct FileSizes {
+    queue_file_size: u64,
+    shape: Shape,
+    /// Set if the index files' shape is not known. `shape` is then only RocketMQ's default.
+    unknown_shape: Option<Error>,
+}
+
+impl FileSizes {
+    fn of(catalog: &Catalog) -> Self {
+        Self { queue_file_size: catalog.queue_file_size, shape: catalog.shape, unknown_shape: None }
+    }
+
+    /// Takes the sizes from the files. Where there are none, it takes the old catalog's, or else the options'.
+    fn infer(
+        disk: &Disk,
+        addresses: &[(String, u32)],
+        old: Option<&Catalog>,
+        options: &Options,
+    ) -> Result<Self> {
+        let queue_file_size = match queue::infer_file_size(disk, addresses)? {
+            Some(size) => size,
+            None => old.map_or(options.rounded_queue_file_size(), |old| old.queue_file_size),
+        };
+        let known = old.map(|old| old.shape);
+        let asked = options.index_shape();
+        let Some(len) = IndexDir::new(disk, asked).file_len()? else {
+            return Ok(Self { queue_file_size, shape: known.unwrap_or(asked), unknown_shape: None });
+        };
+        // An index file does not state its shape, so take the first of these that gives its length.
+        for shape in known.into_iter().chain([asked, Shape::DEFAULT]) {
+            if shape.file_len() == len {
+                return Ok(Self { queue_file_size, shape, unknown_shape: None });
+            }
+        }
+        let error = Error::invalid(format!(
             "the files in {} have {len} bytes, which does not tell their shape; give the broker's maxHashSlotNum and \
-             maxIndexNum (--config broker.conf, or --index-catalog_files and --index-entries)",
+             maxIndexNum (--config broker.conf, or --index-slots and --index-entries)",
             disk.path(index::DIR).display()
-        ))
-    }))
+        ));
+        Ok(Self { queue_file_size, shape: Shape::DEFAULT, unknown_shape: Some(error) })
+    }
 }

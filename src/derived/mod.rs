@@ -1,4 +1,4 @@
-//! All that follows from the log: queues, key index and undecided transactions.
+//! All that is derived from the log: the queues, the key index and undecided transactions.
 //!
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
@@ -20,15 +20,15 @@ pub use dispatch::TailingReader;
 pub use load::{CATALOG, read_catalog};
 pub use positions::{GroupPosition, Positions};
 
+use self::index::{IndexDir, Key};
+use self::queue::{Queue, QueueDir};
 use crate::Error;
-use crate::derived::index::{IndexDir, Key};
-use crate::derived::queue::{Queue, QueueDir};
 use crate::format::catalog::{IndexFile, QueueFiles};
 use crate::io::Disk;
-use crate::log::QueueMap;
-use crate::log::{Cursor, Log};
+use crate::log::{Cursor, Log, QueueMap};
 use crate::sync::{Watermark, lock};
 
+/// A store's queues, index and undecided transactions. Dispatch adds to them, and checkpoints save them.
 #[derive(Debug)]
 pub struct Derived {
     log: Log,
@@ -41,7 +41,7 @@ pub struct Derived {
     wakeups: Watermark,
     /// Readers that want to hear of each new message at once. `wakeups` publishes a rise from zero.
     tailing_readers: AtomicUsize,
-    /// Set once a read has found a queue or index file damaged. It publishes nothing.
+    /// Set once a read has found a queue or index file damaged. It guards no other data, so `Relaxed` is enough.
     found_damage: AtomicBool,
     /// Records from here on were written, or have been checked, by this process.
     checked_from: u64,
@@ -50,42 +50,55 @@ pub struct Derived {
     state: Mutex<State>,
 }
 
+/// What the dispatch lock guards.
 #[derive(Debug, Default)]
 struct State {
+    /// The next record to dispatch.
     cursor: Cursor,
     queues: QueueMap<Arc<Queue>>,
     /// Queue entries that are only in memory.
     pending_entries: usize,
     index_files: Vec<IndexFile>,
-    /// The keys after those in the files, in log order. A checkpoint shares the older ones while it writes them.
+    /// The keys that a checkpoint is writing to the files, in log order. It shares them, so lookups still see them.
     older_keys: Arc<Vec<Key>>,
+    /// The keys after `older_keys`, in log order.
     keys: Vec<Key>,
-    /// As of the last checkpoint.
+    /// The log offsets of the prepared records that were undecided at the last checkpoint.
     undecided: BTreeSet<u64>,
-    /// The transactions' records since then: each one's offset, and the prepared offset that it decides.
-    steps: Vec<(u64, Option<u64>)>,
+    /// The records since then that prepare or decide a transaction, in log order.
+    transaction_records: Vec<TransactionRecord>,
+}
+
+/// A record that prepares, commits or rolls back a transaction.
+#[derive(Debug)]
+struct TransactionRecord {
+    offset: u64,
+    /// The log offset of the prepared record that it decides. `None` if it is a prepared record itself.
+    decides: Option<u64>,
 }
 
 impl State {
+    /// How many entries, keys or transaction records wait for a checkpoint, whichever are the most.
     fn pending(&self) -> usize {
-        self.pending_entries.max(self.older_keys.len() + self.keys.len()).max(self.steps.len())
+        let keys = self.older_keys.len() + self.keys.len();
+        self.pending_entries.max(keys).max(self.transaction_records.len())
     }
 
     fn undecided_before(&self, end: u64) -> BTreeSet<u64> {
         let mut undecided = self.undecided.clone();
-        for (offset, decides) in self.steps.iter().take_while(|(offset, _)| *offset < end) {
-            match decides {
-                Some(prepared) => undecided.remove(prepared),
-                None => undecided.insert(*offset),
+        for record in self.transaction_records.iter().take_while(|record| record.offset < end) {
+            match record.decides {
+                Some(prepared) => undecided.remove(&prepared),
+                None => undecided.insert(record.offset),
             };
         }
         undecided
     }
 
     /// Drops from memory what the files now hold: all before `offset`.
-    fn settle(&mut self, offset: u64, index_files: Vec<IndexFile>) {
+    fn mark_stored(&mut self, offset: u64, index_files: Vec<IndexFile>) {
         self.undecided = self.undecided_before(offset);
-        self.steps.retain(|(at, _)| *at >= offset);
+        self.transaction_records.retain(|record| record.offset >= offset);
         self.older_keys =
             Arc::new(self.older_keys.iter().filter(|key| key.offset >= offset).copied().collect());
         self.keys.drain(..self.keys.partition_point(|key| key.offset < offset));
@@ -129,10 +142,10 @@ impl Derived {
     /// The queue, or an empty one to wait on. That gets no files until it has a message.
     pub fn queue_or_empty(&self, topic: &str, id: u32) -> Arc<Queue> {
         let queues = &mut self.state().queues;
-        queues
-            .get(topic, id)
-            .cloned()
-            .unwrap_or_else(|| self.add_queue(queues, topic, id, QueueFiles::default()))
+        match queues.get(topic, id) {
+            Some(queue) => Arc::clone(queue),
+            None => self.add_queue(queues, topic, id, QueueFiles::default()),
+        }
     }
 
     /// Every queue, in order of topic and id.
@@ -148,7 +161,7 @@ impl Derived {
         undecided.split_off(&self.log.segments.start())
     }
 
-    /// Notes that a read had to go round a damaged file, so that the next open rebuilds them all.
+    /// Notes that a read met a damaged file and used the log, so that the next open rebuilds them all.
     pub fn report_damage(&self, damage: &Error) {
         if !self.found_damage.swap(true, Ordering::Relaxed) {
             tracing::warn!("{damage}; reading from the log instead");

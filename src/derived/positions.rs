@@ -6,12 +6,13 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use bytes::Buf;
+
 use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::io::{Disk, Io};
 use crate::log::FilePair;
 use crate::sync::lock;
 use crate::{IoBackend, QueueOffset, Result};
-use bytes::Buf;
 
 const DIR: &str = "uringlog.groups";
 const MAX_GROUP: usize = 255;
@@ -32,17 +33,26 @@ pub struct GroupPosition {
     pub lag: u64,
 }
 
+/// The saved positions of a store's consumer groups.
 #[derive(Debug)]
 pub struct Positions {
     disk: Disk,
     backend: IoBackend,
     /// Made by the first save.
-    saving: Mutex<Option<(Io, HashMap<PathBuf, FilePair>)>>,
+    saver: Mutex<Option<Saver>>,
+}
+
+/// What saving needs, and loading does not.
+#[derive(Debug)]
+struct Saver {
+    io: Io,
+    /// The pairs that have been saved to, by their stems.
+    pairs: HashMap<PathBuf, FilePair>,
 }
 
 impl Positions {
     pub fn new(disk: Disk, backend: IoBackend) -> Self {
-        Self { disk, backend, saving: Mutex::new(None) }
+        Self { disk, backend, saver: Mutex::new(None) }
     }
 
     pub fn load(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
@@ -52,15 +62,17 @@ impl Positions {
 
     pub fn save(&self, group: &str, topic: &str, queue: u32, position: u64) -> Result<()> {
         let stem = self.stem(group, topic, queue)?;
-        let mut saving = lock(&self.saving);
-        let (io, known) = match &mut *saving {
-            Some(saving) => saving,
-            None => saving.insert((Io::new(self.disk.clone(), self.backend)?, HashMap::new())),
+        let mut saver = lock(&self.saver);
+        let Saver { io, pairs } = match &mut *saver {
+            Some(saver) => saver,
+            None => {
+                saver.insert(Saver { io: Io::new(self.disk.clone(), self.backend)?, pairs: HashMap::new() })
+            }
         };
-        let files = known.entry(stem).or_insert_with_key(|stem| FilePair::new(stem));
+        let files = pairs.entry(stem).or_insert_with_key(|stem| FilePair::new(stem));
         // Another process may have saved since we did, and an operator may have removed the group's folder.
         files.reload(&self.disk)?;
-        if !files.is_settled() {
+        if !files.both_durable() {
             let mut dir = self.disk.root().to_owned();
             for name in [DIR, group, topic] {
                 self.disk.create_dir(&dir.join(name))?;
@@ -71,7 +83,7 @@ impl Positions {
         files.save(io, &position.to_be_bytes())
     }
 
-    /// The lag is left at 0, since it takes the queues to know it.
+    /// Every saved position. Its lag is left at 0, since only the queues can tell that.
     pub fn list(&self) -> Result<Vec<GroupPosition>> {
         let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
             let legal = |name: &String| {
@@ -102,6 +114,7 @@ impl Positions {
         Ok(found)
     }
 
+    /// The path of a position's two files, without their endings. It checks the names first.
     fn stem(&self, group: &str, topic: &str, queue: u32) -> Result<PathBuf> {
         names::check_name("group", group, MAX_GROUP)?;
         names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use bytes::BufMut;
 use crc32fast::Hasher;
 
 use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
@@ -10,21 +11,21 @@ use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
 use super::record_crc;
 use crate::error::excerpt;
 use crate::{Error, Message, Result, Transaction};
-use bytes::BufMut;
 
-/// From this size on, folding in the body's CRC is quicker than reading the body again.
+/// For a body of this size or more, combining its CRC into the record's is quicker than reading it again.
 const COMBINE_FROM: usize = 8192;
 
-/// A message that is legal, with all that can be worked out before its place in the log is known.
+/// Encodes one valid message. It measures the record in advance, before its place in the log is known.
 pub struct RecordEncoder<'a> {
     message: &'a Message<'a>,
     store_host: SocketAddr,
     continues_batch: bool,
     properties_len: usize,
+    /// The length of the whole record.
     pub size: usize,
 }
 
-/// What the log assigns.
+/// The fields of a record that the sequencer assigns.
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
     pub offset: u64,
@@ -42,6 +43,7 @@ impl Message<'_> {
     }
 }
 
+/// Checks a message's names, keys and properties, and that its body has at most `max_body` bytes.
 pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
     let max_topic = if message.topic.starts_with("%RETRY%") { MAX_RETRY_TOPIC } else { MAX_TOPIC };
     names::check_queue(message.topic, message.queue, max_topic)?;
@@ -80,6 +82,7 @@ pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
     Ok(())
 }
 
+/// Fails if `text` holds one of the bytes that divide properties.
 fn check_separators(what: &str, text: &str) -> Result<()> {
     // A fold has no early exit, so it vectorises.
     if text.bytes().fold(false, |found, byte| found | matches!(byte, NAME_END | PAIR_END)) {
@@ -94,7 +97,7 @@ impl<'a> RecordEncoder<'a> {
         let mut encoder =
             Self { message, store_host, continues_batch, properties_len: record_crc::LEN, size: 0 };
         let mut len = 0;
-        encoder.properties(|piece| len += piece.len());
+        encoder.emit_properties(|piece| len += piece.len());
         encoder.properties_len += len;
         encoder.size = FIXED_LEN
             + usize::from(message.topic.len() > MAX_TOPIC)
@@ -161,7 +164,7 @@ impl<'a> RecordEncoder<'a> {
         out.put_u8(message.topic.len() as u8);
         out.put_slice(message.topic.as_bytes());
         out.put_u16(self.properties_len as u16);
-        self.properties(|piece| out.put_slice(piece));
+        self.emit_properties(|piece| out.put_slice(piece));
         debug_assert!(out.is_empty(), "a record is as long as it was measured");
 
         let mut crc = Hasher::new();
@@ -179,9 +182,9 @@ impl<'a> RecordEncoder<'a> {
         self.message.born_host.unwrap_or(self.store_host)
     }
 
-    /// Hands over the encoded properties, less the seal, piece by piece.
+    /// Passes the encoded properties to `put` piece by piece, all but the record CRC.
     #[inline]
-    fn properties(&self, mut put: impl FnMut(&[u8])) {
+    fn emit_properties(&self, mut put: impl FnMut(&[u8])) {
         let message = self.message;
         if message.properties.iter().any(|(name, _)| record_crc::is_restore_property(name.as_bytes())) {
             put(record_crc::OWN_MARK);
@@ -221,12 +224,13 @@ fn put_host(out: &mut &mut [u8], host: SocketAddr) {
     out.put_u32(host.port().into());
 }
 
-/// The record that closes a segment with `room` bytes left.
+/// The blank record that closes a segment with `room` bytes left.
 pub fn blank(room: usize) -> [u8; BLANK_LEN] {
     ((room as u64) << 32 | u64::from(record::MAGIC_BLANK)).to_be_bytes()
 }
 
-/// A record of `len` bytes, above [`FIXED_LEN`], that stands for nothing. It is sealed if there is room.
+/// A rolled-back record of `len` bytes, with which a repair fills a hole. `len` must be above [`FIXED_LEN`].
+/// It has a record CRC if there is room for one.
 pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
     let (flag, topic, transaction) = record::FILLER;
     let spare = len.saturating_sub(FIXED_LEN + topic.len());
@@ -236,6 +240,7 @@ pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
     let mut bytes = vec![0; encoder.size];
     encoder.write(&mut bytes, Placement { offset, queue_offset: 0, store_ms }, encoder.body_crc());
     if encoder.size > len {
+        // The record CRC does not fit. Cut it off, and correct the properties' length and the record's size.
         bytes.truncate(encoder.size - record_crc::LEN - 2);
         bytes.extend([0; 2]);
         bytes[..4].copy_from_slice(&(len as u32).to_be_bytes());

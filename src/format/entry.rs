@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use bytes::{Buf, BufMut};
+
 use super::properties;
 use super::record::View;
-use bytes::{Buf, BufMut};
 
 pub const ENTRY_LEN: u64 = 20;
 /// The topic where a broker parks delayed messages. Its tag codes are delivery times.
@@ -13,11 +14,13 @@ pub const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
 const DELAY_SECONDS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
+/// Says where one message of a queue lies in the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(Rust, packed(4))]
 pub struct Entry {
     pub offset: u64,
     pub size: u32,
+    /// The tag code, which is usually the tag's hash. See [`Entry::code_is_hash`].
     pub code: i64,
 }
 
@@ -25,8 +28,10 @@ impl Entry {
     /// Stands for the entries before a queue's first, in its first file.
     pub const FILLER: Self = Self { offset: 0, size: i32::MAX as u32, code: 0 };
 
+    /// The entry for a record that has this tag.
     pub fn of(view: View<'_>, tag: Option<&str>) -> Self {
-        let delay = (view.topic_bytes() == SCHEDULE_TOPIC.as_bytes()).then(|| delay(view)).flatten();
+        let is_scheduled = view.topic_bytes() == SCHEDULE_TOPIC.as_bytes();
+        let delay = if is_scheduled { delay(view) } else { None };
         let code = match delay {
             Some(delay) => view.store_ms().saturating_add(delay.as_millis() as i64),
             None => tag.map_or(0, tag_code),
@@ -34,14 +39,14 @@ impl Entry {
         Self { offset: view.offset(), size: view.bytes().len() as u32, code }
     }
 
-    /// A queue ends at the first entry that is not.
+    /// Whether this entry has been written. A queue ends at the first one that has not.
     pub fn is_present(self) -> bool {
         self.offset as i64 >= 0 && self.size as i32 > 0
     }
 
     /// Whether it stands for a record that lies before `log_start`, or for none.
     pub fn has_expired(self, log_start: u64) -> bool {
-        self == Self::FILLER || self.is_present() && self.offset < log_start
+        self == Self::FILLER || (self.is_present() && self.offset < log_start)
     }
 
     /// Whether the code is the tag's hash, as against a delivery time or an address in `consumequeue_ext/`.
@@ -70,9 +75,11 @@ impl Entry {
     }
 }
 
+/// The delay that the level in a record's `DELAY` property stands for. Levels count from 1.
 fn delay(view: View<'_>) -> Option<Duration> {
     let level: usize = properties::get(view.properties(), "DELAY")?.parse().ok()?;
-    Some(Duration::from_secs(DELAY_SECONDS[level.checked_sub(1)?.min(DELAY_SECONDS.len() - 1)]))
+    let index = level.checked_sub(1)?.min(DELAY_SECONDS.len() - 1);
+    Some(Duration::from_secs(DELAY_SECONDS[index]))
 }
 
 pub fn tag_code(tag: &str) -> i64 {
@@ -85,10 +92,12 @@ pub fn string_hash(hash: i32, text: &str) -> i32 {
     if !text.is_ascii() {
         return text.encode_utf16().fold(hash, step);
     }
-    // Four at a time, so that each step need not wait for the one before.
-    let (fours, rest) = text.as_bytes().as_chunks::<4>();
-    let four = |hash: i32, four: &[u8; 4]| {
-        hash.wrapping_mul(31_i32.pow(4)).wrapping_add(four.map(u16::from).into_iter().fold(0, step))
+    // Four bytes are hashed at a time, so that each multiplication need not wait for the one before.
+    let (chunks, rest) = text.as_bytes().as_chunks::<4>();
+    let step_by_four = |hash: i32, chunk: &[u8; 4]| {
+        let chunk_hash = chunk.map(u16::from).into_iter().fold(0, step);
+        hash.wrapping_mul(31_i32.pow(4)).wrapping_add(chunk_hash)
     };
-    rest.iter().map(|&byte| u16::from(byte)).fold(fours.iter().fold(hash, four), step)
+    let hash = chunks.iter().fold(hash, step_by_four);
+    rest.iter().map(|&byte| u16::from(byte)).fold(hash, step)
 }

@@ -4,9 +4,10 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
+use bytes::Buf;
+
 use crate::error::excerpt;
 use crate::{Error, LogOffset};
-use bytes::Buf;
 
 /// Names a record by the store's address and its log offset. Prints as 32 hex digits, or 56 with IPv6.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,7 +18,7 @@ pub struct MessageId {
 
 impl MessageId {
     pub(crate) fn new(host: SocketAddr, offset: u64) -> Self {
-        // Rebuilt, since an IPv6 scope is not stored and must not make ids differ.
+        // This drops an IPv6 scope, which is not stored and must not make ids differ.
         Self { host: SocketAddr::new(host.ip(), host.port()), offset: LogOffset(offset) }
     }
 
@@ -27,8 +28,11 @@ impl MessageId {
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let mut bytes = [0; 28];
-        let bytes = bytes.get_mut(..text.len() / 2).filter(|_| matches!(text.len(), 32 | 56))?;
+        if !matches!(text.len(), 32 | 56) {
+            return None;
+        }
+        let mut buffer = [0; 28];
+        let bytes = &mut buffer[..text.len() / 2];
         for (at, digit) in text.chars().enumerate() {
             bytes[at / 2] = bytes[at / 2] << 4 | digit.to_digit(16)? as u8;
         }

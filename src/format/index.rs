@@ -1,13 +1,15 @@
 //! A key-index file: a header, a table of slots, and chains of entries from newest to oldest.
 
-use super::entry::string_hash;
 use bytes::{Buf, BufMut};
+
+use super::entry::string_hash;
 
 pub const HEADER_LEN: u64 = 40;
 pub const SLOT_LEN: u64 = 4;
 pub const LINK_LEN: u64 = 20;
 
-/// RocketMQ's `maxHashSlotNum` and `maxIndexNum`. No file states them.
+/// How many slots and entries an index file has: RocketMQ's `maxHashSlotNum` and `maxIndexNum`.
+/// The file itself does not state them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     pub slots: u32,
@@ -26,15 +28,18 @@ impl Shape {
         self.link_at(self.entries)
     }
 
+    /// The position of a slot in the file.
     pub fn slot_at(self, slot: u32) -> u64 {
         HEADER_LEN + SLOT_LEN * u64::from(slot)
     }
 
+    /// The position in the file of the entry with this number.
     pub fn link_at(self, number: u32) -> u64 {
         self.slot_at(self.slots) + LINK_LEN * u64::from(number)
     }
 }
 
+/// The start of an index file. The times and log offsets are those of its first and last entries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     pub first_ms: i64,
@@ -76,7 +81,7 @@ impl Header {
 pub struct Link {
     pub hash: u32,
     pub offset: u64,
-    /// Since the header's first store time.
+    /// The record's store time, in seconds since the header's `first_ms`.
     pub seconds: u32,
     /// The number of the entry before it in the chain, or 0.
     pub previous: u32,

@@ -28,7 +28,7 @@ impl<'a> Envelope<'a> {
         out
     }
 
-    /// A number that tells this copy from others.
+    /// A checksum of the sequence and the payload, which tells this copy from others.
     pub fn digest(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(&self.sequence.to_be_bytes());
@@ -39,16 +39,16 @@ impl<'a> Envelope<'a> {
     /// Bytes after the checksum are left over from a longer copy, and are ignored.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let mut reader = bytes;
-        reader.split_off(..MAGIC.len()).filter(|magic| *magic == MAGIC)?;
-        let (version, sequence, len) =
-            (reader.try_get_u32().ok()?, reader.try_get_u64().ok()?, reader.try_get_u64().ok()?);
+        if reader.split_off(..MAGIC.len())? != MAGIC {
+            return None;
+        }
+        let version = reader.try_get_u32().ok()?;
+        let sequence = reader.try_get_u64().ok()?;
+        let len = reader.try_get_u64().ok()?;
         let payload = reader.split_off(..len.try_into().ok()?)?;
         let covered = &bytes[..bytes.len() - reader.len()];
-        (reader.try_get_u32().ok()? == crc32fast::hash(covered)).then_some(Self {
-            version,
-            sequence,
-            payload,
-        })
+        let crc = reader.try_get_u32().ok()?;
+        (crc == crc32fast::hash(covered)).then_some(Self { version, sequence, payload })
     }
 }
 
@@ -106,7 +106,7 @@ pub struct LogState {
     pub last_store_ms: i64,
     /// Whether the store was closed, with `durable` as the log's end.
     pub closed: bool,
-    /// What the last close wrote to `checkpoint`. Anything else there, zeros apart, is a broker's.
+    /// What the last close wrote to `checkpoint`. Any other value there but zeros was written by a broker.
     pub broker: BrokerCheckpoint,
 }
 

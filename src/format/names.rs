@@ -3,6 +3,7 @@
 use crate::{Error, Result};
 
 pub const MAX_TOPIC: usize = 127;
+/// The longest name of a topic that starts with `%RETRY%`, and so of any topic.
 pub const MAX_RETRY_TOPIC: usize = 255;
 pub const MAX_QUEUE_ID: u32 = i32::MAX as u32;
 
@@ -27,15 +28,20 @@ pub fn check_queue(topic: &str, queue: u32, max_topic: usize) -> Result<()> {
     check_name("topic", topic, max_topic)
 }
 
+/// The name of the file that starts at this offset.
 pub fn offset_name(offset: u64) -> String {
     format!("{offset:020}")
 }
 
-/// Offsets stay well below 2⁶³, so that adding a file size to one cannot overflow.
+/// The offset in a file's name. It must be below 2⁶², so that adding a file size to it cannot overflow.
 pub fn parse_offset_name(name: &str) -> Option<u64> {
     parse_digits(name, 20).filter(|&offset| offset < 1 << 62)
 }
 
+/// The number in a name that consists of exactly `len` digits.
 pub fn parse_digits(name: &str, len: usize) -> Option<u64> {
-    (name.len() == len && name.bytes().all(|byte| byte.is_ascii_digit())).then(|| name.parse().ok())?
+    if name.len() != len || !name.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    name.parse().ok()
 }

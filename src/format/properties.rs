@@ -2,27 +2,32 @@
 
 pub const NAME_END: u8 = 1;
 pub const PAIR_END: u8 = 2;
+/// The most bytes that a record's properties may take.
 pub const MAX_LEN: usize = i16::MAX as usize;
 
 pub const TAGS: &str = "TAGS";
 pub const KEYS: &str = "KEYS";
 /// The producer's own id for a message, which is indexed like a key.
 pub const UNIQ_KEY: &str = "UNIQ_KEY";
+/// The record CRC.
 pub const CRC: &str = "__CRC32#";
+/// Says that the next record belongs to the same batch.
 pub const BATCH: &str = "__BATCH#";
 /// Has a RocketMQ broker list the record in further, "light" queues.
 pub const MULTI_DISPATCH: &str = "INNER_MULTI_DISPATCH";
 
-/// The pairs in stored order, less those that lack a name or a value, as RocketMQ's readers do.
+/// The pairs in stored order. Those that lack a name or a value are skipped, as RocketMQ's readers skip them.
 pub fn pairs(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     std::iter::from_fn(move || {
         while !rest.is_empty() {
             let end = memchr::memchr(PAIR_END, rest).unwrap_or(rest.len());
             let pair = &rest[..end];
             rest = rest.get(end + 1..).unwrap_or_default();
-            match pair.iter().position(|&byte| byte == NAME_END) {
-                Some(at) if at > 0 && at + 1 < pair.len() => return Some((&pair[..at], &pair[at + 1..])),
-                _ => {}
+            if let Some(at) = pair.iter().position(|&byte| byte == NAME_END)
+                && at > 0
+                && at + 1 < pair.len()
+            {
+                return Some((&pair[..at], &pair[at + 1..]));
             }
         }
         None
@@ -35,6 +40,7 @@ pub fn get<'a>(properties: &'a [u8], name: &str) -> Option<&'a str> {
     str::from_utf8(value).ok()
 }
 
+/// The keys in a value of [`KEYS`], which spaces divide.
 pub fn split_keys(keys: &str) -> impl Iterator<Item = &str> {
     keys.split(' ').filter(|key| !key.is_empty())
 }
@@ -51,18 +57,21 @@ impl<'a> Lookup<'a> {
     pub fn of(properties: &'a [u8]) -> Self {
         let mut lookup = Self::default();
         for (name, value) in pairs(properties) {
-            let field = match name {
-                _ if name == TAGS.as_bytes() => &mut lookup.tag,
-                _ if name == KEYS.as_bytes() => &mut lookup.keys,
-                _ if name == UNIQ_KEY.as_bytes() => &mut lookup.unique,
-                _ => continue,
+            let field = if name == TAGS.as_bytes() {
+                &mut lookup.tag
+            } else if name == KEYS.as_bytes() {
+                &mut lookup.keys
+            } else if name == UNIQ_KEY.as_bytes() {
+                &mut lookup.unique
+            } else {
+                continue;
             };
             *field = str::from_utf8(value).ok();
         }
         lookup
     }
 
-    /// In the order in which RocketMQ indexes them, repeats included.
+    /// The record's keys, in the order in which RocketMQ indexes them, repeats included.
     pub fn indexed_keys(self) -> impl Iterator<Item = &'a str> {
         self.unique.into_iter().chain(split_keys(self.keys.unwrap_or_default()))
     }

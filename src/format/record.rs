@@ -4,35 +4,43 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use super::record_crc::{self, Shape};
-use crate::{LogOffset, Transaction};
 use bytes::Buf;
+
+use super::record_crc::{self, Presence};
+use crate::{LogOffset, Transaction};
 
 /// The sizes that a segment may have. A blank record states its length in 31 bits.
 pub const SEGMENT_SIZES: RangeInclusive<u64> = 4096..=i32::MAX as u64;
 
+/// The magic number of a record with a one-byte topic length.
 pub const MAGIC_V1: u32 = 0xDAA3_20A7;
 /// As v1, with a two-byte topic length.
 pub const MAGIC_V2: u32 = 0xDAA3_20AB;
+/// The magic number of a blank record.
 pub const MAGIC_BLANK: u32 = 0xCBD4_3194;
 /// A blank record closes a segment, so every record leaves this much room behind it.
 pub const BLANK_LEN: usize = 8;
 /// A v1 record with IPv4 hosts, less its body, topic and properties.
 pub const FIXED_LEN: usize = 91;
+/// How many more bytes an IPv6 host takes than an IPv4 one.
 pub const IPV6_EXTRA: usize = 12;
 /// The fields before the body take at most this much.
 pub const HEAD_LEN: usize = 88 + 2 * IPV6_EXTRA;
-/// Both kinds of record have this byte [`MAGIC_AT`] bytes in, as the first of their magic number.
+/// The first byte of both [`MAGIC_V1`] and [`MAGIC_V2`]. A search for the start of a record looks for it.
 pub const MAGIC_LEAD: u8 = MAGIC_V1.to_be_bytes()[0];
+/// The position of the magic number in a record.
 pub const MAGIC_AT: usize = 4;
 
+/// The bits of `sys_flag` that hold the transaction state: one of the next three values, or none.
 pub const TRANSACTION_BITS: u32 = 0xC;
 pub const PREPARED: u32 = 0x4;
 pub const COMMITTED: u32 = 0x8;
 pub const ROLLED_BACK: u32 = 0xC;
+/// Set in `sys_flag` if the producer's address is IPv6.
 pub const BORN_V6: u32 = 0x10;
+/// Set in `sys_flag` if the store's address is IPv6.
 pub const STORE_V6: u32 = 0x20;
-/// One record that stands for several queue offsets.
+/// Set in `sys_flag` if the one record stands for several queue offsets.
 pub const INNER_BATCH: u32 = 0x80;
 
 /// The flag, topic and state of the records with which a repair fills a hole.
@@ -95,7 +103,8 @@ pub struct View<'a> {
 #[inline]
 pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Defect> {
     let mut head = rest;
-    let (size, magic) = head.try_get_u32().ok().zip(head.try_get_u32().ok()).ok_or(Defect::Size)?;
+    let size = head.try_get_u32().map_err(|_| Defect::Size)?;
+    let magic = head.try_get_u32().map_err(|_| Defect::Size)?;
     match magic {
         MAGIC_V1 | MAGIC_V2 => {}
         MAGIC_BLANK if size as usize == room => return Ok(None),
@@ -110,15 +119,16 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
         return Err(Defect::Offset);
     }
     let topic = view.topic_bytes();
-    let is_plain = topic.iter().fold(true, |plain, byte| plain & (1..0x80).contains(byte));
-    if topic.is_empty() || !is_plain && (topic.contains(&0) || view.topic().is_empty()) {
+    // Nearly every topic is ASCII without a zero byte, which needs no closer look.
+    let is_ascii = topic.iter().fold(true, |ascii, byte| ascii & (1..0x80).contains(byte));
+    if topic.is_empty() || (!is_ascii && (topic.contains(&0) || view.topic().is_empty())) {
         return Err(Defect::Text);
     }
     Ok(Some(view))
 }
 
-/// How many bytes [`parse`] needs, judging by the first [`HEAD_LEN`] or all that are left. It refuses a size
-/// that the rest of the head does not bear out, so that garbage does not lead to a huge copy.
+/// How many bytes [`parse`] needs. `head` is the record's first [`HEAD_LEN`] bytes, or all that are left.
+/// A size that disagrees with the rest of the head is refused, so that garbage does not lead to a huge copy.
 pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
     /// The longest head, topic and properties.
     const MAX_OVERHEAD: u32 = 3 << 16;
@@ -126,12 +136,10 @@ pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
     if !matches!(field(4).try_get_u32().ok(), Some(MAGIC_V1 | MAGIC_V2)) {
         return Ok(head.len());
     }
-    let v6_hosts = (field(36).try_get_u32().ok().unwrap_or(0) & (BORN_V6 | STORE_V6)).count_ones() as usize;
-    let (size, body_len) = field(0)
-        .try_get_u32()
-        .ok()
-        .zip(field(84 + IPV6_EXTRA * v6_hosts).try_get_u32().ok())
-        .ok_or(Defect::Size)?;
+    let sys_flag = field(36).try_get_u32().unwrap_or(0);
+    let v6_hosts = (sys_flag & (BORN_V6 | STORE_V6)).count_ones() as usize;
+    let size = field(0).try_get_u32().map_err(|_| Defect::Size)?;
+    let body_len = field(84 + IPV6_EXTRA * v6_hosts).try_get_u32().map_err(|_| Defect::Size)?;
     if size.checked_sub(body_len).is_none_or(|overhead| overhead > MAX_OVERHEAD) {
         return Err(Defect::Lengths);
     }
@@ -141,6 +149,7 @@ pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
     Ok(size as usize)
 }
 
+/// Finds where the record's parts start. `None` if their lengths do not add up to that of `bytes`.
 #[inline]
 fn measure(bytes: &[u8], magic: u32) -> Option<Layout> {
     let position = |reader: &&[u8]| (bytes.len() - reader.len()) as u32;
@@ -167,11 +176,11 @@ impl<'a> View<'a> {
         Self { bytes: &rest[..layout.size()], layout }
     }
 
-    /// Tests the whole-record checksum, or the body's in a record that has none.
+    /// Tests the record CRC, or the body's CRC in a record that has no record CRC of its own.
     #[inline]
     pub fn check(self) -> Result<Self, Defect> {
-        match record_crc::shape(self.properties()) {
-            Shape::Whole => {
+        match record_crc::presence(self.properties()) {
+            Presence::Whole => {
                 let (covered, stored) = self.bytes.split_at(self.bytes.len() - record_crc::LEN);
                 if record_crc::encode(crc32fast::hash(covered)) == stored {
                     return Ok(self);
@@ -180,8 +189,8 @@ impl<'a> View<'a> {
                     return Err(Defect::RecordCrc);
                 }
             }
-            Shape::Broken => return Err(Defect::RecordCrc),
-            Shape::Absent => {}
+            Presence::Broken => return Err(Defect::RecordCrc),
+            Presence::Absent => {}
         }
         if record_crc::mask(crc32fast::hash(self.body())) != u32::from_be_bytes(self.field(8)) {
             return Err(Defect::BodyCrc);
@@ -213,6 +222,7 @@ impl<'a> View<'a> {
         u64::from_be_bytes(self.field(28))
     }
 
+    /// The log offset just after the record.
     pub fn end(self) -> u64 {
         self.offset() + u64::from(self.layout.size)
     }
@@ -272,14 +282,17 @@ impl<'a> View<'a> {
         record_crc::continues_batch(self.properties())
     }
 
+    /// Whether a repair wrote this record to fill a hole.
     pub fn is_filler(self) -> bool {
         self.flag() == FILLER.0 && (self.flag(), self.topic(), self.transaction()) == FILLER
     }
 
+    /// The position of the store time, which follows the producer's address.
     fn store_time_at(self) -> usize {
         if self.sys_flag() & BORN_V6 == 0 { 56 } else { 56 + IPV6_EXTRA }
     }
 
+    /// The address at position `at`. `v6_bit` is the bit of `sys_flag` that says whether it is IPv6.
     fn host(self, at: usize, v6_bit: u32) -> SocketAddr {
         let (ip, port_at): (IpAddr, usize) = match self.sys_flag() & v6_bit {
             0 => (Ipv4Addr::from(self.field::<4>(at)).into(), at + 4),
@@ -288,6 +301,7 @@ impl<'a> View<'a> {
         SocketAddr::new(ip, u32::from_be_bytes(self.field(port_at)) as u16)
     }
 
+    /// The `N` bytes at position `at`.
     #[inline]
     fn field<const N: usize>(self, at: usize) -> [u8; N] {
         self.bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])

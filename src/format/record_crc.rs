@@ -1,16 +1,18 @@
-//! The whole-record checksum that ends a record: `__CRC32#`, `01`, ten digits, `02`.
+//! The record CRC: a checksum of the whole record, stored as its last property.
 //!
-//! RocketMQ's own records may lack it. So the hard part is telling such a record from one whose seal
-//! was torn off or damaged.
+//! Its bytes are `__CRC32#`, `01`, ten digits and `02`. RocketMQ's own records may lack it. So the hard part is
+//! telling such a record from one whose CRC was torn off or damaged.
 
 use super::properties::{self, PAIR_END};
 
+/// The length of the whole property.
 pub const LEN: usize = 20;
 const NAME: &[u8; 9] = b"__CRC32#\x01";
-/// Stands just before the seal in each record of a batch but the last.
+/// Stands just before the record CRC in each record of a batch but the last.
 pub const BATCH_MARK: &[u8] = b"__BATCH#\x01+\x02";
 
-/// Empty pairs, which readers skip. There are enough to be recognised with one of them damaged.
+/// Shows that we computed the record CRC ourselves; see [`may_be_inherited`]. It consists of empty pairs, which
+/// readers skip. There are enough of them that it is recognised with one damaged.
 pub const OWN_MARK: &[u8] = &[PAIR_END; 3];
 
 /// RocketMQ's checksums are CRC-32 with the top bit cleared.
@@ -18,32 +20,34 @@ pub fn mask(crc: u32) -> u32 {
     crc & 0x7FFF_FFFF
 }
 
-/// The seal for a record whose earlier bytes have this CRC. Digits go least significant first.
+/// The property for a record whose earlier bytes have this CRC. Digits go least significant first.
 #[inline]
 pub fn encode(crc: u32) -> [u8; LEN] {
     let mut property = [PAIR_END; LEN];
     property[..NAME.len()].copy_from_slice(NAME);
-    // No digit waits for the one before it.
+    // Each digit is computed on its own, so that the processor can work on several at once.
     for (power, digit) in (0..10).zip(&mut property[NAME.len()..]) {
         *digit = b'0' + (mask(crc) / 10_u32.pow(power) % 10) as u8;
     }
     property
 }
 
+/// Whether a record's properties end in a record CRC.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum Presence {
+    /// The property is there. Its value may still be wrong.
     Whole,
-    /// A seal with bytes lost to zeros, or with one or two changed.
+    /// The property was there, but some of its bytes are now zeros, or one or two have changed.
     Broken,
     Absent,
 }
 
-/// Whether the properties end in a seal, whatever its value.
+/// Looks for a record CRC at the end of the properties, without testing its value.
 #[inline]
-pub fn shape(properties: &[u8]) -> Shape {
-    let Some(property) = properties.last_chunk::<LEN>() else { return Shape::Absent };
+pub fn presence(properties: &[u8]) -> Presence {
+    let Some(property) = properties.last_chunk::<LEN>() else { return Presence::Absent };
     if property.starts_with(NAME) && property[LEN - 1] == PAIR_END {
-        return Shape::Whole;
+        return Presence::Whole;
     }
     let fits = |at: usize, byte: u8| match at {
         0..9 => byte == NAME[at],
@@ -52,15 +56,19 @@ pub fn shape(properties: &[u8]) -> Shape {
     };
     let misfits =
         || property.iter().enumerate().filter(|&(at, &byte)| !fits(at, byte)).map(|(_, &byte)| byte);
-    if misfits().count() <= 2 || misfits().all(|byte| byte == 0) { Shape::Broken } else { Shape::Absent }
+    if misfits().count() <= 2 || misfits().all(|byte| byte == 0) {
+        Presence::Broken
+    } else {
+        Presence::Absent
+    }
 }
 
-/// A broker adds one of these when it stores a message again, to retry or delay it.
+/// Whether a broker adds this property when it stores a message again, to retry or delay it.
 pub fn is_restore_property(name: &[u8]) -> bool {
     name == b"RETRY_TOPIC" || name == b"REAL_TOPIC"
 }
 
-/// Whether a seal that does not match may be an old one, which a broker copied along with the other
+/// Whether a record CRC that does not match may be an old one, which a broker copied along with the other
 /// properties of a message that it stored again.
 ///
 /// When we write such a message ourselves, its properties open with [`OWN_MARK`]. A broker drops that.
@@ -71,7 +79,7 @@ pub fn may_be_inherited(properties: &[u8]) -> bool {
         && properties::pairs(properties).any(|(name, _)| is_restore_property(name))
 }
 
-/// The mark, too, can be one that a broker copied along.
+/// Whether the properties have a [`BATCH_MARK`]. One that a broker may have copied along does not count.
 pub fn continues_batch(properties: &[u8]) -> bool {
     properties.split_last_chunk::<LEN>().is_some_and(|(before, property)| {
         before.ends_with(BATCH_MARK) && property.starts_with(NAME) && !may_be_inherited(properties)

@@ -12,11 +12,11 @@ use crate::{LogOffset, Message, MessageId, Transaction};
 const HOST: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10911);
 const PLACE: Placement = Placement { offset: 97, queue_offset: 1, store_ms: 1_700_000_000_002 };
 
-pub fn encoded(message: &Message<'_>, host: SocketAddr, place: Placement, more: bool) -> Vec<u8> {
+pub fn encoded(message: &Message<'_>, host: SocketAddr, place: Placement, continues_batch: bool) -> Vec<u8> {
     encode::validate(message, u64::MAX).unwrap();
-    let draft = RecordEncoder::new(message, host, more);
-    let mut bytes = vec![0xEE; draft.size];
-    draft.write(&mut bytes, place, draft.body_crc());
+    let encoder = RecordEncoder::new(message, host, continues_batch);
+    let mut bytes = vec![0xEE; encoder.size];
+    encoder.write(&mut bytes, place, encoder.body_crc());
     bytes
 }
 
@@ -47,7 +47,10 @@ fn every_field_round_trips() {
         };
         let mut body = vec![0; if rng.bool() { rng.usize(..300) } else { rng.usize(..20_000) }];
         rng.fill(&mut body);
-        let (tag, born, store, more) = (text(rng, 9), host(rng), host(rng), rng.bool());
+        let tag = text(rng, 9);
+        let born = host(rng);
+        let store = host(rng);
+        let continues_batch = rng.bool();
         let keys: Vec<_> = (0..rng.usize(..5)).map(|_| text(rng, 9)).collect();
         let pairs: Vec<_> =
             (0..rng.usize(..7)).map(|at| (format!("{at}{}", text(rng, 5)), text(rng, 30))).collect();
@@ -67,8 +70,8 @@ fn every_field_round_trips() {
         message = pairs.iter().fold(message, |message, (name, value)| message.property(name, value));
         message.transaction = rng.choice(states).unwrap();
 
-        let bytes = encoded(&message, store, place, more);
-        let view = checked(&bytes, place.offset).unwrap_or_else(|flaw| panic!("seed {seed}: {flaw}"));
+        let bytes = encoded(&message, store, place, continues_batch);
+        let view = checked(&bytes, place.offset).unwrap_or_else(|defect| panic!("seed {seed}: {defect}"));
         let get = |name: &str| properties::get(view.properties(), name);
         assert_eq!(
             (view.topic(), view.queue(), view.body()),
@@ -84,7 +87,7 @@ fn every_field_round_trips() {
             (born, store, message.born_ms)
         );
         assert_eq!((view.queue_offset(), view.store_ms()), (place.queue_offset, place.store_ms));
-        assert_eq!((view.transaction(), view.continues_batch()), (message.transaction, more));
+        assert_eq!((view.transaction(), view.continues_batch()), (message.transaction, continues_batch));
         assert_eq!(get("TAGS"), Some(&tag[..]));
         assert!(properties::split_keys(get("KEYS").unwrap_or("")).eq(&keys), "seed {seed}");
         assert!(pairs.iter().all(|(name, value)| get(name) == Some(value)), "seed {seed}");
@@ -131,7 +134,7 @@ fn every_flipped_bit_and_every_zeroed_run_is_caught() {
     }
 }
 
-/// A record as a broker writes it: these properties, and no seal of its own.
+/// A record as a broker writes it: these properties, and no record CRC of its own.
 pub fn without_record_crc(message: &Message<'_>, place: Placement, properties: &[u8]) -> Vec<u8> {
     let mut bytes = encoded(message, HOST, place, false);
     let kept = bytes.len() - checked(&bytes, place.offset).unwrap().properties().len() - 2;
@@ -144,7 +147,7 @@ pub fn without_record_crc(message: &Message<'_>, place: Placement, properties: &
 }
 
 #[test]
-fn a_brokers_record_needs_no_seal_and_may_carry_an_old_one() {
+fn a_brokers_record_needs_no_record_crc_and_may_carry_an_old_one() {
     let inherited = [&b"RETRY_TOPIC\x01orders\x02"[..], &record_crc::encode(7)].concat();
     for properties in [&b""[..], b"TAGS\x01a", b"KEYS\x01a value that is long and ends in\0", &inherited] {
         let mut bytes = without_record_crc(&Message::new("orders", "body"), PLACE, properties);

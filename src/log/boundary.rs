@@ -6,14 +6,15 @@ use crate::format::record::{MAGIC_AT, MAGIC_LEAD};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
-/// A segment's closing blank is shorter than the append that did not fit. What follows the blank is undefined,
-/// and may be a broker's leftovers. So the search for the last record starts this far from the end.
+/// The search for a segment's last record starts this far from its end, which is before the closing blank: a
+/// blank is shorter than the append that did not fit. The bytes after a blank's header are undefined, and may be
+/// a broker's leftovers.
 const BEFORE_BLANK: u64 = 8 << 20;
 
 /// Checks that a record or a blank starts at `offset`.
 ///
-/// Bytes that do not parse are damage if the records before them lead there. If one of those covers the offset,
-/// the log is healthy and the caller is wrong, which is `NotFound`.
+/// If the bytes there do not parse, it reads the records before them. If the last of those ends at `offset`, the
+/// log is damaged. If it spans `offset`, the log is healthy and the caller is wrong, which is `NotFound`.
 pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
     let file = segments.get(offset).ok_or_else(|| missing(segments, offset))?;
     let Err(defect) = parse_at(&file, offset) else { return Ok(()) };
@@ -22,6 +23,7 @@ pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
     Err(if cursor.offset == offset { damage(&file, offset, defect) } else { no_record_at(offset) })
 }
 
+/// The error for an offset at which no record starts.
 pub fn no_record_at(offset: u64) -> Error {
     Error::new(ErrorKind::NotFound, format!("no record starts at log offset {offset}")).at(offset)
 }
@@ -33,7 +35,7 @@ pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
         return Ok(known);
     }
     let mut cursor = Cursor::new(start_before(&file, file.end().saturating_sub(BEFORE_BLANK).max(start)));
-    // A repair can leave a segment with no record, which is as old as can be.
+    // A repair can leave a segment with no record. That counts as older than any other.
     let mut last = i64::MIN;
     while let Some(view) = cursor.next_checked(segments, file.end())? {
         last = last.max(view.store_ms());

@@ -7,8 +7,8 @@ use crate::format::record::{self, Defect, View};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
-/// A cursor that steps across a multiple of this is taken to be reading on.
-const RUN: u64 = 1 << 20;
+/// A cursor that steps across a multiple of this is taken to be reading sequentially, which is worth readahead.
+const SEQUENTIAL_STEP: u64 = 1 << 20;
 
 /// A position in the log. It keeps hold of its segment, so that neighbouring reads need no lookup.
 #[derive(Debug, Default)]
@@ -19,16 +19,18 @@ pub struct Cursor {
 
 /// A record whose structure is sound, and whose checksum has not been tested.
 #[derive(Clone, Copy)]
-pub struct Found<'a> {
+pub struct UncheckedRecord<'a> {
     pub view: View<'a>,
     file: &'a Arc<MappedFile>,
 }
 
-impl<'a> Found<'a> {
+impl<'a> UncheckedRecord<'a> {
+    /// Tests the checksum.
     pub fn checked(self) -> Result<View<'a>> {
         self.view.check().map_err(|defect| damage(self.file, self.view.offset(), defect))
     }
 
+    /// Tests the checksum, and makes a [`Record`] that keeps the segment mapped.
     #[inline]
     pub fn record(self) -> Result<Record> {
         Ok(Record::new(self.file, self.checked()?))
@@ -41,13 +43,13 @@ impl Cursor {
     }
 
     /// The next record that starts before `end`. On an error the cursor stays where the fault is.
-    pub fn next(&mut self, segments: &Segments, end: u64) -> Result<Option<Found<'_>>> {
+    pub fn next(&mut self, segments: &Segments, end: u64) -> Result<Option<UncheckedRecord<'_>>> {
         let layout = loop {
             if self.offset >= end {
                 return Ok(None);
             }
             let offset = self.offset;
-            let file = self.hold(segments, offset)?;
+            let file = self.segment_at(segments, offset)?;
             match parse_at(file, offset).map_err(|defect| damage(file, offset, defect))? {
                 Some(view) => break view.layout(),
                 None => self.offset = file.end(),
@@ -55,33 +57,41 @@ impl Cursor {
         };
         let offset = self.offset;
         self.offset += layout.size() as u64;
-        if offset / RUN != self.offset / RUN {
+        if offset / SEQUENTIAL_STEP != self.offset / SEQUENTIAL_STEP {
             segments.expect_run(self.offset);
         }
-        Ok(self.file.as_ref().map(|file| Found { view: View::new(file.bytes_from(offset), layout), file }))
+        let Some(file) = &self.file else { return Ok(None) };
+        Ok(Some(UncheckedRecord { view: View::new(file.bytes_from(offset), layout), file }))
     }
 
     /// As [`next`](Self::next), with the record's checksum tested.
     pub fn next_checked(&mut self, segments: &Segments, end: u64) -> Result<Option<View<'_>>> {
-        self.next(segments, end)?.map(Found::checked).transpose()
+        self.next(segments, end)?.map(UncheckedRecord::checked).transpose()
     }
 
     /// The record that starts exactly at `offset`.
     #[inline]
-    pub fn at(&mut self, segments: &Segments, offset: u64) -> Result<Found<'_>> {
-        let file = self.hold(segments, offset)?;
-        let view = parse_at(file, offset).and_then(|view| view.ok_or(Defect::Magic));
-        Ok(Found { view: view.map_err(|defect| damage(file, offset, defect))?, file })
+    pub fn at(&mut self, segments: &Segments, offset: u64) -> Result<UncheckedRecord<'_>> {
+        let file = self.segment_at(segments, offset)?;
+        match parse_at(file, offset) {
+            Ok(Some(view)) => Ok(UncheckedRecord { view, file }),
+            Ok(None) => Err(damage(file, offset, Defect::Magic)),
+            Err(defect) => Err(damage(file, offset, defect)),
+        }
     }
 
-    /// Says which record will be read soon. Only one in the segment at hand gains from it.
-    pub fn expect(&self, offset: u64, len: usize) {
-        self.file.as_ref().inspect(|file| file.prefetch_lines(offset, len));
+    /// Has the processor fetch a record that will be read soon, if that lies in the cursor's current segment.
+    pub fn prefetch(&self, offset: u64, len: usize) {
+        if let Some(file) = &self.file {
+            file.prefetch_lines(offset, len);
+        }
     }
 
+    /// The segment that holds `offset`, which the cursor keeps for the next read.
     #[inline]
-    fn hold(&mut self, segments: &Segments, offset: u64) -> Result<&Arc<MappedFile>> {
-        // The test is for bytes, not for the range, as the last segment is mapped anew when appends resume.
+    fn segment_at(&mut self, segments: &Segments, offset: u64) -> Result<&Arc<MappedFile>> {
+        // It is not enough that the offset is in the kept segment's range. The last segment is mapped anew when
+        // appends resume, and the old mapping does not show the new bytes.
         let file = match self.file.take() {
             Some(file) if !file.bytes_from(offset).is_empty() => file,
             _ => segments.get(offset).ok_or_else(|| missing(segments, offset))?,
@@ -90,10 +100,12 @@ impl Cursor {
     }
 }
 
+/// Parses the settled bytes at `offset`. `None` is a blank.
 pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Defect> {
     record::parse(file.bytes_from(offset), offset, (file.end() - offset) as usize)
 }
 
+/// The error for a defect in the record at `offset`.
 pub(super) fn damage(file: &MappedFile, offset: u64, defect: Defect) -> Error {
     let position = offset - file.start();
     Error::damaged(
@@ -103,14 +115,14 @@ pub(super) fn damage(file: &MappedFile, offset: u64, defect: Defect) -> Error {
     .at(offset)
 }
 
+/// The error for an offset whose segment is not there: it has either expired or been lost.
 pub(super) fn missing(segments: &Segments, offset: u64) -> Error {
-    let (start, size) = (segments.start(), segments.size());
+    let start = segments.start();
     if offset < start {
-        Error::new(ErrorKind::NotFound, format!("log offset {offset} has expired; the log starts at {start}"))
-    } else {
-        let what =
-            format!("it should hold log offset {offset}, but is missing or does not have {size} bytes");
-        Error::damaged(&segments.path(offset), what)
+        let text = format!("log offset {offset} has expired; the log starts at {start}");
+        return Error::new(ErrorKind::NotFound, text).at(offset);
     }
-    .at(offset)
+    let size = segments.size();
+    let what = format!("it should hold log offset {offset}, but is missing or does not have {size} bytes");
+    Error::damaged(&segments.path(offset), what).at(offset)
 }

@@ -13,11 +13,12 @@ const MAX_LEN: u64 = 256 << 20;
 
 #[derive(Debug)]
 pub struct FilePair {
+    /// The files' path without the ending `.0` or `.1`.
     stem: PathBuf,
-    /// Of the newest copy; 0 if there is none.
+    /// The sequence number of the newest copy, or 0 if there is none.
     sequence: u64,
     /// Whether both copies and their names are known to be durable.
-    settled: bool,
+    both_durable: bool,
     /// The digest of what we last wrote to each file, if that write is known to have succeeded.
     written: [Option<u32>; 2],
     /// How many bytes the files keep beyond the value, so that it can grow on a full disk.
@@ -26,7 +27,7 @@ pub struct FilePair {
 
 impl FilePair {
     pub fn new(stem: &Path) -> Self {
-        Self { stem: stem.to_owned(), sequence: 0, settled: false, written: [None; 2], slack: 0 }
+        Self { stem: stem.to_owned(), sequence: 0, both_durable: false, written: [None; 2], slack: 0 }
     }
 
     /// Has the files keep this many bytes beyond the value.
@@ -34,47 +35,52 @@ impl FilePair {
         self.slack = slack;
     }
 
+    /// The pair at `stem`, and its newest payload that is whole.
     pub fn load(disk: &Disk, stem: &Path) -> Result<(Self, Option<Vec<u8>>)> {
         let mut files = Self::new(stem);
-        files.reload(disk).map(|payload| (files, payload))
+        let payload = files.reload(disk)?;
+        Ok((files, payload))
     }
 
     /// Reads `STEM.0` and `STEM.1`, and returns the newest payload that is whole.
     pub fn reload(&mut self, disk: &Disk) -> Result<Option<Vec<u8>>> {
-        let (mut sequence, mut newest) = (0, None);
+        let mut sequence = 0;
+        let mut newest = None;
         for path in [self.path(0), self.path(1)] {
             let Some(file) = disk.open_if_exists(&path, Access::Read)? else {
-                self.settled = false;
+                self.both_durable = false;
                 continue;
             };
             let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
             let Some(envelope) = Envelope::decode(&bytes) else { continue };
             if envelope.version > VERSION {
-                let (path, version) = (path.display(), envelope.version);
-                let text =
-                    format!("{path} has format version {version}, and this uringlog reads up to {VERSION}");
+                let text = format!(
+                    "{} has format version {}, and this uringlog reads up to {VERSION}",
+                    path.display(),
+                    envelope.version
+                );
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
             if (sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
-                (sequence, newest) = (envelope.sequence, Some(envelope.payload.to_vec()));
+                sequence = envelope.sequence;
+                newest = Some(envelope.payload.to_vec());
             }
         }
-        self.settled &= sequence == self.sequence;
+        self.both_durable &= sequence == self.sequence;
         self.sequence = sequence;
         Ok(newest)
     }
 
     /// Whether both copies and their names are known to be durable.
-    pub fn is_settled(&self) -> bool {
-        self.settled
+    pub fn both_durable(&self) -> bool {
+        self.both_durable
     }
 
-    /// Fails if a file holds a whole value that is not the one we wrote there. A missing file is no matter.
+    /// Fails if a file holds a whole value that is not the one we wrote there. A missing file is no error.
     pub fn check_unchanged(&self, disk: &Disk) -> Result<()> {
         for (path, written) in [self.path(0), self.path(1)].iter().zip(self.written) {
-            let Some((file, written)) = disk.open_if_exists(path, Access::Read)?.zip(written) else {
-                continue;
-            };
+            let Some(file) = disk.open_if_exists(path, Access::Read)? else { continue };
+            let Some(written) = written else { continue };
             let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
             if Envelope::decode(&bytes).is_some_and(|found| found.digest() != written) {
                 return Err(Error::changed_while_open(path, "replaced"));
@@ -85,27 +91,29 @@ impl FilePair {
 
     /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.
     pub fn sync_loaded(&self, io: &mut Io) -> Result<()> {
-        io.disk()
-            .open_if_exists(&self.path(self.sequence), Access::Write)?
-            .map_or(Ok(()), |file| io.sync_file(&file))
+        match io.disk().open_if_exists(&self.path(self.sequence), Access::Write)? {
+            Some(file) => io.sync_file(&file),
+            None => Ok(()),
+        }
     }
 
     /// Makes `payload` the durable value.
     pub fn save(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
-        if !self.settled {
+        if !self.both_durable {
             // One copy must be on the disk while the other is overwritten.
             self.sync_loaded(io)?;
             // Writing both copies reserves their blocks for a day when the disk is full.
             self.write_next(io, payload)?;
         }
         self.write_next(io, payload)?;
-        if !self.settled {
+        if !self.both_durable {
             io.sync_dir(self.stem.parent().unwrap_or(&self.stem))?;
-            self.settled = true;
+            self.both_durable = true;
         }
         Ok(())
     }
 
+    /// Overwrites the older copy, and syncs it.
     fn write_next(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
         let sequence = self.sequence + 1;
         let file = io.disk().open(&self.path(sequence), Access::Create)?;
@@ -115,7 +123,8 @@ impl FilePair {
         *written = None;
         file.write_at(0, &bytes)?;
         *written = Some(envelope.digest());
-        let (len, needed) = (file.len()?, bytes.len() as u64 + self.slack);
+        let len = file.len()?;
+        let needed = bytes.len() as u64 + self.slack;
         if len < needed {
             match file.write_zeros(len..needed + self.slack / 2) {
                 Err(error) if error.kind() == ErrorKind::NoSpace => {}

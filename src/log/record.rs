@@ -124,7 +124,7 @@ impl Record {
 
     /// A message with this record's content, to append again. It takes no part in a transaction.
     pub fn to_message(&self) -> Message<'_> {
-        let message = Message::new(self.topic(), self.body())
+        let mut message = Message::new(self.topic(), self.body())
             .queue(self.queue())
             .tag(self.tag().unwrap_or_default())
             .flag(self.flag())
@@ -132,9 +132,13 @@ impl Record {
             .born_ms(self.born_ms())
             .born_host(self.born_host())
             .redeliveries(self.redeliveries());
-        self.properties().fold(self.keys().fold(message, Message::key), |message, (name, value)| {
-            message.property(name, value)
-        })
+        for key in self.keys() {
+            message = message.key(key);
+        }
+        for (name, value) in self.properties() {
+            message = message.property(name, value);
+        }
+        message
     }
 
     /// How often the message has been redelivered.

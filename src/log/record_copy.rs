@@ -3,7 +3,7 @@
 use crate::format::record::{self, Defect, HEAD_LEN, View};
 use crate::mapped::MappedFile;
 
-/// The copy of one record at a time.
+/// A buffer that holds the copy of one record at a time.
 #[derive(Debug, Default)]
 pub struct RecordCopy(Vec<u8>);
 

@@ -52,16 +52,25 @@ impl RepairPlan {
             return Ok(Self { report, manifest, scan, holes: Holes::default() });
         }
 
-        let (log_start, catalog) = (scan.segments.start(), derived::read_catalog(disk)?.1);
+        let log_start = scan.segments.start();
+        let (_, catalog) = derived::read_catalog(disk)?;
+        // For each queue, the offset after the last intact record so far.
         let mut next: BTreeMap<(String, u32), u64> = BTreeMap::new();
-        let mut lose = |(topic, queue): (String, u32), before: Option<u64>, to: u64| -> Result<()> {
-            let from = before.map_or_else(
-                || first_live(disk, catalog.as_ref(), (&topic, queue), log_start),
-                |from| Ok(Some(from)),
-            )?;
-            report.lost_messages.extend(
-                from.filter(|&from| from < to).map(|from| (topic, queue, QueueOffset(from)..QueueOffset(to))),
-            );
+        // Reports as lost the messages from the offset that was `expected` in a queue to the one that was `found`.
+        let mut note_gap = |topic: &str, queue: u32, expected: Option<u64>, found: u64| -> Result<()> {
+            let expected = match expected {
+                Some(expected) => Some(expected),
+                None => first_live(disk, catalog.as_ref(), topic, queue, log_start)?,
+            };
+            if let Some(expected) = expected
+                && expected < found
+            {
+                report.lost_messages.push((
+                    topic.to_owned(),
+                    queue,
+                    QueueOffset(expected)..QueueOffset(found),
+                ));
+            }
             Ok(())
         };
         let holes = log::find_holes(disk, &scan, &manifest, |view| {
@@ -69,27 +78,17 @@ impl RepairPlan {
             if !view.transaction().is_queued() {
                 return Ok(());
             }
-            let address = (view.topic().to_owned(), view.queue());
-            lose(address.clone(), next.insert(address, view.queue_offset() + 1), view.queue_offset())
+            let expected = next.insert((view.topic().to_owned(), view.queue()), view.queue_offset() + 1);
+            note_gap(view.topic(), view.queue(), expected, view.queue_offset())
         })?;
-        for (topic, queue, stored) in
-            catalog.iter().flat_map(|catalog| &catalog.queues).filter(|(.., it)| it.last_offset >= log_start)
-        {
-            let address = (topic.clone(), *queue);
-            lose(address.clone(), next.get(&address).copied(), stored.end)?;
+        // Only the catalog knows of messages that were lost at a queue's end.
+        for (topic, queue, stored) in catalog.iter().flat_map(|catalog| &catalog.queues) {
+            if stored.last_offset >= log_start {
+                let expected = next.get(&(topic.clone(), *queue)).copied();
+                note_gap(topic, *queue, expected, stored.end)?;
+            }
         }
-
-        let known_end = manifest.mark().map_or(0, |mark| mark.offset);
-        let cut = scan
-            .damage
-            .as_ref()
-            .filter(|damage| known_end > holes.end || damage.offset() >= Some(LogOffset(holes.end)));
-        let lost = holes
-            .inner
-            .iter()
-            .map(|(hole, _)| hole.clone())
-            .chain(cut.map(|_| holes.end..known_end.max(holes.end + 1)));
-        report.lost_log = lost.map(|range| LogOffset(range.start)..LogOffset(range.end)).collect();
+        report.lost_log = lost_log(&manifest, &scan, &holes);
         Ok(Self { report, manifest, scan, holes })
     }
 
@@ -113,62 +112,40 @@ impl RepairPlan {
 
     /// Copies each hole, what lies past the end or past a segment's size, and each damaged queue or index file.
     fn quarantine(&mut self, io: &mut Io, clock: &Clock) -> Result<()> {
-        let (disk, segments) = (io.disk().clone(), &self.scan.segments);
+        let disk = io.disk().clone();
+        let segments = &self.scan.segments;
         let dir = disk.path(QUARANTINE).join(clock.now_as_digits().to_string());
         io.create_dirs(&dir)?;
-        let mut copy = |path: &Path, range: Range<u64>, name: String| -> Result<()> {
-            let Some(from) = disk.open_if_exists(path, Access::Read)?.filter(|_| disk.is_file(path)) else {
-                return Ok(());
-            };
-            let pieces = from.data_within(range.clone())?;
-            if !pieces.is_empty() {
-                let to = disk.open(&dir.join(name), Access::Create)?;
-                pieces
-                    .into_iter()
-                    .try_for_each(|piece| to.write_at(piece.start - range.start, &from.read_vec(piece)?))?;
-                io.sync_file(&to)?;
-            }
-            Ok(())
-        };
         for &start in &self.scan.listed {
-            let holes = self
-                .holes
-                .inner
-                .iter()
-                .map(|(hole, _)| hole.clone())
-                .chain(iter::once(self.holes.end..u64::MAX));
-            for part in holes
-                .map(|hole| hole.start.max(start)..hole.end.min(start + segments.size()))
-                .filter(|part| !part.is_empty())
-            {
-                copy(
-                    &segments.path(start),
-                    part.start - start..part.end - start,
-                    format!("log-{}", offset_name(part.start)),
-                )?;
+            let path = segments.path(start);
+            let interior = self.holes.interior.iter().map(|(hole, _)| hole.clone());
+            for hole in interior.chain(iter::once(self.holes.end..u64::MAX)) {
+                let part = hole.start.max(start)..hole.end.min(start + segments.size());
+                if !part.is_empty() {
+                    let target = dir.join(format!("log-{}", offset_name(part.start)));
+                    copy_range(io, &path, part.start - start..part.end - start, &target)?;
+                }
             }
-            copy(&segments.path(start), segments.size()..u64::MAX, format!("excess-{}", offset_name(start)))?;
+            let target = dir.join(format!("excess-{}", offset_name(start)));
+            copy_range(io, &path, segments.size()..u64::MAX, &target)?;
         }
-        for path in self
-            .report
-            .problems
-            .iter()
-            .filter_map(Error::path)
-            .filter(|path| !path.starts_with(segments.dir()))
-        {
-            copy(
-                path,
-                0..u64::MAX,
-                path.strip_prefix(disk.root()).unwrap_or(path).to_string_lossy().replace('/', "-"),
-            )?;
+        for path in self.report.problems.iter().filter_map(Error::path) {
+            if !path.starts_with(segments.dir()) {
+                let name = path.strip_prefix(disk.root()).unwrap_or(path).to_string_lossy().replace('/', "-");
+                copy_range(io, path, 0..u64::MAX, &dir.join(name))?;
+            }
         }
         io.sync_dir(&dir)?;
         self.report.quarantine = Some(dir);
         Ok(())
     }
 
+    /// Marks the catalog as incomplete, fills the holes, and erases what lies past the log's end.
     fn mend_log(&mut self, io: &mut Io) -> Result<()> {
-        let (segments, size, end) = (&self.scan.segments, self.scan.segments.size(), self.holes.end);
+        debug_assert!(self.report.quarantine.is_some(), "what is overwritten is in the quarantine first");
+        let segments = &self.scan.segments;
+        let size = segments.size();
+        let end = self.holes.end;
         if let (mut catalog_files, Some(catalog)) = derived::read_catalog(io.disk())? {
             catalog_files.save(io, &Catalog { complete: false, ..catalog }.encode())?;
         }
@@ -177,7 +154,7 @@ impl RepairPlan {
         for start in (segments.start()..=end).step_by(size as usize) {
             let file = io.disk().open(&segments.path(start), Access::Create)?;
             file.set_len(size)?;
-            for (hole, store_ms) in &self.holes.inner {
+            for (hole, store_ms) in &self.holes.interior {
                 let part = hole.start.max(start)..hole.end.min(start + size);
                 if !part.is_empty() {
                     log::fill_hole(&file, start..start + size, part, *store_ms)?;
@@ -196,17 +173,51 @@ impl RepairPlan {
     }
 }
 
+/// The holes within the log, and the stretch at its end that was lost to damage, if there is one.
+fn lost_log(manifest: &Manifest, scan: &RecoveryScan, holes: &Holes) -> Vec<Range<LogOffset>> {
+    let mut lost: Vec<Range<LogOffset>> =
+        holes.interior.iter().map(|(hole, _)| LogOffset(hole.start)..LogOffset(hole.end)).collect();
+    let known_end = manifest.mark().map_or(0, |mark| mark.offset);
+    if let Some(damage) = &scan.damage
+        && (known_end > holes.end || damage.offset() >= Some(LogOffset(holes.end)))
+    {
+        lost.push(LogOffset(holes.end)..LogOffset(known_end.max(holes.end + 1)));
+    }
+    lost
+}
+
+/// Copies a range of `source` to a new file, and syncs that. It makes no file if there is no data to copy.
+fn copy_range(io: &mut Io, source: &Path, range: Range<u64>, target: &Path) -> Result<()> {
+    let disk = io.disk();
+    let Some(from) = disk.open_if_exists(source, Access::Read)? else { return Ok(()) };
+    if !disk.is_file(source) {
+        return Ok(());
+    }
+    let pieces = from.data_within(range.clone())?;
+    if pieces.is_empty() {
+        return Ok(());
+    }
+    let to = disk.open(target, Access::Create)?;
+    for piece in pieces {
+        to.write_at(piece.start - range.start, &from.read_vec(piece)?)?;
+    }
+    io.sync_file(&to)
+}
+
 /// A queue's first offset that has not expired, if the files or the log's start tell it.
 fn first_live(
     disk: &Disk,
     catalog: Option<&Catalog>,
-    (topic, id): (&str, u32),
+    topic: &str,
+    id: u32,
     log_start: u64,
 ) -> Result<Option<u64>> {
-    let Some(size) = catalog.map(|catalog| catalog.queue_file_size).filter(|_| log_start > 0) else {
-        return Ok((log_start == 0).then_some(0));
-    };
-    let dir = QueueDir::new(disk, topic, id, size);
+    if log_start == 0 {
+        return Ok(Some(0));
+    }
+    let Some(catalog) = catalog else { return Ok(None) };
+    let dir = QueueDir::new(disk, topic, id, catalog.queue_file_size);
     let first_file = dir.list()?.first().copied();
-    queue::expired_end(&dir, size, log_start).map(|end| first_file.map(|first| end.max(first)))
+    let expired_end = queue::expired_end(&dir, catalog.queue_file_size, log_start)?;
+    Ok(first_file.map(|first| expired_end.max(first)))
 }

@@ -13,9 +13,9 @@ use crate::format::index::{LINK_LEN, Link, SLOT_LEN};
 use crate::io::{Access, File};
 use crate::{Error, Result};
 
-/// In each turn, the chain is followed for this many entries,
+/// In each turn, the chain is followed for this many entries.
 const CHAIN_STEPS: usize = 32;
-/// and this many are read in order, which takes about as long.
+/// In each turn, this many entries are read in order, which takes about as long as following the chain.
 const SCAN_STEPS: u32 = 8192;
 
 /// What is looked for.
@@ -29,11 +29,13 @@ pub struct Query {
 }
 
 impl Query {
-    fn wants(&self, known: &IndexFile, number: u32, link: Link) -> bool {
+    /// Whether the entry with this number, in the file that `known` describes, may be for a wanted record.
+    fn may_match(&self, known: &IndexFile, number: u32, link: Link) -> bool {
         if link.hash != self.hash || link.offset < self.from {
             return false;
         }
-        // A file's first entry counts its seconds from another time, and all counts are clamped.
+        // The time is unknown for a file's first entry, which counts its seconds from the previous file's last
+        // time, and for an entry whose count was clamped.
         if number == 1 || known.header.first_ms <= 0 || link.seconds >= i32::MAX as u32 {
             return true;
         }
@@ -62,7 +64,7 @@ impl IndexDir {
             for _ in 0..CHAIN_STEPS {
                 let Some((number, link)) = chain.step(query.from)? else { break };
                 // A writer may have added entries that the caller's catalog does not know yet.
-                if number < known.header.next && query.wants(known, number, link) {
+                if number < known.header.next && query.may_match(known, number, link) {
                     newer.push((number, link.offset));
                 }
             }
@@ -78,14 +80,18 @@ impl IndexDir {
                 return Err(Error::damaged(file.path(), "its entries are not in the order of the log"));
             }
             for (number, link) in (scanned..).zip(links) {
-                if query.wants(known, number, link) && visit(link.offset).is_break() {
+                if query.may_match(known, number, link) && visit(link.offset).is_break() {
                     return Ok(ControlFlow::Break(()));
                 }
             }
             scanned = end;
         }
-        let mut rest = newer.into_iter().rev().filter(|&(number, _)| number >= scanned);
-        Ok(rest.try_for_each(|(_, offset)| visit(offset)))
+        for (number, offset) in newer.into_iter().rev() {
+            if number >= scanned && visit(offset).is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
     }
 
     /// The number of the first entry at or after a log offset.

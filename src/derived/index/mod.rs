@@ -28,6 +28,7 @@ pub struct Key {
     pub store_ms: i64,
 }
 
+/// The index's directory. It keeps no file open.
 #[derive(Clone, Debug)]
 pub struct IndexDir {
     disk: Disk,
@@ -51,12 +52,18 @@ impl IndexDir {
 
     /// The length of the longest file. A crash can leave an empty one.
     pub fn file_len(&self) -> Result<Option<u64>> {
-        let lens = self.list()?.into_iter().map(|name| self.disk.len(&self.path_of(name)));
-        Ok(lens.collect::<Result<Vec<_>>>()?.into_iter().flatten().filter(|&len| len > 0).max())
+        let mut longest = None;
+        for name in self.list()? {
+            let len = self.disk.len(&self.path_of(name))?;
+            longest = longest.max(len.filter(|&len| len > 0));
+        }
+        Ok(longest)
     }
 
+    /// Opens an index file. One that is missing or has the wrong length is damage.
     pub fn open(&self, name: u64, access: Access) -> Result<File> {
-        let (path, len) = (self.path_of(name), self.shape.file_len());
+        let path = self.path_of(name);
+        let len = self.shape.file_len();
         match self.disk.open_if_exists(&path, access)? {
             Some(file) if file.len()? == len => Ok(file),
             _ => Err(Error::damaged(&path, format_args!("it is missing, or does not have {len} bytes"))),
@@ -67,6 +74,7 @@ impl IndexDir {
         Ok(Header::decode(&mut file.read_vec(0..HEADER_LEN)?.as_slice()).unwrap_or_default())
     }
 
+    /// Reads the entries with the numbers `from..to`.
     pub fn links(&self, file: &File, from: u32, to: u32) -> Result<Vec<Link>> {
         Ok(Link::decode_all(&file.read_vec(self.shape.link_at(from)..self.shape.link_at(to))?).collect())
     }
@@ -74,20 +82,21 @@ impl IndexDir {
     /// Checks that the live files are there, and the checksums of the newest as far as `budget` bytes go.
     pub fn check(&self, files: &[IndexFile], log_start: u64, budget: &mut u64) -> Result<()> {
         for (age, known) in files.iter().rev().enumerate() {
-            if age > 0 && known.header.last_offset < log_start {
+            let is_newest = age == 0;
+            if !is_newest && known.header.last_offset < log_start {
                 break;
             }
             let file = self.open(known.name, Access::Read)?;
             let links = self.shape.link_at(1)..self.shape.link_at(known.header.next);
             let header = Self::header(&file)?;
             // The newest file may be ahead of the catalog.
-            let mut sound = header == known.header || age == 0 && header.next > known.header.next;
+            let mut sound = header == known.header || (is_newest && header.next > known.header.next);
             let left = budget.checked_sub(links.end - links.start);
             if let Some(left) = left {
                 *budget = left.saturating_sub(file.allocated()?.min(links.start));
                 sound &= file.crc(links)? == known.links_crc;
             }
-            if left.is_some() || age == 0 {
+            if left.is_some() || is_newest {
                 sound &= self.rewind_slots(&file, known.header.next, false)? == known.slots_sum;
             }
             if !sound {

@@ -7,8 +7,8 @@ use crate::io::File;
 use crate::{Error, Result};
 
 impl IndexDir {
-    /// Calls `visit` with each slot that is in use and its head. What `visit` returns is the new head, which
-    /// is written if `write` is set.
+    /// Calls `visit` with each slot that is in use and its head, the number of its newest entry. `visit` returns
+    /// the new head, which is written if `write` is set.
     pub fn for_each_slot(
         &self,
         file: &File,
@@ -19,9 +19,14 @@ impl IndexDir {
             let first = ((piece.start - HEADER_LEN) / SLOT_LEN) as u32;
             let mut bytes = file.read_vec(piece.clone())?;
             let mut changed = false;
-            for (slot, cell) in (first..).zip(bytes.as_chunks_mut().0).filter(|(_, cell)| **cell != [0; 4]) {
-                let new = visit(slot, u32::from_be_bytes(*cell))?.to_be_bytes();
-                changed |= new != std::mem::replace(cell, new);
+            for (slot, cell) in (first..).zip(bytes.as_chunks_mut().0) {
+                let old = u32::from_be_bytes(*cell);
+                if old == 0 {
+                    continue;
+                }
+                let new = visit(slot, old)?;
+                *cell = new.to_be_bytes();
+                changed |= new != old;
             }
             if write && changed {
                 file.write_at(piece.start, &bytes)?;
@@ -30,7 +35,7 @@ impl IndexDir {
         Ok(())
     }
 
-    /// Takes each slot back to the newest entry below `next`, and returns the sum of the result.
+    /// Takes each slot back to the newest entry below `next`, and returns the resulting `slots_sum`.
     ///
     /// A checkpoint that was cut short leaves slots that point further. It synced those entries first, so
     /// their chains can be followed.
@@ -40,6 +45,7 @@ impl IndexDir {
         let mut beyond: Vec<u32> = Vec::new();
         let mut sum = 0_u64;
         self.for_each_slot(file, write, |slot, mut head| {
+            // Numbers must fall along a chain, so that the walk ends.
             let mut above = self.shape.entries;
             while head >= next {
                 if head >= above {
@@ -52,7 +58,8 @@ impl IndexDir {
                     let from = next + beyond.len() as u32;
                     beyond.extend(self.links(file, from, from + BLOCK)?.iter().map(|link| link.previous));
                 }
-                (above, head) = (head, beyond[(head - next) as usize]);
+                above = head;
+                head = beyond[(head - next) as usize];
             }
             sum = sum.wrapping_add(slot_term(slot, head));
             Ok(head)

@@ -11,13 +11,32 @@ use super::{IndexDir, Key};
 use crate::Result;
 use crate::clock::Clock;
 use crate::format::catalog::{IndexFile, slot_term};
-use crate::format::index::{Header, Link, SLOT_LEN};
+use crate::format::index::{Header, LINK_LEN, Link, SLOT_LEN};
 use crate::io::{Access, File, Io};
 
 const PAGE: u64 = 4096;
 /// The most that one read or write of slots spans.
 const MAX_RUN: u64 = 256 << 10;
 const LINKS_PER_WRITE: usize = 16 << 10;
+
+/// A key's slot and its place among the keys that are being added. They share one word, so that a plain sort
+/// puts the keys in the order of the slot table.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct SlotUpdate(u64);
+
+impl SlotUpdate {
+    fn new(slot: u32, key_index: u32) -> Self {
+        Self(u64::from(slot) << 32 | u64::from(key_index))
+    }
+
+    fn slot(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    fn key_index(self) -> u32 {
+        self.0 as u32
+    }
+}
 
 impl IndexDir {
     /// Durably adds `keys` to `files`, and returns the new list.
@@ -34,8 +53,8 @@ impl IndexDir {
                 None => self.create(io, clock, files.last())?,
             };
             file.no_readahead();
-            let (now, later) =
-                keys.split_at(keys.len().min((self.shape.entries - known.header.next) as usize));
+            let room = (self.shape.entries - known.header.next) as usize;
+            let (now, later) = keys.split_at(keys.len().min(room));
             self.add(io, &file, &mut known, now)?;
             files.push(known);
             keys = later;
@@ -51,25 +70,19 @@ impl IndexDir {
         file.set_len(self.shape.file_len())?;
         io.sync_dir(&self.path)?;
         let first_ms = previous.map_or(0, |previous| previous.header.last_ms);
-        Ok((
-            file,
-            IndexFile {
-                name,
-                header: Header { first_ms, next: 1, ..Header::default() },
-                ..IndexFile::default()
-            },
-        ))
+        let header = Header { first_ms, next: 1, ..Header::default() };
+        Ok((file, IndexFile { name, header, ..IndexFile::default() }))
     }
 
+    /// Durably adds keys to one file, which must have room for them: first the entries, and then the slots.
     fn add(&self, io: &mut Io, file: &File, known: &mut IndexFile, keys: &[Key]) -> Result<()> {
         let base = known.header.next;
-        // Slot and position in one word, so that a plain sort puts the table in order.
-        let mut order: Vec<u64> = (0..)
-            .zip(keys)
-            .map(|(at, key): (u64, _)| u64::from(key.hash % self.shape.slots) << 32 | at)
-            .collect();
+        debug_assert!(base as usize + keys.len() <= self.shape.entries as usize, "the keys fit the file");
+        let mut order: Vec<SlotUpdate> =
+            (0..).zip(keys).map(|(at, key)| SlotUpdate::new(key.hash % self.shape.slots, at)).collect();
         order.sort_unstable();
 
+        // This pass writes nothing. It finds the entry that comes before each key in its chain.
         let mut previous = vec![0; keys.len()];
         self.update_slots(file, &order, base, false, |slot, at, old| {
             previous[at as usize] = old;
@@ -78,12 +91,14 @@ impl IndexDir {
                 known.slots_sum.wrapping_sub(slot_term(slot, old)).wrapping_add(slot_term(slot, base + at));
         })?;
 
-        let (header, mut crc) = (&mut known.header, Hasher::new_with_initial(known.links_crc));
+        let header = &mut known.header;
+        let mut crc = Hasher::new_with_initial(known.links_crc);
         for (keys, previous) in keys.chunks(LINKS_PER_WRITE).zip(previous.chunks(LINKS_PER_WRITE)) {
             let position = self.shape.link_at(header.next);
-            let links =
-                keys.iter().zip(previous).map(|(key, &previous)| link(header, key, previous).encode());
-            let bytes = links.collect::<Vec<_>>().into_flattened();
+            let mut bytes = Vec::with_capacity(keys.len() * LINK_LEN as usize);
+            for (key, &previous) in keys.iter().zip(previous) {
+                bytes.extend(next_link(header, key, previous).encode());
+            }
             crc.update(&bytes);
             file.write_at(position, &bytes)?;
         }
@@ -99,7 +114,7 @@ impl IndexDir {
     fn update_slots(
         &self,
         file: &File,
-        mut order: &[u64],
+        mut order: &[SlotUpdate],
         base: u32,
         write: bool,
         mut replaced: impl FnMut(u32, u32, u32),
@@ -109,8 +124,11 @@ impl IndexDir {
             let (run, range) = self.next_run(&mut order);
             bytes.resize((range.end - range.start) as usize, 0);
             file.read_at(range.start, &mut bytes)?;
-            let (cells, first) = (bytes.as_chunks_mut().0, (run[0] >> 32) as u32);
-            for (slot, at) in run.iter().map(|word| ((word >> 32) as u32, *word as u32)) {
+            let cells = bytes.as_chunks_mut().0;
+            let first = run[0].slot();
+            for update in run {
+                let slot = update.slot();
+                let at = update.key_index();
                 let old = std::mem::replace(&mut cells[(slot - first) as usize], (base + at).to_be_bytes());
                 replaced(slot, at, u32::from_be_bytes(old));
             }
@@ -122,12 +140,13 @@ impl IndexDir {
     }
 
     /// Takes the keys whose slots lie on adjacent pages, and returns them with the bytes that they span.
-    fn next_run<'a>(&self, order: &mut &'a [u64]) -> (&'a [u64], Range<u64>) {
-        let position = |word: u64| self.shape.slot_at((word >> 32) as u32);
+    fn next_run<'a>(&self, order: &mut &'a [SlotUpdate]) -> (&'a [SlotUpdate], Range<u64>) {
+        let position = |update: SlotUpdate| self.shape.slot_at(update.slot());
         let start = position(order[0]);
-        let adjacent = |pair: &[u64]| {
-            let (here, next) = (position(pair[0]), position(pair[1]));
-            here == next || next / PAGE <= here / PAGE + 1 && next - start < MAX_RUN
+        let adjacent = |pair: &[SlotUpdate]| {
+            let here = position(pair[0]);
+            let next = position(pair[1]);
+            here == next || (next / PAGE <= here / PAGE + 1 && next - start < MAX_RUN)
         };
         let (run, rest) = order.split_at(1 + order.windows(2).take_while(|pair| adjacent(pair)).count());
         *order = rest;
@@ -158,24 +177,30 @@ impl IndexDir {
             .take(files.len().saturating_sub(1))
             .take_while(|file| file.header.last_offset < log_start)
             .count();
-        self.remove(io, &files.drain(..expired).map(|file| file.name).collect::<Vec<_>>())?;
+        let names: Vec<u64> = files.drain(..expired).map(|file| file.name).collect();
+        self.remove(io, &names)?;
         Ok(files)
     }
 
     fn remove(&self, io: &mut Io, names: &[u64]) -> Result<()> {
-        names.iter().try_for_each(|&name| self.disk.remove(&self.path_of(name)))?;
+        for &name in names {
+            self.disk.remove(&self.path_of(name))?;
+        }
         if names.is_empty() { Ok(()) } else { io.sync_dir(&self.path) }
     }
 }
 
-/// The entry for the next key, which it also enters in the header.
-fn link(header: &mut Header, key: &Key, previous: u32) -> Link {
+/// Makes the entry for the next key, and updates the header to include it.
+fn next_link(header: &mut Header, key: &Key, previous: u32) -> Link {
     // A file's first entry counts from the last time of the file before, as in RocketMQ.
     let since_ms = if header.first_ms > 0 { key.store_ms.saturating_sub(header.first_ms) } else { 0 };
     if header.next == 1 {
-        (header.first_ms, header.first_offset) = (key.store_ms, key.offset);
+        header.first_ms = key.store_ms;
+        header.first_offset = key.offset;
     }
-    (header.last_ms, header.last_offset, header.next) = (key.store_ms, key.offset, header.next + 1);
+    header.last_ms = key.store_ms;
+    header.last_offset = key.offset;
+    header.next += 1;
     Link {
         hash: key.hash,
         offset: key.offset,

@@ -13,9 +13,10 @@ const LIGHT_QUEUE_PREFIX: &str = "%LMQ%";
 /// The topic and id of every queue that has a directory. Other names are left alone.
 pub fn addresses(disk: &Disk) -> Result<Vec<(String, u32)>> {
     let mut found = Vec::new();
-    for topic in
-        disk.list(&disk.path(DIR))?.into_iter().filter(|topic| !topic.starts_with(LIGHT_QUEUE_PREFIX))
-    {
+    for topic in disk.list(&disk.path(DIR))? {
+        if topic.starts_with(LIGHT_QUEUE_PREFIX) {
+            continue;
+        }
         let dir = disk.path(DIR).join(&topic);
         if names::check_name("topic", &topic, MAX_RETRY_TOPIC).is_err() || !disk.is_dir(&dir) {
             tracing::warn!("ignoring {dir:?}, which is no topic");
@@ -31,16 +32,18 @@ pub fn addresses(disk: &Disk) -> Result<Vec<(String, u32)>> {
     Ok(found)
 }
 
-/// The longest of the queue files' lengths that their names agree with.
+/// The queue file size, taken from the longest file whose name is a multiple of its length.
 pub fn infer_file_size(disk: &Disk, addresses: &[(String, u32)]) -> Result<Option<u64>> {
     let mut longest = None;
     for dir in addresses.iter().map(|(topic, id)| disk.path(DIR).join(topic).join(id.to_string())) {
         for name in disk.list(&dir)? {
             let Some(start) = names::parse_offset_name(&name) else { continue };
-            longest = longest.max(
-                disk.len(&dir.join(name))?
-                    .filter(|&len| is_queue_file_size(len) && start.is_multiple_of(len)),
-            );
+            if let Some(len) = disk.len(&dir.join(name))?
+                && is_queue_file_size(len)
+                && start.is_multiple_of(len)
+            {
+                longest = longest.max(Some(len));
+            }
         }
     }
     Ok(longest)

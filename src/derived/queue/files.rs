@@ -18,11 +18,12 @@ use crate::{Error, Result};
 /// How many files are kept open to be synced side by side.
 const SYNC_BATCH: usize = 32;
 
+/// The directory of one queue. It keeps no file open.
 #[derive(Clone, Debug)]
 pub struct QueueDir {
     disk: Disk,
     path: PathBuf,
-    per_file: u64,
+    entries_per_file: u64,
     /// Whether tag codes depend on a broker's settings, so that those it wrote are to be kept.
     keeps_codes: bool,
 }
@@ -37,7 +38,10 @@ pub struct Unsynced {
 impl Unsynced {
     fn add(&mut self, io: &mut Io, file: File) -> Result<()> {
         self.files.push(file);
-        if self.files.len() >= SYNC_BATCH { io.sync_files(&std::mem::take(&mut self.files)) } else { Ok(()) }
+        if self.files.len() >= SYNC_BATCH {
+            io.sync_files(&std::mem::take(&mut self.files))?;
+        }
+        Ok(())
     }
 
     pub fn sync(self, io: &mut Io) -> Result<()> {
@@ -53,14 +57,14 @@ impl QueueDir {
         Self {
             disk: disk.clone(),
             path,
-            per_file: file_size / ENTRY_LEN,
+            entries_per_file: file_size / ENTRY_LEN,
             keeps_codes: topic == SCHEDULE_TOPIC,
         }
     }
 
     /// The file that holds an entry.
     pub fn file_of(&self, queue_offset: u64) -> PathBuf {
-        self.path.join(offset_name((queue_offset - queue_offset % self.per_file) * ENTRY_LEN))
+        self.path.join(offset_name((queue_offset - queue_offset % self.entries_per_file) * ENTRY_LEN))
     }
 
     /// The queue offset of each file's first entry.
@@ -74,8 +78,8 @@ impl QueueDir {
 
     /// Up to `max` entries from `from` on, all from one file. Those that are missing are zeros.
     pub fn read(&self, from: u64, max: u64) -> Result<Vec<Entry>> {
-        let position = from % self.per_file;
-        let mut bytes = vec![0; (max.min(self.per_file - position) * ENTRY_LEN) as usize];
+        let position = from % self.entries_per_file;
+        let mut bytes = vec![0; (max.min(self.entries_per_file - position) * ENTRY_LEN) as usize];
         if let Some(file) = self.disk.open_if_exists(&self.file_of(from), Access::Read)? {
             file.read_at(position * ENTRY_LEN, &mut bytes)?;
         }
@@ -87,15 +91,15 @@ impl QueueDir {
         &self,
         stored: &'a QueueFiles,
     ) -> impl DoubleEndedIterator<Item = (Range<u64>, &'a QueueFile)> {
-        let (per_file, first) =
-            (self.per_file, stored.end.div_ceil(self.per_file) - stored.files.len() as u64);
+        let entries_per_file = self.entries_per_file;
+        let first = stored.end.div_ceil(entries_per_file) - stored.files.len() as u64;
         stored.files.iter().enumerate().map(move |(at, file)| {
-            let start = (first + at as u64) * per_file;
-            (start..stored.end.min(start + per_file), file)
+            let start = (first + at as u64) * entries_per_file;
+            (start..stored.end.min(start + entries_per_file), file)
         })
     }
 
-    /// The first entry of the first file that has a live one, or the end if none has.
+    /// The queue offset at which the first file with an unexpired entry starts, or the end if there is none.
     pub fn first_live_file(&self, stored: &QueueFiles, log_start: u64) -> u64 {
         match self.spans(stored).find(|(_, file)| file.last_offset >= log_start) {
             Some((span, _)) => span.start,
@@ -103,7 +107,7 @@ impl QueueDir {
         }
     }
 
-    /// Drops the entries from `end` on. Only a rebuild gets here, and it sums each file afresh.
+    /// Drops the entries from `end` on. Only a rebuild gets here, and it computes each file's CRC afresh.
     pub fn truncate(&self, stored: &mut QueueFiles, end: u64) {
         let kept = self.spans(stored).filter(|(span, _)| span.start < end).count();
         stored.files.truncate(kept);
@@ -112,7 +116,7 @@ impl QueueDir {
 
     /// Writes `entries` after `stored`. What is returned holds once `unsynced` has been synced.
     ///
-    /// A rebuild trusts nothing about the file that it goes on in, so it reads and sums that again.
+    /// A rebuild does not trust the file that it appends to, so it reads that and computes its CRC again.
     pub fn append(
         &self,
         io: &mut Io,
@@ -130,27 +134,28 @@ impl QueueDir {
         loop {
             // With nothing to add, it is the last entry's file that must be there: it keeps the queue's position.
             let at = if entries.is_empty() { stored.end.saturating_sub(1) } else { stored.end };
-            let (file_start, file) =
-                (at - at % self.per_file, self.disk.open(&self.file_of(at), Access::Create)?);
+            let file_start = at - at % self.entries_per_file;
+            let file = self.disk.open(&self.file_of(at), Access::Create)?;
             file.set_len(self.file_size())?;
-            let held = stored.end - file_start;
-            let known = stored.files.pop_if(|_| held > 0);
+            let existing = stored.end - file_start;
+            let known = stored.files.pop_if(|_| existing > 0);
             if known.is_none() {
                 unsynced.dirs.insert(self.path.clone());
             }
             let crc = match known {
                 Some(known) if !rebuilding => known.crc,
-                _ => adopt(
-                    &file,
-                    held,
-                    stored.start.saturating_sub(file_start),
-                    entries.first().map_or(u64::MAX, |entry| entry.offset),
-                )?,
+                _ => {
+                    let expired = existing.min(stored.start.saturating_sub(file_start));
+                    let next_offset = entries.first().map_or(u64::MAX, |entry| entry.offset);
+                    mend_expired(&file, expired, next_offset)?;
+                    file.crc(0..existing * ENTRY_LEN)?
+                }
             };
 
-            let (now, later) = entries.split_at(entries.len().min((self.per_file - held) as usize));
+            let room = (self.entries_per_file - existing) as usize;
+            let (now, later) = entries.split_at(entries.len().min(room));
             let bytes = self.encode(stored.end, now)?;
-            file.write_at(held * ENTRY_LEN, &bytes)?;
+            file.write_at(existing * ENTRY_LEN, &bytes)?;
             unsynced.add(io, file)?;
             let mut hasher = Hasher::new_with_initial(crc);
             hasher.update(&bytes);
@@ -164,15 +169,18 @@ impl QueueDir {
         }
     }
 
+    /// The bytes of the entries from queue offset `from` on. A delivery time that a broker wrote is kept.
     fn encode(&self, from: u64, entries: &[Entry]) -> Result<Vec<u8>> {
         let old = if self.keeps_codes { self.read(from, entries.len() as u64)? } else { Vec::new() };
-        let keep = |(at, &new): (usize, &Entry)| match old.get(at) {
-            Some(&old) if old == (Entry { code: old.code, ..new }) && old.code > i64::from(u32::MAX) => {
-                old.encode()
-            }
-            _ => new.encode(),
-        };
-        Ok(entries.iter().enumerate().map(keep).collect::<Vec<_>>().into_flattened())
+        let mut bytes = Vec::with_capacity(entries.len() * ENTRY_LEN as usize);
+        for (at, &new) in entries.iter().enumerate() {
+            let brokers = old.get(at).filter(|old| {
+                let is_same_record = **old == Entry { code: old.code, ..new };
+                is_same_record && old.code > i64::from(u32::MAX)
+            });
+            bytes.extend(brokers.unwrap_or(&new).encode());
+        }
+        Ok(bytes)
     }
 
     /// Ends a rebuild: removes every file and entry that `stored` does not account for.
@@ -194,7 +202,9 @@ impl QueueDir {
         let expired: Vec<Range<u64>> =
             self.spans(&stored).map(|(span, _)| span).filter(|span| span.end <= keep_from).collect();
         if let Some(last) = expired.last() {
-            expired.iter().try_for_each(|span| self.disk.remove(&self.file_of(span.start)))?;
+            for span in &expired {
+                self.disk.remove(&self.file_of(span.start))?;
+            }
             io.sync_dir(&self.path)?;
             stored.files.drain(..expired.len());
             stored.start = stored.start.max(last.end);
@@ -204,11 +214,11 @@ impl QueueDir {
 
     /// Checks that the files are there, and the checksums of the newest as far as `budget` bytes go.
     pub fn check(&self, stored: &QueueFiles, log_start: u64, budget: &mut u64) -> Result<()> {
-        for (span, known) in self
-            .spans(stored)
-            .rev()
-            .filter(|(span, file)| file.last_offset >= log_start || span.end == stored.end)
-        {
+        for (span, known) in self.spans(stored).rev() {
+            // An expired file may be gone, unless it is the last.
+            if known.last_offset < log_start && span.end != stored.end {
+                continue;
+            }
             let path = self.file_of(span.start);
             if self.disk.len(&path)? != Some(self.file_size()) {
                 return Err(Error::damaged(
@@ -235,18 +245,21 @@ impl QueueDir {
     }
 
     pub fn file_size(&self) -> u64 {
-        self.per_file * ENTRY_LEN
+        self.entries_per_file * ENTRY_LEN
     }
 }
 
-/// Returns the CRC of a file's first `held` entries. Of these, the first `expired` stand for records that are
-/// gone; any of those that is missing, or does not point before `next_offset`, becomes a filler.
-fn adopt(file: &File, held: u64, expired: u64, next_offset: u64) -> Result<u32> {
-    let old = file.read_vec(0..held.min(expired) * ENTRY_LEN)?;
-    let mend = |entry: Entry| if entry.has_expired(next_offset) { entry } else { Entry::FILLER }.encode();
-    let new = Entry::decode_all(&old).map(mend).collect::<Vec<_>>().into_flattened();
+/// Mends a file's first `expired` entries, which stand for records that are gone. Any of them that is missing,
+/// or does not point before the log offset `next_offset`, becomes a filler.
+fn mend_expired(file: &File, expired: u64, next_offset: u64) -> Result<()> {
+    let old = file.read_vec(0..expired * ENTRY_LEN)?;
+    let mut new = Vec::with_capacity(old.len());
+    for entry in Entry::decode_all(&old) {
+        let mended = if entry.has_expired(next_offset) { entry } else { Entry::FILLER };
+        new.extend(mended.encode());
+    }
     if new != old {
         file.write_at(0, &new)?;
     }
-    file.crc(0..held * ENTRY_LEN)
+    Ok(())
 }

@@ -20,26 +20,37 @@ use crate::sync::{Watermark, lock};
 
 pub const DIR: &str = "consumequeue";
 
+/// One queue of one topic.
 #[derive(Debug)]
 pub struct Queue {
     pub topic: String,
     pub id: u32,
     pub dir: QueueDir,
-    /// The log offset up to which dispatch had got when it last added to this queue.
+    /// The log offset up to which dispatch had got when it last added to this queue. Readers wait on it.
     pub notifications: Watermark,
     state: Mutex<State>,
 }
 
+/// A queue's entries: those in its files, and then those in memory.
 #[derive(Debug)]
 pub struct State {
+    /// What the files hold.
     pub stored: QueueFiles,
     /// The entries from `stored.end` on.
     pub pending: Vec<Entry>,
-    /// The first live entry, and the log start for which it was worked out.
-    min: Option<(u64, u64)>,
+    /// The last result of [`Queue::bounds`], which takes reads to find.
+    first_live: Option<FirstLive>,
+}
+
+/// The first entry whose record has not expired, for as long as the log starts at `log_start`.
+#[derive(Clone, Copy, Debug)]
+struct FirstLive {
+    queue_offset: u64,
+    log_start: u64,
 }
 
 impl State {
+    /// The queue offset that the next message gets.
     pub fn end(&self) -> u64 {
         self.stored.end + self.pending.len() as u64
     }
@@ -50,7 +61,7 @@ impl State {
     }
 
     /// Notes that the files now hold these entries, which need no longer be in memory.
-    pub fn settle(&mut self, stored: QueueFiles) {
+    pub fn mark_stored(&mut self, stored: QueueFiles) {
         if (self.stored.end..=self.end()).contains(&stored.end) {
             // The old buffer goes, so that a queue which was once busy does not keep its memory.
             self.pending = self.pending[(stored.end - self.stored.end) as usize..].to_vec();
@@ -61,7 +72,7 @@ impl State {
 
 impl Queue {
     pub fn new(topic: &str, id: u32, dir: QueueDir, stored: QueueFiles) -> Self {
-        let state = Mutex::new(State { stored, pending: Vec::new(), min: None });
+        let state = Mutex::new(State { stored, pending: Vec::new(), first_live: None });
         Self { topic: topic.to_owned(), id, dir, notifications: Watermark::new(0), state }
     }
 
@@ -80,25 +91,29 @@ impl Queue {
         previous
     }
 
-    /// Makes `queue_offset` the next. We write no such jump, but a broker or a repair can leave one.
+    /// Handles a record whose queue offset is not the queue's next. We write no such jump, but a broker or a repair
+    /// can leave one.
     #[cold]
     fn realign(&self, state: &mut State, queue_offset: u64, entry: Entry) {
-        let (start, end) = (state.stored.start, state.end());
+        let start = state.stored.start;
+        let end = state.end();
+        let has_entries = start != end;
         let last_offset = state.pending.last().map_or(state.stored.last_offset, |last| last.offset);
-        // Where a broker's own file lists the record next, the record's field is what is wrong: no checksum covers it.
-        let listed = self
+        // If a broker's own file lists the record next, it is the record's queue offset that is wrong. No checksum
+        // covers that field in a broker's record.
+        let listed_next = self
             .dir
             .read(end, 1)
             .is_ok_and(|next| next.first().is_some_and(|next| next.offset == { entry.offset }));
         let listed_later = || self.dir.read(queue_offset, 1).is_ok_and(|later| later.first() == Some(&entry));
-        if start != end && listed && !listed_later() {
+        if has_entries && listed_next && !listed_later() {
             return;
         }
-        if start != end {
+        if has_entries {
             tracing::warn!("queue {}/{} goes from offset {} to {queue_offset}", self.topic, self.id, end - 1);
         }
         let could_be_lost = entry.offset.saturating_sub(last_offset) / FIXED_LEN as u64;
-        if start != end && queue_offset > end && queue_offset - end <= could_be_lost {
+        if has_entries && queue_offset > end && queue_offset - end <= could_be_lost {
             // A lost record's entry repeats the next one. We step over it; a broker delivers that message twice.
             state.pending.resize((queue_offset - state.stored.end) as usize, entry);
         } else if queue_offset > start && queue_offset < end {
@@ -109,7 +124,7 @@ impl Queue {
             state.pending.clear();
             state.stored = QueueFiles { start: queue_offset, end: queue_offset, ..QueueFiles::default() };
         }
-        state.min = None;
+        state.first_live = None;
     }
 
     /// Up to `max` entries from `from` on. One that its file has lost comes back as zeros.
@@ -127,23 +142,28 @@ impl Queue {
     /// The queue offsets whose records are in a log that starts at `log_start`.
     pub fn bounds(&self, log_start: u64) -> Result<Range<u64>> {
         let state = self.state();
-        let (mut low, end) = (state.stored.start, state.end());
-        match state.min {
-            _ if log_start == 0 => return Ok(low..end),
-            Some((min, known_for)) if known_for == log_start => return Ok(min..end),
-            _ => {}
+        let start = state.stored.start;
+        let end = state.end();
+        if log_start == 0 {
+            return Ok(start..end);
         }
-        low = low.max(self.dir.first_live_file(&state.stored, log_start));
+        if let Some(known) = state.first_live
+            && known.log_start == log_start
+        {
+            return Ok(known.queue_offset..end);
+        }
+        let low = start.max(self.dir.first_live_file(&state.stored, log_start));
         drop(state);
-        let min = partition_point(low..end, |at| {
+        let queue_offset = partition_point(low..end, |at| {
             Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
         })?;
-        self.state().min = Some((min, log_start));
-        Ok(min..end)
+        self.state().first_live = Some(FirstLive { queue_offset, log_start });
+        Ok(queue_offset..end)
     }
 }
 
-/// The first number in `range` of which `before` is false, if it is true of all before that and none after.
+/// A binary search for the first number in `range` for which `before` is false. `before` must be true for all
+/// lower numbers, and false for all higher ones.
 pub fn partition_point(range: Range<u64>, mut before: impl FnMut(u64) -> Result<bool>) -> Result<u64> {
     let Range { mut start, mut end } = range;
     while start < end {

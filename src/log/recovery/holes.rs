@@ -5,21 +5,23 @@
 
 use std::ops::Range;
 
+use super::RecoveryScan;
 use crate::Result;
 use crate::format::encode;
 use crate::format::record::{Defect, FIXED_LEN, View};
 use crate::io::{Disk, File};
+use crate::log::Manifest;
 use crate::log::record_copy::RecordCopy;
-use crate::log::{Manifest, RecoveryScan};
 use crate::mapped::MappedFile;
 
-/// The largest filler but the last of a hole, which takes the remainder too.
+/// A hole is filled with records of this size. The last one also takes the remainder.
 const FILLER_LEN: u64 = 1 << 20;
 
+/// The stretches of a log that hold no intact record.
 #[derive(Debug, Default)]
 pub struct Holes {
-    /// Stretches with no intact record, each followed by one. The store time is that of the record before.
-    pub inner: Vec<(Range<u64>, i64)>,
+    /// The holes that an intact record follows, each with the store time of the record before it.
+    pub interior: Vec<(Range<u64>, i64)>,
     /// Where the log ends once they are filled.
     pub end: u64,
     pub last_store_ms: i64,
@@ -32,12 +34,17 @@ pub fn find_holes(
     manifest: &Manifest,
     mut visit: impl FnMut(View<'_>) -> Result<()>,
 ) -> Result<Holes> {
-    let (segments, size) = (&scan.segments, scan.segments.size());
+    let segments = &scan.segments;
+    let size = segments.size();
     // From here on, what is not whole is a torn tail, and what follows it was never acknowledged.
-    let torn_from = match manifest.mark() {
-        _ if scan.damage.is_none() => scan.end,
-        Some(mark) if !manifest.shows_external_change() => mark.offset,
-        _ => u64::MAX,
+    let torn_from = if scan.damage.is_none() {
+        scan.end
+    } else if let Some(mark) = manifest.mark()
+        && !manifest.shows_external_change()
+    {
+        mark.offset
+    } else {
+        u64::MAX
     };
     let mut at = segments.start();
     let mut holes = Holes { end: at, last_store_ms: 1, ..Holes::default() };
@@ -47,33 +54,52 @@ pub fn find_holes(
         let start = segments.floor(at);
         if map.as_ref().is_none_or(|map| map.start() != start) {
             map = segments.map(disk, start)?;
-            map.as_ref().inspect(|map| map.allow_readahead(scan.end.min(torn_from)));
+            if let Some(map) = &map {
+                map.allow_readahead(scan.end.min(torn_from));
+            }
         }
-        match map.as_ref().map_or(Err(Defect::Empty), |map| copy.checked(map, at, start + size)) {
+        let parsed = match &map {
+            Some(map) => copy.checked(map, at, start + size),
+            None => Err(Defect::Empty),
+        };
+        match parsed {
             Ok(Some(view)) => {
                 visit(view)?;
-                (at, holes.last_store_ms) = (view.end(), view.store_ms());
+                at = view.end();
+                holes.last_store_ms = view.store_ms();
                 if !view.continues_batch() {
                     holes.end = at;
                 }
             }
-            Ok(None) => (at, holes.end) = (start + size, start + size),
+            Ok(None) => {
+                at = start + size;
+                holes.end = at;
+            }
             Err(_) if at >= torn_from => return Ok(holes),
             Err(_) => {
-                // A record is longer than its fixed part. One that is older than the last is a broker's leftover.
-                let mut from = (at + FIXED_LEN as u64 + 1).min(start + size);
-                let next = loop {
-                    match scan.next_intact(disk, from)? {
-                        Some((offset, store_ms)) if store_ms < holes.last_store_ms => from = offset + 1,
-                        Some((offset, _)) => break offset,
-                        None => return Ok(holes),
-                    }
+                // The lost record was longer than its fixed part, so the next cannot start within that.
+                let from = (at + FIXED_LEN as u64 + 1).min(start + size);
+                let Some(next) = end_of_hole(disk, scan, from, holes.last_store_ms)? else {
+                    return Ok(holes);
                 };
-                holes.inner.push((at..next, holes.last_store_ms));
-                (at, holes.end) = (next, next);
+                holes.interior.push((at..next, holes.last_store_ms));
+                at = next;
+                holes.end = at;
             }
         }
     }
+}
+
+/// The offset of the first intact record at or after `from`. It skips any that is older than `last_store_ms`,
+/// since that is a broker's leftover.
+fn end_of_hole(disk: &Disk, scan: &RecoveryScan, mut from: u64, last_store_ms: i64) -> Result<Option<u64>> {
+    while let Some((offset, store_ms)) = scan.next_intact(disk, from)? {
+        if store_ms >= last_store_ms {
+            return Ok(Some(offset));
+        }
+        from = offset + 1;
+    }
+    Ok(None)
 }
 
 /// Fills a hole that lies within the segment at `segment`.

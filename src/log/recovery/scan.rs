@@ -20,14 +20,16 @@ use crate::log::{DIR, Manifest, mark_at};
 use crate::mapped::Segments;
 use crate::{Error, Result};
 
+/// What the recovery scan found.
 #[derive(Debug)]
 pub struct RecoveryScan {
-    /// Up to the file that holds `end`, if that is there.
+    /// The segments up to the one that holds `end`, if that exists.
     pub segments: Arc<Segments>,
     /// The start of every segment file in the directory.
     pub listed: Vec<u64>,
     /// Where reading began: all before it is known to be durable, or has expired.
     pub start: u64,
+    /// The end of the last whole append.
     pub end: u64,
     pub last_store_ms: i64,
     /// Whether the last writer closed the store.
@@ -39,7 +41,7 @@ pub struct RecoveryScan {
 }
 
 impl RecoveryScan {
-    /// `new_size` is the segment size if the store has none yet.
+    /// Scans the log. `new_size` is the segment size if the store has none yet.
     pub fn run(disk: &Disk, manifest: &Manifest, new_size: u64) -> Result<Self> {
         let dir = disk.path(DIR);
         let listed = list(disk, &dir)?;
@@ -51,17 +53,22 @@ impl RecoveryScan {
             let what = format!("its name is no multiple of the segment size, {size}");
             return Err(Error::damaged(&dir.join(names::offset_name(start)), what).at(start));
         }
-        let known = manifest.mark();
-        let first = listed.first().copied().or(known.map(|mark| mark.offset.saturating_sub(1))).unwrap_or(0);
+        let mark = manifest.mark();
+        let first = match listed.first() {
+            Some(&first) => first,
+            None => mark.map_or(0, |mark| mark.offset.saturating_sub(1)),
+        };
         let segments = Arc::new(Segments::new(dir, size, first));
         while segments.extend(disk)? {}
 
-        let trusted = known
-            .filter(|known| !manifest.shows_external_change() && *known == mark_at(&segments, known.offset));
-        let start = trusted.map(|mark| mark.offset).filter(|&offset| offset <= segments.end());
-        let externally_modified = start.is_none_or(|start| start < segments.start());
-        let start = start.unwrap_or(0).max(segments.start());
-        segments.allow_readahead(0, known.map_or(0, |mark| mark.offset.min(segments.end())));
+        // Reading starts at the mark if the log is still the one that was marked, and otherwise at its start.
+        let trusted_mark = mark.filter(|mark| {
+            !manifest.shows_external_change()
+                && *mark == mark_at(&segments, mark.offset)
+                && (segments.start()..=segments.end()).contains(&mark.offset)
+        });
+        let start = trusted_mark.map_or(segments.start(), |mark| mark.offset);
+        segments.allow_readahead(0, mark.map_or(0, |mark| mark.offset.min(segments.end())));
         let walk = walk(&segments, start)?;
         segments.settle(segments.start()..walk.end);
         segments.forget_from(walk.end + 1);
@@ -76,14 +83,17 @@ impl RecoveryScan {
             start,
             end: walk.end,
             last_store_ms: walk.last_store_ms.max(manifest.last_store_ms()),
-            externally_modified: externally_modified || walk.saw_record_without_crc || grew_while_closed,
+            externally_modified: trusted_mark.is_none() || walk.saw_record_without_crc || grew_while_closed,
             clean: manifest.is_clean(),
             damage: None,
         };
-        scan.damage = scan.is_damage(disk, manifest, &walk)?.then_some(walk.fault);
+        if scan.is_damage(disk, manifest, &walk)? {
+            scan.damage = Some(walk.fault);
+        }
         Ok(scan)
     }
 
+    /// Whether the walk stopped at damage, and not at a torn tail. See the table at the top of this file.
     fn is_damage(&self, disk: &Disk, manifest: &Manifest, walk: &Walk) -> Result<bool> {
         if manifest.mark().is_some_and(|mark| walk.end < mark.offset) {
             return Ok(true);
@@ -98,6 +108,7 @@ impl RecoveryScan {
             store_ms >= walk.last_store_ms
                 && (manifest.is_clean() || store_ms < manifest.broker_checkpoint().log_ms)
         };
+        // In a closed store, a record that parses and that the checkpoint covers was not torn by a crash.
         if file_is_whole
             && manifest.is_clean()
             && let Some(file) = self.segments.get(at)
@@ -125,7 +136,8 @@ impl RecoveryScan {
         let mut copy = RecordCopy::default();
         for &start in self.listed.iter().filter(|&&start| start + size > from) {
             let file = disk.open_if_exists(&self.segments.path(start), Access::Read)?;
-            let Some((file, map)) = file.zip(self.segments.map(disk, start)?) else { continue };
+            let map = self.segments.map(disk, start)?;
+            let (Some(file), Some(map)) = (file, map) else { continue };
             for piece in file.data_within(from.saturating_sub(start)..size)? {
                 map.prefetch(start + piece.start..start + piece.end);
                 let bytes = map.copy(start + piece.start..start + piece.end, &mut buffer);
@@ -144,28 +156,29 @@ impl RecoveryScan {
     }
 }
 
+/// The start of every segment file in `dir`.
 fn list(disk: &Disk, dir: &Path) -> Result<Vec<u64>> {
-    let parse = |name: &String| {
-        names::parse_offset_name(name).or_else(|| {
-            tracing::warn!("ignoring {:?}, which is no segment", dir.join(name));
-            None
-        })
-    };
-    Ok(disk.list(dir)?.iter().filter_map(parse).collect())
+    let mut starts = Vec::new();
+    for name in disk.list(dir)? {
+        match names::parse_offset_name(&name) {
+            Some(start) => starts.push(start),
+            None => tracing::warn!("ignoring {:?}, which is no segment", dir.join(name)),
+        }
+    }
+    Ok(starts)
 }
 
-/// The length of the longest file: a crash can leave one that is short, but none that is long.
+/// The segment size, taken from the longest file: a crash can leave one that is short, but none that is long.
 fn infer_size(disk: &Disk, dir: &Path, listed: &[u64]) -> Result<Option<u64>> {
     let mut longest = None;
     for path in listed.iter().map(|&start| dir.join(names::offset_name(start))) {
         let len = disk.len(&path)?.filter(|&len| len > 0);
         longest = longest.max(len.map(|len| (len, path)));
     }
-    match longest {
-        Some((len, path)) if !SEGMENT_SIZES.contains(&len) => Err(Error::damaged(
-            &path,
-            format_args!("a segment has from 4 KiB to under 2 GiB, not {len} bytes"),
-        )),
-        longest => Ok(longest.map(|(len, _)| len)),
+    let Some((len, path)) = longest else { return Ok(None) };
+    if !SEGMENT_SIZES.contains(&len) {
+        let what = format!("a segment has from 4 KiB to under 2 GiB, not {len} bytes");
+        return Err(Error::damaged(&path, what));
     }
+    Ok(Some(len))
 }

@@ -1,4 +1,4 @@
-//! Making a surveyed log safe to append to.
+//! Making the log safe to append to, once the recovery scan has found its end.
 //!
 //! Afterwards the log is durable up to its end, and durably holds nothing beyond it. So a record that was
 //! discarded cannot come back behind a new one of the same size. Every step can be repeated after a crash.
@@ -6,11 +6,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::RecoveryScan;
 use crate::format::names::parse_offset_name;
 use crate::io::{Access, Disk, File, Io};
-use crate::log::{Manifest, RecoveryScan, mark_at};
+use crate::log::{Manifest, mark_at};
 use crate::mapped::Segments;
 use crate::{LogOffset, Result};
+
+/// The size of the page cache's largest folios.
+const MAX_FOLIO: u64 = 2 << 20;
 
 /// What opening a store for writing found and did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,8 +36,10 @@ pub struct Recovery {
     pub rebuilt: bool,
 }
 
+/// Removes and erases what lies past the scan's end, syncs the tail, and records that in the manifest.
 pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Result<Recovery> {
-    let (segments, end, clean) = (&scan.segments, scan.end, scan.clean);
+    let &RecoveryScan { ref segments, end, clean, .. } = scan;
+    debug_assert!(scan.damage.is_none(), "only a repair discards damaged data");
     manifest.begin(io, scan.externally_modified)?;
     io.create_dirs(segments.dir())?;
     let removed_segments = release_spares(io, segments, end)?;
@@ -54,9 +60,9 @@ pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Res
         if start == segments.floor(end) {
             // Those writes made large folios, which small appends would dirty whole.
             segments.forget_from(start);
-            file.drop_cache_from(position(end) & !((2 << 20) - 1));
-            if let Some(map) =
-                segments.map(io.disk(), start)?.filter(|map| map.len() as u64 == segments.size())
+            file.drop_cache_from(position(end) & !(MAX_FOLIO - 1));
+            if let Some(map) = segments.map(io.disk(), start)?
+                && map.len() as u64 == segments.size()
             {
                 map.settle(end);
                 segments.put(Arc::new(map));
@@ -80,10 +86,10 @@ pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64>
     let spares = spares(io.disk(), segments, end)?;
     for &start in spares.iter().rev() {
         io.disk().remove(&segments.path(start))?;
-        // One at a time and from the back, so that no crash leaves a gap.
+        // They are removed one at a time and from the back, so that no crash leaves a gap.
         io.sync_dir(segments.dir())?;
     }
-    // An earlier attempt may have removed one without getting that far.
+    // An earlier attempt may have removed one and crashed before it synced the directory.
     io.sync_dir(segments.dir())?;
     Ok(spares.len() as u64)
 }
@@ -94,8 +100,10 @@ pub fn spares(disk: &Disk, segments: &Segments, end: u64) -> Result<Vec<u64>> {
     Ok(names.iter().filter_map(|name| parse_offset_name(name)).filter(|&start| start > end).collect())
 }
 
+/// Writes the same bytes again, which makes their pages dirty, so that the next sync writes them.
 fn rewrite(file: &File, range: Range<u64>) -> Result<()> {
-    file.data_within(range)?
-        .into_iter()
-        .try_for_each(|piece| file.write_at(piece.start, &file.read_vec(piece)?))
+    for piece in file.data_within(range)? {
+        file.write_at(piece.start, &file.read_vec(piece)?)?;
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use crate::format::catalog::MAX_QUEUE_OFFSET;
 use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::format::properties::{self, MULTI_DISPATCH};
 use crate::format::record::{self, View};
-use crate::format::record_crc::{self, Shape};
+use crate::format::record_crc::{self, Presence};
 use crate::log::cursor::{damage, missing};
 use crate::log::record_copy::RecordCopy;
 use crate::mapped::{MappedFile, Segments};
@@ -21,6 +21,7 @@ pub struct Walk {
     /// The end of the last whole append.
     pub end: u64,
     pub last_store_ms: i64,
+    /// Whether a record lacked the record CRC, which means that another program wrote it.
     pub saw_record_without_crc: bool,
     /// Why the walk stopped, at or after `end`.
     pub fault: Error,
@@ -30,14 +31,19 @@ pub struct Walk {
 /// It reads copies, so it is safe beside a writer.
 pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
     let mut copy = RecordCopy::default();
-    let mut held: Option<Arc<MappedFile>> = None;
+    let mut segment: Option<Arc<MappedFile>> = None;
     let mut offset = start;
-    let (mut end, mut last_store_ms, mut saw_record_without_crc) = (start, 0, false);
-    let (mut in_batch, mut prefetched) = (false, start);
+    let mut end = start;
+    let mut last_store_ms = 0;
+    let mut saw_record_without_crc = false;
+    let mut in_batch = false;
+    let mut prefetched = start;
     let fault = loop {
-        held = held.filter(|file| offset < file.end()).or_else(|| segments.get(offset));
-        let Some(file) = &held else { break missing(segments, offset) };
-        // Readahead is off near the tail. A short walk, as a follower makes, is not worth a syscall.
+        if segment.as_ref().is_none_or(|file| offset >= file.end()) {
+            segment = segments.get(offset);
+        }
+        let Some(file) = &segment else { break missing(segments, offset) };
+        // Readahead is off near the tail. A short walk, as a read-only store makes, is not worth a syscall.
         if offset > prefetched + PREFETCH / 32 {
             prefetched = offset + PREFETCH / 2;
             file.prefetch(offset..offset + PREFETCH);
@@ -52,21 +58,26 @@ pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
         };
         offset = view.end();
         check_supported(view)?;
-        saw_record_without_crc |= record_crc::shape(view.properties()) != Shape::Whole;
+        saw_record_without_crc |= record_crc::presence(view.properties()) != Presence::Whole;
         let starts_append = !in_batch;
         in_batch = view.continues_batch();
         if !in_batch {
-            (end, last_store_ms) = (view.end(), view.store_ms());
+            end = view.end();
+            last_store_ms = view.store_ms();
         } else if starts_append {
             // A blank before the batch stays, whatever becomes of the batch.
             end = view.offset();
         }
     };
-    // A blank record is whole by itself.
-    let end = fault.offset().filter(|_| !in_batch).map_or(end, |offset| offset.0);
+    // A blank record is whole by itself, so outside a batch the log reaches to where the walk stopped.
+    if !in_batch && let Some(stopped_at) = fault.offset() {
+        end = stopped_at.0;
+    }
+    debug_assert!(start <= end && end <= offset, "the log ends within what was read");
     Ok(Walk { end, last_store_ms, saw_record_without_crc, fault })
 }
 
+/// Fails for a record that a broker can write, but that uringlog cannot put in a queue.
 pub fn check_supported(view: View<'_>) -> Result<()> {
     let what = if view.sys_flag() & record::INNER_BATCH != 0 {
         "is an inner batch (sysFlag 0x80)".to_owned()

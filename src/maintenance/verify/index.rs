@@ -13,6 +13,7 @@ use crate::format::record::View;
 use crate::io::{Access, File};
 use crate::{Error, Result, Transaction};
 
+/// How many entries are read at a time.
 const READ_AHEAD: u32 = 4096;
 
 pub struct IndexCheck<'a> {
@@ -22,23 +23,29 @@ pub struct IndexCheck<'a> {
     covered: u64,
     /// The files still to read, each with the number of its entries if the catalog gives that.
     files: VecDeque<(u64, Option<u32>)>,
-    current: Option<Current>,
+    current: Option<OpenFile>,
     /// The file that entries last came from.
     path: PathBuf,
-    ahead: VecDeque<Link>,
+    /// Entries that have been read, and not yet matched with their records.
+    buffered: VecDeque<Link>,
 }
 
-struct Current {
+/// The index file that is being read.
+struct OpenFile {
     file: File,
-    read: u32,
+    /// The number of the next entry to read.
+    next: u32,
+    /// The number after that of the last entry.
     end: u32,
     /// Each slot's newest entry so far.
     heads: Vec<u32>,
 }
 
 impl<'a> IndexCheck<'a> {
+    /// `known` is the catalog's list of files. Without it, the files in the directory are checked.
     pub fn new(derived: &'a Derived, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
-        let (dir, log_start) = (derived.index(), derived.log().segments.start());
+        let dir = derived.index();
+        let log_start = derived.log().segments.start();
         let (files, covered): (VecDeque<(u64, Option<u32>)>, u64) = match known {
             Some(known) => {
                 let live = known.iter().filter(|file| file.header.last_offset >= log_start);
@@ -58,12 +65,14 @@ impl<'a> IndexCheck<'a> {
             files,
             current: None,
             path: derived.disk().path(index::DIR),
-            ahead: VecDeque::new(),
+            buffered: VecDeque::new(),
         })
     }
 
+    /// Checks that the index has this record's keys, and no other entry up to its offset.
     pub fn check(&mut self, view: View<'_>, lookup: Lookup<'_>, report: &mut Verification) -> Result<()> {
-        let (topic, offset) = (view.topic(), view.offset());
+        let topic = view.topic();
+        let offset = view.offset();
         let indexed = !matches!(view.transaction(), Transaction::RolledBack(_));
         let keys: Vec<u32> =
             lookup.indexed_keys().filter(|_| indexed).map(|key| key_hash(topic, key)).collect();
@@ -75,7 +84,7 @@ impl<'a> IndexCheck<'a> {
                 missing.retain(|&hash| hash != link.hash);
                 report.index_entries += 1;
             } else if link.offset >= self.log_start {
-                report.note(Err(self.stray(link)))?;
+                report.note(Err(self.stray_entry(link)))?;
             }
         }
         if offset < self.covered && !missing.is_empty() {
@@ -97,49 +106,48 @@ impl<'a> IndexCheck<'a> {
     pub fn finish(&mut self, closed: bool, report: &mut Verification) -> Result<()> {
         while let Some(link) = self.next_before(u64::MAX, report)? {
             if closed && link.offset >= self.log_start {
-                report.note(Err(self.stray(link)))?;
+                report.note(Err(self.stray_entry(link)))?;
             }
         }
         Ok(())
     }
 
-    fn stray(&self, link: Link) -> Error {
+    /// The error for an entry that no record accounts for.
+    fn stray_entry(&self, link: Link) -> Error {
         Error::damaged(
             &self.path,
             format_args!("it has an entry for log offset {}, where no record has that key", link.offset),
         )
     }
 
+    /// Takes the next entry, if it is for a log offset before `offset`.
     fn next_before(&mut self, offset: u64, report: &mut Verification) -> Result<Option<Link>> {
-        while self.ahead.is_empty() && (self.current.is_some() || !self.files.is_empty()) {
-            let read = self.read_on();
+        while self.buffered.is_empty() && (self.current.is_some() || !self.files.is_empty()) {
+            let read = self.read_more();
             report.note(read)?;
         }
-        Ok(self
-            .ahead
-            .front()
-            .is_some_and(|link| link.offset < offset)
-            .then(|| self.ahead.pop_front())
-            .flatten())
+        match self.buffered.front() {
+            Some(link) if link.offset < offset => Ok(self.buffered.pop_front()),
+            _ => Ok(None),
+        }
     }
 
     /// Reads some entries and checks their chains. At a file's end it checks the slots. Damage ends the file.
-    fn read_on(&mut self) -> Result<()> {
+    fn read_more(&mut self) -> Result<()> {
         let shape = self.dir.shape;
-        let mut current = match (self.current.take(), self.files.front().copied()) {
-            (Some(current), _) => current,
-            (None, Some((name, end))) => {
-                self.files.pop_front();
+        let mut current = match self.current.take() {
+            Some(current) => current,
+            None => {
+                let Some((name, end)) = self.files.pop_front() else { return Ok(()) };
                 self.path = self.dir.path_of(name);
                 let file = self.dir.open(name, Access::Read)?;
                 let end = end.unwrap_or(IndexDir::header(&file)?.next.min(shape.entries));
-                Current { file, read: 1, end, heads: vec![0; shape.slots as usize] }
+                OpenFile { file, next: 1, end, heads: vec![0; shape.slots as usize] }
             }
-            (None, None) => return Ok(()),
         };
         let broken =
             |slot: u32| Error::damaged(&self.path, format_args!("the chain of slot {slot} is broken"));
-        if current.read >= current.end {
+        if current.next >= current.end {
             self.dir.for_each_slot(&current.file, false, |slot, head| {
                 // A writer may be adding entries beyond those that we know.
                 let expected = std::mem::take(&mut current.heads[slot as usize]);
@@ -149,19 +157,19 @@ impl<'a> IndexCheck<'a> {
                     Err(broken(slot))
                 }
             })?;
-            return current
-                .heads
-                .iter()
-                .position(|&head| head != 0)
-                .map_or(Ok(()), |slot| Err(broken(slot as u32)));
+            // A head that is left over belongs to a slot that has entries, but is empty in the file.
+            return match current.heads.iter().position(|&head| head != 0) {
+                Some(slot) => Err(broken(slot as u32)),
+                None => Ok(()),
+            };
         }
-        for link in self.dir.links(&current.file, current.read, current.end.min(current.read + READ_AHEAD))? {
+        for link in self.dir.links(&current.file, current.next, current.end.min(current.next + READ_AHEAD))? {
             let slot = link.hash % shape.slots;
-            if link.previous != std::mem::replace(&mut current.heads[slot as usize], current.read) {
+            if link.previous != std::mem::replace(&mut current.heads[slot as usize], current.next) {
                 return Err(broken(slot));
             }
-            current.read += 1;
-            self.ahead.push_back(link);
+            current.next += 1;
+            self.buffered.push_back(link);
         }
         self.current = Some(current);
         Ok(())

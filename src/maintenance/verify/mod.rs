@@ -1,4 +1,4 @@
-//! Checking every record, and holding the queue and index files against the log. It changes nothing.
+//! Checking every record, and comparing the queue and index files with the log. It changes nothing.
 
 mod index;
 mod queues;
@@ -28,7 +28,9 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     // If a crash interrupted a rebuild, the files mean nothing: the next open starts the rebuild again.
     let is_half_built = !scan.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
     let loaded = Derived::load_read_only(disk, &scan, catalog, options)?;
-    loaded.unknown_shape.map_or(Ok(()), Err)?;
+    if let Some(error) = loaded.unknown_shape {
+        return Err(error);
+    }
 
     // The files must have the entries of all records before this offset.
     let covered = match &trusted {
@@ -38,7 +40,11 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     };
     let mut report = Verification::default();
     let mut queues = QueueCheck::new(&loaded.derived, covered, trusted.is_none() && !is_half_built);
-    let index_files = trusted.map(|catalog| catalog.index).or(is_half_built.then(Vec::new));
+    let index_files = match trusted {
+        Some(catalog) => Some(catalog.index),
+        None if is_half_built => Some(Vec::new()),
+        None => None,
+    };
     let mut index = IndexCheck::new(&loaded.derived, index_files, covered)?;
 
     let segments = &scan.segments;

@@ -18,14 +18,28 @@ pub struct QueueCheck<'a> {
     covered: u64,
     /// Whether entries beyond `covered` must be right if they are there. Our own may be torn by a crash.
     strict: bool,
-    queues: QueueMap<Ahead>,
+    queues: QueueMap<EntryReader>,
 }
 
-/// One queue's next entries, last first.
-struct Ahead {
+/// Reads one queue's entries from its files, several at a time.
+struct EntryReader {
     dir: QueueDir,
+    /// The queue offset after the last entry that was taken.
     next: u64,
+    /// The entries from `next` on. They are reversed, so that `pop` gives the next.
     entries: Vec<Entry>,
+}
+
+impl EntryReader {
+    /// The entry at a queue offset. One that is missing is all zeros.
+    fn take(&mut self, at: u64) -> Result<Entry> {
+        if self.next != at || self.entries.is_empty() {
+            self.entries = self.dir.read(at, READ_AHEAD)?;
+            self.entries.reverse();
+        }
+        self.next = at + 1;
+        Ok(self.entries.pop().unwrap_or_default())
+    }
 }
 
 impl<'a> QueueCheck<'a> {
@@ -33,32 +47,26 @@ impl<'a> QueueCheck<'a> {
         Self { derived, covered, strict, queues: QueueMap::default() }
     }
 
+    /// Checks the entry for this record.
     pub fn check(&mut self, view: View<'_>, lookup: Lookup<'_>, report: &mut Verification) -> Result<()> {
-        let (topic, id, at, required) =
-            (view.topic(), view.queue(), view.queue_offset(), view.offset() < self.covered);
-        if !view.transaction().is_queued() || !required && !self.strict {
+        let topic = view.topic();
+        let id = view.queue();
+        let at = view.queue_offset();
+        let required = view.offset() < self.covered;
+        if !view.transaction().is_queued() || (!required && !self.strict) {
             return Ok(());
         }
         crate::log::check_supported(view)?;
         if self.queues.get(topic, id).is_none() {
-            self.queues.insert(
-                topic,
-                id,
-                Ahead { dir: self.derived.queue_dir(topic, id), next: at, entries: Vec::new() },
-            );
+            let dir = self.derived.queue_dir(topic, id);
+            self.queues.insert(topic, id, EntryReader { dir, next: at, entries: Vec::new() });
         }
-        let Some(ahead) = self.queues.get_mut(topic, id) else { return Ok(()) };
-        if ahead.next != at || ahead.entries.is_empty() {
-            ahead.entries = ahead.dir.read(at, READ_AHEAD)?;
-            ahead.entries.reverse();
-        }
-        ahead.next = at + 1;
-        let (found, expected) = (ahead.entries.pop().unwrap_or_default(), Entry::of(view, lookup.tag));
-        let code = if self.strict && !found.code_is_hash(topic) || !expected.code_is_hash(topic) {
-            found.code
-        } else {
-            expected.code
-        };
+        let Some(reader) = self.queues.get_mut(topic, id) else { return Ok(()) };
+        let found = reader.take(at)?;
+        let expected = Entry::of(view, lookup.tag);
+        // A code that is not the tag's hash depends on a broker's settings, so any value is accepted.
+        let accepts_any_code = !expected.code_is_hash(topic) || (self.strict && !found.code_is_hash(topic));
+        let code = if accepts_any_code { found.code } else { expected.code };
         if found == (Entry { code, ..expected }) {
             report.queue_entries += 1;
         } else if (required || found.is_present()) && report.has_room() && !self.is_superseded(view, found) {
@@ -70,9 +78,10 @@ impl<'a> QueueCheck<'a> {
     /// Says why the entry for a record is not the right one.
     fn describe(&self, view: View<'_>, found: Entry) -> Result<Error> {
         let at = view.queue_offset();
-        let path = self.derived.queue_dir(view.topic(), view.queue()).file_of(at);
+        let dir = self.derived.queue_dir(view.topic(), view.queue());
+        let path = dir.file_of(at);
         let record = format!("the record at log offset {}", view.offset());
-        let size = self.derived.queue_dir(view.topic(), view.queue()).file_size();
+        let size = dir.file_size();
         let what = match self.derived.disk().len(&path)? {
             None => format!("it is missing, and should list {record}"),
             Some(len) if len != size => format!("it has {len} bytes, and should have {size}"),
@@ -95,7 +104,7 @@ impl<'a> QueueCheck<'a> {
     /// In a closed store, nothing may follow a queue's last entry.
     pub fn check_ends(&self, report: &mut Verification) -> Result<()> {
         for (topic, id) in queue::addresses(self.derived.disk())? {
-            let Some(Ahead { dir, next, .. }) = self.queues.get(&topic, id) else { continue };
+            let Some(EntryReader { dir, next, .. }) = self.queues.get(&topic, id) else { continue };
             if dir.read(*next, 1)?.first().is_some_and(|entry| entry.is_present()) {
                 report.note(Err(Error::damaged(
                     &dir.file_of(*next),

@@ -14,7 +14,8 @@ pub struct Verification {
     pub queue_entries: u64,
     /// Index entries that agree with their records.
     pub index_entries: u64,
-    /// The damage, of which the first 100 pieces and the first in each file are listed. Empty for a sound store.
+    /// The damage, up to 100 pieces of it. Only the first is listed for each log offset, and for each queue or index
+    /// file. Empty for a sound store.
     pub problems: Vec<Error>,
 }
 
