@@ -10,8 +10,8 @@ use super::simulator::{Image, Promise, Simulator};
 use super::support::*;
 use crate::{ErrorKind, LogOffset, Options, QueueOffset, Result, Store};
 
-/// The models of a store's lives so far. Each starts as what its open recovered.
-type Lives = Vec<Model>;
+/// A model for each run of the store so far, from an open to a close or crash. Each starts as what was recovered.
+type Runs = Vec<Model>;
 
 /// The part of the model that the store has kept, which must include all that was acknowledged.
 fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
@@ -28,9 +28,9 @@ fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
 }
 
 /// Opens the store, works on it and closes it. Errors end or interrupt the work, as they would a program's.
-fn live(
+fn run_store(
     disk: &Arc<Simulator>,
-    lives: &mut Lives,
+    runs: &mut Runs,
     options: Options,
     rng: &mut Rng,
     steps: usize,
@@ -38,10 +38,10 @@ fn live(
     let durable_acks = options.flush.is_durable();
     let store = Store::open(disk.store(), disk.attach(options))?;
     let promise = disk.state().promise;
-    lives.push(survivors(&store, &lives[promise.life], promise));
-    let (life, model) = (lives.len() - 1, lives.last_mut().unwrap());
-    // What recovery has kept, it has served: that must stay too.
-    disk.state().promise = Promise { life, acknowledged: model.log.len(), ..promise };
+    runs.push(survivors(&store, &runs[promise.run], promise));
+    let (run, model) = (runs.len() - 1, runs.last_mut().unwrap());
+    // Readers may have seen whatever recovery kept, so that must survive from now on too.
+    disk.state().promise = Promise { run, acknowledged: model.log.len(), ..promise };
 
     let mut step = || -> Result<()> {
         let ticket = model.append(&store, rng)?;
@@ -78,10 +78,10 @@ fn live(
     Ok(())
 }
 
-/// The image must serve the same read-only and recovered, and must hold all that was promised.
-fn check(image: &Image, lives: &Lives) {
+/// The image must serve the same messages before recovery and after it, and must hold all that was promised.
+fn check(image: &Image, runs: &Runs) {
     let (dir, promise) = (restore(&image.files), image.promise);
-    let (path, model) = (dir.path().join("store"), &lives[promise.life]);
+    let (path, model) = (dir.path().join("store"), &runs[promise.run]);
     let checked = std::panic::catch_unwind(|| {
         let before = path.join("commitlog").exists().then(|| {
             let store = Store::open_read_only(&path, tiny()).unwrap();
@@ -112,21 +112,21 @@ fn assert_not_damage(outcome: Result<()>) {
 fn power_cuts_lose_nothing_acknowledged() {
     let images = AtomicU64::new(0);
     for_seeds("URINGLOG_CRASH_RUNS", 8, |rng| {
-        let (mut lives, mut files, mut promise) =
+        let (mut runs, mut files, mut promise) =
             (vec![Model::default()], Snapshot::new(), Promise::default());
         for _ in 0..4 {
             let disk = Simulator::new(&files, rng.u64(..), promise);
-            // A short life has its images in recovery and close. A killed one leaves the page cache to the next.
+            // A short run has its crash images in recovery and close. A killed run leaves its page cache to the next.
             for kill_at in [if rng.bool() { rng.u64(1..300) } else { u64::MAX }, u64::MAX] {
                 let (steps, one_in) = rng.choice([(2, 12), (30, 50), (80, 120)]).unwrap();
                 disk.state().kill_at = kill_at;
                 disk.state().image_one_in = one_in;
-                let outcome = live(&disk, &mut lives, model::options(rng), rng, steps);
+                let outcome = run_store(&disk, &mut runs, model::options(rng), rng, steps);
                 if kill_at == u64::MAX { outcome.unwrap() } else { assert_not_damage(outcome) }
             }
             disk.cut_power();
             let mut taken = std::mem::take(&mut disk.state().images);
-            taken.iter().for_each(|image| check(image, &lives));
+            taken.iter().for_each(|image| check(image, &runs));
             images.fetch_add(taken.len() as u64, Ordering::Relaxed);
             Image { files, promise, .. } = taken.swap_remove(rng.usize(..taken.len()));
         }
@@ -140,28 +140,26 @@ fn fail_every_operation(errno: i32) {
         let seed = rng.u64(..) ^ errno as u64;
         let first = Simulator::new(&Snapshot::new(), seed, Promise::default());
         let mut past = vec![Model::default()];
-        live(&first, &mut past, model::options(rng), rng, 22).unwrap();
+        run_store(&first, &mut past, model::options(rng), rng, 22).unwrap();
         first.cut_power();
         let start = first.state().images.remove(0);
 
         for number in 1.. {
-            let (disk, mut lives, rng) = (
-                Simulator::new(&start.files, seed + number, start.promise),
-                past.clone(),
-                &mut Rng::with_seed(seed),
-            );
+            let disk = Simulator::new(&start.files, seed + number, start.promise);
+            let mut runs = past.clone();
+            let rng = &mut Rng::with_seed(seed);
             disk.state().fail = Some((number, errno));
-            // With this, the life has rolls and deletions.
+            // These options make the run roll and delete segments.
             let options = Options { pending_limit: 1000, checkpoint_bytes: 12_000, ..model::options(rng) }
                 .retention_bytes(SEGMENT);
             disk.state().promise.may_trim_before = u64::MAX;
-            assert_not_damage(live(&disk, &mut lives, options.clone(), rng, 22));
+            assert_not_damage(run_store(&disk, &mut runs, options.clone(), rng, 22));
             let reached = disk.state().operations >= number;
             disk.state().fail = None;
             disk.cut_power();
-            live(&disk, &mut lives, options, rng, 2).unwrap();
+            run_store(&disk, &mut runs, options, rng, 2).unwrap();
             disk.cut_power();
-            disk.state().images.iter().for_each(|image| check(image, &lives));
+            disk.state().images.iter().for_each(|image| check(image, &runs));
             if !reached {
                 assert!(number > 100);
                 return println!("failed each of {} operations with errno {errno}", number - 1);

@@ -16,6 +16,7 @@ const TOPICS: [&str; 3] = ["Aa", "BB", "rare"];
 const TAGS: [&str; 4] = ["", "Aa", "BB", "paid"];
 const KEYS: [&str; 5] = ["Aa", "BB", "k1", "k2", "键"];
 
+/// A message that was appended, and where it went.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sent {
     pub offset: u64,

@@ -18,16 +18,17 @@ use crate::io::{Faults, Op};
 
 const SECTOR: usize = 512;
 
-/// What the workload has been promised so far. Each image is judged by the promise as it stood.
+/// What the store has promised the workload so far. Each image is checked against the promise at its time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Promise {
     /// Counts the opens, each of which starts a new history.
-    pub life: usize,
+    pub run: usize,
     pub acknowledged: usize,
     pub may_trim_before: u64,
     pub saved_position: u64,
 }
 
+/// The files that a power cut leaves, and the operation during which it came.
 pub struct Image {
     pub files: Snapshot,
     pub promise: Promise,
@@ -42,7 +43,9 @@ pub struct Simulator {
 pub struct State {
     rng: Rng,
     nodes: Vec<Node>,
+    /// The index in `nodes` for each path that exists now.
     live: BTreeMap<PathBuf, usize>,
+    /// The same for the paths whose directory entries have been synced.
     durable: BTreeMap<PathBuf, usize>,
     pub operations: u64,
     /// One operation in this many is preceded by a crash image.
@@ -55,6 +58,7 @@ pub struct State {
     pub images: Vec<Image>,
 }
 
+/// A file or a directory, apart from its name: an inode.
 #[derive(Default)]
 struct Node {
     is_dir: bool,

@@ -1,4 +1,4 @@
-//! Operators' slips beside a running writer: moves, copies, links, deletions and second commands.
+//! Operators' mistakes beside a running writer: moves, copies, links, deletions and second commands.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -27,12 +27,12 @@ fn closed_store(dir: &Path, count: usize) {
     store.close().unwrap();
 }
 
-/// Files may come and go under it, so it need not succeed.
+/// Runs `cp`. It may fail, since a writer creates and deletes files meanwhile.
 fn cp(flags: &str, from: &Path, to: &Path) {
     Command::new("cp").args(flags.split(' ')).args([from, to]).stderr(Stdio::null()).status().unwrap();
 }
 
-/// Removes whatever has a name that starts so, as `rm -rf PREFIX*` does.
+/// Removes whatever has a name that starts with `prefix`, as `rm -rf PREFIX*` does.
 fn remove(root: &Path, prefix: &str) {
     for entry in fs::read_dir(root).unwrap().map(|entry| entry.unwrap()) {
         if entry.file_name().to_string_lossy().starts_with(prefix) {
@@ -41,7 +41,7 @@ fn remove(root: &Path, prefix: &str) {
     }
 }
 
-/// Each of these would cut, erase or delete the log that it finds.
+/// Tries a second writer and a repair, and returns how each failed. Either would cut, erase or delete the log.
 fn second_commands(dir: &Path) -> [Option<ErrorKind>; 2] {
     let trim = |store: Store| {
         append(&store, 0)?;
@@ -64,7 +64,7 @@ fn assert_holds(root: &Path, receipts: &[Receipt]) {
     assert_sound(root);
 }
 
-/// Makes one slip. Returns where the store is afterwards.
+/// Makes one mistake. Returns where the store is afterwards.
 fn slip(root: PathBuf, fresh: PathBuf, strangers: &mut Vec<(PathBuf, Snapshot)>, rng: &mut Rng) -> PathBuf {
     match rng.u8(..7) {
         0 => {
@@ -216,16 +216,16 @@ fn a_reader_follows_its_store_when_that_is_moved() {
     let top = tempdir().unwrap();
     let root = top.path().join("data");
     let store = Store::open(&root, tiny()).unwrap();
-    let follower = Store::open_read_only(&root, tiny()).unwrap();
+    let read_only = Store::open_read_only(&root, tiny()).unwrap();
     fs::rename(&root, top.path().join("old")).unwrap();
     closed_store(&root, 3);
     let before = snapshot(&root);
-    let mut reader = follower.reader("t", 0, Start::Earliest).unwrap();
+    let mut reader = read_only.reader("t", 0, Start::Earliest).unwrap();
     for number in 0..40 {
         let receipt = append(&store, number).unwrap();
         assert_eq!(reader.next_blocking().unwrap().offset(), receipt.offset);
     }
-    follower.save_position("g", "t", 0, reader.position()).unwrap();
+    read_only.save_position("g", "t", 0, reader.position()).unwrap();
     assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(40)));
     assert!(snapshot(&root) == before);
 }

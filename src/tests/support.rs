@@ -29,7 +29,7 @@ impl<F: Fn(&Op<'_>) -> io::Result<()> + Send + Sync> Faults for Before<F> {
     }
 }
 
-/// Calls `hook` before each operation. Its error takes the operation's place.
+/// Calls `hook` before each operation. If that fails, the operation is skipped and gives its error.
 pub fn hooked(options: Options, hook: impl Fn(&Op<'_>) -> io::Result<()> + Send + Sync + 'static) -> Options {
     Options { faults: Some(Arc::new(Before(hook))), ..options }
 }
@@ -61,6 +61,7 @@ pub fn gated(options: Options, pick: fn(&Op<'_>) -> bool) -> (Options, Arc<Gate>
     (hooked(options, hook), gate)
 }
 
+/// Blocks the threads that call `pass` for as long as it is shut.
 #[derive(Default)]
 pub struct Gate(Mutex<bool>, Condvar);
 
@@ -70,7 +71,7 @@ impl Gate {
         self.1.notify_all();
     }
 
-    /// Gives up after a while, so that a failed test ends.
+    /// Waits until the gate is open. It gives up after a while, so that a failed test ends.
     pub fn pass(&self) {
         drop(self.1.wait_timeout_while(self.0.lock().unwrap(), Duration::from_secs(30), |shut| *shut));
     }

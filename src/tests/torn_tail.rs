@@ -7,7 +7,7 @@ use tempfile::{TempDir, tempdir};
 use super::support::*;
 use crate::{ErrorKind, Flush, LogOffset, Message, Options, Receipt, Store};
 
-/// The files of a store that has "synced" durable, and whatever `write` appends in the page cache only.
+/// The files of a store in which the message "synced" is durable, and what `write` appends is not.
 fn unsynced<T>(write: impl FnOnce(&Store) -> T) -> (Snapshot, T) {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), small().flush(Flush::None)).unwrap();
