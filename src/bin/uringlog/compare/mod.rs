@@ -8,7 +8,7 @@ mod results;
 mod search;
 mod spread;
 mod strategy;
-mod words;
+mod summary;
 
 use std::fs;
 use std::io::{self, Write};
@@ -156,7 +156,7 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     let printed = if args.load.json {
         json::write_line(&mut io::stdout().lock(), &results)
     } else {
-        io::stdout().write_all(words::for_terminal(&results).as_bytes())
+        io::stdout().write_all(summary::for_terminal(&results).as_bytes())
     };
     // Half a comparison must not pass the check, or take the baseline's place.
     ensure!(

@@ -7,7 +7,7 @@ use plotters::style::RGBColor;
 use super::charts::{self, Axis, COLOURS, Line};
 use super::results::{Results, Row};
 use super::spread::Spread;
-use super::{strategy, words};
+use super::{strategy, summary};
 use crate::load::Percentiles;
 use crate::units::{show_count, show_micros, show_size};
 
@@ -48,17 +48,17 @@ pub fn render(results: &Results) -> Result<String> {
             body {
                 h1 { "Flush strategies on " (host.name) }
                 p { (results.workload.describe()) "; " (rounds) " × " (results.seconds_per_round) " s for each strategy, interleaved" }
-                ul { @for line in words::findings(results) { li { (line) } } }
-                (table(&words::HEADER, rows.iter().map(words::cells), words::is_number))
+                ul { @for line in summary::findings(results) { li { (line) } } }
+                (table(&summary::HEADER, rows.iter().map(summary::cells), summary::is_number))
                 p {
                     "Figures are medians of the rounds, and the spread is from the lowest round to the highest. Two \
                      strategies tie if their rounds overlap, or their medians are within 5%. Those that can lose \
                      messages are placed apart from those that cannot."
                 }
-                @if let Some((sentence, paste)) = words::advice(results) {
+                @if let Some((sentence, paste)) = summary::advice(results) {
                     (section("Recommendation", &sentence))
                     @if !paste.is_empty() { pre { (paste.join("\n")) } }
-                    (table(&words::RATES_HEADER, rows.iter().map(words::rate_cells), |column| column > 0))
+                    (table(&summary::RATES_HEADER, rows.iter().map(summary::rate_cells), |column| column > 0))
                 }
                 (section("Latency by percentile", "From the intended send time to the acknowledgement, over all rounds."))
                 (by_percentile(rows)?)

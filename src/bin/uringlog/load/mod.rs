@@ -1,17 +1,17 @@
 //! The load generator: `bench`, and the single run that `compare` repeats.
 
 mod arrivals;
-mod check;
 mod consumer;
 mod latencies;
 mod messages;
 mod producer;
+mod read_back;
 #[cfg(feature = "server")]
 mod remote;
 mod report;
 mod run;
-mod scratch;
 mod sizes;
+mod store_dir;
 mod system;
 mod workload;
 
@@ -28,7 +28,7 @@ pub use latencies::{Latencies, Percentiles};
 pub use messages::Messages;
 pub use report::{Outcome, Report};
 pub use run::{max_body, run};
-pub use scratch::Place;
+pub use store_dir::Place;
 pub use system::Interrupt;
 pub use workload::{Workload, as_text};
 

@@ -13,7 +13,7 @@ use super::consumer::Consumer;
 use super::messages::Messages;
 use super::producer::{Phase, Producer, Tally};
 use super::report::{Outcome, Trace};
-use super::{Interrupt, Place, Report, Workload, check, system};
+use super::{Interrupt, Place, Report, Workload, read_back, system};
 use crate::units::show_count;
 use crate::{invalid_is_usage, terminal};
 
@@ -62,7 +62,7 @@ pub fn run(
 
     run.bar.set_message("reading back");
     let sent: Vec<u64> = run.producers.iter().map(|producer| producer.sent).collect();
-    let checked = check::read_back(&store, messages.clone(), &sent);
+    let checked = read_back::read_back(&store, messages.clone(), &sent);
     run.bar.finish_and_clear();
     let closed = store.close();
 
