@@ -3,6 +3,7 @@
 mod baseline;
 mod charts;
 mod files;
+mod objective;
 mod page;
 mod results;
 mod search;
@@ -22,8 +23,8 @@ use crate::host::Host;
 use crate::load::{self, Interrupt, LoadArgs, Messages, Place, Report, Workload};
 use crate::{json, terminal};
 use baseline::Baseline;
+use objective::Objective;
 use results::{Results, Row};
-use search::Objective;
 use strategy::Strategy;
 
 /// Small enough for a short run to roll.

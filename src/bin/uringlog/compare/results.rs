@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::search::{Advice, Probe};
+use super::objective::Objective;
 use super::spread::{self, Spread};
 use super::strategy::Strategy;
 use crate::host::Host;
-use crate::load::{Latencies, Percentiles, Report, Workload};
+use crate::load::{Latencies, Percentiles, Report, Workload, as_text};
 use crate::settings::StoreArgs;
 
 /// The percentile curve has this many points for each further nine.
@@ -64,6 +64,21 @@ pub struct Round {
     /// The end of each interval that had an acknowledgement, in seconds, with its latencies.
     pub timeline: Vec<(f64, Percentiles)>,
     pub rolls: Vec<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Probe {
+    pub rate: u64,
+    pub msgs_per_sec: f64,
+    pub ack_us: Percentiles,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Advice {
+    #[serde(serialize_with = "as_text")]
+    pub objective: Objective,
+    pub recommended: Option<&'static str>,
+    pub tied_with: Vec<&'static str>,
 }
 
 impl Row {

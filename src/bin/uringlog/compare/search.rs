@@ -1,15 +1,10 @@
 //! Runs at chosen rates: the sweep, and the search for the highest rate that meets a latency objective.
 
-use std::fmt;
-use std::str::FromStr;
-use std::time::Duration;
-
 use anyhow::Result;
-use serde::Serialize;
 
-use super::results::Row;
-use crate::load::{Outcome, Percentiles, Report, as_text};
-use crate::units;
+use super::objective::Objective;
+use super::results::{Advice, Probe, Row};
+use crate::load::{Outcome, Report};
 
 /// The sweep's rates, as shares of what a strategy does at full speed.
 const SWEEP: [f64; 6] = [0.03, 0.1, 0.3, 0.5, 0.7, 0.9];
@@ -18,33 +13,9 @@ const LOWEST: f64 = 0.005;
 const HALVINGS: usize = 6;
 /// The search's last step is about 9%, so rates closer than this are a tie.
 const TIE: f64 = 0.1;
-/// A run that ends more than this share of its time behind its schedule has not kept the rate.
-const MAX_BEHIND: f64 = 0.03;
 
 /// Runs a strategy at a rate. `None` once the user has interrupted.
 pub type Runner<'a> = dyn FnMut(&'static str, u64) -> Result<Option<Report>> + 'a;
-
-#[derive(Debug, Serialize)]
-pub struct Probe {
-    pub rate: u64,
-    pub msgs_per_sec: f64,
-    pub ack_us: Percentiles,
-}
-
-/// A bound on one percentile of the time to an acknowledgement.
-#[derive(Clone, Copy, Debug)]
-pub struct Objective {
-    percent: f64,
-    bound: Duration,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Advice {
-    #[serde(serialize_with = "as_text")]
-    pub objective: Objective,
-    pub recommended: Option<&'static str>,
-    pub tied_with: Vec<&'static str>,
-}
 
 pub fn sweep(rows: &mut [Row], run: &mut Runner<'_>) -> Result<()> {
     for share in SWEEP {
@@ -100,38 +71,6 @@ fn advise(objective: Objective, rates: &[(&'static str, bool, u64)]) -> Advice {
 
 fn rate(per_second: f64) -> u64 {
     (per_second as u64).max(1)
-}
-
-impl Objective {
-    fn is_met_by(self, report: &Report) -> bool {
-        report.outcome.messages > 0
-            && report.outcome.behind_us <= report.outcome.workload.duration.as_secs_f64() * 1e6 * MAX_BEHIND
-            && report.trace.ack.micros_at(self.percent / 100.0) <= self.bound.as_secs_f64() * 1e6
-    }
-}
-
-impl FromStr for Objective {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        const USAGE: &str = "expected a percentile and a bound, such as p99=2ms or p99.9=500us";
-        let (name, bound) = text.split_once('=').ok_or(USAGE)?;
-        let percent = match name.trim() {
-            "max" => 100.0,
-            // The names in the JSON.
-            "p999" => 99.9,
-            "p9999" => 99.99,
-            name => name.strip_prefix('p').and_then(|percent| percent.parse().ok()).ok_or(USAGE)?,
-        };
-        let bound = units::positive_duration(bound.trim())?;
-        if percent > 0.0 && percent <= 100.0 { Ok(Self { percent, bound }) } else { Err(USAGE.into()) }
-    }
-}
-
-impl fmt::Display for Objective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "p{}={:?}", self.percent, self.bound)
-    }
 }
 
 #[test]
