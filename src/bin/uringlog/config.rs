@@ -50,8 +50,8 @@ pub fn parse(input: impl Read) -> Result<Config> {
     text::decode(&saved[..]).read_to_end(&mut bytes)?;
 
     let mut config = Config::default();
-    let mark = Encoding::for_bom(&saved).map(|(encoding, _)| encoding);
-    if mark.is_some_and(|encoding| encoding != UTF_8) {
+    let bom = Encoding::for_bom(&saved).map(|(encoding, _)| encoding);
+    if bom.is_some_and(|encoding| encoding != UTF_8) {
         config.warnings.push("it is UTF-16, which uringlog reads and brokers do not".into());
     }
     for (name, Property { line, value: text }) in properties::parse(&bytes)? {
@@ -60,14 +60,14 @@ pub fn parse(input: impl Read) -> Result<Config> {
             config.warnings.push(format!("line {line}: {name:.64} is ignored, as by brokers; write {right}"));
             continue;
         }
-        if mark == Some(UTF_8) && line == 1 && names::is_honoured(&name) {
+        if bom == Some(UTF_8) && line == 1 && names::is_honoured(&name) {
             config.warnings.push(format!("line 1: a broker misses {name}, because of the byte-order mark"));
         }
-        let place = || format!("line {line}: {name} = \"{text:.64}\"");
+        let context = || format!("line {line}: {name} = \"{text:.64}\"");
         let mut value = Value::new(&text);
-        let has_effect = config.set(&name, &mut value).with_context(place)?;
+        let has_effect = config.set(&name, &mut value).with_context(context)?;
         if let Some(warning) = value.warning {
-            config.warnings.push(format!("{}: {warning}", place()));
+            config.warnings.push(format!("{}: {warning}", context()));
         }
         if !has_effect && names::is_not_honoured(&name) {
             config.ignored.push(name);
@@ -146,7 +146,8 @@ impl Config {
 #[test]
 fn any_bytes_give_options_or_an_error() {
     let whole = b"# c\nmaxIndexNum=200\nflushDiskType : SYNC_\\\n FLUSH\nfileReservedTime \\u0037\ndiskSpaceWarningLevelRatio=90\n";
-    let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut accepted = 0;
     for _ in 0..3000 {
         let mut bytes = whole.to_vec();
         for _ in 0..rng.u8(..4) {

@@ -1,4 +1,4 @@
-//! What identifies a message in every store that it is copied to, where its offset and its id do not.
+//! A message's fingerprint, which stays the same when it is copied to another store. Its offset and id do not.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ impl Content<'_> {
         let properties = self.properties.iter().flat_map(|(&name, &value)| [name, value]);
         for text in [self.topic, self.tag, &keys].into_iter().chain(properties) {
             hasher.update(text.as_bytes());
-            // None of these texts can hold this byte.
+            // A separator: none of these texts can hold the byte 1.
             hasher.update(&[1]);
         }
         hasher.update(self.body);

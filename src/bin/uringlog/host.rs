@@ -27,8 +27,8 @@ impl Host {
         let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         Ok(Self {
-            name: setting("kernel/hostname").unwrap_or_default(),
-            kernel: setting("kernel/osrelease").unwrap_or_default(),
+            name: sysctl("kernel/hostname").unwrap_or_default(),
+            kernel: sysctl("kernel/osrelease").unwrap_or_default(),
             cpu: model.map_or(std::env::consts::ARCH, |(_, model)| model).to_owned(),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             dir: dir.canonicalize()?.display().to_string(),
@@ -38,12 +38,12 @@ impl Host {
     }
 }
 
-/// The value of a sysctl.
-pub fn setting(name: &str) -> Option<String> {
+/// The value of a kernel setting, named by its path under `/proc/sys`.
+pub fn sysctl(name: &str) -> Option<String> {
     fs::read_to_string(Path::new("/proc/sys").join(name)).ok().map(|text| text.trim().to_owned())
 }
 
-/// The name of a filesystem, and what to beware of on it.
+/// The name of the filesystem with this `statfs` magic number, and what to beware of on it.
 pub fn filesystem(magic: u32) -> (String, Option<&'static str>) {
     const COPY_ON_WRITE: &str = "A full disk can raise SIGBUS here. Use --write-path staged.";
     let (name, risk) = match magic {

@@ -48,7 +48,8 @@ pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
     write_line(out, &stored(record))
 }
 
-/// As [`write_record`], but a decision also says by what `put` can know its prepared message in another store.
+/// As [`write_record`], but a commit or rollback also gets the fingerprint of its prepared message, by which
+/// `put` finds that message in another store.
 pub fn write_dumped(out: &mut impl Write, record: &Record, store: &Store) -> io::Result<()> {
     let mut stored = stored(record);
     if let Some(offset) = stored.prepared_offset {
@@ -74,8 +75,10 @@ fn stored(record: &Record) -> Stored<'_> {
         flag: record.flag(),
         sys_flag: record.sys_flag(),
         prepared_offset: match record.transaction() {
-            Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
-                Some(prepared.0).filter(|_| prepared != Transaction::ELSEWHERE)
+            Transaction::Committed(prepared) | Transaction::RolledBack(prepared)
+                if prepared != Transaction::ELSEWHERE =>
+            {
+                Some(prepared.0)
             }
             _ => None,
         },

@@ -83,7 +83,10 @@ impl StoreArgs {
         if self.delete_when_full {
             options = options.delete_when_full(true);
         }
-        self.index.apply(if self.mlock { options.mlock(true) } else { options })
+        if self.mlock {
+            options = options.mlock(true);
+        }
+        self.index.apply(options)
     }
 }
 

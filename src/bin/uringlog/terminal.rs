@@ -13,7 +13,7 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-/// One line on standard error.
+/// Prints one line on standard error.
 pub fn say(text: impl Display) {
     // There is nowhere to report that standard error is closed.
     let _ = writeln!(io::stderr(), "{}", plain(text));
@@ -81,14 +81,14 @@ pub fn spinner(label: &'static str) -> ProgressBar {
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()))
         .with_message(label);
     if !spinner.is_hidden() {
-        keep_turning(&spinner);
+        start_ticker(&spinner);
     }
     spinner
 }
 
-/// Turns the spinner until it is finished or dropped. If no thread can be started, it stands still.
-/// indicatif's own ticker would panic then.
-fn keep_turning(spinner: &ProgressBar) {
+/// Animates the spinner until it is finished or dropped. If no thread can be started, the spinner stands
+/// still, where indicatif's own ticker would panic.
+fn start_ticker(spinner: &ProgressBar) {
     spinner.tick();
     let weak = spinner.downgrade();
     let _ = thread::Builder::new().name("spinner".into()).spawn(move || {

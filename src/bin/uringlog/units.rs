@@ -20,25 +20,28 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?)
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "expected more than zero".to_owned())
+    let duration = duration(text)?;
+    if duration.is_zero() { Err("expected more than zero".to_owned()) } else { Ok(duration) }
 }
 
 /// Unix milliseconds, from that number, a date and time (local, unless it has an offset), or a duration ago.
 pub fn time(text: &str) -> Result<i64, String> {
-    let absolute = |time: Timestamp| time.as_millisecond();
-    let local =
-        |time: DateTime| time.to_zoned(TimeZone::system()).ok().map(|time| absolute(time.timestamp()));
-    let ago = |ago: Duration| absolute(Timestamp::now()) - ago.as_millis() as i64;
-    (text.parse().ok())
-        .or_else(|| text.parse().ok().map(absolute))
-        .or_else(|| text.parse().ok().and_then(local))
-        .or_else(|| duration(text.trim_end_matches(" ago")).ok().map(ago))
-        .ok_or_else(|| {
-            "expected Unix milliseconds, a time such as 2026-01-31T12:00:00Z, or a duration ago such as 10m"
-                .to_owned()
-        })
+    if let Ok(millis) = text.parse::<i64>() {
+        return Ok(millis);
+    }
+    if let Ok(time) = text.parse::<Timestamp>() {
+        return Ok(time.as_millisecond());
+    }
+    if let Ok(local) = text.parse::<DateTime>()
+        && let Ok(time) = local.to_zoned(TimeZone::system())
+    {
+        return Ok(time.timestamp().as_millisecond());
+    }
+    if let Ok(ago) = duration(text.trim_end_matches(" ago")) {
+        return Ok(Timestamp::now().as_millisecond() - ago.as_millis() as i64);
+    }
+    Err("expected Unix milliseconds, a time such as 2026-01-31T12:00:00Z, or a duration ago such as 10m"
+        .to_owned())
 }
 
 pub fn show_size(bytes: u64) -> String {

@@ -10,42 +10,49 @@ use io_uring::{IoUring, Probe, opcode};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::host::{filesystem, setting};
+use crate::host::{filesystem, sysctl};
 use crate::units::{show_micros, show_size};
 
+/// The sync time is measured over this many syncs, or for `SYNC_TIME` if that ends first.
 const SYNCS: usize = 200;
 const SYNC_TIME: Duration = Duration::from_secs(2);
 
-/// What was found, and the advice if something should change.
-type Finding = (String, Option<&'static str>);
+struct Finding {
+    found: String,
+    /// What to change, if anything should be.
+    advice: Option<&'static str>,
+}
 
 pub fn run(dir: &Path) -> Result<()> {
     let stat = rustix::fs::statfs(dir).with_context(|| format!("cannot examine {}", dir.display()))?;
     let (kind, risk) = filesystem(stat.f_type as u32);
     let free = show_size(stat.f_bavail.saturating_mul(stat.f_bsize as u64));
+    let kernel = sysctl("kernel/osrelease").unwrap_or_else(|| "unknown".into());
+    let ring = ring();
+    let sync_time = sync_time(dir).unwrap_or_else(|cause| Finding {
+        found: format!("not measured: {cause}"),
+        advice: Some("Name a directory that you can write to."),
+    });
     let findings = [
-        ("kernel", (setting("kernel/osrelease").unwrap_or_else(|| "unknown".into()), None)),
-        ("io_uring", ring()),
-        ("filesystem", (format!("{kind}, {free} free"), risk)),
-        (
-            "sync time",
-            sync_time(dir).unwrap_or_else(|cause| {
-                (format!("not measured: {cause}"), Some("Name a directory that you can write to."))
-            }),
-        ),
+        ("kernel", Finding { found: kernel, advice: None }),
+        ("io_uring", ring),
+        ("filesystem", Finding { found: format!("{kind}, {free} free"), advice: risk }),
+        ("sync time", sync_time),
         ("memlock", memlock()),
         ("descriptors", descriptors()),
         ("mappings", mappings()),
     ];
     let mut out = io::stdout().lock();
-    for (name, (found, advice)) in findings {
+    for (name, Finding { found, advice }) in findings {
         writeln!(out, "{}  {name:<12} {found}", if advice.is_some() { "warn" } else { "ok  " })?;
-        advice.iter().try_for_each(|advice| writeln!(out, "{:19}{advice}", ""))?;
+        if let Some(advice) = advice {
+            writeln!(out, "{:19}{advice}", "")?;
+        }
     }
     Ok(())
 }
 
-fn limit(resource: Resource, show: fn(u64) -> String) -> String {
+fn show_limit(resource: Resource, show: fn(u64) -> String) -> String {
     getrlimit(resource).current.map_or("unlimited".into(), show)
 }
 
@@ -53,34 +60,38 @@ fn memlock() -> Finding {
     let is_low = getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < 1 << 20);
     let found = format!(
         "{}; some kernels count rings against it, and --mlock needs two segments",
-        limit(Resource::Memlock, show_size)
+        show_limit(Resource::Memlock, show_size)
     );
-    (found, is_low.then_some("Raise it with ulimit -l. Where a ring does not fit, --io auto uses syscalls."))
+    Finding {
+        found,
+        advice: is_low
+            .then_some("Raise it with ulimit -l. Where a ring does not fit, --io auto uses syscalls."),
+    }
 }
 
 fn mappings() -> Finding {
-    let count = setting("vm/max_map_count").unwrap_or_else(|| "unknown".into());
+    let count = sysctl("vm/max_map_count").unwrap_or_else(|| "unknown".into());
     let is_low = count.parse().is_ok_and(|count: u64| count < 65_530);
-    (
-        format!("{count}; each segment takes one"),
-        is_low.then_some("That is below Linux's default. Raise the sysctl vm.max_map_count."),
-    )
+    Finding {
+        found: format!("{count}; each segment takes one"),
+        advice: is_low.then_some("That is below Linux's default. Raise the sysctl vm.max_map_count."),
+    }
 }
 
 fn descriptors() -> Finding {
     let is_low = getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < 128);
     let found = format!(
         "{}; 100 are enough for a store, however many queues it has",
-        limit(Resource::Nofile, |count| count.to_string())
+        show_limit(Resource::Nofile, |count| count.to_string())
     );
-    (found, is_low.then_some("Raise it with ulimit -n."))
+    Finding { found, advice: is_low.then_some("Raise it with ulimit -n.") }
 }
 
 fn ring() -> Finding {
     let mut probe = Probe::new();
     if let Err(cause) = IoUring::new(2).and_then(|ring| ring.submitter().register_probe(&mut probe)) {
         let advice = match Errno::from_io_error(&cause) {
-            Some(Errno::PERM) if setting("kernel/io_uring_disabled").is_some_and(|value| value != "0") => {
+            Some(Errno::PERM) if sysctl("kernel/io_uring_disabled").is_some_and(|value| value != "0") => {
                 "Set the sysctl kernel.io_uring_disabled to 0."
             }
             Some(Errno::PERM) => {
@@ -90,7 +101,10 @@ fn ring() -> Finding {
             Some(Errno::NOMEM) => "Raise the memlock limit with ulimit -l.",
             _ => "It needs Linux 5.6 or later, built with io_uring, and a sandbox that passes it on.",
         };
-        return (format!("unavailable: {cause}; --io auto uses syscalls"), Some(advice));
+        return Finding {
+            found: format!("unavailable: {cause}; --io auto uses syscalls"),
+            advice: Some(advice),
+        };
     }
     let needed = [
         ("fsync", opcode::Fsync::CODE),
@@ -106,11 +120,13 @@ fn ring() -> Finding {
             .collect::<Vec<_>>()
             .join(", ")
     };
-    match names(false) {
-        missing if missing.is_empty() => (format!("works, with {}", names(true)), None),
-        missing => {
-            (format!("lacks {missing}; --io auto uses syscalls"), Some("It needs Linux 5.6 or later."))
-        }
+    let missing = names(false);
+    if missing.is_empty() {
+        return Finding { found: format!("works, with {}", names(true)), advice: None };
+    }
+    Finding {
+        found: format!("lacks {missing}; --io auto uses syscalls"),
+        advice: Some("It needs Linux 5.6 or later."),
     }
 }
 
@@ -118,23 +134,24 @@ fn sync_time(dir: &Path) -> io::Result<Finding> {
     let file = tempfile::tempfile_in(dir)?;
     file.write_all_at(&vec![0; SYNCS * 1024], 0)?;
     file.sync_all()?;
-    let (mut micros, began) = (Vec::new(), Instant::now());
-    while micros.is_empty() || micros.len() < SYNCS && began.elapsed() < SYNC_TIME {
+    let mut micros = Vec::new();
+    let began = Instant::now();
+    while micros.is_empty() || (micros.len() < SYNCS && began.elapsed() < SYNC_TIME) {
         let start = Instant::now();
         file.write_all_at(&[1; 1024], micros.len() as u64 * 1024)?;
         file.sync_data()?;
         micros.push(start.elapsed().as_secs_f64() * 1e6);
     }
     micros.sort_by(f64::total_cmp);
-    let (median, slowest) = (micros[micros.len() / 2], micros[micros.len() - 1]);
+    let median = micros[micros.len() / 2];
+    let slowest = micros[micros.len() - 1];
     let found = format!(
         "{} for 1 KiB, at worst {} in {} syncs",
         show_micros(median),
         show_micros(slowest),
         micros.len()
     );
-    Ok((
-        found,
-        (median < 10.0).then_some("That is too quick for a disk. Check that syncs reach stable storage."),
-    ))
+    let advice =
+        (median < 10.0).then_some("That is too quick for a disk. Check that syncs reach stable storage.");
+    Ok(Finding { found, advice })
 }

@@ -15,16 +15,22 @@ pub fn verify(dir: &Path, options: Options) -> Result<()> {
     let bar = terminal::progress("verify", 1000);
     let mut found = Store::verify(dir, options, |done, total| bar.set_position(done * 1000 / total.max(1)))?;
     bar.finish_and_clear();
-    let (records, entries, keys) = (found.records, found.queue_entries, found.index_entries);
+    let records = found.records;
+    let entries = found.queue_entries;
+    let keys = found.index_entries;
     let verdict = if found.problems.is_empty() { "no damage" } else { "DAMAGED" };
     let printed = writeln!(
         io::stdout(),
         "{verdict}: {records} records, {entries} queue entries and {keys} index entries are sound"
     );
-    // The last problem ends the command, and gives it its exit status.
+    // The last problem is returned, so that `main` prints it and takes the exit status from it.
     let last = found.problems.pop();
-    found.problems.iter().for_each(|problem| terminal::say(format_args!("error: {problem}")));
-    last.map_or(Ok(()), Err)?;
+    for problem in &found.problems {
+        terminal::say(format_args!("error: {problem}"));
+    }
+    if let Some(problem) = last {
+        return Err(problem.into());
+    }
     Ok(printed?)
 }
 
@@ -56,7 +62,8 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
     );
     let spinner = terminal::spinner("trim");
     let before = read::open(dir, options.clone())?;
-    let (start, segment_size) = (before.stats().min_offset, before.stats().segment_size);
+    let start = before.stats().min_offset;
+    let segment_size = before.stats().segment_size;
     let trimmed = if dry_run {
         before.plan_trim()?
     } else {
@@ -68,7 +75,8 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
     };
     spinner.finish_and_clear();
     // The store also trims by itself as it opens, so the count is taken from the offsets.
-    let (bytes, min_offset) = (trimmed.min_offset.0 - start.0, trimmed.min_offset);
+    let bytes = trimmed.min_offset.0 - start.0;
+    let min_offset = trimmed.min_offset;
     let (verb, starts) = if dry_run { ("would delete", "would start") } else { ("deleted", "starts") };
     let mut out = io::stdout().lock();
     writeln!(
@@ -120,7 +128,8 @@ pub fn repair(dir: &Path, apply: bool, options: Options) -> Result<()> {
 }
 
 pub fn backup(dir: &Path, to: &Path, options: Options) -> Result<()> {
-    let (store, bar) = (read::open(dir, options)?, terminal::progress("backup", 1000));
+    let store = read::open(dir, options)?;
+    let bar = terminal::progress("backup", 1000);
     let end = store
         .backup(to, |done, total| bar.set_position(done * 1000 / total.max(1)))
         .map_err(invalid_is_usage)?;

@@ -13,7 +13,7 @@ use crate::{invalid_is_usage, json, terminal, units};
 /// Messages printed between two saves of a group's position.
 const BATCH: usize = 4096;
 const BATCH_BYTES: usize = 16 << 20;
-/// How often a follower with nothing to print looks whether its output has been closed.
+/// While `get --follow` has nothing to print, it checks this often whether its output has been closed.
 const IDLE_CHECK: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Args)]
@@ -84,35 +84,44 @@ pub fn dump(dir: &Path, options: Options) -> Result<()> {
 }
 
 pub fn get(args: &GetArgs, options: Options) -> Result<()> {
-    let (store, topic, queue) = (open(&args.dir, options)?, &args.topic, args.queue);
+    let store = open(&args.dir, options)?;
+    let topic = &args.topic;
+    let queue = args.queue;
     let start = args.from.map(|from| Start::At(QueueOffset(from))).or(args.since.map(Start::Time));
     let reader = match (&args.group, start) {
         (Some(group), None) if args.strict => store.group_reader_strict(group, topic, queue, Start::Earliest),
         (Some(group), None) => store.group_reader(group, topic, queue, Start::Earliest),
         (Some(group), Some(start)) => {
+            // The position is not used. Reading it refuses a bad group name before anything is printed.
             store.position(group, topic, queue).and_then(|_| store.reader(topic, queue, start))
         }
         (None, start) => store.reader(topic, queue, start.unwrap_or(Start::Earliest)),
     };
     let mut reader = reader.map_err(invalid_is_usage)?.with_filter(args.tag.clone().unwrap_or_default());
-    let (end, mut left) = (reader.bounds()?.end, args.count.unwrap_or(usize::MAX));
+    let end = reader.bounds()?.end;
+    let mut left = args.count.unwrap_or(usize::MAX);
+    // The position that need not be saved again. With `--from` or `--since`, the first one is always saved.
     let mut saved = start.is_none().then(|| reader.position());
     let mut first = true;
     while left > 0 {
         let mut batch = reader.next_batch(left.min(BATCH), BATCH_BYTES)?;
         let at_end = batch.is_empty();
+        // The first pass does not wait, so that a group that is moved has its position saved at once.
         if at_end && args.follow && !first {
             batch.extend(reader.next_timeout(IDLE_CHECK)?);
         }
-        (left, first) = (left - batch.len(), false);
+        left -= batch.len();
+        first = false;
         // Printing comes first, so that a crash repeats messages and skips none.
         print(batch.into_iter().map(Ok))?;
-        if let Some(group) =
-            args.group.as_ref().filter(|_| saved.replace(reader.position()) != Some(reader.position()))
+        if let Some(group) = &args.group
+            && saved != Some(reader.position())
         {
             store.save_position(group, topic, queue, reader.position())?;
+            saved = Some(reader.position());
         }
-        // Beside a busy writer the end would never come, so it is the one seen at the start.
+        // A busy writer keeps moving the queue's end, so without `--follow`, stop once past the end that the
+        // queue had when the command began.
         let done = if args.follow {
             at_end && terminal::stdout_is_closed()
         } else {
@@ -129,8 +138,10 @@ pub fn find(args: &FindArgs, options: Options) -> Result<()> {
     let store = open(&args.dir, options)?;
     let times = args.since.unwrap_or(i64::MIN)..=args.until.unwrap_or(i64::MAX);
     let found = match (args.id, &args.topic, &args.key) {
+        (Some(id), ..) => vec![store.find_id(id)?],
         (None, Some(topic), Some(key)) => store.find(topic, key, times, args.count.unwrap_or(usize::MAX))?,
-        (id, ..) => id.map(|id| store.find_id(id)).into_iter().collect::<Result<_, _>>()?,
+        // The argument parser demands an id, or a key with a topic.
+        _ => Vec::new(),
     };
     print(found.into_iter().map(Ok))
 }

@@ -57,7 +57,9 @@ pub fn prometheus(dir: &Path, options: Options) -> Result<()> {
 
 pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
     let store = read::open(dir, options)?;
-    let (positions, queues, stats) = (store.positions()?, store.queues()?, store.stats());
+    let positions = store.positions()?;
+    let queues = store.queues()?;
+    let stats = store.stats();
     let stat = Stat {
         min_offset: stats.min_offset.0,
         max_offset: stats.written.0,
@@ -68,7 +70,8 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
             files.add(&dir.join(name));
             files
         }),
-        queues: (queues.iter())
+        queues: queues
+            .iter()
             .map(|queue| Queue {
                 topic: &queue.topic,
                 queue: queue.queue,
@@ -76,7 +79,8 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
                 max_offset: queue.max_offset.0,
             })
             .collect(),
-        groups: (positions.iter())
+        groups: positions
+            .iter()
             .map(|saved| Group {
                 group: &saved.group,
                 topic: &saved.topic,
@@ -87,17 +91,23 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
             .collect(),
     };
     let out = &mut io::stdout().lock();
-    Ok(if as_json { json::write_line(out, &stat) } else { stat.write(out) }?)
+    if as_json {
+        json::write_line(out, &stat)?;
+    } else {
+        stat.write(out)?;
+    }
+    Ok(())
 }
 
 impl Files {
-    /// What cannot be read, or is deleted meanwhile, is left out.
+    /// Counts the files under `dir`. One that cannot be read, or is deleted meanwhile, is left out.
     fn add(&mut self, dir: &Path) {
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
             match entry.metadata() {
                 Ok(meta) if meta.is_dir() => self.add(&entry.path()),
                 Ok(meta) => {
-                    (self.count, self.disk_bytes) = (self.count + 1, self.disk_bytes + meta.blocks() * 512)
+                    self.count += 1;
+                    self.disk_bytes += meta.blocks() * 512;
                 }
                 Err(_) => {}
             }
@@ -107,7 +117,8 @@ impl Files {
 
 impl Stat<'_> {
     fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let (len, segment) = (show_size(self.max_offset - self.min_offset), show_size(self.segment_size));
+        let len = show_size(self.max_offset - self.min_offset);
+        let segment = show_size(self.segment_size);
         writeln!(
             out,
             "log offsets {} to {}: {len} in segments of {segment}",

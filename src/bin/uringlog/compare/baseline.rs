@@ -1,4 +1,4 @@
-//! Holding a comparison against an earlier one.
+//! `--baseline`: finding regressions against the JSON of an earlier comparison.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -21,11 +21,11 @@ pub struct Baseline {
     seconds_per_round: f64,
     segment_size: u64,
     interrupted: bool,
-    strategies: Vec<Earlier>,
+    strategies: Vec<BaselineRow>,
 }
 
 #[derive(Debug, Deserialize)]
-struct Earlier {
+struct BaselineRow {
     strategy: String,
     msgs_per_sec: Spread,
     ack_p99_us: Spread,
@@ -34,8 +34,11 @@ struct Earlier {
 impl Baseline {
     /// Fails unless the file is of the same workload, and has one of the strategies.
     pub fn read(path: &Path, workload: &Workload, strategies: &[Strategy]) -> Result<Self> {
-        let parse = |file: File| Ok(serde_json::from_reader(BufReader::new(text::decode(file)))?);
-        let baseline: Self = (File::open(path).map_err(anyhow::Error::from).and_then(parse))
+        let parse = || -> Result<Self> {
+            let file = File::open(path)?;
+            Ok(serde_json::from_reader(BufReader::new(text::decode(file)))?)
+        };
+        let baseline = parse()
             .with_context(|| format!("cannot use {} as the JSON of an earlier `compare`", path.display()))?;
         if baseline.interrupted {
             tracing::warn!("the baseline is of a comparison that was interrupted");
@@ -48,34 +51,42 @@ impl Baseline {
                 now[name]
             )));
         }
-        let lacking: Vec<&str> =
-            strategies.iter().map(|it| it.name).filter(|name| baseline.find(name).is_none()).collect();
-        if lacking.len() == strategies.len() {
+        let missing: Vec<&str> = strategies
+            .iter()
+            .map(|strategy| strategy.name)
+            .filter(|name| baseline.find(name).is_none())
+            .collect();
+        if missing.len() == strategies.len() {
             bail!(Usage("the baseline has none of these strategies".into()));
-        } else if !lacking.is_empty() {
-            tracing::warn!("the baseline has no figures for {}", lacking.join(", "));
+        } else if !missing.is_empty() {
+            tracing::warn!("the baseline has no figures for {}", missing.join(", "));
         }
         Ok(baseline)
     }
 
-    pub fn warn_if_unlike(&self, workload: &Workload, segment_size: u64) {
+    pub fn warn_if_settings_differ(&self, workload: &Workload, segment_size: u64) {
         if (self.seconds_per_round, self.segment_size) != (workload.duration.as_secs_f64(), segment_size) {
-            let (seconds, size) = (self.seconds_per_round, show_size(self.segment_size));
+            let seconds = self.seconds_per_round;
+            let size = show_size(self.segment_size);
             tracing::warn!("the baseline had other settings: runs of {seconds} s, and segments of {size}");
         }
     }
 
     /// What has become worse by more than the noise, and by more than `tolerance` percent.
     pub fn regressions(&self, rows: &[Row], tolerance: u32) -> Vec<String> {
-        let (mut found, share) = (Vec::new(), f64::from(tolerance) / 100.0);
-        for (row, earlier) in rows.iter().filter_map(|row| Some((row, self.find(row.strategy)?))) {
-            let (then, now) = (earlier.msgs_per_sec, row.msgs_per_sec);
-            if !now.ties(then) && now.median < then.median * (1.0 - share) {
+        let mut found = Vec::new();
+        let fraction = f64::from(tolerance) / 100.0;
+        for row in rows {
+            let Some(earlier) = self.find(row.strategy) else { continue };
+            let then = earlier.msgs_per_sec;
+            let now = row.msgs_per_sec;
+            if !now.ties(then) && now.median < then.median * (1.0 - fraction) {
                 let [then, now] = [then.median, now.median].map(show_count);
                 found.push(format!("{}: throughput fell from {then} to {now} per second", row.strategy));
             }
-            let (then, now) = (earlier.ack_p99_us, row.ack_p99_us);
-            if !now.ties(then) && now.median > then.median * (1.0 + share) {
+            let then = earlier.ack_p99_us;
+            let now = row.ack_p99_us;
+            if !now.ties(then) && now.median > then.median * (1.0 + fraction) {
                 let [then, now] = [then.median, now.median].map(show_micros);
                 found.push(format!("{}: p99 rose from {then} to {now}", row.strategy));
             }
@@ -83,7 +94,7 @@ impl Baseline {
         found
     }
 
-    fn find(&self, name: &str) -> Option<&Earlier> {
+    fn find(&self, name: &str) -> Option<&BaselineRow> {
         self.strategies.iter().find(|earlier| earlier.strategy == name)
     }
 }

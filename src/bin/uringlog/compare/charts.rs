@@ -36,20 +36,23 @@ pub struct Line {
 }
 
 impl Axis {
-    fn place(self, value: f64) -> f64 {
+    /// Where a value lies on the axis: itself, or its logarithm.
+    fn position(self, value: f64) -> f64 {
         self.log.map_or(value, |base| value.max(0.01).log(base))
     }
 
-    fn name(self, place: f64) -> String {
+    /// The label at a position. A logarithmic axis has labels only at whole powers.
+    fn label_at(self, position: f64) -> String {
         match self.log {
-            Some(_) if (place - place.round()).abs() > 1e-6 => String::new(),
-            log => (self.label)(log.map_or(place, |base| base.powf(place))),
+            None => (self.label)(position),
+            Some(_) if (position - position.round()).abs() > 1e-6 => String::new(),
+            Some(base) => (self.label)(base.powf(position)),
         }
     }
 
     /// The range that holds the values, and how many labels it takes.
     fn span(self, values: impl Iterator<Item = f64>) -> (std::ops::Range<f64>, usize) {
-        let Spread { min, max, .. } = Spread::of(values.map(|value| self.place(value)));
+        let Spread { min, max, .. } = Spread::of(values.map(|value| self.position(value)));
         if self.log.is_none() {
             return (0.0..(max * 1.02).max(1e-3), 7);
         }
@@ -62,8 +65,8 @@ impl Axis {
 /// `marks` are values of x that get a vertical line.
 pub fn lines(size: (u32, u32), x: Axis, y: Axis, lines: &[Line], marks: &[f64]) -> Result<String> {
     let points = || lines.iter().flat_map(|line| line.points.iter().copied());
-    let (across, x_labels) = x.span(points().map(|point| point.0));
-    let (up, y_labels) = y.span(points().map(|point| point.1));
+    let (x_range, x_labels) = x.span(points().map(|point| point.0));
+    let (y_range, y_labels) = y.span(points().map(|point| point.1));
     let legend_width =
         LEGEND_WIDTH.min(50 + 8 * lines.iter().map(|line| line.name.len() as u32).max().unwrap_or(0));
     draw(size, |area| {
@@ -73,25 +76,31 @@ pub fn lines(size: (u32, u32), x: Axis, y: Axis, lines: &[Line], marks: &[f64]) 
             .margin_right(30)
             .x_label_area_size(44)
             .y_label_area_size(76)
-            .build_cartesian_2d(across, up.clone())?;
-        (chart.configure_mesh().max_light_lines(0).bold_line_style(GRID).label_style(FONT))
+            .build_cartesian_2d(x_range, y_range.clone())?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .bold_line_style(GRID)
+            .label_style(FONT)
             .x_labels(x_labels)
             .y_labels(y_labels)
-            .x_label_formatter(&|place| x.name(*place))
-            .y_label_formatter(&|place| y.name(*place))
+            .x_label_formatter(&|position| x.label_at(*position))
+            .y_label_formatter(&|position| y.label_at(*position))
             .x_desc(x.title)
             .y_desc(y.title)
             .draw()?;
-        chart.draw_series(marks.iter().map(|&at| PathElement::new([(at, up.start), (at, up.end)], MARK)))?;
+        chart.draw_series(
+            marks.iter().map(|&at| PathElement::new([(at, y_range.start), (at, y_range.end)], MARK)),
+        )?;
         for (line, top) in lines.iter().zip((24..).step_by(22)) {
-            let placed = || line.points.iter().map(|point| (x.place(point.0), y.place(point.1)));
+            let positions = || line.points.iter().map(|point| (x.position(point.0), y.position(point.1)));
             let stroke = line.colour.stroke_width(2);
-            chart.draw_series(LineSeries::new(placed(), stroke))?;
+            chart.draw_series(LineSeries::new(positions(), stroke))?;
             if line.points.len() <= 16 {
-                chart.draw_series(placed().map(|point| Circle::new(point, 3, line.colour.filled())))?;
+                chart.draw_series(positions().map(|point| Circle::new(point, 3, line.colour.filled())))?;
             }
             legend.draw(&PathElement::new([(0, top), (18, top)], line.colour.stroke_width(4)))?;
-            legend.draw(&Text::new(line.name, (26, top), beside(HPos::Left)))?;
+            legend.draw(&Text::new(line.name, (26, top), label_style(HPos::Left)))?;
         }
         Ok(())
     })
@@ -99,17 +108,22 @@ pub fn lines(size: (u32, u32), x: Axis, y: Axis, lines: &[Line], marks: &[f64]) 
 
 /// A bar to each median, with a whisker from the lowest round to the highest.
 pub fn bars(width: u32, x: Axis, bars: &[(&'static str, RGBColor, Spread)]) -> Result<String> {
-    let (across, labels) = x.span(bars.iter().map(|bar| bar.2.max));
+    let (x_range, labels) = x.span(bars.iter().map(|bar| bar.2.max));
     draw((width, 70 + 32 * bars.len() as u32), |area| {
         let mut chart = ChartBuilder::on(area)
             .margin(12)
             .margin_left(LEGEND_WIDTH - 20)
             .margin_right(90)
             .x_label_area_size(44)
-            .build_cartesian_2d(across, 0.0..bars.len() as f64)?;
-        (chart.configure_mesh().disable_y_mesh().max_light_lines(0).bold_line_style(GRID).label_style(FONT))
+            .build_cartesian_2d(x_range, 0.0..bars.len() as f64)?;
+        chart
+            .configure_mesh()
+            .disable_y_mesh()
+            .max_light_lines(0)
+            .bold_line_style(GRID)
+            .label_style(FONT)
             .x_labels(labels)
-            .x_label_formatter(&|place| x.name(*place))
+            .x_label_formatter(&|position| x.label_at(*position))
             .x_desc(x.title)
             .draw()?;
         for (row, &(name, colour, Spread { median, min, max })) in bars.iter().rev().enumerate() {
@@ -122,15 +136,16 @@ pub fn bars(width: u32, x: Axis, bars: &[(&'static str, RGBColor, Spread)]) -> R
             chart.draw_series(
                 ends.into_iter().chain([[(min, y), (max, y)]]).map(|ends| PathElement::new(ends, BLACK)),
             )?;
-            let ((left, top), (right, _)) = (chart.backend_coord(&(0.0, y)), chart.backend_coord(&(max, y)));
-            area.draw(&Text::new(name, (left - 8, top), beside(HPos::Right)))?;
-            area.draw(&Text::new((x.label)(median), (right + 8, top), beside(HPos::Left)))?;
+            let (left, top) = chart.backend_coord(&(0.0, y));
+            let (right, _) = chart.backend_coord(&(max, y));
+            area.draw(&Text::new(name, (left - 8, top), label_style(HPos::Right)))?;
+            area.draw(&Text::new((x.label)(median), (right + 8, top), label_style(HPos::Left)))?;
         }
         Ok(())
     })
 }
 
-fn beside(side: HPos) -> TextStyle<'static> {
+fn label_style(side: HPos) -> TextStyle<'static> {
     TextStyle::from(FONT).pos(Pos::new(side, VPos::Center))
 }
 

@@ -22,7 +22,7 @@ pub fn write(dir: &Path, results: &Results) -> Result<()> {
         let name = format!("{}.hlog", strategy.name.replace('/', "-"));
         match results.strategies.iter().find(|row| row.strategy == strategy.name) {
             Some(row) => write(&name, &interval_log(row)?)?,
-            // One from an earlier report would pass for a part of this.
+            // Remove any log that an earlier report left, or it would look like a part of this report.
             None => drop(fs::remove_file(dir.join(name))),
         }
     }
@@ -31,7 +31,8 @@ pub fn write(dir: &Path, results: &Results) -> Result<()> {
 
 /// All of a strategy's rounds, each at the time when it ran.
 fn interval_log(row: &Row) -> Result<Vec<u8>> {
-    let (mut bytes, mut serializer) = (Vec::new(), V2DeflateSerializer::new());
+    let mut bytes = Vec::new();
+    let mut serializer = V2DeflateSerializer::new();
     let traces = || row.rounds.iter().map(|round| &round.report.trace);
     let began = traces().map(|trace| trace.began).min().context("no round has run")?;
     let mut log = IntervalLogWriterBuilder::new()

@@ -20,14 +20,14 @@ use clap::{Args, value_parser};
 use uringlog::Options;
 
 use crate::host::Host;
-use crate::load::{self, Interrupt, LoadArgs, Messages, Place, Report, Workload};
+use crate::load::{self, Interrupt, LoadArgs, Messages, Report, StoreDir, Workload};
 use crate::{json, terminal};
 use baseline::Baseline;
 use objective::Objective;
 use results::{Results, Row};
 use strategy::Strategy;
 
-/// Small enough for a short run to roll.
+/// Small enough that the log rolls to a new segment during a short run.
 const SEGMENT_SIZE: u64 = 128 << 20;
 
 #[derive(Debug, Args)]
@@ -70,16 +70,19 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     if !args.sweep && args.slo.is_none() {
         workload.check_arrivals()?;
     }
-    let is_picked = |it: &Strategy| {
-        store.flush.is_none_or(|flush| flush == it.flush)
-            && (args.strategies.is_empty() || args.strategies.iter().any(|name| name == it.name))
+    let is_picked = |strategy: &Strategy| {
+        store.flush.is_none_or(|flush| flush == strategy.flush)
+            && (args.strategies.is_empty() || args.strategies.iter().any(|name| name == strategy.name))
     };
     let picked: Vec<Strategy> = strategy::ALL.into_iter().filter(is_picked).collect();
     let baseline = args.baseline.as_ref().map(|path| Baseline::read(path, workload, &picked)).transpose()?;
-    let (host, base) = (Host::at(&args.dir)?, Place::scratch(&args.dir)?.fit(base, SEGMENT_SIZE));
+    let host = Host::at(&args.dir)?;
+    let base = StoreDir::scratch(&args.dir)?.fit_segment_size(base, SEGMENT_SIZE);
     let options = store.apply(base.clone());
     let segment_size = options.get_segment_size();
-    baseline.as_ref().inspect(|baseline| baseline.warn_if_unlike(workload, segment_size));
+    if let Some(baseline) = &baseline {
+        baseline.warn_if_settings_differ(workload, segment_size);
+    }
     let messages = Messages::new(workload, load::max_body(&options))?;
     if let Some(out) = &args.out {
         ensure!(!out.is_file(), "{} is not a directory", out.display());
@@ -89,55 +92,59 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     }
     let interrupt = Interrupt::catch()?;
     let run_once = |strategy: Strategy, workload: &Workload, label: String| {
-        let options = strategy.over(store).apply(base.clone());
-        load::run(&label, workload, &messages, &Place::scratch(&args.dir)?, options, &interrupt)
+        let options = strategy.override_flags(store).apply(base.clone());
+        load::run(&label, workload, &messages, &StoreDir::scratch(&args.dir)?, options, &interrupt)
     };
 
     let mut reports: Vec<Vec<Report>> = picked.iter().map(|_| Vec::new()).collect();
     // Each round begins with another strategy, so that none always runs first.
-    let turns = (0..args.rounds as usize)
-        .flat_map(|round| (round..round + picked.len()).map(move |turn| (round, turn)));
-    for (round, turn) in turns.take_while(|_| !interrupt.happened()) {
-        let at = turn % picked.len();
-        let report = run_once(
-            picked[at],
-            workload,
-            format!("round {} of {}: {}", round + 1, args.rounds, picked[at].name),
-        )?;
-        if !report.outcome.interrupted {
-            reports[at].push(report);
+    for round in 0..args.rounds as usize {
+        for step in 0..picked.len() {
+            if interrupt.happened() {
+                break;
+            }
+            let index = (round + step) % picked.len();
+            let label = format!("round {} of {}: {}", round + 1, args.rounds, picked[index].name);
+            let report = run_once(picked[index], workload, label)?;
+            if !report.outcome.interrupted {
+                reports[index].push(report);
+            }
         }
     }
-    let mut rows: Vec<Row> =
-        picked.iter().zip(reports).filter_map(|(&it, reports)| Row::new(it, store, reports)).collect();
+    let mut rows: Vec<Row> = picked
+        .iter()
+        .zip(reports)
+        .filter_map(|(&strategy, reports)| Row::new(strategy, store, reports))
+        .collect();
     ensure!(!rows.is_empty(), "interrupted before any run had ended");
     results::rank(&mut rows, workload.rate.is_none());
 
-    let mut failure = rows.iter().try_for_each(|row| {
-        row.rounds.iter().try_for_each(|round| round.report.outcome.verdict().context(row.strategy))
-    });
+    // The first failed run. It stops further runs, and is returned once the results have been reported.
+    let mut failure = check_rounds(&rows);
     let mut at_rate = |name: &str, rate: u64| -> Result<Option<Report>> {
-        let Some(&strategy) =
-            picked.iter().find(|it| it.name == name && failure.is_ok() && !interrupt.happened())
-        else {
+        if failure.is_err() || interrupt.happened() {
             return Ok(None);
-        };
-        let report = run_once(
-            strategy,
-            &Workload { rate: Some(rate), ..workload.clone() },
-            format!("{name} at {rate}/s"),
-        )?;
+        }
+        let Some(&strategy) = picked.iter().find(|strategy| strategy.name == name) else { return Ok(None) };
+        let workload = Workload { rate: Some(rate), ..workload.clone() };
+        let report = run_once(strategy, &workload, format!("{name} at {rate}/s"))?;
         failure = report.outcome.verdict().context(strategy.name);
-        Ok(Some(report).filter(|report| !report.outcome.interrupted && failure.is_ok()))
+        if failure.is_err() || report.outcome.interrupted {
+            return Ok(None);
+        }
+        Ok(Some(report))
     };
     if args.sweep {
         search::sweep(&mut rows, &mut at_rate)?;
     }
-    let slo = args
-        .slo
-        .map(|objective| search::search(&mut rows, objective, args.rounds, &mut at_rate))
-        .transpose()?
-        .flatten();
+    let slo = match args.slo {
+        Some(objective) => search::search(&mut rows, objective, args.rounds, &mut at_rate)?,
+        None => None,
+    };
+    let regressions = match baseline {
+        Some(baseline) if !interrupt.happened() => Some(baseline.regressions(&rows, args.tolerance)),
+        _ => None,
+    };
 
     let results = Results {
         version: env!("CARGO_PKG_VERSION"),
@@ -147,19 +154,18 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
         seconds_per_round: workload.duration.as_secs_f64(),
         segment_size,
         interrupted: interrupt.happened(),
-        regressions: baseline
-            .filter(|_| !interrupt.happened())
-            .map(|baseline| baseline.regressions(&rows, args.tolerance)),
+        regressions,
         strategies: rows,
         slo,
     };
-    // A closed pipe must neither cost the files nor hide a failure.
+    // An error in printing is returned last, so that with a closed pipe the files are still written and a
+    // failure is still reported.
     let printed = if args.load.json {
         json::write_line(&mut io::stdout().lock(), &results)
     } else {
         io::stdout().write_all(summary::for_terminal(&results).as_bytes())
     };
-    // Half a comparison must not pass the check, or take the baseline's place.
+    // An interrupted comparison must not count as passed, or overwrite the baseline in `--out`.
     ensure!(
         args.baseline.is_none() || results.regressions.is_some(),
         "interrupted, so the baseline was not checked and no file was written"
@@ -172,4 +178,14 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     let regressions = results.regressions.unwrap_or_default();
     ensure!(regressions.is_empty(), "worse than the baseline: {}", regressions.join("; "));
     Ok(printed?)
+}
+
+/// Fails with the first round that had an error or did not read its messages back.
+fn check_rounds(rows: &[Row]) -> Result<()> {
+    for row in rows {
+        for round in &row.rounds {
+            round.report.outcome.verdict().context(row.strategy)?;
+        }
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::load::Report;
 use crate::units;
 
-/// A run that ends more than this share of its time behind its schedule has not kept the rate.
+/// A run has not kept its rate if it ends behind its schedule by more than this fraction of its duration.
 const MAX_BEHIND: f64 = 0.03;
 
 /// A bound on one percentile of the time to an acknowledgement.
@@ -19,9 +19,10 @@ pub struct Objective {
 
 impl Objective {
     pub fn is_met_by(self, report: &Report) -> bool {
-        report.outcome.messages > 0
-            && report.outcome.behind_us <= report.outcome.workload.duration.as_secs_f64() * 1e6 * MAX_BEHIND
-            && report.trace.ack.micros_at(self.percent / 100.0) <= self.bound.as_secs_f64() * 1e6
+        let outcome = &report.outcome;
+        let kept_rate = outcome.behind_us <= outcome.workload.duration.as_secs_f64() * 1e6 * MAX_BEHIND;
+        let kept_bound = report.trace.ack.micros_at(self.percent / 100.0) <= self.bound.as_secs_f64() * 1e6;
+        outcome.messages > 0 && kept_rate && kept_bound
     }
 }
 
@@ -33,7 +34,7 @@ impl FromStr for Objective {
         let (name, bound) = text.split_once('=').ok_or(USAGE)?;
         let percent = match name.trim() {
             "max" => 100.0,
-            // The names in the JSON.
+            // These two are spelled as in the JSON reports.
             "p999" => 99.9,
             "p9999" => 99.99,
             name => name.strip_prefix('p').and_then(|percent| percent.parse().ok()).ok_or(USAGE)?,

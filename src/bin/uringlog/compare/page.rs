@@ -21,7 +21,8 @@ const LATENCY: Axis = Axis {
 const RATE: Axis = Axis { title: "messages per second", log: None, label: show_count };
 
 pub fn render(results: &Results) -> Result<String> {
-    let (rows, host) = (&results.strategies[..], &results.host);
+    let rows = &results.strategies[..];
+    let host = &results.host;
     let rounds = rows.first().map_or(0, |row| row.rounds.len());
     let amplification =
         Axis {
@@ -55,9 +56,9 @@ pub fn render(results: &Results) -> Result<String> {
                      strategies tie if their rounds overlap, or their medians are within 5%. Those that can lose \
                      messages are placed apart from those that cannot."
                 }
-                @if let Some((sentence, paste)) = summary::advice(results) {
+                @if let Some((sentence, snippets)) = summary::recommendation(results) {
                     (section("Recommendation", &sentence))
-                    @if !paste.is_empty() { pre { (paste.join("\n")) } }
+                    @if !snippets.is_empty() { pre { (snippets.join("\n")) } }
                     (table(&summary::RATES_HEADER, rows.iter().map(summary::rate_cells), |column| column > 0))
                 }
                 (section("Latency by percentile", "From the intended send time to the acknowledgement, over all rounds."))
@@ -66,8 +67,8 @@ pub fn render(results: &Results) -> Result<String> {
                 (bars(rows, RATE, |row| row.msgs_per_sec)?)
                 @if rows.iter().any(|row| !row.sweep.is_empty()) {
                     (section("Latency against throughput", "The p99 at rising rates, one run for each point."))
-                    (each(rows, Axis { log: Some(10.0), ..RATE }, LATENCY, |row| {
-                        row.sweep.iter().map(|probe| (probe.msgs_per_sec, probe.ack_us.p99)).collect()
+                    (line_chart(rows, Axis { log: Some(10.0), ..RATE }, LATENCY, |row| {
+                        row.sweep.iter().map(|point| (point.msgs_per_sec, point.ack_us.p99)).collect()
                     })?)
                 }
                 (section("Latency over time", "Each strategy's typical round. A grey line marks a roll to a new segment."))
@@ -102,7 +103,7 @@ fn colour(row: &Row) -> RGBColor {
 }
 
 /// A line for each strategy.
-fn each(rows: &[Row], x: Axis, y: Axis, points: fn(&Row) -> Vec<(f64, f64)>) -> Result<Markup> {
+fn line_chart(rows: &[Row], x: Axis, y: Axis, points: fn(&Row) -> Vec<(f64, f64)>) -> Result<Markup> {
     let lines: Vec<Line> = rows
         .iter()
         .map(|row| Line { name: row.strategy, colour: colour(row), points: points(row) })
@@ -119,20 +120,25 @@ fn by_percentile(rows: &[Row]) -> Result<Markup> {
     let label = |one_in: f64| {
         format!("{:.*}%", (one_in.log10().round() as usize).saturating_sub(2), 100.0 - 100.0 / one_in)
     };
-    each(rows, Axis { title: "percentile", log: Some(10.0), label }, LATENCY, |row| {
+    line_chart(rows, Axis { title: "percentile", log: Some(10.0), label }, LATENCY, |row| {
         row.ack_curve.iter().map(|&(quantile, micros)| (1.0 / (1.0 - quantile), micros)).collect()
     })
 }
 
 fn group_sizes(rows: &[Row]) -> Result<Markup> {
     let x = Axis { title: "appends in the group, up to", log: Some(2.0), label: show_count };
-    each(rows, x, Axis { title: "share of syncs", log: None, label: |share| format!("{share:.0}%") }, |row| {
-        let syncs: u64 = row.group_sizes.values().sum();
-        row.group_sizes
-            .iter()
-            .map(|(&size, &count)| (size as f64, count as f64 * 100.0 / syncs as f64))
-            .collect()
-    })
+    line_chart(
+        rows,
+        x,
+        Axis { title: "share of syncs", log: None, label: |share| format!("{share:.0}%") },
+        |row| {
+            let syncs: u64 = row.group_sizes.values().sum();
+            row.group_sizes
+                .iter()
+                .map(|(&size, &count)| (size as f64, count as f64 * 100.0 / syncs as f64))
+                .collect()
+        },
+    )
 }
 
 fn over_time(row: &Row) -> Result<Markup> {

@@ -11,7 +11,7 @@ use crate::host::Host;
 use crate::load::{Latencies, Percentiles, Report, Workload, as_text};
 use crate::settings::StoreArgs;
 
-/// The percentile curve has this many points for each further nine.
+/// The percentile curve has this many points from p90 to p99, as many from p99 to p99.9, and so on.
 const POINTS_PER_NINE: u32 = 8;
 
 #[derive(Debug, Serialize)]
@@ -24,11 +24,12 @@ pub struct Results {
     pub segment_size: u64,
     pub interrupted: bool,
     pub strategies: Vec<Row>,
-    pub slo: Option<Advice>,
+    pub slo: Option<Recommendation>,
     /// `None` without a baseline.
     pub regressions: Option<Vec<String>>,
 }
 
+/// The results of one strategy.
 #[derive(Debug, Serialize)]
 pub struct Row {
     pub strategy: &'static str,
@@ -37,7 +38,8 @@ pub struct Row {
     pub io: &'static str,
     pub durable: bool,
     pub power_cut_loses: &'static str,
-    /// By throughput, or at a fixed rate by p99, among the strategies that are as `durable` as this.
+    /// The rank, from 1, among the strategies with the same `durable`. It goes by throughput, or at a fixed
+    /// rate by p99.
     pub place: usize,
     pub tied_with: Vec<&'static str>,
     pub verified: bool,
@@ -49,10 +51,10 @@ pub struct Row {
     pub write_amplification: Spread,
     /// Quantiles of all rounds together, each with its latency in microseconds.
     pub ack_curve: Vec<(f64, f64)>,
-    /// How many syncs covered up to so many appends, and more than half as many.
+    /// A histogram of appends per sync. The key 8, for example, counts the syncs that covered 5 to 8 appends.
     pub group_sizes: BTreeMap<u64, u64>,
     pub rounds: Vec<Round>,
-    pub sweep: Vec<Probe>,
+    pub sweep: Vec<SweepPoint>,
     /// The highest rate that met the objective.
     pub slo_rate: Option<u64>,
 }
@@ -63,18 +65,21 @@ pub struct Round {
     pub report: Report,
     /// The end of each interval that had an acknowledgement, in seconds, with its latencies.
     pub timeline: Vec<(f64, Percentiles)>,
+    /// When the log rolled to a new segment, in seconds from the start.
     pub rolls: Vec<f64>,
 }
 
+/// One run of `--sweep`. `rate` is what was asked for, and `msgs_per_sec` what was reached.
 #[derive(Debug, Serialize)]
-pub struct Probe {
+pub struct SweepPoint {
     pub rate: u64,
     pub msgs_per_sec: f64,
     pub ack_us: Percentiles,
 }
 
+/// The result of `--slo`.
 #[derive(Debug, Serialize)]
-pub struct Advice {
+pub struct Recommendation {
     #[serde(serialize_with = "as_text")]
     pub objective: Objective,
     pub recommended: Option<&'static str>,
@@ -84,24 +89,26 @@ pub struct Advice {
 impl Row {
     /// `None` if no round has run.
     pub fn new(strategy: Strategy, store: &StoreArgs, reports: Vec<Report>) -> Option<Self> {
+        let first_io = reports.first()?.io;
+        let io = if reports.iter().all(|report| report.io == first_io) { first_io } else { "mixed" };
         let spread = |figure: fn(&Report) -> f64| Spread::of(reports.iter().map(figure));
-        let (mut ack, mut group_sizes) = (Latencies::default(), BTreeMap::new());
+        let mut ack = Latencies::default();
+        let mut group_sizes = BTreeMap::new();
         for Report { trace, .. } in &reports {
             ack.add(&trace.ack);
-            trace
-                .group_sizes
-                .iter()
-                .for_each(|&(size, syncs)| *group_sizes.entry(size).or_default() += syncs);
+            for &(size, syncs) in &trace.group_sizes {
+                *group_sizes.entry(size).or_default() += syncs;
+            }
         }
-        // The curve ends where the samples do.
+        // The curve stops at the highest quantile that the samples can show: p99.9 for 1,000 of them.
         let points = 0..=((ack.count().max(1) as f64).log10() * f64::from(POINTS_PER_NINE)) as u32;
         let quantiles = points.map(|point| 1.0 - 0.1_f64.powf(f64::from(point) / f64::from(POINTS_PER_NINE)));
-        let (flags, rust) = strategy.to_paste(store);
+        let (flags, rust) = strategy.snippets(store);
         Some(Self {
             strategy: strategy.name,
             flags,
             rust,
-            io: reports.iter().map(|report| report.io).reduce(|a, b| if a == b { a } else { "mixed" })?,
+            io,
             durable: strategy.flush.is_durable(),
             power_cut_loses: strategy.power_cut_loses(),
             place: 1,
@@ -141,14 +148,14 @@ impl Round {
 /// Gives each row its place. A strategy that can lose messages does not compete with one that cannot.
 pub fn rank(rows: &mut [Row], by_throughput: bool) {
     for durable in [true, false] {
-        let mut rivals: Vec<&mut Row> = rows.iter_mut().filter(|row| row.durable == durable).collect();
+        let mut ranked: Vec<&mut Row> = rows.iter_mut().filter(|row| row.durable == durable).collect();
         let spreads: Vec<Spread> =
-            rivals.iter().map(|row| if by_throughput { row.msgs_per_sec } else { row.ack_p99_us }).collect();
+            ranked.iter().map(|row| if by_throughput { row.msgs_per_sec } else { row.ack_p99_us }).collect();
         let placed: Vec<(usize, &str)> = spread::places(&spreads, by_throughput)
             .into_iter()
-            .zip(rivals.iter().map(|row| row.strategy))
+            .zip(ranked.iter().map(|row| row.strategy))
             .collect();
-        for (row, &(place, name)) in rivals.iter_mut().zip(&placed) {
+        for (row, &(place, name)) in ranked.iter_mut().zip(&placed) {
             row.place = place;
             row.tied_with = placed
                 .iter()

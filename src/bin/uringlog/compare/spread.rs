@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Medians that are closer than this share are a tie, however steady the rounds were.
+/// Medians that are closer than this fraction are a tie, however steady the rounds were.
 const LEAST_DIFFERENCE: f64 = 0.05;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -21,14 +21,16 @@ impl Spread {
         Self { median: at(last / 2).midpoint(at(values.len() / 2)), min: at(0), max: at(last) }
     }
 
-    /// A difference counts only if every round of one beat every round of the other.
+    /// Two figures tie if the ranges of their rounds overlap, or their medians are close.
     pub fn ties(self, other: Self) -> bool {
-        self.min <= other.max && other.min <= self.max
-            || (self.median - other.median).abs() <= LEAST_DIFFERENCE * self.median.max(other.median)
+        let overlap = self.min <= other.max && other.min <= self.max;
+        let close = (self.median - other.median).abs() <= LEAST_DIFFERENCE * self.median.max(other.median);
+        overlap || close
     }
 }
 
-/// Each one's place, from 1. Those that tie with the best one left share its place.
+/// Ranks the figures, from 1. All that tie with the best share its place, and the rest are ranked
+/// in the same way.
 pub fn places(spreads: &[Spread], higher_is_better: bool) -> Vec<usize> {
     let mut order: Vec<usize> = (0..spreads.len()).collect();
     order.sort_by(|&a, &b| spreads[a].median.total_cmp(&spreads[b].median));
@@ -38,7 +40,9 @@ pub fn places(spreads: &[Spread], higher_is_better: bool) -> Vec<usize> {
     let mut places = vec![0; spreads.len()];
     while let Some(&best) = order.first() {
         let place = spreads.len() - order.len() + 1;
-        order.extract_if(.., |at| spreads[*at].ties(spreads[best])).for_each(|at| places[at] = place);
+        for tied in order.extract_if(.., |at| spreads[*at].ties(spreads[best])) {
+            places[tied] = place;
+        }
     }
     places
 }

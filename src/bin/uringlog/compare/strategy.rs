@@ -14,7 +14,7 @@ pub struct Strategy {
     write_path: Option<WritePath>,
 }
 
-/// Among equals, the earlier is the one to recommend.
+/// If two strategies tie, the one that comes first here is recommended.
 pub const ALL: [Strategy; 7] = {
     const fn of(name: &'static str, flush: Flush) -> Strategy {
         Strategy { name, flush, io: None, write_path: None }
@@ -35,32 +35,34 @@ pub fn parser() -> impl TypedValueParser<Value = String> {
 }
 
 impl Strategy {
-    pub fn over(self, flags: &StoreArgs) -> StoreArgs {
-        let (io, write_path) = (self.io.or(flags.io), self.write_path.or(flags.write_path));
+    /// The user's flags, with this strategy's choices in place of theirs.
+    pub fn override_flags(self, flags: &StoreArgs) -> StoreArgs {
+        let io = self.io.or(flags.io);
+        let write_path = self.write_path.or(flags.write_path);
         StoreArgs { flush: Some(self.flush), io, write_path, ..flags.clone() }
     }
 
     /// The flags, and the Rust expression, that choose this strategy.
-    pub fn to_paste(self, flags: &StoreArgs) -> (String, String) {
-        let StoreArgs { io, write_path, warm, .. } = self.over(flags);
+    pub fn snippets(self, flags: &StoreArgs) -> (String, String) {
+        let StoreArgs { io, write_path, warm, .. } = self.override_flags(flags);
         let mut flags = format!("--flush {}", self.flush);
         let mut rust = format!("Options::default().flush(Flush::{:?})", self.flush);
-        for (flag, call) in [
-            io.map(|io| (format!(" --io {io}"), format!(".io(IoBackend::{io:?})"))),
-            write_path
-                .map(|path| (format!(" --write-path {path}"), format!(".write_path(WritePath::{path:?})"))),
-            warm.map(|warm| (format!(" --warm {warm}"), format!(".warm(Warm::{warm:?})"))),
-        ]
-        .into_iter()
-        .flatten()
-        {
-            flags += &flag;
-            rust += &call;
+        if let Some(io) = io {
+            flags += &format!(" --io {io}");
+            rust += &format!(".io(IoBackend::{io:?})");
+        }
+        if let Some(path) = write_path {
+            flags += &format!(" --write-path {path}");
+            rust += &format!(".write_path(WritePath::{path:?})");
+        }
+        if let Some(warm) = warm {
+            flags += &format!(" --warm {warm}");
+            rust += &format!(".warm(Warm::{warm:?})");
         }
         (flags, rust)
     }
 
-    /// With the default timers.
+    /// What a power cut can lose under this strategy, with the default flush intervals.
     pub fn power_cut_loses(self) -> &'static str {
         match self.flush {
             Flush::Interval => "the last 500 ms (10 s at a trickle)",

@@ -47,7 +47,8 @@ pub fn cells(row: &Row) -> Vec<String> {
 
 /// What to conclude from the table.
 pub fn findings(results: &Results) -> Vec<String> {
-    let (rows, mut lines) = (&results.strategies, Vec::new());
+    let rows = &results.strategies;
+    let mut lines = Vec::new();
     let best = if results.workload.rate.is_some() { "By p99, the best" } else { "The fastest" };
     for durable in [true, false] {
         if let Some(row) = rows.iter().find(|row| row.durable == durable && row.place == 1) {
@@ -66,25 +67,27 @@ pub fn findings(results: &Results) -> Vec<String> {
         Some(row) => format!("The messages of {} were NOT read back as they were sent.", row.strategy),
         None => "Every run's messages were read back and verified.".into(),
     });
-    lines.extend(results.interrupted.then(|| "The comparison was interrupted.".into()));
+    if results.interrupted {
+        lines.push("The comparison was interrupted.".into());
+    }
     match results.regressions.as_deref() {
         Some([]) => lines.push("Nothing has regressed against the baseline.".into()),
-        found => lines.extend(found.into_iter().flatten().map(|what| format!("Regression in {what}."))),
+        Some(found) => lines.extend(found.iter().map(|what| format!("Regression in {what}."))),
+        None => {}
     }
     lines
 }
 
-/// With `--slo`: the recommendation, and what to paste.
-pub fn advice(results: &Results) -> Option<(String, Vec<&str>)> {
-    let advice = results.slo.as_ref()?;
-    let Some(row) = results.strategies.iter().find(|row| Some(row.strategy) == advice.recommended) else {
-        return Some((
-            format!("No strategy kept {} at any rate that was tried.", advice.objective),
-            Vec::new(),
-        ));
+/// With `--slo`: the recommendation as a sentence, and the flags and the Rust code that choose it.
+pub fn recommendation(results: &Results) -> Option<(String, Vec<&str>)> {
+    let slo = results.slo.as_ref()?;
+    let Some(row) = results.strategies.iter().find(|row| Some(row.strategy) == slo.recommended) else {
+        return Some((format!("No strategy kept {} at any rate that was tried.", slo.objective), Vec::new()));
     };
-    let (objective, name, rate, tie) =
-        (advice.objective, row.strategy, slo_rate(row), tie(&advice.tied_with));
+    let objective = slo.objective;
+    let name = row.strategy;
+    let rate = slo_rate(row);
+    let tie = tie(&slo.tied_with);
     let sentence = format!(
         "For {objective}, use \"{name}\"{tie}. It kept {rate} per second, and a power cut loses {}.",
         row.power_cut_loses
@@ -106,25 +109,25 @@ pub fn for_terminal(results: &Results) -> String {
     let rows = &results.strategies;
     let mut parts =
         vec![plain(results.workload.describe()), table(&HEADER, rows.iter().map(cells), is_number)];
-    let probes = rows.iter().flat_map(|row| row.sweep.iter().map(|probe| (row.strategy, probe)));
-    let probes: Vec<Vec<String>> = probes
-        .map(|(name, probe)| {
-            let rates = [probe.rate as f64, probe.msgs_per_sec].map(show_count);
-            let latencies = [probe.ack_us.p50, probe.ack_us.p99, probe.ack_us.p999].map(show_micros);
+    let points = rows.iter().flat_map(|row| row.sweep.iter().map(|point| (row.strategy, point)));
+    let points: Vec<Vec<String>> = points
+        .map(|(name, point)| {
+            let rates = [point.rate as f64, point.msgs_per_sec].map(show_count);
+            let latencies = [point.ack_us.p50, point.ack_us.p99, point.ack_us.p999].map(show_micros);
             [name.to_owned()].into_iter().chain(rates).chain(latencies).collect()
         })
         .collect();
-    if !probes.is_empty() {
+    if !points.is_empty() {
         parts.push(table(
             &["strategy", "offered/s", "msgs/s", "ack p50", "p99", "p99.9"],
-            probes,
+            points,
             |column| column > 0,
         ));
     }
     parts.push(findings(results).join("\n"));
-    if let Some((sentence, paste)) = advice(results) {
+    if let Some((sentence, snippets)) = recommendation(results) {
         parts.push(table(&RATES_HEADER, rows.iter().map(rate_cells), |column| column > 0));
-        parts.push([&sentence[..]].into_iter().chain(paste).collect::<Vec<_>>().join("\n    "));
+        parts.push([&sentence[..]].into_iter().chain(snippets).collect::<Vec<_>>().join("\n    "));
     }
     parts.join("\n\n") + "\n"
 }

@@ -49,6 +49,7 @@ impl<'a> Value<'a> {
 
     /// The text with its white space, which may be part of a directory's name.
     pub fn path(&mut self) -> String {
+        // Only for its warning about white space.
         self.string();
         if !self.text.is_ascii() {
             self.warning =

@@ -12,7 +12,8 @@ pub enum Arrivals {
     Burst(u32),
 }
 
-/// One producer's share of a schedule. Producers take its slots in turn.
+/// When one producer's messages are due. The run's messages are numbered by `slot`, and dealt out in turn:
+/// of three producers, the first sends slots 0, 3, 6 and so on.
 #[derive(Debug)]
 pub struct Schedule {
     arrivals: Arrivals,
@@ -26,18 +27,19 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(arrivals: Arrivals, rate: u64, producer: u32, producers: u32) -> Self {
-        let (slot, random) = (producer.into(), fastrand::Rng::with_seed(producer.into()));
+        let slot = producer.into();
+        let random = fastrand::Rng::with_seed(producer.into());
         let mut schedule = Self { arrivals, rate, producers, slot, random, due: Duration::ZERO };
-        schedule.place();
+        schedule.update_due();
         schedule
     }
 
     pub fn advance(&mut self) {
         self.slot += u64::from(self.producers);
-        self.place();
+        self.update_due();
     }
 
-    fn place(&mut self) {
+    fn update_due(&mut self) {
         let at = |slot: u64| {
             Duration::from_nanos((u128::from(slot) * 1_000_000_000 / u128::from(self.rate)) as u64)
         };

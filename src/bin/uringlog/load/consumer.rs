@@ -13,14 +13,16 @@ use uringlog::{Reader, Start, Store};
 use super::latencies::Latencies;
 use super::messages::Messages;
 
-/// How many messages one queue may deliver before the others get a turn.
-const TURN: usize = 64;
+/// How many messages one queue may deliver before the thread yields to its other queues.
+const BATCH: usize = 64;
 
-/// A time as it travels in a message's flag: microseconds since `epoch`, wrapping after 71 minutes.
+/// Encodes a time for a message's `flag` field, from which a consumer works out the end-to-end latency.
+/// It is in microseconds since `epoch`, and wraps after 71 minutes.
 pub fn stamp(epoch: Instant, time: Instant) -> i32 {
     time.saturating_duration_since(epoch).as_micros() as i32
 }
 
+/// The time that has passed since a [`stamp`].
 pub fn since_stamp(epoch: Instant, then: i32) -> Duration {
     Duration::from_micros((stamp(epoch, Instant::now()).wrapping_sub(then) as u32).into())
 }
@@ -49,7 +51,7 @@ impl Consumer {
         let latencies = RefCell::new(Latencies::default());
         let tail = async |reader: &mut Reader| -> uringlog::Result<()> {
             loop {
-                for _ in 0..TURN {
+                for _ in 0..BATCH {
                     let due = reader.next_async().await?.flag();
                     latencies.borrow_mut().record(since_stamp(epoch, due));
                     consumed.fetch_add(1, Ordering::Relaxed);

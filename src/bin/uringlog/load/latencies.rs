@@ -8,7 +8,7 @@ use serde::Serialize;
 
 const INTERVALS: u32 = 50;
 
-/// Nanoseconds. The range grows with the values, so none is clipped.
+/// A histogram of latencies, in nanoseconds. Its range grows with the values, so none is clipped.
 #[derive(Clone, Debug)]
 pub struct Latencies(pub Histogram<u64>);
 
@@ -86,7 +86,8 @@ impl Timeline {
     }
 }
 
-/// One thread's way into a timeline. It takes the lock once for each interval, and when dropped.
+/// Collects one thread's latencies, and adds them to the timeline when an interval ends and when it is
+/// dropped. So the timeline's lock is not taken for each message.
 #[derive(Debug)]
 pub struct Recorder<'a> {
     timeline: &'a Timeline,
@@ -98,7 +99,7 @@ pub struct Recorder<'a> {
 impl Recorder<'_> {
     pub fn record(&mut self, now: Instant, latency: Duration) {
         if now >= self.until {
-            self.hand_in();
+            self.flush();
             let Timeline { start, interval, .. } = *self.timeline;
             self.index = ((now - start).as_nanos() / interval.as_nanos()) as usize;
             self.until = start + interval * (self.index as u32 + 1);
@@ -106,7 +107,7 @@ impl Recorder<'_> {
         self.latencies.record(latency);
     }
 
-    fn hand_in(&mut self) {
+    fn flush(&mut self) {
         let mut intervals = self.timeline.intervals.lock().unwrap_or_else(PoisonError::into_inner);
         if intervals.len() <= self.index {
             intervals.resize(self.index + 1, Latencies::with_digits(2));
@@ -118,6 +119,6 @@ impl Recorder<'_> {
 
 impl Drop for Recorder<'_> {
     fn drop(&mut self) {
-        self.hand_in();
+        self.flush();
     }
 }

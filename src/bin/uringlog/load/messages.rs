@@ -19,8 +19,9 @@ const MAX_BODIES_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug)]
 enum Bodies {
-    /// Each body adds a different number to all the random words, so no two bodies share any.
-    Noise(Sizes, Arc<[u64]>),
+    /// Random 64-bit words. Each body adds its own salt to every word, which is cheap, and leaves nothing for
+    /// a filesystem to compress or deduplicate.
+    Random(Sizes, Arc<[u64]>),
     Lines(Arc<[Box<[u8]>]>),
 }
 
@@ -67,7 +68,7 @@ impl Messages {
             ))),
             (None, size) => {
                 let mut random = fastrand::Rng::with_seed(size);
-                Bodies::Noise(sizes, (0..size.div_ceil(8)).map(|_| random.u64(..)).collect())
+                Bodies::Random(sizes, (0..size.div_ceil(8)).map(|_| random.u64(..)).collect())
             }
         };
         let topics = (0..workload.topics).map(|topic| format!("bench-{topic}")).collect();
@@ -78,7 +79,7 @@ impl Messages {
         self.topics.len() as u64 * self.queues
     }
 
-    /// The topic and queue of the `slot`th queue, counting round and round.
+    /// The topic and queue of the `slot`th queue, starting again after the last.
     pub fn address(&self, slot: u64) -> (&str, u32) {
         let slot = slot % self.queue_count();
         (&self.topics[(slot / self.queues) as usize], (slot % self.queues) as u32)
@@ -93,17 +94,19 @@ impl Messages {
         same.then_some((producer, number))
     }
 
+    /// A producer's message with this number. Its key is 16 hex digits: 4 for the producer and 12 for the number.
     pub fn make(&mut self, producer: u32, number: u64) -> Parts<'_> {
         let identity = u64::from(producer) << 48 | number;
         self.key = std::array::from_fn(|at| b"0123456789abcdef"[(identity >> (60 - 4 * at)) as usize & 15]);
         let slot = u64::from(producer) + number;
         let body = match &self.bodies {
             Bodies::Lines(lines) => &lines[slot as usize % lines.len()],
-            Bodies::Noise(sizes, noise) => {
+            Bodies::Random(sizes, words) => {
                 let mut random = fastrand::Rng::with_seed(identity);
-                let (salt, size) = (random.u64(..), sizes.pick(&mut random) as usize);
+                let salt = random.u64(..);
+                let size = sizes.pick(&mut random) as usize;
                 self.body.resize(size.next_multiple_of(8), 0);
-                for (bytes, word) in self.body.as_chunks_mut().0.iter_mut().zip(noise.iter()) {
+                for (bytes, word) in self.body.as_chunks_mut().0.iter_mut().zip(words.iter()) {
                     *bytes = word.wrapping_add(salt).to_le_bytes();
                 }
                 &self.body[..size]
@@ -121,7 +124,9 @@ pub fn identity(key: &str) -> Option<(u32, u64)> {
 
 fn read_lines(path: &Path, limit: u64) -> Result<Arc<[Box<[u8]>]>> {
     let mut input = BufReader::new(text::decode(File::open(path)?));
-    let (mut lines, mut buffer, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let mut lines = Vec::new();
+    let mut buffer = Vec::new();
+    let mut bytes = 0;
     for number in 1_u64.. {
         let Some(line) = text::read_line(&mut input, limit, &mut buffer)? else { break };
         ensure!(

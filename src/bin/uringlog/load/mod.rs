@@ -28,7 +28,7 @@ pub use latencies::{Latencies, Percentiles};
 pub use messages::Messages;
 pub use report::{Outcome, Report};
 pub use run::{max_body, run};
-pub use store_dir::Place;
+pub use store_dir::StoreDir;
 pub use system::Interrupt;
 pub use workload::{Workload, as_text};
 
@@ -71,9 +71,12 @@ pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
         let report = remote::run(server, workload, &messages, &interrupt)?;
         return print(&report, *json, &report.outcome);
     }
-    let place = args.dir.as_deref().map_or_else(|| Place::scratch(".".as_ref()), Place::kept)?;
-    let report =
-        run("bench", workload, &messages, &place, store.apply(place.fit(base, u64::MAX)), &interrupt)?;
+    let store_dir = match &args.dir {
+        Some(dir) => StoreDir::kept(dir)?,
+        None => StoreDir::scratch(".".as_ref())?,
+    };
+    let options = store.apply(store_dir.fit_segment_size(base, u64::MAX));
+    let report = run("bench", workload, &messages, &store_dir, options, &interrupt)?;
     print(&report, *json, &report.outcome)
 }
 

@@ -16,32 +16,34 @@ use super::latencies::{Latencies, Timeline};
 use super::messages::Messages;
 use super::{Interrupt, Workload};
 
-/// The longest that a producer sleeps before it looks whether the run has been stopped.
-const NAP: Duration = Duration::from_millis(50);
+/// The longest that a producer sleeps before it checks whether the run has been stopped.
+const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 /// One stretch of load: the warm-up, or the measured time.
 #[derive(Debug)]
 pub struct Phase {
     pub start: Instant,
     pub end: Instant,
-    /// Ends the phase early. It publishes nothing.
+    /// Ends the phase early. No other data depends on it, so `Relaxed` is enough.
     pub stop: AtomicBool,
     pub timeline: Timeline,
 }
 
 impl Phase {
     pub fn begin(length: Duration, interrupt: &Interrupt) -> Self {
-        let (start, stop) = (Instant::now(), AtomicBool::new(interrupt.happened()));
+        let start = Instant::now();
+        let stop = AtomicBool::new(interrupt.happened());
         Self { start, end: start + length, stop, timeline: Timeline::new(start, length) }
     }
 }
 
+/// The counts and latencies of one phase, for one thread or for all of them.
 #[derive(Debug, Default)]
 pub struct Tally {
     pub append: Latencies,
     pub ack: Latencies,
     pub end_to_end: Latencies,
-    /// The bodies of the acknowledged messages.
+    /// The bytes in the bodies of the acknowledged messages.
     pub bytes: u64,
     /// How far sending had fallen behind the schedule at the end.
     pub behind: Duration,
@@ -59,6 +61,7 @@ impl Tally {
         self.first_error = self.first_error.take().or(other.first_error);
     }
 
+    /// Counts the error. Any error but a late segment also stops the phase.
     fn fail(&mut self, error: uringlog::Error, phase: &Phase) {
         if error.kind() != ErrorKind::SegmentTimeout {
             phase.stop.store(true, Ordering::Relaxed);
@@ -87,7 +90,8 @@ impl Producer {
     }
 
     pub fn run(&mut self, store: &Store, workload: &Workload, phase: &Phase) -> Tally {
-        let (mut tally, mut timeline) = (Tally::default(), phase.timeline.recorder());
+        let mut tally = Tally::default();
+        let mut timeline = phase.timeline.recorder();
         // Each ticket, with when its message was due and the size of its body.
         let mut window: VecDeque<(Ticket, Instant, usize)> =
             VecDeque::with_capacity(workload.in_flight as usize);
@@ -118,23 +122,26 @@ impl Producer {
             }
             let due = schedule.as_ref().map(|schedule| phase.start + schedule.due);
             if over {
-                tally.behind =
-                    due.map_or(Duration::ZERO, |due| now.min(phase.end).saturating_duration_since(due));
+                if let Some(due) = due {
+                    tally.behind = now.min(phase.end).saturating_duration_since(due);
+                }
                 return tally;
             }
-            if let Some(early) = due
-                .and_then(|due| due.min(phase.end).checked_duration_since(now))
-                .filter(|early| !early.is_zero())
+            if let Some(due) = due
+                && now < due.min(phase.end)
             {
+                let pause = (due.min(phase.end) - now).min(MAX_SLEEP);
                 match window.front() {
                     // The outcome is collected at the top of the loop.
-                    Some((ticket, ..)) => drop(ticket.wait_timeout(early.min(NAP))),
-                    None => thread::sleep(early.min(NAP)),
+                    Some((ticket, ..)) => drop(ticket.wait_timeout(pause)),
+                    None => thread::sleep(pause),
                 }
                 now = Instant::now();
                 continue;
             }
-            schedule.iter_mut().for_each(Schedule::advance);
+            if let Some(schedule) = &mut schedule {
+                schedule.advance();
+            }
             let parts = self.messages.make(self.id, self.sent);
             let began = Instant::now();
             let appended = store.append(parts.message().flag(stamp(phase.start, due.unwrap_or(began))));

@@ -24,11 +24,11 @@ pub struct Trace {
     pub group_sizes: Vec<(u64, u64)>,
 }
 
-/// What a client can know of a run, whether the store is here or behind a server.
+/// The part of a report that is the same for a local store and for `--connect`.
 #[derive(Debug, Serialize)]
 pub struct Outcome {
     pub workload: Workload,
-    /// The measured time. For a store here, it includes the final flush.
+    /// The measured time. For a local store, it includes the final flush.
     pub seconds: f64,
     pub messages: u64,
     pub errors: u64,
@@ -65,7 +65,7 @@ pub struct Report {
 }
 
 impl Outcome {
-    /// `checked` is how the read-back went.
+    /// `checked` is the result of reading the messages back.
     pub fn new(
         workload: &Workload,
         tally: Tally,
@@ -92,6 +92,7 @@ impl Outcome {
         }
     }
 
+    /// Fails if the run had an error, or its messages were not read back as they were sent.
     pub fn verdict(&self) -> Result<()> {
         match &self.failure {
             Some(failure) => bail!("{failure}"),
@@ -99,16 +100,17 @@ impl Outcome {
         }
     }
 
-    /// `details` are further whole lines, and `append` a further row of latencies.
+    /// Writes the report as text. `details` are extra lines to include, and `append` an extra row of latencies.
     pub fn write(
         &self,
         f: &mut fmt::Formatter<'_>,
         details: &str,
         append: Option<Percentiles>,
     ) -> fmt::Result {
-        let (count, cut_short) =
-            (show_count(self.messages as f64), if self.interrupted { " (interrupted)" } else { "" });
-        let (rate, bytes) = (show_count(self.msgs_per_sec), show_size(self.bytes_per_sec as u64));
+        let count = show_count(self.messages as f64);
+        let cut_short = if self.interrupted { " (interrupted)" } else { "" };
+        let rate = show_count(self.msgs_per_sec);
+        let bytes = show_size(self.bytes_per_sec as u64);
         writeln!(f, "workload    {}", plain(self.workload.describe()))?;
         writeln!(f, "messages    {count} in {:.2} s{cut_short}, {} errors", self.seconds, self.errors)?;
         writeln!(f, "throughput  {rate} per second, {bytes}/s")?;
@@ -116,7 +118,7 @@ impl Outcome {
         let rows = [("append", append), ("ack", Some(self.ack_us)), ("end to end", self.end_to_end_us)];
         let rows = rows.into_iter().filter_map(|(name, latency)| {
             let Percentiles { p50, p90, p99, p999, p9999, max } = latency?;
-            // Without a sample there is no figure.
+            // A maximum of zero means that nothing was measured.
             let show = |micros: f64| if max > 0.0 { show_micros(micros) } else { "-".to_owned() };
             Some([name.to_owned()].into_iter().chain([p50, p90, p99, p999, p9999, max].map(show)).collect())
         });
@@ -141,7 +143,8 @@ impl fmt::Display for Report {
         let Self { flush, io, write_path, warm, .. } = self;
         writeln!(f, "store       flush = {flush}, io = {io}, write path = {write_path}, warm = {warm}")?;
         let [syncs, direct] = [self.syncs, self.direct_syncs].map(|count| show_count(count as f64));
-        let (disk, log) = (show_size(self.disk_bytes_written), show_size(self.log_bytes));
+        let disk = show_size(self.disk_bytes_written);
+        let log = show_size(self.log_bytes);
         let details = format!(
             "syncs       {syncs} ({direct} by the producer), each for {:.1} messages\n\
              device      {disk} written for {log} of log ({:.2}×)\n",

@@ -13,32 +13,31 @@ use super::consumer::Consumer;
 use super::messages::Messages;
 use super::producer::{Phase, Producer, Tally};
 use super::report::{Outcome, Trace};
-use super::{Interrupt, Place, Report, Workload, read_back, system};
+use super::{Interrupt, Report, StoreDir, Workload, read_back, system};
 use crate::units::show_count;
 use crate::{invalid_is_usage, terminal};
 
-const WATCH_EVERY: Duration = Duration::from_millis(50);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The longest body that a store with these options takes, with the rest of a generated message.
 pub fn max_body(options: &Options) -> u64 {
-    // Options that leave no room at all are for the store to refuse.
-    Some(options.get_max_message_size().min(options.get_segment_size().saturating_sub(256)))
-        .filter(|&limit| limit > 0)
-        .unwrap_or(4 << 20)
+    let limit = options.get_max_message_size().min(options.get_segment_size().saturating_sub(256));
+    // If the options leave no room at all, use the default, so that the store gets to report what is wrong.
+    if limit > 0 { limit } else { 4 << 20 }
 }
 
 pub fn run(
     label: &str,
     workload: &Workload,
     messages: &Messages,
-    place: &Place,
+    store_dir: &StoreDir,
     mut options: Options,
     interrupt: &Interrupt,
 ) -> Result<Report> {
-    if place.is_scratch() && !options.has_retention() {
-        options = options.retention_bytes(place.budget);
+    if store_dir.is_scratch() && !options.has_retention() {
+        options = options.retention_bytes(store_dir.budget);
     }
-    let store = Store::open(&place.dir, options.clone()).map_err(invalid_is_usage)?;
+    let store = Store::open(&store_dir.path, options.clone()).map_err(invalid_is_usage)?;
     let mut run = Run {
         producers: (0..workload.producers)
             .map(|id| Producer::new(id, messages.clone(), options.get_flush().is_durable()))
@@ -53,23 +52,27 @@ pub fn run(
     };
 
     let (warmup, _) = run.phase(workload.warmup)?;
-    let (before, disk_before, began) =
-        (store.stats(), system::device_bytes_written(&place.dir), Instant::now());
+    let before = store.stats();
+    let disk_before = system::device_bytes_written(&store_dir.path);
+    let began = Instant::now();
     let (mut tally, mut trace) = run.phase(workload.duration)?;
-    let (seconds, after) = (began.elapsed().as_secs_f64(), store.stats());
-    let disk_bytes_written = system::device_bytes_written(&place.dir).saturating_sub(disk_before);
+    let seconds = began.elapsed().as_secs_f64();
+    let after = store.stats();
+    let disk_bytes_written = system::device_bytes_written(&store_dir.path).saturating_sub(disk_before);
     tally.first_error = warmup.first_error.or(tally.first_error);
 
     run.bar.set_message("reading back");
     let sent: Vec<u64> = run.producers.iter().map(|producer| producer.sent).collect();
-    let checked = read_back::read_back(&store, messages.clone(), &sent);
+    let checked = read_back::check(&store, messages.clone(), &sent);
     run.bar.finish_and_clear();
     let closed = store.close();
 
     let groups = after.group_sizes.buckets().zip(before.group_sizes.buckets());
     trace.group_sizes =
         groups.map(|((up_to, now), (_, then))| (up_to, now - then)).filter(|group| group.1 > 0).collect();
-    tally.first_error = tally.first_error.or(closed.err().map(Into::into));
+    if let Err(error) = closed {
+        tally.first_error.get_or_insert(error.into());
+    }
     Ok(Report {
         io: after.io.map_or("none", IoBackend::name),
         flush: options.get_flush().name(),
@@ -99,27 +102,37 @@ impl Run<'_> {
     /// Runs the producers for a time, and returns once all that they wrote is durable, dispatched and consumed.
     fn phase(&mut self, length: Duration) -> Result<(Tally, Trace)> {
         let Self { store, workload, interrupt, producers, consumers, bar } = self;
-        let (phase, began, before) = (Phase::begin(length, interrupt), SystemTime::now(), store.stats());
+        let phase = Phase::begin(length, interrupt);
+        let began = SystemTime::now();
+        let before = store.stats();
         let start = phase.start;
-        let (interval, mut rolls) = (phase.timeline.interval, Vec::new());
-        let (shown, consumed) = (bar.position(), &AtomicU64::new(0));
+        let interval = phase.timeline.interval;
+        let mut rolls = Vec::new();
+        let shown = bar.position();
+        let consumed = &AtomicU64::new(0);
         let tally = thread::scope(|scope| -> Result<Tally> {
-            let (mut reading, mut dones, mut writing) = (Vec::new(), Vec::new(), Vec::new());
+            let mut consumer_threads = Vec::new();
+            let mut stop_senders = Vec::new();
+            let mut producer_threads = Vec::new();
             for consumer in consumers {
-                let (done, is_done) = oneshot::channel();
-                dones.push(done);
-                reading
-                    .push(spawn(scope, "consumer", &phase, move || consumer.run(start, consumed, is_done))?);
+                let (stop_sender, stop_receiver) = oneshot::channel();
+                stop_senders.push(stop_sender);
+                consumer_threads.push(spawn(scope, "consumer", &phase, move || {
+                    consumer.run(start, consumed, stop_receiver)
+                })?);
             }
             for producer in producers {
-                writing.push(spawn(scope, "producer", &phase, || producer.run(store, workload, &phase))?);
+                producer_threads
+                    .push(spawn(scope, "producer", &phase, || producer.run(store, workload, &phase))?);
             }
             while Instant::now() < phase.end && !phase.stop.load(Ordering::Relaxed) {
                 thread::sleep(
-                    WATCH_EVERY.min(interval).min(phase.end.saturating_duration_since(Instant::now())),
+                    PROGRESS_INTERVAL.min(interval).min(phase.end.saturating_duration_since(Instant::now())),
                 );
-                let (stats, seconds) = (store.stats(), start.elapsed().as_secs_f64());
+                let stats = store.stats();
+                let seconds = start.elapsed().as_secs_f64();
                 let rolled = stats.written.0 / stats.segment_size - before.written.0 / stats.segment_size;
+                // Each roll since the last check is noted with the present time.
                 rolls.resize(rolled as usize, seconds);
                 let rate = (stats.appended - before.appended) as f64 / seconds;
                 bar.set_position(shown + start.elapsed().as_millis() as u64);
@@ -128,18 +141,23 @@ impl Run<'_> {
             }
 
             let mut tally = Tally::default();
-            for thread in writing {
+            for thread in producer_threads {
                 tally.add(thread.join().map_err(|_| anyhow!("a producer panicked"))?);
             }
-            tally.first_error =
-                tally.first_error.or(store.flush().and_then(|()| store.queues()).err().map(Into::into));
+            // `queues` waits until the dispatcher has caught up.
+            if let Err(error) = store.flush().and_then(|()| store.queues()) {
+                tally.first_error.get_or_insert(error.into());
+            }
             // A consumer ends early only if it fails.
             let is_behind = || consumed.load(Ordering::Relaxed) < tally.ack.count();
-            while !reading.is_empty() && is_behind() && !reading.iter().any(ScopedJoinHandle::is_finished) {
+            while !consumer_threads.is_empty()
+                && is_behind()
+                && !consumer_threads.iter().any(ScopedJoinHandle::is_finished)
+            {
                 thread::sleep(Duration::from_millis(1));
             }
-            drop(dones);
-            for thread in reading {
+            drop(stop_senders);
+            for thread in consumer_threads {
                 match thread.join().map_err(|_| anyhow!("a consumer panicked"))? {
                     Ok(latencies) => tally.end_to_end.add(&latencies),
                     Err(error) => tally.note_error(error.into()),
@@ -147,11 +165,13 @@ impl Run<'_> {
             }
             Ok(tally)
         })?;
-        let (ack, intervals) = (tally.ack.clone(), phase.timeline.into_intervals());
+        let ack = tally.ack.clone();
+        let intervals = phase.timeline.into_intervals();
         Ok((tally, Trace { began, ack, interval, intervals, rolls, group_sizes: Vec::new() }))
     }
 }
 
+/// Starts a thread of the load. If that fails, it stops the phase, so that the threads already started end.
 pub fn spawn<'scope, T: Send + 'scope>(
     scope: &'scope Scope<'scope, '_>,
     name: &str,
@@ -162,7 +182,8 @@ pub fn spawn<'scope, T: Send + 'scope>(
         system::sleep_precisely();
         work()
     });
-    spawned
-        .inspect_err(|_| phase.stop.store(true, Ordering::Relaxed))
-        .with_context(|| format!("cannot start a {name}"))
+    if spawned.is_err() {
+        phase.stop.store(true, Ordering::Relaxed);
+    }
+    spawned.with_context(|| format!("cannot start a {name}"))
 }

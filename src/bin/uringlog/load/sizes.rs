@@ -18,10 +18,11 @@ impl Sizes {
     }
 
     pub fn pick(&self, random: &mut fastrand::Rng) -> u64 {
-        let mut lot = random.u64(..self.0.iter().map(|(_, weight)| u64::from(*weight)).sum::<u64>().max(1));
+        let total_weight: u64 = self.0.iter().map(|(_, weight)| u64::from(*weight)).sum();
+        let mut draw = random.u64(..total_weight.max(1));
         for (sizes, weight) in &self.0 {
-            match lot.checked_sub((*weight).into()) {
-                Some(rest) => lot = rest,
+            match draw.checked_sub((*weight).into()) {
+                Some(rest) => draw = rest,
                 None => return random.u64(sizes.clone()),
             }
         }
@@ -36,7 +37,7 @@ impl FromStr for Sizes {
         let part = |part: &str| {
             let (sizes, weight) = part.split_once(':').unwrap_or((part, "1"));
             let (low, high) = sizes.split_once("..").unwrap_or((sizes, sizes));
-            // Otherwise "1,024" would pass for two sizes.
+            // Otherwise "1,024" would be read as two sizes.
             if text.contains(',') && !part.contains(':') {
                 return Err("in a mix, each size needs a weight, as in 128:9,64KiB:1".to_owned());
             }

@@ -10,15 +10,16 @@ use uringlog::Options;
 use crate::{Usage, host};
 
 #[derive(Debug)]
-pub struct Place {
-    pub dir: PathBuf,
+pub struct StoreDir {
+    pub path: PathBuf,
     /// The bytes of log that the run may keep.
     pub budget: u64,
     /// Removes a scratch store when dropped.
     scratch: Option<TempDir>,
 }
 
-impl Place {
+impl StoreDir {
+    /// A new directory in `parent`, which is removed when this is dropped.
     pub fn scratch(parent: &Path) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("uringlog-scratch-").tempdir_in(parent);
         let scratch =
@@ -26,6 +27,7 @@ impl Place {
         Self::new(scratch.path().to_owned(), Some(scratch))
     }
 
+    /// The directory that the user named. It must be empty or missing, and stays after the run.
     pub fn kept(dir: &Path) -> Result<Self> {
         if fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some()) {
             bail!(Usage(format!("{} is not empty; --dir takes an empty or a new directory", dir.display())));
@@ -35,10 +37,10 @@ impl Place {
     }
 
     fn new(dir: PathBuf, scratch: Option<TempDir>) -> Result<Self> {
-        static SAY_TMPFS: std::sync::Once = std::sync::Once::new();
+        static WARN_OF_TMPFS: std::sync::Once = std::sync::Once::new();
         let stat = rustix::fs::statfs(&dir).with_context(|| format!("cannot examine {}", dir.display()))?;
         if host::filesystem(stat.f_type as u32).0 == host::TMPFS {
-            SAY_TMPFS.call_once(|| {
+            WARN_OF_TMPFS.call_once(|| {
                 tracing::warn!(
                     "the store is on tmpfs, where syncs mean nothing: these figures say nothing of a disk"
                 );
@@ -46,20 +48,23 @@ impl Place {
         }
         let free = stat.f_bavail.saturating_mul(stat.f_bsize as u64);
         // Some filesystems report no size at all.
-        Ok(Self { dir, budget: if stat.f_blocks == 0 { 1 << 30 } else { free / 2 }, scratch })
+        let budget = if stat.f_blocks == 0 { 1 << 30 } else { free / 2 };
+        Ok(Self { path: dir, budget, scratch })
     }
 
     pub fn is_scratch(&self) -> bool {
         self.scratch.is_some()
     }
 
-    /// Unless `options` name a segment size, gives a scratch store one of which several fit the budget,
-    /// and that is at most `largest`.
-    pub fn fit(&self, options: Options, largest: u64) -> Options {
+    /// Shrinks the segments of a scratch store so that several fit its budget, and none is above `largest`.
+    /// If `options` set a segment size of their own, it stays.
+    pub fn fit_segment_size(&self, options: Options, largest: u64) -> Options {
         let size = options.get_segment_size();
         if !self.is_scratch() || size != Options::default().get_segment_size() {
             return options;
         }
-        options.segment_size(size.min(largest).min(1 << (self.budget / 8).max(1 << 16).ilog2()))
+        // An eighth of the budget, rounded down to a power of two, and at least 64 KiB.
+        let fitting = 1 << (self.budget / 8).max(64 << 10).ilog2();
+        options.segment_size(size.min(largest).min(fitting))
     }
 }

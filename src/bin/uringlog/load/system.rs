@@ -35,7 +35,8 @@ impl Interrupt {
 pub fn device_bytes_written(dir: &Path) -> u64 {
     let of_device = || {
         let device = fs::metadata(dir).ok()?.dev();
-        let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+        let major = rustix::fs::major(device);
+        let minor = rustix::fs::minor(device);
         let stat = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/stat")).ok()?;
         stat.split_whitespace().nth(6)?.parse().ok().map(|sectors: u64| sectors * 512)
     };
@@ -46,8 +47,8 @@ pub fn device_bytes_written(dir: &Path) -> u64 {
     of_device().or_else(of_process).unwrap_or(0)
 }
 
-/// Has this thread's sleeps end on time. By default the kernel may add 50 µs, which would count as latency.
+/// Makes this thread's sleeps end on time. By default the kernel may add 50 µs, which would count as latency.
 pub fn sleep_precisely() {
-    // Without it, the figures are only a little worse.
+    // If this fails, the figures are only a little worse.
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
 }

@@ -39,7 +39,7 @@ pub struct Workload {
     #[serde(serialize_with = "as_text")]
     pub arrivals: Arrivals,
     /// How long to measure
-    #[arg(long, value_name = "D", default_value = "5s", value_parser = measurable)]
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = run_duration)]
     #[serde(skip)]
     pub duration: Duration,
     /// How long to run before measuring
@@ -86,10 +86,9 @@ impl Workload {
     }
 }
 
-fn measurable(text: &str) -> Result<Duration, String> {
-    Some(units::duration(text)?)
-        .filter(|time| time.as_millis() >= 10)
-        .ok_or_else(|| "expected at least 10ms".to_owned())
+fn run_duration(text: &str) -> Result<Duration, String> {
+    let duration = units::duration(text)?;
+    if duration.as_millis() < 10 { Err("expected at least 10ms".to_owned()) } else { Ok(duration) }
 }
 
 pub fn as_text<S: Serializer>(value: &impl std::fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {

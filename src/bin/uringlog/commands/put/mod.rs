@@ -19,6 +19,7 @@ use crate::{Usage, invalid_is_usage, json, text};
 use input::{Input, Line, State};
 use transactions::Transactions;
 
+/// The most appends that may wait for their receipts to be printed.
 const IN_FLIGHT: usize = 4096;
 
 #[derive(Debug, Args)]
@@ -48,6 +49,7 @@ enum Format {
     Jsonl,
 }
 
+/// An append whose receipt has not been printed yet.
 struct Pending {
     ticket: Ticket,
     topic: String,
@@ -70,18 +72,18 @@ pub fn run(args: PutArgs, base: Options) -> Result<()> {
     let store = Store::open(&args.dir, options.clone()).map_err(invalid_is_usage)?;
 
     let (sender, receiver) = mpsc::sync_channel(IN_FLIGHT);
-    let feeder = Feeder {
+    let appender = InputAppender {
         store: store.clone(),
         max_body: options.get_max_message_size(),
         args,
         sender,
         transactions: None,
     };
-    let feeding = thread::Builder::new().name("input".into()).spawn(move || feeder.feed(input));
-    let result = feeding.context("cannot start a thread to read the input").and_then(|feeding| {
+    let appending = thread::Builder::new().name("input".into()).spawn(move || appender.run(input));
+    let result = appending.context("cannot start a thread to read the input").and_then(|appending| {
         // The thread is not joined on a failure, since it may be blocked on input for ever.
         print_receipts(&receiver)?;
-        feeding.join().unwrap_or_else(|_| Err(anyhow!("reading failed")))
+        appending.join().unwrap_or_else(|_| Err(anyhow!("reading failed")))
     });
     store.close()?;
     result
@@ -91,6 +93,7 @@ fn print_receipts(receiver: &Receiver<Pending>) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     loop {
         let next = receiver.try_recv().ok();
+        // Flush before any wait, so that no receipt is held back in the buffer.
         if !next.as_ref().is_some_and(|pending| pending.ticket.is_ready()) {
             out.flush()?;
         }
@@ -98,7 +101,9 @@ fn print_receipts(receiver: &Receiver<Pending>) -> Result<()> {
             return Ok(());
         };
         let receipt = ticket.wait()?;
-        let (offset, id, queue_offset) = (receipt.offset.0, receipt.id.to_string(), receipt.queue_offset.0);
+        let offset = receipt.offset.0;
+        let id = receipt.id.to_string();
+        let queue_offset = receipt.queue_offset.0;
         // One write for each line, so that a kill cannot cut a receipt in two.
         let mut line = Vec::with_capacity(128);
         json::write_line(&mut line, &json::Receipt { offset, id, topic: &topic, queue, queue_offset })?;
@@ -106,7 +111,8 @@ fn print_receipts(receiver: &Receiver<Pending>) -> Result<()> {
     }
 }
 
-struct Feeder {
+/// Reads the input on a thread of its own, appends each line, and sends the tickets to the printing thread.
+struct InputAppender {
     store: Store,
     max_body: u64,
     args: PutArgs,
@@ -115,15 +121,16 @@ struct Feeder {
     transactions: Option<Transactions>,
 }
 
-impl Feeder {
-    fn feed(mut self, input: Box<dyn Read + Send>) -> Result<()> {
+impl InputAppender {
+    fn run(mut self, input: Box<dyn Read + Send>) -> Result<()> {
         let (input, limit): (Box<dyn Read>, u64) = match self.args.format {
             Format::Lines => (input, self.max_body),
-            // JSON can spend six bytes on each of the body's and the properties'.
+            // An escape such as `\u0001` takes six bytes of JSON for one byte of the body or the properties.
             Format::Jsonl => (Box::new(text::decode(input)), 6 * (self.max_body + (64 << 10))),
         };
         let mut input = BufReader::with_capacity(64 << 10, input);
-        let (mut line, mut stored) = (Vec::new(), 0_u64);
+        let mut line = Vec::new();
+        let mut stored = 0_u64;
         for number in 1_u64.. {
             let context =
                 |stored: u64| format!("line {number} (the {stored} messages before it were stored)");
@@ -140,7 +147,8 @@ impl Feeder {
                 Format::Jsonl if text.trim_ascii().is_empty() => continue,
                 Format::Jsonl => self.append_json(text),
             };
-            if self.sender.send(appended.with_context(|| context(stored))?).is_err() {
+            let pending = appended.with_context(|| context(stored))?;
+            if self.sender.send(pending).is_err() {
                 break;
             }
             stored += 1;
@@ -149,8 +157,10 @@ impl Feeder {
     }
 
     fn append_line(&self, body: &[u8]) -> Result<Pending> {
-        let (topic, queue) = (self.args.topic.clone().unwrap_or_default(), self.args.queue);
-        Ok(Pending { ticket: self.store.append(Message::new(&topic, body).queue(queue))?, topic, queue })
+        let topic = self.args.topic.clone().unwrap_or_default();
+        let queue = self.args.queue;
+        let ticket = self.store.append(Message::new(&topic, body).queue(queue))?;
+        Ok(Pending { ticket, topic, queue })
     }
 
     fn append_json(&mut self, text: &[u8]) -> Result<Pending> {

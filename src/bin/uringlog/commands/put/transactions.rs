@@ -16,11 +16,11 @@ use crate::fingerprint::Fingerprint;
 pub struct Transactions {
     store: Store,
     /// The prepared lines of this run, by their `offset`. Decided ones stay, so that a repeat is noticed.
-    labels: HashMap<u64, Label>,
+    prepared_lines: HashMap<u64, PreparedLine>,
     /// The store's undecided messages, with those of this run.
     undecided: HashMap<LogOffset, Undecided>,
     by_fingerprint: BTreeSet<(Fingerprint, LogOffset)>,
-    /// The copied decisions of this run that no label served, by [`decision_key`].
+    /// The copied decisions of this run that matched no prepared line, by [`decision_key`].
     copied: HashSet<(u64, Option<u64>, u32)>,
     /// Where the log ended, and whether any message was undecided, before this run's transactions.
     earlier_end: LogOffset,
@@ -29,8 +29,9 @@ pub struct Transactions {
     earlier: Option<HashSet<Fingerprint>>,
 }
 
+/// Where a prepared line of this run was stored.
 #[derive(Clone, Copy)]
-struct Label {
+struct PreparedLine {
     stored_at: LogOffset,
     born_ms: Option<i64>,
 }
@@ -38,7 +39,7 @@ struct Label {
 struct Undecided {
     topic: String,
     crc32: u32,
-    /// `None` for a line of this run that left it to the store.
+    /// `None` for a line of this run that gave no `born_ms`, so that the store chose one.
     born_ms: Option<i64>,
 }
 
@@ -52,7 +53,7 @@ impl Transactions {
     pub fn load(store: Store) -> Result<Self> {
         let records = store.undecided()?;
         let mut transactions = Self {
-            labels: HashMap::new(),
+            prepared_lines: HashMap::new(),
             undecided: HashMap::new(),
             by_fingerprint: BTreeSet::new(),
             copied: HashSet::new(),
@@ -78,7 +79,7 @@ impl Transactions {
             State::RolledBack => Transaction::RolledBack,
         };
         let prepared = match line.input.prepared_offset {
-            Some(named) => self.find(line, named)?,
+            Some(prepared_offset) => self.find(line, prepared_offset)?,
             None => Transaction::ELSEWHERE,
         };
         let ticket = self.store.append(line.message().transaction(decision(prepared)))?;
@@ -97,7 +98,7 @@ impl Transactions {
             Undecided { topic: line.topic.to_owned(), crc32: line.crc32(), born_ms },
         );
         if let Some(offset) = line.input.offset {
-            self.labels.insert(offset, Label { stored_at: ticket.offset(), born_ms });
+            self.prepared_lines.insert(offset, PreparedLine { stored_at: ticket.offset(), born_ms });
         }
         Ok(ticket)
     }
@@ -109,29 +110,35 @@ impl Transactions {
         self.undecided.insert(offset, message);
     }
 
-    /// The offset in this store of the message that `line` decides. `named` is its `prepared_offset`.
-    fn find(&mut self, line: &Line<'_>, named: u64) -> Result<LogOffset> {
-        if let Some(offset) = self.labelled(line.input, named) {
-            ensure!(self.undecided.contains_key(&offset), already_decided(named));
+    /// The offset in this store of the message that `line` decides.
+    fn find(&mut self, line: &Line<'_>, prepared_offset: u64) -> Result<LogOffset> {
+        if let Some(offset) = self.find_in_this_run(line.input, prepared_offset) {
+            ensure!(self.undecided.contains_key(&offset), already_decided(prepared_offset));
             return Ok(offset);
         }
         let is_copied = match line.input.offset {
-            // A line with both the same is a prepared record of this store, edited into its decision.
-            Some(offset) => offset != named || line.input.prepared != Prepared::Unstated,
+            // If `offset` equals `prepared_offset`, the user has dumped a prepared record of this store and
+            // edited it into its decision.
+            Some(offset) => offset != prepared_offset || line.input.prepared != Prepared::Unstated,
             None => line.input.is_stored_record(),
         };
-        if is_copied { self.find_copied(line, named) } else { self.find_local(line, LogOffset(named)) }
+        if is_copied {
+            self.find_copied(line, prepared_offset)
+        } else {
+            self.find_local(line, LogOffset(prepared_offset))
+        }
     }
 
-    /// The input may join the dumps of several stores, so an equal offset is not always enough.
-    fn labelled(&self, input: &Input, named: u64) -> Option<LogOffset> {
-        let label = self.labels.get(&named)?;
+    /// Where the prepared line with this `offset` was stored. The input may join the dumps of several stores,
+    /// whose offsets can collide, so `born_ms` must agree too where both lines give it.
+    fn find_in_this_run(&self, input: &Input, prepared_offset: u64) -> Option<LogOffset> {
+        let line = self.prepared_lines.get(&prepared_offset)?;
         let agrees = match input.prepared {
             Prepared::Unstated => true,
             Prepared::Missing => false,
-            Prepared::Known(prepared) => label.born_ms.is_none_or(|born_ms| born_ms == prepared.born_ms),
+            Prepared::Known(prepared) => line.born_ms.is_none_or(|born_ms| born_ms == prepared.born_ms),
         };
-        agrees.then_some(label.stored_at)
+        agrees.then_some(line.stored_at)
     }
 
     fn find_local(&self, line: &Line<'_>, offset: LogOffset) -> Result<LogOffset> {
@@ -149,15 +156,18 @@ impl Transactions {
     }
 
     /// Gives [`Transaction::ELSEWHERE`] if the prepared message was not copied to this store.
-    fn find_copied(&mut self, line: &Line<'_>, named: u64) -> Result<LogOffset> {
-        // If a decision does not describe its message, it may repeat it, as a commit usually does.
+    fn find_copied(&mut self, line: &Line<'_>, prepared_offset: u64) -> Result<LogOffset> {
+        // Without a `prepared` field, use the decision's own content: a commit usually repeats its message.
         let (born_ms, crc32) = match line.input.prepared {
             Prepared::Known(prepared) => (Some(prepared.born_ms), prepared.crc32),
             _ => (line.input.born_ms, line.crc32()),
         };
-        ensure!(self.copied.insert(decision_key(line.input, named, crc32)), already_decided(named));
+        ensure!(
+            self.copied.insert(decision_key(line.input, prepared_offset, crc32)),
+            already_decided(prepared_offset)
+        );
 
-        let same_place = LogOffset(named);
+        let same_place = LogOffset(prepared_offset);
         let is_match =
             |message: &Undecided| message.crc32 == crc32 && (born_ms.is_none() || message.born_ms == born_ms);
         if self.undecided.get(&same_place).is_some_and(is_match) {
@@ -177,20 +187,21 @@ impl Transactions {
                 record.transaction() == Transaction::Prepared && Fingerprint::of(&record).crc32 == crc32
             }),
         };
-        ensure!(!is_decided, already_decided(named));
-        // A line that is from no log and describes no message may well be meant for one that is waiting here.
+        ensure!(!is_decided, already_decided(prepared_offset));
+        // A line that the user wrote, and did not dump, is probably meant for an undecided message of its topic.
+        // Storing it would leave that message undecided, so refuse it.
         ensure!(
             line.input.is_stored_record()
                 || self.undecided.values().all(|message| message.topic != line.topic),
-            "no line of this run has the offset {named}; to decide a message of an earlier run, leave out \
-             the field offset, and give the offset in its receipt as prepared_offset"
+            "no line of this run has the offset {prepared_offset}; to decide a message of an earlier run, \
+             leave out the field offset, and give the offset in its receipt as prepared_offset"
         );
         if self.had_undecided {
             static WARN: Once = Once::new();
             WARN.call_once(|| {
                 tracing::warn!(
-                    "the decision with prepared_offset {named} is from another log, and matches no undecided \
-                     transaction here; it is stored and decides none"
+                    "the decision with prepared_offset {prepared_offset} is from another log, and matches \
+                     no undecided transaction here; it is stored and decides none"
                 );
             });
         }
@@ -215,12 +226,14 @@ impl Transactions {
     }
 }
 
-/// What two lines have in common if one repeats the other. A broker's log can hold several commits with one
+/// A key that is equal for two lines if one repeats the other.
+///
+/// A broker's log can hold several commits with one
 /// `prepared_offset`, and a copy keeps them all, so records from a log are told apart by their own offsets.
-fn decision_key(input: &Input, named: u64, crc32: u32) -> (u64, Option<u64>, u32) {
-    if input.is_stored_record() { (named, input.offset, crc32) } else { (named, None, 0) }
+fn decision_key(input: &Input, prepared_offset: u64, crc32: u32) -> (u64, Option<u64>, u32) {
+    if input.is_stored_record() { (prepared_offset, input.offset, crc32) } else { (prepared_offset, None, 0) }
 }
 
-fn already_decided(named: u64) -> anyhow::Error {
-    anyhow!("the transaction with prepared_offset {named} has been decided already")
+fn already_decided(prepared_offset: u64) -> anyhow::Error {
+    anyhow!("the transaction with prepared_offset {prepared_offset} has been decided already")
 }
