@@ -3,36 +3,62 @@
 //! It is a part of the binary, so it can use only the library's public API. One thread runs every connection,
 //! and hands whatever may wait for the disk to others.
 
+#[path = "net/listener.rs"]
 mod accept;
+#[path = "state/appender.rs"]
 mod appender;
+#[path = "../bin/uringlog/commands/serve/args.rs"]
 mod args;
 mod background;
+#[path = "../remoting/codes.rs"]
 pub mod codes;
+#[path = "net/connection.rs"]
 mod connection;
 mod directory;
+#[path = "../remoting/frame/mod.rs"]
 pub mod frame;
+#[path = "state/groups/roles.rs"]
 mod groups;
+#[path = "state/locks.rs"]
 mod locks;
+#[path = "handlers/lookup.rs"]
 mod lookup;
+#[path = "state/groups/members.rs"]
 mod members;
 mod metrics;
+#[path = "state/store.rs"]
 mod node;
 mod notify;
+#[path = "net/pacer.rs"]
 mod pacer;
+#[path = "state/batch.rs"]
 mod parcel;
+#[path = "net/peer.rs"]
 mod peer;
+#[path = "state/pool.rs"]
 mod pool;
+#[path = "state/positions.rs"]
 mod positions;
+#[path = "handlers/pull.rs"]
 mod pull;
+#[path = "state/queue_ends.rs"]
 mod queue_ends;
+#[path = "router.rs"]
 mod requests;
+#[path = "handlers/retry.rs"]
 mod retry;
+#[path = "registration.rs"]
 mod routes;
+#[path = "handlers/send.rs"]
 mod send;
+#[path = "net/socket.rs"]
 mod socket;
 mod tasks;
+#[path = "net/tls.rs"]
 mod tls;
+#[path = "state/topics/table.rs"]
 mod topics;
+#[path = "handlers/transactions.rs"]
 mod transactions;
 
 use std::net::SocketAddr;

@@ -5,7 +5,7 @@
 #[path = "../../src/bin/uringlog/config.rs"]
 mod config;
 #[allow(dead_code, reason = "the server uses more of it")]
-#[path = "../../src/server/frame/mod.rs"]
+#[path = "../../src/remoting/frame/mod.rs"]
 mod frame;
 #[allow(dead_code, reason = "the parser of broker.conf uses a part of it")]
 #[path = "../../src/bin/uringlog/text.rs"]

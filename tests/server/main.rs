@@ -6,7 +6,7 @@ mod bystanders;
 #[path = "../common/mod.rs"]
 mod common;
 #[allow(dead_code, reason = "the server uses more of it")]
-#[path = "../../src/server/frame/mod.rs"]
+#[path = "../../src/remoting/frame/mod.rs"]
 mod frame;
 mod harness;
 mod operating;

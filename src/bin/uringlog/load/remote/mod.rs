@@ -1,5 +1,6 @@
 //! `bench --connect`: the same load over RocketMQ's protocol, to `uringlog serve` or to a broker.
 
+#[path = "../../../../remoting/client/blocking.rs"]
 mod client;
 mod puller;
 mod sender;
