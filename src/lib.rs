@@ -37,6 +37,12 @@ mod mapped;
 mod message;
 mod offset;
 mod options;
+// Public only for this package's binary and tests. It is not part of the API, and may change in any release.
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod remoting;
+#[cfg(feature = "server")]
+pub mod server;
 mod store;
 mod strategy;
 mod sync;

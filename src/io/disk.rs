@@ -202,6 +202,39 @@ impl Disk {
     }
 }
 
+#[cfg(feature = "server")]
+impl Disk {
+    /// Replaces a file in the store's root atomically and durably, by way of one with the extension `new`.
+    ///
+    /// After an error the file has either its old content or the new.
+    pub fn replace(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        debug_assert_eq!(path.parent(), Some(self.root()), "only the root is synced");
+        let temporary_path = path.with_extension("new");
+        let temporary = self.held.resolve(&temporary_path);
+        let target = self.held.resolve(path);
+        let remove_temporary = || unlinkat(temporary.dir(), temporary.name, AtFlags::empty());
+        let write_and_rename = || -> io::Result<()> {
+            // Exclusive creation follows no link, so the file that changes owner is always a new one.
+            let mut file = open_at(&temporary, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            if let Some(owner) = self.owner() {
+                owner.give(&file, path);
+            }
+            io::Write::write_all(&mut file, bytes)?;
+            file.sync_all()?;
+            Ok(rustix::fs::renameat(temporary.dir(), temporary.name, target.dir(), target.name)?)
+        };
+        self.seam.run(Op::Replace(path), || {
+            // A crash may have left one. If it cannot be removed, creating it fails.
+            let _ = remove_temporary();
+            if let Err(cause) = write_and_rename() {
+                let _ = remove_temporary();
+                return Err(cause);
+            }
+            open_at(&self.held.resolve(self.root()), OFlags::RDONLY | OFlags::DIRECTORY)?.sync_all()
+        })
+    }
+}
+
 fn open_at(place: &Resolved<'_>, flags: OFlags) -> Result<fs::File, Errno> {
     let mode = Mode::from_raw_mode(0o666);
     retry_on_intr(|| openat(place.dir(), place.name, flags | OFlags::CLOEXEC, mode)).map(fs::File::from)

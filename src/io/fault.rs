@@ -16,6 +16,9 @@ pub enum Op<'a> {
     Create(&'a Path),
     CreateDir(&'a Path),
     Remove(&'a Path),
+    /// Gives a small file new content, atomically and durably.
+    #[cfg(feature = "server")]
+    Replace(&'a Path),
     SetLen(&'a Path),
     Allocate(&'a Path),
     Map(&'a Path),
@@ -62,6 +65,9 @@ fn describe(op: Op<'_>, cause: &io::Error) -> Error {
         Op::Open(path) => Error::io("open", path, cause),
         Op::Create(path) | Op::CreateDir(path) => Error::io("create", path, cause),
         Op::Remove(path) => Error::io("remove", path, cause),
+        // Each attempt writes a new file, so a failed sync spoils nothing for the next.
+        #[cfg(feature = "server")]
+        Op::Replace(path) => Error::io("write", path, cause),
         Op::SetLen(path) | Op::Allocate(path) => Error::io("allocate", path, cause),
         Op::Map(path) => Error::io("map", path, cause),
         Op::Warm(path) => Error::io("warm", path, cause),

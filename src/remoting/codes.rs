@@ -1,5 +1,6 @@
 //! The numbers that RocketMQ gives to requests and to their outcomes.
 
+/// The `code` of a request.
 pub mod request {
     pub const SEND: i32 = 10;
     pub const PULL: i32 = 11;
@@ -30,6 +31,7 @@ pub mod request {
     pub const LITE_PULL: i32 = 361;
 }
 
+/// The `code` of a response.
 pub mod status {
     pub const SUCCESS: i32 = 0;
     pub const SYSTEM_ERROR: i32 = 1;

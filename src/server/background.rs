@@ -1,47 +1,48 @@
-//! What the server does apart from answering requests.
+//! The jobs that run once a second, and the last save before the server stops.
+//!
+//! Each job is a task of its own, so that one that waits for the disk does not delay the others.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
-use tokio::net::TcpListener;
-use uringlog::{Start, Store};
+use tokio_util::sync::CancellationToken;
 
-use super::node::Node;
-use super::routes::NameServer;
-use super::tasks::BackgroundTasks;
-use super::topics::TEMPLATE;
-use super::{metrics, notify, positions, routes, transactions};
+use super::discovery::TopicDiscovery;
+use super::state::{State, StateResult};
+use super::tasks::{BackgroundTasks, sleep_while_running};
+use crate::{Error, ErrorKind, Result};
 
-/// How often positions and new topics are saved, leases expire, and the store is checked.
 const PERIOD: Duration = Duration::from_secs(1);
 /// How long stopping waits for positions to be saved.
-const LAST_SAVE: Duration = Duration::from_secs(10);
+const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn start(node: &Rc<Node>, tasks: &mut BackgroundTasks, scrapes: Option<TcpListener>) -> Result<()> {
-    tasks.spawn("saves positions", keep_saving_positions(Rc::clone(node)));
-    tasks.spawn("saves topics", keep_saving_topics(Rc::clone(node)));
-    tasks.spawn("expires leases", keep_expiring_leases(Rc::clone(node)));
-    tasks.spawn("checks the store", keep_checking_store(Rc::clone(node)));
-    tasks.spawn("notifies consumers", notify::keep_notifying(Rc::clone(node)));
-    tasks.spawn("checks transactions", transactions::keep_asking(Rc::clone(node)));
-    if let Some(scrapes) = scrapes {
-        tasks.spawn("serves metrics", metrics::serve(Rc::clone(node), scrapes));
-    }
-    for address in &node.args.namesrv {
-        let name_server = NameServer::new(address)?;
-        tasks.spawn("registers with a NameServer", routes::keep_registered(Rc::clone(node), name_server));
-    }
-    Ok(())
+pub fn start(tasks: &mut BackgroundTasks, state: &Rc<State>, stopping: &CancellationToken) {
+    let stop_saving = stopping.clone();
+    let save_positions =
+        async move |state: &State| state.positions.save(|| !stop_saving.is_cancelled()).await;
+    tasks.spawn("saves positions", repeat(state, stopping, save_positions));
+
+    let save_topics = async |state: &State| state.topic_saver.save().await;
+    tasks.spawn("saves topics", repeat(state, stopping, save_topics));
+
+    let discovery = TopicDiscovery::default();
+    let find_topics = async move |state: &State| discovery.run_once(state).await;
+    tasks.spawn("finds new topics", repeat(state, stopping, find_topics));
+
+    tasks.spawn("expires leases", repeat(state, stopping, expire_leases));
+    tasks.spawn("checks the store", repeat(state, stopping, check_store));
 }
 
 /// To be called once the tasks and the connections have ended.
-pub async fn save_before_exit(node: &Node) -> Result<()> {
+pub async fn save_before_exit(state: &State) -> Result<()> {
     let began = Instant::now();
-    let saved_topics = node.topics.save().await;
-    let saved_positions = positions::save(node, || began.elapsed() < LAST_SAVE).await;
-    saved_topics.and(saved_positions).map_err(|refusal| anyhow!(refusal.remark))?;
-    if let unsaved @ 1.. = node.positions.unsaved() {
+    let saved_topics = state.topic_saver.save().await;
+    let saved_positions = state.positions.save(|| began.elapsed() < LAST_SAVE_TIMEOUT).await;
+    if let Err(error) = saved_topics.and(saved_positions) {
+        return Err(Error::new(ErrorKind::Io, error.to_string()));
+    }
+    let unsaved = state.positions.unsaved_count();
+    if unsaved > 0 {
         tracing::warn!(
             "{unsaved} positions were not saved in time; their groups will get some messages again"
         );
@@ -49,38 +50,35 @@ pub async fn save_before_exit(node: &Node) -> Result<()> {
     Ok(())
 }
 
-async fn keep_saving_positions(node: Rc<Node>) {
-    while node.pause(PERIOD).await {
-        if let Err(refusal) = positions::save(&node, || !node.stopping.is_cancelled()).await {
-            node.warn(refusal.remark);
+/// A task that runs `job` once in each period until the server stops, and logs its errors.
+fn repeat<Job>(
+    state: &Rc<State>,
+    stopping: &CancellationToken,
+    job: Job,
+) -> impl Future<Output = ()> + use<Job>
+where
+    Job: AsyncFn(&State) -> StateResult<()>,
+{
+    let state = Rc::clone(state);
+    let stopping = stopping.clone();
+    async move {
+        while sleep_while_running(&stopping, PERIOD).await {
+            if let Err(error) = job(&state).await {
+                state.warnings.warn(error);
+            }
         }
     }
 }
 
-async fn keep_saving_topics(node: Rc<Node>) {
-    while node.pause(PERIOD).await {
-        if let Err(refusal) = node.topics.save().await {
-            node.warn(refusal.remark);
-        }
-    }
+async fn expire_leases(state: &State) -> StateResult<()> {
+    state.locks.remove_expired();
+    Ok(())
 }
 
-async fn keep_expiring_leases(node: Rc<Node>) {
-    while node.pause(PERIOD).await {
-        node.locks.expire();
+/// Stops the server when the store has failed or has been closed, even if no request comes to find that out.
+async fn check_store(state: &State) -> StateResult<()> {
+    if let Err(error) = state.store.direct().check_writable() {
+        state.store.report(error);
     }
-}
-
-/// Stops the server when the store has failed, even if no request comes to find that out.
-async fn keep_checking_store(node: Rc<Node>) {
-    while node.pause(PERIOD).await {
-        // `on_store` acts on the error.
-        let _ = node.on_store(&node.pools.reads, check_store).await;
-    }
-}
-
-/// A reader that would wait is told if the store has failed. Nobody can write to this topic.
-fn check_store(store: &Store) -> uringlog::Result<()> {
-    let mut reader = store.reader(TEMPLATE, 0, Start::Latest)?;
-    reader.next_timeout(Duration::ZERO).map(drop)
+    Ok(())
 }

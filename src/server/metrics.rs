@@ -1,69 +1,42 @@
-//! Prometheus metrics over HTTP.
+//! The server's own metrics, and the page that serves them after the store's.
 
-use std::rc::Rc;
-use std::time::Duration;
+use prometheus::core::Collector;
+use prometheus::{IntCounter, IntGauge, TextEncoder};
 
-use anyhow::{Result, anyhow, ensure};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
-use tokio::time::timeout;
+use super::net::Peers;
+use super::state::{State, Work};
 
-use super::accept::accept;
-use super::node::Node;
-
-const MAX_SCRAPERS: usize = 16;
-const MAX_REQUEST: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(5);
-
-pub async fn serve(node: Rc<Node>, listener: TcpListener) {
-    let mut scrapers = JoinSet::new();
-    while let Some((stream, _)) = accept(&node, &listener).await {
-        while scrapers.try_join_next().is_some() {}
-        if scrapers.len() < MAX_SCRAPERS {
-            scrapers.spawn_local(timeout(PATIENCE, answer(Rc::clone(&node), stream)));
-        }
-    }
+/// They are in no registry, so that several servers in one program each have their own.
+#[derive(Debug)]
+pub struct Metrics {
+    connections: IntGauge,
+    topics: IntGauge,
+    pub requests: IntCounter,
+    pub errors: IntCounter,
 }
 
-async fn answer(node: Rc<Node>, mut stream: TcpStream) -> Result<()> {
-    let mut input = Vec::new();
-    let is_scrape = loop {
-        ensure!(stream.read_buf(&mut input).await? > 0 && input.len() <= MAX_REQUEST, "no request came");
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut request = httparse::Request::new(&mut headers);
-        if request.parse(&input)?.is_complete() {
-            break request.method == Some("GET")
-                && request.path.and_then(|path| path.split('?').next()) == Some("/metrics");
+impl Metrics {
+    pub fn new() -> Self {
+        const LEGAL: &str = "the name is legal, and there is a help text";
+        let gauge = |name: &str, help: &str| IntGauge::new(name, help).expect(LEGAL);
+        let counter = |name: &str, help: &str| IntCounter::new(name, help).expect(LEGAL);
+        Self {
+            connections: gauge("uringlog_server_connections", "Open connections."),
+            topics: gauge("uringlog_server_topics", "Topics."),
+            requests: counter("uringlog_server_requests_total", "Requests taken."),
+            errors: counter("uringlog_server_refusals_total", "Requests that ended in an error."),
         }
-    };
-    let (status, body) = match is_scrape {
-        true => page(&node).await.map_or_else(
-            |error| ("500 Internal Server Error", format!("{error}\n")),
-            |page| ("200 OK", page),
-        ),
-        false => ("404 Not Found", "GET /metrics\n".to_owned()),
-    };
-    let head = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
-    Ok(stream
-        .write_all(
-            format!("HTTP/1.1 {status}\r\n{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
-        )
-        .await?)
-}
-
-async fn page(node: &Node) -> Result<String> {
-    let rendered = node.on_store(&node.pools.listings, |store| store.to_prometheus(&[])).await;
-    let mut page = rendered.map_err(|refusal| anyhow!(refusal.remark))?;
-    for (name, kind, help, value) in [
-        ("connections", "gauge", "Open connections.", node.peers.borrow().len() as u64),
-        ("topics", "gauge", "Topics.", node.topics.all().len() as u64),
-        ("requests_total", "counter", "Requests taken.", node.requests.get()),
-        ("refusals_total", "counter", "Requests that ended in an error.", node.refusals.get()),
-    ] {
-        page += &format!(
-            "# HELP uringlog_server_{name} {help}\n# TYPE uringlog_server_{name} {kind}\nuringlog_server_{name} {value}\n"
-        );
     }
-    Ok(page)
+
+    /// The page in Prometheus's text format, or else the text of an error.
+    pub async fn render(&self, state: &State, peers: &Peers) -> Result<String, String> {
+        let of_store = state.store.run(Work::List, |store| store.to_prometheus(&[])).await;
+        let mut page = of_store.map_err(|error| error.to_string())?;
+        self.connections.set(peers.count() as i64);
+        self.topics.set(state.topics.all().len() as i64);
+        let collectors: [&dyn Collector; 4] = [&self.connections, &self.topics, &self.requests, &self.errors];
+        let families: Vec<_> = collectors.into_iter().flat_map(Collector::collect).collect();
+        TextEncoder::new().encode_utf8(&families, &mut page).map_err(|error| error.to_string())?;
+        Ok(page)
+    }
 }

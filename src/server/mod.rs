@@ -1,195 +1,162 @@
-//! `serve`: RocketMQ's remoting protocol in front of a store.
+//! A network server that lets RocketMQ's producers and consumers use a [`Store`]. It needs the feature `server`.
 //!
-//! It is a part of the binary, so it can use only the library's public API. One thread runs every connection,
-//! and hands whatever may wait for the disk to others.
+//! The server runs on threads of its own, and the program goes on using the store beside it.
+//!
+//! ```
+//! use uringlog::server::{Config, Server};
+//! use uringlog::{Message, Options, Store};
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let dir = tempfile::tempdir()?;
+//! # let options = Options::default().segment_size(1 << 20);
+//!
+//! let server = Server::bind(Config::default().listen("127.0.0.1:0".parse()?))?;
+//! let store = Store::open(dir.path(), options.store_host(server.advertised_addr()))?;
+//! let running = server.start(store.clone())?;
+//!
+//! store.append(Message::new("orders", b"two coffees"))?.wait()?; // consumers can pull this
+//!
+//! running.stop()?;
+//! store.close()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Sharing the store with clients
+//!
+//! - **Messages** pass both ways at once.
+//! - **A topic** that the program creates can be pulled at once, and is listed and registered with NameServers
+//!   within about a second. Its queue count does not grow afterwards, so keep to the queues below
+//!   [`Config::queues`]. Permissions and [`Config::max_topics`] bind clients only.
+//! - **A position** that the program saves is served to clients, unless the server has one for that group and queue
+//!   in memory: one that the store had at the start, or that a client has sent. Clients' positions reach the store
+//!   within about a second. The program is no member of a group, so it must not share one with running clients.
+//! - **A transaction** that the program prepares is the program's to decide.
 
-#[path = "net/listener.rs"]
-mod accept;
-#[path = "state/appender.rs"]
-mod appender;
-#[path = "../bin/uringlog/commands/serve/args.rs"]
-mod args;
+// Each of `net`, `state`, `handlers` and `router` uses only those before it. `wiring` puts them together, and the
+// other files are settings and background tasks.
 mod background;
-#[path = "../remoting/codes.rs"]
-pub mod codes;
-#[path = "net/connection.rs"]
-mod connection;
-mod directory;
-#[path = "../remoting/frame/mod.rs"]
-pub mod frame;
-#[path = "state/groups/roles.rs"]
-mod groups;
-#[path = "state/locks.rs"]
-mod locks;
-#[path = "handlers/lookup.rs"]
-mod lookup;
-#[path = "state/groups/members.rs"]
-mod members;
+mod config;
+mod discovery;
+mod handlers;
 mod metrics;
-#[path = "state/store.rs"]
-mod node;
+mod net;
 mod notify;
-#[path = "net/pacer.rs"]
-mod pacer;
-#[path = "state/batch.rs"]
-mod parcel;
-#[path = "net/peer.rs"]
-mod peer;
-#[path = "state/pool.rs"]
-mod pool;
-#[path = "state/positions.rs"]
-mod positions;
-#[path = "handlers/pull.rs"]
-mod pull;
-#[path = "state/queue_ends.rs"]
-mod queue_ends;
-#[path = "router.rs"]
-mod requests;
-#[path = "handlers/retry.rs"]
-mod retry;
-#[path = "registration.rs"]
-mod routes;
-#[path = "handlers/send.rs"]
-mod send;
-#[path = "net/socket.rs"]
-mod socket;
+mod registration;
+mod router;
+mod running;
+mod state;
 mod tasks;
-#[path = "net/tls.rs"]
-mod tls;
-#[path = "state/topics/table.rs"]
-mod topics;
-#[path = "handlers/transactions.rs"]
-mod transactions;
+mod transaction_checks;
+mod wiring;
 
-use std::net::SocketAddr;
-use std::rc::Rc;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::mpsc;
 
-use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
-use uringlog::{IoBackend, Message, Options, Store};
+use tokio_util::sync::CancellationToken;
 
-use crate::{Usage, invalid_is_usage, terminal};
-pub use args::ServeArgs;
-use directory::Directory;
-use node::Node;
-use socket::Runtime;
-use tasks::BackgroundTasks;
-use tls::Tls;
+pub use config::{Config, Tls};
+pub use running::{Running, StopHandle};
 
-/// Descriptors that connections must leave to the store, to its readers and to scrapers.
-const SPARE_DESCRIPTORS: u64 = 128;
+use crate::{Error, ErrorKind, Result, Store};
+use net::TlsAcceptor;
+use state::{Identity, start_thread};
+use wiring::Bound;
 
-pub fn run(mut args: ServeArgs, base: Options) -> Result<()> {
-    let tls = Tls::load(&args.tls)?;
-    args.namesrv = args
-        .namesrv
-        .iter()
-        .flat_map(|list| list.split(';'))
-        .map(str::trim)
-        .filter(|it| !it.is_empty())
-        .map(String::from)
-        .collect();
-    check(&args)?;
-    args.max_connections = fit_descriptors(args.max_connections)?;
-    let (listener, scrapes) = (listen(args.listen)?, args.metrics.map(listen).transpose()?);
-    let (local, metrics) =
-        (listener.local_addr()?, scrapes.as_ref().map(std::net::TcpListener::local_addr).transpose()?);
-    let address = args.advertise.unwrap_or(local);
-    if !local.ip().is_loopback() && !tls.authenticates {
-        tracing::warn!(
-            "anyone who can reach {local} can read and write every topic; --tls-client-ca lets in only clients with a certificate"
-        );
+/// A server that has its sockets, and is not serving yet. Clients that connect now wait until it is started.
+///
+/// Binding is a step of its own because a store is opened with the server's address, which for port 0 is known
+/// only afterwards.
+#[derive(Debug)]
+pub struct Server {
+    bound: Bound,
+    local_addr: SocketAddr,
+    metrics_addr: Option<SocketAddr>,
+}
+
+impl Server {
+    /// Checks the settings, reads the files for TLS, and binds the sockets.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, or a certificate or key that cannot be used.
+    /// [`Io`](ErrorKind::Io) if an address cannot be listened on.
+    pub fn bind(config: Config) -> Result<Self> {
+        config.validate()?;
+        let tls = TlsAcceptor::load(config.tls.as_ref())?;
+        let (listener, local_addr) = listen(config.listen)?;
+        let (metrics_listener, metrics_addr) = config.metrics.map(listen).transpose()?.unzip();
+        let identity = Identity::new(&config, local_addr);
+        let bound = Bound { config, identity, tls, listener, metrics_listener };
+        Ok(Self { bound, local_addr, metrics_addr })
     }
 
-    let options = args.store.apply(base).store_host(address);
-    let max_body = options.get_max_message_size();
-    let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
-    let directory =
-        Directory::open(&args.dir).with_context(|| format!("cannot open {}", args.dir.display()))?;
-    // The store has tried the ring's operations already.
-    let runtime =
-        match (store.stats().io == Some(IoBackend::Uring)).then(|| Runtime::ring(args.max_connections)) {
-            Some(Err(cause)) if args.store.io != Some(IoBackend::Uring) => {
-                tracing::warn!("io_uring is unavailable for the network ({cause}); falling back to epoll");
-                Runtime::plain()?
-            }
-            Some(ring) => ring.context("cannot set up io_uring for the network")?,
-            None => Runtime::plain()?,
+    /// The address that the server listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// The address that clients are told to use. Open the store with this as its
+    /// [`store_host`](crate::Options::store_host).
+    pub fn advertised_addr(&self) -> SocketAddr {
+        self.bound.identity.address
+    }
+
+    /// The address that serves metrics, if [`Config::metrics`] was set.
+    pub fn metrics_addr(&self) -> Option<SocketAddr> {
+        self.metrics_addr
+    }
+
+    /// The broker name.
+    pub fn name(&self) -> &str {
+        &self.bound.identity.name
+    }
+
+    /// Starts the server's threads, and returns once they are serving `store`. A store should have only one
+    /// server at a time, since each would overwrite the other's topics and positions.
+    ///
+    /// The server never closes the store; it only drops this clone when it stops. It stops by itself if the store
+    /// fails or is closed.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the store's [`store_host`](crate::Options::store_host) is not
+    /// the [advertised address](Self::advertised_addr): a client finds a message by the address in its id.
+    /// [`ReadOnly`](ErrorKind::ReadOnly), [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) if the
+    /// store cannot be written. [`Unsupported`](ErrorKind::Unsupported) if the topics file is in no format that
+    /// this release knows, or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
+    /// cannot use it. [`Io`](ErrorKind::Io) if a thread cannot be started. Otherwise as [`Store::positions`].
+    pub fn start(self, store: Store) -> Result<Running> {
+        store.check_writable()?;
+        let store_host = store.options().store_host;
+        let advertised = self.advertised_addr();
+        if store_host != advertised {
+            return Err(Error::invalid(format!(
+                "the store's store_host is {store_host}; for message ids to work it must be the advertised address, {advertised}"
+            )));
+        }
+
+        let stopping = CancellationToken::new();
+        let (ready_sender, ready) = mpsc::channel();
+        let on_ready = move |uses_io_uring| {
+            // `start` is waiting for this, so it cannot fail.
+            let _ = ready_sender.send(uses_io_uring);
         };
-    let node = Rc::new(Node::new(args, store.clone(), directory, max_body, address, tls, runtime.is_ring())?);
-    let served = runtime.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let stopping = node.stopping.clone();
-        let mut tasks = BackgroundTasks::new(stopping.clone());
-        tasks.spawn("waits for signals", async move {
-            tokio::select! {
-                _ = terminate.recv() => stopping.cancel(),
-                _ = interrupt.recv() => stopping.cancel(),
-                () = stopping.cancelled() => {}
-            }
-        });
-        let listener = TcpListener::from_std(listener)?;
-        let scrapes = scrapes.map(TcpListener::from_std).transpose()?;
-        background::start(&node, &mut tasks, scrapes)?;
-        metrics.inspect(|address| terminal::say(format_args!("metrics at http://{address}/metrics")));
-        terminal::say(format_args!(
-            "listening on {local} as {}, with {}",
-            node.name,
-            if runtime.is_ring() { "io_uring" } else { "epoll" }
-        ));
-        accept::serve(&node, listener, runtime.is_ring()).await;
-        let ran = tasks.join().await;
-        let saved = background::save_before_exit(&node).await;
-        ran.and(saved)
-    });
-    store.close()?;
-    served
-}
-
-fn check(args: &ServeArgs) -> Result<()> {
-    let told = args.advertise.unwrap_or(args.listen);
-    ensure!(
-        !told.ip().is_unspecified(),
-        Usage(format!("clients cannot connect to {told}; give --advertise an address that they can"))
-    );
-    args.name.iter().try_for_each(|name| {
-        Message::new(name, b"")
-            .validate()
-            .map_err(|error| Usage(format!("--name follows the rules for a topic: {error}")))
-    })?;
-    for name_server in &args.namesrv {
-        let has_port = name_server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-        ensure!(has_port, Usage(format!("the NameServer {name_server} needs a port, such as :9876")));
+        let thread_stopping = stopping.clone();
+        let thread = start_thread("net", move || wiring::run(self.bound, &store, thread_stopping, on_ready))?;
+        match ready.recv() {
+            Ok(uses_io_uring) => Ok(Running::new(thread, stopping, uses_io_uring)),
+            // The thread ended before it was ready, and its result says why.
+            Err(_) => Err(running::join(thread).err().unwrap_or_else(Error::closed)),
+        }
     }
-    Ok(())
 }
 
-/// Raises the limit on descriptors, and returns how many connections it allows.
-fn fit_descriptors(connections: u32) -> Result<u32> {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    // If this fails, the limit as it stands counts.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let allowed = getrlimit(Resource::Nofile)
-        .current
-        .unwrap_or(u64::MAX)
-        .saturating_sub(SPARE_DESCRIPTORS)
-        .min(connections.into()) as u32;
-    ensure!(
-        allowed > 0,
-        "the limit on descriptors must be above {SPARE_DESCRIPTORS}; raise it with ulimit -n"
-    );
-    if allowed < connections {
-        tracing::warn!("the limit on descriptors leaves room for {allowed} connections");
-    }
-    Ok(allowed)
-}
-
-fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
-    let listener =
-        std::net::TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
+/// Returns the socket, and the address that it got.
+fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
+    let bind = || -> io::Result<_> {
+        let listener = TcpListener::bind(address)?;
+        listener.set_nonblocking(true)?;
+        let local = listener.local_addr()?;
+        Ok((listener, local))
+    };
+    bind().map_err(|cause| Error::new(ErrorKind::Io, format!("cannot listen on {address}: {cause}")))
 }

@@ -1,4 +1,4 @@
-//! Tells consumers that their group has changed, so that they rebalance its queues.
+//! Notifies consumers that their group has changed, so that they rebalance its queues.
 //!
 //! Notifications go out in rounds. A member gets one for each group in a round, however many changes it covers.
 //! One that misses a notification rebalances within 20 s in any case.
@@ -7,41 +7,53 @@ use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::codes::request::CONSUMERS_CHANGED;
-use super::frame::Frame;
-use super::members::ConnectionId;
-use super::node::Node;
+use tokio_util::sync::CancellationToken;
 
-/// The changes that come in this time after a round share the next one.
+use super::net::{ConnectionId, Pacer, Peers};
+use super::state::State;
+use crate::remoting::codes::request::CONSUMERS_CHANGED;
+use crate::remoting::frame::Frame;
+
+/// The pause after a round. All changes in this time go into the next round together.
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
 /// In the pacer's units.
 const NOTIFICATION_COST: usize = 2;
 
-pub async fn keep_notifying(node: Rc<Node>) {
-    let rounds = async {
-        loop {
-            let changed = node.members.take_changed().await;
-            notify_members(&node, &changed).await;
-            tokio::time::sleep(BETWEEN_ROUNDS).await;
-        }
-    };
-    node.stopping.run_until_cancelled(rounds).await;
+#[derive(Debug)]
+pub struct Notifier {
+    pub state: Rc<State>,
+    pub peers: Rc<Peers>,
+    pub pacer: Rc<Pacer>,
 }
 
-async fn notify_members(node: &Node, changed: &HashSet<String>) {
-    // Sorted by connection, so that each gets its notifications in one write.
-    let mut due: BTreeMap<ConnectionId, Vec<&str>> = BTreeMap::new();
-    for group in changed {
-        node.group_pacer.admit(1 + node.members.count(group) / 8).await;
-        for connection in node.members.connections(group) {
-            due.entry(connection).or_default().push(group);
-        }
+impl Notifier {
+    pub async fn run(self, stopping: CancellationToken) {
+        let rounds = async {
+            loop {
+                let changed = self.state.groups.members().take_changed().await;
+                self.notify_members(&changed).await;
+                tokio::time::sleep(BETWEEN_ROUNDS).await;
+            }
+        };
+        stopping.run_until_cancelled(rounds).await;
     }
-    for (connection, groups) in due {
-        node.group_pacer.admit(groups.len() * NOTIFICATION_COST).await;
-        let Some(peer) = node.peers.borrow().get(&connection).cloned() else { continue };
-        for group in groups {
-            peer.tell(Frame::new(CONSUMERS_CHANGED).with("consumerGroup", group));
+
+    async fn notify_members(&self, changed: &HashSet<String>) {
+        let members = self.state.groups.members();
+        // Sorted by connection, so that each gets its notifications in one write.
+        let mut due: BTreeMap<ConnectionId, Vec<&str>> = BTreeMap::new();
+        for group in changed {
+            self.pacer.admit(1 + members.count(group) / 8).await;
+            for connection in members.connections(group) {
+                due.entry(connection).or_default().push(group);
+            }
+        }
+        for (connection, groups) in due {
+            self.pacer.admit(groups.len() * NOTIFICATION_COST).await;
+            let Some(peer) = self.peers.get(connection) else { continue };
+            for group in groups {
+                peer.try_send_one_way(Frame::new(CONSUMERS_CHANGED).with("consumerGroup", group));
+            }
         }
     }
 }

@@ -1,172 +1,138 @@
-//! Telling clients where topics are: by answering them, or through NameServers.
+//! Keeps the server registered with a NameServer, from which clients then get their routes.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::rc::Rc;
 use std::time::Duration;
-use std::{fmt, io};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::{Map, Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use serde_json::{Map, json};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::codes::request::{REGISTER_BROKER, UNREGISTER_BROKER};
-use super::codes::status;
-use super::frame::Frame;
-use super::node::{Node, now_ms};
-use super::pool::Pool;
-use super::requests::{Refusal, Reply, Request, success};
-use super::topics::{MAX_QUEUES, TEMPLATE, Topic};
+use super::handlers::topics::to_json;
+use super::state::topics::{TEMPLATE, Topic, Topics};
+use super::state::{Identity, Pool, now_ms};
+use super::tasks::sleep_while_running;
+use crate::Result;
+use crate::remoting::client::{AsyncClient, ClientError};
+use crate::remoting::codes::request::{REGISTER_BROKER, UNREGISTER_BROKER};
+use crate::remoting::frame::Frame;
 
 /// A NameServer forgets a broker after 120 s of silence, or at once when its connection closes.
-const RENEW: Duration = Duration::from_secs(30);
-const PATIENCE: Duration = Duration::from_secs(3);
-/// The least time between two attempts, so that many new topics make one registration.
-const PAUSE: Duration = Duration::from_millis(200);
-const RECONNECT: Duration = Duration::from_secs(1);
-const MAX_RESPONSE: usize = 1 << 20;
+const RENEW_INTERVAL: Duration = Duration::from_secs(30);
+/// The least time between two registrations, so that many new topics make only one.
+const MIN_INTERVAL: Duration = Duration::from_millis(200);
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
-pub struct NameServer {
-    address: String,
+pub struct Registration {
+    /// As `HOST:PORT`.
+    name_server: String,
+    identity: Identity,
+    topics: Rc<Topics>,
+    stopping: CancellationToken,
     /// Resolves the host's name, for which tokio would start a new thread each time.
     resolver: Pool,
+    /// An outage is logged once, not at each attempt.
+    has_warned: bool,
 }
 
-impl NameServer {
-    pub fn new(address: &str) -> Result<Self> {
-        Ok(Self { address: address.to_owned(), resolver: Pool::start("resolve", 1)? })
+impl Registration {
+    pub fn new(
+        name_server: &str,
+        identity: Identity,
+        topics: Rc<Topics>,
+        stopping: CancellationToken,
+    ) -> Result<Self> {
+        let resolver = Pool::start("resolve", 1)?;
+        Ok(Self {
+            name_server: name_server.to_owned(),
+            identity,
+            topics,
+            stopping,
+            resolver,
+            has_warned: false,
+        })
     }
 
-    async fn connect(&self) -> io::Result<TcpStream> {
-        let address = self.address.clone();
-        let resolved: Vec<SocketAddr> = self.resolver.run(move || address.to_socket_addrs()).await?.collect();
-        TcpStream::connect(&resolved[..]).await
-    }
-}
-
-impl fmt::Display for NameServer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.address)
-    }
-}
-
-pub fn route(request: &Request) -> Reply {
-    let (node, name): (_, String) = (&*request.node, request.field("topic")?);
-    if !node.args.namesrv.is_empty() {
-        return Err(Refusal::unsupported(
-            status::NOT_SUPPORTED,
-            "a route lookup at a node that has a NameServer",
-        ));
-    }
-    let topic = if name == TEMPLATE { node.topics.template() } else { node.topics.peek(&name)? };
-    let route = json!({
-        "brokerDatas": [{ "cluster": node.args.cluster, "brokerName": node.name, "brokerAddrs": { "0": node.address } }],
-        "queueDatas": [describe(topic, "brokerName", &node.name)],
-        "filterServerTable": {},
-    });
-    Ok(success().with_body(route.to_string()))
-}
-
-pub async fn create_topic(request: &Request) -> Reply {
-    let topic = Topic {
-        read_queues: request.field("readQueueNums")?,
-        write_queues: request.field("writeQueueNums")?,
-        perm: request.field("perm")?,
-    };
-    if topic.read_queues.max(topic.write_queues) > MAX_QUEUES || topic.perm > 7 {
-        return Err(Refusal::error(format_args!(
-            "a topic has at most {MAX_QUEUES} queues, and a perm of at most 7"
-        )));
-    }
-    let served = ["", "+message.type=NORMAL", "+message.type=FIFO", "+message.type=TRANSACTION"];
-    if let Some(attributes) =
-        request.frame.text("attributes").filter(|attributes| !served.contains(attributes))
-    {
-        return Err(Refusal::unsupported(status::NOT_SUPPORTED, format_args!("a topic with {attributes}")));
-    }
-    request.node.topics.set(request.field("topic")?, topic).await?;
-    Ok(success())
-}
-
-fn describe(topic: Topic, label: &str, name: &str) -> Value {
-    json!({ label: name, "readQueueNums": topic.read_queues, "writeQueueNums": topic.write_queues, "perm": topic.perm, "topicSysFlag": 0 })
-}
-
-/// Keeps the node registered with one NameServer, until the server stops.
-pub async fn keep_registered(node: Rc<Node>, name_server: NameServer) {
-    let mut has_warned = false;
-    loop {
-        let Err(error) = register(&node, &name_server, &mut has_warned).await else { return };
-        if !std::mem::replace(&mut has_warned, true) {
-            tracing::warn!("not registered with the NameServer {name_server}, and trying again: {error:#}");
-        }
-        if !node.pause(RECONNECT).await {
-            return;
-        }
-    }
-}
-
-async fn register(node: &Node, name_server: &NameServer, has_warned: &mut bool) -> Result<()> {
-    let mut stream = timeout(PATIENCE, name_server.connect()).await.context("it does not answer")??;
-    let mut changes = node.topics.changes.subscribe();
-    let about = |code: i32| {
-        let names = Frame::new(code).with("brokerName", &node.name).with("clusterName", &node.args.cluster);
-        names.with("brokerAddr", node.address).with("brokerId", 0)
-    };
-    while !node.stopping.is_cancelled() {
-        let version = *changes.borrow_and_update();
-        // A NameServer turns away a new broker that has just one topic. A broker's own name is always another.
-        let own = Topic { read_queues: 1, write_queues: 1, perm: 0 };
-        let fixed = [(TEMPLATE, node.topics.template()), (&node.name[..], own)];
-        let table: Map<String, Value> =
-            (fixed.into_iter().chain(node.topics.all().iter().map(|(name, topic)| (&name[..], *topic))))
-                .map(|(name, topic)| (name.to_owned(), describe(topic, "topicName", name)))
-                .collect();
-        let body = json!({
-            "filterServerList": [],
-            "topicConfigSerializeWrapper": { "dataVersion": { "counter": version, "timestamp": now_ms() }, "topicConfigTable": table },
-        });
-        call(
-            &mut stream,
-            about(REGISTER_BROKER)
-                .with("haServerAddr", node.address)
-                .with("compressed", false)
-                .with_body(body.to_string()),
-        )
-        .await?;
-        *has_warned = false;
-        node.pause(PAUSE).await;
-        let mut unexpected = [0];
-        tokio::select! {
-            () = sleep(RENEW) => {}
-            () = node.stopping.cancelled() => {}
-            _ = changes.changed() => {}
-            _ = stream.read(&mut unexpected) => bail!("it closed the connection"),
-        }
-    }
-    call(&mut stream, about(UNREGISTER_BROKER)).await
-}
-
-async fn call(stream: &mut TcpStream, request: Frame) -> Result<()> {
-    let exchange = async {
-        let mut bytes = Vec::new();
-        request.encode(&mut bytes);
-        stream.write_all(&bytes).await?;
-        bytes.clear();
-        loop {
-            ensure!(stream.read_buf(&mut bytes).await? > 0, "it closed the connection");
-            if let Some((response, _)) = Frame::parse(&bytes, MAX_RESPONSE).map_err(|cause| anyhow!(cause))? {
-                ensure!(
-                    response.code == status::SUCCESS,
-                    "it answered {}: {}",
-                    response.code,
-                    response.remark.unwrap_or_default()
+    /// Returns when the server stops.
+    pub async fn run(mut self) {
+        while let Err(error) = self.stay_registered().await {
+            if !self.has_warned {
+                self.has_warned = true;
+                let cause = match error {
+                    ClientError::Io(cause) => cause.to_string(),
+                    other => other.describe("it"),
+                };
+                tracing::warn!(
+                    "not registered with the NameServer {}, and trying again: {cause}",
+                    self.name_server
                 );
-                return Ok(());
+            }
+            if !sleep_while_running(&self.stopping, RECONNECT_DELAY).await {
+                return;
             }
         }
-    };
-    timeout(PATIENCE, exchange).await.context("it does not answer")?
+    }
+
+    /// Uses one connection to register, to renew that, and to unregister when the server stops.
+    async fn stay_registered(&mut self) -> Result<(), ClientError> {
+        let connected = timeout(TIMEOUT, self.connect()).await;
+        let mut client = connected.map_err(|_| ClientError::TimedOut(TIMEOUT))??;
+        let mut changes = self.topics.subscribe();
+        while !self.stopping.is_cancelled() {
+            let version = *changes.borrow_and_update();
+            client.call(self.register_request(version), TIMEOUT).await?;
+            self.has_warned = false;
+            sleep_while_running(&self.stopping, MIN_INTERVAL).await;
+            tokio::select! {
+                () = sleep(RENEW_INTERVAL) => {}
+                () = self.stopping.cancelled() => {}
+                _ = changes.changed() => {}
+                () = client.broken() => return Err(ClientError::Closed),
+            }
+        }
+        client.call(self.request(UNREGISTER_BROKER), TIMEOUT).await?;
+        Ok(())
+    }
+
+    async fn connect(&self) -> Result<AsyncClient, ClientError> {
+        let address = self.name_server.clone();
+        let resolved: Vec<SocketAddr> = self.resolver.run(move || address.to_socket_addrs()).await?.collect();
+        Ok(AsyncClient::new(TcpStream::connect(&resolved[..]).await?))
+    }
+
+    fn register_request(&self, version: u64) -> Frame {
+        let mut table = Map::new();
+        let mut add = |name: &str, topic: Topic| {
+            table.insert(name.to_owned(), to_json(topic, "topicName", name));
+        };
+        add(TEMPLATE, self.topics.template());
+        // A NameServer rejects a new broker that has only one topic. So, as a broker does, list one of our own name.
+        add(&self.identity.name, Topic { read_queues: 1, write_queues: 1, perm: 0 });
+        for (name, topic) in self.topics.all().iter() {
+            add(name, *topic);
+        }
+        let body = json!({
+            "filterServerList": [],
+            "topicConfigSerializeWrapper": {
+                "dataVersion": { "counter": version, "timestamp": now_ms() },
+                "topicConfigTable": table,
+            },
+        });
+        self.request(REGISTER_BROKER)
+            .with("haServerAddr", self.identity.address)
+            .with("compressed", false)
+            .with_body(body.to_string())
+    }
+
+    /// A request with the fields that name this server. Id 0 makes it a master.
+    fn request(&self, code: i32) -> Frame {
+        Frame::new(code)
+            .with("brokerName", &self.identity.name)
+            .with("clusterName", &self.identity.cluster)
+            .with("brokerAddr", self.identity.address)
+            .with("brokerId", 0)
+    }
 }

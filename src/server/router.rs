@@ -1,172 +1,126 @@
-//! The table of processors, and what each is given.
+//! Takes each request from the transport to its handler, and sends the handler's response.
 
-use std::fmt::Display;
 use std::rc::Rc;
-use std::str::FromStr;
 
-use serde::de::DeserializeOwned;
-use tokio::sync::MutexGuard;
 use tokio::task::spawn_local;
 
-use super::codes::request::*;
-use super::codes::status;
-use super::frame::Frame;
-use super::node::Node;
-use super::peer::{Peer, Share};
-use super::tasks::catch_panic;
-use super::{groups, locks, lookup, positions, pull, retry, routes, send, transactions};
-
-/// JSON takes several times its length once it is parsed.
-const MAX_JSON_BODY: usize = 1 << 20;
-
-pub type Reply<T = Frame> = Result<T, Refusal>;
-
-#[derive(Clone, Debug)]
-pub struct Refusal {
-    pub code: i32,
-    pub remark: String,
-}
+use super::handlers::{
+    ErrorResponse, Reply, Request, Session, groups, locks, lookup, positions, pull, retry, send, topics,
+    transactions,
+};
+use super::metrics::Metrics;
+use super::net::{ConnectionId, Pacer, Permit, Service, catch_panic};
+use super::state::State;
+use crate::remoting::codes::request::*;
+use crate::remoting::codes::status;
+use crate::remoting::frame::Frame;
 
 #[derive(Debug)]
-pub struct Request {
-    pub node: Rc<Node>,
-    pub frame: Frame,
-    share: Share,
+pub struct Router {
+    pub state: Rc<State>,
+    pub metrics: Rc<Metrics>,
+    /// Paces work that grows with the number of connections or groups.
+    pub group_pacer: Rc<Pacer>,
 }
 
-/// Returns when the connection may go on to its next request. By then a send has its place in the log, so
-/// pipelined sends keep their order.
-pub async fn begin(node: &Rc<Node>, share: Share, frame: Frame) {
-    tokio::task::coop::consume_budget().await;
-    // We make only one-way requests, so no response is awaited.
-    if frame.is_response() {
-        return;
-    }
-    node.requests.update(|count| count + 1);
-    let mut request = Request { node: Rc::clone(node), frame, share };
-    if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {
-        match refuse_on_panic(send::append(&mut request)).await {
-            Ok(sent) => {
-                spawn_local(async move {
-                    let reply = refuse_on_panic(sent.acknowledge(&request.node)).await;
-                    request.answer(reply);
-                });
-            }
-            Err(refusal) => request.answer(Err(refusal)),
-        }
-        return;
-    }
-    // A fleet of consumers sends these all at once. Waiting here also keeps a connection from starting many.
-    if let Some(cost) = groups::cost(&request) {
-        node.group_pacer.admit(cost).await;
-    }
-    spawn_local(async move { request.answer(refuse_on_panic(process(&request)).await) });
-}
-
-/// A panic fails only its own request. The panic hook has printed it already.
-async fn refuse_on_panic<T>(work: impl Future<Output = Reply<T>>) -> Reply<T> {
-    let outcome = catch_panic(work).await;
-    outcome.unwrap_or_else(|panic| Err(Refusal::error(format_args!("the request's handler {panic}"))))
-}
-
-async fn process(request: &Request) -> Reply {
+/// The handler of every request but a send.
+async fn handle(state: &State, request: &Request) -> Reply {
     match request.frame.code {
-        END_TRANSACTION => transactions::end(request).await,
-        PULL | LITE_PULL => pull::pull(request).await,
-        SEND_BACK => retry::send_back(request).await,
-        QUERY_POSITION => positions::query(request).await,
-        UPDATE_POSITION => positions::update(request).await.map(|()| success()),
-        MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME => lookup::offset(request).await,
-        EARLIEST_TIME => lookup::earliest_time(request).await,
-        QUERY_BY_KEY => lookup::by_key(request).await,
-        VIEW_BY_ID => lookup::by_id(request).await,
-        HEARTBEAT => groups::heartbeat(request),
-        UNREGISTER_CLIENT => groups::unregister(request),
-        LIST_CONSUMERS => groups::list_consumers(request).await,
+        END_TRANSACTION => transactions::end(state, request).await,
+        PULL | LITE_PULL => pull::pull(state, request).await,
+        SEND_BACK => retry::send_back(state, request).await,
+        QUERY_POSITION => positions::query(state, request).await,
+        UPDATE_POSITION => positions::update(state, request).await,
+        MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME => lookup::offset(state, request).await,
+        EARLIEST_TIME => lookup::earliest_time(state, request).await,
+        QUERY_BY_KEY => lookup::by_key(state, request).await,
+        VIEW_BY_ID => lookup::by_id(state, request).await,
+        HEARTBEAT => groups::heartbeat(state, request),
+        UNREGISTER_CLIENT => groups::unregister(state, request),
+        LIST_CONSUMERS => groups::list_consumers(state, request).await,
         CHECK_SUBSCRIPTION => groups::check_subscription(request),
-        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(request),
-        CREATE_TOPIC => routes::create_topic(request).await,
-        ROUTE => routes::route(request),
-        code => Err(Refusal::unsupported(status::NOT_SUPPORTED, format_args!("request code {code}"))),
+        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(state, request),
+        CREATE_TOPIC => topics::create(state, request).await,
+        ROUTE => topics::route(state, request),
+        code => Err(ErrorResponse::unsupported(status::NOT_SUPPORTED, format_args!("request code {code}"))),
     }
 }
 
-pub fn success() -> Frame {
-    Frame::new(status::SUCCESS)
-}
+impl Service for Router {
+    type Session = Session;
 
-impl Refusal {
-    pub fn new(code: i32, remark: impl Display) -> Self {
-        // It may quote the request.
-        Self { code, remark: format!("{:.500}", remark.to_string()) }
-    }
-
-    pub fn error(remark: impl Display) -> Self {
-        Self::new(status::SYSTEM_ERROR, remark)
-    }
-
-    pub fn unsupported(code: i32, what: impl Display) -> Self {
-        Self::new(code, format_args!("{what} is not supported by uringlog"))
-    }
-}
-
-impl Request {
-    pub fn peer(&self) -> &Rc<Peer> {
-        &self.share.peer
-    }
-
-    /// Counts more memory against the connection, until this request is answered.
-    pub fn charge(&self, bytes: usize) {
-        self.share.grow(bytes);
-    }
-
-    /// See [`Peer::room`].
-    pub async fn room(&self) -> Reply<MutexGuard<'_, ()>> {
-        self.peer().room().await.ok_or_else(|| Refusal::error("the connection is closed"))
-    }
-
-    pub fn field<T: FromStr>(&self, name: &str) -> Reply<T> {
-        self.optional(name)?.ok_or_else(|| Refusal::error(format_args!("the header lacks the field {name}")))
-    }
-
-    pub fn optional<T: FromStr>(&self, name: &str) -> Reply<Option<T>> {
-        let parse = |text: &str| {
-            text.parse().map_err(|_| Refusal::error(format_args!("the field {name} cannot be {text:?}")))
-        };
-        self.frame.text(name).map(parse).transpose()
-    }
-
-    pub fn json_body<T: DeserializeOwned>(&self) -> Reply<T> {
-        if self.frame.body.len() > MAX_JSON_BODY {
-            return Err(Refusal::error(format_args!(
-                "the body of this request may have {MAX_JSON_BODY} bytes"
-            )));
+    async fn begin(self: &Rc<Self>, session: &Rc<Session>, frame: Frame, permit: Permit) {
+        // One read can bring thousands of frames, and other connections must get the thread in between.
+        tokio::task::coop::consume_budget().await;
+        // The server makes only one-way requests, so it awaits no response.
+        if frame.is_response() {
+            return;
         }
-        serde_json::from_slice(&self.frame.body)
-            .map_err(|cause| Refusal::error(format_args!("the body is malformed: {cause}")))
-    }
-
-    fn answer(&self, reply: Reply) {
-        let response = reply.unwrap_or_else(|Refusal { code, remark }| {
-            self.node.refusals.update(|count| count + 1);
-            if self.frame.is_one_way() {
-                self.node.warn(format_args!(
-                    "a one-way request from {} was refused: {remark}",
-                    self.peer().address
-                ));
-            }
-            Frame { remark: Some(remark), ..Frame::new(code) }
+        self.metrics.requests.inc();
+        let request = Request { frame, session: Rc::clone(session), permit };
+        if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {
+            return self.begin_send(request).await;
+        }
+        // A fleet of consumers sends these all at once. Waiting here also keeps a connection from starting many.
+        if let Some(cost) = groups::cost(&self.state, &request) {
+            self.group_pacer.admit(cost).await;
+        }
+        let router = Rc::clone(self);
+        spawn_local(async move {
+            let reply = panic_to_error(handle(&router.state, &request)).await;
+            router.respond(&request, reply);
         });
-        if !self.frame.is_one_way() {
-            self.peer().send(&response.answering(&self.frame));
+    }
+
+    async fn disconnect(&self, connection: ConnectionId) {
+        let groups = self.state.groups.consumer_group_count(connection);
+        if groups > 0 {
+            self.group_pacer.admit(groups).await;
         }
+        self.state.groups.leave_all(connection);
+    }
+}
+
+impl Router {
+    /// Returns once the send has its place in the log, so that pipelined sends keep their order.
+    async fn begin_send(self: &Rc<Self>, mut request: Request) {
+        let appended = match panic_to_error(send::append(&self.state, &mut request)).await {
+            Ok(appended) => appended,
+            Err(error) => return self.respond(&request, Err(error)),
+        };
+        let router = Rc::clone(self);
+        spawn_local(async move {
+            let reply = panic_to_error(appended.acknowledge(&router.state)).await;
+            router.respond(&request, reply);
+        });
+    }
+
+    fn respond(&self, request: &Request, reply: Reply) {
+        if reply.is_err() {
+            self.metrics.errors.inc();
+        }
+        if !request.frame.is_one_way() {
+            let response = reply.unwrap_or_else(ErrorResponse::into_frame);
+            request.peer().send(&response.answering(&request.frame));
+        } else if let Err(ErrorResponse { remark, .. }) = reply {
+            let address = request.peer().address;
+            self.state.warnings.warn(format_args!("a one-way request from {address} was refused: {remark}"));
+        }
+    }
+}
+
+/// A panic fails only its own request.
+async fn panic_to_error<T>(handler: impl Future<Output = Reply<T>>) -> Reply<T> {
+    match catch_panic(handler).await {
+        Ok(reply) => reply,
+        Err(panic) => Err(ErrorResponse::system(format_args!("the request's handler {panic}"))),
     }
 }
 
 #[cfg(test)]
 #[tokio::test]
 async fn a_request_whose_handler_panics_is_answered_with_an_error() {
-    let refusal = refuse_on_panic::<()>(async { panic!("on purpose") }).await.unwrap_err();
-    assert_eq!(refusal.code, status::SYSTEM_ERROR);
-    assert_eq!(refusal.remark, "the request's handler panicked: on purpose");
+    let error = panic_to_error::<()>(async { panic!("on purpose") }).await.unwrap_err();
+    assert_eq!(error.code, status::SYSTEM_ERROR);
+    assert_eq!(error.remark, "the request's handler panicked: on purpose");
 }

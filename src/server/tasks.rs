@@ -2,12 +2,13 @@
 //!
 //! Invariant: the server never runs without one of them. A task that panics or ends early stops it with an error.
 
-use std::panic::AssertUnwindSafe;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use futures::FutureExt;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+
+use super::net::catch_panic;
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub struct BackgroundTasks {
@@ -27,9 +28,12 @@ impl BackgroundTasks {
             let outcome = catch_panic(task).await;
             let was_stopping = stopping.is_cancelled();
             stopping.cancel();
-            outcome.with_context(|| format!("the task that {job} failed"))?;
-            ensure!(was_stopping, "the task that {job} ended early");
-            Ok(())
+            let problem = match outcome {
+                Ok(()) if was_stopping => return Ok(()),
+                Ok(()) => "ended early".to_owned(),
+                Err(panic) => format!("failed: {panic}"),
+            };
+            Err(Error::new(ErrorKind::Failed, format!("the task that {job} {problem}")))
         });
     }
 
@@ -39,13 +43,9 @@ impl BackgroundTasks {
     }
 }
 
-/// Runs a future, and turns a panic in it into an error.
-pub async fn catch_panic<T>(work: impl Future<Output = T>) -> Result<T> {
-    AssertUnwindSafe(work).catch_unwind().await.map_err(|panic| {
-        let formatted = panic.downcast_ref::<String>().map(String::as_str);
-        let message = formatted.or(panic.downcast_ref::<&str>().copied());
-        anyhow!("panicked: {}", message.unwrap_or("no message"))
-    })
+/// Sleeps and returns true. If the server is stopping, it returns false at once.
+pub async fn sleep_while_running(stopping: &CancellationToken, time: Duration) -> bool {
+    stopping.run_until_cancelled(tokio::time::sleep(time)).await.is_some()
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ use writer::{CloseOnDrop, Writer};
 
 use crate::consumer::Source;
 use crate::derived::Positions;
-use crate::{Error, ErrorKind, LogOffset, Message, Options, Recovery, Result, Ticket, Transaction};
+use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket, Transaction};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
 ///
@@ -135,7 +135,7 @@ impl Store {
     /// [`append`](Self::append), which leaves it undecided.
     pub fn commit(&self, prepared: LogOffset) -> Result<Ticket> {
         let record = self.writer()?.appender().prepared(prepared)?;
-        self.append(record.to_message().transaction(Transaction::Committed(prepared)))
+        self.append(commit_message(&record))
     }
 
     /// Discards the prepared message at this offset.
@@ -144,8 +144,7 @@ impl Store {
     /// As [`commit`](Self::commit).
     pub fn roll_back(&self, prepared: LogOffset) -> Result<Ticket> {
         let record = self.writer()?.appender().prepared(prepared)?;
-        let message = Message::new(record.topic(), b"").queue(record.queue());
-        self.append(message.transaction(Transaction::RolledBack(prepared)))
+        self.append(roll_back_message(&record))
     }
 
     /// Blocks until all that was appended before this call is durable, whatever the flush strategy.
@@ -174,13 +173,6 @@ impl Store {
         self.0.writer.as_deref().map_or(Ok(()), Writer::close)
     }
 
-    /// The store's directory, for a part of this crate that keeps a file of its own there.
-    #[cfg(feature = "server")]
-    #[allow(dead_code)]
-    pub(crate) fn disk(&self) -> &crate::io::Disk {
-        self.0.source.derived().disk()
-    }
-
     fn new(source: Source, writer: Option<Arc<Writer>>, options: Options) -> Self {
         let positions = Positions::new(source.derived().disk().clone(), options.io);
         Self(Arc::new(Inner { source: Arc::new(source), writer, positions, options }))
@@ -192,6 +184,38 @@ impl Store {
             .as_deref()
             .ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
     }
+}
+
+/// What the server needs beyond the public API.
+#[cfg(feature = "server")]
+impl Store {
+    /// The store's directory, where the server keeps a file of its own.
+    pub(crate) fn disk(&self) -> &crate::io::Disk {
+        self.0.source.derived().disk()
+    }
+
+    /// The options that the store was opened with.
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    /// Fails if the store is read-only, has failed or has been closed. It never waits.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        self.writer()?;
+        let offsets = &self.0.source.log().offsets;
+        if offsets.is_stopped() { Err(offsets.stop_error()) } else { Ok(()) }
+    }
+}
+
+/// The message that commits a prepared record. It carries the content again, and this copy is what consumers get.
+pub(crate) fn commit_message(prepared: &Record) -> Message<'_> {
+    prepared.to_message().transaction(Transaction::Committed(prepared.offset()))
+}
+
+/// The message that rolls a prepared record back.
+pub(crate) fn roll_back_message(prepared: &Record) -> Message<'_> {
+    let message = Message::new(prepared.topic(), b"").queue(prepared.queue());
+    message.transaction(Transaction::RolledBack(prepared.offset()))
 }
 
 impl fmt::Debug for Store {

@@ -126,6 +126,8 @@ impl<S: Read + Write> Client<S> {
                 Err(cause) if cause.kind() == std::io::ErrorKind::WouldBlock => {
                     panic!("the server is silent")
                 }
+                // Closing an embedded store's rings can interrupt a read of the thread that opened it.
+                Err(cause) if cause.kind() == std::io::ErrorKind::Interrupted => {}
                 _ => return None,
             }
         }

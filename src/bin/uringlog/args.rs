@@ -46,7 +46,7 @@ pub enum Command {
         "serve data --retention-age 72h --metrics 127.0.0.1:9464",
         "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --tls-cert cert.pem --tls-key key.pem"
     ))]
-    Serve(crate::server::ServeArgs),
+    Serve(crate::commands::serve::ServeArgs),
     /// Append messages from a file or standard input, and print a receipt for each
     #[command(after_help = examples!("put data orders.txt --topic orders", "dump old | uringlog put new --format jsonl"))]
     Put(PutArgs),

@@ -9,9 +9,6 @@ mod host;
 mod json;
 mod load;
 mod location;
-#[cfg(feature = "server")]
-#[path = "../../server/mod.rs"]
-mod server;
 mod settings;
 mod terminal;
 mod text;
@@ -68,7 +65,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Bench(args) => load::bench(&args, base),
         Command::Compare(args) => compare::run(&args, base),
         #[cfg(feature = "server")]
-        Command::Serve(args) => server::run(args, base),
+        Command::Serve(args) => commands::serve::run(args, base),
         Command::Put(args) => put::run(args, base),
         Command::Dump { dir } => read::dump(&dir, base),
         Command::Get(args) => read::get(&args, base),

@@ -16,12 +16,12 @@ pub struct Fields {
 impl Fields {
     pub fn push(&mut self, name: &str, value: impl Display) {
         let start = self.begin();
-        // A string takes whatever is written to it.
+        // Writing to a `String` cannot fail.
         let _ = write!(self.text, "{name}{value}");
         self.spans.push([start, start + name.len(), self.text.len()]);
     }
 
-    /// If a name is there twice, the last counts.
+    /// If a name occurs twice, the last value is returned.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.iter().rfind(|field| field.0 == name).map(|field| field.1)
     }
@@ -30,6 +30,7 @@ impl Fields {
         self.spans.iter().map(|&[name, value, end]| (&self.text[name..value], &self.text[value..end]))
     }
 
+    /// Returns where the next name will start. The first call reserves room for a typical header.
     fn begin(&mut self) -> usize {
         if self.spans.is_empty() {
             self.text.reserve(256);
@@ -76,7 +77,8 @@ impl<'de> Visitor<'de> for Fields {
     }
 }
 
-/// Adds a value to the string, and gives false for null. Java's clients send only strings, but not all others do.
+/// Appends a JSON value to the string as text, and returns false if it is null.
+/// Java's clients send only strings, but not all others do.
 struct Append<'a>(&'a mut String);
 
 impl<'de> DeserializeSeed<'de> for Append<'_> {

@@ -15,7 +15,7 @@ use fields::Fields;
 const MAX_HEADER: usize = 256 << 10;
 const RESPONSE: i32 = 1;
 const ONE_WAY: i32 = 2;
-/// A release of RocketMQ 4.9. Peers only test it against older ones.
+/// The version that we claim: a release of RocketMQ 4.9. Peers use it only to detect older releases.
 const VERSION: i32 = 401;
 /// The language `OTHER`, which every release knows.
 const LANGUAGE: u8 = 7;
@@ -46,6 +46,7 @@ impl Frame {
         Self { code, version: VERSION, ..Self::default() }
     }
 
+    /// Adds a field to the header.
     pub fn with(mut self, name: &str, value: impl Display) -> Self {
         self.fields.push(name, value);
         self
@@ -55,10 +56,12 @@ impl Frame {
         Self { body: body.into(), ..self }
     }
 
+    /// Marks this request as one that gets no response.
     pub fn one_way(self) -> Self {
         Self { flag: self.flag | ONE_WAY, ..self }
     }
 
+    /// Marks this frame as the response to `request`, with the same kind of header.
     pub fn answering(self, request: &Self) -> Self {
         Self { opaque: request.opaque, binary: request.binary, flag: RESPONSE, ..self }
     }
@@ -71,6 +74,7 @@ impl Frame {
         self.flag & ONE_WAY != 0
     }
 
+    /// The value of a field of the header.
     pub fn text(&self, name: &str) -> Option<&str> {
         self.fields.get(name)
     }
@@ -83,15 +87,15 @@ impl Frame {
             return Err(format!("a frame claims {len} bytes; it must have from 4 to {max_len}"));
         }
         let Ok(word) = rest.try_get_u32() else { return Ok(None) };
-        let (kind, header_len) = (word >> 24, word as usize & 0xFF_FFFF);
+        let kind = word >> 24;
+        let header_len = word as usize & 0xFF_FFFF;
         if kind > 1 || header_len > MAX_HEADER.min(len - 4) {
             return Err(format!(
                 "a frame of {len} bytes claims a header of kind {kind} and {header_len} bytes"
             ));
         }
-        let Some((header, body)) = rest.get(..len - 4).map(|frame| frame.split_at(header_len)) else {
-            return Ok(None);
-        };
+        let Some(content) = rest.get(..len - 4) else { return Ok(None) };
+        let (header, body) = content.split_at(header_len);
         let frame = match kind {
             0 => serde_json::from_slice(header)
                 .map_err(|cause| format!("a JSON header is malformed: {cause}"))?,
@@ -106,8 +110,9 @@ impl Frame {
         if self.binary {
             self.encode_binary(out);
         } else {
-            // Numbers and strings cannot fail to go into a vector.
+            // Writing numbers and strings to a vector cannot fail.
             let _ = serde_json::to_writer(&mut *out, self);
+            // Replace the closing brace, to add the one field that `Frame` does not hold.
             out.pop();
             out.extend(br#","language":"OTHER"}"#);
         }
@@ -127,9 +132,8 @@ impl Frame {
         out.put_i32(self.flag);
         out.put_u32(remark.len() as u32);
         out.extend(remark.as_bytes());
-        out.put_u32(
-            self.fields.iter().map(|(name, value)| 6 + name.len() + value.len()).sum::<usize>() as u32
-        );
+        let fields_len: usize = self.fields.iter().map(|(name, value)| 6 + name.len() + value.len()).sum();
+        out.put_u32(fields_len as u32);
         for (name, value) in self.fields.iter() {
             out.put_u16(name.len() as u16);
             out.extend(name.as_bytes());
@@ -139,22 +143,26 @@ impl Frame {
     }
 }
 
-/// Takes a big-endian length of `width` bytes, and so many bytes after it.
+/// Takes a big-endian length of `width` bytes, and then that many bytes.
 pub fn sized<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
     let len = input.try_get_uint(width).ok()?;
     input.split_off(..len as usize)
 }
 
+/// As [`sized`], for UTF-8.
 pub fn sized_text<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a str> {
     str::from_utf8(sized(input, width)?).ok()
 }
 
 fn parse_binary(mut header: &[u8]) -> Option<Frame> {
-    let (code, _language) = (header.try_get_i16().ok()?.into(), header.try_get_u8().ok()?);
-    let (version, opaque, flag) =
-        (header.try_get_i16().ok()?.into(), header.try_get_i32().ok()?, header.try_get_i32().ok()?);
+    let code = header.try_get_i16().ok()?.into();
+    let _language = header.try_get_u8().ok()?;
+    let version = header.try_get_i16().ok()?.into();
+    let opaque = header.try_get_i32().ok()?;
+    let flag = header.try_get_i32().ok()?;
     let remark = Some(sized_text(&mut header, 4)?.to_owned()).filter(|remark| !remark.is_empty());
-    let (mut pairs, mut fields) = (sized(&mut header, 4)?, Fields::default());
+    let mut pairs = sized(&mut header, 4)?;
+    let mut fields = Fields::default();
     while !pairs.is_empty() {
         fields.push(sized_text(&mut pairs, 2)?, sized_text(&mut pairs, 4)?);
     }
@@ -174,7 +182,8 @@ pub fn exercise(input: &[u8]) -> bool {
 
 #[test]
 fn damaged_frames_parse_or_give_an_error() {
-    let (mut rng, mut parsed) = (fastrand::Rng::with_seed(1), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut parsed = 0;
     for _ in 0..20_000 {
         let mut bytes = Vec::new();
         let frame = Frame { binary: rng.bool(), remark: Some("é".into()), ..Frame::new(310) };

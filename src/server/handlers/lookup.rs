@@ -2,65 +2,77 @@
 
 use std::ops::RangeInclusive;
 
-use uringlog::{LogOffset, QueueOffset, Record, Start, Store, Transaction};
-
-use super::codes::{request, status};
-use super::frame::Frame;
-use super::pull::MAX_BYTES;
-use super::requests::{Refusal, Reply, Request, success};
+use super::request::Request;
+use super::response::{ErrorResponse, Reply, success};
+use crate::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
+use crate::remoting::codes::status;
+use crate::remoting::frame::Frame;
+use crate::server::state::{State, Work, now_ms};
+use crate::{LogOffset, QueueOffset, Record, Result, Start, Store, Transaction};
 
 /// RocketMQ's `maxMsgsNumBatch`.
 const MAX_MATCHES: usize = 64;
+/// The bytes of messages in the response to a query by key. A longer message is still returned, alone.
+const MAX_MATCH_BYTES: usize = 8 << 20;
 
-pub async fn offset(request: &Request) -> Reply {
-    let (topic, queue): (String, u32) = (request.field("topic")?, request.field("queueId")?);
-    // The upper boundary is the last message at or before the time.
-    let upper =
+/// A queue's first offset, its end, or its offset at a time.
+pub async fn offset(state: &State, request: &Request) -> Reply {
+    let topic: String = request.field("topic")?;
+    let queue: u32 = request.field("queueId")?;
+    // The upper boundary is the last message at or before the time: the one before the first that is later.
+    let is_upper =
         request.frame.text("boundaryType").is_some_and(|boundary| boundary.eq_ignore_ascii_case("upper"));
-    let start = match request.frame.code {
-        request::MIN_OFFSET => Start::Earliest,
-        request::MAX_OFFSET => Start::Latest,
-        _ => Start::Time(request.field::<i64>("timestamp")?.saturating_add(upper.into())),
+    let (start, work) = match request.frame.code {
+        MIN_OFFSET => (Start::Earliest, Work::Read),
+        MAX_OFFSET => (Start::Latest, Work::Read),
+        _ => {
+            let time: i64 = request.field("timestamp")?;
+            (Start::Time(time.saturating_add(is_upper.into())), Work::Lookup)
+        }
     };
-    let pools = &request.node.pools;
-    let pool = if matches!(start, Start::Time(_)) { &pools.lookups } else { &pools.reads };
-    let found = request.node.on_store(pool, move |store| {
+    let find = move |store: &Store| {
         let mut reader = store.reader(&topic, queue, start)?;
-        Ok(QueueOffset(reader.position().0.saturating_sub(upper.into())).max(reader.bounds()?.start))
-    });
-    Ok(success().with("offset", found.await?))
+        let offset = QueueOffset(reader.position().0.saturating_sub(is_upper.into()));
+        Ok(offset.max(reader.bounds()?.start))
+    };
+    let offset = state.store.run(work, find).await?;
+    Ok(success().with("offset", offset))
 }
 
-pub async fn earliest_time(request: &Request) -> Reply {
-    let (topic, queue): (String, u32) = (request.field("topic")?, request.field("queueId")?);
+/// The store time of a queue's first message, or -1 if it has none.
+pub async fn earliest_time(state: &State, request: &Request) -> Reply {
+    let topic: String = request.field("topic")?;
+    let queue: u32 = request.field("queueId")?;
     let read_first = move |store: &Store| store.reader(&topic, queue, Start::Earliest)?.try_next();
-    let first = request.node.on_store(&request.node.pools.lookups, read_first).await?;
+    let first = state.store.run(Work::Lookup, read_first).await?;
     Ok(success().with("timestamp", first.map_or(-1, |record| record.store_ms())))
 }
 
-pub async fn by_key(request: &Request) -> Reply {
-    let is_given = |name: &str| request.frame.text(name).filter(|value| !value.is_empty());
-    if is_given("indexType").is_some_and(|kind| kind != "K" && kind != "U") || is_given("lastKey").is_some() {
-        return Err(Refusal::unsupported(status::NOT_SUPPORTED, "a query by tag, or in pages,"));
+pub async fn by_key(state: &State, request: &Request) -> Reply {
+    let given = |name: &str| request.frame.text(name).filter(|value| !value.is_empty());
+    // `K` stands for a key, and `U` for the unique key.
+    if given("indexType").is_some_and(|kind| kind != "K" && kind != "U") || given("lastKey").is_some() {
+        return Err(ErrorResponse::unsupported(status::NOT_SUPPORTED, "a query by tag, or in pages,"));
     }
-    let (topic, key): (String, String) = (request.field("topic")?, request.field("key")?);
+    let topic: String = request.field("topic")?;
+    let key: String = request.field("key")?;
     let times = request.field::<i64>("beginTimestamp")?..=request.field("endTimestamp")?;
     let limit = request.field::<usize>("maxNum")?.clamp(1, MAX_MATCHES);
-    let _turn = request.room().await?;
-    let found = request.node.on_store(&request.node.pools.lookups, move |store| {
+    let _reserved = request.reserve_large_response().await?;
+    let find = move |store: &Store| {
         let mut body = Vec::new();
         for record in find_delivered(store, &topic, &key, times, limit)? {
-            if !body.is_empty() && body.len() + record.as_bytes().len() > 8 * MAX_BYTES {
+            if !body.is_empty() && body.len() + record.as_bytes().len() > MAX_MATCH_BYTES {
                 break;
             }
             body.extend(record.as_bytes());
         }
         Ok((body, store.stats().dispatched))
-    });
-    let (body, indexed) = found.await?;
-    let response = Frame::new(if body.is_empty() { status::QUERY_NOT_FOUND } else { status::SUCCESS });
-    Ok(response
-        .with("indexLastUpdateTimestamp", super::node::now_ms())
+    };
+    let (body, indexed) = state.store.run(Work::Lookup, find).await?;
+    let code = if body.is_empty() { status::QUERY_NOT_FOUND } else { status::SUCCESS };
+    Ok(Frame::new(code)
+        .with("indexLastUpdateTimestamp", now_ms())
         .with("indexLastUpdatePhyoffset", indexed)
         .with_body(body))
 }
@@ -75,7 +87,7 @@ fn find_delivered(
     key: &str,
     times: RangeInclusive<i64>,
     limit: usize,
-) -> uringlog::Result<Vec<Record>> {
+) -> Result<Vec<Record>> {
     let mut asked = limit;
     loop {
         let mut records = store.find(topic, key, times.clone(), asked)?;
@@ -89,12 +101,13 @@ fn find_delivered(
     }
 }
 
-pub async fn by_id(request: &Request) -> Reply {
+/// The client has taken the log offset out of the message's id.
+pub async fn by_id(state: &State, request: &Request) -> Reply {
     let offset = LogOffset(request.field("offset")?);
-    let _turn = request.room().await?;
-    let record = request.node.on_store(&request.node.pools.lookups, move |store| store.read(offset)).await?;
+    let _reserved = request.reserve_large_response().await?;
+    let record = state.store.run(Work::Lookup, move |store| store.read(offset)).await?;
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
-        return Err(Refusal::error(format_args!("the message at {offset} is of another topic")));
+        return Err(ErrorResponse::system(format_args!("the message at {offset} is of another topic")));
     }
     Ok(success().with_body(record.as_bytes()))
 }

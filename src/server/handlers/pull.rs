@@ -4,167 +4,219 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
-use uringlog::{Filter, QueueOffset, Reader, Start, Store};
 
-use super::codes::{pull, status};
-use super::frame::Frame;
-use super::groups::parse_filter;
-use super::node::now_ms;
-use super::requests::{Refusal, Reply, Request};
-use super::topics::Access;
-use super::{positions, retry};
+use super::positions;
+use super::request::Request;
+use super::response::{ErrorResponse, Reply};
+use crate::remoting::codes::{pull, status};
+use crate::remoting::frame::Frame;
+use crate::server::state::groups::parse_filter;
+use crate::server::state::topics::Access;
+use crate::server::state::{State, Work, now_ms};
+use crate::{Filter, QueueOffset, Reader, Result, Start, Store};
 
 const MAX_COUNT: usize = 1024;
-/// A longer message still goes, alone.
-pub const MAX_BYTES: usize = 1 << 20;
-/// A pull that has passed over so many messages says where it has got to.
+/// A longer message is still returned, alone.
+const MAX_BYTES: usize = 1 << 20;
+/// A pull whose filter has skipped this many messages returns, and says how far it has got.
 const MAX_SCAN: u64 = 16 << 10;
+/// The memory that a parsed tag takes beyond its text.
 const TAG_OVERHEAD: usize = 128;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
+/// What a pull asks for.
 #[derive(Clone, Debug)]
-struct Wanted {
+struct Query {
     topic: String,
     queue: u32,
+    /// Signed, since a client may send a negative offset.
     from: i64,
     filter: Filter,
     max_count: usize,
     max_bytes: usize,
+    /// How old a message must be to be delivered. It is zero except in a retry topic.
     delay: Duration,
 }
 
+/// What one read of the queue gave.
 #[derive(Debug)]
-struct Found {
+struct Fetched {
     status: i32,
+    /// Whole records, as they are in the log.
     body: Vec<u8>,
+    /// Where the next read begins.
     next: QueueOffset,
     bounds: Range<QueueOffset>,
-    /// How long until the next message falls due, if there is one.
+    /// If the read stopped at a retry that is not due, how long until it is.
     due_in: Option<Duration>,
     reader: Reader,
 }
 
-pub async fn pull(request: &Request) -> Reply {
-    let (node, flags): (_, u32) = (&*request.node, request.field("sysFlag")?);
-    let (topic, queue): (String, u32) = (request.field("topic")?, request.field("queueId")?);
-    node.topics.check(&topic, queue, Access::Read)?;
-    let at_most = |asked: Option<i64>, limit: usize| {
-        asked.filter(|&asked| asked > 0).map_or(limit, |asked| limit.min(asked as usize))
-    };
-    let mut wanted = Wanted {
-        from: request.field("queueOffset")?,
-        filter: filter(request, &topic, flags)?,
-        max_count: at_most(request.optional("maxMsgNums")?, MAX_COUNT),
-        max_bytes: at_most(request.optional("maxMsgBytes")?, MAX_BYTES),
-        delay: retry::delay(node, &topic, queue),
-        topic,
-        queue,
-    };
-    let patience =
-        if flags & pull::WAITS == 0 { 0 } else { request.field::<i64>("suspendTimeoutMillis")?.max(0) };
-    let deadline = Instant::now() + Duration::from_millis(patience as u64).min(MAX_WAIT);
-    node.topics.create_if_absent(&wanted.topic);
+pub async fn pull(state: &State, request: &Request) -> Reply {
+    let flags: u32 = request.field("sysFlag")?;
+    let mut query = parse_query(state, request, flags)?;
+    let deadline = Instant::now() + wait_time(request, flags)?;
+    state.topics.create_if_absent(&query.topic);
     if flags & pull::COMMITS != 0 {
-        // The pull goes on, since its response is what tells a consumer where the queue ends.
-        if let Err(refusal) = positions::update(request).await {
-            node.warn(format_args!("a position is not kept: {}", refusal.remark));
+        // The pull goes on after an error, since its response is how a consumer learns where the queue ends.
+        if let Err(error) = positions::update(state, request).await {
+            state.warnings.warn(format_args!("a position is not kept: {}", error.remark));
         }
     }
 
-    let (closing, asked_from) = (&request.peer().closing, wanted.from);
+    let closing = &request.peer().closing;
+    let first_offset = query.from;
     loop {
-        let (turn, attempt) = (request.room().await?, wanted.clone());
-        let Found { mut status, body, next, bounds, due_in, mut reader } =
-            node.on_store(&node.pools.reads, move |store| attempt.read(store)).await?;
-        node.positions.ends.advance(&wanted.topic, queue, bounds.end);
-        if status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
-            if status == status::PULL_NOT_FOUND && next.0 as i64 != asked_from {
-                status = status::PULL_RETRY_IMMEDIATELY;
-            }
-            let offsets = Frame::new(status)
-                .with("nextBeginOffset", next)
-                .with("minOffset", bounds.start)
-                .with("maxOffset", bounds.end);
-            return Ok(offsets.with("suggestWhichBrokerId", 0).with_body(body));
+        let reserved = request.reserve_large_response().await?;
+        let attempt = query.clone();
+        let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
+        state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
+        if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
+            return Ok(fetched.into_response(first_offset));
         }
-        drop(turn);
-        wanted.from = next.0 as i64;
-        let news = async {
-            match due_in {
-                Some(time) => sleep(time).await,
-                None => reader.arrival().await.map_err(|error| node.refusal(&error))?,
-            }
-            Ok(())
-        };
-        closing
-            .run_until_cancelled(timeout_at(deadline, news))
-            .await
-            .and_then(Result::ok)
-            .unwrap_or(Ok::<(), Refusal>(()))?;
+        drop(reserved);
+
+        // The long poll. However it ends, the queue is read once more.
+        query.from = fetched.next.0 as i64;
+        let wait = timeout_at(deadline, fetched.wait_for_more());
+        if let Some(Ok(Err(error))) = closing.run_until_cancelled(wait).await {
+            return Err(state.store.report(error).into());
+        }
     }
 }
 
-fn filter(request: &Request, topic: &str, flags: u32) -> Reply<Filter> {
+fn parse_query(state: &State, request: &Request, flags: u32) -> Reply<Query> {
+    let topic: String = request.field("topic")?;
+    let queue: u32 = request.field("queueId")?;
+    state.topics.check(&topic, queue, Access::Read)?;
+    Ok(Query {
+        from: request.field("queueOffset")?,
+        filter: choose_filter(state, request, &topic, flags)?,
+        max_count: at_most(request.optional("maxMsgNums")?, MAX_COUNT),
+        max_bytes: at_most(request.optional("maxMsgBytes")?, MAX_BYTES),
+        delay: state.retry_delays.of_queue(&topic, queue),
+        topic,
+        queue,
+    })
+}
+
+/// The client's limit if it has one that is below ours.
+fn at_most(asked: Option<i64>, limit: usize) -> usize {
+    match asked {
+        Some(asked @ 1..) => limit.min(asked as usize),
+        _ => limit,
+    }
+}
+
+/// How long the pull may wait for a message.
+fn wait_time(request: &Request, flags: u32) -> Reply<Duration> {
+    if flags & pull::WAITS == 0 {
+        return Ok(Duration::ZERO);
+    }
+    let millis: i64 = request.field("suspendTimeoutMillis")?;
+    Ok(Duration::from_millis(millis.max(0) as u64).min(MAX_WAIT))
+}
+
+/// The filter that the pull carries, or else the one from the connection's last heartbeat.
+fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> Reply<Filter> {
     if flags & pull::CLASS_FILTER != 0 {
-        return Err(Refusal::unsupported(status::SUBSCRIPTION_PARSE_FAILED, "a class filter"));
+        return Err(ErrorResponse::unsupported(status::SUBSCRIPTION_PARSE_FAILED, "a class filter"));
     }
-    // A waiting pull holds its tags twice.
-    let charge = |expression: &str| {
-        request.charge(2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD)
-    };
     let expression = request.frame.text("subscription").unwrap_or_default();
-    let given = parse_filter(request.frame.text("expressionType"), expression)?;
+    let carried = parse_filter(request.frame.text("expressionType"), expression)?;
     if flags & pull::HAS_SUBSCRIPTION != 0 {
-        charge(expression);
-        return Ok(given);
+        request.permit.grow(filter_size(expression));
+        return Ok(carried);
     }
-    let (group, roles) = (request.field::<String>("consumerGroup")?, request.peer().roles.borrow());
-    let subscription = roles.subscription(&group, topic).ok_or_else(|| {
-        Refusal::new(
+    let group: String = request.field("consumerGroup")?;
+    let Some(subscription) = state.groups.subscription(request.peer().id, &group, topic) else {
+        return Err(ErrorResponse::new(
             status::SUBSCRIPTION_NOT_EXIST,
             format_args!("no heartbeat has subscribed group {group} to {topic}"),
-        )
-    })?;
+        ));
+    };
     // An older filter would skip messages that the consumer now wants.
-    if subscription.sub_version < request.optional("subVersion")?.unwrap_or(0) {
-        return Err(Refusal::new(
+    if subscription.version < request.optional("subVersion")?.unwrap_or(0) {
+        return Err(ErrorResponse::new(
             status::SUBSCRIPTION_NOT_LATEST,
             "the last heartbeat had an older subscription",
         ));
     }
-    subscription.filter().inspect(|_| charge(&subscription.sub_string))
+    let filter = subscription.filter()?;
+    request.permit.grow(filter_size(&subscription.expression));
+    Ok(filter)
 }
 
-impl Wanted {
-    fn read(self, store: &Store) -> uringlog::Result<Found> {
+/// The memory for the filter of a waiting pull, which has one copy in its query and one in its reader.
+fn filter_size(expression: &str) -> usize {
+    2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD
+}
+
+impl Query {
+    /// Reads the queue once. It may wait for the disk, so it runs on a read thread.
+    fn fetch(self, store: &Store) -> Result<Fetched> {
         let mut reader = store.reader(&self.topic, self.queue, Start::Latest)?.with_filter(self.filter);
-        let bounds = reader.bounds()?;
-        let next = QueueOffset(self.from.max(0) as u64).clamp(bounds.start, bounds.end);
-        let mut found =
-            Found { status: status::PULL_OFFSET_MOVED, body: Vec::new(), next, bounds, due_in: None, reader };
-        if next.0 as i64 != self.from {
-            return Ok(found);
+        let mut bounds = reader.bounds()?;
+        let start = QueueOffset(self.from.max(0) as u64).clamp(bounds.start, bounds.end);
+        let mut body = Vec::new();
+        if start.0 as i64 != self.from {
+            return Ok(Fetched {
+                status: status::PULL_OFFSET_MOVED,
+                body,
+                next: start,
+                bounds,
+                due_in: None,
+                reader,
+            });
         }
-        found.reader.seek(Start::At(next))?;
-        let scan_end = QueueOffset(next.0 + MAX_SCAN);
-        let records = found.reader.next_batch_before(scan_end, self.max_count, self.max_bytes)?;
-        found.next = found.reader.position();
-        found.bounds.end = found.bounds.end.max(found.next);
+        reader.seek(Start::At(start))?;
+        let scan_end = QueueOffset(start.0 + MAX_SCAN);
+        let records = reader.next_batch_before(scan_end, self.max_count, self.max_bytes)?;
+        let mut next = reader.position();
+        bounds.end = bounds.end.max(next);
+
         let now = now_ms();
+        let mut due_in = None;
         for record in records {
-            let early = (record.store_ms().saturating_add(self.delay.as_millis() as i64)).saturating_sub(now);
-            if early > 0 && !self.delay.is_zero() {
-                (found.next, found.due_in) =
-                    (record.queue_offset(), Some(Duration::from_millis(early as u64)));
+            let due = record.store_ms().saturating_add(self.delay.as_millis() as i64);
+            if !self.delay.is_zero() && due > now {
+                next = record.queue_offset();
+                due_in = Some(Duration::from_millis(due.abs_diff(now)));
                 break;
             }
-            found.body.extend(record.as_bytes());
+            body.extend(record.as_bytes());
         }
-        found.status = match found.body.is_empty() {
-            false => status::SUCCESS,
-            true if found.next >= scan_end => status::PULL_RETRY_IMMEDIATELY,
-            true => status::PULL_NOT_FOUND,
+        let status = if !body.is_empty() {
+            status::SUCCESS
+        } else if next >= scan_end {
+            status::PULL_RETRY_IMMEDIATELY
+        } else {
+            status::PULL_NOT_FOUND
         };
-        Ok(found)
+        Ok(Fetched { status, body, next, bounds, due_in, reader })
+    }
+}
+
+impl Fetched {
+    /// Waits until another read may find something. It holds no thread, and reads nothing.
+    async fn wait_for_more(&mut self) -> Result<()> {
+        match self.due_in {
+            Some(time) => sleep(time).await,
+            None => self.reader.arrival().await?,
+        }
+        Ok(())
+    }
+
+    /// The response to a pull that began at `first_offset`.
+    fn into_response(self, first_offset: i64) -> Frame {
+        // If the filter has skipped messages, this code makes the consumer move its position past them.
+        let only_skipped = self.status == status::PULL_NOT_FOUND && self.next.0 as i64 != first_offset;
+        let code = if only_skipped { status::PULL_RETRY_IMMEDIATELY } else { self.status };
+        Frame::new(code)
+            .with("nextBeginOffset", self.next)
+            .with("minOffset", self.bounds.start)
+            .with("maxOffset", self.bounds.end)
+            .with("suggestWhichBrokerId", 0)
+            .with_body(self.body)
     }
 }

@@ -4,149 +4,186 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::net::Shutdown;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::frame::Frame;
-use super::node::Node;
+use super::panics::catch_panic;
 use super::peer::Peer;
+use super::service::Service;
 use super::socket::Socket;
-use super::tasks::catch_panic;
-use super::tls::Session;
-use super::{groups, requests};
+use super::tls::TlsSession;
+use super::transport::Transport;
+use crate::remoting::frame::Frame;
 
 /// How long a closing connection waits for its open requests, and then for its responses to be taken.
 const GRACE: Duration = Duration::from_secs(6);
 /// How long it then waits for the peer to close. Closing with input unread would reset the connection, and
 /// could cost the peer the last responses.
 const LINGER: Duration = Duration::from_secs(1);
-/// An input buffer that a large frame has grown beyond this is given back.
+/// An input buffer that a large frame has grown beyond this is shrunk again.
 const KEPT_BUFFER: usize = 256 << 10;
-/// With this much input, a connection takes turns with others that have much. Smaller requests go ahead of them.
+/// A connection with this much input goes through the pacer, so that small requests of others are served first.
 const BULK_INPUT: usize = 32 << 10;
 /// The input that makes one unit of work for the pacer.
 const BYTES_PER_UNIT: usize = 512;
 
-struct Connection {
-    node: Rc<Node>,
+/// Why a connection ends early.
+enum Failure {
+    /// The socket failed. That is not logged, since a client may simply go away.
+    Socket,
+    /// The client broke a rule, which the text names.
+    Protocol(String),
+}
+
+impl From<io::Error> for Failure {
+    fn from(_: io::Error) -> Self {
+        Self::Socket
+    }
+}
+
+struct Connection<S> {
+    transport: Rc<Transport>,
+    service: Rc<S>,
     peer: Rc<Peer>,
     socket: Socket,
-    tls: RefCell<Option<Session>>,
-    /// Set when nothing more will be posted.
-    finished: Cell<bool>,
+    /// `None` on a plain connection, and before the first byte has come.
+    tls: RefCell<Option<TlsSession>>,
+    /// Set when the outbox has all that will be sent.
+    is_output_complete: Cell<bool>,
 }
 
-pub async fn serve(node: Rc<Node>, peer: Rc<Peer>, socket: Socket) {
-    let connection = Connection { node, peer, socket, tls: RefCell::new(None), finished: Cell::new(false) };
-    let Connection { node, peer, socket, .. } = &connection;
+pub async fn serve(transport: Rc<Transport>, service: Rc<impl Service>, peer: Rc<Peer>, socket: Socket) {
+    let connection = Connection {
+        transport,
+        service,
+        peer,
+        socket,
+        tls: RefCell::new(None),
+        is_output_complete: Cell::new(false),
+    };
     tokio::select! {
-        () = connection.read_to_end() => {}
-        () = connection.run_and_report(connection.write()) => {}
+        () = connection.read_and_drain() => {}
+        () = connection.run_and_report(connection.write_responses()) => {}
     }
-    peer.hang_up();
-    groups::leave_all(node, peer).await;
-    socket.shut(Shutdown::Write);
-    let discard = async { while let Ok(1..) = socket.read(&mut Vec::new()).await {} };
-    let _ = timeout(LINGER, discard).await;
-    // Its requests hold memory, so the connection counts until they are gone.
-    peer.answered().await;
-    node.peers.borrow_mut().remove(&peer.id);
+    connection.close().await;
 }
 
-impl Connection {
-    async fn read_to_end(&self) {
-        self.run_and_report(self.read()).await;
+impl<S: Service> Connection<S> {
+    /// Reads requests to the end, and gives the open ones time to be answered. Normally the writer then finishes,
+    /// and this future is dropped. It returns only if the client does not take the last responses.
+    async fn read_and_drain(&self) {
+        self.run_and_report(self.read_requests()).await;
         self.peer.closing.cancel();
-        groups::leave_all(&self.node, &self.peer).await;
-        let _ = timeout(GRACE, self.peer.answered()).await;
-        self.finished.set(true);
-        self.peer.posted.notify_one();
+        self.service.disconnect(self.peer.id).await;
+        let _ = timeout(GRACE, self.peer.all_answered()).await;
+        self.is_output_complete.set(true);
+        self.peer.has_output.notify_one();
         sleep(GRACE).await;
     }
 
-    async fn read(&self) -> Result<()> {
-        let Self { node, peer, .. } = self;
-        let (mut input, mut is_first) = (Vec::new(), true);
-        let mut deadline = Instant::now() + node.args.idle_timeout;
+    async fn close(&self) {
+        self.peer.hang_up();
+        self.service.disconnect(self.peer.id).await;
+        self.socket.shut_down_writing();
+        let discard_input = async { while let Ok(1..) = self.socket.read(&mut Vec::new()).await {} };
+        let _ = timeout(LINGER, discard_input).await;
+        // Its requests hold memory, so the connection counts against the limit until they are gone.
+        self.peer.all_answered().await;
+        self.transport.peers.remove(self.peer.id);
+    }
+
+    async fn read_requests(&self) -> Result<(), Failure> {
+        let Self { transport, peer, .. } = self;
+        let session = Rc::default();
+        let mut input = Vec::new();
+        let mut is_first = true;
+        let mut deadline = Instant::now() + transport.idle_timeout;
         loop {
-            let arrival = timeout_at(deadline, self.receive(&mut input, std::mem::take(&mut is_first)));
-            let is_open = match peer.closing.run_until_cancelled(arrival).await {
-                Some(Ok(is_open)) => is_open?,
-                None | Some(Err(_)) => return Ok(()),
+            let receive = timeout_at(deadline, self.receive(&mut input, is_first));
+            let Some(Ok(received)) = peer.closing.run_until_cancelled(receive).await else {
+                // The server is stopping, or the client has been idle for too long.
+                return Ok(());
             };
+            let is_open = received?;
+            is_first = false;
             if input.len() >= BULK_INPUT {
-                node.input_pacer.admit(input.len() / BYTES_PER_UNIT).await;
+                transport.input_pacer.admit(input.len() / BYTES_PER_UNIT).await;
             }
             let mut used = 0;
-            while let Some((frame, len)) = Frame::parse(&input[used..], node.args.max_frame_size as usize)
-                .map_err(|cause| anyhow!(cause))?
+            while let Some((frame, len)) =
+                Frame::parse(&input[used..], transport.max_frame_size).map_err(Failure::Protocol)?
             {
                 used += len;
-                let Some(share) = peer.closing.run_until_cancelled(peer.admit(&frame, len)).await else {
+                let Some(permit) = peer.closing.run_until_cancelled(peer.admit(&frame, len)).await else {
                     return Ok(());
                 };
-                requests::begin(node, share, frame).await;
+                self.service.begin(&session, frame, permit).await;
             }
             if !is_open {
                 return Ok(());
             }
             if used > 0 {
-                deadline = Instant::now() + node.args.idle_timeout;
+                deadline = Instant::now() + transport.idle_timeout;
                 input.drain(..used);
                 input.shrink_to(KEPT_BUFFER);
             }
         }
     }
 
-    /// Adds plain bytes to `input`. Returns false at the end of the stream.
-    async fn receive(&self, input: &mut Vec<u8>, is_first: bool) -> Result<bool> {
+    /// Adds what has arrived to `input`, decrypted if need be. Returns false at the end of the stream.
+    async fn receive(&self, input: &mut Vec<u8>, is_first: bool) -> Result<bool, Failure> {
         let before = input.len();
         if self.socket.read(input).await? == 0 {
             return Ok(false);
         }
         let mut tls = self.tls.borrow_mut();
         if is_first {
-            *tls = self.node.tls.accept(input[0])?;
+            *tls = self.transport.tls.accept(input[0]).map_err(Failure::Protocol)?;
         }
         let Some(session) = &mut *tls else { return Ok(true) };
-        // TLS may have something of its own to send now.
-        self.peer.posted.notify_one();
-        session.open(&input.split_off(before), input)
+        // TLS may have something of its own to send now, such as its part of the handshake.
+        self.peer.has_output.notify_one();
+        let encrypted = input.split_off(before);
+        session.decrypt(&encrypted, input).map_err(Failure::Protocol)
     }
 
-    async fn write(&self) -> Result<()> {
+    async fn write_responses(&self) -> Result<(), Failure> {
         loop {
-            self.peer.posted.notified().await;
-            let (mut bytes, is_last) = (self.peer.take_outbox(), self.finished.get());
-            let (len, mut done) = (bytes.len(), 0);
+            self.peer.has_output.notified().await;
+            let mut bytes = self.peer.take_outbox();
+            let plain_len = bytes.len();
+            let is_last = self.is_output_complete.get();
             if let Some(session) = &mut *self.tls.borrow_mut() {
-                bytes = session.seal(&bytes)?;
+                bytes = session.encrypt(&bytes)?;
                 if is_last {
-                    session.close();
-                    bytes.extend(session.seal(&[])?);
+                    bytes.extend(session.close()?);
                 }
             }
+            let mut done = 0;
             while done < bytes.len() {
-                let written = timeout(self.node.args.idle_timeout, self.socket.write(&mut bytes, done)).await;
-                done += written.ok().context("it has stopped taking responses")??;
+                let write = timeout(self.transport.idle_timeout, self.socket.write(&mut bytes, done));
+                let Ok(written) = write.await else {
+                    return Err(Failure::Protocol("it has stopped taking responses".into()));
+                };
+                done += written?;
             }
-            self.peer.note_written(len);
+            self.peer.mark_written(plain_len);
             if is_last {
                 return Ok(());
             }
         }
     }
 
-    /// Runs the reading or the writing half. A panic in it is reported as its errors are.
-    async fn run_and_report(&self, half: impl Future<Output = Result<()>>) {
-        let (Ok(Err(error)) | Err(error)) = catch_panic(half).await else { return };
-        // A peer may simply go away.
-        if !error.is::<io::Error>() {
-            self.node.warn(format_args!("closing the connection from {}: {error:#}", self.peer.address));
-        }
+    /// Runs the reading or the writing half, and logs a broken rule or a panic.
+    async fn run_and_report(&self, half: impl Future<Output = Result<(), Failure>>) {
+        let reason = match catch_panic(half).await {
+            Ok(Ok(()) | Err(Failure::Socket)) => return,
+            Ok(Err(Failure::Protocol(reason))) => reason,
+            Err(panic) => panic.to_string(),
+        };
+        let address = self.peer.address;
+        self.transport.warnings.warn(format_args!("closing the connection from {address}: {reason}"));
     }
 }

@@ -1,4 +1,4 @@
-//! Taking connections, until the server is told to stop.
+//! Accepts connections until the server stops.
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -6,43 +6,50 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use super::connection;
-use super::node::Node;
 use super::peer::Peer;
+use super::service::Service;
 use super::socket::Socket;
+use super::transport::Transport;
+
+/// The wait after a failed accept. Its usual cause is a lack of descriptors, which takes time to pass.
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// Returns when the server is stopping and all connections have ended.
-pub async fn serve(node: &Rc<Node>, listener: TcpListener, on_ring: bool) {
-    let mut tasks = JoinSet::new();
+pub async fn serve(listener: TcpListener, transport: Rc<Transport>, service: Rc<impl Service>) {
+    let mut connections = JoinSet::new();
     let mut last_id = 0;
-    while let Some((stream, address)) = accept(node, &listener).await {
-        while tasks.try_join_next().is_some() {}
-        if node.peers.borrow().len() >= node.args.max_connections as usize {
-            node.warn(format_args!(
-                "refusing {address}: there are {} connections already",
-                node.args.max_connections
-            ));
-        } else if let Ok(socket) = Socket::new(stream, on_ring) {
-            let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-            last_id += 1;
-            let limit = node.args.max_in_flight as usize;
-            let peer = Rc::new(Peer::new(last_id, address, limit, node.stopping.child_token()));
-            node.peers.borrow_mut().insert(peer.id, Rc::clone(&peer));
-            tasks.spawn_local(connection::serve(Rc::clone(node), peer, socket));
+    while let Some((stream, address)) = accept(&listener, &transport).await {
+        // Free the tasks of connections that have ended.
+        while connections.try_join_next().is_some() {}
+        let limit = transport.max_connections;
+        if transport.peers.count() >= limit {
+            transport
+                .warnings
+                .warn(format_args!("refusing {address}: there are {limit} connections already"));
+            continue;
         }
+        let Ok(socket) = Socket::new(stream, transport.on_ring) else { continue };
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        last_id += 1;
+        let closing = transport.stopping.child_token();
+        let peer = Rc::new(Peer::new(last_id, address, transport.max_in_flight, closing));
+        transport.peers.insert(Rc::clone(&peer));
+        connections.spawn_local(connection::serve(Rc::clone(&transport), Rc::clone(&service), peer, socket));
     }
     drop(listener);
-    while tasks.join_next().await.is_some() {}
+    while connections.join_next().await.is_some() {}
 }
 
-/// `None` once the server is stopping.
-pub async fn accept(node: &Node, listener: &TcpListener) -> Option<(TcpStream, SocketAddr)> {
+/// The next connection, or `None` once the server is stopping.
+pub(super) async fn accept(listener: &TcpListener, transport: &Transport) -> Option<(TcpStream, SocketAddr)> {
     loop {
-        match node.stopping.run_until_cancelled(listener.accept()).await? {
+        match transport.stopping.run_until_cancelled(listener.accept()).await? {
             Ok(accepted) => return Some(accepted),
-            Err(cause) => node.warn(format_args!("cannot accept a connection: {cause}")),
+            Err(cause) => transport.warnings.warn(format_args!("cannot accept a connection: {cause}")),
         }
-        node.pause(Duration::from_millis(10)).await;
+        transport.stopping.run_until_cancelled(sleep(RETRY_DELAY)).await;
     }
 }

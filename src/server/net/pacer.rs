@@ -5,9 +5,10 @@ use tokio::sync::Mutex;
 /// The work in one slice. A unit of work takes about a microsecond.
 const SLICE: usize = 1000;
 
-/// All its callers share each slice, and go in the order in which they came.
+/// A budget of work. Its callers draw on the same slice, first come, first served.
 #[derive(Debug)]
 pub struct Pacer {
+    /// The work that has been admitted in the present slice.
     spent: Mutex<usize>,
     on_ring: bool,
 }

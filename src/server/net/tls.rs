@@ -1,150 +1,141 @@
 //! TLS, as a layer of bytes in and bytes out, so that it works on either kind of socket.
 
+use std::fmt::Display;
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::{Args, ValueEnum};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::{RootCertStore, ServerConfig, ServerConnection};
 
-use crate::Usage;
+use crate::server::config::Tls;
+use crate::{Error, Result};
 
-/// The first byte of a handshake. In a plain frame it would claim over 350 MiB.
+/// The first byte of a handshake. No plain frame starts with it, since that would claim over 350 MiB.
 const HANDSHAKE: u8 = 0x16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Mode {
-    /// Plain connections only
-    Disabled,
-    /// Both, on the same port
-    Permissive,
-    /// TLS only
-    Enforcing,
-}
-
-#[derive(Clone, Debug, Args)]
-#[command(next_help_heading = "TLS")]
-pub struct TlsArgs {
-    /// Which connections to take [default: enforcing with --tls-client-ca, else permissive with --tls-cert]
-    #[arg(long, value_name = "MODE")]
-    tls: Option<Mode>,
-    /// The certificate chain, as PEM
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// Its private key, as PEM without a password
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-    /// Demand a client certificate that one of these authorities signed
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_client_ca: Option<PathBuf>,
-    /// Also take clients that show no certificate
-    #[arg(long, requires = "tls_client_ca")]
-    tls_client_optional: bool,
-}
-
+/// Decides for each new connection whether it is plain, uses TLS, or is refused.
 #[derive(Debug)]
-pub struct Tls {
+pub struct TlsAcceptor {
+    /// `None` if TLS is disabled.
     config: Option<Arc<ServerConfig>>,
-    takes_plain: bool,
-    /// Whether every client must show a certificate.
-    pub authenticates: bool,
+    allows_plain: bool,
 }
 
-impl Tls {
-    pub fn load(args: &TlsArgs) -> Result<Self> {
-        let implied = if args.tls_client_ca.is_some() { Mode::Enforcing } else { Mode::Permissive };
-        let (mode, cert, key) = match (args.tls, &args.tls_cert, &args.tls_key) {
-            (Some(Mode::Disabled), ..) | (None, None, _) => {
-                return Ok(Self { config: None, takes_plain: true, authenticates: false });
-            }
-            (mode, Some(cert), Some(key)) => (mode.unwrap_or(implied), cert, key),
-            _ => bail!(Usage("--tls needs --tls-cert and --tls-key".into())),
-        };
+impl TlsAcceptor {
+    /// Reads the certificates and the key. Without settings, it accepts plain connections only.
+    pub fn load(settings: Option<&Tls>) -> Result<Self> {
+        let Some(settings) = settings else { return Ok(Self { config: None, allows_plain: true }) };
+        let Tls { cert, key, .. } = settings;
         #[allow(
             deprecated,
             reason = "it lacks post-quantum key exchange, but the alternative is a large C library"
         )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let builder = ServerConfig::builder_with_provider(Arc::clone(&provider))
-            .with_safe_default_protocol_versions()?;
-        let builder = match &args.tls_client_ca {
-            None => builder.with_no_client_auth(),
+            .with_safe_default_protocol_versions()
+            .map_err(|cause| unusable("set up TLS", cause))?;
+        let builder = match &settings.client_ca {
             Some(path) => {
-                let mut roots = RootCertStore::empty();
-                certificates(path)?
-                    .into_iter()
-                    .try_for_each(|root| roots.add(root))
-                    .with_context(|| format!("cannot trust {}", path.display()))?;
-                let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
-                let verifier =
-                    if args.tls_client_optional { verifier.allow_unauthenticated() } else { verifier };
-                builder.with_client_cert_verifier(verifier.build()?)
+                builder.with_client_cert_verifier(client_verifier(path, settings.client_optional, provider)?)
             }
+            None => builder.with_no_client_auth(),
         };
-        let secret = PrivateKeyDer::from_pem_file(key).with_context(|| {
-            format!("cannot read a private key without a password from {}", key.display())
+        let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| {
+            unusable(format_args!("read a private key without a password from {}", key.display()), cause)
         })?;
-        let config = builder
-            .with_single_cert(certificates(cert)?, secret)
-            .with_context(|| format!("cannot use {} with {}", key.display(), cert.display()))?;
-        let takes_plain = mode != Mode::Enforcing;
-        let authenticates = !takes_plain && args.tls_client_ca.is_some() && !args.tls_client_optional;
-        Ok(Self { config: Some(config.into()), takes_plain, authenticates })
+        let config = builder.with_single_cert(read_certificates(cert)?, secret).map_err(|cause| {
+            unusable(format_args!("use {} with {}", key.display(), cert.display()), cause)
+        })?;
+        Ok(Self { config: Some(config.into()), allows_plain: settings.allow_plain })
     }
 
     /// The session for a connection that begins with this byte, or `None` for a plain one.
-    pub fn accept(&self, first: u8) -> Result<Option<Session>> {
-        if first != HANDSHAKE {
-            ensure!(self.takes_plain, "it does not use TLS, which is enforced");
+    /// An error says why the connection is refused.
+    pub(super) fn accept(&self, first_byte: u8) -> Result<Option<TlsSession>, String> {
+        if first_byte != HANDSHAKE {
+            if !self.allows_plain {
+                return Err("it does not use TLS, which is enforced".into());
+            }
             return Ok(None);
         }
-        let mut session =
-            ServerConnection::new(self.config.clone().context("it uses TLS, which is disabled")?)?;
-        // The connection bounds what it hands over.
+        let config = self.config.clone().ok_or("it uses TLS, which is disabled")?;
+        let mut session = ServerConnection::new(config).map_err(|cause| cause.to_string())?;
+        // The connection has its own bound on unsent bytes.
         session.set_buffer_limit(None);
-        Ok(Some(Session(session)))
+        Ok(Some(TlsSession(session)))
     }
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(!all.is_empty(), "{} holds no PEM certificate", path.display());
-    Ok(all)
+fn client_verifier(
+    authorities: &Path,
+    is_optional: bool,
+    provider: Arc<CryptoProvider>,
+) -> Result<Arc<dyn ClientCertVerifier>> {
+    let action = format!("trust {}", authorities.display());
+    let mut roots = RootCertStore::empty();
+    for root in read_certificates(authorities)? {
+        roots.add(root).map_err(|cause| unusable(&action, cause))?;
+    }
+    let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
+    if is_optional {
+        verifier = verifier.allow_unauthenticated();
+    }
+    verifier.build().map_err(|cause| unusable(&action, cause))
 }
 
-pub struct Session(ServerConnection);
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .map_err(|cause| unusable(format_args!("read {}", path.display()), cause))?;
+    if certificates.is_empty() {
+        return Err(Error::invalid(format!("{} holds no PEM certificate", path.display())));
+    }
+    Ok(certificates)
+}
 
-impl Session {
-    /// Adds the plain text of `sealed` to `plain`. Returns false once the peer has said that it is done.
-    pub fn open(&mut self, mut sealed: &[u8], plain: &mut Vec<u8>) -> Result<bool> {
-        while !sealed.is_empty() {
-            self.0.read_tls(&mut sealed)?;
-            self.0.process_new_packets().context("TLS failed")?;
+/// `action` completes the sentence "cannot …".
+fn unusable(action: impl Display, cause: impl Display) -> Error {
+    Error::invalid(format!("cannot {action}: {cause}"))
+}
+
+/// The TLS state of one connection.
+pub(super) struct TlsSession(ServerConnection);
+
+impl TlsSession {
+    /// Decrypts `input`, and adds the result to `plain`. Returns false once the peer has ended the session.
+    /// An error says why the connection must be closed.
+    pub fn decrypt(&mut self, mut input: &[u8], plain: &mut Vec<u8>) -> Result<bool, String> {
+        let failed = |cause: &dyn Display| format!("TLS failed: {cause}");
+        while !input.is_empty() {
+            self.0.read_tls(&mut input).map_err(|cause| failed(&cause))?;
+            self.0.process_new_packets().map_err(|cause| failed(&cause))?;
             match self.0.reader().read_to_end(plain) {
+                Ok(_) => return Ok(false),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-                ended => return Ok(ended.map(|_| false)?),
+                Err(cause) => return Err(failed(&cause)),
             }
         }
         Ok(true)
     }
 
-    /// `plain` as it goes on the wire, after whatever TLS itself has to say.
-    pub fn seal(&mut self, plain: &[u8]) -> io::Result<Vec<u8>> {
-        let mut sealed = Vec::new();
+    /// Returns the bytes to send: any messages of TLS itself, and then `plain` encrypted.
+    pub fn encrypt(&mut self, plain: &[u8]) -> io::Result<Vec<u8>> {
+        let mut output = Vec::new();
         self.0.writer().write_all(plain)?;
         while self.0.wants_write() {
-            self.0.write_tls(&mut sealed)?;
+            self.0.write_tls(&mut output)?;
         }
-        Ok(sealed)
+        Ok(output)
     }
 
-    pub fn close(&mut self) {
+    /// Returns the bytes that end the session.
+    pub fn close(&mut self) -> io::Result<Vec<u8>> {
         self.0.send_close_notify();
+        self.encrypt(&[])
     }
 }

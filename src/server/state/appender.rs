@@ -2,63 +2,80 @@
 
 use std::cell::Cell;
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
-use uringlog::{Message, Store, Ticket};
 
-use super::pacer::Pacer;
+use super::batch::OwnedBatch;
+use super::error::{StateError, StateResult};
+use super::store::AsyncStore;
+use super::topics::Topics;
+use crate::server::net::Pacer;
+use crate::{Message, Result, Ticket};
 
 /// An append gives up when the store has taken no message from anyone for this long.
 const MAX_STALL: Duration = Duration::from_secs(5);
-/// While others do get in, the store is only slow, and an append waits for up to this long.
+/// While other appends succeed, the store is only slow, and an append waits for up to this long.
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Appender {
-    store: Store,
+    store: Rc<AsyncStore>,
+    topics: Rc<Topics>,
+    pacer: Rc<Pacer>,
     last_success: Cell<Instant>,
     /// Held by the first of the appends that wait for room.
     waiting: Mutex<()>,
-}
-
-/// In either case nothing was written.
-#[derive(Debug)]
-pub enum AppendError {
-    Store(uringlog::Error),
-    TimedOut { waited: Duration },
+    appended: Cell<u64>,
 }
 
 impl Appender {
-    pub fn new(store: Store) -> Self {
-        Self { store, last_success: Cell::new(Instant::now()), waiting: Mutex::new(()) }
+    pub fn new(store: Rc<AsyncStore>, topics: Rc<Topics>, pacer: Rc<Pacer>) -> Self {
+        let last_success = Cell::new(Instant::now());
+        Self { store, topics, pacer, last_success, waiting: Mutex::new(()), appended: Cell::new(0) }
     }
 
-    pub async fn append(&self, messages: &[Message<'_>], pacer: &Pacer) -> Result<Ticket, AppendError> {
+    /// How many messages the server has appended.
+    pub fn appended(&self) -> u64 {
+        self.appended.get()
+    }
+
+    /// As [`append`](Self::append). If that succeeds and the topic is new, it is created.
+    pub async fn append_batch(&self, batch: OwnedBatch) -> StateResult<Ticket> {
+        let ticket = self.append(&batch.to_messages()).await?;
+        self.topics.create_if_absent(&batch.topic);
+        Ok(ticket)
+    }
+
+    /// Gives the messages their place in the log. After an error, nothing was written.
+    pub async fn append(&self, messages: &[Message<'_>]) -> StateResult<Ticket> {
         let began = Instant::now();
-        let mut append = pin!(self.append_in_turn(messages, pacer));
+        let mut append = pin!(self.append_when_there_is_room(messages));
         loop {
             if let Ok(outcome) = timeout_at(self.deadline(began), &mut append).await {
-                let ticket = outcome.map_err(AppendError::Store)?;
+                let ticket = outcome.map_err(|error| self.store.report(error))?;
                 self.last_success.set(Instant::now());
+                self.appended.update(|count| count + messages.len() as u64);
                 return Ok(ticket);
             }
+            // Another append's success may have moved the deadline.
             if Instant::now() >= self.deadline(began) {
-                return Err(AppendError::TimedOut { waited: began.elapsed() });
+                return Err(StateError::Busy(began.elapsed()));
             }
         }
     }
 
-    /// Appends that were held back go one by one. All at once, they would keep the thread from other clients.
-    async fn append_in_turn(&self, messages: &[Message<'_>], pacer: &Pacer) -> uringlog::Result<Ticket> {
-        let mut append = pin!(self.store.append_batch_async(messages));
+    /// Appends that had to wait resume one by one. All at once, they would keep the thread from other clients.
+    async fn append_when_there_is_room(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        let mut append = pin!(self.store.direct().append_batch_async(messages));
         if let Some(outcome) = append.as_mut().now_or_never() {
             return outcome;
         }
-        let _first = self.waiting.lock().await;
-        pacer.yield_to_network().await;
+        let _first_in_line = self.waiting.lock().await;
+        self.pacer.yield_to_network().await;
         append.await
     }
 

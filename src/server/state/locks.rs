@@ -4,75 +4,72 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use super::groups::GroupQueue;
+use super::topics::{Access, Topics};
 
-use super::codes::request::LOCK_QUEUES;
-use super::groups::{check_client, check_group};
-use super::positions::GroupQueue;
-use super::requests::{Reply, Request, success};
-use super::topics::Access;
-
-/// Clients renew theirs every 20 s, and stop consuming after 30 s without that.
-const LEASE: Duration = Duration::from_secs(60);
+/// Clients renew a lease every 20 s, and stop consuming if they could not for 30 s.
+const LEASE_TIME: Duration = Duration::from_secs(60);
 const MAX_LEASES: usize = 1 << 16;
 
-/// Each lease's client, and its end.
-#[derive(Debug, Default)]
-pub struct Locks(RefCell<BTreeMap<GroupQueue, (String, Instant)>>);
-
-#[derive(Debug, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Body {
-    consumer_group: String,
-    client_id: String,
-    mq_set: Vec<Queue>,
+#[derive(Debug)]
+pub struct Locks {
+    topics: Rc<Topics>,
+    leases: RefCell<BTreeMap<GroupQueue, Lease>>,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Queue {
-    topic: String,
-    broker_name: String,
-    queue_id: u32,
+#[derive(Debug)]
+struct Lease {
+    client: String,
+    expires: Instant,
 }
 
 impl Locks {
-    /// Whether the group consumes in order.
-    pub fn is_used_by(&self, group: &str) -> bool {
-        let leases = self.0.borrow();
-        leases.range((group.to_owned(), String::new(), 0)..).next().is_some_and(|(key, _)| key.0 == group)
+    pub fn new(topics: Rc<Topics>) -> Self {
+        Self { topics, leases: RefCell::default() }
     }
 
-    pub fn expire(&self) {
-        let now = Instant::now();
-        self.0.borrow_mut().retain(|_, (_, end)| *end > now);
-    }
-}
-
-pub fn lock_or_unlock(request: &Request) -> Reply {
-    let Body { consumer_group, client_id, mut mq_set } = request.json_body()?;
-    check_group(&consumer_group).and(check_client(&client_id))?;
-    let (mut leases, now) = (request.node.locks.0.borrow_mut(), Instant::now());
-    mq_set.retain(|queue| {
-        let key = (consumer_group.clone(), queue.topic.clone(), queue.queue_id);
-        let is_free = match leases.get(&key) {
-            Some((holder, end)) => *holder == client_id || *end <= now,
-            None => {
-                leases.len() < MAX_LEASES
-                    && request.node.topics.check(&queue.topic, queue.queue_id, Access::Read).is_ok()
-            }
-        };
-        match is_free {
-            true if request.frame.code == LOCK_QUEUES => {
-                drop(leases.insert(key, (client_id.clone(), now + LEASE)))
-            }
-            true => drop(leases.remove(&key)),
-            false => {}
+    /// Takes or renews a lease, and returns whether it could.
+    pub fn lock(&self, key: GroupQueue, client: &str) -> bool {
+        if !self.is_available(&key, client) {
+            return false;
         }
-        is_free
-    });
-    Ok(success().with_body(json!({ "lockOKMQSet": mq_set }).to_string()))
+        let mut leases = self.leases.borrow_mut();
+        leases.insert(key, Lease { client: client.to_owned(), expires: Instant::now() + LEASE_TIME });
+        debug_assert!(leases.len() <= MAX_LEASES);
+        true
+    }
+
+    /// Ends a lease unless another client holds it, and returns whether the queue can now be locked.
+    pub fn unlock(&self, key: &GroupQueue, client: &str) -> bool {
+        if !self.is_available(key, client) {
+            return false;
+        }
+        self.leases.borrow_mut().remove(key);
+        true
+    }
+
+    /// Whether the group has a lease, which shows that it consumes in order.
+    pub fn is_used_by(&self, group: &str) -> bool {
+        let first_possible = GroupQueue { group: group.to_owned(), topic: String::new(), queue: 0 };
+        let leases = self.leases.borrow();
+        leases.range(first_possible..).next().is_some_and(|(key, _)| key.group == group)
+    }
+
+    pub fn remove_expired(&self) {
+        let now = Instant::now();
+        self.leases.borrow_mut().retain(|_, lease| lease.expires > now);
+    }
+
+    fn is_available(&self, key: &GroupQueue, client: &str) -> bool {
+        let leases = self.leases.borrow();
+        match leases.get(key) {
+            Some(lease) => lease.client == client || lease.expires <= Instant::now(),
+            None => {
+                leases.len() < MAX_LEASES && self.topics.check(&key.topic, key.queue, Access::Read).is_ok()
+            }
+        }
+    }
 }

@@ -4,11 +4,13 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::{fmt, thread};
 
-use anyhow::{Context, Result};
 use tokio::sync::oneshot;
+
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Result};
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -32,10 +34,7 @@ impl Pool {
         let pool = Self(Arc::default());
         for _ in 0..threads {
             let shared = Arc::clone(&pool.0);
-            thread::Builder::new()
-                .name(format!("serve-{name}"))
-                .spawn(move || shared.run_jobs())
-                .context("cannot start the server's threads; check ulimit -u and pids.max")?;
+            start_thread(name, move || shared.run_jobs())?;
         }
         Ok(pool)
     }
@@ -51,11 +50,22 @@ impl Pool {
                 let _ = sender.send(outcome);
             }
         };
-        self.0.lock().jobs.push_back(Box::new(job));
+        lock(&self.0.queue).jobs.push_back(Box::new(job));
         self.0.changed.notify_one();
         let outcome = receiver.await.expect("the pool runs every job whose caller still waits");
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
+}
+
+/// Starts one of the server's threads, and names it `serve-NAME`.
+pub fn start_thread<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<thread::JoinHandle<T>> {
+    thread::Builder::new().name(format!("serve-{name}")).spawn(work).map_err(|cause| {
+        let text = format!("cannot start the server's threads; check ulimit -u and pids.max: {cause}");
+        Error::new(ErrorKind::Io, text)
+    })
 }
 
 impl Shared {
@@ -68,18 +78,15 @@ impl Shared {
     /// Waits for a job. `None` once the pool has been dropped.
     fn next_job(&self) -> Option<Job> {
         let is_idle = |queue: &mut Queue| queue.jobs.is_empty() && !queue.is_closed;
-        let mut queue = self.changed.wait_while(self.lock(), is_idle).unwrap_or_else(PoisonError::into_inner);
+        let mut queue =
+            self.changed.wait_while(lock(&self.queue), is_idle).unwrap_or_else(PoisonError::into_inner);
         queue.jobs.pop_front()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.0.lock().is_closed = true;
+        lock(&self.0.queue).is_closed = true;
         self.0.changed.notify_all();
     }
 }
@@ -94,7 +101,7 @@ impl fmt::Debug for Pool {
 #[tokio::test]
 async fn a_panic_reaches_the_caller_and_the_thread_takes_the_next_job() {
     let pool = Pool::start("test", 1).unwrap();
-    let outcome = super::tasks::catch_panic(pool.run(|| panic!("on purpose"))).await;
+    let outcome = crate::server::net::catch_panic(pool.run(|| panic!("on purpose"))).await;
     assert_eq!(outcome.unwrap_err().to_string(), "panicked: on purpose");
     assert_eq!(pool.run(|| 7).await, 7);
 }

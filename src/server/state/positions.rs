@@ -6,136 +6,164 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
-use uringlog::{QueueOffset, Start, Store};
-
-use super::codes::status;
-use super::frame::Frame;
-use super::groups::check_group;
-use super::node::Node;
+use super::error::{StateError, StateResult};
+use super::groups::{GroupQueue, check_consumer_group};
 use super::queue_ends::QueueEnds;
-use super::requests::{Refusal, Reply, Request, success};
-use super::topics::Access;
+use super::store::{AsyncStore, Work};
+use super::topics::{Access, Topics};
+use crate::{ErrorKind, GroupPosition, QueueInfo, QueueOffset, Result, Start, Store};
 
 const MAX_POSITIONS: usize = 1 << 18;
 /// As in RocketMQ, a new group starts at the beginning of a queue that is young, so that it misses nothing of a
 /// new topic. A queue is young if its first message lies within this many bytes of the log's end.
 const YOUNG: u64 = 4 << 30;
 
-/// A group, a topic and a queue.
-pub type GroupQueue = (String, String, u32);
-
 #[derive(Debug)]
 pub struct Positions {
+    store: Rc<AsyncStore>,
+    topics: Rc<Topics>,
+    /// Those that the store had at the start, and those that clients have sent since.
     known: RefCell<HashMap<GroupQueue, QueueOffset>>,
     unsaved: RefCell<HashSet<GroupQueue>>,
-    pub ends: QueueEnds,
+    ends: QueueEnds,
 }
 
 impl Positions {
-    /// A saved position beyond its queue's end is moved back to that end.
-    pub fn load(store: &Store) -> uringlog::Result<Self> {
+    /// Starts from the store's queues and positions. A position beyond its queue's end is moved back to that end.
+    pub fn new(
+        store: Rc<AsyncStore>,
+        topics: Rc<Topics>,
+        queues: &[QueueInfo],
+        saved: Vec<GroupPosition>,
+    ) -> Self {
         let ends = QueueEnds::default();
-        for queue in store.queues()? {
+        for queue in queues {
             ends.advance(&queue.topic, queue.queue, queue.max_offset);
         }
         let mut known = HashMap::new();
         let mut unsaved = HashSet::new();
-        for saved in store.positions()? {
-            let end = ends.get(&saved.topic, saved.queue);
-            let key = (saved.group, saved.topic, saved.queue);
-            if saved.position > end {
-                let (group, topic, queue) = &key;
+        for GroupPosition { group, topic, queue, position, .. } in saved {
+            let end = ends.get(&topic, queue);
+            let key = GroupQueue { group, topic, queue };
+            if position > end {
+                let GroupQueue { group, topic, .. } = &key;
                 tracing::warn!(
                     "group {group} was beyond the end of queue {topic}/{queue}; it goes on at {end}"
                 );
                 unsaved.insert(key.clone());
             }
-            known.insert(key, saved.position.min(end));
+            known.insert(key, position.min(end));
         }
-        Ok(Self { known: RefCell::new(known), unsaved: RefCell::new(unsaved), ends })
+        Self { store, topics, known: RefCell::new(known), unsaved: RefCell::new(unsaved), ends }
     }
 
-    pub fn unsaved(&self) -> usize {
+    /// The position, if it is in memory.
+    pub fn get(&self, key: &GroupQueue) -> Option<QueueOffset> {
+        self.known.borrow().get(key).copied()
+    }
+
+    /// Where a group starts whose position is not in memory. That is a position which has been saved through the
+    /// store since the server started. Failing that it is 0, if `zero_if_young` is set and the queue is young.
+    pub async fn initial(&self, key: GroupQueue, zero_if_young: bool) -> StateResult<Option<QueueOffset>> {
+        let find = move |store: &Store| {
+            if let Some(position) = read_saved(store, &key)? {
+                return Ok(Some(position));
+            }
+            let starts_at_zero = zero_if_young && is_young(store, &key.topic, key.queue)?;
+            Ok(starts_at_zero.then_some(QueueOffset(0)))
+        };
+        self.store.run(Work::Read, find).await
+    }
+
+    /// Sets a position in memory. The next round saves it.
+    pub async fn update(&self, key: GroupQueue, position: QueueOffset) -> StateResult<()> {
+        self.check_within_queue(&key.topic, key.queue, position).await?;
+        let mut known = self.known.borrow_mut();
+        if !known.contains_key(&key) {
+            check_consumer_group(&key.group)?;
+            self.topics.check(&key.topic, key.queue, Access::Read)?;
+            if known.len() >= MAX_POSITIONS {
+                return Err(StateError::Other(format!("there are {MAX_POSITIONS} positions already")));
+            }
+        }
+        debug_assert!(position <= self.ends.get(&key.topic, key.queue), "a position lies within its queue");
+        let previous = known.insert(key.clone(), position);
+        if previous != Some(position) {
+            self.unsaved.borrow_mut().insert(key);
+        }
+        Ok(())
+    }
+
+    /// Records a queue's end as a pull saw it, so that positions up to there need no check against the store.
+    pub fn note_queue_end(&self, topic: &str, queue: u32, end: QueueOffset) {
+        self.ends.advance(topic, queue, end);
+    }
+
+    pub fn unsaved_count(&self) -> usize {
         self.unsaved.borrow().len()
     }
-}
 
-/// Saves what has changed, until `goes_on` says to stop. Only one task calls this, so an older position cannot
-/// overwrite a newer. A position that cannot be saved is left for the next round, and does not hold up the others.
-pub async fn save(node: &Node, goes_on: impl Fn() -> bool) -> Reply<()> {
-    let Positions { known, unsaved, .. } = &node.positions;
-    let mut result = Ok(());
-    let mut keys = unsaved.take().into_iter();
-    while let Some(key) = goes_on().then(|| keys.next()).flatten() {
-        let Some(position) = known.borrow().get(&key).copied() else { continue };
-        let (group, topic, queue) = key.clone();
-        let save_one = move |store: &Store| store.save_position(&group, &topic, queue, position);
-        if let Err(refusal) = node.on_store(&node.pools.saves, save_one).await {
-            unsaved.borrow_mut().insert(key);
-            result = Err(refusal);
+    /// One round: saves the positions that have changed, for as long as `may_continue` returns true.
+    ///
+    /// Only one task calls this, so an older position cannot overwrite a newer one. A position that cannot be saved
+    /// is left for the next round, and does not hold up the others.
+    pub async fn save(&self, may_continue: impl Fn() -> bool) -> StateResult<()> {
+        let mut result = Ok(());
+        let mut keys = self.unsaved.take().into_iter();
+        while may_continue() {
+            let Some(key) = keys.next() else { break };
+            let Some(position) = self.get(&key) else { continue };
+            let GroupQueue { group, topic, queue } = key.clone();
+            let save_one = move |store: &Store| store.save_position(&group, &topic, queue, position);
+            if let Err(error) = self.store.run(Work::Save, save_one).await {
+                self.unsaved.borrow_mut().insert(key);
+                result = Err(error);
+            }
         }
+        self.unsaved.borrow_mut().extend(keys);
+        result
     }
-    unsaved.borrow_mut().extend(keys);
-    result
-}
 
-fn key(request: &Request) -> Reply<GroupQueue> {
-    Ok((request.field("consumerGroup")?, request.field("topic")?, request.field("queueId")?))
-}
-
-/// For an update, and for a pull that carries one.
-pub async fn update(request: &Request) -> Reply<()> {
-    let key = key(request)?;
-    let position = QueueOffset(request.field("commitOffset")?);
-    let _in_order = request.peer().position_order.lock().await;
-    check_within_queue(&request.node, &key.1, key.2, position).await?;
-    let Positions { known, unsaved, .. } = &request.node.positions;
-    let mut known = known.borrow_mut();
-    if !known.contains_key(&key) {
-        check_group(&key.0)?;
-        request.node.topics.check(&key.1, key.2, Access::Read)?;
-        if known.len() >= MAX_POSITIONS {
-            return Err(Refusal::error(format_args!("there are {MAX_POSITIONS} positions already")));
+    /// A consumer's position usually lies within what it has pulled, and then the store need not be asked.
+    async fn check_within_queue(&self, topic: &str, queue: u32, position: QueueOffset) -> StateResult<()> {
+        if position <= self.ends.get(topic, queue) {
+            return Ok(());
         }
+        // This gives an illegal name the same error as in any other request.
+        self.topics.get_or_default(topic)?;
+        let name = topic.to_owned();
+        let end = self.store.run(Work::Read, move |store| queue_end(store, &name, queue)).await?;
+        self.ends.advance(topic, queue, end);
+        if position > end {
+            return Err(StateError::Other(format!(
+                "position {position} is beyond the end of queue {topic}/{queue}, which is {end}"
+            )));
+        }
+        Ok(())
     }
-    if known.insert(key.clone(), position) != Some(position) {
-        unsaved.borrow_mut().insert(key);
-    }
-    Ok(())
 }
 
-/// A consumer's position usually lies within what it has pulled, and then the store need not be asked.
-async fn check_within_queue(node: &Node, topic: &str, queue: u32, position: QueueOffset) -> Reply<()> {
-    if position <= node.positions.ends.get(topic, queue) {
-        return Ok(());
+/// The position in the store's files, or the queue's end if that is less.
+fn read_saved(store: &Store, key: &GroupQueue) -> Result<Option<QueueOffset>> {
+    match store.position(&key.group, &key.topic, key.queue) {
+        Ok(Some(position)) => Ok(Some(position.min(queue_end(store, &key.topic, key.queue)?))),
+        // Nothing can have been saved under an illegal name.
+        Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(None),
+        other => other,
     }
-    // An illegal name is refused here as in any other request.
-    node.topics.peek(topic)?;
-    let name = topic.to_owned();
-    let read_end = move |store: &Store| Ok(store.reader(&name, queue, Start::Latest)?.position());
-    let end = node.on_store(&node.pools.reads, read_end).await?;
-    node.positions.ends.advance(topic, queue, end);
-    if position > end {
-        return Err(Refusal::error(format_args!(
-            "position {position} is beyond the end of queue {topic}/{queue}, which is {end}"
-        )));
-    }
-    Ok(())
 }
 
-pub async fn query(request: &Request) -> Reply {
-    let key = key(request)?;
-    let in_order = request.peer().position_order.lock().await;
-    let mut position = request.node.positions.known.borrow().get(&key).copied();
-    drop(in_order);
-    if position.is_none() && request.optional("setZeroIfNotFound")? != Some(false) {
-        let is_young = request.node.on_store(&request.node.pools.reads, move |store| {
-            let mut reader = store.reader(&key.1, key.2, Start::Earliest)?;
-            let is_near = |offset: u64| store.stats().written.0 - offset < YOUNG;
-            Ok(reader.position().0 == 0 && reader.try_next()?.is_none_or(|first| is_near(first.offset().0)))
-        });
-        position = is_young.await?.then_some(QueueOffset(0));
+fn queue_end(store: &Store, topic: &str, queue: u32) -> Result<QueueOffset> {
+    Ok(store.reader(topic, queue, Start::Latest)?.position())
+}
+
+fn is_young(store: &Store, topic: &str, queue: u32) -> Result<bool> {
+    let mut reader = store.reader(topic, queue, Start::Earliest)?;
+    if reader.position() != QueueOffset(0) {
+        return Ok(false);
     }
-    Ok(position.map_or(Frame::new(status::QUERY_NOT_FOUND), |position| success().with("offset", position)))
+    let Some(first) = reader.try_next()? else { return Ok(true) };
+    Ok(store.stats().written.0 - first.offset().0 < YOUNG)
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use uringlog::QueueOffset;
+use crate::QueueOffset;
 
 /// Empty queues are left out, so this has no more entries than the store has queues.
 #[derive(Debug, Default)]

@@ -4,4 +4,6 @@ pub mod doctor;
 pub mod maintain;
 pub mod put;
 pub mod read;
+#[cfg(feature = "server")]
+pub mod serve;
 pub mod stat;

@@ -1,4 +1,4 @@
-//! The members of each consumer group, and the groups whose members have yet to hear of a change.
+//! The members of each consumer group, and the groups whose members have yet to be notified of a change.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -7,8 +7,7 @@ use std::rc::Rc;
 use serde_json::json;
 use tokio::sync::Notify;
 
-/// Names a connection. No two get the same.
-pub type ConnectionId = u64;
+use crate::server::net::ConnectionId;
 
 #[derive(Debug, Default)]
 pub struct Members {
@@ -27,7 +26,7 @@ struct Group {
 
 impl Members {
     /// Adds a member, or renames it. Joining again under the same name is no change.
-    pub fn join(&self, name: &str, connection: ConnectionId, client: &Rc<str>) {
+    pub(super) fn join(&self, name: &str, connection: ConnectionId, client: &Rc<str>) {
         let mut groups = self.groups.borrow_mut();
         let group = groups.entry(name.to_owned()).or_default();
         let previous = group.clients.insert(connection, Rc::clone(client));
@@ -37,11 +36,12 @@ impl Members {
         }
     }
 
-    pub fn leave(&self, name: &str, connection: ConnectionId) {
+    /// Returns whether the connection was a member.
+    pub(super) fn leave(&self, name: &str, connection: ConnectionId) -> bool {
         let mut groups = self.groups.borrow_mut();
-        let Some(group) = groups.get_mut(name) else { return };
+        let Some(group) = groups.get_mut(name) else { return false };
         if group.clients.remove(&connection).is_none() {
-            return;
+            return false;
         }
         if group.clients.is_empty() {
             groups.remove(name);
@@ -50,6 +50,7 @@ impl Members {
             group.client_list = None;
             self.mark_changed(name);
         }
+        true
     }
 
     pub fn count(&self, name: &str) -> usize {
@@ -64,6 +65,7 @@ impl Members {
     pub fn client_list(&self, name: &str) -> Option<String> {
         let mut groups = self.groups.borrow_mut();
         let Group { clients, client_list } = groups.get_mut(name)?;
+        debug_assert!(!clients.is_empty(), "a group goes with its last member");
         let list = client_list.get_or_insert_with(|| {
             let sorted: BTreeSet<&str> = clients.values().map(Rc::as_ref).collect();
             json!(sorted).to_string()

@@ -4,12 +4,14 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
+use uringlog::Message;
+use uringlog::server::Config;
 
 use super::tls::TlsArgs;
-use super::topics::MAX_QUEUES;
 use crate::settings::StoreArgs;
-use crate::units;
+use crate::{Usage, units};
 
 #[derive(Clone, Debug, Args)]
 pub struct ServeArgs {
@@ -34,7 +36,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "NAME", default_value = "DefaultCluster")]
     pub cluster: String,
     /// Queues in a topic that is created by its first use
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=MAX_QUEUES.into()))]
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=1024))]
     pub queues: u32,
     /// The pauses before a failed message comes again, by delay level. The first retry has level 3
     #[arg(
@@ -67,4 +69,63 @@ pub struct ServeArgs {
     pub tls: TlsArgs,
     #[command(flatten)]
     pub store: StoreArgs,
+}
+
+impl ServeArgs {
+    pub fn to_config(&self) -> Result<Config> {
+        let tls = self.tls.to_settings()?;
+        self.check()?;
+        let mut config = Config::default()
+            .listen(self.listen)
+            .name_servers(self.name_servers())
+            .cluster(&self.cluster)
+            .queues(self.queues)
+            .retry_delays(self.retry_delays.iter().copied())
+            .transaction_check(self.transaction_check)
+            .max_topics(self.max_topics)
+            .max_connections(self.max_connections)
+            .max_frame_size(self.max_frame_size)
+            .max_in_flight(self.max_in_flight)
+            .idle_timeout(self.idle_timeout);
+        if let Some(address) = self.advertise {
+            config = config.advertise(address);
+        }
+        if let Some(address) = self.metrics {
+            config = config.metrics(address);
+        }
+        if let Some(name) = &self.name {
+            config = config.name(name);
+        }
+        if let Some(tls) = tls {
+            config = config.tls(tls);
+        }
+        Ok(config)
+    }
+
+    /// The parser splits the list at commas. RocketMQ's own lists have semicolons.
+    fn name_servers(&self) -> impl Iterator<Item = &str> {
+        let addresses = self.namesrv.iter().flat_map(|list| list.split(';'));
+        addresses.map(str::trim).filter(|address| !address.is_empty())
+    }
+
+    /// The library would refuse these too. Here the error can name the flag, and counts as wrong usage.
+    fn check(&self) -> Result<()> {
+        let advertised = self.advertise.unwrap_or(self.listen);
+        ensure!(
+            !advertised.ip().is_unspecified(),
+            Usage(format!(
+                "clients cannot connect to {advertised}; give --advertise an address that they can"
+            ))
+        );
+        if let Some(name) = &self.name {
+            Message::new(name, b"")
+                .validate()
+                .map_err(|error| Usage(format!("--name follows the rules for a topic: {error}")))?;
+        }
+        for name_server in self.name_servers() {
+            let has_port = name_server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+            ensure!(has_port, Usage(format!("the NameServer {name_server} needs a port, such as :9876")));
+        }
+        Ok(())
+    }
 }

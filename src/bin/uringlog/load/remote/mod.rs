@@ -1,7 +1,5 @@
 //! `bench --connect`: the same load over RocketMQ's protocol, to `uringlog serve` or to a broker.
 
-#[path = "../../../../remoting/client/blocking.rs"]
-mod client;
 mod puller;
 mod sender;
 
@@ -13,6 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
+use uringlog::remoting::client::Client;
+use uringlog::remoting::codes::request::{CREATE_TOPIC, MAX_OFFSET};
+use uringlog::remoting::frame::Frame;
 
 use super::consumer::since_stamp;
 use super::messages::identity;
@@ -20,18 +21,15 @@ use super::producer::{Phase, Tally};
 use super::report::Outcome;
 use super::run::spawn;
 use super::{Interrupt, Latencies, Messages, Workload};
-use crate::server::codes::request::{CREATE_TOPIC, MAX_OFFSET};
-use crate::server::frame::Frame;
 use crate::terminal;
-use client::Client;
-use puller::{Place, Puller};
+use puller::{Puller, QueuePosition};
 use sender::Sender;
 
 const GROUP: &str = "uringlog-bench";
-/// The longest that a thread waits before it looks whether the run has ended.
-const NAP: Duration = Duration::from_millis(50);
+/// The longest that a thread waits before it checks whether the run has ended.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the server may take to deliver a message that it has acknowledged.
-const DELIVERY: Duration = Duration::from_secs(20);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -48,8 +46,8 @@ pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &I
     let starts = prepare(&mut Client::connect(server)?, workload, messages)?;
     let sender = |id: u32| Ok(Sender::new(id, Client::connect(server)?, messages.clone()));
     let puller = |id: u32| {
-        let share = starts.iter().skip(id as usize).step_by(workload.consumers as usize).cloned();
-        Ok(Puller::new(Client::connect(server)?, share))
+        let queues = starts.iter().skip(id as usize).step_by(workload.consumers as usize).cloned();
+        Ok(Puller::new(Client::connect(server)?, queues))
     };
     let mut senders: Vec<Sender> = (0..workload.producers).map(sender).collect::<Result<_>>()?;
     let mut pullers: Vec<Puller> = (0..workload.consumers).map(puller).collect::<Result<_>>()?;
@@ -64,7 +62,7 @@ pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &I
 }
 
 /// Creates the topics, and returns each queue's end.
-fn prepare(client: &mut Client, workload: &Workload, messages: &Messages) -> Result<Vec<Place>> {
+fn prepare(client: &mut Client, workload: &Workload, messages: &Messages) -> Result<Vec<QueuePosition>> {
     let mut starts = Vec::new();
     for (topic, queue) in (0..messages.queue_count()).map(|slot| messages.address(slot)) {
         if queue == 0 {
@@ -91,15 +89,17 @@ fn phase(
     interrupt: &Interrupt,
 ) -> Result<(Tally, f64)> {
     let phase = &Phase::begin(length, interrupt);
-    // How many messages the consumers have, and how many they are to wait for. Neither publishes anything.
-    let (consumed, wanted) = (&AtomicU64::new(0), &AtomicU64::new(u64::MAX));
+    // Neither counter guards other data, so `Relaxed` is enough.
+    let consumed = &AtomicU64::new(0);
+    // How many messages the consumers must wait for. It is known once the producers have finished.
+    let wanted = &AtomicU64::new(u64::MAX);
     let consume = |puller: &mut Puller, latencies: &mut Latencies| -> Result<()> {
         while consumed.load(Ordering::Relaxed) < wanted.load(Ordering::Relaxed) {
             ensure!(
-                Instant::now() < phase.end + DELIVERY,
-                "acknowledged messages have not come within {DELIVERY:?}"
+                Instant::now() < phase.end + DELIVERY_TIMEOUT,
+                "acknowledged messages have not come within {DELIVERY_TIMEOUT:?}"
             );
-            puller.step(NAP, |pulled| {
+            puller.step(POLL_INTERVAL, |pulled| {
                 latencies.record(since_stamp(phase.start, pulled.flag));
                 consumed.fetch_add(1, Ordering::Relaxed);
                 Ok(())
@@ -124,8 +124,12 @@ fn phase(
             .map(|sender| spawn(scope, "producer", phase, || sender.run(workload, phase)))
             .collect::<Result<_>>()
             .inspect_err(release_consumers)?;
-        while Instant::now() < phase.end && !phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed) {
-            thread::sleep(NAP.min(phase.end.saturating_duration_since(Instant::now())));
+        while Instant::now() < phase.end {
+            let was_stopped = phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed);
+            if was_stopped {
+                break;
+            }
+            thread::sleep(POLL_INTERVAL.min(phase.end.saturating_duration_since(Instant::now())));
         }
         let mut tally = Tally::default();
         for thread in writing {
@@ -136,24 +140,31 @@ fn phase(
         for thread in reading {
             let (outcome, latencies) = thread.join().map_err(|_| anyhow!("a consumer panicked"))?;
             tally.end_to_end.add(&latencies);
-            outcome.unwrap_or_else(|error| tally.note_error(error));
+            if let Err(error) = outcome {
+                tally.note_error(error);
+            }
         }
         Ok((tally, seconds))
     })
 }
 
 /// Fails unless the server delivers each acknowledged message once and unchanged. A broker keeps no order
-/// among pipelined sends, so none is asked for.
-fn read_back(server: SocketAddr, starts: &[Place], mut messages: Messages, senders: &[Sender]) -> Result<()> {
+/// among pipelined sends, so their order is not checked.
+fn read_back(
+    server: SocketAddr,
+    starts: &[QueuePosition],
+    mut messages: Messages,
+    senders: &[Sender],
+) -> Result<()> {
     let mut seen: Vec<Vec<bool>> =
         senders.iter().map(|sender| vec![false; sender.acknowledged.len()]).collect();
-    let mut owed =
+    let mut missing =
         senders.iter().flat_map(|sender| &sender.acknowledged).filter(|&&acknowledged| acknowledged).count();
-    let (mut puller, mut heard) =
-        (Puller::new(Client::connect(server)?, starts.iter().cloned()), Instant::now());
-    while owed > 0 {
-        ensure!(heard.elapsed() < DELIVERY, "{owed} acknowledged messages are missing");
-        puller.step(NAP, |pulled| {
+    let mut puller = Puller::new(Client::connect(server)?, starts.iter().cloned());
+    let mut last_arrival = Instant::now();
+    while missing > 0 {
+        ensure!(last_arrival.elapsed() < DELIVERY_TIMEOUT, "{missing} acknowledged messages are missing");
+        puller.step(POLL_INTERVAL, |pulled| {
             let unknown = || format!("a message in {}/{} is none that was sent", pulled.topic, pulled.queue);
             let (producer, number) = identity(pulled.key).with_context(unknown)?;
             let was_seen = seen
@@ -165,12 +176,10 @@ fn read_back(server: SocketAddr, starts: &[Place], mut messages: Messages, sende
                 (sent.topic, sent.queue, sent.body) == (pulled.topic, pulled.queue, pulled.body),
                 unknown()
             );
-            ensure!(
-                !std::mem::replace(was_seen, true),
-                "producer {producer}: message {number} is there twice"
-            );
-            owed -= usize::from(senders[producer as usize].acknowledged[number as usize]);
-            heard = Instant::now();
+            ensure!(!*was_seen, "producer {producer}: message {number} is there twice");
+            *was_seen = true;
+            missing -= usize::from(senders[producer as usize].acknowledged[number as usize]);
+            last_arrival = Instant::now();
             Ok(())
         })?;
     }

@@ -5,16 +5,16 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use uringlog::remoting::client::{Client, check_success};
+use uringlog::remoting::codes::request::SEND_V2;
+use uringlog::remoting::frame::Frame;
 
-use super::client::{Client, check};
-use super::{GROUP, NAP};
+use super::{GROUP, POLL_INTERVAL};
 use crate::load::Workload;
 use crate::load::arrivals::Schedule;
 use crate::load::consumer::stamp;
 use crate::load::messages::{Messages, Parts, TAG};
 use crate::load::producer::{Phase, Tally};
-use crate::server::codes::request::SEND_V2;
-use crate::server::frame::Frame;
 
 #[derive(Debug)]
 pub struct Sender {
@@ -52,12 +52,12 @@ impl Sender {
             if may_send && due <= now {
                 let number = self.acknowledged.len();
                 let parts = self.messages.make(self.id, number as u64);
-                window.insert(
-                    self.client.post(request(parts, stamp(phase.start, due))),
-                    (number, due, parts.body.len()),
-                );
+                let opaque = self.client.enqueue(request(parts, stamp(phase.start, due)));
+                window.insert(opaque, (number, due, parts.body.len()));
                 self.acknowledged.push(false);
-                schedule.iter_mut().for_each(Schedule::advance);
+                if let Some(schedule) = &mut schedule {
+                    schedule.advance();
+                }
                 continue;
             }
             if over && window.is_empty() {
@@ -65,13 +65,16 @@ impl Sender {
                     schedule.map_or(Duration::ZERO, |_| now.min(phase.end).saturating_duration_since(due));
                 return Ok(());
             }
-            let responses =
-                self.client.exchange(if may_send { NAP.min(due.min(phase.end) - now) } else { NAP })?;
+            let responses = self.client.exchange(if may_send {
+                POLL_INTERVAL.min(due.min(phase.end) - now)
+            } else {
+                POLL_INTERVAL
+            })?;
             let now = Instant::now();
             for response in responses {
                 let Some((number, due, size)) = window.remove(&response.opaque) else { continue };
-                if let Err(error) = check(&response) {
-                    tally.note_error(error);
+                if let Err(error) = check_success(&response) {
+                    tally.note_error(error.into());
                 } else {
                     self.acknowledged[number] = true;
                     tally.ack.record(now - due);

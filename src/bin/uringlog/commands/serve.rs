@@ -1,0 +1,87 @@
+//! `serve`: runs the library's server on a store, until a signal or a failure stops it.
+
+mod args;
+mod tls;
+
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use uringlog::server::{Server, StopHandle};
+use uringlog::{Options, Store};
+
+use crate::{invalid_is_usage, terminal};
+pub use args::ServeArgs;
+
+/// Descriptors that connections must leave to the store, to its readers and to scrapers.
+const SPARE_DESCRIPTORS: u64 = 128;
+
+pub fn run(args: ServeArgs, base: Options) -> Result<()> {
+    let config = args.to_config()?.max_connections(fit_descriptors(args.max_connections)?);
+    let server = Server::bind(config)?;
+    let local = server.local_addr();
+    if !local.ip().is_loopback() && !args.tls.authenticates() {
+        tracing::warn!(
+            "anyone who can reach {local} can read and write every topic; --tls-client-ca lets in only clients with a certificate"
+        );
+    }
+
+    let options = args.store.apply(base).store_host(server.advertised_addr());
+    let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
+    let served = serve(server, store.clone());
+    store.close()?;
+    served
+}
+
+fn serve(server: Server, store: Store) -> Result<()> {
+    let local = server.local_addr();
+    let metrics = server.metrics_addr();
+    let name = server.name().to_owned();
+    // A signal that comes while the server starts is kept until it can be stopped.
+    let signals = Signals::new([SIGTERM, SIGINT])?;
+    let running = server.start(store)?;
+    stop_on_signal(signals, running.stop_handle())?;
+
+    if let Some(address) = metrics {
+        terminal::say(format_args!("metrics at http://{address}/metrics"));
+    }
+    let transport = if running.uses_io_uring() { "io_uring" } else { "epoll" };
+    terminal::say(format_args!("listening on {local} as {name}, with {transport}"));
+    Ok(running.wait()?)
+}
+
+/// Starts a thread that waits for the signals. It ends with the process.
+fn stop_on_signal(mut signals: Signals, server: StopHandle) -> Result<()> {
+    let wait = move || {
+        for _ in signals.forever() {
+            server.stop();
+        }
+    };
+    thread::Builder::new()
+        .name("signals".into())
+        .spawn(wait)
+        .context("cannot start the server's threads; check ulimit -u and pids.max")?;
+    Ok(())
+}
+
+/// Raises the limit on descriptors, and returns how many connections it allows.
+fn fit_descriptors(connections: u32) -> Result<u32> {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // If this fails, the present limit applies.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let allowed = getrlimit(Resource::Nofile)
+        .current
+        .unwrap_or(u64::MAX)
+        .saturating_sub(SPARE_DESCRIPTORS)
+        .min(connections.into()) as u32;
+    ensure!(
+        allowed > 0,
+        "the limit on descriptors must be above {SPARE_DESCRIPTORS}; raise it with ulimit -n"
+    );
+    if allowed < connections {
+        tracing::warn!("the limit on descriptors leaves room for {allowed} connections");
+    }
+    Ok(allowed)
+}

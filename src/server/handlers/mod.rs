@@ -1,0 +1,19 @@
+//! One file for each family of requests.
+//!
+//! A handler reads the fields of a [`Request`], calls the state, and returns the response or an [`ErrorResponse`].
+//! The router chooses the handler and sends what it returns.
+
+pub mod groups;
+pub mod locks;
+pub mod lookup;
+pub mod positions;
+pub mod pull;
+mod request;
+mod response;
+pub mod retry;
+pub mod send;
+pub mod topics;
+pub mod transactions;
+
+pub use request::{Request, Session};
+pub use response::{ErrorResponse, Reply};

@@ -1,0 +1,41 @@
+//! Reading and updating a consumer group's position in a queue.
+
+use super::request::Request;
+use super::response::{Reply, success};
+use crate::QueueOffset;
+use crate::remoting::codes::status;
+use crate::remoting::frame::Frame;
+use crate::server::state::State;
+use crate::server::state::groups::GroupQueue;
+
+pub async fn query(state: &State, request: &Request) -> Reply {
+    let key = group_queue(request)?;
+    let in_order = request.session.position_order.lock().await;
+    let mut position = state.positions.get(&key);
+    drop(in_order);
+    if position.is_none() {
+        let zero_if_young = request.optional("setZeroIfNotFound")?.unwrap_or(true);
+        position = state.positions.initial(key, zero_if_young).await?;
+    }
+    Ok(match position {
+        Some(position) => success().with("offset", position),
+        None => Frame::new(status::QUERY_NOT_FOUND),
+    })
+}
+
+/// A pull that carries a position has the same fields, and calls this too.
+pub async fn update(state: &State, request: &Request) -> Reply {
+    let key = group_queue(request)?;
+    let position = QueueOffset(request.field("commitOffset")?);
+    let _in_order = request.session.position_order.lock().await;
+    state.positions.update(key, position).await?;
+    Ok(success())
+}
+
+fn group_queue(request: &Request) -> Reply<GroupQueue> {
+    Ok(GroupQueue {
+        group: request.field("consumerGroup")?,
+        topic: request.field("topic")?,
+        queue: request.field("queueId")?,
+    })
+}

@@ -1,0 +1,26 @@
+//! The transport: sockets, TLS, connections and the bounds on their memory.
+//!
+//! It cuts a connection's bytes into frames, and hands each to a [`Service`]. It does not know what a request means.
+//! One thread runs every connection, so nothing here needs to be `Sync`.
+
+mod connection;
+pub mod http;
+pub mod listener;
+mod pacer;
+mod panics;
+mod peer;
+mod runtime;
+mod service;
+mod socket;
+mod tls;
+mod transport;
+mod warnings;
+
+pub use pacer::Pacer;
+pub use panics::catch_panic;
+pub use peer::{ConnectionId, Peer, Permit};
+pub use runtime::Runtime;
+pub use service::Service;
+pub use tls::TlsAcceptor;
+pub use transport::{Peers, Transport};
+pub use warnings::Warnings;

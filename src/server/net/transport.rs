@@ -1,0 +1,52 @@
+//! What all connections share: their limits, and the list of those that are open.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::pacer::Pacer;
+use super::peer::{ConnectionId, Peer};
+use super::tls::TlsAcceptor;
+use super::warnings::Warnings;
+
+#[derive(Debug)]
+pub struct Transport {
+    pub max_connections: usize,
+    pub max_frame_size: usize,
+    pub max_in_flight: usize,
+    pub idle_timeout: Duration,
+    pub tls: TlsAcceptor,
+    /// Whether sockets use io_uring, not epoll.
+    pub on_ring: bool,
+    pub peers: Rc<Peers>,
+    /// Paces the handling of large amounts of input.
+    pub input_pacer: Rc<Pacer>,
+    pub stopping: CancellationToken,
+    pub warnings: Warnings,
+}
+
+/// The open connections.
+#[derive(Debug, Default)]
+pub struct Peers(RefCell<HashMap<ConnectionId, Rc<Peer>>>);
+
+impl Peers {
+    pub fn count(&self) -> usize {
+        self.0.borrow().len()
+    }
+
+    pub fn get(&self, id: ConnectionId) -> Option<Rc<Peer>> {
+        self.0.borrow().get(&id).cloned()
+    }
+
+    pub(super) fn insert(&self, peer: Rc<Peer>) {
+        let previous = self.0.borrow_mut().insert(peer.id, peer);
+        debug_assert!(previous.is_none(), "no two connections have the same id");
+    }
+
+    pub(super) fn remove(&self, id: ConnectionId) {
+        self.0.borrow_mut().remove(&id);
+    }
+}

@@ -1,0 +1,88 @@
+//! The handles to a server that has been started.
+
+use std::thread::JoinHandle;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A server that is serving. From [`Server::start`](super::Server::start).
+///
+/// Dropping it stops the server and waits for that, as [`stop`](Self::stop) does, but can only log an error.
+#[derive(Debug)]
+#[must_use = "dropping it stops the server"]
+pub struct Running {
+    /// The network thread. `None` once it has been joined.
+    thread: Option<JoinHandle<Result<()>>>,
+    stopping: CancellationToken,
+    uses_io_uring: bool,
+}
+
+/// Stops a server from any thread. It is cheap to clone, and dropping it does nothing.
+#[derive(Clone, Debug)]
+pub struct StopHandle(CancellationToken);
+
+impl Running {
+    pub(super) fn new(
+        thread: JoinHandle<Result<()>>,
+        stopping: CancellationToken,
+        uses_io_uring: bool,
+    ) -> Self {
+        Self { thread: Some(thread), stopping, uses_io_uring }
+    }
+
+    /// Whether the sockets use io_uring. Otherwise they use epoll.
+    pub fn uses_io_uring(&self) -> bool {
+        self.uses_io_uring
+    }
+
+    /// A handle by which another thread can stop the server while this one is in [`wait`](Self::wait).
+    pub fn stop_handle(&self) -> StopHandle {
+        StopHandle(self.stopping.clone())
+    }
+
+    /// Stops the server, and blocks until it has left its NameServers, answered the open requests, and saved its
+    /// topics and positions. The store stays open.
+    ///
+    /// # Errors
+    /// As [`wait`](Self::wait).
+    pub fn stop(self) -> Result<()> {
+        self.stopping.cancel();
+        self.wait()
+    }
+
+    /// Blocks until the server has stopped, through a [`StopHandle`] or because it cannot go on.
+    ///
+    /// # Errors
+    /// [`Failed`](ErrorKind::Failed) if the store or one of the server's background tasks has failed, and
+    /// [`Closed`](ErrorKind::Closed) if the store was closed first. [`Io`](ErrorKind::Io) if the last topics or
+    /// positions could not be saved.
+    pub fn wait(mut self) -> Result<()> {
+        self.thread.take().map_or(Ok(()), join)
+    }
+}
+
+/// Waits for the network thread, and returns its result.
+pub fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
+    thread
+        .join()
+        .unwrap_or_else(|_| Err(Error::new(ErrorKind::Failed, "the server's network thread panicked")))
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.stopping.cancel();
+        if let Some(thread) = self.thread.take()
+            && let Err(error) = join(thread)
+        {
+            tracing::error!("the server did not stop cleanly: {error}");
+        }
+    }
+}
+
+impl StopHandle {
+    /// Makes the server begin to stop, and returns at once. Further calls do nothing.
+    pub fn stop(&self) {
+        self.0.cancel();
+    }
+}

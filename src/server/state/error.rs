@@ -1,0 +1,36 @@
+//! Why the state did not do what it was asked. Handlers choose a response code by the variant.
+
+use std::fmt;
+use std::time::Duration;
+
+pub type StateResult<T> = Result<T, StateError>;
+
+#[derive(Clone, Debug)]
+pub enum StateError {
+    /// The store returned an error.
+    Store(crate::Error),
+    /// An append found no room in the store in this time. Nothing was written.
+    Busy(Duration),
+    /// The topic may not be used in this way.
+    Forbidden(String),
+    /// The topic does not exist, and cannot be created.
+    NoTopic(String),
+    /// A subscription's filter cannot be used.
+    BadFilter(String),
+    /// Any other rule or limit was broken, or the topics could not be saved.
+    Other(String),
+}
+
+impl fmt::Display for StateError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Store(error) => error.fmt(f),
+            Self::Busy(waited) => {
+                write!(f, "the store had no room for {} s; nothing was written", waited.as_secs())
+            }
+            Self::Forbidden(text) | Self::NoTopic(text) | Self::BadFilter(text) | Self::Other(text) => {
+                f.write_str(text)
+            }
+        }
+    }
+}

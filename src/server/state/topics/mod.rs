@@ -1,0 +1,16 @@
+//! The topics, and how many queues each has.
+//!
+//! The store needs no list of topics, but clients do. `table` has that list in memory, and `saver` writes it to a
+//! file in the store's directory. A topic that the file lacks is derived from the store's queues, so no message
+//! depends on the file.
+
+pub mod file;
+mod names;
+mod saver;
+mod table;
+mod topic;
+
+pub use names::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
+pub use saver::TopicSaver;
+pub use table::Topics;
+pub use topic::{Access, Topic};

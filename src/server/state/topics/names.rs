@@ -1,0 +1,22 @@
+//! Topic names that have a meaning in RocketMQ.
+
+use crate::Message;
+use crate::server::state::error::{StateError, StateResult};
+
+pub const RETRY_PREFIX: &str = "%RETRY%";
+pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+/// A producer uses this topic's route for a topic that has none yet.
+pub const TEMPLATE: &str = "TBW102";
+/// Where the messages of transactions go that nobody decides.
+pub const ABANDONED: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
+/// A broker keeps these for its own use, so a store that it may take over must not have them.
+const SYSTEM_TOPICS: [&str; 2] = [TEMPLATE, "SCHEDULE_TOPIC_XXXX"];
+const SYSTEM_PREFIXES: [&str; 2] = ["RMQ_SYS_TRANS_", "rmq_sys_"];
+
+/// Checks that clients may have a topic of this name.
+pub fn check_name(name: &str) -> StateResult<()> {
+    if SYSTEM_TOPICS.contains(&name) || SYSTEM_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+        return Err(StateError::Forbidden(format!("the system topic {name} is not supported by uringlog")));
+    }
+    Message::new(name, b"").validate().map_err(|error| StateError::NoTopic(error.to_string()))
+}

@@ -1,0 +1,112 @@
+//! Makes topics durable.
+//!
+//! A topic that is created by its first use is in the table at once, and is saved later. An explicit change is
+//! saved first, and enters the table only then.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use tokio::sync::{Mutex, oneshot};
+
+use super::file;
+use super::table::Topics;
+use super::topic::{Topic, TopicMap};
+use crate::Result;
+use crate::io::Disk;
+use crate::server::state::error::{StateError, StateResult};
+use crate::server::state::pool::Pool;
+
+/// An explicit change that waits to be written.
+#[derive(Debug)]
+struct PendingChange {
+    name: String,
+    topic: Topic,
+    outcome: oneshot::Sender<StateResult<()>>,
+}
+
+#[derive(Debug)]
+pub struct TopicSaver {
+    topics: Rc<Topics>,
+    pending: RefCell<Vec<PendingChange>>,
+    /// Held during a write of the file.
+    writing: Mutex<()>,
+    disk: Disk,
+    thread: Pool,
+}
+
+impl TopicSaver {
+    pub fn start(topics: Rc<Topics>, disk: Disk) -> Result<Self> {
+        let thread = Pool::start("topics", 1)?;
+        Ok(Self { topics, pending: RefCell::default(), writing: Mutex::new(()), disk, thread })
+    }
+
+    /// Creates or changes a topic. Nobody sees the change before it is durable, nor at all after an error.
+    pub async fn set(&self, name: String, topic: Topic) -> StateResult<()> {
+        self.topics.get_or_default(&name)?;
+        let (outcome, receiver) = oneshot::channel();
+        self.pending.borrow_mut().push(PendingChange { name, topic, outcome });
+        let _writing = self.writing.lock().await;
+        // One write takes all pending changes, so an earlier call may have written this one.
+        if receiver.is_empty() {
+            // The outcome comes through `receiver`.
+            let _ = self.write().await;
+        }
+        receiver.await.map_err(|_| StateError::Other("saving the topics was interrupted".into()))?
+    }
+
+    /// Saves the topics that were created by their first use, if there are any.
+    pub async fn save(&self) -> StateResult<()> {
+        let _writing = self.writing.lock().await;
+        if self.topics.is_dirty.get() { self.write().await } else { Ok(()) }
+    }
+
+    /// Writes the table with the pending changes, and then applies those or fails them.
+    async fn write(&self) -> StateResult<()> {
+        debug_assert!(self.writing.try_lock().is_err(), "the caller holds the lock");
+        let mut changed = self.topics.all().clone();
+        let accepted = self.apply_pending(&mut changed);
+        let unchanged = (!accepted.is_empty()).then(|| self.topics.all().clone());
+        let was_dirty = self.topics.is_dirty.replace(false);
+        let disk = self.disk.clone();
+        let written = self.thread.run(move || write_or_restore(&disk, changed, unchanged)).await;
+        let written = written.map_err(|error| StateError::Other(error.to_string()));
+        if written.is_err() && was_dirty {
+            self.topics.is_dirty.set(true);
+        }
+        for PendingChange { name, topic, outcome } in accepted {
+            if written.is_ok() {
+                self.topics.insert(name, topic);
+            }
+            let _ = outcome.send(written.clone());
+        }
+        written
+    }
+
+    /// Applies the pending changes to `topics` and returns them. Those that exceed the limit are failed here.
+    fn apply_pending(&self, topics: &mut TopicMap) -> Vec<PendingChange> {
+        let mut accepted = Vec::new();
+        for change in self.pending.take() {
+            let is_new = !topics.contains_key(&change.name);
+            if is_new && let Err(error) = self.topics.check_new(&change.name, topics.len()) {
+                let _ = change.outcome.send(Err(error));
+                continue;
+            }
+            topics.insert(change.name.clone(), change.topic);
+            accepted.push(change);
+        }
+        accepted
+    }
+}
+
+/// A write that fails in its last step, the directory's sync, leaves the new content in the file. A failed change
+/// must not appear after a restart, so `unchanged` is then written over it.
+fn write_or_restore(disk: &Disk, changed: TopicMap, unchanged: Option<TopicMap>) -> Result<()> {
+    let written = file::write(disk, changed);
+    if written.is_err()
+        && let Some(unchanged) = unchanged
+    {
+        // The first error is the one to report.
+        let _ = file::write(disk, unchanged);
+    }
+    written
+}
