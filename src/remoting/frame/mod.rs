@@ -1,0 +1,199 @@
+//! RocketMQ's remoting frame: a length, the header's kind and length, the header, and the body.
+//!
+//! Invariant: no input makes the parser panic, or allocate for bytes that have not arrived.
+
+mod fields;
+
+use std::fmt::Display;
+
+use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
+
+use fields::Fields;
+
+/// Room for the longest legal properties, with every byte escaped.
+const MAX_HEADER: usize = 256 << 10;
+const RESPONSE: i32 = 1;
+const ONE_WAY: i32 = 2;
+/// The version that we claim: a release of RocketMQ 4.9. Peers use it only to detect older releases.
+const VERSION: i32 = 401;
+/// The language `OTHER`, which every release knows.
+const LANGUAGE: u8 = 7;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Frame {
+    pub code: i32,
+    #[serde(default)]
+    pub version: i32,
+    /// Pairs a response with its request.
+    #[serde(default)]
+    pub opaque: i32,
+    #[serde(default)]
+    pub flag: i32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remark: Option<String>,
+    #[serde(default, rename = "extFields")]
+    pub fields: Fields,
+    /// Whether the header is in the binary form, not in JSON.
+    #[serde(skip)]
+    pub binary: bool,
+    #[serde(skip)]
+    pub body: Vec<u8>,
+}
+
+impl Frame {
+    pub fn new(code: i32) -> Self {
+        Self { code, version: VERSION, ..Self::default() }
+    }
+
+    /// Adds a field to the header.
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        self.fields.push(name, value);
+        self
+    }
+
+    pub fn with_body(self, body: impl Into<Vec<u8>>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
+    /// Marks this request as one that gets no response.
+    pub fn one_way(self) -> Self {
+        Self { flag: self.flag | ONE_WAY, ..self }
+    }
+
+    /// Marks this frame as the response to `request`, with the same kind of header.
+    pub fn answering(self, request: &Self) -> Self {
+        Self { opaque: request.opaque, binary: request.binary, flag: RESPONSE, ..self }
+    }
+
+    pub fn is_response(&self) -> bool {
+        self.flag & RESPONSE != 0
+    }
+
+    pub fn is_one_way(&self) -> bool {
+        self.flag & ONE_WAY != 0
+    }
+
+    /// The value of a field of the header.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.fields.get(name)
+    }
+
+    /// The frame at the start of `input`, and how many bytes it took. `None` until all of it is there.
+    pub fn parse(input: &[u8], max_len: usize) -> Result<Option<(Self, usize)>, String> {
+        let mut rest = input;
+        let Ok(len) = rest.try_get_u32().map(|len| len as usize) else { return Ok(None) };
+        if !(4..=max_len).contains(&len) {
+            return Err(format!("a frame claims {len} bytes; it must have from 4 to {max_len}"));
+        }
+        let Ok(word) = rest.try_get_u32() else { return Ok(None) };
+        let kind = word >> 24;
+        let header_len = word as usize & 0xFF_FFFF;
+        if kind > 1 || header_len > MAX_HEADER.min(len - 4) {
+            return Err(format!(
+                "a frame of {len} bytes claims a header of kind {kind} and {header_len} bytes"
+            ));
+        }
+        let Some(content) = rest.get(..len - 4) else { return Ok(None) };
+        let (header, body) = content.split_at(header_len);
+        let frame = match kind {
+            0 => serde_json::from_slice(header)
+                .map_err(|cause| format!("a JSON header is malformed: {cause}"))?,
+            _ => parse_binary(header).ok_or("a binary header is malformed")?,
+        };
+        Ok(Some((frame.with_body(body), 4 + len)))
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.put_u64(0);
+        if self.binary {
+            self.encode_binary(out);
+        } else {
+            // Writing numbers and strings to a vector cannot fail.
+            let _ = serde_json::to_writer(&mut *out, self);
+            // Replace the closing brace, to add the one field that `Frame` does not hold.
+            out.pop();
+            out.extend(br#","language":"OTHER"}"#);
+        }
+        let header_len = out.len() - start - 8;
+        let mut lengths = &mut out[start..];
+        lengths.put_u32((4 + header_len + self.body.len()) as u32);
+        lengths.put_u32(u32::from(self.binary) << 24 | header_len as u32);
+        out.extend(&self.body);
+    }
+
+    fn encode_binary(&self, out: &mut Vec<u8>) {
+        let remark = self.remark.as_deref().unwrap_or_default();
+        out.put_i16(self.code as i16);
+        out.put_u8(LANGUAGE);
+        out.put_i16(self.version as i16);
+        out.put_i32(self.opaque);
+        out.put_i32(self.flag);
+        out.put_u32(remark.len() as u32);
+        out.extend(remark.as_bytes());
+        let fields_len: usize = self.fields.iter().map(|(name, value)| 6 + name.len() + value.len()).sum();
+        out.put_u32(fields_len as u32);
+        for (name, value) in self.fields.iter() {
+            out.put_u16(name.len() as u16);
+            out.extend(name.as_bytes());
+            out.put_u32(value.len() as u32);
+            out.extend(value.as_bytes());
+        }
+    }
+}
+
+/// Takes a big-endian length of `width` bytes, and then that many bytes.
+pub fn sized<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+    let len = input.try_get_uint(width).ok()?;
+    input.split_off(..len as usize)
+}
+
+/// As [`sized`], for UTF-8.
+pub fn sized_text<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a str> {
+    str::from_utf8(sized(input, width)?).ok()
+}
+
+fn parse_binary(mut header: &[u8]) -> Option<Frame> {
+    let code = header.try_get_i16().ok()?.into();
+    let _language = header.try_get_u8().ok()?;
+    let version = header.try_get_i16().ok()?.into();
+    let opaque = header.try_get_i32().ok()?;
+    let flag = header.try_get_i32().ok()?;
+    let remark = Some(sized_text(&mut header, 4)?.to_owned()).filter(|remark| !remark.is_empty());
+    let mut pairs = sized(&mut header, 4)?;
+    let mut fields = Fields::default();
+    while !pairs.is_empty() {
+        fields.push(sized_text(&mut pairs, 2)?, sized_text(&mut pairs, 4)?);
+    }
+    Some(Frame { code, version, opaque, flag, remark, fields, binary: true, body: Vec::new() })
+}
+
+/// For fuzzing: whatever parses must be the same frame after it is encoded. Returns whether it parsed.
+#[cfg(any(test, fuzzing))]
+pub fn exercise(input: &[u8]) -> bool {
+    let Ok(Some((frame, len))) = Frame::parse(input, 32 << 10) else { return false };
+    assert_eq!(Frame::parse(&input[..len - 1], 32 << 10), Ok(None));
+    let mut again = Vec::new();
+    frame.encode(&mut again);
+    assert_eq!(Frame::parse(&again, usize::MAX), Ok(Some((frame, again.len()))));
+    true
+}
+
+#[test]
+fn damaged_frames_parse_or_give_an_error() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut parsed = 0;
+    for _ in 0..20_000 {
+        let mut bytes = Vec::new();
+        let frame = Frame { binary: rng.bool(), remark: Some("é".into()), ..Frame::new(310) };
+        frame.with("b", "topic").with("i", "TAGS\x01a\x02").with_body("body").encode(&mut bytes);
+        assert!(exercise(&bytes));
+        for _ in 0..rng.u8(1..4) {
+            let at = rng.usize(..bytes.len());
+            bytes[at] = if rng.bool() { rng.u8(..) } else { bytes[at] ^ 1 };
+        }
+        parsed += usize::from(exercise(&bytes));
+    }
+    assert!((2000..18_000).contains(&parsed), "{parsed}");
+}

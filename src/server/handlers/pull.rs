@@ -1,0 +1,222 @@
+//! Pulls, which wait at a queue's end for the next message: RocketMQ's PullMessageProcessor.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::positions;
+use super::request::Request;
+use super::response::{ErrorResponse, Reply};
+use crate::remoting::codes::{pull, status};
+use crate::remoting::frame::Frame;
+use crate::server::state::groups::parse_filter;
+use crate::server::state::topics::Access;
+use crate::server::state::{State, Work, now_ms};
+use crate::{Filter, QueueOffset, Reader, Result, Start, Store};
+
+const MAX_COUNT: usize = 1024;
+/// A longer message is still returned, alone.
+const MAX_BYTES: usize = 1 << 20;
+/// A pull whose filter has skipped this many messages returns, and says how far it has got.
+const MAX_SCAN: u64 = 16 << 10;
+/// The memory that a parsed tag takes beyond its text.
+const TAG_OVERHEAD: usize = 128;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+/// What a pull asks for.
+#[derive(Clone, Debug)]
+struct Query {
+    topic: String,
+    queue: u32,
+    /// Signed, since a client may send a negative offset.
+    from: i64,
+    filter: Filter,
+    max_count: usize,
+    max_bytes: usize,
+    /// How old a message must be to be delivered. It is zero except in a retry topic.
+    delay: Duration,
+}
+
+/// What one read of the queue gave.
+#[derive(Debug)]
+struct Fetched {
+    status: i32,
+    /// Whole records, as they are in the log.
+    body: Vec<u8>,
+    /// Where the next read begins.
+    next: QueueOffset,
+    bounds: Range<QueueOffset>,
+    /// If the read stopped at a retry that is not due, how long until it is.
+    due_in: Option<Duration>,
+    reader: Reader,
+}
+
+pub async fn pull(state: &State, request: &Request) -> Reply {
+    let flags: u32 = request.field("sysFlag")?;
+    let mut query = parse_query(state, request, flags)?;
+    let deadline = Instant::now() + wait_time(request, flags)?;
+    state.topics.create_if_absent(&query.topic);
+    if flags & pull::COMMITS != 0 {
+        // The pull goes on after an error, since its response is how a consumer learns where the queue ends.
+        if let Err(error) = positions::update(state, request).await {
+            state.warnings.warn(format_args!("a position is not kept: {}", error.remark));
+        }
+    }
+
+    let closing = &request.peer().closing;
+    let first_offset = query.from;
+    loop {
+        let reserved = request.reserve_large_response().await?;
+        let attempt = query.clone();
+        let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
+        state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
+        if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
+            return Ok(fetched.into_response(first_offset));
+        }
+        drop(reserved);
+
+        // The long poll. However it ends, the queue is read once more.
+        query.from = fetched.next.0 as i64;
+        let wait = timeout_at(deadline, fetched.wait_for_more());
+        if let Some(Ok(Err(error))) = closing.run_until_cancelled(wait).await {
+            return Err(state.store.report(error).into());
+        }
+    }
+}
+
+fn parse_query(state: &State, request: &Request, flags: u32) -> Reply<Query> {
+    let topic: String = request.field("topic")?;
+    let queue: u32 = request.field("queueId")?;
+    state.topics.check(&topic, queue, Access::Read)?;
+    Ok(Query {
+        from: request.field("queueOffset")?,
+        filter: choose_filter(state, request, &topic, flags)?,
+        max_count: at_most(request.optional("maxMsgNums")?, MAX_COUNT),
+        max_bytes: at_most(request.optional("maxMsgBytes")?, MAX_BYTES),
+        delay: state.retry_delays.of_queue(&topic, queue),
+        topic,
+        queue,
+    })
+}
+
+/// The client's limit if it has one that is below ours.
+fn at_most(asked: Option<i64>, limit: usize) -> usize {
+    match asked {
+        Some(asked @ 1..) => limit.min(asked as usize),
+        _ => limit,
+    }
+}
+
+/// How long the pull may wait for a message.
+fn wait_time(request: &Request, flags: u32) -> Reply<Duration> {
+    if flags & pull::WAITS == 0 {
+        return Ok(Duration::ZERO);
+    }
+    let millis: i64 = request.field("suspendTimeoutMillis")?;
+    Ok(Duration::from_millis(millis.max(0) as u64).min(MAX_WAIT))
+}
+
+/// The filter that the pull carries, or else the one from the connection's last heartbeat.
+fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> Reply<Filter> {
+    if flags & pull::CLASS_FILTER != 0 {
+        return Err(ErrorResponse::unsupported(status::SUBSCRIPTION_PARSE_FAILED, "a class filter"));
+    }
+    let expression = request.frame.text("subscription").unwrap_or_default();
+    let carried = parse_filter(request.frame.text("expressionType"), expression)?;
+    if flags & pull::HAS_SUBSCRIPTION != 0 {
+        request.permit.grow(filter_size(expression));
+        return Ok(carried);
+    }
+    let group: String = request.field("consumerGroup")?;
+    let Some(subscription) = state.groups.subscription(request.peer().id, &group, topic) else {
+        return Err(ErrorResponse::new(
+            status::SUBSCRIPTION_NOT_EXIST,
+            format_args!("no heartbeat has subscribed group {group} to {topic}"),
+        ));
+    };
+    // An older filter would skip messages that the consumer now wants.
+    if subscription.version < request.optional("subVersion")?.unwrap_or(0) {
+        return Err(ErrorResponse::new(
+            status::SUBSCRIPTION_NOT_LATEST,
+            "the last heartbeat had an older subscription",
+        ));
+    }
+    let filter = subscription.filter()?;
+    request.permit.grow(filter_size(&subscription.expression));
+    Ok(filter)
+}
+
+/// The memory for the filter of a waiting pull, which has one copy in its query and one in its reader.
+fn filter_size(expression: &str) -> usize {
+    2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD
+}
+
+impl Query {
+    /// Reads the queue once. It may wait for the disk, so it runs on a read thread.
+    fn fetch(self, store: &Store) -> Result<Fetched> {
+        let mut reader = store.reader(&self.topic, self.queue, Start::Latest)?.with_filter(self.filter);
+        let mut bounds = reader.bounds()?;
+        let start = QueueOffset(self.from.max(0) as u64).clamp(bounds.start, bounds.end);
+        let mut body = Vec::new();
+        if start.0 as i64 != self.from {
+            return Ok(Fetched {
+                status: status::PULL_OFFSET_MOVED,
+                body,
+                next: start,
+                bounds,
+                due_in: None,
+                reader,
+            });
+        }
+        reader.seek(Start::At(start))?;
+        let scan_end = QueueOffset(start.0 + MAX_SCAN);
+        let records = reader.next_batch_before(scan_end, self.max_count, self.max_bytes)?;
+        let mut next = reader.position();
+        bounds.end = bounds.end.max(next);
+
+        let now = now_ms();
+        let mut due_in = None;
+        for record in records {
+            let due = record.store_ms().saturating_add(self.delay.as_millis() as i64);
+            if !self.delay.is_zero() && due > now {
+                next = record.queue_offset();
+                due_in = Some(Duration::from_millis(due.abs_diff(now)));
+                break;
+            }
+            body.extend(record.as_bytes());
+        }
+        let status = if !body.is_empty() {
+            status::SUCCESS
+        } else if next >= scan_end {
+            status::PULL_RETRY_IMMEDIATELY
+        } else {
+            status::PULL_NOT_FOUND
+        };
+        Ok(Fetched { status, body, next, bounds, due_in, reader })
+    }
+}
+
+impl Fetched {
+    /// Waits until another read may find something. It holds no thread, and reads nothing.
+    async fn wait_for_more(&mut self) -> Result<()> {
+        match self.due_in {
+            Some(time) => sleep(time).await,
+            None => self.reader.arrival().await?,
+        }
+        Ok(())
+    }
+
+    /// The response to a pull that began at `first_offset`.
+    fn into_response(self, first_offset: i64) -> Frame {
+        // If the filter has skipped messages, this code makes the consumer move its position past them.
+        let only_skipped = self.status == status::PULL_NOT_FOUND && self.next.0 as i64 != first_offset;
+        let code = if only_skipped { status::PULL_RETRY_IMMEDIATELY } else { self.status };
+        Frame::new(code)
+            .with("nextBeginOffset", self.next)
+            .with("minOffset", self.bounds.start)
+            .with("maxOffset", self.bounds.end)
+            .with("suggestWhichBrokerId", 0)
+            .with_body(self.body)
+    }
+}

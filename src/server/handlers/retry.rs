@@ -1,0 +1,34 @@
+//! Send-backs, by which a consumer returns a message that it has failed on.
+
+use super::request::Request;
+use super::response::{ErrorResponse, Reply, success};
+use crate::server::state::{OwnedBatch, State, Work, retries};
+use crate::{LogOffset, Transaction};
+
+/// Copies the message to the group's retry or dead-letter topic. The consumer moves on only if this succeeds.
+pub async fn send_back(state: &State, request: &Request) -> Reply {
+    let group: String = request.field("group")?;
+    let offset = LogOffset(request.field("offset")?);
+    let copy_guard = request.session.message_copy.lock().await;
+    if request.peer().is_gone() {
+        return Err(ErrorResponse::system("the connection is closed"));
+    }
+    let record = state.store.run(Work::Read, move |store| store.read(offset)).await?;
+    if !matches!(record.transaction(), Transaction::None | Transaction::Committed(_)) {
+        return Err(ErrorResponse::system(format_args!("the record at {offset} was never delivered")));
+    }
+    let mut copy = OwnedBatch::copy_of(&record);
+    for message in &mut copy.messages {
+        message.remove_property("TRAN_MSG");
+        message.set_property_if_absent("RETRY_TOPIC", record.topic());
+        message.set_property_if_absent("ORIGIN_MESSAGE_ID", record.id());
+    }
+    copy.redeliveries = copy.redeliveries.saturating_add(1);
+    let level = request.field("delayLevel")?;
+    let max_retries = request.optional("maxReconsumeTimes")?;
+    retries::redirect(&state.topics, &mut copy, &group, level, max_retries)?;
+    let ticket = state.appender.append_batch(copy).await?;
+    drop(copy_guard);
+    state.store.acknowledged(ticket).await?;
+    Ok(success())
+}

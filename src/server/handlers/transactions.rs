@@ -1,0 +1,37 @@
+//! A producer's decision on a prepared message: RocketMQ's EndTransactionProcessor.
+
+use super::request::Request;
+use super::response::{ErrorResponse, Reply, success};
+use crate::LogOffset;
+use crate::format::properties::UNIQ_KEY;
+use crate::server::state::{State, Work};
+use crate::store::{commit_message, roll_back_message};
+
+const UNDECIDED: u32 = 0;
+const COMMIT: u32 = 8;
+const ROLL_BACK: u32 = 12;
+
+pub async fn end(state: &State, request: &Request) -> Reply {
+    let offset = LogOffset(request.field("commitLogOffset")?);
+    let decide = match request.field("commitOrRollback")? {
+        COMMIT => commit_message,
+        ROLL_BACK => roll_back_message,
+        UNDECIDED => return Ok(success()),
+        other => return Err(ErrorResponse::system(format_args!("{other} is no decision"))),
+    };
+    let record = state.store.run(Work::Read, move |store| store.read(offset)).await?;
+    // If a power cut lost the prepared message, as some flush strategies allow, another may have its offset now.
+    let is_another_message = match (record.property(UNIQ_KEY), request.frame.text("msgId")) {
+        (Some(stored), Some(named)) => stored != named,
+        _ => false,
+    };
+    if is_another_message || record.property("PGROUP") != Some(&request.field::<String>("producerGroup")?) {
+        return Err(ErrorResponse::system(format_args!(
+            "the record at {offset} is not this producer's transaction"
+        )));
+    }
+    // `Store::commit` and `Store::roll_back` would block this thread under back-pressure.
+    let ticket = state.appender.append(&[decide(&record)]).await?;
+    state.store.acknowledged(ticket).await?;
+    Ok(success())
+}

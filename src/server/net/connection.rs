@@ -1,0 +1,189 @@
+//! One connection from start to end: reading requests, and writing responses.
+//!
+//! Whatever goes wrong here ends this connection alone, after the requests before it have been answered.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::panics::catch_panic;
+use super::peer::Peer;
+use super::service::Service;
+use super::socket::Socket;
+use super::tls::TlsSession;
+use super::transport::Transport;
+use crate::remoting::frame::Frame;
+
+/// How long a closing connection waits for its open requests, and then for its responses to be taken.
+const GRACE: Duration = Duration::from_secs(6);
+/// How long it then waits for the peer to close. Closing with input unread would reset the connection, and
+/// could cost the peer the last responses.
+const LINGER: Duration = Duration::from_secs(1);
+/// An input buffer that a large frame has grown beyond this is shrunk again.
+const KEPT_BUFFER: usize = 256 << 10;
+/// A connection with this much input goes through the pacer, so that small requests of others are served first.
+const BULK_INPUT: usize = 32 << 10;
+/// The input that makes one unit of work for the pacer.
+const BYTES_PER_UNIT: usize = 512;
+
+/// Why a connection ends early.
+enum Failure {
+    /// The socket failed. That is not logged, since a client may simply go away.
+    Socket,
+    /// The client broke a rule, which the text names.
+    Protocol(String),
+}
+
+impl From<io::Error> for Failure {
+    fn from(_: io::Error) -> Self {
+        Self::Socket
+    }
+}
+
+struct Connection<S> {
+    transport: Rc<Transport>,
+    service: Rc<S>,
+    peer: Rc<Peer>,
+    socket: Socket,
+    /// `None` on a plain connection, and before the first byte has come.
+    tls: RefCell<Option<TlsSession>>,
+    /// Set when the outbox has all that will be sent.
+    is_output_complete: Cell<bool>,
+}
+
+pub async fn serve(transport: Rc<Transport>, service: Rc<impl Service>, peer: Rc<Peer>, socket: Socket) {
+    let connection = Connection {
+        transport,
+        service,
+        peer,
+        socket,
+        tls: RefCell::new(None),
+        is_output_complete: Cell::new(false),
+    };
+    tokio::select! {
+        () = connection.read_and_drain() => {}
+        () = connection.run_and_report(connection.write_responses()) => {}
+    }
+    connection.close().await;
+}
+
+impl<S: Service> Connection<S> {
+    /// Reads requests to the end, and gives the open ones time to be answered. Normally the writer then finishes,
+    /// and this future is dropped. It returns only if the client does not take the last responses.
+    async fn read_and_drain(&self) {
+        self.run_and_report(self.read_requests()).await;
+        self.peer.closing.cancel();
+        self.service.disconnect(self.peer.id).await;
+        let _ = timeout(GRACE, self.peer.all_answered()).await;
+        self.is_output_complete.set(true);
+        self.peer.has_output.notify_one();
+        sleep(GRACE).await;
+    }
+
+    async fn close(&self) {
+        self.peer.hang_up();
+        self.service.disconnect(self.peer.id).await;
+        self.socket.shut_down_writing();
+        let discard_input = async { while let Ok(1..) = self.socket.read(&mut Vec::new()).await {} };
+        let _ = timeout(LINGER, discard_input).await;
+        // Its requests hold memory, so the connection counts against the limit until they are gone.
+        self.peer.all_answered().await;
+        self.transport.peers.remove(self.peer.id);
+    }
+
+    async fn read_requests(&self) -> Result<(), Failure> {
+        let Self { transport, peer, .. } = self;
+        let session = Rc::default();
+        let mut input = Vec::new();
+        let mut is_first = true;
+        let mut deadline = Instant::now() + transport.idle_timeout;
+        loop {
+            let receive = timeout_at(deadline, self.receive(&mut input, is_first));
+            let Some(Ok(received)) = peer.closing.run_until_cancelled(receive).await else {
+                // The server is stopping, or the client has been idle for too long.
+                return Ok(());
+            };
+            let is_open = received?;
+            is_first = false;
+            if input.len() >= BULK_INPUT {
+                transport.input_pacer.admit(input.len() / BYTES_PER_UNIT).await;
+            }
+            let mut used = 0;
+            while let Some((frame, len)) =
+                Frame::parse(&input[used..], transport.max_frame_size).map_err(Failure::Protocol)?
+            {
+                used += len;
+                let Some(permit) = peer.closing.run_until_cancelled(peer.admit(&frame, len)).await else {
+                    return Ok(());
+                };
+                self.service.begin(&session, frame, permit).await;
+            }
+            if !is_open {
+                return Ok(());
+            }
+            if used > 0 {
+                deadline = Instant::now() + transport.idle_timeout;
+                input.drain(..used);
+                input.shrink_to(KEPT_BUFFER);
+            }
+        }
+    }
+
+    /// Adds what has arrived to `input`, decrypted if need be. Returns false at the end of the stream.
+    async fn receive(&self, input: &mut Vec<u8>, is_first: bool) -> Result<bool, Failure> {
+        let before = input.len();
+        if self.socket.read(input).await? == 0 {
+            return Ok(false);
+        }
+        let mut tls = self.tls.borrow_mut();
+        if is_first {
+            *tls = self.transport.tls.accept(input[0]).map_err(Failure::Protocol)?;
+        }
+        let Some(session) = &mut *tls else { return Ok(true) };
+        // TLS may have something of its own to send now, such as its part of the handshake.
+        self.peer.has_output.notify_one();
+        let encrypted = input.split_off(before);
+        session.decrypt(&encrypted, input).map_err(Failure::Protocol)
+    }
+
+    async fn write_responses(&self) -> Result<(), Failure> {
+        loop {
+            self.peer.has_output.notified().await;
+            let mut bytes = self.peer.take_outbox();
+            let plain_len = bytes.len();
+            let is_last = self.is_output_complete.get();
+            if let Some(session) = &mut *self.tls.borrow_mut() {
+                bytes = session.encrypt(&bytes)?;
+                if is_last {
+                    bytes.extend(session.close()?);
+                }
+            }
+            let mut done = 0;
+            while done < bytes.len() {
+                let write = timeout(self.transport.idle_timeout, self.socket.write(&mut bytes, done));
+                let Ok(written) = write.await else {
+                    return Err(Failure::Protocol("it has stopped taking responses".into()));
+                };
+                done += written?;
+            }
+            self.peer.mark_written(plain_len);
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs the reading or the writing half, and logs a broken rule or a panic.
+    async fn run_and_report(&self, half: impl Future<Output = Result<(), Failure>>) {
+        let reason = match catch_panic(half).await {
+            Ok(Ok(()) | Err(Failure::Socket)) => return,
+            Ok(Err(Failure::Protocol(reason))) => reason,
+            Err(panic) => panic.to_string(),
+        };
+        let address = self.peer.address;
+        self.transport.warnings.warn(format_args!("closing the connection from {address}: {reason}"));
+    }
+}

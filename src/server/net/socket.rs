@@ -1,0 +1,88 @@
+//! A TCP connection, on the ring or on epoll.
+
+use std::io;
+use std::net::Shutdown;
+
+use tokio::net::TcpStream;
+use tokio_uring::buf::BoundedBuf;
+
+const READ_SIZE: usize = 64 << 10;
+
+pub enum Socket {
+    Ring(tokio_uring::net::TcpStream),
+    Epoll(TcpStream),
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, on_ring: bool) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        if !on_ring {
+            return Ok(Self::Epoll(stream));
+        }
+        let stream = stream.into_std()?;
+        // Otherwise some kernels complete a read with EAGAIN, rather than wait for data.
+        stream.set_nonblocking(false)?;
+        Ok(Self::Ring(tokio_uring::net::TcpStream::from_std(stream)))
+    }
+
+    /// Adds to `buffer` what has arrived, and returns how much. If the future is dropped, so is the buffer's content.
+    pub async fn read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+        // A socket that always has data would otherwise keep the thread to itself.
+        tokio::task::coop::consume_budget().await;
+        buffer.reserve(READ_SIZE);
+        match self {
+            Self::Ring(stream) => {
+                let len = buffer.len();
+                let (read, slice) = stream.read(std::mem::take(buffer).slice(len..)).await;
+                *buffer = slice.into_inner();
+                read
+            }
+            Self::Epoll(stream) => loop {
+                stream.readable().await?;
+                match stream.try_read_buf(buffer) {
+                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+                    read => return read,
+                }
+            },
+        }
+    }
+
+    /// Writes some of `buffer` from `from` on, and returns how much.
+    pub async fn write(&self, buffer: &mut Vec<u8>, from: usize) -> io::Result<usize> {
+        match self {
+            Self::Ring(stream) => {
+                let (written, slice) = stream.write(std::mem::take(buffer).slice(from..)).submit().await;
+                *buffer = slice.into_inner();
+                written
+            }
+            Self::Epoll(stream) => loop {
+                stream.writable().await?;
+                match stream.try_write(&buffer[from..]) {
+                    Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+                    written => return written,
+                }
+            },
+        }
+    }
+
+    /// Ends the outgoing stream. It can fail only if the peer has gone already, which does no harm.
+    pub fn shut_down_writing(&self) {
+        match self {
+            Self::Ring(stream) => {
+                let _ = stream.shutdown(Shutdown::Write);
+            }
+            Self::Epoll(stream) => {
+                let _ = rustix::net::shutdown(stream, rustix::net::Shutdown::Write);
+            }
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // A request on the ring holds the descriptor open until it completes, even if its future is gone.
+        if let Self::Ring(stream) = self {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+}

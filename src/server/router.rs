@@ -1,0 +1,126 @@
+//! Takes each request from the transport to its handler, and sends the handler's response.
+
+use std::rc::Rc;
+
+use tokio::task::spawn_local;
+
+use super::handlers::{
+    ErrorResponse, Reply, Request, Session, groups, locks, lookup, positions, pull, retry, send, topics,
+    transactions,
+};
+use super::metrics::Metrics;
+use super::net::{ConnectionId, Pacer, Permit, Service, catch_panic};
+use super::state::State;
+use crate::remoting::codes::request::*;
+use crate::remoting::codes::status;
+use crate::remoting::frame::Frame;
+
+#[derive(Debug)]
+pub struct Router {
+    pub state: Rc<State>,
+    pub metrics: Rc<Metrics>,
+    /// Paces work that grows with the number of connections or groups.
+    pub group_pacer: Rc<Pacer>,
+}
+
+/// The handler of every request but a send.
+async fn handle(state: &State, request: &Request) -> Reply {
+    match request.frame.code {
+        END_TRANSACTION => transactions::end(state, request).await,
+        PULL | LITE_PULL => pull::pull(state, request).await,
+        SEND_BACK => retry::send_back(state, request).await,
+        QUERY_POSITION => positions::query(state, request).await,
+        UPDATE_POSITION => positions::update(state, request).await,
+        MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME => lookup::offset(state, request).await,
+        EARLIEST_TIME => lookup::earliest_time(state, request).await,
+        QUERY_BY_KEY => lookup::by_key(state, request).await,
+        VIEW_BY_ID => lookup::by_id(state, request).await,
+        HEARTBEAT => groups::heartbeat(state, request),
+        UNREGISTER_CLIENT => groups::unregister(state, request),
+        LIST_CONSUMERS => groups::list_consumers(state, request).await,
+        CHECK_SUBSCRIPTION => groups::check_subscription(request),
+        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(state, request),
+        CREATE_TOPIC => topics::create(state, request).await,
+        ROUTE => topics::route(state, request),
+        code => Err(ErrorResponse::unsupported(status::NOT_SUPPORTED, format_args!("request code {code}"))),
+    }
+}
+
+impl Service for Router {
+    type Session = Session;
+
+    async fn begin(self: &Rc<Self>, session: &Rc<Session>, frame: Frame, permit: Permit) {
+        // One read can bring thousands of frames, and other connections must get the thread in between.
+        tokio::task::coop::consume_budget().await;
+        // The server makes only one-way requests, so it awaits no response.
+        if frame.is_response() {
+            return;
+        }
+        self.metrics.requests.inc();
+        let request = Request { frame, session: Rc::clone(session), permit };
+        if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {
+            return self.begin_send(request).await;
+        }
+        // A fleet of consumers sends these all at once. Waiting here also keeps a connection from starting many.
+        if let Some(cost) = groups::cost(&self.state, &request) {
+            self.group_pacer.admit(cost).await;
+        }
+        let router = Rc::clone(self);
+        spawn_local(async move {
+            let reply = panic_to_error(handle(&router.state, &request)).await;
+            router.respond(&request, reply);
+        });
+    }
+
+    async fn disconnect(&self, connection: ConnectionId) {
+        let groups = self.state.groups.consumer_group_count(connection);
+        if groups > 0 {
+            self.group_pacer.admit(groups).await;
+        }
+        self.state.groups.leave_all(connection);
+    }
+}
+
+impl Router {
+    /// Returns once the send has its place in the log, so that pipelined sends keep their order.
+    async fn begin_send(self: &Rc<Self>, mut request: Request) {
+        let appended = match panic_to_error(send::append(&self.state, &mut request)).await {
+            Ok(appended) => appended,
+            Err(error) => return self.respond(&request, Err(error)),
+        };
+        let router = Rc::clone(self);
+        spawn_local(async move {
+            let reply = panic_to_error(appended.acknowledge(&router.state)).await;
+            router.respond(&request, reply);
+        });
+    }
+
+    fn respond(&self, request: &Request, reply: Reply) {
+        if reply.is_err() {
+            self.metrics.errors.inc();
+        }
+        if !request.frame.is_one_way() {
+            let response = reply.unwrap_or_else(ErrorResponse::into_frame);
+            request.peer().send(&response.answering(&request.frame));
+        } else if let Err(ErrorResponse { remark, .. }) = reply {
+            let address = request.peer().address;
+            self.state.warnings.warn(format_args!("a one-way request from {address} was refused: {remark}"));
+        }
+    }
+}
+
+/// A panic fails only its own request.
+async fn panic_to_error<T>(handler: impl Future<Output = Reply<T>>) -> Reply<T> {
+    match catch_panic(handler).await {
+        Ok(reply) => reply,
+        Err(panic) => Err(ErrorResponse::system(format_args!("the request's handler {panic}"))),
+    }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_request_whose_handler_panics_is_answered_with_an_error() {
+    let error = panic_to_error::<()>(async { panic!("on purpose") }).await.unwrap_err();
+    assert_eq!(error.code, status::SYSTEM_ERROR);
+    assert_eq!(error.remark, "the request's handler panicked: on purpose");
+}

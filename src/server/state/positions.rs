@@ -1,0 +1,169 @@
+//! Consumer groups' positions. Clients send them with every pull, so they are saved in rounds.
+//!
+//! A crash can lose the last round. The groups then get those messages again, and miss none.
+//!
+//! Invariant: no position in here lies beyond its queue's end, where its group would skip the messages to come.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use super::error::{StateError, StateResult};
+use super::groups::{GroupQueue, check_consumer_group};
+use super::queue_ends::QueueEnds;
+use super::store::{AsyncStore, Work};
+use super::topics::{Access, Topics};
+use crate::{ErrorKind, GroupPosition, QueueInfo, QueueOffset, Result, Start, Store};
+
+const MAX_POSITIONS: usize = 1 << 18;
+/// As in RocketMQ, a new group starts at the beginning of a queue that is young, so that it misses nothing of a
+/// new topic. A queue is young if its first message lies within this many bytes of the log's end.
+const YOUNG: u64 = 4 << 30;
+
+#[derive(Debug)]
+pub struct Positions {
+    store: Rc<AsyncStore>,
+    topics: Rc<Topics>,
+    /// Those that the store had at the start, and those that clients have sent since.
+    known: RefCell<HashMap<GroupQueue, QueueOffset>>,
+    unsaved: RefCell<HashSet<GroupQueue>>,
+    ends: QueueEnds,
+}
+
+impl Positions {
+    /// Starts from the store's queues and positions. A position beyond its queue's end is moved back to that end.
+    pub fn new(
+        store: Rc<AsyncStore>,
+        topics: Rc<Topics>,
+        queues: &[QueueInfo],
+        saved: Vec<GroupPosition>,
+    ) -> Self {
+        let ends = QueueEnds::default();
+        for queue in queues {
+            ends.advance(&queue.topic, queue.queue, queue.max_offset);
+        }
+        let mut known = HashMap::new();
+        let mut unsaved = HashSet::new();
+        for GroupPosition { group, topic, queue, position, .. } in saved {
+            let end = ends.get(&topic, queue);
+            let key = GroupQueue { group, topic, queue };
+            if position > end {
+                let GroupQueue { group, topic, .. } = &key;
+                tracing::warn!(
+                    "group {group} was beyond the end of queue {topic}/{queue}; it goes on at {end}"
+                );
+                unsaved.insert(key.clone());
+            }
+            known.insert(key, position.min(end));
+        }
+        Self { store, topics, known: RefCell::new(known), unsaved: RefCell::new(unsaved), ends }
+    }
+
+    /// The position, if it is in memory.
+    pub fn get(&self, key: &GroupQueue) -> Option<QueueOffset> {
+        self.known.borrow().get(key).copied()
+    }
+
+    /// Where a group starts whose position is not in memory. That is a position which has been saved through the
+    /// store since the server started. Failing that it is 0, if `zero_if_young` is set and the queue is young.
+    pub async fn initial(&self, key: GroupQueue, zero_if_young: bool) -> StateResult<Option<QueueOffset>> {
+        let find = move |store: &Store| {
+            if let Some(position) = read_saved(store, &key)? {
+                return Ok(Some(position));
+            }
+            let starts_at_zero = zero_if_young && is_young(store, &key.topic, key.queue)?;
+            Ok(starts_at_zero.then_some(QueueOffset(0)))
+        };
+        self.store.run(Work::Read, find).await
+    }
+
+    /// Sets a position in memory. The next round saves it.
+    pub async fn update(&self, key: GroupQueue, position: QueueOffset) -> StateResult<()> {
+        self.check_within_queue(&key.topic, key.queue, position).await?;
+        let mut known = self.known.borrow_mut();
+        if !known.contains_key(&key) {
+            check_consumer_group(&key.group)?;
+            self.topics.check(&key.topic, key.queue, Access::Read)?;
+            if known.len() >= MAX_POSITIONS {
+                return Err(StateError::Other(format!("there are {MAX_POSITIONS} positions already")));
+            }
+        }
+        debug_assert!(position <= self.ends.get(&key.topic, key.queue), "a position lies within its queue");
+        let previous = known.insert(key.clone(), position);
+        if previous != Some(position) {
+            self.unsaved.borrow_mut().insert(key);
+        }
+        Ok(())
+    }
+
+    /// Records a queue's end as a pull saw it, so that positions up to there need no check against the store.
+    pub fn note_queue_end(&self, topic: &str, queue: u32, end: QueueOffset) {
+        self.ends.advance(topic, queue, end);
+    }
+
+    pub fn unsaved_count(&self) -> usize {
+        self.unsaved.borrow().len()
+    }
+
+    /// One round: saves the positions that have changed, for as long as `may_continue` returns true.
+    ///
+    /// Only one task calls this, so an older position cannot overwrite a newer one. A position that cannot be saved
+    /// is left for the next round, and does not hold up the others.
+    pub async fn save(&self, may_continue: impl Fn() -> bool) -> StateResult<()> {
+        let mut result = Ok(());
+        let mut keys = self.unsaved.take().into_iter();
+        while may_continue() {
+            let Some(key) = keys.next() else { break };
+            let Some(position) = self.get(&key) else { continue };
+            let GroupQueue { group, topic, queue } = key.clone();
+            let save_one = move |store: &Store| store.save_position(&group, &topic, queue, position);
+            if let Err(error) = self.store.run(Work::Save, save_one).await {
+                self.unsaved.borrow_mut().insert(key);
+                result = Err(error);
+            }
+        }
+        self.unsaved.borrow_mut().extend(keys);
+        result
+    }
+
+    /// A consumer's position usually lies within what it has pulled, and then the store need not be asked.
+    async fn check_within_queue(&self, topic: &str, queue: u32, position: QueueOffset) -> StateResult<()> {
+        if position <= self.ends.get(topic, queue) {
+            return Ok(());
+        }
+        // This gives an illegal name the same error as in any other request.
+        self.topics.get_or_default(topic)?;
+        let name = topic.to_owned();
+        let end = self.store.run(Work::Read, move |store| queue_end(store, &name, queue)).await?;
+        self.ends.advance(topic, queue, end);
+        if position > end {
+            return Err(StateError::Other(format!(
+                "position {position} is beyond the end of queue {topic}/{queue}, which is {end}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The position in the store's files, or the queue's end if that is less.
+fn read_saved(store: &Store, key: &GroupQueue) -> Result<Option<QueueOffset>> {
+    match store.position(&key.group, &key.topic, key.queue) {
+        Ok(Some(position)) => Ok(Some(position.min(queue_end(store, &key.topic, key.queue)?))),
+        // Nothing can have been saved under an illegal name.
+        Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(None),
+        other => other,
+    }
+}
+
+fn queue_end(store: &Store, topic: &str, queue: u32) -> Result<QueueOffset> {
+    Ok(store.reader(topic, queue, Start::Latest)?.position())
+}
+
+fn is_young(store: &Store, topic: &str, queue: u32) -> Result<bool> {
+    let mut reader = store.reader(topic, queue, Start::Earliest)?;
+    if reader.position() != QueueOffset(0) {
+        return Ok(false);
+    }
+    let Some(first) = reader.try_next()? else { return Ok(true) };
+    Ok(store.stats().written.0 - first.offset().0 < YOUNG)
+}

@@ -1,0 +1,86 @@
+//! Calls the store from the network thread, without making that thread wait for the disk.
+
+use tokio_util::sync::CancellationToken;
+
+use super::error::{StateError, StateResult};
+use super::pool::Pool;
+use crate::server::net::Warnings;
+use crate::{Error, ErrorKind, Receipt, Result, Store, Ticket};
+
+const READ_THREADS: usize = 8;
+const LOOKUP_THREADS: usize = 4;
+
+/// The kinds of call to the store. Each has threads of its own, so that a slow call holds up only its own kind.
+#[derive(Clone, Copy, Debug)]
+pub enum Work {
+    /// Short reads, which consumers and producers wait for. Above all these are pulls.
+    Read,
+    /// Lookups by key, time or id, which may be long or go to a cold part of the log.
+    Lookup,
+    /// Listings of the whole store: metrics, queues and undecided transactions.
+    List,
+    /// Saving positions, which waits for syncs.
+    Save,
+}
+
+#[derive(Debug)]
+pub struct AsyncStore {
+    store: Store,
+    reads: Pool,
+    lookups: Pool,
+    listings: Pool,
+    saves: Pool,
+    stopping: CancellationToken,
+    warnings: Warnings,
+}
+
+impl AsyncStore {
+    pub fn start(store: Store, stopping: CancellationToken, warnings: Warnings) -> Result<Self> {
+        Ok(Self {
+            store,
+            reads: Pool::start("read", READ_THREADS)?,
+            lookups: Pool::start("lookup", LOOKUP_THREADS)?,
+            listings: Pool::start("list", 1)?,
+            saves: Pool::start("save", 1)?,
+            stopping,
+            warnings,
+        })
+    }
+
+    /// The store itself, only for calls that never wait for the disk.
+    pub fn direct(&self) -> &Store {
+        &self.store
+    }
+
+    /// Runs `call` on one of the threads for its kind of work.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: Work,
+        call: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+    ) -> StateResult<T> {
+        let pool = match work {
+            Work::Read => &self.reads,
+            Work::Lookup => &self.lookups,
+            Work::List => &self.listings,
+            Work::Save => &self.saves,
+        };
+        let store = self.store.clone();
+        pool.run(move || call(&store)).await.map_err(|error| self.report(error))
+    }
+
+    /// Waits until the store has acknowledged an append.
+    pub async fn acknowledged(&self, ticket: Ticket) -> StateResult<Receipt> {
+        ticket.await.map_err(|error| self.report(error))
+    }
+
+    /// Every error from the store passes through here. Trouble with the disk is logged. If the store has failed or
+    /// has been closed, the server stops, since only reopening the store helps.
+    pub fn report(&self, error: Error) -> StateError {
+        match error.kind() {
+            ErrorKind::Failed | ErrorKind::Closed => self.stopping.cancel(),
+            ErrorKind::Damaged | ErrorKind::Io => self.warnings.warn(&error),
+            _ => {}
+        }
+        StateError::Store(error)
+    }
+}
