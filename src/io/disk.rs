@@ -132,6 +132,7 @@ impl Disk {
         self.seam.run(Op::CreateDir(path), || {
             match mkdirat(place.dir(), place.name, Mode::from_raw_mode(0o777)) {
                 Err(_) if self.is_dir(path) => return Ok(()),
+                Err(Errno::EXIST) => return Err(Errno::NOTDIR.into()),
                 made => made?,
             }
             self.owner().filter(|_| place.is_in_store()).map_or(Ok(()), |owner| self.give_dir(path, owner))
