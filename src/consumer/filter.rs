@@ -21,6 +21,7 @@ impl Filter {
             || self.0.iter().any(|(code, _)| *code == { entry.code })
     }
 
+    /// Whether the record's own tag is wanted. Different tags can have the same hash, so this decides.
     pub(super) fn matches(&self, record: &Record) -> bool {
         self.0.is_empty() || record.tag().is_some_and(|tag| self.0.iter().any(|(_, wanted)| wanted == tag))
     }

@@ -25,8 +25,8 @@ const STEP: u64 = 256 << 10;
 /// would take an append some twenty times as long as the append itself.
 const BUSY_BYTES: u64 = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
-/// A checkpoint costs a sync for each queue, so the limit on what waits for it grows once there are more
-/// queues than this. At the default limit, that is 32 entries for each queue.
+/// A checkpoint costs a sync for each queue. So with more queues than this, `pending_limit` is scaled up in
+/// proportion to their number. With the default limit, that allows 32 entries in memory for each queue.
 const QUEUES_AT_LIMIT: usize = 6 << 10;
 
 /// Stands for a reader that waits at a queue's end. While one exists, each message is dispatched at once.
@@ -161,7 +161,7 @@ impl Derived {
                     }
                 };
                 let previous = queue.push(view.queue_offset(), Entry::of(view, lookup.tag));
-                // A queue is added only for its first entry of this call.
+                // A queue goes into `touched` only once, with the first entry that this call gives it.
                 if previous.is_none_or(|previous| previous < from) {
                     touched.push(Arc::clone(queue));
                 }

@@ -33,6 +33,7 @@ use crate::sync::{Watermark, lock};
 pub struct Derived {
     log: Log,
     disk: Disk,
+    /// The length of each queue file, in bytes.
     queue_file_size: u64,
     index: IndexDir,
     dispatched: Watermark,
@@ -43,7 +44,7 @@ pub struct Derived {
     tailing_readers: AtomicUsize,
     /// Set once a read has found a queue or index file damaged. It guards no other data, so `Relaxed` is enough.
     found_damage: AtomicBool,
-    /// Records from here on were written, or have been checked, by this process.
+    /// This process has written or checked the records from this log offset on, so dispatch skips their checksums.
     checked_from: u64,
     /// How many entries or keys may wait in memory before a checkpoint is asked for.
     pending_limit: usize,

@@ -19,6 +19,7 @@ const COMBINE_FROM: usize = 8192;
 pub struct RecordEncoder<'a> {
     message: &'a Message<'a>,
     store_host: SocketAddr,
+    /// Whether another record of the same batch follows this one.
     continues_batch: bool,
     properties_len: usize,
     /// The length of the whole record.

@@ -9,6 +9,7 @@ use crate::io::Disk;
 use crate::mapped::Segments;
 use crate::sync::{Stoppable, Watermark};
 
+/// The log's segments and offsets. Clones share them.
 #[derive(Clone, Debug)]
 pub struct Log {
     pub segments: Arc<Segments>,

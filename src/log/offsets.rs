@@ -16,6 +16,7 @@ use crate::mapped::LogProgress;
 use crate::sync::{Stoppable, Waited, Watermark};
 use crate::{Error, Result};
 
+/// The watermarks through which the threads of one log hand work to each other.
 #[derive(Debug)]
 pub struct Offsets {
     written: Watermark,

@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, LogOffset, Options, Result};
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
+/// The state of the maintenance thread. A round is one pass over its jobs.
 #[derive(Debug)]
 pub struct Maintenance {
     io: Io,
@@ -219,7 +220,8 @@ impl Maintenance {
     /// Recovery dispatches from the catalog's offset, so that must lie in a segment that stays.
     fn checkpoint_before_deleting(&mut self, end: u64) -> Result<()> {
         match self.checkpoint() {
-            // Deleting is what makes room. The queues' next offsets are all that the log could not tell again.
+            // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
+            // but not the next offset of a queue whose records are all deleted.
             Err(error) if error.kind() == ErrorKind::NoSpace => {
                 self.checkpointer.save_next_offsets(&mut self.io, end)
             }

@@ -15,6 +15,7 @@ use crate::remoting::codes::request::*;
 use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
 
+/// The [`Service`] that answers the requests of all connections.
 #[derive(Debug)]
 pub struct Router {
     pub state: Rc<State>,

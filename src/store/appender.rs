@@ -14,6 +14,7 @@ use crate::{Error, LogOffset, Message, Receipt, Record, Result, Ticket, Transact
 /// Where a ticket waits for no sync, an append checks this often that the log has not been deleted.
 const CHECK_IN_PLACE_MS: i64 = 40;
 
+/// Takes all appends of one store to the sequencer, and makes their tickets.
 #[derive(Debug)]
 pub struct Appender {
     log: Log,
@@ -81,6 +82,7 @@ impl Appender {
         Cursor::default().at(&self.log.segments, offset.0)?.record()
     }
 
+    /// Tries the sequencer once. A message of a transaction goes through `undecided`, which keeps track of those.
     fn attempt(&self, messages: &[Message<'_>]) -> Result<Attempt> {
         if messages.iter().all(|message| message.transaction == Transaction::None) {
             return self.sequencer.try_append(messages);
@@ -97,6 +99,7 @@ impl Appender {
         Ticket::new(receipt, waits_for_sync.then(|| Arc::clone(&self.flusher)))
     }
 
+    /// Whether the record's segment file has been neither deleted nor replaced. Between checks, it says yes.
     fn is_in_place(&self, receipt: &Receipt) -> bool {
         // The coarse clock is a tick behind at most, and takes a few nanoseconds to read.
         let now = clock_gettime(ClockId::MonotonicCoarse);

@@ -69,8 +69,8 @@ impl Store {
     /// # Errors
     /// After any error, nothing was written and no offset was used up.
     /// [`InvalidInput`](ErrorKind::InvalidInput) names the rule that the message breaks.
-    /// [`NoSpace`](ErrorKind::NoSpace) and [`SegmentTimeout`](ErrorKind::SegmentTimeout) may pass.
-    /// [`Failed`](ErrorKind::Failed), [`Closed`](ErrorKind::Closed) and [`ReadOnly`](ErrorKind::ReadOnly) last.
+    /// [`NoSpace`](ErrorKind::NoSpace) and [`SegmentTimeout`](ErrorKind::SegmentTimeout) are worth a retry.
+    /// [`Failed`](ErrorKind::Failed), [`Closed`](ErrorKind::Closed) and [`ReadOnly`](ErrorKind::ReadOnly) are not.
     pub fn append(&self, message: Message<'_>) -> Result<Ticket> {
         self.append_batch(slice::from_ref(&message))
     }

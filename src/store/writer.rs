@@ -22,6 +22,7 @@ pub struct Recovered {
     pub recovery: Recovery,
 }
 
+/// The parts and threads that only a store open for writing has.
 pub struct Writer {
     derived: Arc<Derived>,
     appender: Appender,

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::primitives::{AtomicU64, Mutex, Ordering, fence};
 
+/// A number that only grows. Threads and tasks can wait for it to reach a target.
 // Aligned so that two watermarks with different owners do not share a cache line.
 #[derive(Debug)]
 #[repr(align(64))]

@@ -114,7 +114,8 @@ impl Queue {
         }
         let could_be_lost = entry.offset.saturating_sub(last_offset) / FIXED_LEN as u64;
         if has_entries && queue_offset > end && queue_offset - end <= could_be_lost {
-            // A lost record's entry repeats the next one. We step over it; a broker delivers that message twice.
+            // The gap is filled with copies of this entry. Our readers deliver its message once, and a broker
+            // delivers it for each copy.
             state.pending.resize((queue_offset - state.stored.end) as usize, entry);
         } else if queue_offset > start && queue_offset < end {
             // The later record wins, as in RocketMQ.

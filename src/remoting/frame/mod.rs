@@ -20,16 +20,20 @@ const VERSION: i32 = 401;
 /// The language `OTHER`, which every release knows.
 const LANGUAGE: u8 = 7;
 
+/// One request or response.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
+    /// What a request asks for, or the status of a response. `remoting/codes.rs` lists both.
     pub code: i32,
     #[serde(default)]
     pub version: i32,
     /// Pairs a response with its request.
     #[serde(default)]
     pub opaque: i32,
+    /// The bits `RESPONSE` and `ONE_WAY`.
     #[serde(default)]
     pub flag: i32,
+    /// A text for people to read, such as the reason for an error.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub remark: Option<String>,
     #[serde(default, rename = "extFields")]

@@ -15,13 +15,15 @@ use crate::server::state::topics::Access;
 use crate::server::state::{State, Work, now_ms};
 use crate::{Filter, QueueOffset, Reader, Result, Start, Store};
 
+/// The most messages in one response.
 const MAX_COUNT: usize = 1024;
-/// A longer message is still returned, alone.
+/// The most bytes of records in one response. A longer message is still returned, alone.
 const MAX_BYTES: usize = 1 << 20;
 /// A pull whose filter has skipped this many messages returns, and says how far it has got.
 const MAX_SCAN: u64 = 16 << 10;
 /// The memory that a parsed tag takes beyond its text.
 const TAG_OVERHEAD: usize = 128;
+/// The longest that a pull waits for a message, whatever it asks for.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// What a pull asks for.
@@ -52,6 +54,7 @@ struct Fetched {
     reader: Reader,
 }
 
+/// Reads the queue until there is something to answer with, or the pull may wait no longer.
 pub async fn pull(state: &State, request: &Request) -> Reply {
     let flags: u32 = request.field("sysFlag")?;
     let mut query = parse_query(state, request, flags)?;

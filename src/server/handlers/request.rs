@@ -22,6 +22,7 @@ pub struct Session {
     pub message_copy: Mutex<()>,
 }
 
+/// A frame, with its connection's session and the permit that counts its memory.
 #[derive(Debug)]
 pub struct Request {
     pub frame: Frame,

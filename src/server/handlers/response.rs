@@ -10,6 +10,7 @@ use crate::server::state::StateError;
 /// A remark may quote the request, so it is cut to this many characters.
 const MAX_REMARK: usize = 500;
 
+/// A handler's result. The router turns an error into a response too.
 pub type Reply<T = Frame> = Result<T, ErrorResponse>;
 
 pub fn success() -> Frame {

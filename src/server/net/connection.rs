@@ -43,6 +43,7 @@ impl From<io::Error> for Failure {
     }
 }
 
+/// What the reading half and the writing half of one connection share.
 struct Connection<S> {
     transport: Rc<Transport>,
     service: Rc<S>,
@@ -71,8 +72,8 @@ pub async fn serve(transport: Rc<Transport>, service: Rc<impl Service>, peer: Rc
 }
 
 impl<S: Service> Connection<S> {
-    /// Reads requests to the end, and gives the open ones time to be answered. Normally the writer then finishes,
-    /// and this future is dropped. It returns only if the client does not take the last responses.
+    /// Reads requests to the end, and gives the open ones time to be answered. Normally the writing half then
+    /// finishes, and this future is dropped. It returns only if the client does not take the last responses.
     async fn read_and_drain(&self) {
         self.run_and_report(self.read_requests()).await;
         self.peer.closing.cancel();

@@ -14,6 +14,7 @@ use crate::remoting::frame::Frame;
 
 /// What a request costs beyond its bytes: its task, and its reader if it is a pull.
 const REQUEST_OVERHEAD: usize = 2 << 10;
+/// What each field of a request's header costs beyond its bytes.
 const FIELD_OVERHEAD: usize = 48;
 
 /// Names a connection. No two get the same.
@@ -25,10 +26,11 @@ pub struct Peer {
     pub address: SocketAddr,
     /// Cancelled when no more requests will be read.
     pub closing: CancellationToken,
-    /// Wakes the connection's writer.
+    /// Wakes the connection's writing half, which is called the writer here.
     pub(super) has_output: Notify,
     /// Encoded frames that the writer has not taken yet.
     outbox: RefCell<Vec<u8>>,
+    /// The bound on `request_bytes` and `unsent_bytes` together: the setting `max_in_flight`.
     limit: usize,
     /// The sum of all permits.
     request_bytes: Cell<usize>,
@@ -36,6 +38,7 @@ pub struct Peer {
     unsent_bytes: Cell<Option<usize>>,
     /// Notified when either count falls.
     memory_freed: Notify,
+    /// Held by the one request that is building a response with stored messages in it.
     large_response: Mutex<()>,
 }
 
@@ -133,6 +136,7 @@ impl Peer {
         self.unsent_bytes.get().is_none()
     }
 
+    /// Whether the client is so slow to read that unsent bytes take over a quarter of the limit.
     fn is_backed_up(&self) -> bool {
         self.unsent_bytes.get().is_some_and(|unsent| unsent > self.limit / 4)
     }

@@ -25,7 +25,8 @@ impl Socket {
         Ok(Self::Ring(tokio_uring::net::TcpStream::from_std(stream)))
     }
 
-    /// Adds to `buffer` what has arrived, and returns how much. If the future is dropped, so is the buffer's content.
+    /// Adds to `buffer` what has arrived, and returns how much. The ring owns the buffer during a read, so dropping
+    /// the future may leave `buffer` empty.
     pub async fn read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
         // A socket that always has data would otherwise keep the thread to itself.
         tokio::task::coop::consume_budget().await;

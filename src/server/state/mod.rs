@@ -62,7 +62,8 @@ impl State {
         stopping: CancellationToken,
         warnings: Warnings,
     ) -> Result<Self> {
-        // The program may be using the store meanwhile. In this order, no position that it saves lies beyond these ends.
+        // The embedding program may be appending and saving positions meanwhile. The positions are read first, so
+        // that none lies beyond its queue's end in `queues`.
         let positions = store.positions()?;
         let queues = store.queues()?;
         let topics = Rc::new(Topics::new(config, topics::file::read(store.disk())?));

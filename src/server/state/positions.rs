@@ -27,6 +27,7 @@ pub struct Positions {
     /// Those that the store had at the start, and those that clients have sent since.
     known: RefCell<HashMap<GroupQueue, QueueOffset>>,
     unsaved: RefCell<HashSet<GroupQueue>>,
+    /// Each queue's end as the server last saw it. The real end may be later.
     ends: QueueEnds,
 }
 

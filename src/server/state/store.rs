@@ -23,6 +23,7 @@ pub enum Work {
     Save,
 }
 
+/// The store, with a pool of threads for each kind of [`Work`].
 #[derive(Debug)]
 pub struct AsyncStore {
     store: Store,

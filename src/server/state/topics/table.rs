@@ -10,6 +10,7 @@ use crate::QueueInfo;
 use crate::server::config::{Config, MAX_QUEUES};
 use crate::server::state::error::{StateError, StateResult};
 
+/// Every topic that the server knows, with its queue counts and permissions.
 #[derive(Debug)]
 pub struct Topics {
     all: RefCell<TopicMap>,
