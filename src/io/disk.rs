@@ -50,6 +50,7 @@ impl Disk {
         self.held.release_if_deleted(path);
     }
 
+    /// Where tests fail, delay and observe this store's I/O.
     pub(super) fn seam(&self) -> &Seam {
         &self.seam
     }

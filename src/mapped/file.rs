@@ -3,6 +3,9 @@
 //! Invariant: bytes below `readable` are settled: they never change again, so they can be borrowed. Above it,
 //! the one [`Tail`] writes, here or in another process, and everyone else takes copies.
 //!
+//! The warmer, on the allocator's thread, writes zeros ahead of the tail. So the tail first **claims** the bytes that
+//! it is about to write, which keeps the warmer off them.
+//!
 //! Like every mapping, this trusts other programs not to truncate or overwrite the file. A repair overwrites
 //! only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
 #![allow(unsafe_code)]
@@ -40,6 +43,7 @@ pub struct MappedFile {
     claims: Mutex<Claims>,
     /// The store time of the last record, once the segment is full and retention has looked for it.
     pub last_store_ms: OnceLock<i64>,
+    /// Counts this mapping among the store's for as long as it lives.
     _counted: Counted,
 }
 
@@ -232,6 +236,7 @@ impl MappedFile {
         file.ok_or_else(|| Error::io("write", &self.path, &io::Error::other("it is not open for writing")))
     }
 
+    /// The part of a range of log offsets that lies in this file, as positions from the file's start.
     fn positions(&self, offsets: Range<u64>) -> Range<usize> {
         let position = |offset: u64| (offset.clamp(self.start, self.end()) - self.start) as usize;
         position(offsets.start)..position(offsets.end)

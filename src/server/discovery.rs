@@ -12,6 +12,8 @@ use crate::{LogOffset, Store};
 pub struct TopicDiscovery {
     /// How many messages the program had appended at the last look.
     appended_by_program: Cell<u64>,
+    /// Whether that count had changed at the last look.
+    had_changed: Cell<bool>,
     /// An offset that those messages lie before. `None` once a listing has covered them all.
     unlisted_until: Cell<Option<LogOffset>>,
 }
@@ -20,8 +22,9 @@ impl TopicDiscovery {
     pub async fn run_once(&self, state: &State) -> StateResult<()> {
         let store = state.store.direct();
         let by_program = store.stats().appended.saturating_sub(state.appender.appended());
-        if by_program != self.appended_by_program.get() {
-            self.appended_by_program.set(by_program);
+        let has_changed = self.appended_by_program.replace(by_program) != by_program;
+        // An append is counted just before the written offset covers it, so each change is looked at twice.
+        if self.had_changed.replace(has_changed) || has_changed {
             self.unlisted_until.set(Some(store.stats().written));
         }
         let Some(unlisted_until) = self.unlisted_until.get() else { return Ok(()) };

@@ -30,7 +30,8 @@
 //! - **A position** that the program saves is served to clients, unless the server has one for that group and queue
 //!   in memory: one that the store had at the start, or that a client has sent. Clients' positions reach the store
 //!   within about a second. The program is no member of a group, so it must not share one with running clients.
-//! - **A transaction** that the program prepares is the program's to decide.
+//! - **A transaction** that the program prepares is the program's to decide, unless its `PGROUP` property names a
+//!   producer group. The server then checks it with that group, as it does a client's.
 
 // Each of `net`, `state`, `handlers` and `router` uses only those before it. `wiring` puts them together, and the
 // other files are settings and background tasks.

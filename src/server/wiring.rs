@@ -124,7 +124,7 @@ async fn serve(
     debug_assert!(stopping.is_cancelled(), "only stopping ends the listener");
     let ran = tasks.join().await;
     let saved = background::save_before_exit(&state).await;
-    ran.and(saved)
+    state.store.check().and(ran).and(saved)
 }
 
 async fn serve_metrics(

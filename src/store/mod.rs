@@ -24,7 +24,8 @@ use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Res
 /// An open store. It is cheap to clone, and can be shared between threads.
 ///
 /// Dropping the last clone, [`Reader`](crate::Reader) or [`Scan`](crate::Scan) closes it as [`close`](Self::close)
-/// does, but can only log an error.
+/// does, but can only log an error. If a waker drops it on one of the store's own threads, it is closed in the
+/// background.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 

@@ -118,6 +118,22 @@ fn closing_the_store_stops_the_server_with_that_error() {
 }
 
 #[test]
+fn nothing_is_saved_in_the_directory_of_a_store_that_has_been_closed() {
+    let dir = tempdir().unwrap();
+    let Embedded { running, store, address, .. } = start(dir.path(), config(), IoBackend::Auto);
+    let mut client = connect(address);
+    client.ok(send("t", "a"));
+    client.ok(about_queue(15, "t").with("commitOffset", 1));
+    store.close().unwrap();
+    let next_owner = Store::open(dir.path(), small()).unwrap();
+    next_owner.save_position("g", "t", 0, QueueOffset(0)).unwrap();
+    let topics = fs::read(dir.path().join("uringlog.topics.json")).ok();
+    assert_eq!(running.stop().unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(next_owner.position("g", "t", 0).unwrap(), Some(QueueOffset(0)));
+    assert_eq!(fs::read(dir.path().join("uringlog.topics.json")).ok(), topics);
+}
+
+#[test]
 fn a_topic_that_the_program_creates_is_listed_with_all_its_queues() {
     let dir = tempdir().unwrap();
     let embedded = start(dir.path(), config(), IoBackend::Auto);

@@ -14,10 +14,15 @@ use crate::{Error, ErrorKind, Result};
 /// What an append has to wait for, with the value that the matching watermark must reach.
 #[derive(Clone, Copy, Debug)]
 pub enum Stall {
+    /// Too many bytes are unsynced. It waits for the durable offset.
     Unsynced(u64),
+    /// Dispatch is too far behind. It waits for the lag limit.
     Lagging(u64),
+    /// No buffer of the write path is free. It waits for the in-file offset.
     Staging(u64),
+    /// The next segment is not ready. It waits for the segment pool's next notification.
     Segment(u64),
+    /// The allocator's thread is writing zeros where the append would go. It waits for the same notification.
     Warming(u64),
 }
 

@@ -42,6 +42,7 @@ pub enum Attempt {
     Stalled(Stall),
 }
 
+/// Puts all appends in one order.
 #[derive(Debug)]
 pub struct Sequencer {
     /// Its mutex is the append lock.
@@ -244,7 +245,7 @@ impl Sequencer {
         if !is_claimed {
             return Ok(Some(Stall::Warming(next_notification)));
         }
-        // The offset is read before the buffers are, for the same reason.
+        // The offset is read before the buffers are, so that a buffer which is freed in between is not missed.
         let in_file = offsets.in_file().get();
         if !self.writer.has_room(rolls) {
             return Ok(Some(Stall::Staging(in_file + 1)));

@@ -72,7 +72,7 @@ impl State {
         Ok(Self {
             identity,
             appender: Appender::new(Rc::clone(&async_store), Rc::clone(&topics), input_pacer),
-            topic_saver: TopicSaver::start(Rc::clone(&topics), store.disk().clone())?,
+            topic_saver: TopicSaver::start(Rc::clone(&topics), Rc::clone(&async_store))?,
             positions: Positions::new(Rc::clone(&async_store), Rc::clone(&topics), &queues, positions),
             groups: Groups::default(),
             locks: Locks::new(Rc::clone(&topics)),

@@ -15,7 +15,10 @@ use crate::{Error, ErrorKind, Result};
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Dropping it ends its threads, without waiting for them.
-pub struct Pool(Arc<Shared>);
+pub struct Pool {
+    shared: Arc<Shared>,
+    threads: Vec<thread::JoinHandle<()>>,
+}
 
 #[derive(Default)]
 struct Shared {
@@ -31,10 +34,10 @@ struct Queue {
 
 impl Pool {
     pub fn start(name: &str, threads: usize) -> Result<Self> {
-        let pool = Self(Arc::default());
+        let mut pool = Self { shared: Arc::default(), threads: Vec::new() };
         for _ in 0..threads {
-            let shared = Arc::clone(&pool.0);
-            start_thread(name, move || shared.run_jobs())?;
+            let shared = Arc::clone(&pool.shared);
+            pool.threads.push(start_thread(name, move || shared.run_jobs())?);
         }
         Ok(pool)
     }
@@ -50,10 +53,24 @@ impl Pool {
                 let _ = sender.send(outcome);
             }
         };
-        lock(&self.0.queue).jobs.push_back(Box::new(job));
-        self.0.changed.notify_one();
+        lock(&self.shared.queue).jobs.push_back(Box::new(job));
+        self.shared.changed.notify_one();
         let outcome = receiver.await.expect("the pool runs every job whose caller still waits");
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    /// Ends the threads, and waits for the jobs that they are running. No job may be added afterwards.
+    pub fn join(&mut self) {
+        self.close();
+        for thread in self.threads.drain(..) {
+            // A job's panic is caught, so the thread has none to report.
+            let _ = thread.join();
+        }
+    }
+
+    fn close(&self) {
+        lock(&self.shared.queue).is_closed = true;
+        self.shared.changed.notify_all();
     }
 }
 
@@ -86,8 +103,7 @@ impl Shared {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        lock(&self.0.queue).is_closed = true;
-        self.0.changed.notify_all();
+        self.close();
     }
 }
 
@@ -104,4 +120,24 @@ async fn a_panic_reaches_the_caller_and_the_thread_takes_the_next_job() {
     let outcome = crate::server::net::catch_panic(pool.run(|| panic!("on purpose"))).await;
     assert_eq!(outcome.unwrap_err().to_string(), "panicked: on purpose");
     assert_eq!(pool.run(|| 7).await, 7);
+}
+
+#[cfg(test)]
+#[test]
+fn joining_waits_for_a_job_whose_caller_has_gone() {
+    use futures_lite::future::{block_on, poll_once};
+    let mut pool = Pool::start("test", 1).unwrap();
+    let (started, has_started) = std::sync::mpsc::channel();
+    let held = Arc::new(());
+    let clone = Arc::clone(&held);
+    let mut call = Box::pin(pool.run(move || {
+        started.send(()).unwrap();
+        thread::sleep(std::time::Duration::from_millis(50));
+        drop(clone);
+    }));
+    block_on(poll_once(&mut call));
+    has_started.recv().unwrap();
+    drop(call);
+    pool.join();
+    assert_eq!(Arc::strong_count(&held), 1);
 }

@@ -1,5 +1,7 @@
 //! Calls the store from the network thread, without making that thread wait for the disk.
 
+use std::cell::OnceCell;
+
 use tokio_util::sync::CancellationToken;
 
 use super::error::{StateError, StateResult};
@@ -32,6 +34,8 @@ pub struct AsyncStore {
     listings: Pool,
     saves: Pool,
     stopping: CancellationToken,
+    /// The error that has stopped the server, if one has.
+    failure: OnceCell<Error>,
     warnings: Warnings,
 }
 
@@ -44,6 +48,7 @@ impl AsyncStore {
             listings: Pool::start("list", 1)?,
             saves: Pool::start("save", 1)?,
             stopping,
+            failure: OnceCell::new(),
             warnings,
         })
     }
@@ -59,6 +64,9 @@ impl AsyncStore {
         work: Work,
         call: impl FnOnce(&Store) -> Result<T> + Send + 'static,
     ) -> StateResult<T> {
+        if matches!(work, Work::Save) {
+            self.check_open()?;
+        }
         let pool = match work {
             Work::Read => &self.reads,
             Work::Lookup => &self.lookups,
@@ -78,10 +86,35 @@ impl AsyncStore {
     /// has been closed, the server stops, since only reopening the store helps.
     pub fn report(&self, error: Error) -> StateError {
         match error.kind() {
-            ErrorKind::Failed | ErrorKind::Closed => self.stopping.cancel(),
+            ErrorKind::Failed | ErrorKind::Closed => {
+                self.failure.get_or_init(|| error.clone());
+                self.stopping.cancel();
+            }
             ErrorKind::Damaged | ErrorKind::Io => self.warnings.warn(&error),
             _ => {}
         }
         StateError::Store(error)
+    }
+
+    /// Gives the error that has stopped the server, if one has.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Fails once the store is closed. Its directory may then have another writer, so nothing more may be saved.
+    pub fn check_open(&self) -> StateResult<()> {
+        match self.store.check_writable() {
+            Err(error) if error.kind() == ErrorKind::Closed => Err(self.report(error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for AsyncStore {
+    /// A running job holds a clone of the store, which would keep that open after the server has stopped.
+    fn drop(&mut self) {
+        for pool in [&mut self.reads, &mut self.lookups, &mut self.listings, &mut self.saves] {
+            pool.join();
+        }
     }
 }

@@ -15,6 +15,7 @@ use crate::Result;
 use crate::io::Disk;
 use crate::server::state::error::{StateError, StateResult};
 use crate::server::state::pool::Pool;
+use crate::server::state::store::AsyncStore;
 
 /// An explicit change that waits to be written.
 #[derive(Debug)]
@@ -30,14 +31,14 @@ pub struct TopicSaver {
     pending: RefCell<Vec<PendingChange>>,
     /// Held during a write of the file.
     writing: Mutex<()>,
-    disk: Disk,
+    store: Rc<AsyncStore>,
     thread: Pool,
 }
 
 impl TopicSaver {
-    pub fn start(topics: Rc<Topics>, disk: Disk) -> Result<Self> {
+    pub fn start(topics: Rc<Topics>, store: Rc<AsyncStore>) -> Result<Self> {
         let thread = Pool::start("topics", 1)?;
-        Ok(Self { topics, pending: RefCell::default(), writing: Mutex::new(()), disk, thread })
+        Ok(Self { topics, pending: RefCell::default(), writing: Mutex::new(()), store, thread })
     }
 
     /// Creates or changes a topic. Nobody sees the change before it is durable, nor at all after an error.
@@ -67,9 +68,7 @@ impl TopicSaver {
         let accepted = self.apply_pending(&mut changed);
         let unchanged = (!accepted.is_empty()).then(|| self.topics.all().clone());
         let was_dirty = self.topics.is_dirty.replace(false);
-        let disk = self.disk.clone();
-        let written = self.thread.run(move || write_or_restore(&disk, changed, unchanged)).await;
-        let written = written.map_err(|error| StateError::Other(error.to_string()));
+        let written = self.write_file(changed, unchanged).await;
         if written.is_err() && was_dirty {
             self.topics.is_dirty.set(true);
         }
@@ -80,6 +79,13 @@ impl TopicSaver {
             let _ = outcome.send(written.clone());
         }
         written
+    }
+
+    async fn write_file(&self, changed: TopicMap, unchanged: Option<TopicMap>) -> StateResult<()> {
+        self.store.check_open()?;
+        let disk = self.store.direct().disk().clone();
+        let written = self.thread.run(move || write_or_restore(&disk, changed, unchanged)).await;
+        written.map_err(|error| StateError::Other(error.to_string()))
     }
 
     /// Applies the pending changes to `topics` and returns them. Those that exceed the limit are failed here.
