@@ -14,7 +14,9 @@ use crate::{Error, Flush, IoBackend, Result, Warm, WritePath};
 
 const MIB: u64 = 1 << 20;
 /// Each segment that is not wholly synced keeps a descriptor open, so their number is bounded too.
-const MAX_UNSYNCED_SEGMENTS: u64 = 16;
+pub(crate) const MAX_UNSYNCED_SEGMENTS: u64 = 16;
+/// On the direct write path, unsynced bytes are in the process's own memory.
+const MAX_UNSYNCED_DIRECT: u64 = 32 * MIB;
 
 /// Settings for [`Store::open`](crate::Store::open). The defaults are durable.
 ///
@@ -44,6 +46,8 @@ pub struct Options {
     pub(crate) flush_min_bytes: u64,
     pub(crate) flush_thorough_interval: Duration,
     pub(crate) mlock: bool,
+    pub(crate) cache_size: Option<u64>,
+    pub(crate) recycle: bool,
     pub(crate) store_host: SocketAddr,
     /// A checkpoint is due once the log has grown by this many bytes,
     pub(crate) checkpoint_bytes: u64,
@@ -51,6 +55,8 @@ pub struct Options {
     pub(crate) checkpoint_interval: Duration,
     /// or once this many queue entries or keys wait in memory.
     pub(crate) pending_limit: usize,
+    /// With this many bytes waiting, a second sync starts while the first is under way.
+    pub(crate) overlap_bytes: u64,
     /// Only tests set these two.
     pub(crate) faults: Option<Arc<dyn Faults>>,
     pub(crate) clock: Clock,
@@ -80,10 +86,13 @@ impl Default for Options {
             flush_min_bytes: 16 * 1024,
             flush_thorough_interval: Duration::from_secs(10),
             mlock: false,
+            cache_size: None,
+            recycle: false,
             store_host: (Ipv4Addr::LOCALHOST, 10911).into(),
             checkpoint_bytes: 192 * MIB,
             checkpoint_interval: Duration::from_secs(5),
             pending_limit: 192 << 10,
+            overlap_bytes: MIB,
             faults: None,
             clock: Clock::default(),
         }
@@ -134,7 +143,8 @@ impl Options {
         /// The largest body, in bytes, up to 256 MiB. A whole record or batch may be 64 KiB more,
         /// and must fit a segment. Default: 4 MiB.
         max_message_size: u64,
-        /// Appends wait while this many bytes are unsynced, or 16 segments if that is less. Default: 256 MiB.
+        /// Appends wait while this many bytes are unsynced, or 16 segments if that is less, or on the direct
+        /// write path 32 MiB. Default: 256 MiB.
         max_unsynced_bytes: u64,
         /// Free space to leave on the disk; appends are refused rather than use it.
         /// Default: 64 MiB, or a twentieth of the filesystem if that is less.
@@ -149,6 +159,13 @@ impl Options {
         flush_thorough_interval: Duration,
         /// Keep the pages of the segment being written in memory. Failure is a warning. Default: false.
         mlock: bool,
+        /// The most page cache to keep for the log behind the tail. Older pages are given back once they are
+        /// durable, which makes new pages cheap and leaves other data in the cache. Default: the kernel decides.
+        cache_size: u64,
+        /// Reuse the segments that retention frees, so that syncs write to blocks that exist. Default: false.
+        ///
+        /// After a crash, such a store must be opened by uringlog before a RocketMQ broker can use it.
+        recycle: bool,
         /// The address written into each record, and so into message ids. Default: `127.0.0.1:10911`.
         store_host: SocketAddr,
     }
@@ -161,6 +178,11 @@ impl Options {
     /// The value of [`write_path`](Self::write_path).
     pub fn get_write_path(&self) -> WritePath {
         self.write_path
+    }
+
+    /// The value of [`flush_interval`](Self::flush_interval).
+    pub fn get_flush_interval(&self) -> Duration {
+        self.flush_interval
     }
 
     /// The value of [`warm`](Self::warm).
@@ -185,9 +207,11 @@ impl Options {
 
     /// Appends wait while this many bytes are unsynced.
     pub(crate) fn unsynced_limit(&self) -> u64 {
-        match self.flush {
-            Flush::PerAppend => 1,
-            _ => self.max_unsynced_bytes.min(MAX_UNSYNCED_SEGMENTS * self.segment_size),
+        let limit = self.max_unsynced_bytes.min(MAX_UNSYNCED_SEGMENTS * self.segment_size);
+        match (self.flush, self.write_path) {
+            (Flush::PerAppend, _) => 1,
+            (_, WritePath::Direct) => limit.min(MAX_UNSYNCED_DIRECT),
+            _ => limit,
         }
     }
 

@@ -90,13 +90,9 @@ choice! {
         /// Collect appends in a bounded pool of buffers, and write those through the I/O backend.
         /// Nothing is stored through a mapping, so this is the choice for btrfs and ZFS.
         Staged = "staged",
-    }
-}
-
-impl WritePath {
-    /// Whether appends are stored through the mapping. Otherwise they pass through buffers.
-    pub(crate) fn writes_to_mapping(self) -> bool {
-        self == Self::Mmap
+        /// Collect appends in memory, and write them to the device past the page cache, with `O_DIRECT`.
+        /// It gives the most durable throughput for the least processor time.
+        Direct = "direct",
     }
 }
 

@@ -78,9 +78,9 @@ impl ReadOnlyTail {
         }
         let hint = log::read_hint(derived.disk())?.map_or(0, |mark| mark.offset);
         let from = offsets.durable().get();
-        let mut walk = log::walk(segments, from)?;
+        let mut walk = log::walk(derived.disk(), segments, from)?;
         while walk.end == segments.end() && segments.extend(derived.disk())? {
-            walk = log::walk(segments, walk.end)?;
+            walk = log::walk(derived.disk(), segments, walk.end)?;
         }
         segments.settle(from..walk.end);
         if walk.end.is_multiple_of(segments.size()) {

@@ -181,8 +181,7 @@ impl<'a> View<'a> {
     pub fn check(self) -> Result<Self, Defect> {
         match record_crc::presence(self.properties()) {
             Presence::Whole => {
-                let (covered, stored) = self.bytes.split_at(self.bytes.len() - record_crc::LEN);
-                if record_crc::encode(crc32fast::hash(covered)) == stored {
+                if self.check_record_crc().is_ok() {
                     return Ok(self);
                 }
                 if !record_crc::may_be_inherited(self.properties()) {
@@ -196,6 +195,15 @@ impl<'a> View<'a> {
             return Err(Defect::BodyCrc);
         }
         str::from_utf8(self.properties()).map(|_| self).map_err(|_| Defect::Text)
+    }
+
+    /// As [`check`](Self::check), for a record that must be ours, and so must end in a record CRC that matches.
+    #[inline]
+    pub fn check_record_crc(self) -> Result<Self, Defect> {
+        match self.bytes.split_last_chunk() {
+            Some((covered, stored)) if record_crc::encode(crc32fast::hash(covered)) == *stored => Ok(self),
+            _ => Err(Defect::RecordCrc),
+        }
     }
 
     pub fn layout(self) -> Layout {

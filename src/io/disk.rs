@@ -5,7 +5,10 @@ use std::path::{self, Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, fstatvfs, mkdirat, openat, statat, unlinkat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Stat, fstatvfs, mkdirat, openat, renameat_with,
+    statat, unlinkat,
+};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::held_dirs::{HeldDirs, Resolved};
@@ -104,9 +107,14 @@ impl Disk {
         let file = match access {
             Access::Read => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDONLY)?)),
             Access::Write => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDWR)?)),
+            Access::Direct => {
+                // rustix's `DSYNC` has the value of `O_SYNC` on some targets, which would sync the file's times too.
+                let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::from_bits_retain(libc::O_DSYNC as u32);
+                self.seam.run(Op::Open(path), || Ok(open_at(&place, flags)?))
+            }
             Access::Create => self.seam.run(Op::Create(path), || Ok(self.create_at(&place, path)?)),
         }?;
-        Ok(File::new(file, path, self.seam.clone()))
+        Ok(File::new(file, path, self.seam.clone(), access))
     }
 
     fn create_at(&self, place: &Resolved<'_>, path: &Path) -> Result<fs::File, Errno> {
@@ -155,6 +163,15 @@ impl Disk {
         missing_is_none(removed).map(drop)
     }
 
+    /// Renames a file within its directory. It fails if the new name is taken.
+    pub fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        let old = self.held.resolve(from);
+        let new = self.held.resolve(to);
+        self.seam.run(Op::Rename(from, to), || {
+            Ok(renameat_with(old.dir(), old.name, new.dir(), new.name, RenameFlags::NOREPLACE)?)
+        })
+    }
+
     /// The names in a directory, sorted. A missing directory has none.
     pub fn list(&self, dir: &Path) -> Result<Vec<String>> {
         let read = || -> Result<Vec<String>, Errno> {
@@ -179,6 +196,12 @@ impl Disk {
 
     pub fn is_file(&self, path: &Path) -> bool {
         self.stat(path).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file())
+    }
+
+    pub fn is_link(&self, path: &Path) -> bool {
+        let place = self.held.resolve(path);
+        let stat = statat(place.dir(), place.name, AtFlags::SYMLINK_NOFOLLOW);
+        stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_symlink())
     }
 
     /// `None` if there is nothing at `path`, or it cannot be examined.

@@ -16,6 +16,8 @@ pub enum Op<'a> {
     Create(&'a Path),
     CreateDir(&'a Path),
     Remove(&'a Path),
+    /// Gives a file a name that is free, in the same directory.
+    Rename(&'a Path, &'a Path),
     /// Gives a small file new content, atomically and durably.
     #[cfg(feature = "server")]
     Replace(&'a Path),
@@ -24,6 +26,8 @@ pub enum Op<'a> {
     Map(&'a Path),
     Warm(&'a Path),
     Write(&'a Path, Range<u64>),
+    /// A write whose bytes are durable when it completes.
+    WriteDurably(&'a Path, Range<u64>),
     /// Makes these bytes of a file durable, and its length.
     Sync(&'a Path, Range<u64>),
     /// Makes a directory's entries durable.
@@ -31,8 +35,24 @@ pub enum Op<'a> {
 }
 
 pub trait Faults: fmt::Debug + Send + Sync {
-    /// Stands between the store and the kernel. `run` does the real operation.
+    /// Stands between the store and a plain syscall, which `run` makes.
     fn around(&self, op: Op<'_>, run: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
+
+    /// Sees a request before the kernel does. Returns a number for it, and an error if it is to fail unrun.
+    /// `unused` is a number that no open request of this thread has.
+    fn submit(&self, op: Op<'_>, unused: u64) -> (u64, io::Result<()>) {
+        (unused, self.around(op, &mut || Ok(())))
+    }
+
+    /// Chooses which of `ready` completed requests the store learns of next. `None` holds them all back for now.
+    fn choose(&self, _ready: usize) -> Option<usize> {
+        Some(0)
+    }
+
+    /// Sees a request's result just before the store does.
+    fn complete(&self, _op: Op<'_>, _number: u64, result: io::Result<()>) -> io::Result<()> {
+        result
+    }
 }
 
 /// Runs operations, through a test's [`Faults`] if there are any.
@@ -44,8 +64,23 @@ impl Seam {
         Self(faults)
     }
 
-    pub fn has_faults(&self) -> bool {
-        self.0.is_some()
+    pub(super) fn submit(&self, op: Op<'_>, unused: u64) -> (u64, io::Result<()>) {
+        self.0.as_ref().map_or((unused, Ok(())), |faults| faults.submit(op, unused))
+    }
+
+    pub(super) fn choose(&self, ready: usize) -> Option<usize> {
+        match &self.0 {
+            _ if ready == 0 => None,
+            Some(faults) => faults.choose(ready),
+            None => Some(0),
+        }
+    }
+
+    pub(super) fn complete(&self, op: Op<'_>, number: u64, mut result: io::Result<()>) -> Result<()> {
+        if let Some(faults) = &self.0 {
+            result = faults.complete(op.clone(), number, result);
+        }
+        result.map_err(|cause| describe(op, &cause))
     }
 
     /// Runs one operation. If it fails, the error says what was being done to which file.
@@ -69,9 +104,11 @@ fn describe(op: Op<'_>, cause: &io::Error) -> Error {
         #[cfg(feature = "server")]
         Op::Replace(path) => Error::io("write", path, cause),
         Op::SetLen(path) | Op::Allocate(path) => Error::io("allocate", path, cause),
+        Op::Rename(path, _) => Error::io("rename", path, cause),
         Op::Map(path) => Error::io("map", path, cause),
         Op::Warm(path) => Error::io("warm", path, cause),
         Op::Write(path, _) => Error::io("write", path, cause),
+        Op::WriteDurably(path, _) => Error::io("write", path, cause).fatal(),
         // The kernel may have dropped the pages, so that a retry would succeed without writing them.
         Op::Sync(path, _) | Op::SyncDir(path) => Error::io("sync", path, cause).fatal(),
     }

@@ -1,15 +1,19 @@
 //! An open file that knows its path, so that every error can name it.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
 use std::{fs, io};
 
-use rustix::fs::{Advice, SeekFrom, fadvise, seek};
+use memmap2::MmapOptions;
+use rustix::fs::{Advice, AtFlags, SeekFrom, StatxFlags, fadvise, fstatvfs, seek, statx};
 use rustix::io::Errno;
+use rustix::param::page_size;
 
-use super::{Identity, Op, Seam};
+use super::{Identity, Op, Seam, sys};
 use crate::{Error, Result};
 
 /// Zeros to write from. The pages are never touched, so they take no memory.
@@ -21,18 +25,22 @@ pub enum Access {
     Write,
     /// As `Write`, creating the file if it is missing.
     Create,
+    /// As `Write`, past the page cache, and each write is durable when it completes.
+    Direct,
 }
 
-#[derive(Debug)]
+/// Clones share the descriptor.
+#[derive(Clone, Debug)]
 pub struct File {
-    file: fs::File,
-    path: PathBuf,
+    file: Arc<fs::File>,
+    path: Arc<Path>,
     seam: Seam,
+    access: Access,
 }
 
 impl File {
-    pub(super) fn new(file: fs::File, path: &Path, seam: Seam) -> Self {
-        Self { file, path: path.to_owned(), seam }
+    pub(super) fn new(file: fs::File, path: &Path, seam: Seam, access: Access) -> Self {
+        Self { file: Arc::new(file), path: path.into(), seam, access }
     }
 
     pub fn path(&self) -> &Path {
@@ -43,12 +51,51 @@ impl File {
         &self.file
     }
 
-    pub(super) fn into_raw(self) -> fs::File {
+    pub(super) fn into_raw(self) -> Arc<fs::File> {
         self.file
     }
 
     pub fn seam(&self) -> &Seam {
         &self.seam
+    }
+
+    pub(super) fn is_direct(&self) -> bool {
+        self.access == Access::Direct
+    }
+
+    /// The size of the blocks in which this file can be written directly, or `None` if it cannot.
+    pub fn direct_block_size(&self) -> Result<Option<usize>> {
+        // Direct writes of less than the filesystem's block are slow, and a mapping is replaced in whole pages.
+        let block =
+            fstatvfs(&self.file).map_err(|cause| Error::io("examine", &self.path, &cause.into()))?.f_frsize;
+        let least = page_size().max((block as usize).min(64 << 10)).next_power_of_two();
+        Ok(match statx(&self.file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN) {
+            Ok(stat) if stat.stx_mask & StatxFlags::DIOALIGN.bits() != 0 => {
+                let is_possible =
+                    stat.stx_dio_offset_align > 0 && stat.stx_dio_mem_align as usize <= page_size();
+                is_possible.then_some(least.max(stat.stx_dio_offset_align as usize))
+            }
+            // Before Linux 6.1, and on some filesystems, the kernel does not say.
+            _ => Some(least),
+        })
+    }
+
+    /// Whether this file has one name, and nobody else has it open or mapped, in any process.
+    pub fn has_no_other_user(&self) -> bool {
+        self.metadata().is_ok_and(|metadata| metadata.nlink() == 1)
+            && self.lease_sees_mappings()
+            && sys::is_only_user(&self.file)
+    }
+
+    /// Whether a mapping keeps a lease from being granted, even after its descriptor is closed. On overlayfs it
+    /// does not, since the mapping belongs to the file underneath.
+    fn lease_sees_mappings(&self) -> bool {
+        let Ok(other) = fs::File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())) else {
+            return false;
+        };
+        let map = MmapOptions::new().len(1).map_raw_read_only(&other);
+        drop(other);
+        map.is_ok() && !sys::is_only_user(&self.file)
     }
 
     pub fn len(&self) -> Result<u64> {
@@ -150,6 +197,13 @@ impl File {
     /// Drops clean cached pages from `offset` on. Only advice, so it cannot fail.
     pub fn drop_cache_from(&self, offset: u64) {
         let _ = fadvise(&self.file, offset, None, Advice::DontNeed);
+    }
+
+    /// As [`drop_cache_from`](Self::drop_cache_from), for a range. A folio that reaches beyond it stays.
+    pub fn drop_cache(&self, range: Range<u64>) {
+        if let Some(len) = NonZeroU64::new(range.end - range.start) {
+            let _ = fadvise(&self.file, range.start, Some(len), Advice::DontNeed);
+        }
     }
 
     /// The first run of data at or after `from`. A filesystem that tracks no holes reports all as data.

@@ -1,7 +1,7 @@
 //! The writer's locks.
 //!
 //! All are open-file-description locks. They keep out another process and a second open in this one, and they
-//! end with the process. None is on a descriptor that is mapped or given to a ring, since those outlive it.
+//! end with the process. Only a [`WriteLock`] is on a descriptor that is given to a ring, since those outlive it.
 //!
 //! The first is on the byte of the file `lock` that a RocketMQ broker locks. But that file can be deleted, and
 //! a copy of the store has its own, although links may make it share the log. So the writer also claims the
@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, Result};
 const BROKERS_BYTE: i64 = 0;
 /// Claims are on a byte of their own, so that they meet no other program's lock on a file's start.
 const CLAIM_BYTE: i64 = 0x756C_6F67;
+const WRITE_LOCK_BYTE: i64 = CLAIM_BYTE + 1;
 
 #[derive(Debug)]
 pub struct Lock {
@@ -40,6 +41,11 @@ impl Lock {
         let mut lock = Self { disk: disk.clone(), file, claims: Vec::new() };
         lock.claim(root)?;
         Ok(lock)
+    }
+
+    /// The path of the file `lock`.
+    pub fn path(&self) -> &Path {
+        self.file.path()
     }
 
     /// Claims a file or a directory too, unless it is missing or is claimed already. A directory is then held.
@@ -86,7 +92,7 @@ pub struct Claim {
 
 impl Claim {
     pub fn of_file(disk: &Disk, path: &Path) -> Result<Self> {
-        Self::new(Arc::new(disk.open(path, Access::Read)?.into_raw()), disk.root(), path)
+        Self::new(disk.open(path, Access::Read)?.into_raw(), disk.root(), path)
     }
 
     fn new(file: Arc<fs::File>, root: &Path, path: &Path) -> Result<Self> {
@@ -104,6 +110,33 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let _ = sys::set_lock(&self.file, CLAIM_BYTE, libc::F_UNLCK);
+    }
+}
+
+/// Marks a descriptor through which direct writes are made.
+///
+/// The kernel does not wait for a direct write on a ring when its process is killed. But the write keeps its
+/// descriptor open, and with it this lock. So the next writer can wait until no such write can land any more.
+#[derive(Debug)]
+pub struct WriteLock(Arc<fs::File>);
+
+impl WriteLock {
+    pub fn new(file: &File) -> Result<Self> {
+        sys::set_lock(file.raw(), WRITE_LOCK_BYTE, libc::F_RDLCK)
+            .map_err(|cause| Error::io("lock", file.path(), &cause))?;
+        Ok(Self(file.clone().into_raw()))
+    }
+
+    /// Whether another descriptor of this file has such a lock.
+    pub fn is_held(file: &File) -> Result<bool> {
+        sys::is_locked_by_another(file.raw(), WRITE_LOCK_BYTE)
+            .map_err(|cause| Error::io("lock", file.path(), &cause))
+    }
+}
+
+impl Drop for WriteLock {
+    fn drop(&mut self) {
+        let _ = sys::set_lock(&self.0, WRITE_LOCK_BYTE, libc::F_UNLCK);
     }
 }
 

@@ -15,6 +15,46 @@ pub fn fallocate(file: &File, range: Range<u64>) -> io::Result<()> {
     Ok(retry_on_intr(|| rustix::fs::fallocate(file, FallocateFlags::empty(), range.start, len))?)
 }
 
+/// Writes the bytes that `parts` point to, one after the other.
+pub fn write_all(file: &File, mut parts: [libc::iovec; 2], mut offset: u64) -> io::Result<()> {
+    while parts.iter().any(|part| part.iov_len > 0) {
+        // SAFETY: the descriptor is open, and `parts` has the two entries that are announced. The kernel only
+        // reads through their pointers, and gives EFAULT for one that is wrong.
+        let result = unsafe { libc::pwritev(file.as_raw_fd(), parts.as_ptr(), 2, offset as i64) };
+        let mut written = match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => written,
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+            Err(cause) => return Err(cause),
+        };
+        offset += written as u64;
+        for part in &mut parts {
+            let done = written.min(part.iov_len);
+            part.iov_base = part.iov_base.wrapping_add(done);
+            part.iov_len -= done;
+            written -= done;
+        }
+    }
+    Ok(())
+}
+
+/// Whether `file` is the only open file or mapping of its inode, in any process. It must be open for writing.
+///
+/// The kernel grants a write lease only then. It is given back at once. False also means that leases are not to
+/// be had: the file is another user's, or the filesystem has none.
+pub fn is_only_user(file: &File) -> bool {
+    /// From `<fcntl.h>`. It is the same on every architecture that we build for.
+    const F_SETSIG: i32 = 10;
+    let fd = file.as_raw_fd();
+    // SAFETY: the descriptor is open, and none of these commands takes a pointer.
+    unsafe {
+        // If someone opens the file during the lease, the holder gets a signal. SIGIO would end the process.
+        libc::fcntl(fd, F_SETSIG, libc::SIGURG) == 0
+            && libc::fcntl(fd, libc::F_SETLEASE, libc::F_WRLCK) == 0
+            && libc::fcntl(fd, libc::F_SETLEASE, libc::F_UNLCK) == 0
+    }
+}
+
 /// Sets an open-file-description lock on one byte: `F_RDLCK`, `F_WRLCK` or `F_UNLCK`. It does not wait.
 pub fn set_lock(file: &File, byte: i64, kind: i32) -> io::Result<()> {
     lock_call(file, libc::F_OFD_SETLK, byte, kind).map(drop)

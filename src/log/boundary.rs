@@ -43,6 +43,18 @@ pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
     Ok(*file.last_store_ms.get_or_init(|| last))
 }
 
+/// Where the blank starts in a segment that is full. If it `is_ours`, no leftovers can follow that.
+pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u64> {
+    let file = segments.get(start).ok_or_else(|| missing(segments, start))?;
+    let before = if is_ours { file.end() } else { file.end().saturating_sub(BEFORE_BLANK).max(start) };
+    let mut cursor = Cursor::new(start_before(&file, before));
+    let mut blank = cursor.offset;
+    while let Some(view) = cursor.next_checked(segments, file.end())? {
+        blank = view.end();
+    }
+    Ok(blank)
+}
+
 /// The start of the last intact record that starts before `offset`, or else of the segment.
 fn start_before(file: &MappedFile, offset: u64) -> u64 {
     let bytes = file.bytes_from(file.start()).get(MAGIC_AT..).unwrap_or_default();

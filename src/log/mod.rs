@@ -18,7 +18,7 @@ mod record_copy;
 mod recovery;
 mod write;
 
-pub use boundary::{check_start, last_store_ms, no_record_at};
+pub use boundary::{blank_offset, check_start, last_store_ms, no_record_at};
 pub use cursor::Cursor;
 pub use file_pair::FilePair;
 pub use flush::{Flusher, Histogram, Ticket};
@@ -30,8 +30,8 @@ pub use offsets::Offsets;
 pub use queue_map::QueueMap;
 pub use record::Record;
 pub use recovery::{
-    Holes, Recovery, RecoveryScan, check_supported, fill_hole, find_holes, recover, release_spares, spares,
-    walk,
+    Holes, Recovery, RecoveryScan, check_supported, erase_stale, fill_hole, find_holes, recover,
+    release_spares, spares, walk,
 };
 pub use write::{Attempt, Receipt, Sequencer};
 

@@ -1,23 +1,54 @@
 //! Reading where a writer may be at work. Each record is copied before it is parsed.
 
-use crate::format::record::{self, Defect, HEAD_LEN, View};
+use std::ops::Range;
+
+use crate::format::encode;
+use crate::format::record::{self, BLANK_LEN, Defect, HEAD_LEN, View};
 use crate::mapped::MappedFile;
 
 /// A buffer that holds the copy of one record at a time.
 #[derive(Debug, Default)]
-pub struct RecordCopy(Vec<u8>);
+pub struct RecordCopy {
+    bytes: Vec<u8>,
+    /// From this offset on, stale bytes may lie where a write has not arrived; see `mapped/recycle.rs`.
+    recycled_from: Option<u64>,
+}
 
 impl RecordCopy {
+    pub fn new(recycled_from: Option<u64>) -> Self {
+        Self { bytes: Vec::new(), recycled_from }
+    }
+
     /// Copies and parses the record at `offset`, in a segment that should end at `end`. `None` is a blank.
     pub fn parse(&mut self, file: &MappedFile, offset: u64, end: u64) -> Result<Option<View<'_>>, Defect> {
-        let head = file.copy(offset..offset + HEAD_LEN as u64, &mut self.0);
+        let head = file.copy(offset..offset + HEAD_LEN as u64, &mut self.bytes);
         let len = record::needed_len(head, offset)?;
-        let bytes = file.copy(offset..offset + len as u64, &mut self.0);
+        let bytes = file.copy(offset..offset + len as u64, &mut self.bytes);
         record::parse(bytes, offset, (end - offset) as usize)
     }
 
     /// As [`parse`](Self::parse), with the record's checksum tested.
     pub fn checked(&mut self, file: &MappedFile, offset: u64, end: u64) -> Result<Option<View<'_>>, Defect> {
-        self.parse(file, offset, end)?.map(View::check).transpose()
+        if self.recycled_from.is_none_or(|from| offset < from) {
+            return self.parse(file, offset, end)?.map(View::check).transpose();
+        }
+        // Stale bytes in a body could look like a blank. But zeros follow ours, to the end of the segment.
+        let head = file.copy(offset..offset + BLANK_LEN as u64, &mut self.bytes);
+        if head == encode::blank((end - offset) as usize) {
+            return if self.is_zeros(file, offset + BLANK_LEN as u64..end) {
+                Ok(None)
+            } else {
+                Err(Defect::Magic)
+            };
+        }
+        // The blank may have been written since its head was copied. The next walk finds it.
+        let view = self.parse(file, offset, end)?.ok_or(Defect::Empty)?;
+        view.check_record_crc().map(Some)
+    }
+
+    fn is_zeros(&mut self, file: &MappedFile, offsets: Range<u64>) -> bool {
+        const STEP: u64 = 64 << 10;
+        let mut pieces = offsets.clone().step_by(STEP as usize).map(|at| at..offsets.end.min(at + STEP));
+        pieces.all(|piece| file.copy(piece, &mut self.bytes).iter().all(|&byte| byte == 0))
     }
 }

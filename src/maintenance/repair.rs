@@ -15,6 +15,7 @@ use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
 use crate::log::{self, Holes, Manifest, RecoveryScan};
+use crate::mapped::end_recycling;
 use crate::{Error, LogOffset, Options, QueueOffset, Result};
 
 const QUARANTINE: &str = "uringlog.quarantine";
@@ -166,6 +167,7 @@ impl RepairPlan {
             io.sync_file(&file)?;
         }
         io.sync_dir(segments.dir())?;
+        end_recycling(io, segments.dir())?;
         segments.forget_from(0);
         while segments.extend(io.disk())? {}
         self.manifest.forget_hint(io)?;

@@ -3,6 +3,7 @@
 //! Invariant: a segment never goes while it holds the last acknowledged record or an undecided transaction.
 //! Each deletion is durable before the next, so no crash leaves a gap.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +11,8 @@ use crate::clock::Clock;
 use crate::derived::Derived;
 use crate::io::Io;
 use crate::log::{self, Cursor};
-use crate::mapped::FreeSpace;
-use crate::{LogOffset, Options, Result};
+use crate::mapped::{FreeSpace, Recycler};
+use crate::{ErrorKind, LogOffset, Options, Result};
 
 /// What a deletion did, or would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,16 +104,37 @@ impl Retention {
         }
     }
 
-    /// Deletes the segments of a plan. The catalog must no longer need them.
-    pub fn delete(&self, io: &mut Io, plan: &Trimmed) -> Result<()> {
+    /// Deletes the segments of a plan, or hands them to the recycler. The catalog must no longer need them.
+    pub fn delete(&self, io: &mut Io, plan: &Trimmed, recycler: Option<&Recycler>) -> Result<()> {
         let log = self.derived.log();
         while log.segments.start() < plan.min_offset.0 {
             debug_assert!(plan.min_offset.0 < log.offsets.acknowledged().get(), "the last record stays");
-            io.disk().remove(&log.segments.path(log.segments.start()))?;
+            let recycler = recycler.filter(|recycler| recycler.has_room());
+            let set_aside = match recycler.map(|recycler| self.set_aside_first(io, recycler)).transpose() {
+                Err(error) if error.kind() != ErrorKind::Failed => {
+                    tracing::debug!("a segment is not recycled: {error}");
+                    None
+                }
+                set_aside => set_aside?,
+            };
+            if set_aside.is_none() {
+                io.disk().remove(&log.segments.path(log.segments.start()))?;
+            }
             io.sync_dir(log.segments.dir())?;
             log.segments.forget_first();
+            if let Some((recycler, (freed, blank))) = recycler.zip(set_aside) {
+                recycler.offer(io, freed, blank)?;
+            }
         }
         Ok(())
+    }
+
+    /// Renames the oldest segment for recycling. Returns its new path, and the position of its blank.
+    fn set_aside_first(&self, io: &mut Io, recycler: &Recycler) -> Result<(PathBuf, u64)> {
+        let segments = &self.derived.log().segments;
+        let start = segments.start();
+        let blank = log::blank_offset(segments, start, start >= recycler.own_from())?;
+        Ok((recycler.set_aside(io, &segments.path(start))?, blank - start))
     }
 
     /// Whether no record in the full segment at `start` is newer than `cutoff`.

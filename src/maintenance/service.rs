@@ -9,7 +9,7 @@ use super::{Retention, Trimmed};
 use crate::derived::{Checkpointer, Derived};
 use crate::io::Io;
 use crate::log::{self, Manifest, Sequencer};
-use crate::mapped::FreeSpace;
+use crate::mapped::{FreeSpace, Recycler};
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
 
@@ -24,6 +24,7 @@ pub struct Maintenance {
     manifest: Manifest,
     checkpointer: Checkpointer,
     retention: Retention,
+    recycler: Option<Arc<Recycler>>,
     derived: Arc<Derived>,
     sequencer: Arc<Sequencer>,
     free_space: FreeSpace,
@@ -55,6 +56,7 @@ impl Maintenance {
         checkpointer: Checkpointer,
         derived: Arc<Derived>,
         sequencer: Arc<Sequencer>,
+        recycler: Option<Arc<Recycler>>,
         options: &Options,
     ) -> Result<Self> {
         match manifest.create_abort(&mut io) {
@@ -66,6 +68,7 @@ impl Maintenance {
             manifest,
             checkpointer,
             retention: Retention::new(Arc::clone(&derived), options),
+            recycler,
             expiry_due: derived.log().segments.start() > 0,
             derived,
             sequencer,
@@ -119,6 +122,9 @@ impl Maintenance {
 
     /// Deletes what the retention options let go.
     pub fn trim(&mut self) -> Result<Trimmed> {
+        if let Some(recycler) = self.recycler.as_ref().filter(|_| !self.can_spare_space()) {
+            recycler.discard(self.io.disk())?;
+        }
         let wanted = self.retention.expired_before(self.acknowledged())?;
         self.trim_before(wanted)
     }
@@ -138,7 +144,8 @@ impl Maintenance {
                 self.checkpoint_before_deleting(end)?;
             }
             self.expiry_due = true;
-            self.retention.delete(&mut self.io, &plan)?;
+            let recycler = self.recycler.as_deref().filter(|_| self.can_spare_space());
+            self.retention.delete(&mut self.io, &plan, recycler)?;
         }
         if self.expiry_due {
             self.checkpointer.expire(&mut self.io)?;
@@ -156,6 +163,7 @@ impl Maintenance {
             segments.check_unused(self.io.disk(), start)?;
         }
         log::release_spares(&mut self.io, &segments, end)?;
+        log::erase_stale(&mut self.io, &segments, end)?;
         self.checkpoint()?;
         let broker = self.checkpointer.broker_checkpoint(self.sequencer.last_store_ms());
         self.manifest.close(&mut self.io, broker)
@@ -234,6 +242,13 @@ impl Maintenance {
     fn check_files_are_ours(&self) -> Result<()> {
         self.derived.log().segments.check_in_place(self.io.disk(), self.acknowledged())?;
         self.manifest.check_unchanged()
+    }
+
+    /// Whether freed segments may stay on the disk for reuse. A round that has failed may have lacked space.
+    fn can_spare_space(&self) -> bool {
+        let segments = &self.derived.log().segments;
+        self.backoff.is_none()
+            && self.free_space.check(self.io.disk(), segments.dir(), 2 * segments.size()).is_ok()
     }
 
     fn acknowledged(&self) -> u64 {

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::file::Prepared;
 use super::retire::{READAHEAD_STEP, Retirer};
 use super::warm::Warmer;
-use super::{FreeSpace, LogProgress, SegmentPool, Segments, Tail};
-use crate::io::{Access, Claim, File, Io};
+use super::{FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail};
+use crate::io::{Access, Claim, File, Io, WriteLock};
 use crate::sync::wait_any;
 use crate::{ErrorKind, Options, Result};
 
@@ -25,13 +26,16 @@ pub struct Allocator {
     segments: Arc<Segments>,
     pool: Arc<SegmentPool>,
     log: Arc<dyn LogProgress>,
+    recycler: Option<Arc<Recycler>>,
     warmer: Warmer,
     retirer: Retirer,
     free_space: FreeSpace,
-    maps_for_writing: bool,
+    layout: Layout,
     locks_in_memory: bool,
     /// Where appends will start in the next segment to prepare. Only the first is not a segment's start.
     next: u64,
+    /// Whether that segment's file may be a recycled one.
+    next_is_recycled: bool,
     backoff: Duration,
     /// Set while the last attempt has failed.
     retry_at: Option<Instant>,
@@ -43,22 +47,26 @@ impl Allocator {
         segments: Arc<Segments>,
         pool: Arc<SegmentPool>,
         log: Arc<dyn LogProgress>,
+        recycler: Option<Arc<Recycler>>,
+        layout: Layout,
         options: &Options,
     ) -> Self {
         let end = log.written().get();
         Self {
-            warmer: Warmer::new(options, io.backend(), end),
-            retirer: Retirer::new(&segments, end),
+            warmer: Warmer::new(options, layout, io.backend(), end),
+            retirer: Retirer::new(&segments, layout, options, end),
             free_space: FreeSpace::new(options),
-            maps_for_writing: options.write_path.writes_to_mapping(),
+            layout,
             locks_in_memory: options.mlock,
             next: end,
+            next_is_recycled: false,
             backoff: FIRST_BACKOFF,
             retry_at: None,
             io,
             segments,
             pool,
             log,
+            recycler,
         }
     }
 
@@ -66,7 +74,7 @@ impl Allocator {
         let log = Arc::clone(&self.log);
         while log.stopped().get() == 0 {
             // A fast writer can keep this loop preparing segments, so descriptors are given back first.
-            let retire_at = self.retirer.step(&self.segments, log.durable().get());
+            let retire_at = self.retirer.step(self.io.disk(), &self.segments, log.durable().get());
             let prepare_at = self.next.saturating_sub(LEAD.min(self.segments.size()));
             let may_try = self.retry_at.is_none_or(|at| at <= Instant::now());
             if log.written().get() >= prepare_at && may_try {
@@ -88,6 +96,7 @@ impl Allocator {
         match self.prepare() {
             Ok(tail) => {
                 self.next = tail.file().end();
+                self.next_is_recycled = false;
                 self.backoff = FIRST_BACKOFF;
                 self.retry_at = None;
                 self.segments.put(Arc::clone(tail.file()));
@@ -111,14 +120,18 @@ impl Allocator {
 
     fn prepare(&mut self) -> Result<Tail> {
         let path = self.segments.path(self.next);
-        let is_new = self.io.disk().len(&path)?.is_none();
-        if is_new {
+        let disk = self.io.disk();
+        let is_new = disk.len(&path)?.is_none();
+        let is_recycled =
+            is_new && self.recycler.as_ref().is_some_and(|recycler| recycler.reuse_as(disk, &path));
+        if is_new && !is_recycled {
             self.check_room(self.segments.size())?;
-        } else if self.next.is_multiple_of(self.segments.size()) {
-            self.segments.check_unused(self.io.disk(), self.next)?;
+        } else if !is_new && self.next.is_multiple_of(self.segments.size()) {
+            self.segments.check_unused(disk, self.next)?;
         }
-        let file = self.io.disk().open(&path, Access::Create)?;
-        let opened = self.open_tail(file);
+        // If an attempt fails and cannot remove the file, the next finds it there.
+        self.next_is_recycled |= is_recycled;
+        let opened = disk.open(&path, Access::Create).and_then(|file| self.open_tail(file));
         // A segment that recovery kept stays whatever happens, since it has records or says where the log starts.
         if opened.is_err() && is_new {
             // If this fails too, the next attempt or the next recovery takes the file over.
@@ -132,9 +145,19 @@ impl Allocator {
         let position = self.next - start;
         let claim = Claim::of_file(self.io.disk(), file.path())?;
         self.reserve(&file, position)?;
-        let count = self.segments.mapping_count();
-        let tail = Tail::open(file, start, position as usize, self.maps_for_writing, count)?;
-        self.retirer.keep_claim(tail.file().end(), claim);
+        let lane = || self.io.disk().open(file.path(), self.layout.access());
+        let lanes = [lane()?, lane()?];
+        let is_direct = self.layout.access() == Access::Direct;
+        let write_locks = lanes.iter().filter(|_| is_direct).map(WriteLock::new).collect::<Result<_>>()?;
+        let is_recycled = self.next_is_recycled;
+        if is_recycled && is_direct {
+            // A direct write must first remove the cached pages that it covers, which takes a kernel thread.
+            file.drop_cache_from(0);
+        }
+        let prepared = Prepared { file, lanes, start, position: position as usize, is_recycled };
+        let tail =
+            Tail::open(prepared, self.layout.backing, self.layout.block, self.segments.mapping_count())?;
+        self.retirer.keep_locks(tail.file().end(), claim, write_locks);
         tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));
         if self.locks_in_memory
             && let Err(cause) = tail.file().lock_in_memory()
@@ -151,7 +174,7 @@ impl Allocator {
         // The length comes first, in one step: RocketMQ refuses a directory with a file of another length.
         file.set_len(size)?;
         let missing = size.saturating_sub(file.allocated()?);
-        if missing > 0 || position == 0 {
+        if missing > 0 || (position == 0 && !self.next_is_recycled) {
             self.check_room(missing)?;
             self.io.allocate(file, position..size)?;
         }

@@ -16,12 +16,16 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, slice};
 
-use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::count::{Counted, MappingCount};
-use crate::io::{Disk, File, Identity, Io, Op, Populate, page_size};
+use crate::io::{Access, Data, Disk, File, Identity, Io, Op, Populate, Request, page_size};
 use crate::sync::lock;
-use crate::{Error, Result};
+use crate::{Error, IoBackend, Result};
+
+/// How many syncs of one segment can be under way. The kernel reports a writeback error once for each open file,
+/// so each of these lanes has its own. Otherwise a later sync could use up the error that an earlier one needs.
+pub const LANES: usize = 2;
 
 /// The tail claims this much at a time, so that most appends skip the claims' lock.
 const CLAIM_STEP: usize = 4096;
@@ -29,18 +33,31 @@ const CLAIM_STEP: usize = 4096;
 /// Below this many bytes, unmapping before a sync costs more than it saves.
 const UNMAP_FROM: usize = 32 << 10;
 
+/// What lies behind the addresses of a segment that is being written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// The file, for reading. Bytes get in by [`MappedFile::write`].
+    ReadOnly,
+    /// The file, for writing.
+    File,
+    /// The process's own memory, from which direct writes take the bytes. Well behind the tail, the file takes
+    /// its place. So readers use the same addresses throughout, and those near the tail read no file.
+    Memory,
+}
+
 #[derive(Debug)]
 pub struct MappedFile {
-    map: MmapRaw,
+    map: Arc<MmapRaw>,
+    backing: Backing,
     start: u64,
     path: PathBuf,
     identity: Identity,
-    writable: bool,
     /// The end of the settled bytes. Stored with `Release`, which publishes them.
     readable: AtomicUsize,
-    /// Open only while there is something left to write or sync, so that descriptors stay few.
-    file: Mutex<Option<Arc<File>>>,
+    /// One for each lane. They are open only while there is something left to do, so that descriptors stay few.
+    files: Mutex<Option<[File; LANES]>>,
     claims: Mutex<Claims>,
+    is_recycled: bool,
     /// The store time of the last record, once the segment is full and retention has looked for it.
     pub last_store_ms: OnceLock<i64>,
     /// Counts this mapping among the store's for as long as it lives.
@@ -57,26 +74,20 @@ struct Claims {
 impl MappedFile {
     /// Maps a whole file for reading. Nothing can be borrowed from it before [`settle`](Self::settle).
     pub fn open(file: &File, start: u64, count: &MappingCount) -> Result<Self> {
-        Self::map(file, start, false, count)
+        Self::new(file, map(file, Backing::ReadOnly, 0)?, Backing::ReadOnly, start, count)
     }
 
-    fn map(file: &File, start: u64, writable: bool, count: &MappingCount) -> Result<Self> {
-        let options = MmapOptions::new();
-        let map = file.seam().run(Op::Map(file.path()), || {
-            if writable { options.map_raw(file.raw()) } else { options.map_raw_read_only(file.raw()) }
-        })?;
-        // Readahead makes large folios, and one store dirties a whole folio: a 1 KiB append could then
-        // cost 2 MiB of writeback. So it is off until `allow_readahead` is called for settled bytes.
-        let _ = map.advise(Advice::Random);
+    fn new(file: &File, map: MmapRaw, backing: Backing, start: u64, count: &MappingCount) -> Result<Self> {
         Ok(Self {
-            map,
+            map: Arc::new(map),
+            backing,
             start,
-            writable,
             path: file.path().to_owned(),
             identity: file.identity()?,
             readable: AtomicUsize::new(0),
-            file: Mutex::new(None),
+            files: Mutex::new(None),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
+            is_recycled: false,
             last_store_ms: OnceLock::new(),
             _counted: count.add(),
         })
@@ -84,7 +95,7 @@ impl MappedFile {
 
     /// Lets the bytes before a log offset be borrowed. They must be whole appends, which no writer changes.
     pub fn settle(&self, offset: u64) {
-        if !self.writable {
+        if self.backing == Backing::ReadOnly {
             self.readable.fetch_max(self.positions(0..offset).end, Ordering::AcqRel);
         }
     }
@@ -109,6 +120,11 @@ impl MappedFile {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether the file was another segment before, so that it holds stale records beyond the tail.
+    pub fn is_recycled(&self) -> bool {
+        self.is_recycled
     }
 
     /// The settled bytes from a log offset on.
@@ -136,33 +152,45 @@ impl MappedFile {
         &buffer[range.start % WORD..][..range.len()]
     }
 
-    /// Writes bytes from a buffer to the file, after the settled ones, and settles them.
-    pub fn write(&self, io: &mut Io, bytes: &[u8]) -> Result<()> {
+    /// Writes the first `len` bytes of a buffer after the settled bytes, and settles them. Returns the buffer.
+    pub fn write(&self, io: &mut Io, bytes: Box<[u8]>, len: usize) -> Result<Box<[u8]>> {
         let at = self.readable.load(Ordering::Relaxed);
-        io.write(&*self.file()?, at as u64, bytes)?;
-        self.readable.store((at + bytes.len()).min(self.len()), Ordering::Release);
-        Ok(())
-    }
-
-    /// Makes the part of a range of log offsets that lies in this file durable.
-    pub fn sync(&self, io: &mut Io, offsets: Range<u64>) -> Result<()> {
-        let range = self.positions(offsets);
-        self.unmap_pages(range.clone());
-        io.sync_mapped(&*self.file()?, &self.map, range.start as u64..range.end as u64)
-    }
-
-    /// Writeback write-protects each mapped page by itself, and interrupts the other cores for each.
-    /// Taking the pages out of the page table beforehand does that once. They stay in the page cache.
-    fn unmap_pages(&self, range: Range<usize>) {
-        let (page, start) = (page_size(), range.start - range.start % page_size());
-        let len = (range.end - start) / page * page;
-        if self.writable && len >= UNMAP_FROM {
-            // SAFETY: in a shared mapping of a file this changes no byte: the next access maps the same page.
-            let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, len) };
+        let request =
+            Request::Write { file: self.file(0)?, offset: at as u64, data: Data::Buffer { bytes, len } };
+        let request = io.run(request)?;
+        self.readable.store((at + len).min(self.len()), Ordering::Release);
+        match request {
+            Request::Write { data: Data::Buffer { bytes, .. }, .. } => Ok(bytes),
+            _ => Err(Error::invalid("a write has come back as another request")),
         }
     }
 
-    /// As `sync`, through another descriptor of the same file. A writeback error is still reported to `sync`.
+    /// The request that makes this file's part of a range of log offsets durable, from the page cache.
+    pub fn sync_request(&self, io: &Io, offsets: Range<u64>, lane: usize) -> Result<Request> {
+        let file = self.file(lane)?;
+        let range = self.positions(offsets);
+        if range.len() >= UNMAP_FROM {
+            // Writeback write-protects each mapped page by itself, and interrupts the other cores for each.
+            // Taking the pages out of the page table beforehand does that once.
+            self.unmap_pages(range.start - range.start % page_size()..range.end);
+        }
+        if io.backend() == IoBackend::Msync {
+            // A mapping counts as the open file that it was made from, which is that of the first lane.
+            return Ok(Request::SyncMapping { file, map: Arc::clone(&self.map), range });
+        }
+        Ok(io.sync_request(&file, range.start as u64..range.end as u64))
+    }
+
+    /// The request that writes settled bytes from memory to the device: the whole blocks at `offsets`, and then
+    /// `last`, which is a copy of the block after them.
+    pub fn direct_request(&self, offsets: Range<u64>, last: Option<MmapMut>, lane: usize) -> Result<Request> {
+        let range = self.positions(offsets);
+        let offset = range.start as u64;
+        let data = Data::Blocks { map: Arc::clone(&self.map), range, last };
+        Ok(Request::Write { file: self.file(lane)?, offset, data })
+    }
+
+    /// Syncs a range through another descriptor of the same file. A writeback error still reaches the lanes.
     pub fn sync_through(&self, io: &mut Io, file: &File, offsets: Range<u64>) -> Result<()> {
         let range = self.positions(offsets);
         io.sync_range(file, range.start as u64..range.end as u64)
@@ -170,20 +198,80 @@ impl MappedFile {
 
     pub fn populate(&self, io: &mut Io, offsets: Range<u64>, how: Populate) -> Result<()> {
         let range = self.positions(offsets);
-        io.populate(&self.path, &self.map, range.start - range.start % page_size()..range.end, how)
+        let range = range.start - range.start % page_size()..range.end;
+        io.run(Request::Populate { file: self.file(0)?, map: Arc::clone(&self.map), range, how }).map(drop)
     }
 
-    /// Runs `fill` on the part of `offsets` that the tail has not claimed, and holds the tail back meanwhile.
-    pub fn fill_ahead(&self, offsets: Range<u64>, fill: impl FnOnce(Range<u64>) -> Result<()>) -> Result<()> {
+    /// Runs `fill` on the positions of `offsets`, unless the tail is within `margin` bytes of them. An append that
+    /// gets there all the same has to wait. Returns whether `fill` was run.
+    pub fn fill_ahead(
+        &self,
+        offsets: Range<u64>,
+        margin: usize,
+        fill: impl FnOnce(Range<u64>) -> Result<()>,
+    ) -> Result<bool> {
         let range = self.positions(offsets);
-        let from = {
-            let mut claims = lock(&self.claims);
-            let from = range.start.max(claims.tail_end);
-            *claims.filling_from.insert(from)
-        };
-        let result = fill(from as u64..range.end as u64);
+        let mut claims = lock(&self.claims);
+        if claims.tail_end > 0 && claims.tail_end + margin > range.start {
+            return Ok(false);
+        }
+        claims.filling_from = Some(range.start);
+        drop(claims);
+        let result = fill(range.start as u64..range.end as u64);
         lock(&self.claims).filling_from = None;
-        result
+        result.map(|()| true)
+    }
+
+    /// Gives back the memory or the cached pages of a range of log offsets, which must be durable and start on a
+    /// page boundary. Reading them again then takes the disk.
+    pub fn release(&self, disk: &Disk, offsets: Range<u64>) -> Result<()> {
+        let range = self.positions(offsets);
+        if range.is_empty() {
+            return Ok(());
+        }
+        if self.backing == Backing::Memory {
+            return self.replace_by_file(&self.file(0)?, range);
+        }
+        self.unmap_pages(range.clone());
+        disk.open(&self.path, Access::Read)?.drop_cache(range.start as u64..range.end as u64);
+        Ok(())
+    }
+
+    /// Takes the whole pages of a range out of the page table. They stay in the page cache.
+    fn unmap_pages(&self, range: Range<usize>) {
+        let len = range.len() - range.len() % page_size();
+        if self.backing != Backing::Memory && len > 0 {
+            // SAFETY: in a shared mapping of a file this changes no byte: the next access maps the same page.
+            let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, len) };
+        }
+    }
+
+    /// Maps the file over a range of our memory, whose bytes it must hold already.
+    fn replace_by_file(&self, file: &File, range: Range<usize>) -> Result<()> {
+        debug_assert!(range.start.is_multiple_of(page_size()));
+        debug_assert!(range.end.is_multiple_of(page_size()) || range.end == self.len());
+        file.seam().run(Op::Map(&self.path), || {
+            // A failed `mmap` over our memory could leave a hole. So the file is mapped elsewhere, and then moved.
+            let len = range.len();
+            let new = MmapOptions::new().offset(range.start as u64).len(len).map_raw_read_only(file.raw())?;
+            let target = self.map.as_mut_ptr().wrapping_add(range.start);
+            let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+            // SAFETY: the target lies within our own mapping, and the tail has passed it. The file has the same
+            // bytes there, and the kernel swaps the two in one step, so whoever borrows them sees no change.
+            // If it fails halfway, the process ends below.
+            if unsafe { libc::mremap(new.as_mut_ptr().cast(), len, len, flags, target) } != libc::MAP_FAILED {
+                // Nothing is left at its old address to unmap.
+                std::mem::forget(new);
+                return Ok(());
+            }
+            let cause = io::Error::last_os_error();
+            if self.map.advise_range(Advice::Normal, range.start, len).is_err() {
+                // The kernel ran out of memory after it had removed ours. Borrowed bytes now point at nothing.
+                tracing::error!("cannot map {}: {cause}", self.path.display());
+                std::process::abort();
+            }
+            Err(cause)
+        })
     }
 
     /// Lets the kernel read ahead below a log offset, where nothing will be written again.
@@ -223,16 +311,16 @@ impl MappedFile {
         }
     }
 
-    /// Lets go of what writing needed. Call it once the whole file is durable.
+    /// Lets go of what writing needed. The whole file must be durable, and its memory released.
     pub fn retire(&self) {
-        let file = lock(&self.file).take();
-        drop(file);
+        let files = lock(&self.files).take();
+        drop(files);
         let _ = self.map.unlock();
         self.allow_readahead(self.end());
     }
 
-    fn file(&self) -> Result<Arc<File>> {
-        let file = lock(&self.file).clone();
+    fn file(&self, lane: usize) -> Result<File> {
+        let file = lock(&self.files).as_ref().map(|files| files[lane].clone());
         file.ok_or_else(|| Error::io("write", &self.path, &io::Error::other("it is not open for writing")))
     }
 
@@ -241,6 +329,34 @@ impl MappedFile {
         let position = |offset: u64| (offset.clamp(self.start, self.end()) - self.start) as usize;
         position(offsets.start)..position(offsets.end)
     }
+}
+
+/// Maps a whole file, or `len` bytes of memory in its place.
+fn map(file: &File, backing: Backing, len: usize) -> Result<MmapRaw> {
+    let map = file.seam().run(Op::Map(file.path()), || match backing {
+        Backing::ReadOnly => MmapOptions::new().map_raw_read_only(file.raw()),
+        Backing::File => MmapOptions::new().map_raw(file.raw()),
+        Backing::Memory => MmapOptions::new().len(len).no_reserve_swap().map_anon().map(MmapRaw::from),
+    })?;
+    // Huge pages are cheap to fault in, and let a direct write go to the device in few pieces.
+    // Readahead makes large folios, and one store dirties a whole folio: a 1 KiB append could then cost 2 MiB of
+    // writeback. So it is off until `allow_readahead` is called for settled bytes.
+    let _ = map.advise(if backing == Backing::Memory { Advice::HugePage } else { Advice::Random });
+    Ok(map)
+}
+
+/// A segment's file, ready to be appended to.
+#[derive(Debug)]
+pub struct Prepared {
+    /// Opened for ordinary reads and writes.
+    pub file: File,
+    /// Opened for the write path, one for each lane.
+    pub lanes: [File; LANES],
+    /// The log offset of its first byte.
+    pub start: u64,
+    /// Where appends start. The bytes before it are settled.
+    pub position: usize,
+    pub is_recycled: bool,
 }
 
 /// The sole right to append to a mapped file.
@@ -253,19 +369,27 @@ pub struct Tail {
 }
 
 impl Tail {
-    /// Maps a file to append from `position` on. Unless it is `writable`, bytes get in by [`MappedFile::write`].
-    pub fn open(
-        file: File,
-        start: u64,
-        position: usize,
-        writable: bool,
-        count: &MappingCount,
-    ) -> Result<Self> {
-        let mapped = MappedFile::map(&file, start, writable, count)?;
+    /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
+    pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
+        let Prepared { file, lanes, start, position, is_recycled } = prepared;
+        let map = map(&lanes[0], backing, file.len()? as usize)?;
+        let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
         let position = position.min(mapped.len());
-        mapped.readable.store(position, Ordering::Relaxed);
+        if backing == Backing::Memory {
+            let from = position - position % block;
+            // SAFETY: the range lies within the new mapping, which is writable and which nobody else knows of.
+            let copy =
+                unsafe { slice::from_raw_parts_mut(mapped.map.as_mut_ptr().add(from), position - from) };
+            file.no_readahead();
+            file.read_at(from as u64, copy)?;
+            if from > 0 {
+                mapped.replace_by_file(&lanes[0], 0..from)?;
+            }
+        }
+        mapped.is_recycled = is_recycled;
+        *mapped.readable.get_mut() = position;
         lock(&mapped.claims).tail_end = position;
-        *lock(&mapped.file) = Some(Arc::new(file));
+        *lock(&mapped.files) = Some(lanes);
         Ok(Self { file: Arc::new(mapped), position, claimed: position })
     }
 
@@ -300,7 +424,7 @@ impl Tail {
     /// Has `write` fill the next `len` bytes, which must be claimed, and publishes them.
     pub fn append(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
         assert!(
-            self.file.writable && len <= self.claimed - self.position,
+            self.file.backing != Backing::ReadOnly && len <= self.claimed - self.position,
             "append to bytes that are not claimed"
         );
         // SAFETY: claimed bytes lie within the writable mapping. They are above `readable`, so no shared

@@ -93,10 +93,13 @@ impl Segments {
 
     /// Maps the file that starts at `start` for reading, whatever its length. `None` if it is missing or empty.
     pub fn map(&self, disk: &Disk, start: u64) -> Result<Option<MappedFile>> {
-        match disk.open_if_exists(&self.path(start), Access::Read)? {
-            Some(file) if file.len()? > 0 => MappedFile::open(&file, start, &self.mappings).map(Some),
-            _ => Ok(None),
+        let path = self.path(start);
+        let Some(file) = disk.open_if_exists(&path, Access::Read)? else { return Ok(None) };
+        // A writer may have set the file aside for recycling, and found it unused, between the lookup and the open.
+        if file.len()? == 0 || disk.identity(&path) != Some(file.identity()?) {
+            return Ok(None);
         }
+        MappedFile::open(&file, start, &self.mappings).map(Some)
     }
 
     /// Adds the next file, mapped for reading, if it is there in full.

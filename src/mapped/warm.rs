@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use super::{LogProgress, MappedFile, SegmentPool, Segments};
+use super::file::Backing;
+use super::{Layout, LogProgress, MappedFile, SegmentPool, Segments};
 use crate::io::{Access, File, Io, Populate, page_size};
 use crate::{ErrorKind, IoBackend, Options, Result, Warm};
 
@@ -27,6 +28,8 @@ const MAX_FOLIO: u64 = 256 << 10;
 struct Plan {
     /// Write zeros, this many at a time.
     fill: Option<u64>,
+    /// But leave out what lies this near to the tail, which could get there meanwhile and have to wait.
+    margin: usize,
     populate: Option<Populate>,
     sync: bool,
 }
@@ -34,7 +37,7 @@ struct Plan {
 #[derive(Debug)]
 pub struct Warmer {
     method: Warm,
-    mapped: bool,
+    backing: Backing,
     durable: bool,
     /// Whether the log's syncs leave the dirty pages ahead of the tail alone.
     ranged: bool,
@@ -47,10 +50,10 @@ pub struct Warmer {
 }
 
 impl Warmer {
-    pub fn new(options: &Options, backend: IoBackend, end: u64) -> Self {
+    pub fn new(options: &Options, layout: Layout, backend: IoBackend, end: u64) -> Self {
         Self {
             method: options.warm,
-            mapped: options.write_path.writes_to_mapping(),
+            backing: layout.backing,
             durable: options.flush.is_durable(),
             ranged: backend != IoBackend::Syscall,
             can_populate: true,
@@ -79,7 +82,8 @@ impl Warmer {
             let range =
                 from..file.end().min(file.start() + (from - file.start() + 1).next_multiple_of(chunk));
             self.warmed = range.end;
-            match self.warm(io, &file, pool, range, self.plan(group)) {
+            let plan = Plan { margin: (group * 2).min(MAX_CHUNK) as usize, ..self.plan(group) };
+            match self.warm(io, &file, pool, range, plan) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
                 Err(error) => tracing::debug!("a chunk stays cold: {error}"),
@@ -90,10 +94,13 @@ impl Warmer {
 
     fn plan(&self, group: u64) -> Plan {
         let page = page_size() as u64;
+        let mapped = self.backing == Backing::File;
+        if self.backing == Backing::Memory {
+            return Plan { populate: Some(Populate::Write), ..Plan::default() };
+        }
         let filled = Plan { fill: Some(page), ..Plan::default() };
         // Faults make the smallest folios. The staged path cannot take them, and has no need to.
-        let dirty =
-            if self.mapped { Plan { populate: Some(Populate::Write), ..Plan::default() } } else { filled };
+        let dirty = if mapped { Plan { populate: Some(Populate::Write), ..Plan::default() } } else { filled };
         // Its sync would only write-protect mapped pages again, one by one.
         let zeroed = Plan { sync: true, ..filled };
         let clean = Plan { populate: Some(Populate::Read), ..Plan::default() };
@@ -102,7 +109,7 @@ impl Warmer {
             Warm::Write => dirty,
             Warm::Zero => zeroed,
             _ if self.durable && group < SMALL_GROUP => zeroed,
-            _ if !self.mapped => Plan::default(),
+            _ if !mapped => Plan::default(),
             _ if self.durable && !self.ranged => clean,
             _ => {
                 let folio = (group / FOLIOS_PER_GROUP).next_power_of_two().min(MAX_FOLIO);
@@ -124,9 +131,12 @@ impl Warmer {
             _ => self.file.insert(io.disk().open(map.path(), Access::Write)?),
         };
         if let Some(folio) = plan.fill {
-            let filled = map.fill_ahead(offsets.clone(), |range| io.fill(file, range, folio));
-            pool.notifications().bump();
-            filled?;
+            for start in offsets.clone().step_by(MAX_FOLIO as usize) {
+                let piece = start..offsets.end.min(start + MAX_FOLIO);
+                let filled = map.fill_ahead(piece, plan.margin, |range| io.fill(file, range, folio));
+                pool.notifications().bump();
+                filled?;
+            }
         }
         if let Some(how) = plan.populate.filter(|_| self.can_populate) {
             match map.populate(io, offsets.clone(), how) {

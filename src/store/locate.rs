@@ -1,16 +1,22 @@
 //! From the path that a user gives, to a directory that is held open, is a store that we can use, and is locked.
 
 use std::path::{Component, Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use crate::derived::{self, index, queue};
 use crate::format::names::parse_offset_name;
-use crate::io::{Claim, Disk, Io, Lock, Owner};
+use crate::io::{Access, Claim, Disk, Io, Lock, Owner, WriteLock};
 use crate::log::{self, RecoveryScan};
 use crate::maintenance::UNFINISHED_BACKUP;
+use crate::options::MAX_UNSYNCED_SEGMENTS;
 use crate::{Error, ErrorKind, Options, Result};
 
 const DATA_DIRS: [&str; 3] = [log::DIR, queue::DIR, index::DIR];
 const BROKERS_NAMES: [&str; 4] = ["abort", "checkpoint", "config", "lock"];
+/// Only this many of the newest segments can have writes under way: those that may be unsynced, and the spares.
+const WRITTEN_SEGMENTS: usize = MAX_UNSYNCED_SEGMENTS as usize + 4;
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Holds the store in `dir`, which must exist.
 pub fn existing(dir: &Path, options: &Options) -> Result<Disk> {
@@ -66,7 +72,30 @@ pub fn for_backup(source: &Disk, dir: &Path, options: &Options) -> Result<Io> {
 pub fn lock(disk: &Disk) -> Result<Lock> {
     let mut lock = Lock::take(disk)?;
     claim_existing(disk, &mut lock)?;
+    await_orphaned_writes(disk)?;
     Ok(lock)
+}
+
+/// Waits for the direct writes of a writer that was killed. They could land on top of what we append.
+fn await_orphaned_writes(disk: &Disk) -> Result<()> {
+    let dir = disk.path(log::DIR);
+    let deadline = Instant::now() + ORPHAN_TIMEOUT;
+    let names = disk.list(&dir)?;
+    let newest_first = names.iter().rev().filter(|name| parse_offset_name(name).is_some());
+    for name in newest_first.take(WRITTEN_SEGMENTS) {
+        let Some(file) = disk.open_if_exists(&dir.join(name), Access::Read)? else { continue };
+        while WriteLock::is_held(&file)? {
+            // This fails if the writer is alive, and shares the file through a link.
+            Claim::of_file(disk, file.path())?;
+            if Instant::now() >= deadline {
+                let path = file.path().display();
+                let text = format!("the disk has not finished a write to {path} by a process that has ended");
+                return Err(Error::new(ErrorKind::Locked, text));
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+    Ok(())
 }
 
 /// Creates the data directories that are missing, and claims whatever opening the store has made.

@@ -9,6 +9,7 @@ use crate::derived::{self, Checkpointer, Derived, Positions, index, queue};
 use crate::format::catalog::Catalog;
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
+use crate::mapped::Layout;
 use crate::{Error, ErrorKind, Options, Result};
 
 /// Recovers the store that `io` holds and `lock` is for, and starts its threads.
@@ -23,9 +24,11 @@ pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<W
         check_is_new(&mut io)?;
     }
     options.segment_size = scan.segments.size();
+    let last_segment = scan.listed.last().map(|&start| scan.segments.path(start));
+    let layout = Layout::new(&disk, &last_segment.unwrap_or_else(|| lock.path().to_owned()), &options)?;
     let log = Log {
         segments: Arc::clone(&scan.segments),
-        offsets: Arc::new(Offsets::new(scan.end, !options.write_path.writes_to_mapping())),
+        offsets: Arc::new(Offsets::new(scan.end, layout.has_buffers())),
         waits_for_sync: options.flush.is_durable(),
     };
     let loaded = Derived::load(log, disk.clone(), &scan, catalog, &options)?;
@@ -53,7 +56,7 @@ pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<W
     if rebuilds || !recovery.clean {
         pull_back_positions(&Positions::new(disk, options.io), &derived)?;
     }
-    Writer::start(Recovered { io, lock, manifest, checkpointer, derived, recovery }, &options)
+    Writer::start(Recovered { io, lock, manifest, checkpointer, derived, recovery, layout }, &options)
 }
 
 pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {

@@ -26,7 +26,11 @@ impl Stats {
             ("mapped_bytes", "The address space that they take.", self.mapped_bytes),
             ("appended_messages_total", "Messages appended.", self.appended),
             ("append_stalls_total", "Appends that had to wait.", self.stalls),
-            ("direct_syncs_total", "Syncs that a lone producer made on its own thread.", self.direct_syncs),
+            (
+                "direct_syncs_total",
+                "Syncs that blocked producers made on their own threads.",
+                self.direct_syncs,
+            ),
             ("synced_bytes_total", "The log that syncs covered.", self.synced_bytes),
         ] {
             page.family(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });

@@ -26,7 +26,7 @@ pub struct Stats {
     pub stalls: u64,
     /// Syncs of the log's records. One that spans a roll counts once.
     pub syncs: u64,
-    /// Of those, the ones that a lone producer made on its own thread. Under [`IoBackend::Auto`] they
+    /// Of those, the ones that blocked producers made on their own threads. Under [`IoBackend::Auto`] they
     /// bypass the ring.
     pub direct_syncs: u64,
     /// The bytes of log that the syncs covered.
@@ -101,7 +101,7 @@ impl Store {
             appended,
             stalls: writer.map_or(0, |writer| writer.sequencer().back_pressure().stalls()),
             syncs: syncs.micros.count(),
-            direct_syncs: syncs.by_lone_producers,
+            direct_syncs: syncs.by_producers,
             synced_bytes: syncs.bytes,
             sync_micros: syncs.micros,
             group_sizes: syncs.appends,

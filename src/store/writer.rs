@@ -8,7 +8,7 @@ use crate::derived::{Checkpointer, Derived};
 use crate::io::{Io, Lock};
 use crate::log::{Flusher, HintPublisher, Manifest, QueueMap, Sequencer};
 use crate::maintenance::Maintenance;
-use crate::mapped::{Allocator, SegmentPool};
+use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
 use crate::sync::{Stoppable, Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result};
 
@@ -20,6 +20,7 @@ pub struct Recovered {
     pub checkpointer: Checkpointer,
     pub derived: Arc<Derived>,
     pub recovery: Recovery,
+    pub layout: Layout,
 }
 
 /// The parts and threads that only a store open for writing has.
@@ -45,7 +46,7 @@ enum State {
 
 impl Writer {
     pub fn start(recovered: Recovered, options: &Options) -> Result<Self> {
-        let Recovered { io, lock, manifest, checkpointer, derived, recovery } = recovered;
+        let Recovered { io, lock, manifest, checkpointer, derived, recovery, layout } = recovered;
         let log = derived.log();
         let mut next_offsets = QueueMap::default();
         for queue in derived.queues() {
@@ -53,30 +54,45 @@ impl Writer {
         }
         let pool = Arc::new(SegmentPool::new());
         let last_store_ms = manifest.last_store_ms();
-        let sequencer =
-            Arc::new(Sequencer::new(log.clone(), Arc::clone(&pool), options, next_offsets, last_store_ms));
+        let sequencer = Arc::new(Sequencer::new(
+            log.clone(),
+            Arc::clone(&pool),
+            layout,
+            options,
+            next_offsets,
+            last_store_ms,
+        ));
 
         let allocator_io = io.another(options.io)?;
         let flusher_io = io.another(options.io)?;
         // If readers do not wait for syncs, something else must move buffered records to where they can read them.
-        let needs_drain = !options.write_path.writes_to_mapping() && !log.waits_for_sync;
+        let needs_drain = layout.has_buffers() && !log.waits_for_sync;
         let drain_io = needs_drain.then(|| io.another(options.io)).transpose()?;
         let backend = flusher_io.backend();
-        // A ring hands each sync to a kernel thread and back. For a lone producer, the direct call is faster.
+        // A ring hands each sync to a kernel thread and back. For a producer that blocks anyway, the syscall is faster.
         let bypasses_ring = options.io == IoBackend::Auto && backend == IoBackend::Uring;
-        let lone_producers_io =
-            flusher_io.another(if bypasses_ring { IoBackend::Msync } else { options.io })?;
+        let producers_io = flusher_io.another(if bypasses_ring { IoBackend::Msync } else { options.io })?;
 
         let flusher =
-            Arc::new(Flusher::new(log.clone(), Arc::clone(sequencer.writer()), options, lone_producers_io));
-        let allocator =
-            Allocator::new(allocator_io, Arc::clone(&log.segments), pool, log.offsets.clone(), options);
+            Arc::new(Flusher::new(log.clone(), Arc::clone(sequencer.writer()), options, producers_io));
+        let end = log.offsets.written().get();
+        let recycler = options.recycle.then(|| Arc::new(Recycler::new(log.segments.dir(), end)));
+        let allocator = Allocator::new(
+            allocator_io,
+            Arc::clone(&log.segments),
+            pool,
+            log.offsets.clone(),
+            recycler.clone(),
+            layout,
+            options,
+        );
         let maintenance = Maintenance::new(
             io,
             manifest,
             checkpointer,
             Arc::clone(&derived),
             Arc::clone(&sequencer),
+            recycler,
             options,
         )?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
@@ -163,6 +179,8 @@ impl Writer {
         let offsets = &self.derived.log().offsets;
         let flushed = self.sequencer.close().and_then(|end| offsets.flush_to(end));
         drop(workers);
+        // After a failure, a producer may still be writing. The next writer must not meet that.
+        self.flusher.await_producers();
         self.sequencer.release();
         let maintenance = lock(&self.maintenance).take();
         flushed?;

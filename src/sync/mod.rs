@@ -13,9 +13,9 @@ pub use watermark::{Watch, Watermark};
 pub use worker::{Stoppable, Workers};
 
 /// The primitives under [`Watermark`]. The model check builds that file on loom's instead.
-mod primitives {
-    pub use std::sync::Mutex;
-    pub use std::sync::atomic::{AtomicU64, Ordering, fence};
+pub mod primitives {
+    pub use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+    pub use std::sync::{Mutex, MutexGuard};
 }
 
 /// Locks a mutex even if it is poisoned. Its data must be valid at every step, so that a panic leaves it usable.

@@ -1,14 +1,14 @@
 //! Power cuts, kills and failing I/O at every kind of moment, on the simulated disk.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 
 use super::model::{self, Model, assert_sound};
-use super::simulator::{Image, Promise, Simulator};
+use super::simulator::{Image, Promise, Seen, Simulator};
 use super::support::*;
-use crate::{ErrorKind, LogOffset, Options, QueueOffset, Result, Store};
+use crate::{ErrorKind, LogOffset, Options, QueueOffset, Result, Store, WritePath};
 
 /// A model for each run of the store so far, from an open to a close or crash. Each starts as what was recovered.
 type Runs = Vec<Model>;
@@ -110,28 +110,38 @@ fn assert_not_damage(outcome: Result<()>) {
 
 #[test]
 fn power_cuts_lose_nothing_acknowledged() {
-    let images = AtomicU64::new(0);
-    for_seeds("URINGLOG_CRASH_RUNS", 8, |rng| {
+    let tallies = Mutex::new(BTreeMap::<_, (usize, Seen)>::new());
+    let ways: Vec<_> = WritePath::ALL.iter().flat_map(|&path| [(path, false), (path, true)]).collect();
+    for_seeds("URINGLOG_CRASH_RUNS", 12, |rng| {
+        let (path, recycle) = ways[rng.get_seed() as usize % ways.len()];
         let (mut runs, mut files, mut promise) =
             (vec![Model::default()], Snapshot::new(), Promise::default());
         for _ in 0..4 {
             let disk = Simulator::new(&files, rng.u64(..), promise);
             // A short run has its crash images in recovery and close. A killed run leaves its page cache to the next.
             for kill_at in [if rng.bool() { rng.u64(1..300) } else { u64::MAX }, u64::MAX] {
-                let (steps, one_in) = rng.choice([(2, 12), (30, 50), (80, 120)]).unwrap();
+                let (steps, one_in) = rng.choice([(2, 12), (30, 50), (120, 200)]).unwrap();
                 disk.state().kill_at = kill_at;
                 disk.state().image_one_in = one_in;
-                let outcome = run_store(&disk, &mut runs, model::options(rng), rng, steps);
+                let options = model::options(rng).write_path(path).recycle(recycle);
+                let outcome = run_store(&disk, &mut runs, options, rng, steps);
                 if kill_at == u64::MAX { outcome.unwrap() } else { assert_not_damage(outcome) }
             }
             disk.cut_power();
             let mut taken = std::mem::take(&mut disk.state().images);
             taken.iter().for_each(|image| check(image, &runs));
-            images.fetch_add(taken.len() as u64, Ordering::Relaxed);
+            let seen = disk.state().seen;
+            let mut tallies = tallies.lock().unwrap();
+            let (images, total) = tallies.entry(format!("{path}, recycle {recycle}")).or_default();
+            *images += taken.len();
+            total.overtaken += seen.overtaken;
+            total.recycled += seen.recycled;
             Image { files, promise, .. } = taken.swap_remove(rng.usize(..taken.len()));
         }
     });
-    println!("{} simulated power cuts", images.into_inner());
+    for (way, (images, seen)) in tallies.into_inner().unwrap() {
+        println!("{way}: {images} simulated power cuts, {seen:?}");
+    }
 }
 
 /// Fails each operation in turn. The store is then reopened without a reboot and used, before the power fails.

@@ -18,6 +18,7 @@ fn a_failed_sync_fails_every_waiter_and_stops_writing() {
         (IoBackend::Auto, WritePath::Mmap),
         (IoBackend::Syscall, WritePath::Staged),
         (IoBackend::Msync, WritePath::Mmap),
+        (IoBackend::Auto, WritePath::Direct),
     ] {
         let dir = tempdir().unwrap();
         let (gate, once) = (Arc::new(Gate::default()), Arc::new(Mutex::new(None)));
@@ -87,7 +88,7 @@ fn one_group_spans_three_segments_with_exact_ranges() {
         let synced = Arc::new(Mutex::new(Vec::new()));
         let seen = synced.clone();
         let options = hooked(small().flush(Flush::None).write_path(path), move |op| {
-            if let (true, Op::Sync(_, range)) = (is_log_sync(op), op) {
+            if let (true, Op::Sync(_, range) | Op::WriteDurably(_, range)) = (is_log_sync(op), op) {
                 seen.lock().unwrap().push(range.clone());
             }
             Ok(())
@@ -98,10 +99,12 @@ fn one_group_spans_three_segments_with_exact_ranges() {
         let [_, _, last] = [7; 3].map(|byte| put(&store, [byte; 10_000]));
         assert_eq!(store.stats().durable, first.end);
         store.flush().unwrap();
-        assert_eq!(
-            *synced.lock().unwrap(),
-            [0..first.end.0, first.end.0..SEGMENT, 0..SEGMENT, 0..last.end.0 % SEGMENT]
-        );
+        let expected = match path {
+            // Whole blocks are written, and none that holds only the zeros after a blank.
+            WritePath::Direct => [0..4096, 0..12_288, 0..12_288, 0..12_288],
+            _ => [0..first.end.0, first.end.0..SEGMENT, 0..SEGMENT, 0..last.end.0 % SEGMENT],
+        };
+        assert_eq!(*synced.lock().unwrap(), expected);
     }
 }
 

@@ -3,9 +3,12 @@
 mod crashes;
 mod damage;
 mod derived_files;
+mod direct;
 mod flushing;
 mod lookups;
 mod model;
+
+mod recycling;
 mod simulator;
 mod slips;
 mod support;

@@ -61,11 +61,14 @@ pub fn options(rng: &mut Rng) -> Options {
         .flush(*rng.choice(Flush::ALL).unwrap())
         .write_path(*rng.choice(WritePath::ALL).unwrap())
         .warm(*rng.choice(Warm::ALL).unwrap())
+        .recycle(rng.bool())
         .max_message_size(4000)
         .index_slots(rng.choice([1, 7, 3000]).unwrap());
     Options {
         checkpoint_bytes: rng.choice([3000, 20_000, 1 << 30]).unwrap(),
         pending_limit: rng.choice([8, 1000]).unwrap(),
+        overlap_bytes: rng.choice([300, 2000, 1 << 20]).unwrap(),
+        cache_size: rng.choice([None, Some(0), Some(SEGMENT)]).unwrap(),
         ..options
     }
 }

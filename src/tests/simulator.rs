@@ -1,18 +1,20 @@
 //! A disk that remembers what completed syncs have covered, so that it can say what a power cut may leave.
 //!
 //! The real engine runs on real files. A crash image has every synced sector and directory entry, and any
-//! selection of the others.
+//! selection of the others. A request covers what its real arguments say, and only once the store is told of its
+//! completion. Completions come in any order, and late.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, ThreadId};
 use std::{fmt, fs, io};
 
 use fastrand::Rng;
 use tempfile::TempDir;
 
-use super::support::{Snapshot, restore};
+use super::support::{Snapshot, is_log_sync, is_segment, restore};
 use crate::Options;
 use crate::io::{Faults, Op};
 
@@ -47,6 +49,11 @@ pub struct State {
     live: BTreeMap<PathBuf, usize>,
     /// The same for the paths whose directory entries have been synced.
     durable: BTreeMap<PathBuf, usize>,
+    /// For each directory, the last of its syncs that has completed.
+    dir_versions: BTreeMap<PathBuf, u64>,
+    /// The syncs and direct writes that are under way, by their operations' numbers.
+    open: BTreeMap<u64, Open>,
+    pub seen: Seen,
     pub operations: u64,
     /// One operation in this many is preceded by a crash image.
     pub image_one_in: u32,
@@ -58,11 +65,46 @@ pub struct State {
     pub images: Vec<Image>,
 }
 
+/// How often a run has met the cases that are easy to miss.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Seen {
+    /// A sync or a direct write of a segment completed before an earlier one of the same thread.
+    pub overtaken: u64,
+    pub recycled: u64,
+}
+
+/// What a request will make durable when it completes.
+struct Open {
+    thread: ThreadId,
+    effect: Effect,
+}
+
+enum Effect {
+    /// A sync covers what was written before it began. Appends through a mapping go on meanwhile.
+    Sync {
+        node: usize,
+        range: Range<u64>,
+        content: Vec<u8>,
+    },
+    WriteDurably {
+        node: usize,
+        range: Range<u64>,
+    },
+    SyncDir {
+        dir: PathBuf,
+        entries: Vec<(PathBuf, usize)>,
+    },
+}
+
 /// A file or a directory, apart from its name: an inode.
 #[derive(Default)]
 struct Node {
     is_dir: bool,
+    /// Its present name, or the last that it had.
+    path: PathBuf,
     durable: Vec<u8>,
+    /// For each sector, the operation whose content is durable. An older one that completes later changes nothing.
+    versions: BTreeMap<usize, u64>,
     /// The content at the time of its removal.
     removed: Option<Vec<u8>>,
     /// Sectors whose writeback failed. The kernel calls them clean, so no sync writes them until they change.
@@ -93,6 +135,7 @@ impl Simulator {
                 live.entry(dir.path().join(path)).or_insert_with(|| {
                     nodes.push(Node {
                         is_dir: depth > 0,
+                        path: dir.path().join(path),
                         durable: if depth > 0 { vec![] } else { bytes.clone() },
                         ..Node::default()
                     });
@@ -106,6 +149,9 @@ impl Simulator {
             nodes,
             live,
             durable,
+            dir_versions: BTreeMap::new(),
+            open: BTreeMap::new(),
+            seen: Seen::default(),
             operations: 0,
             image_one_in: u32::MAX,
             fail: None,
@@ -153,7 +199,7 @@ impl State {
                 dirs.push(path);
                 continue;
             }
-            let live = node.removed.clone().unwrap_or_else(|| fs::read(path).unwrap());
+            let live = node.removed.clone().unwrap_or_else(|| fs::read(&node.path).unwrap());
             let mut bytes = node.durable.clone();
             if self.rng.f64() < names {
                 bytes.resize(live.len(), 0);
@@ -170,67 +216,160 @@ impl State {
         self.images.push(Image { files, promise: self.promise, during });
     }
 
-    fn node(&mut self, path: &Path) -> Option<&mut Node> {
-        self.live.get(path).map(|&id| &mut self.nodes[id])
+    fn maybe_take_image(&mut self, root: &Path, op: &Op<'_>) {
+        if !matches!(op, Op::Open(_) | Op::Map(_)) && self.rng.u32(..self.image_one_in) == 0 {
+            self.take_image(root, format!("{op:?}"));
+        }
+    }
+
+    /// Counts an operation, and fails it if it is due to. Returns what it would make durable.
+    fn begin(&mut self, root: &Path, op: &Op<'_>) -> io::Result<Option<Effect>> {
+        self.operations += 1;
+        if self.operations >= self.kill_at {
+            return Err(io::Error::from_raw_os_error(libc::EIO));
+        }
+        let effect = self.effect_of(op);
+        self.maybe_take_image(root, op);
+        let Some((_, errno)) = self.fail.filter(|(number, _)| *number == self.operations) else {
+            return Ok(effect);
+        };
+        if let Some(Effect::Sync { node, range, content }) = effect {
+            let dropped = sectors(&range, content.len()).map(|at| (at, sector(&content, at).to_vec()));
+            self.nodes[node].dropped.extend(dropped);
+        }
+        Err(io::Error::from_raw_os_error(errno))
+    }
+
+    fn effect_of(&self, op: &Op<'_>) -> Option<Effect> {
+        match op.clone() {
+            Op::Sync(path, range) => {
+                Some(Effect::Sync { node: *self.live.get(path)?, range, content: fs::read(path).unwrap() })
+            }
+            Op::WriteDurably(path, range) => {
+                let node = *self.live.get(path)?;
+                for open in self.open.values() {
+                    if let Effect::WriteDurably { node: other, range: theirs } = &open.effect {
+                        let is_apart =
+                            *other != node || theirs.end <= range.start || range.end <= theirs.start;
+                        assert!(is_apart, "the direct writes to {theirs:?} and {range:?} share a block");
+                    }
+                }
+                Some(Effect::WriteDurably { node, range })
+            }
+            Op::SyncDir(dir) => {
+                let entries = self.live.iter().filter(|(path, _)| path.parent() == Some(dir));
+                let entries = entries.map(|(path, &node)| (path.clone(), node)).collect();
+                Some(Effect::SyncDir { dir: dir.to_owned(), entries })
+            }
+            _ => None,
+        }
+    }
+
+    fn make_durable(&mut self, number: u64, effect: Effect) {
+        match effect {
+            Effect::Sync { node, range, content } => {
+                let node = &mut self.nodes[node];
+                node.durable.resize(content.len(), 0);
+                node.make_durable(number, &range, &content);
+            }
+            Effect::WriteDurably { node, range } => {
+                let node = &mut self.nodes[node];
+                node.dropped.retain(|at, _| !sectors(&range, usize::MAX).contains(at));
+                let content = node.removed.clone().unwrap_or_else(|| fs::read(&node.path).unwrap());
+                node.make_durable(number, &range, &content);
+            }
+            Effect::SyncDir { dir, entries } => {
+                let newest = self.dir_versions.entry(dir.clone()).or_default();
+                if *newest < number {
+                    *newest = number;
+                    self.durable.retain(|path, _| path.parent() != Some(&dir));
+                    self.durable.extend(entries);
+                }
+            }
+        }
+    }
+
+    /// Follows a change that has succeeded. `content` is what a file held before it was removed.
+    fn follow(&mut self, op: Op<'_>, content: Option<Vec<u8>>) {
+        match op {
+            Op::Create(path) | Op::CreateDir(path) if !self.live.contains_key(path) => {
+                self.live.insert(path.to_owned(), self.nodes.len());
+                self.nodes.push(Node { is_dir: path.is_dir(), path: path.to_owned(), ..Node::default() });
+            }
+            Op::Remove(path) => self.nodes[self.live.remove(path).unwrap()].removed = content,
+            Op::Rename(from, to) => {
+                let node = self.live.remove(from).unwrap();
+                self.live.insert(to.to_owned(), node);
+                self.nodes[node].path = to.to_owned();
+                self.seen.recycled += u64::from(is_segment(to));
+            }
+            Op::Write(path, range) => {
+                if let Some(&node) = self.live.get(path) {
+                    self.nodes[node].dropped.retain(|at, _| !sectors(&range, usize::MAX).contains(at));
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Node {
+    fn make_durable(&mut self, number: u64, range: &Range<u64>, content: &[u8]) {
+        for at in sectors(range, content.len().min(self.durable.len())) {
+            let new = sector(content, at);
+            let version = self.versions.entry(at).or_default();
+            if *version < number && self.dropped.get(&at).is_none_or(|dropped| dropped != new) {
+                *version = number;
+                self.durable[at * SECTOR..][..new.len()].copy_from_slice(new);
+            }
+        }
     }
 }
 
 impl Faults for Simulator {
     fn around(&self, op: Op<'_>, run: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
         let state = &mut *self.state();
-        // A sync covers what was written before it began. Appends through a mapping go on meanwhile.
-        let synced = if let Op::Sync(path, _) = op { fs::read(path).unwrap_or_default() } else { vec![] };
-        state.operations += 1;
+        let effect = state.begin(self.dir.path(), &op)?;
+        assert!(effect.is_none(), "{op:?} must be submitted as a request");
+        let content = if let Op::Remove(path) = op { fs::read(path).ok() } else { None };
+        run()?;
+        state.follow(op, content);
+        Ok(())
+    }
+
+    fn submit(&self, op: Op<'_>, _unused: u64) -> (u64, io::Result<()>) {
+        let state = &mut *self.state();
+        let begun = state.begin(self.dir.path(), &op);
+        let number = state.operations;
+        let thread = thread::current().id();
+        (
+            number,
+            begun.map(|effect| state.open.extend(effect.map(|effect| (number, Open { thread, effect })))),
+        )
+    }
+
+    fn choose(&self, ready: usize) -> Option<usize> {
+        let choice = self.state().rng.usize(..=ready);
+        if choice == ready {
+            thread::yield_now();
+        }
+        (choice < ready).then_some(choice)
+    }
+
+    fn complete(&self, op: Op<'_>, number: u64, result: io::Result<()>) -> io::Result<()> {
+        let state = &mut *self.state();
+        let open = state.open.remove(&number);
+        result?;
         if state.operations >= state.kill_at {
             return Err(io::Error::from_raw_os_error(libc::EIO));
         }
-        if !matches!(op, Op::Open(_) | Op::Map(_)) && state.rng.u32(..state.image_one_in) == 0 {
-            state.take_image(self.dir.path(), format!("{op:?}"));
+        if let Some(Open { thread, effect }) = open {
+            let has_overtaken = state.open.range(..number).any(|(_, earlier)| earlier.thread == thread);
+            state.seen.overtaken += u64::from(has_overtaken && is_log_sync(&op));
+            state.maybe_take_image(self.dir.path(), &op);
+            state.make_durable(number, effect);
         }
-        if let Some((_, errno)) = state.fail.filter(|(number, _)| *number == state.operations) {
-            if let Op::Sync(path, range) = &op
-                && let Some(node) = state.node(path)
-            {
-                node.dropped
-                    .extend(sectors(range, synced.len()).map(|at| (at, sector(&synced, at).to_vec())));
-            }
-            return Err(io::Error::from_raw_os_error(errno));
-        }
-
-        let content = if let Op::Remove(path) = op { fs::read(path).ok() } else { None };
-        run()?;
-        match op {
-            Op::Create(path) | Op::CreateDir(path) if !state.live.contains_key(path) => {
-                state.live.insert(path.to_owned(), state.nodes.len());
-                state.nodes.push(Node { is_dir: path.is_dir(), ..Node::default() });
-            }
-            Op::Remove(path) => state.nodes[state.live.remove(path).unwrap()].removed = content,
-            Op::Write(path, range) => {
-                if let Some(node) = state.node(path) {
-                    node.dropped.retain(|at, _| !sectors(&range, usize::MAX).contains(at));
-                }
-            }
-            Op::Sync(path, range) => {
-                let Some(node) = state.node(path) else { return Ok(()) };
-                node.durable.resize(synced.len(), 0);
-                for (at, new) in sectors(&range, synced.len()).map(|at| (at, sector(&synced, at))) {
-                    if node.dropped.get(&at).is_none_or(|dropped| dropped != new) {
-                        node.durable[at * SECTOR..][..new.len()].copy_from_slice(new);
-                    }
-                }
-            }
-            Op::SyncDir(dir) => {
-                state.durable.retain(|path, _| path.parent() != Some(dir));
-                state.durable.extend(
-                    state
-                        .live
-                        .iter()
-                        .filter(|(path, _)| path.parent() == Some(dir))
-                        .map(|(path, &id)| (path.clone(), id)),
-                );
-            }
-            _ => {}
-        }
+        state.follow(op, None);
         Ok(())
     }
 }

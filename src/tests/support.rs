@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, fs, io, thread};
 
+use crate::format::names::parse_offset_name;
 use crate::io::{Faults, Op};
 use crate::{LogOffset, Message, Options, Receipt, Store};
 
@@ -77,10 +78,20 @@ impl Gate {
     }
 }
 
-/// A sync of records, as against the warmer's sync of zeros or a sync of a whole file.
+/// What makes records durable, as against the warmer's sync of zeros or another sync of a whole file.
 pub fn is_log_sync(op: &Op<'_>) -> bool {
-    matches!(op, Op::Sync(_, range) if range.end != u64::MAX)
-        && thread::current().name() != Some("ul-allocate")
+    let thread = thread::current();
+    match op {
+        Op::WriteDurably(..) => true,
+        // Without a ring, the flusher syncs whole files too.
+        Op::Sync(_, range) if range.end == u64::MAX => thread.name() == Some("ul-flush"),
+        Op::Sync(..) => thread.name() != Some("ul-allocate"),
+        _ => false,
+    }
+}
+
+pub fn is_segment(path: &Path) -> bool {
+    path.file_name().and_then(|name| parse_offset_name(name.to_str()?)).is_some()
 }
 
 pub fn put(store: &Store, body: impl AsRef<[u8]>) -> Receipt {

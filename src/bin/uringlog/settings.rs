@@ -51,6 +51,15 @@ pub struct StoreArgs {
     /// The largest body [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub max_message_size: Option<u64>,
+    /// Reuse the segments that retention frees
+    #[arg(long)]
+    pub recycle: bool,
+    /// The most page cache to keep for the log behind the tail [default: the kernel decides]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub cache_size: Option<u64>,
+    /// The timer of --flush interval [default: 500ms]
+    #[arg(long, value_name = "D", value_parser = units::positive_duration)]
+    pub flush_interval: Option<Duration>,
     /// Keep the segment being written in memory
     #[arg(long)]
     pub mlock: bool,
@@ -79,7 +88,10 @@ impl StoreArgs {
     /// `options` with every flag that was given set on top.
     pub fn apply(&self, mut options: Options) -> Options {
         set!(options from self: flush, io, write_path, warm, segment_size, queue_file_size, max_message_size);
-        set!(options from self: retention_age, retention_bytes, min_free_bytes);
+        set!(options from self: retention_age, retention_bytes, min_free_bytes, cache_size, flush_interval);
+        if self.recycle {
+            options = options.recycle(true);
+        }
         if self.delete_when_full {
             options = options.delete_when_full(true);
         }

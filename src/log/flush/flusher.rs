@@ -1,54 +1,52 @@
-//! The thread that syncs the log: RocketMQ's GroupCommitService and FlushRealTimeService in one.
+//! Syncing the log: RocketMQ's GroupCommitService and FlushRealTimeService in one.
 //!
-//! Invariant: one sync runs at a time. The durable offset moves only to a target that was read before the sync
-//! began, and only after it succeeded. The first failure stops all writing before the next sync can begin.
+//! `turns.rs` says who starts a sync, and `pipeline.rs` runs it. This file joins them, and says when one is due.
+//!
+//! Invariant: the durable offset moves only to an end that was written before its sync began, and only after that
+//! sync and all before it have succeeded. The first failure stops all writing, and no sync is tried again.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::task::{Poll, Waker};
+use std::time::Instant;
 
-use super::commit_delay::{CommitDelay, Synced};
+use super::commit_delay::Synced;
 use super::metrics::{SyncCounts, SyncMetrics};
+use super::pipeline::Pipeline;
+use super::turns::{Policy, Turns};
 use crate::io::Io;
 use crate::log::write::SegmentWriter;
 use crate::log::{Log, Offsets};
-use crate::sync::{Stoppable, WaitGroup, Waited, Watermark, deadline_after, lock, wait_any};
-use crate::{Error, Flush, Options, Result};
+use crate::sync::{Stoppable, Waited, Watch, deadline_after, lock, wait_any};
+use crate::{Flush, Options, Result};
 
-/// A producer is alone once this many appends in a row were each the only unsynced one, and were waited for.
-/// It then syncs on its own thread, which saves waking the flusher and being woken by it.
-const LONE_STREAK: u32 = 8;
-/// While a producer is alone, the flusher checks this often that it is still syncing.
-const LONE_CHECK: Duration = Duration::from_millis(2);
+/// Producers sync for themselves after this many syncs in a row for which only they waited.
+const STREAK: u32 = 8;
 /// Under `Interval`, this much is synced without waiting for the timer, so that the disk is kept busy.
 const EAGER_BYTES: u64 = 32 << 20;
 
+/// Makes the log durable, on its own thread or on that of a blocked producer.
 #[derive(Debug)]
 pub struct Flusher {
     log: Log,
     writer: Arc<dyn SegmentWriter>,
     options: Options,
-    /// Held during each sync. The `Io` in it is for a lone producer; the flusher's thread has its own.
-    sync_lock: Mutex<Io>,
-    /// See [`LONE_STREAK`]. `Relaxed` is enough, since `wakeups` publishes a reset.
-    streak: AtomicU32,
-    /// Counts the times that a lone producer's streak was ended, which wakes the flusher.
-    wakeups: Watermark,
-    /// The threads that block on their tickets.
-    waiters: WaitGroup,
+    turns: Turns,
+    /// For the producer whose turn it is. The flusher's thread has its own.
+    producers_pipeline: Mutex<Pipeline>,
     metrics: SyncMetrics,
 }
 
 impl Flusher {
-    pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, lone_producers_io: Io) -> Self {
+    pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, producers_io: Io) -> Self {
+        let has_commit_delay = options.flush == Flush::GroupCommit;
+        let policy = Policy { streak: STREAK, large_bytes: options.overlap_bytes, has_commit_delay };
         Self {
+            turns: Turns::new(Arc::clone(&log.offsets), policy),
+            producers_pipeline: Mutex::new(Pipeline::new(producers_io, log.clone(), Arc::clone(&writer))),
             log,
             writer,
             options: options.clone(),
-            sync_lock: Mutex::new(lone_producers_io),
-            streak: AtomicU32::new(0),
-            wakeups: Watermark::new(0),
-            waiters: WaitGroup::default(),
             metrics: SyncMetrics::default(),
         }
     }
@@ -61,15 +59,35 @@ impl Flusher {
         self.metrics.snapshot()
     }
 
+    /// Blocks until the log is acknowledged up to `end`, or has stopped. The caller may make the sync itself.
+    pub fn wait_for(&self, end: u64) -> Waited {
+        self.turns.wait(end, |group| self.sync_as_producer(group))
+    }
+
+    /// For a caller who will not block in [`wait_for`](Self::wait_for), so that the flusher's thread must sync.
+    pub fn wake(&self) {
+        self.turns.call_flusher();
+    }
+
+    /// Waits for a producer's sync, if one is under way. Once the log has stopped, no other starts.
+    pub fn await_producers(&self) {
+        drop(lock(&self.producers_pipeline));
+    }
+
+    /// The flusher's thread.
     pub fn run(&self, mut io: Io) -> Result<()> {
-        let mut commit_delay = CommitDelay::default();
+        let waker = io.waker()?;
+        let mut pipeline = Pipeline::new(io, self.log.clone(), Arc::clone(&self.writer));
         while self.wait_until_due() {
-            let guard = lock(&self.sync_lock);
-            let synced = self.sync(&mut io, false)?;
-            drop(guard);
-            if self.options.flush == Flush::GroupCommit {
-                let is_saturated = synced.is_some_and(|synced| commit_delay.wait(self.offsets(), synced));
-                io.set_spinning(is_saturated);
+            let can_overlap = pipeline.can_overlap();
+            let Some(group) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
+                continue;
+            };
+            if let Err(cause) = self.sync_while_busy(&mut pipeline, group, &waker) {
+                // The waiters need not wait for the other requests.
+                let failure = self.offsets().fail(cause);
+                pipeline.abandon();
+                return Err(failure);
             }
         }
         Ok(())
@@ -85,47 +103,60 @@ impl Flusher {
         Ok(())
     }
 
-    /// Blocks until the log is acknowledged up to `end`, or has stopped.
-    pub fn wait_for(&self, end: u64) -> Waited {
-        self.waiters.wait(self.offsets().acknowledged(), end)
-    }
-
-    /// For a caller who is about to block on the append at `start..end`. A lone producer makes the sync here.
-    pub fn sync_if_alone(&self, start: u64, end: u64) {
-        let offsets = self.offsets();
-        let durable = offsets.durable().get();
-        if durable >= end {
-            return;
+    fn sync_as_producer(&self, group: Range<u64>) {
+        let mut pipeline = lock(&self.producers_pipeline);
+        let synced = pipeline.run(group);
+        if synced.is_err() {
+            pipeline.abandon();
         }
-        // After a roll, a blank record lies between the durable offset and the append.
-        let is_first_unsynced = durable == start || start.is_multiple_of(self.log.segments.size());
-        let is_last = offsets.written().get() == end;
-        if !is_first_unsynced || !is_last {
-            self.wake();
-        } else if self.streak.load(Ordering::Relaxed) < LONE_STREAK {
-            self.streak.fetch_add(1, Ordering::Relaxed);
-        } else if let Ok(mut io) = self.sync_lock.try_lock() {
-            // A failure reaches the caller through the wait that follows.
-            let _ = self.sync(&mut io, true);
-        } else {
-            offsets.requested().advance(end);
+        // Whoever is woken next may need the pipeline at once, to sync or to close.
+        drop(pipeline);
+        match synced {
+            Ok(synced) => self.finish(synced, true),
+            Err(cause) => _ = self.offsets().fail(cause),
         }
     }
 
-    /// Ends a lone producer's streak, so that the flusher syncs again. The caller will not sync for itself.
-    pub fn wake(&self) {
-        if self.streak.load(Ordering::Relaxed) == 0 {
-            return;
+    /// Syncs a group, and starts more for as long as enough is appended while one is under way.
+    fn sync_while_busy(&self, pipeline: &mut Pipeline, first: Range<u64>, waker: &Waker) -> Result<()> {
+        let written = self.offsets().written();
+        pipeline.start(first)?;
+        while let Some(started) = pipeline.end() {
+            let mut enough = Watch::new(started + self.options.overlap_bytes);
+            let may_start = pipeline.has_room() && self.options.flush.is_durable();
+            if may_start && written.poll(&mut enough, waker) == Poll::Ready(true) {
+                written.cancel(&mut enough);
+                if let Some(group) = self.turns.start_another(|unsynced| self.choose_end(unsynced, true)) {
+                    pipeline.start(group)?;
+                }
+                continue;
+            }
+            let polled = pipeline.poll();
+            written.cancel(&mut enough);
+            if let Some(synced) = polled? {
+                self.finish(synced, false);
+            }
         }
-        if self.streak.swap(0, Ordering::Relaxed) >= LONE_STREAK {
-            self.wakeups.bump();
+        Ok(())
+    }
+
+    /// A large group ends where the next can start while it is under way.
+    fn choose_end(&self, unsynced: Range<u64>, can_overlap: bool) -> u64 {
+        if can_overlap && unsynced.end - unsynced.start >= self.options.overlap_bytes {
+            return self.writer.overlapping_end(unsynced.start, unsynced.end);
         }
+        unsynced.end
+    }
+
+    fn finish(&self, synced: Synced, by_producer: bool) {
+        self.metrics.record(synced, by_producer);
+        self.turns.finish(synced);
     }
 
     /// Blocks until a sync is due. Returns false if the store stops first.
     fn wait_until_due(&self) -> bool {
         let offsets = self.offsets();
-        self.wait_out_lone_producer();
+        self.turns.stand_back();
         let durable = offsets.durable().get();
         if offsets.written().wait(durable + 1, None) != Waited::Reached {
             return false;
@@ -134,23 +165,6 @@ impl Flusher {
             self.let_bytes_collect(durable);
         }
         !offsets.is_stopped()
-    }
-
-    fn wait_out_lone_producer(&self) {
-        let offsets = self.offsets();
-        loop {
-            let durable = offsets.durable().get();
-            let wakeups = self.wakeups.get();
-            if self.streak.load(Ordering::Relaxed) < LONE_STREAK {
-                return;
-            }
-            let calls =
-                [(&self.wakeups, wakeups + 1), (offsets.requested(), durable + 1), (offsets.stopped(), 1)];
-            let was_called = wait_any(calls, deadline_after(LONE_CHECK)) != Waited::TimedOut;
-            if was_called || offsets.durable().get() == durable {
-                self.streak.store(0, Ordering::Relaxed);
-            }
-        }
     }
 
     /// Under a strategy that acknowledges at once, waits for its timer, for enough bytes, or for a request.
@@ -173,39 +187,5 @@ impl Flusher {
                 return;
             }
         }
-    }
-
-    /// Syncs all that is written, and wakes those who wait for it. The sync lock must be held.
-    /// Returns `None` if there was nothing to sync.
-    fn sync(&self, io: &mut Io, by_lone_producer: bool) -> Result<Option<Synced>> {
-        debug_assert!(self.sync_lock.try_lock().is_err(), "one sync runs at a time");
-        let offsets = self.offsets();
-        let from = offsets.durable().get();
-        let target = offsets.written().get();
-        let appends = offsets.appends();
-        let began = Instant::now();
-        offsets.check()?;
-        if target <= from {
-            return Ok(None);
-        }
-        self.sync_segments(io, from, target).map_err(|cause| offsets.fail(cause))?;
-        offsets.check()?;
-        let synced =
-            Synced { bytes: target - from, appends, written: offsets.written().get(), took: began.elapsed() };
-        self.metrics.record(synced, by_lone_producer);
-        offsets.set_durable(target);
-        Ok(Some(synced))
-    }
-
-    fn sync_segments(&self, io: &mut Io, from: u64, target: u64) -> Result<()> {
-        let segments = &self.log.segments;
-        self.writer.drain(io, target)?;
-        for start in (segments.floor(from)..target).step_by(segments.size() as usize) {
-            let file = segments.get(start).ok_or_else(Error::closed)?;
-            file.sync(io, from..target)?;
-            // The sync of a file that has been deleted succeeds too.
-            file.check_in_place(io.disk())?;
-        }
-        Ok(())
     }
 }

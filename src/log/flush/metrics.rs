@@ -7,10 +7,10 @@ use super::commit_delay::Synced;
 /// The last bucket ends at 2²⁴: 17 seconds, or 17 million appends.
 const BUCKETS: usize = 25;
 
-/// Written by whoever holds the sync lock. These are only statistics, so every access is `Relaxed`.
+/// Written by whoever finishes a sync. These are only statistics, so every access is `Relaxed`.
 #[derive(Debug, Default)]
 pub struct SyncMetrics {
-    by_lone_producers: AtomicU64,
+    by_producers: AtomicU64,
     bytes: AtomicU64,
     micros: AtomicHistogram,
     appends: AtomicHistogram,
@@ -19,8 +19,8 @@ pub struct SyncMetrics {
 /// A snapshot of [`SyncMetrics`].
 #[derive(Debug, Default)]
 pub struct SyncCounts {
-    /// How many syncs a lone producer made on its own thread.
-    pub by_lone_producers: u64,
+    /// How many syncs a producer made on its own thread.
+    pub by_producers: u64,
     pub bytes: u64,
     /// How long each sync took.
     pub micros: Histogram,
@@ -29,8 +29,8 @@ pub struct SyncCounts {
 }
 
 impl SyncMetrics {
-    pub fn record(&self, synced: Synced, by_lone_producer: bool) {
-        self.by_lone_producers.fetch_add(by_lone_producer.into(), Ordering::Relaxed);
+    pub fn record(&self, synced: Synced, by_producer: bool) {
+        self.by_producers.fetch_add(by_producer.into(), Ordering::Relaxed);
         self.bytes.fetch_add(synced.bytes, Ordering::Relaxed);
         self.micros.record(synced.took.as_micros() as u64);
         let covered_before = self.appends.sum.load(Ordering::Relaxed);
@@ -39,7 +39,7 @@ impl SyncMetrics {
 
     pub fn snapshot(&self) -> SyncCounts {
         SyncCounts {
-            by_lone_producers: self.by_lone_producers.load(Ordering::Relaxed),
+            by_producers: self.by_producers.load(Ordering::Relaxed),
             bytes: self.bytes.load(Ordering::Relaxed),
             micros: self.micros.snapshot(),
             appends: self.appends.snapshot(),

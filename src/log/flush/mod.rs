@@ -3,7 +3,9 @@
 mod commit_delay;
 mod flusher;
 mod metrics;
+mod pipeline;
 mod ticket;
+mod turns;
 
 pub use flusher::Flusher;
 pub use metrics::Histogram;

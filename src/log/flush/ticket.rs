@@ -57,9 +57,6 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::Failed`] if the store stopped writing first. The message may still be there after a reopen.
     pub fn wait(self) -> Result<Receipt> {
-        if let Some(flusher) = self.pending() {
-            flusher.sync_if_alone(self.receipt.offset.0, self.receipt.end.0);
-        }
         self.wait_until(None)
     }
 

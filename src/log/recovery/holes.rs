@@ -12,7 +12,7 @@ use crate::format::record::{Defect, FIXED_LEN, View};
 use crate::io::{Disk, File};
 use crate::log::Manifest;
 use crate::log::record_copy::RecordCopy;
-use crate::mapped::MappedFile;
+use crate::mapped::{MappedFile, read_marker};
 
 /// A hole is filled with records of this size. The last one also takes the remainder.
 const FILLER_LEN: u64 = 1 << 20;
@@ -49,7 +49,7 @@ pub fn find_holes(
     let mut at = segments.start();
     let mut holes = Holes { end: at, last_store_ms: 1, ..Holes::default() };
     let mut map: Option<MappedFile> = None;
-    let mut copy = RecordCopy::default();
+    let mut copy = RecordCopy::new(read_marker(disk, segments.dir())?);
     loop {
         let start = segments.floor(at);
         if map.as_ref().is_none_or(|map| map.start() != start) {

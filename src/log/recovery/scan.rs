@@ -17,7 +17,7 @@ use crate::format::record::{self, SEGMENT_SIZES};
 use crate::io::{Access, Disk};
 use crate::log::record_copy::RecordCopy;
 use crate::log::{DIR, Manifest, mark_at};
-use crate::mapped::Segments;
+use crate::mapped::{Segments, is_recycling_file};
 use crate::{Error, Result};
 
 /// What the recovery scan found.
@@ -69,7 +69,7 @@ impl RecoveryScan {
         });
         let start = trusted_mark.map_or(segments.start(), |mark| mark.offset);
         segments.allow_readahead(0, mark.map_or(0, |mark| mark.offset.min(segments.end())));
-        let walk = walk(&segments, start)?;
+        let walk = walk(disk, &segments, start)?;
         segments.settle(segments.start()..walk.end);
         segments.forget_from(walk.end + 1);
         segments.allow_readahead(0, walk.end);
@@ -162,6 +162,7 @@ fn list(disk: &Disk, dir: &Path) -> Result<Vec<u64>> {
     for name in disk.list(dir)? {
         match names::parse_offset_name(&name) {
             Some(start) => starts.push(start),
+            None if is_recycling_file(&name) => {}
             None => tracing::warn!("ignoring {:?}, which is no segment", dir.join(name)),
         }
     }

@@ -10,7 +10,7 @@ use super::RecoveryScan;
 use crate::format::names::parse_offset_name;
 use crate::io::{Access, Disk, File, Io};
 use crate::log::{Manifest, mark_at};
-use crate::mapped::Segments;
+use crate::mapped::{Segments, end_recycling};
 use crate::{LogOffset, Result};
 
 /// The size of the page cache's largest folios.
@@ -69,6 +69,7 @@ pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Res
             }
         }
     }
+    end_recycling(io, segments.dir())?;
     manifest.opened(io, segments.size(), mark_at(segments, end), scan.last_store_ms)?;
     Ok(Recovery {
         clean,
@@ -92,6 +93,17 @@ pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64>
     // An earlier attempt may have removed one and crashed before it synced the directory.
     io.sync_dir(segments.dir())?;
     Ok(spares.len() as u64)
+}
+
+/// Leaves nothing stale in a log that is durable up to `end`, and whose spare segments are gone.
+pub fn erase_stale(io: &mut Io, segments: &Segments, end: u64) -> Result<()> {
+    if let Some(tail) = segments.get(end).filter(|tail| tail.is_recycled()) {
+        let file = io.disk().open(tail.path(), Access::Write)?;
+        file.no_readahead();
+        file.write_zeros(end - tail.start()..segments.size())?;
+        io.sync_file(&file)?;
+    }
+    end_recycling(io, segments.dir())
 }
 
 /// The starts of the segment files after the one that holds `end`.

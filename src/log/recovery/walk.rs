@@ -7,9 +7,10 @@ use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::format::properties::{self, MULTI_DISPATCH};
 use crate::format::record::{self, View};
 use crate::format::record_crc::{self, Presence};
+use crate::io::Disk;
 use crate::log::cursor::{damage, missing};
 use crate::log::record_copy::RecordCopy;
-use crate::mapped::{MappedFile, Segments};
+use crate::mapped::{MappedFile, Segments, read_marker};
 use crate::{Error, ErrorKind, Result};
 
 /// How far ahead of a long walk the log is read into the page cache.
@@ -29,8 +30,8 @@ pub struct Walk {
 
 /// Reads and checks records from `start`, the start of an append, until one is not whole.
 /// It reads copies, so it is safe beside a writer.
-pub fn walk(segments: &Segments, start: u64) -> Result<Walk> {
-    let mut copy = RecordCopy::default();
+pub fn walk(disk: &Disk, segments: &Segments, start: u64) -> Result<Walk> {
+    let mut copy = RecordCopy::new(read_marker(disk, segments.dir())?);
     let mut segment: Option<Arc<MappedFile>> = None;
     let mut offset = start;
     let mut end = start;

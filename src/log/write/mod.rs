@@ -1,6 +1,7 @@
 //! Appending. The sequencer gives a record its offsets, and a write path gets its bytes into the file.
 
 mod back_pressure;
+mod direct;
 mod mmap;
 mod path;
 mod sequencer;
@@ -13,11 +14,13 @@ pub use sequencer::{Attempt, Receipt, Sequencer};
 
 use super::Log;
 use crate::WritePath;
+use crate::mapped::Layout;
 
 /// The implementation of a write path. `max_append` is the most bytes that one append can have.
-fn writer_for(path: WritePath, log: &Log, max_append: usize) -> Arc<dyn SegmentWriter> {
+fn writer_for(path: WritePath, log: &Log, layout: Layout, max_append: usize) -> Arc<dyn SegmentWriter> {
     match path {
         WritePath::Mmap => Arc::new(mmap::MmapWriter),
         WritePath::Staged => Arc::new(staged::StagedWriter::new(log.clone(), max_append)),
+        WritePath::Direct => Arc::new(direct::DirectWriter::new(layout.block, log.offsets.written().get())),
     }
 }

@@ -1,24 +1,54 @@
 //! What a write path must do.
 
 use std::fmt::Debug;
+use std::ops::Range;
 
 use crate::Result;
-use crate::io::Io;
-use crate::mapped::Tail;
+use crate::io::{Io, Request};
+use crate::mapped::{MappedFile, Tail};
 
-/// Gets the bytes of appends into the segments, and raises the in-file offset.
+/// Gets the bytes of appends to where readers see them, and makes the requests that make them durable.
+/// The defaults are for a path that stores straight into a mapping of the page cache.
 ///
 /// The sequencer calls `has_room`, `append` and `close_segment` under the append lock, so they must not wait.
 pub trait SegmentWriter: Debug + Send + Sync {
     /// Whether one more append can be taken now, after a blank record if the log `rolls` to a new segment.
-    fn has_room(&self, rolls: bool) -> bool;
+    fn has_room(&self, _rolls: bool) -> bool {
+        true
+    }
 
     /// Has `encode` fill the next `len` bytes of the segment, which are claimed, and moves the tail past them.
-    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()>;
+    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        tail.append(len, encode);
+        Ok(())
+    }
 
-    /// Appends the blank record that ends a segment.
-    fn close_segment(&self, tail: &mut Tail, blank: &[u8]) -> Result<()>;
+    /// As `append`, for the blank record that ends a segment.
+    fn close_segment(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        tail.append(len, encode);
+        Ok(())
+    }
 
-    /// Blocks until the log is in the files up to `target`, which has been written.
-    fn drain(&self, io: &mut Io, target: u64) -> Result<()>;
+    /// Blocks until the in-file offset has reached `target`, which has been written.
+    fn drain(&self, _io: &mut Io, _target: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Where a group that starts at `from` should end, if another is to start while it is under way.
+    fn overlapping_end(&self, _from: u64, written: u64) -> u64 {
+        written
+    }
+
+    /// Whether another group may start while the last one is under way.
+    fn may_overlap(&self) -> bool {
+        true
+    }
+
+    /// The request that makes one segment's part of a group durable, if any is needed. Groups come in order.
+    fn persist(&self, io: &Io, file: &MappedFile, group: Range<u64>, lane: usize) -> Result<Option<Request>> {
+        file.sync_request(io, group, lane).map(Some)
+    }
+
+    /// Takes back a request that `persist` made, once it has succeeded.
+    fn take_back(&self, _request: Request) {}
 }

@@ -12,7 +12,7 @@ use crate::clock::Clock;
 use crate::format::encode::{self, Placement, RecordEncoder};
 use crate::format::record::BLANK_LEN;
 use crate::log::{Log, QueueMap};
-use crate::mapped::{SegmentPool, Tail};
+use crate::mapped::{Layout, SegmentPool, Tail};
 use crate::sync::{Stoppable, lock};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result};
 
@@ -77,6 +77,7 @@ impl Sequencer {
     pub fn new(
         log: Log,
         pool: Arc<SegmentPool>,
+        layout: Layout,
         options: &Options,
         next_offsets: QueueMap<u64>,
         last_store_ms: i64,
@@ -88,7 +89,7 @@ impl Sequencer {
             State { tail: None, next: None, end, next_offsets, last_store_ms, appended: 0, closed: false };
         Self {
             state: Mutex::new(state),
-            writer: writer_for(options.write_path, &log, max_append),
+            writer: writer_for(options.write_path, &log, layout, max_append),
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
                 Arc::clone(&pool),
@@ -132,7 +133,12 @@ impl Sequencer {
         let store_ms = self.clock.now_ms().max(state.last_store_ms);
         if let Some(mut full) = state.tail.take_if(|tail| !fits(tail, size)) {
             let blank = encode::blank(full.room());
-            self.writer.close_segment(&mut full, &blank)?;
+            let len = blank_len(&full);
+            self.writer.close_segment(&mut full, len, &mut |out| {
+                let (record, rest) = out.split_at_mut(BLANK_LEN);
+                record.copy_from_slice(&blank);
+                rest.fill(0);
+            })?;
             state.tail = state.next.take();
         }
         let tail = state.tail.as_mut().ok_or_else(Error::closed)?;
@@ -239,7 +245,7 @@ impl Sequencer {
         }
         let is_claimed = match &mut state.next {
             _ if !rolls => tail.claim(size),
-            Some(next) => tail.claim(BLANK_LEN) && next.claim(size),
+            Some(next) => tail.claim(blank_len(tail)) && next.claim(size),
             None => return Ok(Some(Stall::Segment(next_notification))),
         };
         if !is_claimed {
@@ -290,4 +296,9 @@ impl Sequencer {
 /// Whether an append fits a segment, and leaves room for the blank record that closes it.
 fn fits(tail: &Tail, size: usize) -> bool {
     size + BLANK_LEN <= tail.room()
+}
+
+/// How many bytes closing a segment writes. In a recycled one, zeros replace the stale bytes after the blank.
+fn blank_len(tail: &Tail) -> usize {
+    if tail.file().is_recycled() { tail.room() } else { BLANK_LEN }
 }

@@ -91,8 +91,8 @@ impl SegmentWriter for StagedWriter {
         self.stage(tail, len, false, encode)
     }
 
-    fn close_segment(&self, tail: &mut Tail, blank: &[u8]) -> Result<()> {
-        self.stage(tail, blank.len(), true, &mut |out| out.copy_from_slice(blank))
+    fn close_segment(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        self.stage(tail, len, true, encode)
     }
 
     fn drain(&self, io: &mut Io, target: u64) -> Result<()> {
@@ -100,10 +100,10 @@ impl SegmentWriter for StagedWriter {
         let _draining = lock(&self.draining);
         while offsets.in_file().get() < target {
             offsets.check()?;
-            let Some(buffer) = lock(&self.buffers).filled.pop_front() else { break };
+            let Some(mut buffer) = lock(&self.buffers).filled.pop_front() else { break };
             let file = segments.get(buffer.start).ok_or_else(Error::closed)?;
             // The store must fail before the lock is released, or later buffers would be written after a hole.
-            file.write(io, &buffer.bytes[..buffer.len]).map_err(|cause| offsets.fail(cause))?;
+            buffer.bytes = file.write(io, buffer.bytes, buffer.len).map_err(|cause| offsets.fail(cause))?;
             let end = if buffer.closes_segment { file.end() } else { buffer.start + buffer.len as u64 };
             lock(&self.buffers).free.push(buffer);
             offsets.in_file().advance(end);

@@ -1,0 +1,124 @@
+//! The syncs that one thread has under way.
+//!
+//! A group is a range of the log, and takes one request for each segment that it touches. Requests complete in any
+//! order. Invariant: groups leave the pipeline in order, and only when all their requests have succeeded.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::commit_delay::Synced;
+use crate::io::{Completion, Io};
+use crate::log::Log;
+use crate::log::write::SegmentWriter;
+use crate::mapped::LANES;
+use crate::{Error, IoBackend, Result};
+
+#[derive(Debug)]
+pub struct Pipeline {
+    io: Io,
+    log: Log,
+    writer: Arc<dyn SegmentWriter>,
+    /// Oldest first.
+    groups: VecDeque<Group>,
+}
+
+#[derive(Debug)]
+struct Group {
+    /// Its end is the tag of its requests.
+    range: Range<u64>,
+    lane: usize,
+    open_requests: usize,
+    /// The count of all appends when it began.
+    appends: u64,
+    began: Instant,
+}
+
+impl Pipeline {
+    pub fn new(io: Io, log: Log, writer: Arc<dyn SegmentWriter>) -> Self {
+        Self { io, log, writer, groups: VecDeque::with_capacity(LANES) }
+    }
+
+    /// Whether this backend can have several groups under way.
+    pub fn can_overlap(&self) -> bool {
+        self.io.backend() == IoBackend::Uring
+    }
+
+    /// The end of the last group that is under way, if there is one.
+    pub fn end(&self) -> Option<u64> {
+        self.groups.back().map(|group| group.range.end)
+    }
+
+    /// Whether another group can start before those under way have finished.
+    pub fn has_room(&self) -> bool {
+        self.can_overlap() && self.groups.len() < LANES && self.writer.may_overlap()
+    }
+
+    /// Submits the requests for a group, which follows the last one.
+    pub fn start(&mut self, range: Range<u64>) -> Result<()> {
+        let Log { segments, offsets, .. } = &self.log;
+        debug_assert_eq!(range.start, self.end().unwrap_or(offsets.durable().get()), "groups are adjacent");
+        offsets.check()?;
+        let lane = self.groups.back().map_or(0, |last| (last.lane + 1) % LANES);
+        let appends = offsets.appends();
+        let mut group =
+            Group { range: range.clone(), lane, open_requests: 0, appends, began: Instant::now() };
+        self.writer.drain(&mut self.io, range.end)?;
+        for start in (segments.floor(range.start)..range.end).step_by(segments.size() as usize) {
+            let file = segments.get(start).ok_or_else(Error::closed)?;
+            if let Some(request) = self.writer.persist(&self.io, &file, range.clone(), lane)? {
+                self.io.submit(range.end, request);
+                group.open_requests += 1;
+            }
+        }
+        self.groups.push_back(group);
+        Ok(())
+    }
+
+    /// Waits for one completion, and returns the oldest group if that is now durable. The waker of the `Io`
+    /// ends the wait early.
+    pub fn poll(&mut self) -> Result<Option<Synced>> {
+        let is_complete = |group: &mut Group| group.open_requests == 0;
+        if !self.groups.front_mut().is_some_and(is_complete)
+            && let Some(Completion { tag, request, result }) = self.io.complete()?
+        {
+            result?;
+            self.writer.take_back(request);
+            if let Some(group) = self.groups.iter_mut().find(|group| group.range.end == tag) {
+                group.open_requests -= 1;
+            }
+        }
+        if !self.groups.front_mut().is_some_and(is_complete) {
+            return Ok(None);
+        }
+        self.groups.pop_front().map(|group| self.conclude(&group)).transpose()
+    }
+
+    /// Syncs one group, while no other is under way.
+    pub fn run(&mut self, range: Range<u64>) -> Result<Synced> {
+        self.start(range)?;
+        loop {
+            if let Some(synced) = self.poll()? {
+                return Ok(synced);
+            }
+        }
+    }
+
+    /// After a failure, waits for the requests that are still under way. No thread may end with any.
+    pub fn abandon(&mut self) {
+        self.groups.clear();
+        self.io.complete_all();
+    }
+
+    fn conclude(&self, group: &Group) -> Result<Synced> {
+        let Log { segments, offsets, .. } = &self.log;
+        let Range { start, end } = group.range;
+        for start in (segments.floor(start)..end).step_by(segments.size() as usize) {
+            // The sync of a file that has been deleted succeeds too.
+            segments.get(start).ok_or_else(Error::closed)?.check_in_place(self.io.disk())?;
+        }
+        offsets.check()?;
+        Ok(Synced { end, bytes: end - start, appends: group.appends, took: group.began.elapsed() })
+    }
+}

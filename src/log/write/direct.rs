@@ -1,0 +1,121 @@
+//! The direct write path: records are encoded into memory, and go from there to the device with `O_DIRECT`.
+//!
+//! Readers see that memory at the segment's own addresses; see `mapped/file.rs`. A write is durable when it
+//! completes, so there is no separate sync.
+//!
+//! A direct write covers whole blocks, but a group ends in the middle of one, and the log has no padding. So there
+//! are two ways to end a group. With blocks of 4,096 bytes and appends that end at 4,000, 5,000 and 6,000:
+//!
+//! - A group that ends at 6,000 writes up to 8,192, with zeros after its last record. The next group writes that
+//!   block again, so it must wait for this one.
+//! - A group that ends at 4,000 writes up to 4,096, with the start of the next record as it is. The next group
+//!   starts at 4,096, so the two can be under way together.
+//!
+//! Invariant: two writes that are under way never share a block.
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::MmapMut;
+
+use super::SegmentWriter;
+use crate::io::{Data, Io, Request};
+use crate::mapped::{MappedFile, Tail};
+use crate::sync::lock;
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub struct DirectWriter {
+    block: u64,
+    /// The last end of an append whose block has been filled by the next. Stored with `Release`, after those bytes.
+    full_block_end: AtomicU64,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    /// The log offset of the first block that has not been written with its final bytes.
+    next_block: u64,
+    /// Whether the last write covered that block, and so must complete before the next starts.
+    ends_in_partial_block: bool,
+    /// The buffer for such a block, while no write has it.
+    spare: Option<MmapMut>,
+}
+
+impl DirectWriter {
+    /// For a log that ends at `end`. Segments are a multiple of `block` long.
+    pub fn new(block: usize, end: u64) -> Self {
+        let block = block as u64;
+        let state = State { next_block: end - end % block, ends_in_partial_block: false, spare: None };
+        Self { block, full_block_end: AtomicU64::new(0), state: Mutex::new(state) }
+    }
+
+    /// A copy of a block that is still being appended to. Some devices need a write's bytes to stay unchanged.
+    fn copy_block(&self, spare: Option<MmapMut>, file: &MappedFile, bytes: &[u8]) -> Result<MmapMut> {
+        let mut copy = match spare {
+            Some(spare) => spare,
+            None => MmapMut::map_anon(self.block as usize)
+                .map_err(|cause| Error::io("write", file.path(), &cause))?,
+        };
+        let (used, rest) = copy.split_at_mut(bytes.len());
+        used.copy_from_slice(bytes);
+        rest.fill(0);
+        Ok(copy)
+    }
+}
+
+impl SegmentWriter for DirectWriter {
+    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+        let start = tail.offset();
+        tail.append(len, encode);
+        // The block size is a power of two. The start of a segment is no append's end, since a blank comes before it.
+        let fills_block = (start ^ tail.offset()) >= self.block;
+        if fills_block && start > tail.file().start() {
+            self.full_block_end.store(start, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    fn overlapping_end(&self, from: u64, written: u64) -> u64 {
+        let end = self.full_block_end.load(Ordering::Acquire);
+        if from < end && end <= written { end } else { written }
+    }
+
+    fn may_overlap(&self) -> bool {
+        !lock(&self.state).ends_in_partial_block
+    }
+
+    fn persist(
+        &self,
+        _io: &Io,
+        file: &MappedFile,
+        group: Range<u64>,
+        lane: usize,
+    ) -> Result<Option<Request>> {
+        let mut state = lock(&self.state);
+        let from = state.next_block.max(file.start());
+        let settled = file.bytes_from(file.start());
+        // If the group goes on in the next segment, this one ends with its blank, and only zeros follow that.
+        let is_closed = group.end >= file.end();
+        let end = group.end.min(file.start() + settled.len() as u64);
+        let block_end = end.next_multiple_of(self.block);
+        let is_block_final = is_closed || file.start() + settled.len() as u64 >= block_end;
+        state.ends_in_partial_block = !is_block_final;
+        if is_block_final {
+            state.next_block = from.max(block_end);
+            return (from < block_end).then(|| file.direct_request(from..block_end, None, lane)).transpose();
+        }
+        let block_start = block_end - self.block;
+        let partial = &settled[(block_start - file.start()) as usize..(end - file.start()) as usize];
+        let last = self.copy_block(state.spare.take(), file, partial)?;
+        state.next_block = block_start;
+        file.direct_request(from..block_start, Some(last), lane).map(Some)
+    }
+
+    fn take_back(&self, request: Request) {
+        if let Request::Write { data: Data::Blocks { last: Some(buffer), .. }, .. } = request {
+            lock(&self.state).spare = Some(buffer);
+        }
+    }
+}

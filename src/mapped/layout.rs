@@ -1,0 +1,53 @@
+//! How a write path needs its segments to be opened and mapped.
+
+use std::path::Path;
+
+use super::file::Backing;
+use crate::io::{Access, Disk, page_size};
+use crate::{Error, ErrorKind, Options, Result, WritePath};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub(super) backing: Backing,
+    /// The unit of a direct write. On other write paths it is a page.
+    pub block: usize,
+}
+
+impl Layout {
+    /// Checks that the write path can be used. `sample` is an existing file on the log's filesystem.
+    pub fn new(disk: &Disk, sample: &Path, options: &Options) -> Result<Self> {
+        let backing = match options.write_path {
+            WritePath::Mmap => Backing::File,
+            WritePath::Staged => Backing::ReadOnly,
+            WritePath::Direct => Backing::Memory,
+        };
+        if backing != Backing::Memory {
+            return Ok(Self { backing, block: page_size() });
+        }
+        let block = match disk.open(sample, Access::Direct) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => None,
+            file => file?.direct_block_size()?,
+        };
+        let Some(block) = block else {
+            let root = disk.root().display();
+            let text = format!("the filesystem of {root} has no O_DIRECT; use the write path mmap or staged");
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        };
+        let size = options.segment_size;
+        if !size.is_multiple_of(block as u64) {
+            return Err(Error::invalid(format!(
+                "the direct write path needs a segment size that is a multiple of {block} here, and {size} is not"
+            )));
+        }
+        Ok(Self { backing, block })
+    }
+
+    /// Whether appends wait in buffers, where readers cannot see them.
+    pub fn has_buffers(self) -> bool {
+        self.backing == Backing::ReadOnly
+    }
+
+    pub(super) fn access(self) -> Access {
+        if self.backing == Backing::Memory { Access::Direct } else { Access::Write }
+    }
+}
