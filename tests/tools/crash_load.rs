@@ -1,8 +1,10 @@
 //! The workload and the checker behind scripts/crash-test, which mounts the filesystem and cuts its power.
 //!
-//!     crash-load write DIR ROUND IO WRITE-PATH   appends, prints each receipt, and cuts the power
-//!     crash-load check DIR RECEIPTS              recovers the store, and checks every receipt
-//!     crash-load fill DIR IO WRITE-PATH          fills the filesystem that DIR is on
+//!     crash-load write DIR ROUND IO WRITE-PATH SEGMENTS   appends, prints each receipt, and cuts the power
+//!     crash-load check DIR RECEIPTS                       recovers the store, and checks every receipt
+//!     crash-load fill DIR IO WRITE-PATH SEGMENTS          fills the filesystem that DIR is on
+//!
+//! SEGMENTS is `recycle` or `fresh`.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -187,20 +189,28 @@ fn fill(dir: &Path, options: Options) -> Result<()> {
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = env::args().skip(1).collect();
-    let with =
-        |io: &str, path: &str| Ok::<_, uringlog::Error>(options().io(io.parse()?).write_path(path.parse()?));
+    let with = |io: &str, path: &str, segments: &str| -> Result<Options> {
+        Ok(options().io(io.parse()?).write_path(path.parse()?).recycle(segments == "recycle"))
+    };
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["write", dir, round, io, path] => {
-            let store = &Store::open(dir, with(io, path)?.retention_bytes(RETAINED))?;
+        ["write", dir, round, io, path, segments] => {
+            let store = &Store::open(dir, with(io, path, segments)?.retention_bytes(RETAINED))?;
             thread::scope(|scope| {
                 let producers = [0, 1, 8].map(|id| scope.spawn(move || produce(store, round, id)));
+                if segments == "recycle" {
+                    // The cut should come when the tail is in a segment that retention has freed.
+                    let recycled_from = store.stats().written.0.max(RETAINED) + 4 * SEGMENT;
+                    while store.stats().written.0 < recycled_from && !producers[0].is_finished() {
+                        thread::sleep(Duration::from_millis(1));
+                    }
+                }
                 thread::sleep(Duration::from_micros(fastrand::u64(..400_000)));
                 cut_power(Path::new(dir).parent().unwrap());
                 producers.into_iter().try_for_each(|producer| producer.join().unwrap())
             })
         }
         ["check", dir, receipts] => check(dir.as_ref(), &fs::read_to_string(receipts).unwrap()),
-        ["fill", dir, io, path] => fill(dir.as_ref(), with(io, path)?),
+        ["fill", dir, io, path, segments] => fill(dir.as_ref(), with(io, path, segments)?),
         _ => panic!("see the top of tests/tools/crash_load.rs for the arguments"),
     }
 }

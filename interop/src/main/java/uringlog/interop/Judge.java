@@ -1,6 +1,8 @@
 package uringlog.interop;
 
+import java.io.IOException;
 import java.lang.management.ManagementFactory;
+import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -12,6 +14,8 @@ import java.util.TreeSet;
 /** Passes stores between RocketMQ and uringlog, and checks that both serve the same from them. */
 public final class Judge {
     private static final int COUNT = 400;
+    /** Where a record holds its own log offset. */
+    private static final int OFFSET_AT = 28;
     private static final String SETTINGS = """
             mappedFileSizeCommitLog=65536
             mappedFileSizeConsumeQueue=400
@@ -62,6 +66,14 @@ public final class Judge {
             check("uringlog writes and closes" + suffix, SETTINGS + extra, store -> weWrite(store, false));
             check("uringlog writes and is killed" + suffix, SETTINGS + extra, store -> weWrite(store, true));
         }
+        for (String path : List.of("staged", "direct")) {
+            check("uringlog writes and closes, " + path, SETTINGS, store -> weWrite(store, false, "--write-path", path));
+            check("uringlog writes and is killed, " + path, SETTINGS, store -> weWrite(store, true, "--write-path", path));
+        }
+        for (String path : List.of("mmap", "staged", "direct")) {
+            check("uringlog recycles and closes, " + path, SETTINGS, store -> weRecycle(store, false, path));
+            check("uringlog recycles and is killed, " + path, SETTINGS, store -> weRecycle(store, true, path));
+        }
         check("uringlog writes and trims", SETTINGS, Judge::weTrim);
         check("default queue and index sizes", "mappedFileSizeCommitLog=1048576\nmaxMsgsNumBatch=10000\n", store -> weWrite(store, false));
         check("the two take turns", SETTINGS, Judge::takeTurns);
@@ -111,10 +123,10 @@ public final class Judge {
         brokerAgrees(store);
     }
 
-    private static void weWrite(Uringlog store, boolean kill) throws Exception {
+    private static void weWrite(Uringlog store, boolean kill, String... flags) throws Exception {
         // After the kill, the files hold the first half's entries, and the second half's were only in memory.
-        end(store.put(new Samples(3).jsonLines(COUNT / 2)), false);
-        end(store.put(new Samples(4).jsonLines(COUNT / 2)), kill);
+        end(store.put(new Samples(3).jsonLines(COUNT / 2), flags), false);
+        end(store.put(new Samples(4).jsonLines(COUNT / 2), flags), kill);
         require(store.json("dump").size() == COUNT, "messages are missing");
         brokerAgrees(store);
     }
@@ -124,6 +136,45 @@ public final class Judge {
         store.run("trim", "--retention-size", "128KiB");
         require(store.json("dump").get(0).get("offset").getAsLong() > 0, "retention did not run");
         brokerAgrees(store);
+    }
+
+    /** The records have one size, so the log ends where a stale record starts. */
+    private static void weRecycle(Uringlog store, boolean kill, String path) throws Exception {
+        String line = "{\"topic\":\"same\",\"keys\":[\"k\"],\"body\":\"" + "x".repeat(2000) + "\"}\n";
+        Process writer = store.put(line, "--write-path", path, "--recycle", "--retention-size", "128KiB", "--warm", "off");
+        // A segment is recycled only if retention has freed one in time.
+        for (int sent = 0; !tailIsRecycled(store); sent += 10) {
+            require(sent < 5000, "no segment was recycled");
+            Uringlog.send(writer, line.repeat(10));
+        }
+        end(writer, kill);
+        if (kill) {
+            try {
+                open(store).close();
+                throw new AssertionError("RocketMQ opened a store with stale records");
+            } catch (IOException refused) {
+                require(refused.getMessage().contains("cannot load"), "RocketMQ failed otherwise: " + refused);
+            }
+            store.run("recover");
+        }
+        brokerAgrees(store);
+    }
+
+    /** Whether the segment being written still has a stale record in its 26th place. */
+    private static boolean tailIsRecycled(Uringlog store) throws Exception {
+        List<Path> segments;
+        try (var files = Files.list(store.dir().resolve("commitlog"))) {
+            segments = files.filter(file -> file.getFileName().toString().matches("[0-9]{20}")).sorted().toList();
+        }
+        for (Path segment : segments.subList(Math.max(0, segments.size() - 2), segments.size())) {
+            ByteBuffer bytes = ByteBuffer.wrap(Files.readAllBytes(segment));
+            int size = bytes.limit() == 0 ? 0 : bytes.getInt(0);
+            long offset = size == 0 ? 0 : bytes.getLong(25 * size + OFFSET_AT);
+            if (offset > 0 && offset < Long.parseLong(segment.getFileName().toString())) {
+                return true;
+            }
+        }
+        return false;
     }
 
     private static void takeTurns(Uringlog store) throws Exception {

@@ -40,8 +40,16 @@ record Uringlog(Path binary, Path dir, Path config) {
     }
 
     /** Starts {@code put}, and returns it, still running, once every line has been acknowledged. */
-    Process put(String lines) throws IOException {
-        Process process = command("put", "--format", "jsonl").start();
+    Process put(String lines, String... flags) throws IOException {
+        ProcessBuilder command = command("put", "--format", "jsonl");
+        command.command().addAll(List.of(flags));
+        Process process = command.start();
+        send(process, lines);
+        return process;
+    }
+
+    /** Gives lines to a running {@code put}, and waits until each has been acknowledged. */
+    static void send(Process process, String lines) throws IOException {
         var receipts = process.inputReader();
         for (String line : lines.lines().toList()) {
             process.getOutputStream().write((line + "\n").getBytes(StandardCharsets.UTF_8));
@@ -50,6 +58,5 @@ record Uringlog(Path binary, Path dir, Path config) {
                 throw new AssertionError(new String(process.getErrorStream().readAllBytes(), StandardCharsets.UTF_8));
             }
         }
-        return process;
     }
 }
