@@ -21,7 +21,8 @@ fn bench_and_compare_verify_their_runs_and_leave_no_scratch_store() {
     let compared = &lines(run(dir.path(), &format!("compare --rounds 1 {flags}"), ""))[0];
     let mut reports: Vec<Value> =
         compared["strategies"].as_array().unwrap().iter().map(|row| row["rounds"][0].clone()).collect();
-    assert_eq!(reports.len(), 7);
+    let skipped = compared["skipped"].as_array().unwrap().iter().filter(|it| it["name"] != "floor").count();
+    assert_eq!(reports.len() + skipped, 8);
     reports.extend(lines(run(dir.path(), &format!("bench {flags}"), "")));
     for report in reports {
         assert_eq!((&report["verified"], &report["errors"]), (&json!(true), &json!(0)));

@@ -20,7 +20,7 @@ macro_rules! examples {
     version,
     about = "A durable message store on io_uring, and its load generator",
     after_help = "Start with `uringlog doctor` and `uringlog compare`. Each command's --help has examples.\n\n\
-                  Sizes are like 1024, 64KiB or 1GiB; durations like 500ms or 5s.\n\
+                  Sizes are like 1024, 64KiB or 1GiB; durations like 500ms or 5s; counts of a workload like 500, 10k or 2M.\n\
                   Times are Unix milliseconds, like 2026-01-31T12:00:00Z, or a duration ago.\n\
                   Exit status: 0 done, 1 failed, 2 wrong usage, 3 damage found in the store."
 )]
@@ -35,7 +35,7 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Generate load, and report throughput and latency
-    #[command(after_help = examples!("bench --producers 16 --in-flight 1", "bench --connect 127.0.0.1:10911", "bench --rate 20000 --arrivals poisson --size 128..4KiB --consumers 1 --json"))]
+    #[command(after_help = examples!("bench --producers 16 --in-flight 1", "bench --connect 127.0.0.1:10911", "bench --rate 20k --arrivals poisson --size 128..4KiB --consumers 1 --json", "bench --rate 20k --batch 16 --consumers 2 --backlog 1M"))]
     Bench(BenchArgs),
     /// Run the same load on each flush strategy
     #[command(after_help = examples!("compare --dir /mnt/data --out report", "compare --strategies group-commit,interval --slo p99=2ms", "compare --baseline report/compare.json"))]

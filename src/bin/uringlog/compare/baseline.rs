@@ -38,11 +38,14 @@ impl Baseline {
             let file = File::open(path)?;
             Ok(serde_json::from_reader(BufReader::new(text::decode(file)))?)
         };
-        let baseline = parse()
+        let mut baseline = parse()
             .with_context(|| format!("cannot use {} as the JSON of an earlier `compare`", path.display()))?;
         if baseline.interrupted {
             tracing::warn!("the baseline is of a comparison that was interrupted");
         }
+        // A file without these fields is of single messages and no backlog.
+        baseline.workload.entry("batch").or_insert(1.into());
+        baseline.workload.entry("backlog").or_insert(0.into());
         let now = serde_json::to_value(workload)?;
         if let Some((name, then)) = baseline.workload.iter().find(|&(name, then)| now[name] != *then) {
             let flag = name.replace('_', "-");

@@ -8,18 +8,20 @@ use super::spread::Spread;
 
 const FONT: (&str, u32) = ("sans-serif", 16);
 const GRID: RGBColor = RGBColor(228, 228, 228);
-const MARK: RGBColor = RGBColor(150, 150, 150);
-/// Okabe and Ito's colours, which people with any colour vision can tell apart.
-pub const COLOURS: [RGBColor; 7] = [
+pub const MARK: RGBColor = RGBColor(150, 150, 150);
+/// Okabe and Ito's colours, which people with any colour vision can tell apart, and three of Paul Tol's.
+pub const COLOURS: [RGBColor; 10] = [
     RGBColor(0, 114, 178),
     RGBColor(86, 180, 233),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
+    RGBColor(51, 34, 136),
+    RGBColor(153, 153, 51),
+    RGBColor(136, 34, 85),
     RGBColor(0, 0, 0),
     RGBColor(230, 159, 0),
     RGBColor(213, 94, 0),
 ];
-const LEGEND_WIDTH: u32 = 190;
 
 #[derive(Clone, Copy)]
 pub struct Axis {
@@ -67,8 +69,7 @@ pub fn lines(size: (u32, u32), x: Axis, y: Axis, lines: &[Line], marks: &[f64]) 
     let points = || lines.iter().flat_map(|line| line.points.iter().copied());
     let (x_range, x_labels) = x.span(points().map(|point| point.0));
     let (y_range, y_labels) = y.span(points().map(|point| point.1));
-    let legend_width =
-        LEGEND_WIDTH.min(50 + 8 * lines.iter().map(|line| line.name.len() as u32).max().unwrap_or(0));
+    let legend_width = 50 + text_width(lines.iter().map(|line| line.name));
     draw(size, |area| {
         let (plot, legend) = area.split_horizontally(size.0 - legend_width);
         let mut chart = ChartBuilder::on(&plot)
@@ -112,7 +113,7 @@ pub fn bars(width: u32, x: Axis, bars: &[(&'static str, RGBColor, Spread)]) -> R
     draw((width, 70 + 32 * bars.len() as u32), |area| {
         let mut chart = ChartBuilder::on(area)
             .margin(12)
-            .margin_left(LEGEND_WIDTH - 20)
+            .margin_left(20 + text_width(bars.iter().map(|bar| bar.0)))
             .margin_right(90)
             .x_label_area_size(44)
             .build_cartesian_2d(x_range, 0.0..bars.len() as f64)?;
@@ -143,6 +144,11 @@ pub fn bars(width: u32, x: Axis, bars: &[(&'static str, RGBColor, Spread)]) -> R
         }
         Ok(())
     })
+}
+
+/// About how many pixels the longest of the names takes.
+fn text_width(names: impl Iterator<Item = &'static str>) -> u32 {
+    8 * names.map(|name| name.len() as u32).max().unwrap_or(0)
 }
 
 fn label_style(side: HPos) -> TextStyle<'static> {

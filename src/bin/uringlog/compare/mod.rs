@@ -3,9 +3,11 @@
 mod baseline;
 mod charts;
 mod files;
+mod floor;
 mod objective;
 mod page;
 mod results;
+mod rounds;
 mod search;
 mod spread;
 mod strategy;
@@ -25,6 +27,7 @@ use crate::{json, terminal};
 use baseline::Baseline;
 use objective::Objective;
 use results::{Results, Row};
+use rounds::Rounds;
 use strategy::Strategy;
 
 /// Small enough that the log rolls to a new segment during a short run.
@@ -43,7 +46,7 @@ pub struct CompareArgs {
     /// Where the scratch stores go: a directory on the disk to measure
     #[arg(long, default_value = ".")]
     dir: PathBuf,
-    /// The strategies to run, with commas between them [default: all]
+    /// The strategies to run, with commas between them; those that recycle need retention [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = strategy::parser(), conflicts_with = "flush")]
     strategies: Vec<String>,
     /// How often to run each
@@ -67,14 +70,11 @@ pub struct CompareArgs {
 
 pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     let LoadArgs { workload, store, .. } = &args.load;
+    workload.check()?;
     if !args.sweep && args.slo.is_none() {
         workload.check_arrivals()?;
     }
-    let is_picked = |strategy: &Strategy| {
-        store.flush.is_none_or(|flush| flush == strategy.flush)
-            && (args.strategies.is_empty() || args.strategies.iter().any(|name| name == strategy.name))
-    };
-    let picked: Vec<Strategy> = strategy::ALL.into_iter().filter(is_picked).collect();
+    let picked = strategy::pick(&args.strategies, store, store.apply(base.clone()).has_retention())?;
     let baseline = args.baseline.as_ref().map(|path| Baseline::read(path, workload, &picked)).transpose()?;
     let host = Host::at(&args.dir)?;
     let base = StoreDir::scratch(&args.dir)?.fit_segment_size(base, SEGMENT_SIZE);
@@ -83,7 +83,7 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     if let Some(baseline) = &baseline {
         baseline.warn_if_settings_differ(workload, segment_size);
     }
-    let messages = Messages::new(workload, load::max_body(&options))?;
+    let messages = Messages::new(workload, &options)?;
     if let Some(out) = &args.out {
         ensure!(!out.is_file(), "{} is not a directory", out.display());
         fs::create_dir_all(out)
@@ -96,25 +96,12 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
         load::run(&label, workload, &messages, &StoreDir::scratch(&args.dir)?, options, &interrupt)
     };
 
-    let mut reports: Vec<Vec<Report>> = picked.iter().map(|_| Vec::new()).collect();
-    // Each round begins with another strategy, so that none always runs first.
-    for round in 0..args.rounds as usize {
-        for step in 0..picked.len() {
-            if interrupt.happened() {
-                break;
-            }
-            let index = (round + step) % picked.len();
-            let label = format!("round {} of {}: {}", round + 1, args.rounds, picked[index].name);
-            let report = run_once(picked[index], workload, label)?;
-            if !report.outcome.interrupted {
-                reports[index].push(report);
-            }
-        }
-    }
+    let Rounds { reports, skipped, floor } =
+        rounds::run(args, &picked, &host, &interrupt, |strategy, label| run_once(strategy, workload, label))?;
     let mut rows: Vec<Row> = picked
         .iter()
         .zip(reports)
-        .filter_map(|(&strategy, reports)| Row::new(strategy, store, reports))
+        .filter_map(|(&strategy, reports)| Row::new(strategy, store, &options, floor.as_ref(), reports))
         .collect();
     ensure!(!rows.is_empty(), "interrupted before any run had ended");
     results::rank(&mut rows, workload.rate.is_none());
@@ -156,6 +143,8 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
         interrupted: interrupt.happened(),
         regressions,
         strategies: rows,
+        skipped,
+        floor,
         slo,
     };
     // An error in printing is returned last, so that with a closed pipe the files are still written and a

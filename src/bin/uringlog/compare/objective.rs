@@ -7,9 +7,6 @@ use std::time::Duration;
 use crate::load::Report;
 use crate::units;
 
-/// A run has not kept its rate if it ends behind its schedule by more than this fraction of its duration.
-const MAX_BEHIND: f64 = 0.03;
-
 /// A bound on one percentile of the time to an acknowledgement.
 #[derive(Clone, Copy, Debug)]
 pub struct Objective {
@@ -20,9 +17,8 @@ pub struct Objective {
 impl Objective {
     pub fn is_met_by(self, report: &Report) -> bool {
         let outcome = &report.outcome;
-        let kept_rate = outcome.behind_us <= outcome.workload.duration.as_secs_f64() * 1e6 * MAX_BEHIND;
         let kept_bound = report.trace.ack.micros_at(self.percent / 100.0) <= self.bound.as_secs_f64() * 1e6;
-        outcome.messages > 0 && kept_rate && kept_bound
+        outcome.messages > 0 && !outcome.rate_missed && kept_bound
     }
 }
 

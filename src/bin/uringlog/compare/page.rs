@@ -37,6 +37,7 @@ pub fn render(results: &Results) -> Result<String> {
         ("Segments", show_size(results.segment_size)),
         ("Measured", format!("{}, by uringlog {}", results.date, results.version)),
     ];
+    let backlog = summary::backlog_rows(results);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -54,7 +55,13 @@ pub fn render(results: &Results) -> Result<String> {
                 p {
                     "Figures are medians of the rounds, and the spread is from the lowest round to the highest. Two \
                      strategies tie if their rounds overlap, or their medians are within 5%. Those that can lose \
-                     messages are placed apart from those that cannot."
+                     messages are placed apart from those that cannot. The floor is what bare O_DIRECT, O_DSYNC writes \
+                     reached on this device, with one write for all the messages in flight. The processor time \
+                     includes the ring's workers and the load generator."
+                }
+                @if !backlog.is_empty() {
+                    (section("Backlog", "How fast the consumers read while they were behind and the producers went on."))
+                    (table(&summary::BACKLOG_HEADER, backlog.into_iter(), |column| column > 0))
                 }
                 @if let Some((sentence, snippets)) = summary::recommendation(results) {
                     (section("Recommendation", &sentence))
@@ -64,7 +71,7 @@ pub fn render(results: &Results) -> Result<String> {
                 (section("Latency by percentile", "From the intended send time to the acknowledgement, over all rounds."))
                 (by_percentile(rows)?)
                 (section("Throughput", "Each whisker spans the rounds. The final flush is included."))
-                (bars(rows, RATE, |row| row.msgs_per_sec)?)
+                (throughput(results)?)
                 @if rows.iter().any(|row| !row.sweep.is_empty()) {
                     (section("Latency against throughput", "The p99 at rising rates, one run for each point."))
                     (line_chart(rows, Axis { log: Some(10.0), ..RATE }, LATENCY, |row| {
@@ -116,6 +123,18 @@ fn bars(rows: &[Row], x: Axis, figure: fn(&Row) -> Spread) -> Result<Markup> {
     charts::bars(WIDE.0, x, &bars).map(PreEscaped)
 }
 
+/// A bar for each strategy and, at full speed, one for the floor.
+fn throughput(results: &Results) -> Result<Markup> {
+    let rows = &results.strategies;
+    let mut bars: Vec<_> = rows.iter().map(|row| (row.strategy, colour(row), row.msgs_per_sec)).collect();
+    if let Some(floor) = &results.floor
+        && results.workload.rate.is_none()
+    {
+        bars.push(("floor (bare writes)", charts::MARK, floor.msgs_per_sec));
+    }
+    charts::bars(WIDE.0, RATE, &bars).map(PreEscaped)
+}
+
 fn by_percentile(rows: &[Row]) -> Result<Markup> {
     let label = |one_in: f64| {
         format!("{:.*}%", (one_in.log10().round() as usize).saturating_sub(2), 100.0 - 100.0 / one_in)
@@ -148,7 +167,7 @@ fn over_time(row: &Row) -> Result<Markup> {
         colour: COLOURS[colour],
         points: round.timeline.iter().map(|(seconds, latency)| (*seconds, pick(latency))).collect(),
     };
-    let lines = [line("max", 6, |it| it.max), line("p99", 5, |it| it.p99), line("p50", 0, |it| it.p50)];
+    let lines = [line("max", 9, |it| it.max), line("p99", 8, |it| it.p99), line("p50", 0, |it| it.p50)];
     let seconds =
         Axis { title: "seconds", log: None, label: |seconds| ((seconds * 1e3).round() / 1e3).to_string() };
     charts::lines(SMALL, seconds, LATENCY, &lines, &round.rolls).map(PreEscaped)

@@ -23,9 +23,9 @@ pub fn sweep(rows: &mut [Row], run: &mut Runner<'_>) -> Result<()> {
         for row in rows.iter_mut() {
             let rate = rate(row.msgs_per_sec.median * fraction);
             let Some(report) = run(row.strategy, rate)? else { return Ok(()) };
-            let Outcome { messages, msgs_per_sec, ack_us, .. } = report.outcome;
+            let Outcome { messages, msgs_per_sec, rate_missed, ack_us, .. } = report.outcome;
             if messages > 0 {
-                row.sweep.push(SweepPoint { rate, msgs_per_sec, ack_us });
+                row.sweep.push(SweepPoint { rate, msgs_per_sec, rate_missed, ack_us });
             }
         }
     }

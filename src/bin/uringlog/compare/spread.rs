@@ -21,6 +21,13 @@ impl Spread {
         Self { median: at(last / 2).midpoint(at(values.len() / 2)), min: at(0), max: at(last) }
     }
 
+    /// As [`of`](Self::of), for a figure that some rounds lack. `None` if all do.
+    pub fn of_any(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let mut values = values.peekable();
+        values.peek()?;
+        Some(Self::of(values))
+    }
+
     /// Two figures tie if the ranges of their rounds overlap, or their medians are close.
     pub fn ties(self, other: Self) -> bool {
         let overlap = self.min <= other.max && other.min <= self.max;

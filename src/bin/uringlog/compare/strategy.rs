@@ -1,9 +1,11 @@
 //! The strategies that can be compared.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use uringlog::{Flush, IoBackend, WritePath};
+use uringlog::{Flush, IoBackend, Options, WritePath};
 
+use crate::Usage;
 use crate::settings::StoreArgs;
+use crate::units::show_duration;
 
 /// What a strategy leaves unset comes from the flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,18 +14,25 @@ pub struct Strategy {
     pub flush: Flush,
     io: Option<IoBackend>,
     write_path: Option<WritePath>,
+    recycle: bool,
 }
 
 /// If two strategies tie, the one that comes first here is recommended.
-pub const ALL: [Strategy; 7] = {
+pub const ALL: [Strategy; 10] = {
     const fn of(name: &'static str, flush: Flush) -> Strategy {
-        Strategy { name, flush, io: None, write_path: None }
+        Strategy { name, flush, io: None, write_path: None, recycle: false }
+    }
+    const fn on_path(name: &'static str, path: WritePath) -> Strategy {
+        Strategy { write_path: Some(path), ..of(name, Flush::GroupCommit) }
     }
     [
         of("group-commit", Flush::GroupCommit),
         Strategy { io: Some(IoBackend::Syscall), ..of("group-commit/syscall", Flush::GroupCommit) },
         Strategy { io: Some(IoBackend::Msync), ..of("group-commit/msync", Flush::GroupCommit) },
-        Strategy { write_path: Some(WritePath::Staged), ..of("group-commit/staged", Flush::GroupCommit) },
+        on_path("group-commit/staged", WritePath::Staged),
+        on_path("group-commit/direct", WritePath::Direct),
+        Strategy { recycle: true, ..on_path("group-commit/mmap/recycle", WritePath::Mmap) },
+        Strategy { recycle: true, ..on_path("group-commit/direct/recycle", WritePath::Direct) },
         of("per-append", Flush::PerAppend),
         of("interval", Flush::Interval),
         of("none", Flush::None),
@@ -34,17 +43,49 @@ pub fn parser() -> impl TypedValueParser<Value = String> {
     PossibleValuesParser::new(ALL.map(|strategy| strategy.name))
 }
 
+/// The strategies with these names, or without names, all that suit the flags.
+pub fn pick(names: &[String], flags: &StoreArgs, has_retention: bool) -> Result<Vec<Strategy>, Usage> {
+    let needs_retention = |what: &str| {
+        Usage(format!(
+            "{what} reuses the segments that retention frees, so it needs --retention-size or --retention-age"
+        ))
+    };
+    if flags.recycle && !has_retention {
+        return Err(needs_retention("--recycle"));
+    }
+    let mut picked = ALL.to_vec();
+    if names.is_empty() {
+        // With `--recycle` every strategy recycles, so those that are named for it would only repeat others.
+        let compares_recycling = has_retention && !flags.recycle;
+        picked.retain(|strategy| compares_recycling || !strategy.recycle);
+        picked.retain(|strategy| flags.flush.is_none_or(|flush| flush == strategy.flush));
+    } else {
+        picked.retain(|strategy| names.iter().any(|name| name == strategy.name));
+    }
+    match picked.iter().find(|strategy| strategy.recycle) {
+        Some(strategy) if !has_retention => Err(needs_retention(strategy.name)),
+        _ => Ok(picked),
+    }
+}
+
 impl Strategy {
+    /// Whether this strategy itself asks for `O_DIRECT`, which not every filesystem has.
+    pub fn is_direct(self) -> bool {
+        self.write_path == Some(WritePath::Direct)
+    }
+
     /// The user's flags, with this strategy's choices in place of theirs.
     pub fn override_flags(self, flags: &StoreArgs) -> StoreArgs {
         let io = self.io.or(flags.io);
         let write_path = self.write_path.or(flags.write_path);
-        StoreArgs { flush: Some(self.flush), io, write_path, ..flags.clone() }
+        let recycle = self.recycle || flags.recycle;
+        StoreArgs { flush: Some(self.flush), io, write_path, recycle, ..flags.clone() }
     }
 
     /// The flags, and the Rust expression, that choose this strategy.
     pub fn snippets(self, flags: &StoreArgs) -> (String, String) {
-        let StoreArgs { io, write_path, warm, .. } = self.override_flags(flags);
+        let StoreArgs { io, write_path, warm, recycle, cache_size, flush_interval, .. } =
+            self.override_flags(flags);
         let mut flags = format!("--flush {}", self.flush);
         let mut rust = format!("Options::default().flush(Flush::{:?})", self.flush);
         if let Some(io) = io {
@@ -59,15 +100,37 @@ impl Strategy {
             flags += &format!(" --warm {warm}");
             rust += &format!(".warm(Warm::{warm:?})");
         }
+        if recycle {
+            flags += " --recycle";
+            rust += ".recycle(true)";
+        }
+        if let Some(bytes) = cache_size {
+            flags += &format!(" --cache-size {bytes}");
+            rust += &format!(".cache_size({bytes})");
+        }
+        if let Some(interval) = flush_interval
+            && self.flush == Flush::Interval
+        {
+            let micros = interval.as_micros();
+            let (count, unit, constructor) = if micros % 1000 == 0 {
+                (micros / 1000, "ms", "from_millis")
+            } else {
+                (micros, "us", "from_micros")
+            };
+            flags += &format!(" --flush-interval {count}{unit}");
+            rust += &format!(".flush_interval(Duration::{constructor}({count}))");
+        }
         (flags, rust)
     }
 
-    /// What a power cut can lose under this strategy, with the default flush intervals.
-    pub fn power_cut_loses(self) -> &'static str {
+    /// What a power cut can lose under this strategy, in a store with these options.
+    pub fn power_cut_loses(self, options: &Options) -> String {
         match self.flush {
-            Flush::Interval => "the last 500 ms (10 s at a trickle)",
-            Flush::None => "all since the last flush, up to 256 MiB",
-            _ => "nothing acknowledged",
+            Flush::Interval => {
+                format!("the last {} (more at a trickle)", show_duration(options.get_flush_interval()))
+            }
+            Flush::None => "all since the last flush, up to 256 MiB".to_owned(),
+            _ => "nothing acknowledged".to_owned(),
         }
     }
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::units;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrivals {
     Steady,
@@ -13,12 +15,14 @@ pub enum Arrivals {
 }
 
 /// When one producer's messages are due. The run's messages are numbered by `slot`, and dealt out in turn:
-/// of three producers, the first sends slots 0, 3, 6 and so on.
+/// of three producers, the first sends slots 0, 3, 6 and so on. A batch takes adjacent slots, and is due with
+/// its first: with batches of 10, that producer sends at slots 0, 30, 60 and so on.
 #[derive(Debug)]
 pub struct Schedule {
     arrivals: Arrivals,
     rate: u64,
-    producers: u32,
+    /// The slots from one append of this producer to its next.
+    stride: u64,
     slot: u64,
     random: fastrand::Rng,
     /// When the next message is due, from the start.
@@ -29,13 +33,23 @@ impl Schedule {
     pub fn new(arrivals: Arrivals, rate: u64, producer: u32, producers: u32) -> Self {
         let slot = producer.into();
         let random = fastrand::Rng::with_seed(producer.into());
-        let mut schedule = Self { arrivals, rate, producers, slot, random, due: Duration::ZERO };
+        let mut schedule =
+            Self { arrivals, rate, stride: producers.into(), slot, random, due: Duration::ZERO };
         schedule.update_due();
         schedule
     }
 
+    /// Makes a new schedule count appends of `batch` messages, at the same rate of messages.
+    pub fn in_batches_of(mut self, batch: u32) -> Self {
+        self.slot *= u64::from(batch);
+        self.stride *= u64::from(batch);
+        self.due = Duration::ZERO;
+        self.update_due();
+        self
+    }
+
     pub fn advance(&mut self) {
-        self.slot += u64::from(self.producers);
+        self.slot += self.stride;
         self.update_due();
     }
 
@@ -47,7 +61,7 @@ impl Schedule {
             Arrivals::Steady => at(self.slot),
             Arrivals::Burst(size) => at(self.slot - self.slot % u64::from(size)),
             Arrivals::Poisson => {
-                let mean_gap = f64::from(self.producers) / self.rate as f64;
+                let mean_gap = self.stride as f64 / self.rate as f64;
                 self.due + Duration::from_secs_f64(mean_gap * (1.0 - self.random.f64()).ln().abs())
             }
         };
@@ -58,10 +72,10 @@ impl FromStr for Arrivals {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match (text, text.strip_prefix("burst:").map(str::parse)) {
+        match (text, text.strip_prefix("burst:").map(units::count_in(1..=u32::MAX))) {
             ("steady", _) => Ok(Self::Steady),
             ("poisson", _) => Ok(Self::Poisson),
-            (_, Some(Ok(size @ 1..))) => Ok(Self::Burst(size)),
+            (_, Some(Ok(size))) => Ok(Self::Burst(size)),
             _ => Err("expected steady, poisson, or a burst's size as in burst:100"),
         }
     }
@@ -92,5 +106,16 @@ fn every_pattern_keeps_the_rate_and_has_its_own_gaps() {
             short_gaps.contains(&short) && (9.6..10.4).contains(&schedule.due.as_secs_f64()),
             "{arrivals}: {short}"
         );
+    }
+}
+
+#[test]
+fn batches_keep_the_rate_of_messages() {
+    for arrivals in ["steady", "poisson", "burst:1k"] {
+        let mut schedule = Schedule::new(arrivals.parse().unwrap(), 20_000, 1, 2).in_batches_of(10);
+        for _ in 0..10_000 {
+            schedule.advance();
+        }
+        assert!((9.6..10.4).contains(&schedule.due.as_secs_f64()), "{arrivals}: {:?}", schedule.due);
     }
 }

@@ -24,7 +24,11 @@ impl Latencies {
     }
 
     pub fn record(&mut self, latency: Duration) {
-        self.0.record(latency.as_nanos() as u64).expect("the histogram resizes");
+        self.record_many(latency, 1);
+    }
+
+    pub fn record_many(&mut self, latency: Duration, count: u64) {
+        self.0.record_n(latency.as_nanos() as u64, count).expect("the histogram resizes");
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -97,14 +101,14 @@ pub struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
-    pub fn record(&mut self, now: Instant, latency: Duration) {
+    pub fn record(&mut self, now: Instant, latency: Duration, messages: u64) {
         if now >= self.until {
             self.flush();
             let Timeline { start, interval, .. } = *self.timeline;
             self.index = ((now - start).as_nanos() / interval.as_nanos()) as usize;
             self.until = start + interval * (self.index as u32 + 1);
         }
-        self.latencies.record(latency);
+        self.latencies.record_many(latency, messages);
     }
 
     fn flush(&mut self) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use uringlog::{Message, Record};
+use uringlog::{Message, Options, Record};
 
 use super::Workload;
 use super::sizes::Sizes;
@@ -16,6 +16,10 @@ pub const TAG: &str = "load";
 const MAX_QUEUES: u64 = 1_000_000;
 /// A file of bodies is held in memory, so that reading it is no part of the measurement.
 const MAX_BODIES_BYTES: usize = 256 << 20;
+/// The most bytes that the record of a generated message has besides its body.
+const MAX_RECORD_OVERHEAD: u64 = 160;
+/// How much a batch may exceed the maximum message size. See [`Options::max_message_size`].
+const BATCH_ALLOWANCE: u64 = 64 << 10;
 
 #[derive(Clone, Debug)]
 enum Bodies {
@@ -29,6 +33,7 @@ enum Bodies {
 pub struct Messages {
     topics: Arc<[String]>,
     queues: u64,
+    batch: u64,
     bodies: Bodies,
     body: Vec<u8>,
     key: [u8; 16],
@@ -49,8 +54,9 @@ impl<'a> Parts<'a> {
 }
 
 impl Messages {
-    /// No body may be longer than `limit`.
-    pub fn new(workload: &Workload, limit: u64) -> Result<Self> {
+    /// Fails if a store with these options would refuse a body or a batch for its size.
+    pub fn new(workload: &Workload, options: &Options) -> Result<Self> {
+        let limit = max_body(options);
         let queues = u64::from(workload.topics) * u64::from(workload.queues);
         if u64::from(workload.consumers) > queues || queues > MAX_QUEUES {
             bail!(Usage(format!(
@@ -72,7 +78,9 @@ impl Messages {
             }
         };
         let topics = (0..workload.topics).map(|topic| format!("bench-{topic}")).collect();
-        Ok(Self { topics, queues: workload.queues.into(), bodies, body: Vec::new(), key: [0; 16] })
+        let batch = u64::from(workload.batch);
+        check_batch_fits(batch, &bodies, options)?;
+        Ok(Self { topics, queues: workload.queues.into(), batch, bodies, body: Vec::new(), key: [0; 16] })
     }
 
     pub fn queue_count(&self) -> u64 {
@@ -98,9 +106,8 @@ impl Messages {
     pub fn make(&mut self, producer: u32, number: u64) -> Parts<'_> {
         let identity = u64::from(producer) << 48 | number;
         self.key = std::array::from_fn(|at| b"0123456789abcdef"[(identity >> (60 - 4 * at)) as usize & 15]);
-        let slot = u64::from(producer) + number;
         let body = match &self.bodies {
-            Bodies::Lines(lines) => &lines[slot as usize % lines.len()],
+            Bodies::Lines(lines) => &lines[(u64::from(producer) + number) as usize % lines.len()],
             Bodies::Random(sizes, words) => {
                 let mut random = fastrand::Rng::with_seed(identity);
                 let salt = random.u64(..);
@@ -112,9 +119,33 @@ impl Messages {
                 &self.body[..size]
             }
         };
-        let (topic, queue) = self.address(slot);
+        // All messages of a batch must go to one queue.
+        let (topic, queue) = self.address(u64::from(producer) + number / self.batch);
         Parts { topic, queue, key: str::from_utf8(&self.key).unwrap_or_default(), body }
     }
+}
+
+/// The longest body that a store with these options takes, with the rest of a generated message.
+fn max_body(options: &Options) -> u64 {
+    let limit = options.get_max_message_size().min(options.get_segment_size().saturating_sub(256));
+    // If the options leave no room at all, use the default, so that the store gets to report what is wrong.
+    if limit > 0 { limit } else { 4 << 20 }
+}
+
+fn check_batch_fits(batch: u64, bodies: &Bodies, options: &Options) -> Result<(), Usage> {
+    let longest = match bodies {
+        Bodies::Random(sizes, _) => sizes.max(),
+        Bodies::Lines(lines) => lines.iter().map(|line| line.len() as u64).max().unwrap_or(0),
+    };
+    let bytes = batch.saturating_mul(longest + MAX_RECORD_OVERHEAD);
+    let limit =
+        options.get_max_message_size().saturating_add(BATCH_ALLOWANCE).min(options.get_segment_size());
+    if batch > 1 && bytes > limit {
+        return Err(Usage(format!(
+            "--batch {batch} can take {bytes} bytes, but --max-message-size and --segment-size allow {limit}"
+        )));
+    }
+    Ok(())
 }
 
 /// The producer and number that a key stands for.

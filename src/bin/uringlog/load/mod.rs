@@ -1,6 +1,7 @@
 //! The load generator: `bench`, and the single run that `compare` repeats.
 
 mod arrivals;
+mod backlog;
 mod consumer;
 mod latencies;
 mod messages;
@@ -24,10 +25,11 @@ use clap::Args;
 use serde::Serialize;
 use uringlog::Options;
 
+pub use backlog::CatchUp;
 pub use latencies::{Latencies, Percentiles};
 pub use messages::Messages;
-pub use report::{Outcome, Report};
-pub use run::{max_body, run};
+pub use report::{Outcome, Report, describe_missed_rate};
+pub use run::run;
 pub use store_dir::StoreDir;
 pub use system::Interrupt;
 pub use workload::{Workload, as_text};
@@ -43,7 +45,7 @@ pub struct BenchArgs {
     /// Send the load to `uringlog serve` or a RocketMQ broker, in topics named bench-0, bench-1 and so on
     #[cfg(feature = "server")]
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "flush", "io", "write_path", "warm", "segment_size", "queue_file_size", "index_slots", "index_entries",
-        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock"])]
+        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock", "recycle", "cache_size", "flush_interval"])]
     connect: Option<String>,
     #[command(flatten)]
     load: LoadArgs,
@@ -63,11 +65,13 @@ pub struct LoadArgs {
 
 pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
     let LoadArgs { json, workload, store } = &args.load;
+    workload.check()?;
     workload.check_arrivals()?;
-    let messages = Messages::new(workload, max_body(&store.apply(base.clone())))?;
+    let messages = Messages::new(workload, &store.apply(base.clone()))?;
     let interrupt = Interrupt::catch()?;
     #[cfg(feature = "server")]
     if let Some(server) = &args.connect {
+        check_remote(workload)?;
         let report = remote::run(server, workload, &messages, &interrupt)?;
         return print(&report, *json, &report.outcome);
     }
@@ -76,8 +80,27 @@ pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
         None => StoreDir::scratch(".".as_ref())?,
     };
     let options = store.apply(store_dir.fit_segment_size(base, u64::MAX));
+    if store.recycle && !options.has_retention() {
+        tracing::warn!("--recycle reuses the segments that retention frees, but no retention is set");
+    }
     let report = run("bench", workload, &messages, &store_dir, options, &interrupt)?;
     print(&report, *json, &report.outcome)
+}
+
+/// Fails if the workload needs a store in this process.
+#[cfg(feature = "server")]
+fn check_remote(workload: &Workload) -> Result<(), crate::Usage> {
+    if workload.batch > 1 {
+        return Err(crate::Usage(
+            "--batch needs a local store: --connect sends one message in each request".into(),
+        ));
+    }
+    if workload.backlog > 0 {
+        return Err(crate::Usage(
+            "--backlog needs a local store, so it cannot be used with --connect".into(),
+        ));
+    }
+    Ok(())
 }
 
 fn print(report: &(impl Display + Serialize), as_json: bool, outcome: &Outcome) -> Result<()> {

@@ -1,19 +1,19 @@
 //! One producer thread.
 //!
 //! At a fixed rate, latency counts from when a message was due, not from when it could be sent. So a stall
-//! shows in every message that it delayed.
+//! shows in every message that it delayed. A batch is due, and is acknowledged, as a whole.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use uringlog::{ErrorKind, Store, Ticket};
+use uringlog::{ErrorKind, Message, Store, Ticket};
 
 use super::arrivals::Schedule;
 use super::consumer::stamp;
 use super::latencies::{Latencies, Timeline};
-use super::messages::Messages;
+use super::messages::{Messages, Parts};
 use super::{Interrupt, Workload};
 
 /// The longest that a producer sleeps before it checks whether the run has been stopped.
@@ -47,6 +47,8 @@ pub struct Tally {
     pub bytes: u64,
     /// How far sending had fallen behind the schedule at the end.
     pub behind: Duration,
+    /// How long after the end the last acknowledgement came.
+    pub overrun: Duration,
     pub errors: u64,
     pub first_error: Option<anyhow::Error>,
 }
@@ -57,6 +59,7 @@ impl Tally {
         self.ack.add(&other.ack);
         self.bytes += other.bytes;
         self.behind = self.behind.max(other.behind);
+        self.overrun = self.overrun.max(other.overrun);
         self.errors += other.errors;
         self.first_error = self.first_error.take().or(other.first_error);
     }
@@ -75,35 +78,79 @@ impl Tally {
     }
 }
 
+/// An append that has not been acknowledged yet.
+#[derive(Debug)]
+pub struct Append {
+    ticket: Ticket,
+    /// When the store was called.
+    began: Instant,
+    /// When it was meant to be sent.
+    due: Instant,
+    /// The bytes in its bodies.
+    bytes: usize,
+}
+
 #[derive(Debug)]
 pub struct Producer {
     id: u32,
     /// Messages appended, over all phases.
     pub sent: u64,
-    messages: Messages,
+    /// One generator for each message of a batch, since a message borrows its generator's buffers.
+    generators: Vec<Messages>,
     waits_for_syncs: bool,
 }
 
 impl Producer {
-    pub fn new(id: u32, messages: Messages, waits_for_syncs: bool) -> Self {
-        Self { id, sent: 0, messages, waits_for_syncs }
+    pub fn new(id: u32, messages: &Messages, batch: u32, waits_for_syncs: bool) -> Self {
+        Self { id, sent: 0, generators: vec![messages.clone(); batch as usize], waits_for_syncs }
+    }
+
+    /// Appends the next message or batch, stamped with the time from `epoch` to `due`. By default it is due now.
+    #[inline]
+    pub fn append(
+        &mut self,
+        store: &Store,
+        epoch: Instant,
+        due: Option<Instant>,
+    ) -> uringlog::Result<Append> {
+        let append = if let [generator] = &mut self.generators[..] {
+            // A single message is not collected, which saves two allocations.
+            let parts = generator.make(self.id, self.sent);
+            let began = Instant::now();
+            let due = due.unwrap_or(began);
+            let ticket = store.append(parts.message().flag(stamp(epoch, due)))?;
+            Append { ticket, began, due, bytes: parts.body.len() }
+        } else {
+            let numbered = self.generators.iter_mut().zip(self.sent..);
+            let batch: Vec<Parts> =
+                numbered.map(|(generator, number)| generator.make(self.id, number)).collect();
+            let bytes = batch.iter().map(|parts| parts.body.len()).sum();
+            let due = due.unwrap_or_else(Instant::now);
+            let flag = stamp(epoch, due);
+            let messages: Vec<Message> = batch.iter().map(|parts| parts.message().flag(flag)).collect();
+            let began = Instant::now();
+            Append { ticket: store.append_batch(&messages)?, began, due, bytes }
+        };
+        self.sent += self.generators.len() as u64;
+        Ok(append)
     }
 
     pub fn run(&mut self, store: &Store, workload: &Workload, phase: &Phase) -> Tally {
         let mut tally = Tally::default();
         let mut timeline = phase.timeline.recorder();
-        // Each ticket, with when its message was due and the size of its body.
-        let mut window: VecDeque<(Ticket, Instant, usize)> =
-            VecDeque::with_capacity(workload.in_flight as usize);
-        let mut schedule =
-            workload.rate.map(|rate| Schedule::new(workload.arrivals, rate, self.id, workload.producers));
+        let batch = u64::from(workload.batch);
+        let capacity = workload.appends_in_flight() as usize;
+        let mut window: VecDeque<Append> = VecDeque::with_capacity(capacity);
+        let mut schedule = workload.rate.map(|rate| {
+            Schedule::new(workload.arrivals, rate, self.id, workload.producers).in_batches_of(workload.batch)
+        });
         let mut now = Instant::now();
         loop {
             let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
-            let must_wait = over || window.len() >= workload.in_flight as usize;
-            if let Some((ticket, due, size)) = window.pop_front() {
-                if must_wait || ticket.is_ready() {
-                    let outcome = ticket.wait();
+            let must_wait = over || window.len() >= capacity;
+            if let Some(append) = window.pop_front() {
+                if must_wait || append.ticket.is_ready() {
+                    let outcome = append.ticket.wait();
                     // A ticket that waited for a sync may have become ready long after the clock was read.
                     if self.waits_for_syncs {
                         now = Instant::now();
@@ -111,20 +158,21 @@ impl Producer {
                     if let Err(error) = outcome {
                         tally.fail(error, phase);
                     } else {
-                        let latency = now.saturating_duration_since(due);
-                        tally.ack.record(latency);
-                        timeline.record(now, latency);
-                        tally.bytes += size as u64;
+                        let latency = now.saturating_duration_since(append.due);
+                        tally.ack.record_many(latency, batch);
+                        timeline.record(now, latency, batch);
+                        tally.bytes += append.bytes as u64;
                     }
                     continue;
                 }
-                window.push_front((ticket, due, size));
+                window.push_front(append);
             }
             let due = schedule.as_ref().map(|schedule| phase.start + schedule.due);
             if over {
                 if let Some(due) = due {
                     tally.behind = now.min(phase.end).saturating_duration_since(due);
                 }
+                tally.overrun = now.saturating_duration_since(phase.end);
                 return tally;
             }
             if let Some(due) = due
@@ -133,7 +181,7 @@ impl Producer {
                 let pause = (due.min(phase.end) - now).min(MAX_SLEEP);
                 match window.front() {
                     // The outcome is collected at the top of the loop.
-                    Some((ticket, ..)) => drop(ticket.wait_timeout(pause)),
+                    Some(append) => drop(append.ticket.wait_timeout(pause)),
                     None => thread::sleep(pause),
                 }
                 now = Instant::now();
@@ -142,15 +190,12 @@ impl Producer {
             if let Some(schedule) = &mut schedule {
                 schedule.advance();
             }
-            let parts = self.messages.make(self.id, self.sent);
-            let began = Instant::now();
-            let appended = store.append(parts.message().flag(stamp(phase.start, due.unwrap_or(began))));
+            let appended = self.append(store, phase.start, due);
             now = Instant::now();
             match appended {
-                Ok(ticket) => {
-                    self.sent += 1;
-                    tally.append.record(now - began);
-                    window.push_back((ticket, due.unwrap_or(began), parts.body.len()));
+                Ok(append) => {
+                    tally.append.record(now - append.began);
+                    window.push_back(append);
                 }
                 Err(error) => tally.fail(error, phase),
             }

@@ -6,10 +6,16 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 
+use super::backlog::CatchUp;
 use super::producer::Tally;
 use super::{Interrupt, Latencies, Percentiles, Workload};
 use crate::terminal::{plain, table};
 use crate::units::{show_count, show_micros, show_size};
+
+/// A run has missed its rate if it ends behind its schedule by more than this fraction of its duration.
+const MAX_BEHIND: f64 = 0.03;
+/// The last acknowledgement may always come this long after the end, because one slow sync is no missed rate.
+const OVERRUN_ALLOWED: Duration = Duration::from_millis(100);
 
 /// What a run measured in more detail than its report prints.
 #[derive(Debug)]
@@ -36,6 +42,8 @@ pub struct Outcome {
     pub bytes_per_sec: f64,
     /// With a rate, how far sending had fallen behind the schedule at the end.
     pub behind_us: f64,
+    /// Whether there was a rate, and it was not held.
+    pub rate_missed: bool,
     pub ack_us: Percentiles,
     pub end_to_end_us: Option<Percentiles>,
     pub verified: bool,
@@ -54,10 +62,13 @@ pub struct Report {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub syncs: u64,
-    /// The syncs that a lone producer made on its own thread.
+    /// The syncs that blocked producers made on their own threads.
     pub direct_syncs: u64,
     pub stalls: u64,
     pub append_us: Percentiles,
+    /// The processor time of the whole process, load generator included. `None` if nothing was acknowledged.
+    pub cpu_us_per_message: Option<f64>,
+    pub backlog: Option<CatchUp>,
     pub disk_bytes_written: u64,
     pub log_bytes: u64,
     #[serde(skip)]
@@ -73,6 +84,8 @@ impl Outcome {
         checked: Result<()>,
         interrupt: &Interrupt,
     ) -> Self {
+        // A run that was cut short is judged by the time that it had.
+        let length = workload.duration.min(Duration::from_secs_f64(seconds));
         Self {
             workload: workload.clone(),
             seconds,
@@ -81,6 +94,7 @@ impl Outcome {
             msgs_per_sec: tally.ack.count() as f64 / seconds,
             bytes_per_sec: tally.bytes as f64 / seconds,
             behind_us: tally.behind.as_secs_f64() * 1e6,
+            rate_missed: workload.rate.is_some() && missed_rate(&tally, length),
             ack_us: tally.ack.percentiles(),
             end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
             verified: checked.is_ok(),
@@ -114,6 +128,11 @@ impl Outcome {
         writeln!(f, "workload    {}", plain(self.workload.describe()))?;
         writeln!(f, "messages    {count} in {:.2} s{cut_short}, {} errors", self.seconds, self.errors)?;
         writeln!(f, "throughput  {rate} per second, {bytes}/s")?;
+        if let Some(asked) = self.workload.rate
+            && self.rate_missed
+        {
+            writeln!(f, "RATE MISSED {}", describe_missed_rate(self.msgs_per_sec, asked))?;
+        }
         writeln!(f, "{details}verified    {}\n", if self.verified { "yes" } else { "NO" })?;
         let rows = [("append", append), ("ack", Some(self.ack_us)), ("end to end", self.end_to_end_us)];
         let rows = rows.into_iter().filter_map(|(name, latency)| {
@@ -126,6 +145,24 @@ impl Outcome {
             column > 0
         }))
     }
+}
+
+/// Whether sending fell behind its schedule, the acknowledgements fell behind sending, or sends were refused.
+fn missed_rate(tally: &Tally, length: Duration) -> bool {
+    let allowed = length.mul_f64(MAX_BEHIND);
+    let attempts = tally.ack.count() + tally.errors;
+    tally.behind > allowed
+        || tally.overrun > allowed.max(OVERRUN_ALLOWED)
+        || tally.errors as f64 > attempts as f64 * MAX_BEHIND
+}
+
+pub fn describe_missed_rate(reached: f64, asked: u64) -> String {
+    let percent = reached / asked as f64 * 100.0;
+    format!(
+        "reached {} of the {} per second that --rate asks for ({percent:.1}%)",
+        show_count(reached),
+        show_count(asked as f64)
+    )
 }
 
 impl Report {
@@ -145,12 +182,33 @@ impl fmt::Display for Report {
         let [syncs, direct] = [self.syncs, self.direct_syncs].map(|count| show_count(count as f64));
         let disk = show_size(self.disk_bytes_written);
         let log = show_size(self.log_bytes);
-        let details = format!(
+        let mut details = format!(
             "syncs       {syncs} ({direct} by the producer), each for {:.1} messages\n\
              device      {disk} written for {log} of log ({:.2}×)\n",
             self.messages_per_sync(),
             self.amplification()
         );
+        if let Some(micros) = self.cpu_us_per_message {
+            let cores = micros * self.outcome.msgs_per_sec / 1e6;
+            details += &format!("processor   {} for each message, {cores:.2} cores\n", show_micros(micros));
+        }
+        if let Some(backlog) = self.backlog {
+            details += &format!("backlog     {backlog}\n");
+        }
         self.outcome.write(f, &details, Some(self.append_us))
     }
+}
+
+#[test]
+fn a_rate_is_missed_by_late_sends_late_acknowledgements_or_refusals() {
+    let missed = |behind: u64, overrun: u64, errors: u64| {
+        let behind = Duration::from_millis(behind);
+        let mut tally = Tally { behind, overrun: Duration::from_millis(overrun), errors, ..Tally::default() };
+        tally.ack.record_many(Duration::from_millis(1), 1000);
+        missed_rate(&tally, Duration::from_secs(1))
+    };
+    assert!(!missed(29, 99, 10));
+    assert!(missed(31, 0, 0));
+    assert!(missed(0, 101, 0));
+    assert!(missed(0, 0, 100));
 }

@@ -1,15 +1,16 @@
-//! One run: open a store, warm up, measure, read back.
+//! One run: open a store, warm up, append any backlog, measure, read back.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use futures::channel::oneshot;
 use indicatif::ProgressBar;
-use uringlog::{IoBackend, Options, Store};
+use uringlog::{ErrorKind, IoBackend, Options, Store};
 
-use super::consumer::Consumer;
+use super::backlog::{self, CatchUp};
+use super::consumer::{Consumer, Progress};
 use super::messages::Messages;
 use super::producer::{Phase, Producer, Tally};
 use super::report::{Outcome, Trace};
@@ -18,13 +19,6 @@ use crate::units::show_count;
 use crate::{invalid_is_usage, terminal};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
-
-/// The longest body that a store with these options takes, with the rest of a generated message.
-pub fn max_body(options: &Options) -> u64 {
-    let limit = options.get_max_message_size().min(options.get_segment_size().saturating_sub(256));
-    // If the options leave no room at all, use the default, so that the store gets to report what is wrong.
-    if limit > 0 { limit } else { 4 << 20 }
-}
 
 pub fn run(
     label: &str,
@@ -40,7 +34,7 @@ pub fn run(
     let store = Store::open(&store_dir.path, options.clone()).map_err(invalid_is_usage)?;
     let mut run = Run {
         producers: (0..workload.producers)
-            .map(|id| Producer::new(id, messages.clone(), options.get_flush().is_durable()))
+            .map(|id| Producer::new(id, messages, workload.batch, options.get_flush().is_durable()))
             .collect(),
         consumers: (0..workload.consumers)
             .map(|id| Consumer::new(&store, messages, id, workload.consumers))
@@ -51,12 +45,16 @@ pub fn run(
         interrupt,
     };
 
-    let (warmup, _) = run.phase(workload.warmup)?;
+    let warmup = run.phase(workload.warmup, None)?.tally;
+    let backlog = if workload.backlog > 0 { Some(run.append_backlog()?) } else { None };
     let before = store.stats();
     let disk_before = system::device_bytes_written(&store_dir.path);
+    let processor_before = system::processor_time();
     let began = Instant::now();
-    let (mut tally, mut trace) = run.phase(workload.duration)?;
+    let Measured { mut tally, mut trace, catch_up } = run.phase(workload.duration, backlog)?;
     let seconds = began.elapsed().as_secs_f64();
+    let processor_micros = (system::processor_time() - processor_before).as_secs_f64() * 1e6;
+    let acknowledged = tally.ack.count();
     let after = store.stats();
     let disk_bytes_written = system::device_bytes_written(&store_dir.path).saturating_sub(disk_before);
     tally.first_error = warmup.first_error.or(tally.first_error);
@@ -82,6 +80,8 @@ pub fn run(
         direct_syncs: after.direct_syncs - before.direct_syncs,
         stalls: after.stalls - before.stalls,
         append_us: tally.append.percentiles(),
+        cpu_us_per_message: (acknowledged > 0).then(|| processor_micros / acknowledged as f64),
+        backlog: catch_up,
         disk_bytes_written,
         log_bytes: after.written.0 - before.written.0,
         outcome: Outcome::new(workload, tally, seconds, checked, interrupt),
@@ -98,9 +98,29 @@ struct Run<'a> {
     bar: ProgressBar,
 }
 
+/// What one phase gave.
+struct Measured {
+    tally: Tally,
+    trace: Trace,
+    catch_up: Option<CatchUp>,
+}
+
 impl Run<'_> {
+    /// Appends messages while the consumers stand still, and returns how many.
+    fn append_backlog(&mut self) -> Result<u64> {
+        self.bar.set_message("appending the backlog");
+        let appended = backlog::append(self.store, &mut self.producers, self.workload, self.interrupt)?;
+        for consumer in &mut self.consumers {
+            consumer.mark_backlog()?;
+        }
+        Ok(appended)
+    }
+
     /// Runs the producers for a time, and returns once all that they wrote is durable, dispatched and consumed.
-    fn phase(&mut self, length: Duration) -> Result<(Tally, Trace)> {
+    ///
+    /// It does not wait for consumers that have not caught up with a `backlog`, since that time would count
+    /// against the producers.
+    fn phase(&mut self, length: Duration, backlog: Option<u64>) -> Result<Measured> {
         let Self { store, workload, interrupt, producers, consumers, bar } = self;
         let phase = Phase::begin(length, interrupt);
         let began = SystemTime::now();
@@ -109,7 +129,8 @@ impl Run<'_> {
         let interval = phase.timeline.interval;
         let mut rolls = Vec::new();
         let shown = bar.position();
-        let consumed = &AtomicU64::new(0);
+        let progress = &Progress::new(start, consumers);
+        let mut catch_up = None;
         let tally = thread::scope(|scope| -> Result<Tally> {
             let mut consumer_threads = Vec::new();
             let mut stop_senders = Vec::new();
@@ -117,9 +138,8 @@ impl Run<'_> {
             for consumer in consumers {
                 let (stop_sender, stop_receiver) = oneshot::channel();
                 stop_senders.push(stop_sender);
-                consumer_threads.push(spawn(scope, "consumer", &phase, move || {
-                    consumer.run(start, consumed, stop_receiver)
-                })?);
+                consumer_threads
+                    .push(spawn(scope, "consumer", &phase, move || consumer.run(progress, stop_receiver))?);
             }
             for producer in producers {
                 producer_threads
@@ -139,6 +159,8 @@ impl Run<'_> {
                 bar.set_message(format!("{}/s", show_count(rate)));
                 phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed);
             }
+            catch_up = backlog
+                .map(|backlog| CatchUp::new(backlog, store.stats().appended - before.appended, progress));
 
             let mut tally = Tally::default();
             for thread in producer_threads {
@@ -148,9 +170,10 @@ impl Run<'_> {
             if let Err(error) = store.flush().and_then(|()| store.queues()) {
                 tally.first_error.get_or_insert(error.into());
             }
+            let waits_for_consumers = !consumer_threads.is_empty() && catch_up.is_none_or(|it| it.caught_up);
+            let is_behind = || progress.now().consumed < backlog.unwrap_or(0) + tally.ack.count();
             // A consumer ends early only if it fails.
-            let is_behind = || consumed.load(Ordering::Relaxed) < tally.ack.count();
-            while !consumer_threads.is_empty()
+            while waits_for_consumers
                 && is_behind()
                 && !consumer_threads.iter().any(ScopedJoinHandle::is_finished)
             {
@@ -160,6 +183,9 @@ impl Run<'_> {
             for thread in consumer_threads {
                 match thread.join().map_err(|_| anyhow!("a consumer panicked"))? {
                     Ok(latencies) => tally.end_to_end.add(&latencies),
+                    Err(error) if error.kind() == ErrorKind::OutOfRange => {
+                        tally.note_error(anyhow!(error).context("retention overtook a consumer"));
+                    }
                     Err(error) => tally.note_error(error.into()),
                 }
             }
@@ -167,7 +193,8 @@ impl Run<'_> {
         })?;
         let ack = tally.ack.clone();
         let intervals = phase.timeline.into_intervals();
-        Ok((tally, Trace { began, ack, interval, intervals, rolls, group_sizes: Vec::new() }))
+        let trace = Trace { began, ack, interval, intervals, rolls, group_sizes: Vec::new() };
+        Ok(Measured { tally, trace, catch_up })
     }
 }
 

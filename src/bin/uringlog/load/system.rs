@@ -5,8 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -45,6 +47,14 @@ pub fn device_bytes_written(dir: &Path) -> u64 {
         io.lines().find_map(|line| line.strip_prefix("write_bytes: "))?.parse().ok()
     };
     of_device().or_else(of_process).unwrap_or(0)
+}
+
+/// The processor time, in user and kernel mode, that all threads of this process have used so far.
+///
+/// Since Linux 5.12 a ring's workers are threads of the process, so they count, even after they have ended.
+pub fn processor_time() -> Duration {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Makes this thread's sleeps end on time. By default the kernel may add 50 µs, which would count as latency.

@@ -63,6 +63,7 @@ impl Sender {
             if over && window.is_empty() {
                 tally.behind =
                     schedule.map_or(Duration::ZERO, |_| now.min(phase.end).saturating_duration_since(due));
+                tally.overrun = now.saturating_duration_since(phase.end);
                 return Ok(());
             }
             let responses = self.client.exchange(if may_send {

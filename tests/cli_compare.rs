@@ -1,0 +1,162 @@
+//! `compare`: the direct and recycling strategies, the floor, and what it says of each run.
+#![cfg(feature = "cli")]
+
+mod common;
+
+use std::fs;
+use std::path::Path;
+
+use common::*;
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir_in};
+
+const COMPARE: &str = "compare --rounds 1 --warmup 0s --index-slots 1000 --index-entries 100000";
+const QUICK: &str = "--segment-size 1MiB --duration 150ms";
+
+/// These tests need a disk with `O_DIRECT`, and `/tmp` may be a tmpfs.
+fn on_disk() -> TempDir {
+    tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+fn results(dir: &Path, flags: &str) -> Value {
+    lines(run(dir, &format!("{COMPARE} {QUICK} --json {flags}"), "")).remove(0)
+}
+
+/// Runs with `--out`, and returns the text, the JSON and the page.
+fn all_forms(dir: &Path, flags: &str) -> (String, Value, String) {
+    let output = run(dir, &format!("{COMPARE} --out report {flags}"), "");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let read = |name: &str| fs::read_to_string(dir.join("report").join(name)).unwrap();
+    let json = serde_json::from_str(&read("compare.json")).unwrap();
+    (String::from_utf8(output.stdout).unwrap(), json, read("compare.html"))
+}
+
+fn names(results: &Value) -> Vec<&str> {
+    results["strategies"].as_array().unwrap().iter().map(|row| row["strategy"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn the_direct_strategy_the_floor_and_processor_time_are_in_every_form() {
+    let dir = on_disk();
+    let flags = format!("{QUICK} --flush group-commit --producers 2 --in-flight 9 --batch 4");
+    let (text, results, page) = all_forms(dir.path(), &flags);
+    let direct = &results["strategies"][4];
+    assert_eq!((names(&results).len(), &direct["strategy"]), (5, &json!("group-commit/direct")));
+    assert_eq!((&direct["rounds"][0]["write_path"], &direct["verified"]), (&json!("direct"), &json!(true)));
+    assert!(direct["cpu_us_per_message"]["median"].as_f64().unwrap() > 0.0);
+    assert_eq!(direct["cpu_us_per_message"]["median"], direct["rounds"][0]["cpu_us_per_message"]);
+
+    let floor = &results["floor"];
+    let record_bytes = floor["record_bytes"].as_u64().unwrap();
+    assert!((1100..1200).contains(&record_bytes), "{floor}");
+    assert_eq!((&floor["window"], &floor["write_bytes"]), (&json!(16), &json!(16 * record_bytes)));
+    assert_eq!(floor["prewritten"], false);
+    let [rate, limit] = [direct, floor].map(|it| it["msgs_per_sec"]["median"].as_f64().unwrap());
+    assert!((direct["share_of_floor"].as_f64().unwrap() - rate / limit).abs() < 1e-9);
+    for form in [text, page] {
+        for part in ["group-commit/direct", "of floor", "cpu/msg", "The floor: with 16 in flight"] {
+            assert!(form.contains(part), "{part} is not in {form}");
+        }
+    }
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn the_floor_of_one_message_is_prewritten_and_buffered_strategies_get_no_share() {
+    let results = results(on_disk().path(), "--strategies none --in-flight 1");
+    assert_eq!((&results["floor"]["window"], &results["floor"]["prewritten"]), (&json!(1), &json!(true)));
+    assert_eq!(results["strategies"][0]["share_of_floor"], Value::Null);
+}
+
+#[test]
+fn ctrl_c_during_the_floor_leaves_no_file() {
+    let dir = on_disk();
+    let line = "compare --json --strategies none --rounds 100 --segment-size 1MiB --rate 100 --in-flight 2 --warmup 0s --duration 500ms";
+    let mut child = command(dir.path(), line).spawn().unwrap();
+    while !fs::read_dir(dir.path()).unwrap().flatten().any(|entry| entry.path().join("floor").exists()) {
+        assert!(child.try_wait().unwrap().is_none(), "the floor was never measured");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    signal(&child, "INT");
+    assert_eq!(lines(child.wait_with_output().unwrap())[0]["interrupted"], true);
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_direct_strategy_that_cannot_open_is_skipped_unless_it_is_the_only_one() {
+    let dir = on_disk();
+    // The direct write path refuses segments that are not whole blocks.
+    let flags = "--segment-size 1000000 --duration 100ms --strategies group-commit/direct";
+    let (text, results, page) = all_forms(dir.path(), &format!("{flags},none"));
+    assert_eq!(
+        (names(&results), &results["skipped"][0]["name"]),
+        (vec!["none"], &json!("group-commit/direct"))
+    );
+    for form in [text, page] {
+        assert!(form.contains("Skipped group-commit/direct: the direct write path needs"), "{form}");
+    }
+    assert_fails(
+        run(dir.path(), &format!("{COMPARE} {flags}"), ""),
+        2,
+        "group-commit/direct cannot run here",
+    );
+}
+
+#[test]
+fn recycling_is_compared_with_retention_and_refused_without() {
+    let dir = on_disk();
+    let results = results(dir.path(), "--flush group-commit --retention-size 2MiB");
+    assert_eq!(names(&results)[5..], ["group-commit/mmap/recycle", "group-commit/direct/recycle"]);
+    let row = &results["strategies"][6];
+    assert_eq!(row["flags"], "--flush group-commit --write-path direct --recycle");
+    assert_eq!(row["verified"], true);
+    for flags in ["--strategies none,group-commit/mmap/recycle", "--recycle"] {
+        assert_fails(run(dir.path(), &format!("{COMPARE} {flags}"), ""), 2, "needs --retention-size");
+    }
+}
+
+#[test]
+fn the_loss_window_comes_from_the_settings() {
+    let dir = on_disk();
+    fs::write(dir.path().join("broker.conf"), "flushIntervalCommitLog=2000\n").unwrap();
+    for (flags, window) in
+        [("", "500 ms"), (" --flush-interval 20ms", "20 ms"), (" --config broker.conf", "2 s")]
+    {
+        let results = results(dir.path(), &format!("--strategies interval --rate 100 --in-flight 2{flags}"));
+        let row = &results["strategies"][0];
+        assert_eq!(row["power_cut_loses"], format!("the last {window} (more at a trickle)"));
+        assert_eq!(row["flags"].as_str().unwrap().ends_with("--flush-interval 20ms"), window == "20 ms");
+    }
+}
+
+#[test]
+fn a_missed_rate_and_a_backlog_are_in_every_form() {
+    let dir = on_disk();
+    let flags = format!("{QUICK} --strategies group-commit --rate 1000M --consumers 1 --backlog 500");
+    let (text, results, page) = all_forms(dir.path(), &flags);
+    let row = &results["strategies"][0];
+    assert_eq!((&row["rate_missed"], &row["share_of_floor"]), (&json!(true), &Value::Null));
+    let round = &row["rounds"][0]["backlog"];
+    assert_eq!(round["messages"], 500);
+    assert_eq!(row["backlog"]["read_msgs_per_sec"]["median"], round["read_msgs_per_sec"]);
+    assert_eq!(row["backlog"]["rounds_caught_up"] == 1, round["caught_up"]);
+    for form in [text, page] {
+        assert!(form.contains("RATE MISSED: in 1 of 1 rounds") && form.contains("backlog read/s"), "{form}");
+    }
+}
+
+#[test]
+fn a_baseline_without_the_newer_fields_is_of_single_messages() {
+    let dir = on_disk();
+    let spread = |value: f64| json!({"median": value, "min": value, "max": value});
+    let baseline = json!({
+        "workload": {"producers": 1, "in_flight": 256, "size": "1024", "bodies": null, "rate": null,
+                     "arrivals": "steady", "topics": 1, "queues": 8, "consumers": 0},
+        "seconds_per_round": 0.15, "segment_size": 1 << 20, "interrupted": false,
+        "strategies": [{"strategy": "group-commit", "msgs_per_sec": spread(0.1), "ack_p99_us": spread(1e12)}],
+    });
+    fs::write(dir.path().join("old.json"), baseline.to_string()).unwrap();
+    let flags = "--baseline old.json --strategies group-commit,group-commit/direct";
+    assert_eq!(results(dir.path(), flags)["regressions"], json!([]));
+    assert_fails(run(dir.path(), &format!("{COMPARE} {flags} --batch 2"), ""), 2, "--batch was 1, and is 2");
+}
