@@ -9,7 +9,9 @@
   <properties>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <maven.compiler.release>17</maven.compiler.release>
-    <part>store</part>
+    <group>org.apache.rocketmq</group>
+    <artifact>rocketmq-store</artifact>
+    <artifact.version>${rocketmq.version}</artifact.version>
     <sources>main</sources>
   </properties>
 
@@ -33,7 +35,7 @@
       <id>net5</id>
       <properties>
         <line>net5</line>
-        <part>client</part>
+        <artifact>rocketmq-client</artifact>
         <sources>net</sources>
         <rocketmq.version>5.5.0</rocketmq.version>
       </properties>
@@ -54,18 +56,36 @@
       <id>net4</id>
       <properties>
         <line>net4</line>
-        <part>client</part>
+        <artifact>rocketmq-client</artifact>
         <sources>net</sources>
         <rocketmq.version>4.9.8</rocketmq.version>
+      </properties>
+    </profile>
+    <!-- Chronicle Queue in place of RocketMQ. Only scripts/bench-peers builds it. -->
+    <profile>
+      <id>chronicle</id>
+      <properties>
+        <line>chronicle</line>
+        <sources>chronicle</sources>
+        <group>net.openhft</group>
+        <artifact>chronicle-queue</artifact>
+        <artifact.version>5.27ea5</artifact.version>
       </properties>
     </profile>
   </profiles>
 
   <dependencies>
     <dependency>
-      <groupId>org.apache.rocketmq</groupId>
-      <artifactId>rocketmq-${part}</artifactId>
-      <version>${rocketmq.version}</version>
+      <groupId>${group}</groupId>
+      <artifactId>${artifact}</artifactId>
+      <version>${artifact.version}</version>
+      <exclusions>
+        <!-- It would report Chronicle Queue's use over the network. -->
+        <exclusion>
+          <groupId>net.openhft</groupId>
+          <artifactId>chronicle-analytics</artifactId>
+        </exclusion>
+      </exclusions>
     </dependency>
     <dependency>
       <groupId>com.google.code.gson</groupId>

@@ -26,7 +26,8 @@ build() {
     bin=$PWD/target/release/uringlog
 }
 
-# build_interop PROFILE: compiles interop/ against RocketMQ's store (v4, v5) or its client (net4, net5).
+# build_interop PROFILE: compiles interop/ against RocketMQ's store (v4, v5), its client (net4, net5),
+# or Chronicle Queue (chronicle).
 build_interop() {
     need javac:default-jdk-headless mvn:maven
     mvn -B -q -f interop/pom.xml -P "$1" compile dependency:build-classpath >&2

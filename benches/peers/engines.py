@@ -1,6 +1,7 @@
-"""One run of each engine. Every run gets an empty directory, and returns its figures by name."""
+"""One run of uringlog or of a Rust peer. Every run gets an empty directory, and returns its figures by name."""
 
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -8,16 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import memory
+
 Figures = dict[str, float]
 MIB = 1 << 20
-WARM_UP = 0.5
 URINGLOG = "target/release/uringlog"
 PEERS = "target/peers/release/peers"
+# What a record of uringlog or RocketMQ holds besides its body, with the benchmark's topic, tag and key.
+RECORD_OVERHEAD = 136
+# A run that takes this much longer than it was asked to has hung.
+GRACE_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Load:
-    """The segment size is small enough for each run to roll."""
+    """The segment size is small enough for each run to roll. With `retain`, older segments are deleted."""
 
     segment: int
     durable: bool = True
@@ -27,6 +33,14 @@ class Load:
     rate: int = 0
     retain: int = 0
     read: int = 0
+
+    def words(self, store: Path, warmup: float, seconds: float) -> str:
+        """The load as the Rust and Java peers take it."""
+        return (
+            f"dir={store} durable={int(self.durable)} size={self.size} threads={self.threads}"
+            f" inflight={self.in_flight} rate={self.rate} segment={self.segment} retain={self.retain}"
+            f" read={self.read} warmup={warmup} seconds={seconds}"
+        )
 
 
 def figures(report: dict[str, Any]) -> Figures:
@@ -41,44 +55,40 @@ def figures(report: dict[str, Any]) -> Figures:
 def clear(store: Path) -> None:
     """Removes a store, and waits until its filesystem has finished with that."""
     shutil.rmtree(store, ignore_errors=True)
-    subprocess.run(["sync"], check=True)
+    os.sync()
 
 
-def peer(store: Path, *arguments: object) -> Figures:
-    output = subprocess.check_output([PEERS, *map(str, arguments)])
-    clear(store)
-    return figures(json.loads(output))
+def rust_peer(engine: str, store: Path, load: Load, settings: str, warmup: float, seconds: float) -> Figures:
+    command = [PEERS, engine, *load.words(store, warmup, seconds).split(), *settings.split()]
+    return figures(json.loads(subprocess.check_output(command, timeout=warmup + seconds + GRACE_SECONDS)))
 
 
-def rust_peer(engine: str, store: Path, load: Load, seconds: float) -> Figures:
-    mode = "durable" if load.durable else "buffered"
-    return peer(store, engine, store, mode, load.size, load.threads, seconds, load.segment)
-
-
-def uringlog(store: Path, load: Load, seconds: float, flags: str = "", under: str = "") -> Figures:
-    if load.read:
-        return peer(store, "backlog", store, load.read, load.segment)
-    line = f"bench --json --duration {seconds * 1000:.0f}ms --size {load.size} --producers {load.threads}"
-    line += f" --in-flight {load.in_flight} --segment-size {load.segment} {flags}"
-    line += "" if "--warmup" in flags else f" --warmup {WARM_UP * 1000:.0f}ms"
+def uringlog(
+    store: Path, load: Load, flags: str, warmup: float, seconds: float, under: str = "", split_pool: bool = False
+) -> Figures:
+    """`under` is a command to run it in. The direct path reports its heap only with `split_pool`, which slows it."""
+    line = f"bench --json --duration {seconds * 1000:.0f}ms --warmup {warmup * 1000:.0f}ms --size {load.size}"
+    line += f" --producers {load.threads} --in-flight {load.in_flight} --segment-size {load.segment} {flags}"
     line += "" if load.durable else " --flush interval"
     line += f" --rate {load.rate}" if load.rate else ""
     line += f" --retention-size {load.retain}" if load.retain else ""
     command = [*under.split(), URINGLOG, *line.split(), "--dir", str(store)]
-    heap = 0
+    sample = memory.heap_and_pool if split_pool else memory.all_as_heap
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text().split()
-            heap = max(heap, int(status[status.index("RssAnon:") + 1]) if "RssAnon:" in status else 0)
-            time.sleep(0.05)
-        report = figures(json.loads(process.communicate()[0]))
-    clear(store)
-    written = report["disk_bytes_written"]
-    return report | {
-        "heap_mib": heap / 1024,
-        "amplification": written / report["log_bytes"],
-        "kib_per_message": written / report["messages"] / 1024,
-        "log_mib_per_sec": report["log_bytes"] / report["seconds"] / MIB,
+        output, peaks = memory.watch(process, sample, warmup + seconds + GRACE_SECONDS)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    report = json.loads(output)
+    if load.durable and load.in_flight > 1 and "--io" not in flags and report["io"] != "uring":
+        raise RuntimeError(f"the ring is not available: the store used {report['io']}")
+    found = figures(report)
+    if not under and (split_pool or report["write_path"] != "direct"):
+        found |= peaks
+    return found | {
+        "rate_missed": int(report["rate_missed"]),
+        "amplification": found["disk_bytes_written"] / found["log_bytes"],
+        "kib_per_message": found["disk_bytes_written"] / found["messages"] / 1024,
+        "log_mib_per_sec": found["log_bytes"] / found["seconds"] / MIB,
     }
 
 
@@ -97,37 +107,4 @@ def idle(store: Path, seconds: float) -> Figures:
         before = nanoseconds()
         time.sleep(seconds)
         used = sum(now - before.get(task, 0) for task, now in nanoseconds().items())
-    clear(store)
     return {"cpu_us_per_sec": used / 1000 / seconds}
-
-
-class RocketMq:
-    """One JVM for all runs, so that its JIT is warm."""
-
-    WARM = "warmMapedFileEnable=true"
-    POOL = "transientStorePoolEnable=true transientStorePoolSize=5 commitIntervalCommitLog=10"
-    SPIN = "useReentrantLockWhenPutMessage=false"
-
-    def __init__(self, line: str, home: Path) -> None:
-        script = 'source scripts/common.sh; run_interop "$@"'
-        command = ["bash", "-c", script, "bench-peers", line, str(home), "Bench"]
-        self.jvm = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-
-    @classmethod
-    def candidates(cls, load: Load) -> list[str]:
-        """The transient pool is for asynchronous flush: with SYNC_FLUSH, each send waits for its timer."""
-        return ["", cls.WARM] if load.durable else ["", cls.WARM, cls.POOL, f"{cls.POOL} {cls.SPIN}"]
-
-    def run(self, store: Path, load: Load, seconds: float, settings: str) -> Figures:
-        assert self.jvm.stdin and self.jvm.stdout
-        flush = "SYNC_FLUSH" if load.durable else "ASYNC_FLUSH"
-        words = f"dir={store} size={load.size} threads={load.threads} inflight={load.in_flight} rate={load.rate}"
-        words += f" retain={load.retain} read={load.read} flushDiskType={flush} mappedFileSizeCommitLog={load.segment}"
-        words += " seconds=600 warmup=0" if load.read else f" seconds={seconds} warmup={WARM_UP}"
-        print(f"{words} {settings}".strip(), file=self.jvm.stdin)
-        report = next(json.loads(line) for line in self.jvm.stdout if line.startswith("{"))
-        clear(store)
-        return figures(report)
-
-    def close(self) -> None:
-        self.jvm.communicate()

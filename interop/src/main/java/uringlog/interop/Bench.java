@@ -8,12 +8,16 @@ import java.io.InputStreamReader;
 import java.nio.ByteBuffer;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Map;
 import java.util.Properties;
 import java.util.Random;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
 import java.util.concurrent.Semaphore;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.locks.LockSupport;
@@ -32,6 +36,8 @@ public final class Bench {
 
     private final Properties run;
     private final Broker broker;
+    /** RocketMQ allocates a large buffer for each new thread, so the warm-up's threads also run the timed phase. */
+    private final ExecutorService producers;
     private final byte[] body;
     private final AtomicLong keys = new AtomicLong();
     private final AtomicLong done = new AtomicLong();
@@ -43,6 +49,7 @@ public final class Bench {
     private Bench(Properties run) throws Exception {
         this.run = run;
         broker = new Broker(Path.of(run.getProperty("dir")), run);
+        producers = Executors.newFixedThreadPool((int) number("threads"));
         body = new byte[(int) number("size")];
         new Random(1).nextBytes(body);
         appendNanos = new long[(int) (number("rate") * (number("seconds") + number("warmup") + 1))];
@@ -58,7 +65,8 @@ public final class Bench {
                 Arrays.stream(line.split(" ")).map(word -> word.split("=", 2)).forEach(pair -> run.setProperty(pair[0], pair[1]));
                 var bench = new Bench(run);
                 Map<String, Object> result = bench.measure();
-                bench.broker.close();
+                bench.producers.shutdown();
+                bench.closeWithoutPause();
                 // This unmaps the files, so that deleting them returns their space.
                 bench.broker.store.getCommitLog().destroy();
                 System.gc();
@@ -68,6 +76,13 @@ public final class Bench {
             failure.printStackTrace();
         }
         Runtime.getRuntime().halt(0);
+    }
+
+    /** The store's shutdown begins with a sleep of 1 to 3 s. A pending interrupt ends it, and the rest goes on. */
+    private void closeWithoutPause() {
+        Thread.currentThread().interrupt();
+        broker.close();
+        Thread.interrupted();
     }
 
     private double number(String name) {
@@ -90,26 +105,30 @@ public final class Bench {
         done.set(0);
         samples.set(0);
         long start = System.nanoTime();
-        var threads = new ArrayList<Thread>();
-        for (int id = 0; id < number("threads"); id++) {
-            threads.add(new Thread(() -> produce(start, start + (long) (seconds * 1e9))));
-        }
-        threads.forEach(Thread::start);
-        while (number("retain") > 0 && threads.get(0).isAlive()) {
-            if (broker.store.getMaxPhyOffset() - broker.store.getMinPhyOffset() > number("retain")) {
-                broker.expire(1);
-            }
-            Thread.sleep(50);
-        }
-        for (Thread thread : threads) {
-            thread.join();
-        }
+        var running = new CompletableFuture<?>[(int) number("threads")];
+        Runnable producer = () -> produce(start, start + (long) (seconds * 1e9));
+        Arrays.setAll(running, id -> CompletableFuture.runAsync(producer, producers));
+        retainUntil(CompletableFuture.allOf(running));
         long end = Long.MIN_VALUE;
         for (long flushed; (flushed = broker.store.flush()) != end; ) {
             end = flushed;
         }
         broker.awaitDispatch();
         return done.get() * 1e9 / (System.nanoTime() - start);
+    }
+
+    private void retainUntil(CompletableFuture<Void> finished) throws Exception {
+        while (true) {
+            try {
+                finished.get(10, TimeUnit.MILLISECONDS);
+                return;
+            } catch (TimeoutException stillRunning) {
+                long stored = broker.store.getMaxPhyOffset() - broker.store.getMinPhyOffset();
+                if (number("retain") > 0 && stored > number("retain")) {
+                    broker.expire(1);
+                }
+            }
+        }
     }
 
     private void produce(long start, long end) {
