@@ -34,7 +34,7 @@ pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
     if let Some(&known) = file.last_store_ms.get() {
         return Ok(known);
     }
-    let mut cursor = Cursor::new(start_before(&file, file.end().saturating_sub(BEFORE_BLANK).max(start)));
+    let mut cursor = cursor_near_end(&file, BEFORE_BLANK);
     // A repair can leave a segment with no record. That counts as older than any other.
     let mut last = i64::MIN;
     while let Some(view) = cursor.next_checked(segments, file.end())? {
@@ -46,13 +46,17 @@ pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
 /// Where the blank starts in a segment that is full. If it `is_ours`, no leftovers can follow that.
 pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u64> {
     let file = segments.get(start).ok_or_else(|| missing(segments, start))?;
-    let before = if is_ours { file.end() } else { file.end().saturating_sub(BEFORE_BLANK).max(start) };
-    let mut cursor = Cursor::new(start_before(&file, before));
+    let mut cursor = cursor_near_end(&file, if is_ours { 0 } else { BEFORE_BLANK });
     let mut blank = cursor.offset;
     while let Some(view) = cursor.next_checked(segments, file.end())? {
         blank = view.end();
     }
     Ok(blank)
+}
+
+/// A cursor at the last intact record that starts more than `margin` bytes before a segment's end.
+fn cursor_near_end(file: &MappedFile, margin: u64) -> Cursor {
+    Cursor::new(start_before(file, file.end().saturating_sub(margin).max(file.start())))
 }
 
 /// The start of the last intact record that starts before `offset`, or else of the segment.

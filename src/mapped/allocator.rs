@@ -147,7 +147,7 @@ impl Allocator {
         self.reserve(&file, position)?;
         let lane = || self.io.disk().open(file.path(), self.layout.access());
         let lanes = [lane()?, lane()?];
-        let is_direct = self.layout.access() == Access::Direct;
+        let is_direct = self.layout.is_direct();
         let write_locks = lanes.iter().filter(|_| is_direct).map(WriteLock::new).collect::<Result<_>>()?;
         let is_recycled = self.next_is_recycled;
         if is_recycled && is_direct {

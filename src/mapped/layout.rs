@@ -47,7 +47,12 @@ impl Layout {
         self.backing == Backing::ReadOnly
     }
 
+    /// Whether appends go to the process's own memory, and from there to the device.
+    pub(super) fn is_direct(self) -> bool {
+        self.backing == Backing::Memory
+    }
+
     pub(super) fn access(self) -> Access {
-        if self.backing == Backing::Memory { Access::Direct } else { Access::Write }
+        if self.is_direct() { Access::Direct } else { Access::Write }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use super::file::Backing;
 use super::{Layout, Segments};
 use crate::Options;
 use crate::io::{Claim, Disk, WriteLock};
@@ -34,7 +33,7 @@ pub struct Retirer {
 impl Retirer {
     /// For a log that is durable up to `end`.
     pub fn new(segments: &Segments, layout: Layout, options: &Options, end: u64) -> Self {
-        let in_memory = layout.backing == Backing::Memory;
+        let in_memory = layout.is_direct();
         let kept = match options.cache_size {
             size if in_memory => {
                 Some(size.unwrap_or(KEPT_IN_MEMORY).min(SEGMENTS_IN_MEMORY * segments.size()))
