@@ -91,7 +91,7 @@ impl Default for Options {
             store_host: (Ipv4Addr::LOCALHOST, 10911).into(),
             checkpoint_bytes: 192 * MIB,
             checkpoint_interval: Duration::from_secs(5),
-            pending_limit: 192 << 10,
+            pending_limit: 128 << 10,
             overlap_bytes: MIB,
             faults: None,
             clock: Clock::default(),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Derived;
-use super::index;
+use super::index::{self, Key};
 use super::queue::{self, Queue, Unsynced};
 use crate::clock::Clock;
 use crate::format::catalog::{Catalog, QueueFiles};
@@ -33,6 +33,9 @@ pub struct Checkpointer {
     rebuild_until: Option<u64>,
     /// Whether the index files may hold more than the catalog says.
     index_ahead: bool,
+    /// The buffer that the last checkpoint emptied, for dispatch to fill next. Growing a new one each time would
+    /// fragment the heap.
+    spare_keys: Vec<Key>,
 }
 
 impl Checkpointer {
@@ -41,7 +44,7 @@ impl Checkpointer {
         catalog_files.set_slack((derived.log.segments.size() / 16).min(512 << 10));
         let offset = if rebuilding { 0 } else { derived.dispatched.get() };
         let rebuild_until = rebuilding.then(|| derived.log.offsets.acknowledged().get());
-        Self { derived, catalog_files, clock, offset, rebuild_until, index_ahead: true }
+        Self { derived, catalog_files, clock, offset, rebuild_until, index_ahead: true, spare_keys: Vec::new() }
     }
 
     /// The log offset that the saved catalog covers.
@@ -138,7 +141,8 @@ impl Checkpointer {
         let derived = &self.derived;
         let (files, keys) = {
             let state = &mut *derived.state();
-            let newer = state.keys.split_off(state.keys.partition_point(|key| key.offset < offset));
+            let mut newer = std::mem::take(&mut self.spare_keys);
+            newer.extend(state.keys.drain(state.keys.partition_point(|key| key.offset < offset)..));
             let mut due = std::mem::replace(&mut state.keys, newer);
             // Older keys are left only by a checkpoint that failed.
             if !state.older_keys.is_empty() {
@@ -154,10 +158,12 @@ impl Checkpointer {
         self.index_ahead = true;
         let files = derived.index.append(io, &self.clock, files, &keys)?;
         self.index_ahead = false;
-        drop(keys);
 
         let mut state = derived.state();
         state.older_keys = Arc::default();
+        self.spare_keys = Arc::into_inner(keys).unwrap_or_default();
+        self.spare_keys.shrink_to(self.spare_keys.len() * 4);
+        self.spare_keys.clear();
         state.mark_stored(offset, files);
         derived.update_lag_limit(&state);
         Ok(())
@@ -182,6 +188,7 @@ impl Checkpointer {
             if !entries.is_empty() || (ends_rebuild && stored.end > 0) {
                 stored = queue.dir.append(io, stored, &entries, self.is_rebuilding(), &mut unsynced)?;
             } else if !ends_rebuild {
+                queue.state().shrink_if_idle();
                 continue;
             }
             if ends_rebuild {

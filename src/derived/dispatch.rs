@@ -27,7 +27,7 @@ const BUSY_BYTES: u64 = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// A checkpoint costs a sync for each queue. So with more queues than this, `pending_limit` is scaled up in
 /// proportion to their number. With the default limit, that allows 32 entries in memory for each queue.
-const QUEUES_AT_LIMIT: usize = 6 << 10;
+const QUEUES_AT_LIMIT: usize = 4 << 10;
 
 /// Stands for a reader that waits at a queue's end. While one exists, each message is dispatched at once.
 #[derive(Debug)]

@@ -63,10 +63,16 @@ impl State {
     /// Notes that the files now hold these entries, which need no longer be in memory.
     pub fn mark_stored(&mut self, stored: QueueFiles) {
         if (self.stored.end..=self.end()).contains(&stored.end) {
-            // The old buffer goes, so that a queue which was once busy does not keep its memory.
-            self.pending = self.pending[(stored.end - self.stored.end) as usize..].to_vec();
+            self.shrink_if_idle();
+            self.pending.drain(..(stored.end - self.stored.end) as usize);
             self.stored = stored;
         }
+    }
+
+    /// Gives back memory that is little used. A busy queue keeps its buffer, since growing a new one after each
+    /// checkpoint would fragment the heap.
+    pub fn shrink_if_idle(&mut self) {
+        self.pending.shrink_to(self.pending.len() * 4);
     }
 }
 
