@@ -1,29 +1,31 @@
-//! Producers and a consumer as tokio tasks. Run it with `cargo run --example tokio`.
+//! A tokio service: many tasks append, and one follows the topic. Run it with `cargo run --example tokio`.
 
 use std::error::Error;
 
-use tokio::task::{JoinSet, spawn_blocking};
+use futures_lite::StreamExt;
+use tokio::task::JoinSet;
 use uringlog::{Message, Options, Receipt, Start, Store};
 
 /// The first `await` is for room in the log, and the second for the acknowledgement.
-async fn send(store: Store, body: String) -> uringlog::Result<Receipt> {
-    store.append_async(Message::new("orders", &body)).await?.await
+async fn send(store: Store, number: u32) -> uringlog::Result<Receipt> {
+    let body = format!("order {number}");
+    store.append_async(Message::new("orders", &body).queue(number % 4)).await?.await
 }
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error + Send + Sync>> {
     let dir = tempfile::tempdir()?;
-    let store = Store::open(dir.path(), Options::default().segment_size(1 << 20))?;
+    let store = Store::open(dir.path(), Options::default())?;
 
-    let producers: JoinSet<_> =
-        (0..100).map(|number| send(store.clone(), format!("order {number}"))).collect();
-    let mut reader = store.reader("orders", 0, Start::Earliest)?;
+    let producers: JoinSet<_> = (0..100).map(|number| send(store.clone(), number)).collect();
+    let mut orders = store.subscribe_group("billing", "orders", Start::Earliest)?;
     for _ in 0..100 {
-        let record = reader.next_async().await?;
-        println!("{}: {}", record.queue_offset(), String::from_utf8_lossy(record.body()));
+        let Some(record) = orders.next().await.transpose()? else { break };
+        println!("queue {}: {}", record.queue(), String::from_utf8_lossy(record.body()));
     }
+    store.append_atomic_async(&[], &orders.positions("billing")).await?.await?;
+
     producers.join_all().await.into_iter().try_for_each(|receipt| receipt.map(drop))?;
     println!("100 messages took {} syncs", store.stats().syncs);
-    // Closing waits for the disk.
-    Ok(spawn_blocking(move || store.close()).await??)
+    Ok(store.close_async().await?)
 }

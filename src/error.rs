@@ -16,7 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// A message, name or option breaks a rule or a limit. Nothing was written.
     InvalidInput,
-    /// There is no such store, record or undecided transaction.
+    /// There is no such store, record, topic, group, waiting message or undecided transaction.
     NotFound,
     /// An offset lies outside its queue or the log. See [`Error::bounds`] and [`Error::log_bounds`].
     OutOfRange,
@@ -42,6 +42,8 @@ pub enum ErrorKind {
     ReadOnly,
     /// Any other failure of the operating system.
     Io,
+    /// A queue is not at the expected offset, or a sequence number is out of order. Nothing was written.
+    Conflict,
 }
 
 /// An error from the store. Cheap to clone.
@@ -75,7 +77,8 @@ impl Error {
         self.0.offset.map(LogOffset)
     }
 
-    /// For [`ErrorKind::OutOfRange`], the offsets that the queue holds.
+    /// For [`ErrorKind::OutOfRange`], the offsets that the queue holds. For a [`ErrorKind::Conflict`] over an
+    /// expected offset, an empty range at the offset that the queue gives next.
     pub fn bounds(&self) -> Option<Range<QueueOffset>> {
         self.0.bounds.as_ref().map(|bounds| QueueOffset(bounds.start)..QueueOffset(bounds.end))
     }
@@ -108,6 +111,10 @@ impl Error {
 
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the store is closed")
+    }
+
+    pub(crate) fn no_topic(topic: &str) -> Self {
+        Self::new(ErrorKind::NotFound, format!("there is no topic {topic}"))
     }
 
     /// An error from the operating system. Its text is "cannot ACTION PATH: CAUSE".
@@ -145,6 +152,12 @@ impl Error {
             "offset {offset} is outside queue {topic}/{queue}, whose min_offset is {start} and max_offset {end}"
         );
         Self::new(ErrorKind::OutOfRange, text).edit(|details| details.bounds = Some(bounds))
+    }
+
+    /// A message would not get the queue offset that it expects.
+    pub(crate) fn unexpected_offset(topic: &str, queue: u32, expected: u64, next: u64) -> Self {
+        let text = format!("the next offset of queue {topic}/{queue} is {next}, and {expected} was expected");
+        Self::new(ErrorKind::Conflict, text).edit(|details| details.bounds = Some(next..next))
     }
 
     /// A log offset lies outside the log.

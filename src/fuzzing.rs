@@ -1,21 +1,25 @@
 //! Feeds untrusted bytes to every parser. The seeded test and the fuzzer in `tests/fuzz` share it.
 
 use std::hint::black_box;
+use std::sync::Arc;
 
 use bytes::Buf;
 
+use crate::derived::tables::Tables;
 use crate::format::catalog::Catalog;
 use crate::format::entry::Entry;
 use crate::format::index::{Header, Link, key_hash};
 use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark};
 use crate::format::properties::Lookup;
-use crate::format::{names, record};
+use crate::format::snapshot::Snapshot;
+use crate::format::{names, record, state};
 use crate::{Filter, MessageId};
 
 /// Panics if a parser does, or if what it accepted does not encode to the same value.
 pub fn exercise(bytes: &[u8]) {
     exercise_record(bytes);
     exercise_other_files(bytes);
+    exercise_state(bytes);
     exercise_text(bytes);
 }
 
@@ -47,6 +51,16 @@ fn exercise_other_files(bytes: &[u8]) {
     assert!(BrokerCheckpoint::decode(&mut &bytes[..]).is_none_or(|times| bytes.starts_with(&times.encode())));
     assert!(LogState::decode(bytes).is_none_or(|state| LogState::decode(&state.encode()) == Some(state)));
     assert!(Catalog::decode(bytes).is_none_or(|catalog| Catalog::decode(&catalog.encode()) == Some(catalog)));
+}
+
+fn exercise_state(bytes: &[u8]) {
+    if let Some(changes) = state::decode(bytes) {
+        assert_eq!(state::decode(&state::encode(&changes)), Some(changes));
+    }
+    if let Some(snapshot) = Snapshot::decode(bytes) {
+        let tables = Tables::new(Arc::default(), snapshot);
+        assert!(Snapshot::decode(&tables.snapshot()).is_some());
+    }
 }
 
 fn exercise_text(bytes: &[u8]) {

@@ -49,7 +49,7 @@ mod sync;
 #[cfg(test)]
 mod tests;
 
-pub use consumer::{Filter, Reader, Scan, Start};
+pub use consumer::{BlockingIter, Filter, Reader, Scan, Start, Subscription};
 pub use derived::GroupPosition;
 pub use error::{Error, ErrorKind, Result};
 pub use format::id::MessageId;
@@ -57,7 +57,7 @@ pub use format::id::MessageId;
 pub use fuzzing::exercise;
 pub use log::{Histogram, Receipt, Record, Recovery, Ticket};
 pub use maintenance::{Repair, Trimmed, Verification};
-pub use message::{Message, Transaction};
+pub use message::{Message, Position, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
 pub use store::{QueueInfo, Stats, Store};

@@ -1,9 +1,9 @@
-//! A message to append. It borrows everything, so building one copies nothing.
+//! What an append is given: messages and positions. They borrow everything, so building one copies nothing.
 
 use std::net::SocketAddr;
 use std::ops::Deref;
 
-use crate::LogOffset;
+use crate::{LogOffset, QueueOffset};
 
 /// A message to append. Its fields are checked by the append, which names any that is illegal.
 ///
@@ -23,6 +23,33 @@ pub struct Message<'a> {
     pub(crate) born_host: Option<SocketAddr>,
     pub(crate) redeliveries: i32,
     pub(crate) transaction: Transaction,
+    /// The producer's name, and the sequence number.
+    pub(crate) number: Option<(&'a str, u64)>,
+    pub(crate) expected_offset: Option<u64>,
+    pub(crate) deliver_at_ms: Option<i64>,
+    /// Whether this is one of the store's own state records.
+    pub(crate) is_state: bool,
+}
+
+/// A consumer group's position in one queue, to be saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Position<'a> {
+    /// The group's name. It follows the rules for a topic's, and may have 255 bytes.
+    pub group: &'a str,
+    /// The topic.
+    pub topic: &'a str,
+    /// The queue within the topic.
+    pub queue: u32,
+    /// The next message for the group to read.
+    pub offset: QueueOffset,
+}
+
+impl<'a> Position<'a> {
+    /// Says that `group` goes on at `offset` in this queue.
+    pub fn new(group: &'a str, topic: &'a str, queue: u32, offset: QueueOffset) -> Self {
+        Self { group, topic, queue, offset }
+    }
 }
 
 /// A record's part in a transaction.
@@ -66,6 +93,10 @@ impl<'a> Message<'a> {
             born_host: None,
             redeliveries: 0,
             transaction: Transaction::None,
+            number: None,
+            expected_offset: None,
+            deliver_at_ms: None,
+            is_state: false,
         }
     }
 
@@ -129,6 +160,32 @@ impl<'a> Message<'a> {
     /// content differs from the prepared message.
     pub fn transaction(mut self, transaction: Transaction) -> Self {
         self.transaction = transaction;
+        self
+    }
+
+    /// Numbers the message, so that it is stored once however often it is appended. A retry gets the first
+    /// append's receipt. On the first message of a batch or an atomic append, the number stands for all of it.
+    ///
+    /// `producer` is any text of 1 to 255 bytes. Its numbers must rise, and may have gaps. The store remembers the
+    /// last number of the 65,536 producers that appended last, and the receipts of the last 131,072 appends besides.
+    /// Any other number below a producer's last gives [`Conflict`](crate::ErrorKind::Conflict).
+    pub fn numbered(mut self, producer: &'a str, sequence: u64) -> Self {
+        self.number = Some((producer, sequence));
+        self
+    }
+
+    /// Has the append fail with [`Conflict`](crate::ErrorKind::Conflict) unless the message gets this queue offset.
+    pub fn expect_offset(mut self, offset: QueueOffset) -> Self {
+        self.expected_offset = Some(offset.0);
+        self
+    }
+
+    /// Keeps the message from consumers until this time, in Unix milliseconds. It then joins the end of its queue.
+    ///
+    /// The receipt's offset names it for [`Store::cancel`](crate::Store::cancel), and its queue offset is 0. If the
+    /// time has come already, the message is appended as any other.
+    pub fn deliver_at_ms(mut self, time_ms: i64) -> Self {
+        self.deliver_at_ms = Some(time_ms);
         self
     }
 }

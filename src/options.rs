@@ -37,6 +37,8 @@ pub struct Options {
     pub(crate) max_message_size: u64,
     pub(crate) retention_age: Option<Duration>,
     pub(crate) retention_bytes: Option<u64>,
+    pub(crate) retention_consumed: bool,
+    pub(crate) segment_age: Option<Duration>,
     pub(crate) delete_when_full: bool,
     pub(crate) min_free_percent: u8,
     pub(crate) max_unsynced_bytes: u64,
@@ -57,6 +59,9 @@ pub struct Options {
     pub(crate) pending_limit: usize,
     /// With this many bytes waiting, a second sync starts while the first is under way.
     pub(crate) overlap_bytes: u64,
+    pub(crate) skips_syncs: bool,
+    /// False while a repair or a backup opens a store, since that must not gain messages.
+    pub(crate) delivers_timers: bool,
     /// Only tests set these two.
     pub(crate) faults: Option<Arc<dyn Faults>>,
     pub(crate) clock: Clock,
@@ -77,6 +82,8 @@ impl Default for Options {
             max_message_size: 4 * MIB,
             retention_age: None,
             retention_bytes: None,
+            retention_consumed: false,
+            segment_age: None,
             delete_when_full: false,
             min_free_percent: 0,
             max_unsynced_bytes: 256 * MIB,
@@ -93,6 +100,8 @@ impl Default for Options {
             checkpoint_interval: Duration::from_secs(5),
             pending_limit: 128 << 10,
             overlap_bytes: MIB,
+            skips_syncs: false,
+            delivers_timers: true,
             faults: None,
             clock: Clock::default(),
         }
@@ -110,6 +119,13 @@ macro_rules! setters {
 }
 
 impl Options {
+    /// Settings for a temporary store in a test. It behaves as any other, but makes no sync at all, so a power cut
+    /// can lose or damage it. Its segments have 8 MiB.
+    pub fn for_tests() -> Self {
+        let small = Self::default().segment_size(8 * MIB).index_slots(1 << 12).index_entries(1 << 20);
+        Self { skips_syncs: true, ..small.io(IoBackend::Syscall).warm(Warm::Off) }
+    }
+
     setters! {
         /// When appends are acknowledged. Default: group commit.
         flush: Flush,
@@ -136,6 +152,13 @@ impl Options {
         retention_age: Duration,
         /// Delete the oldest segments while the log is longer than this. Default: never.
         retention_bytes: u64,
+        /// Delete the oldest segments once all consumer groups have passed their messages. Default: false.
+        ///
+        /// A group that has a position in one queue of a topic must pass them all. A topic that no group reads is kept.
+        retention_consumed: bool,
+        /// Start a new segment once the first message of the last is this old, so that retention can delete the
+        /// messages of a quiet store too. Default: only when it is full.
+        segment_age: Duration,
         /// Delete the oldest segments, expired or not, rather than refuse appends on a full disk. Default: false.
         delete_when_full: bool,
         /// As [`min_free_bytes`](Self::min_free_bytes), as a share of the filesystem. The larger counts. Default: 0.
@@ -197,7 +220,10 @@ impl Options {
 
     /// Whether any option lets the store delete segments by itself.
     pub fn has_retention(&self) -> bool {
-        self.retention_age.is_some() || self.retention_bytes.is_some() || self.delete_when_full
+        self.retention_age.is_some()
+            || self.retention_bytes.is_some()
+            || self.retention_consumed
+            || self.delete_when_full
     }
 
     /// The value of [`max_message_size`](Self::max_message_size).
@@ -236,6 +262,9 @@ impl Options {
         }
         if self.flush_interval.is_zero() {
             return Err(Error::invalid("the flush interval must be above zero"));
+        }
+        if self.segment_age.is_some_and(|age| age.is_zero()) {
+            return Err(Error::invalid("the segment age must be above zero"));
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Stores of every format version that has been released must open, whole.
 //!
 //! `stores/v1` has what [`write`] leaves when it is copied while still open: rolled segments, one of them
-//! expired, a batch, transactions, a consumer position, and a tail that no checkpoint has covered.
+//! expired, a batch, transactions, a consumer position, and a tail that no checkpoint has covered. `stores/v2` has what
+//! [`add_state`] makes of that: every kind of state record, a snapshot, and a position in files.
 
 mod common;
 
@@ -9,7 +10,7 @@ use std::fs;
 use std::path::Path;
 
 use common::*;
-use uringlog::{LogOffset, Message, Options, QueueOffset, Start, Store};
+use uringlog::{LogOffset, Message, Options, Position, QueueOffset, Start, Store};
 
 fn write(dir: &Path) -> Store {
     let options = Options::default().segment_size(4096).queue_file_size(200).index_slots(8).index_entries(16);
@@ -31,11 +32,45 @@ fn write(dir: &Path) -> Store {
         ["kept", "dropped", "open"].map(|body| store.prepare(Message::new("tx", body)).unwrap().offset());
     store.commit(kept).unwrap().wait().unwrap();
     store.roll_back(dropped).unwrap().wait().unwrap();
-    store.save_position("billing", "orders", 1, QueueOffset(9)).unwrap();
+    let beside = Store::open_read_only(dir, options.clone()).unwrap();
+    beside.save_position("billing", "orders", 1, QueueOffset(9)).unwrap();
     store.trim_before(LogOffset(4096)).unwrap();
     drop(store);
     let store = Store::open(dir, options).unwrap();
     (25..30).for_each(|at| _ = order(&store, at));
+    store
+}
+
+/// The time of the timed messages, in the year 2286.
+const FAR_MS: i64 = 10_000_000_000_000;
+
+fn add_state(dir: &Path, store: Store) -> Store {
+    let timed =
+        |store: &Store, body| put(store, Message::new("timed", body).key("k").deliver_at_ms(FAR_MS)).offset;
+    timed(&store, "moved");
+    put(&store, Message::new("numbered", "one").numbered("p", 1));
+    store.save_position("gone", "orders", 0, QueueOffset(9)).unwrap();
+    store.delete_group("gone").unwrap();
+    store.delete_topic("batch").unwrap();
+    store.roll_back(store.undecided().unwrap()[0].offset()).unwrap().wait().unwrap();
+    drop(store);
+    let store = Store::open(dir, Options::default().segment_age(std::time::Duration::from_nanos(1))).unwrap();
+    store.trim().unwrap();
+    store.trim_before(LogOffset(u64::MAX)).unwrap();
+    drop(store);
+
+    let store = Store::open(dir, Options::default()).unwrap();
+    let messages =
+        [Message::new("numbered", "two").numbered("q", 2), Message::new("batch", "again").key("k0")];
+    store
+        .append_atomic(&messages, &[Position::new("audit", "orders", 0, QueueOffset(15))])
+        .unwrap()
+        .wait()
+        .unwrap();
+    timed(&store, "kept");
+    store.cancel(timed(&store, "cancelled")).unwrap().wait().unwrap();
+    let beside = Store::open_read_only(dir, Options::default()).unwrap();
+    beside.save_position("billing", "orders", 1, QueueOffset(15)).unwrap();
     store
 }
 
@@ -96,11 +131,35 @@ fn a_store_of_version_1_opens_whole() {
 }
 
 #[test]
+fn a_store_of_version_2_opens_whole() {
+    let dir = tempfile::tempdir().unwrap();
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v2"), dir.path());
+    assert!(Store::verify(dir.path(), Options::default(), |_, _| {}).unwrap().problems.is_empty());
+    let check = |store: &Store| {
+        let positions =
+            store.positions().unwrap().into_iter().map(|saved| (saved.group, saved.queue, saved.position.0));
+        assert_eq!(Vec::from_iter(positions), [("audit".into(), 0, 15), ("billing".into(), 1, 15)]);
+        let found =
+            records(store).into_iter().map(|record| (record.body().to_vec(), record.queue_offset().0));
+        assert_eq!(Vec::from_iter(found), [(b"two".to_vec(), 1), (b"again".to_vec(), 3)]);
+        assert_eq!(
+            (["p", "q"].map(|name| store.last_sequence(name).unwrap()), store.stats().waiting),
+            ([Some(1), Some(2)], 2)
+        );
+    };
+    check(&Store::open_read_only(dir.path(), Options::default()).unwrap());
+    let store = Store::open(dir.path(), Options::default()).unwrap();
+    assert!(!store.recovery().unwrap().rebuilt);
+    assert_eq!(put(&store, Message::new("numbered", "one").numbered("p", 1)).queue_offset, QueueOffset(0));
+    check(&store);
+}
+
+#[test]
 #[ignore = "writes the store of a new format version, to be committed"]
 fn write_the_current_version() {
     let (dir, to) =
         (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("current-store"));
-    let _open = write(dir.path());
+    let _open = add_state(dir.path(), write(dir.path()));
     copy(dir.path(), &to);
     assert!(Store::verify(to, Options::default(), |_, _| {}).unwrap().problems.is_empty());
 }

@@ -112,7 +112,7 @@ fn a_group_resumes_where_it_saved_and_after_expiry_at_the_first_message_left() {
     let mut reader = store.group_reader("billing", "t", 0, Start::Earliest).unwrap();
     reader.try_next().unwrap().unwrap();
     store.save_position("billing", "t", 0, reader.position()).unwrap();
-    assert_eq!(store.stats().durable, last.end);
+    assert!(store.stats().durable > last.end);
     assert_eq!(
         store.save_position("../x", "t", 0, QueueOffset(0)).unwrap_err().kind(),
         ErrorKind::InvalidInput

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, MessageId, Record, Result, Transaction};
 /// The record that starts at `offset`.
 pub fn read(source: &Source, offset: u64) -> Result<Record> {
     let segments = &source.log().segments;
-    let end = source.visible_end()?;
+    let end = source.end_with_deletions()?;
     let start = segments.start();
     if offset >= end {
         source.check_end()?;
@@ -23,7 +23,7 @@ pub fn read(source: &Source, offset: u64) -> Result<Record> {
         return Err(Error::new(ErrorKind::NotFound, text).at(offset));
     }
     match Cursor::default().at(segments, offset) {
-        Ok(found) if !found.view.is_filler() => return found.record(),
+        Ok(found) if source.derived().topics().is_visible(found.view) => return found.record(),
         Ok(_) => {}
         Err(_) => log::check_start(segments, offset)?,
     }
@@ -77,7 +77,8 @@ pub fn find_by_key(
         // `NotFound` means that it has expired meanwhile.
         Err(error) => error.kind() != ErrorKind::NotFound,
     };
-    let query = Query { hash: key_hash(topic, key), from: 0, store_ms: enclosing(&store_ms) };
+    let from = source.derived().topics().deleted_before(topic);
+    let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
     match search_index(source, query, is_wanted, limit) {
         // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{Reader, Source, Start};
-use crate::derived::Positions;
-use crate::{GroupPosition, QueueOffset, Result};
+use crate::derived::FilePosition;
+use crate::format::names;
+use crate::{GroupPosition, Position, QueueOffset, Result};
 
 /// The groups of one store.
 #[derive(Clone, Copy, Debug)]
 pub struct Groups<'a> {
     pub source: &'a Arc<Source>,
-    pub positions: &'a Positions,
 }
 
 impl Groups<'_> {
@@ -38,28 +38,45 @@ impl Groups<'_> {
     }
 
     pub fn position(self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
-        Ok(self.positions.load(group, topic, queue)?.map(QueueOffset))
+        self.source.end_with_deletions()?;
+        Ok(self.source.derived().position(group, topic, queue)?.map(QueueOffset))
     }
 
-    /// Durably saves the group's position, which must not be past the queue's end.
-    pub fn save(self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
-        let log = self.source.log();
+    /// Fails unless a position has legal names, and is not past its queue's end.
+    pub fn check(self, position: Position<'_>) -> Result<()> {
+        let Position { group, topic, queue, offset } = position;
+        let offsets = &self.source.log().offsets;
+        names::check_position(group, topic, queue)?;
         let mut reader = Reader::new(self.source, topic, queue, Start::Latest)?;
-        if position > reader.position() {
+        if offset > reader.position() {
             // The caller may know of messages that are appended and not yet acknowledged.
-            log.offsets.flush_to(log.offsets.written().get())?;
-            reader.seek(Start::At(position))?;
+            offsets.flush_to(offsets.written().get())?;
+            reader.seek(Start::At(offset))?;
         }
-        // The messages before the position must be durable first. Otherwise a power cut could free their offsets
+        Ok(())
+    }
+
+    /// Durably saves positions without the log, each in files of its own. It checks them all first.
+    pub fn save_in_files(self, positions: &[Position<'_>]) -> Result<()> {
+        positions.iter().try_for_each(|&position| self.check(position))?;
+        let log = self.source.log();
+        // These positions must count as later than any in the log. If the sync fails, those are never shown.
+        let _ = log.offsets.flush_to(log.offsets.written().get());
+        let seen = log.visible().get();
+        // The messages before a position must be durable first. Otherwise a power cut could free their offsets
         // for new messages, which the group would then skip.
-        log.offsets.flush_to(log.visible().get())?;
-        self.positions.save(group, topic, queue, position.0)
+        log.offsets.flush_to(seen)?;
+        for &Position { group, topic, queue, offset } in positions {
+            let saved = FilePosition { position: offset.0, seen };
+            self.source.derived().position_files().save(group, topic, queue, saved)?;
+        }
+        Ok(())
     }
 
     /// Every saved position, with its lag.
     pub fn list(self) -> Result<Vec<GroupPosition>> {
         self.source.catch_up()?;
-        let mut positions = self.positions.list()?;
+        let mut positions = self.source.derived().positions()?;
         for saved in &mut positions {
             let Some(queue) = self.source.derived().queue(&saved.topic, saved.queue) else { continue };
             let bounds = queue.bounds(self.source.log().segments.start())?;

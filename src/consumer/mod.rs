@@ -8,6 +8,8 @@ mod reader;
 mod resolve;
 mod scan;
 mod source;
+mod subscription;
+mod topic_reader;
 
 pub use filter::Filter;
 pub use find::{find_by_id, find_by_key, read, undecided};
@@ -16,3 +18,4 @@ pub use read_only_tail::ReadOnlyTail;
 pub use reader::{Reader, Start};
 pub use scan::Scan;
 pub use source::Source;
+pub use subscription::{BlockingIter, Subscription};

@@ -33,7 +33,7 @@ pub enum Start {
 /// A position in one queue. From [`Store::reader`](crate::Store::reader).
 ///
 /// It keeps the store open, as a clone of the [`Store`](crate::Store) does. Every read can fail with
-/// [`OutOfRange`](ErrorKind::OutOfRange), if retention has overtaken the reader, and with
+/// [`OutOfRange`](ErrorKind::OutOfRange), if retention or a deletion has overtaken the reader, and with
 /// [`Damaged`](ErrorKind::Damaged). The reader then stays where it is; [`seek`](Self::seek) moves it on.
 #[derive(Debug)]
 pub struct Reader {
@@ -220,6 +220,23 @@ impl Reader {
         }
     }
 
+    /// Moves the reader to an offset that may have expired.
+    pub(super) fn jump_to(&mut self, position: QueueOffset) {
+        self.position = position.0;
+        self.buffered.clear();
+    }
+
+    /// Whether dispatch has added messages that this reader has not looked at.
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.buffered.is_empty()
+            || self.queue.as_ref().is_some_and(|queue| queue.state().end() > self.position)
+    }
+
+    /// Lets go of the segment, so that an idle reader does not keep a deleted one's disk space.
+    pub(super) fn release(&mut self) {
+        self.resolver.release();
+    }
+
     fn next_until(&mut self, deadline: Option<Instant>) -> Result<Option<Record>> {
         loop {
             match self.next_or_wait_target()? {
@@ -290,9 +307,9 @@ impl Reader {
             if let Some(&upcoming) = self.buffered.iter().rev().nth(2) {
                 self.resolver.prefetch(upcoming);
             }
-            let Some((at, record)) =
-                self.resolver.resolve(self.source.derived(), queue, self.position, entry)?
-            else {
+            let resolved = self.resolver.resolve(self.source.derived(), queue, self.position, entry)?;
+            let is_live = |(_, record): &(u64, Record)| record.offset().0 >= queue.shared.deleted_before();
+            let Some((at, record)) = resolved.filter(is_live) else {
                 let bounds = self.current_bounds()?;
                 return Err(self.out_of_range(self.position, bounds));
             };

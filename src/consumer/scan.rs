@@ -9,7 +9,7 @@ use crate::{Error, ErrorKind, Record, Result};
 /// The records of the log, in order.
 /// From [`Store::scan_strict`](crate::Store::scan_strict) or [`Store::scan`](crate::Store::scan).
 ///
-/// It yields prepared and rolled-back records too. After an error it ends.
+/// It yields prepared and rolled-back records too, but no timed message that is still waiting. After an error it ends.
 #[derive(Debug)]
 pub struct Scan {
     source: Arc<Source>,
@@ -37,7 +37,7 @@ impl Scan {
     /// Checks where the scan starts, and returns where it ends.
     fn begin(&mut self) -> Result<u64> {
         let source = &*self.source;
-        let end = source.visible_end()?;
+        let end = source.end_with_deletions()?;
         let start = source.log().segments.start();
         if !self.strict {
             self.cursor.offset = self.cursor.offset.max(start);
@@ -59,11 +59,20 @@ impl Scan {
         let source = &*self.source;
         while let Some(found) = self.cursor.next(&source.log().segments, end)? {
             let record = found.record()?;
-            if !found.view.is_filler() {
+            if source.derived().topics().is_visible(found.view) {
                 return Ok(Some(record));
             }
         }
         source.damage().map_or(Ok(None), Err)
+    }
+
+    /// The next record, which may have been appended since the scan began. After `None`, more can come.
+    pub(super) fn next_or_later(&mut self) -> Result<Option<Record>> {
+        if let Some(record) = self.step().map_err(|error| self.explain(error))? {
+            return Ok(Some(record));
+        }
+        self.end = Some(self.source.end_with_deletions()?);
+        self.step().map_err(|error| self.explain(error))
     }
 
     /// A strict scan reports an offset that has expired as out of range.

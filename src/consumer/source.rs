@@ -53,6 +53,15 @@ impl Source {
         Ok(log.visible().get())
     }
 
+    /// As [`visible_end`](Self::visible_end), and every deletion before it is then known.
+    pub fn end_with_deletions(&self) -> Result<u64> {
+        let end = self.visible_end()?;
+        if self.tail().is_some() {
+            self.derived.catch_up_tables(end)?;
+        }
+        Ok(end)
+    }
+
     /// Dispatches up to the visible end, and returns that.
     pub fn catch_up(&self) -> Result<u64> {
         let end = self.visible_end()?;

@@ -1,6 +1,6 @@
 //! Moving queue entries and keys from memory to their files.
 //!
-//! Invariant: the catalog is saved last, and covers only acknowledged records. A crash at any earlier step
+//! Invariant: the catalog is saved last, after the tables' snapshot, and covers only acknowledged records. A crash at any earlier step
 //! leaves the old catalog, from which dispatch arrives at the same entries again.
 
 use std::sync::Arc;
@@ -26,6 +26,11 @@ const REPLAY_STEP: u64 = 4 << 20;
 pub struct Checkpointer {
     derived: Arc<Derived>,
     catalog_files: FilePair,
+    table_files: FilePair,
+    /// The version of the tables that the saved snapshot has, if that can be trusted.
+    tables_version: Option<u64>,
+    /// The end of the state records that the catalog says the snapshot must cover.
+    tables_end: u64,
     clock: Clock,
     /// The offset that the saved catalog covers; 0 while it is incomplete.
     offset: u64,
@@ -39,12 +44,26 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(derived: Arc<Derived>, mut catalog_files: FilePair, clock: Clock, rebuilding: bool) -> Self {
+    pub fn new(derived: Arc<Derived>, files: [FilePair; 2], clock: Clock, rebuilding: bool) -> Self {
+        let [mut catalog_files, mut table_files] = files;
+        table_files.set_slack((derived.log.segments.size() / 16).min(64 << 10));
+        let tables_end = derived.tables().end();
         // On a full disk, retention must be able to save the next offsets of new queues, at about 40 bytes each.
         catalog_files.set_slack((derived.log.segments.size() / 16).min(512 << 10));
         let offset = if rebuilding { 0 } else { derived.dispatched.get() };
         let rebuild_until = rebuilding.then(|| derived.log.offsets.acknowledged().get());
-        Self { derived, catalog_files, clock, offset, rebuild_until, index_ahead: true, spare_keys: Vec::new() }
+        Self {
+            derived,
+            catalog_files,
+            table_files,
+            tables_version: Some(0),
+            tables_end,
+            clock,
+            offset,
+            rebuild_until,
+            index_ahead: true,
+            spare_keys: Vec::new(),
+        }
     }
 
     /// The log offset that the saved catalog covers.
@@ -61,6 +80,7 @@ impl Checkpointer {
         offset > self.offset
             || self.is_rebuilding()
             || self.index_ahead
+            || self.tables_version != Some(self.derived.tables().version())
             || self.derived.found_damage.load(Ordering::Relaxed)
     }
 
@@ -106,6 +126,33 @@ impl Checkpointer {
         self.catalog_files.save(io, &catalog.encode())
     }
 
+    /// Saves the tables in place of the snapshot that was loaded, if there was one. After a failed sync that may be
+    /// only in the page cache, and before a rebuild it may be out of date or ahead of the log.
+    pub fn replace_snapshot(&mut self, io: &mut Io) -> Result<()> {
+        if self.table_files.has_value() {
+            self.tables_version = None;
+        }
+        self.save_tables(io)
+    }
+
+    /// Saves a snapshot of the tables, if they have changed since the last.
+    pub fn save_tables(&mut self, io: &mut Io) -> Result<()> {
+        let tables = self.derived.tables();
+        let version = Some(tables.version());
+        if version == self.tables_version {
+            return Ok(());
+        }
+        // If the save fails, a later catalog still shows that the old snapshot is out of date.
+        self.tables_end = tables.end();
+        let snapshot = tables.snapshot();
+        drop(tables);
+        // A writer's tables are ahead of its syncs, and a snapshot must hold nothing that a crash can take back.
+        self.derived.log.offsets.flush_to(self.tables_end)?;
+        self.table_files.save(io, &snapshot)?;
+        self.tables_version = version;
+        Ok(())
+    }
+
     /// Makes the files cover all records before `offset`, which must be acknowledged and dispatched.
     pub fn checkpoint(&mut self, io: &mut Io, offset: u64) -> Result<()> {
         let derived = Arc::clone(&self.derived);
@@ -129,6 +176,7 @@ impl Checkpointer {
         if self.is_rebuilding() && !ends_rebuild {
             return Ok(());
         }
+        self.save_tables(io)?;
         let complete = !derived.found_damage.load(Ordering::Relaxed);
         self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
         self.offset = offset;
@@ -254,6 +302,7 @@ impl Checkpointer {
             undecided: derived.undecided_before(offset).into_iter().collect(),
             queues: queues.collect(),
             index: derived.state().index_files.clone(),
+            tables_end: self.tables_end,
         }
     }
 }

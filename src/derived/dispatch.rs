@@ -14,7 +14,9 @@ use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
 use crate::format::index::key_hash;
 use crate::format::properties::Lookup;
-use crate::sync::{deadline_after, wait_any};
+use crate::format::state;
+use crate::log::Cursor;
+use crate::sync::{deadline_after, lock, wait_any};
 use crate::{Result, Transaction};
 
 /// Appends wait once dispatch is this far behind.
@@ -88,8 +90,25 @@ impl Derived {
             drop(state);
             for queue in &touched {
                 queue.notifications.advance(reached);
+                queue.shared.notifications.advance(reached);
             }
             result?;
+        }
+        Ok(())
+    }
+
+    /// Applies the state records before `end`, and does no other dispatching. A read-only store that only scans the
+    /// log needs this, to know of deletions. It stops at damage, which the scan then meets too.
+    pub fn catch_up_tables(&self, end: u64) -> Result<()> {
+        let segments = &self.log.segments;
+        let mut seen = lock(&self.tables_seen);
+        let mut cursor = Cursor::new(self.dispatched.get().max(*seen).max(segments.start()));
+        while let Ok(Some(found)) = cursor.next(segments, end) {
+            if state::is_state(found.view) {
+                let Ok(view) = found.checked() else { break };
+                self.tables().replay(segments, view)?;
+            }
+            *seen = found.view.end();
         }
         Ok(())
     }
@@ -132,6 +151,13 @@ impl Derived {
             {
                 cursor.offset = offset;
                 return Err(error);
+            }
+            if state::is_state(view) {
+                if let Err(error) = self.tables().replay(&self.log.segments, view) {
+                    cursor.offset = offset;
+                    return Err(error);
+                }
+                continue;
             }
             let topic = view.topic();
             let transaction = view.transaction();

@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use super::index::{self, IndexDir};
 use super::queue::{self, QueueDir};
-use super::{Derived, State};
+use super::tables::Tables;
+use super::{Derived, PositionFiles, State, Topics};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Shape;
+use crate::format::snapshot::Snapshot;
 use crate::io::Disk;
 use crate::log::{Cursor, FilePair, Log, Offsets, RecoveryScan};
 use crate::sync::Watermark;
@@ -17,6 +19,8 @@ use crate::{Error, ErrorKind, Options, Result};
 
 /// The name of the catalog's pair of files.
 pub const CATALOG: &str = "uringlog.catalog";
+/// The name of the pair of files with the tables' snapshot.
+pub const TABLES: &str = "uringlog.tables";
 /// How many bytes of queue files, and how many of index files, have their checksums tested at each open.
 /// Damage in older files is found by the read that meets it.
 const CHECK_BUDGET: u64 = 16 << 20;
@@ -27,6 +31,23 @@ pub fn read_catalog(disk: &Disk) -> Result<(FilePair, Option<Catalog>)> {
     Ok((catalog_files, payload.as_deref().and_then(Catalog::decode)))
 }
 
+/// What the last checkpoint saved. It must be read before the log is, so that beside a writer it is not ahead of that.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub catalog: Option<Catalog>,
+    snapshot: Option<Vec<u8>>,
+}
+
+impl Checkpoint {
+    /// Also returns the files of the catalog, and those of the snapshot.
+    pub fn read(disk: &Disk) -> Result<(Self, [FilePair; 2])> {
+        // The snapshot is saved first and read last, so it is never the older of the two.
+        let (catalog_files, catalog) = read_catalog(disk)?;
+        let (table_files, snapshot) = FilePair::load(disk, &disk.path(TABLES))?;
+        Ok((Self { catalog, snapshot }, [catalog_files, table_files]))
+    }
+}
+
 /// The result of [`Derived::load`].
 #[derive(Debug)]
 pub struct Loaded {
@@ -35,6 +56,8 @@ pub struct Loaded {
     pub rebuilding: bool,
     /// The damage to a queue or index file that forces the rebuild, if that is the reason.
     pub damage: Option<Error>,
+    /// Whether the tables' snapshot was ahead of the log.
+    pub truncated_tables: bool,
     /// Set if the index files' shape is not known. They can then be neither written nor verified.
     pub unknown_shape: Option<Error>,
 }
@@ -44,12 +67,12 @@ impl Derived {
     pub fn load_read_only(
         disk: &Disk,
         scan: &RecoveryScan,
-        catalog: Option<Catalog>,
+        checkpoint: Checkpoint,
         options: &Options,
     ) -> Result<Loaded> {
         let offsets = Arc::new(Offsets::new(scan.end, false));
         let log = Log { segments: Arc::clone(&scan.segments), offsets, waits_for_sync: true };
-        Self::load(log, disk.clone(), scan, catalog, options)
+        Self::load(log, disk.clone(), scan, checkpoint, options)
     }
 
     /// `scan` is the recovery scan that found `log`.
@@ -57,9 +80,10 @@ impl Derived {
         log: Log,
         disk: Disk,
         scan: &RecoveryScan,
-        catalog: Option<Catalog>,
+        checkpoint: Checkpoint,
         options: &Options,
     ) -> Result<Loaded> {
+        let Checkpoint { catalog, snapshot } = checkpoint;
         let externally_modified = scan.externally_modified;
         let log_start = log.segments.start();
         let log_end = log.visible().get();
@@ -75,6 +99,24 @@ impl Derived {
             }
             damage = Some(error);
             usable = None;
+        }
+
+        let topics = Arc::new(Topics::default());
+        let needed_end = catalog.as_ref().map_or(0, |catalog| catalog.tables_end);
+        let mut snapshot = snapshot.as_deref().and_then(Snapshot::decode).unwrap_or_default();
+        if snapshot.end < needed_end && usable.take().is_some() {
+            let what = "it is missing, or older than the catalog";
+            damage = Some(Error::damaged(&disk.path(format!("{TABLES}.0")), what));
+        }
+        // The log has all entries that are still live, and a snapshot this old may have some that are not.
+        if snapshot.end < needed_end.min(log_start) {
+            snapshot = Snapshot::default();
+        }
+        let mut tables = Tables::new(Arc::clone(&topics), snapshot);
+        let truncated_tables = tables.end() > log_end;
+        if truncated_tables {
+            usable = None;
+            tables.truncate(log_end);
         }
 
         let addresses = if usable.is_some() { Vec::new() } else { queue::addresses(&disk)? };
@@ -94,6 +136,10 @@ impl Derived {
             tailing_readers: AtomicUsize::new(0),
             found_damage: AtomicBool::new(false),
             pending_limit: options.pending_limit,
+            position_files: PositionFiles::new(disk.clone(), options.io),
+            topics,
+            tables: Mutex::new(tables),
+            tables_seen: Mutex::new(0),
             state: Mutex::new(State { cursor: Cursor::new(start), ..State::default() }),
             log,
             disk,
@@ -104,7 +150,7 @@ impl Derived {
             Some(catalog) => derived.resume(catalog),
             None => derived.keep_next_offsets(&addresses, catalog.as_ref())?,
         }
-        Ok(Loaded { derived, rebuilding: usable.is_none(), damage, unknown_shape })
+        Ok(Loaded { derived, rebuilding: usable.is_none(), damage, truncated_tables, unknown_shape })
     }
 
     /// Starts from what the catalog says that the files hold.
@@ -121,15 +167,20 @@ impl Derived {
     fn keep_next_offsets(&self, addresses: &[(String, u32)], catalog: Option<&Catalog>) -> Result<()> {
         let queues = &mut self.state().queues;
         let log_start = self.log.segments.start();
-        let mut start_at = |topic: &str, id: u32, end: u64| {
+        let mut start_at = |topic: &str, id: u32, end: u64, last_offset: u64| {
             if queues.get(topic, id).is_none_or(|queue| queue.state().end() < end) {
-                self.add_queue(queues, topic, id, QueueFiles { start: end, end, ..QueueFiles::default() });
+                self.add_queue(
+                    queues,
+                    topic,
+                    id,
+                    QueueFiles { start: end, end, last_offset, ..QueueFiles::default() },
+                );
             }
         };
         if let Some(catalog) = catalog {
             for (topic, id, stored) in &catalog.queues {
                 if stored.last_offset < log_start {
-                    start_at(topic, *id, stored.end);
+                    start_at(topic, *id, stored.end, stored.last_offset);
                 }
             }
         }
@@ -137,7 +188,8 @@ impl Derived {
             let dir = self.queue_dir(topic, *id);
             let end =
                 if log_start == 0 { 0 } else { queue::expired_end(&dir, self.queue_file_size, log_start)? };
-            start_at(topic, *id, end);
+            let last = if end == 0 { None } else { dir.read(end - 1, 1)?.pop() };
+            start_at(topic, *id, end, last.map_or(0, |last| last.offset));
         }
         Ok(())
     }

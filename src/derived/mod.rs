@@ -1,4 +1,4 @@
-//! All that is derived from the log: the queues, the key index and undecided transactions.
+//! All that is derived from the log: the queues, the key index, undecided transactions and the tables.
 //!
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
@@ -8,8 +8,12 @@ mod checkpoint;
 mod dispatch;
 pub mod index;
 mod load;
+mod position_files;
 mod positions;
 pub mod queue;
+mod table_writer;
+pub mod tables;
+mod topics;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -17,11 +21,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use checkpoint::Checkpointer;
 pub use dispatch::TailingReader;
-pub use load::{CATALOG, read_catalog};
-pub use positions::{GroupPosition, Positions};
+pub use load::{CATALOG, Checkpoint, TABLES, read_catalog};
+pub use position_files::{FilePosition, PositionFiles};
+pub use positions::GroupPosition;
+pub use table_writer::TableWriter;
+pub use topics::{Topic, Topics};
 
 use self::index::{IndexDir, Key};
 use self::queue::{Queue, QueueDir};
+use self::tables::Tables;
 use crate::Error;
 use crate::format::catalog::{IndexFile, QueueFiles};
 use crate::io::Disk;
@@ -48,6 +56,12 @@ pub struct Derived {
     checked_from: u64,
     /// How many entries or keys may wait in memory before a checkpoint is asked for.
     pending_limit: usize,
+    position_files: PositionFiles,
+    topics: Arc<Topics>,
+    /// It is locked after `state` and before the sequencer.
+    tables: Mutex<Tables>,
+    /// A read-only store's tables can be ahead of dispatch. They have seen the log up to here.
+    tables_seen: Mutex<u64>,
     state: Mutex<State>,
 }
 
@@ -121,6 +135,18 @@ impl Derived {
         &self.index
     }
 
+    pub fn topics(&self) -> &Topics {
+        &self.topics
+    }
+
+    pub fn tables(&self) -> MutexGuard<'_, Tables> {
+        lock(&self.tables)
+    }
+
+    pub fn position_files(&self) -> &PositionFiles {
+        &self.position_files
+    }
+
     /// Every record before this offset is in its queue and in the index.
     pub fn dispatched(&self) -> &Watermark {
         &self.dispatched
@@ -176,7 +202,11 @@ impl Derived {
         id: u32,
         stored: QueueFiles,
     ) -> Arc<Queue> {
-        let queue = Arc::new(Queue::new(topic, id, self.queue_dir(topic, id), stored));
+        let shared = self.topics.get_or_add(topic);
+        if queues.get(topic, id).is_none() {
+            lock(&shared.queues).push(id);
+        }
+        let queue = Arc::new(Queue::new(topic, id, shared, self.queue_dir(topic, id), stored));
         queues.insert(topic, id, Arc::clone(&queue));
         queue
     }

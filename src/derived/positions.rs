@@ -1,21 +1,13 @@
-//! Consumer groups' positions: a pair of small files for each group and queue.
+//! Consumer groups' positions. A writer saves them in the log, and any other handle in files.
 //!
-//! No two queues share a file, so consumers in several processes can save theirs without a lock.
+//! A file says how much of the log its saver had seen. So of the two, it is the later if it had seen the log's.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::Mutex;
+use std::collections::BTreeMap;
 
-use bytes::Buf;
-
-use crate::format::names::{self, MAX_RETRY_TOPIC};
-use crate::io::{Disk, Io};
-use crate::log::FilePair;
-use crate::sync::lock;
-use crate::{IoBackend, QueueOffset, Result};
-
-const DIR: &str = "uringlog.groups";
-const MAX_GROUP: usize = 255;
+use super::Derived;
+use super::position_files::{FilePosition, GroupQueue};
+use super::tables::Saved;
+use crate::{QueueOffset, Result};
 
 /// Where a consumer group stands in one queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,91 +25,61 @@ pub struct GroupPosition {
     pub lag: u64,
 }
 
-/// The saved positions of a store's consumer groups.
-#[derive(Debug)]
-pub struct Positions {
-    disk: Disk,
-    backend: IoBackend,
-    /// Made by the first save.
-    saver: Mutex<Option<Saver>>,
-}
-
-/// What saving needs, and loading does not.
-#[derive(Debug)]
-struct Saver {
-    io: Io,
-    /// The pairs that have been saved to, by their stems.
-    pairs: HashMap<PathBuf, FilePair>,
-}
-
-impl Positions {
-    pub fn new(disk: Disk, backend: IoBackend) -> Self {
-        Self { disk, backend, saver: Mutex::new(None) }
+impl Derived {
+    /// The group's position, as far as the tables have got.
+    pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
+        let in_file = self.position_files.load(group, topic, queue)?;
+        let in_log = self.tables().positions.get(group, topic, queue);
+        self.await_saved(in_log.map(|saved| saved.saved_at))?;
+        Ok(later(in_log, in_file))
     }
 
-    pub fn load(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
-        let (_, payload) = FilePair::load(&self.disk, &self.stem(group, topic, queue)?)?;
-        Ok(payload.and_then(|payload| payload.as_slice().try_get_u64().ok()))
+    /// Every position, in order of group, topic and queue. Its lag is left at 0.
+    pub fn positions(&self) -> Result<Vec<GroupPosition>> {
+        let mut found: BTreeMap<GroupQueue, (Option<Saved>, Option<FilePosition>)> = BTreeMap::new();
+        for (key, in_file) in self.position_files.list()? {
+            found.entry(key).or_default().1 = Some(in_file);
+        }
+        for (group, topic, queue, in_log) in self.tables().positions.iter() {
+            found.entry((group.to_owned(), topic.to_owned(), queue)).or_default().0 = Some(in_log);
+        }
+        self.await_saved(found.values().filter_map(|(in_log, _)| Some(in_log.as_ref()?.saved_at)).max())?;
+        let positions = found.into_iter().filter_map(|((group, topic, queue), (in_log, in_file))| {
+            let position = QueueOffset(later(in_log, in_file)?);
+            Some(GroupPosition { group, topic, queue, position, lag: 0 })
+        });
+        Ok(positions.collect())
     }
 
-    pub fn save(&self, group: &str, topic: &str, queue: u32, position: u64) -> Result<()> {
-        let stem = self.stem(group, topic, queue)?;
-        let mut saver = lock(&self.saver);
-        let Saver { io, pairs } = match &mut *saver {
-            Some(saver) => saver,
-            None => {
-                saver.insert(Saver { io: Io::new(self.disk.clone(), self.backend)?, pairs: HashMap::new() })
-            }
-        };
-        let files = pairs.entry(stem).or_insert_with_key(|stem| FilePair::new(stem));
-        // Another process may have saved since we did, and an operator may have removed the group's folder.
-        files.reload(&self.disk)?;
-        if !files.both_durable() {
-            let mut dir = self.disk.root().to_owned();
-            for name in [DIR, group, topic] {
-                self.disk.create_dir(&dir.join(name))?;
-                io.sync_dir(&dir)?;
-                dir.push(name);
+    /// A repair or a broker can shorten a queue. A group left beyond its end would skip the next messages.
+    pub fn pull_back_positions(&self) -> Result<()> {
+        let end_of = |topic: &str, id: u32| self.queue(topic, id).map_or(0, |queue| queue.state().end());
+        let log_end = self.log.visible().get();
+        for ((group, topic, queue), saved) in self.position_files.list()? {
+            let position = saved.position.min(end_of(&topic, queue));
+            let within = FilePosition { position, seen: saved.seen.min(log_end) };
+            if within != saved {
+                self.position_files.save(&group, &topic, queue, within)?;
             }
         }
-        files.save(io, &position.to_be_bytes())
-    }
-
-    /// Every saved position. Its lag is left at 0, since only the queues can tell that.
-    pub fn list(&self) -> Result<Vec<GroupPosition>> {
-        let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
-            let legal = |name: &String| {
-                names::check_name("name", name, MAX_GROUP).is_ok() && self.disk.is_dir(&dir.join(name))
-            };
-            Ok(self.disk.list(&dir)?.into_iter().filter(legal).collect())
-        };
-        let mut found = Vec::new();
-        for group in dirs_in(self.disk.path(DIR))? {
-            for topic in dirs_in(self.disk.path(DIR).join(&group))? {
-                let files = self.disk.list(&self.disk.path(DIR).join(&group).join(&topic))?;
-                let mut queues: Vec<u32> =
-                    files.iter().filter_map(|name| name.split_once('.')?.0.parse().ok()).collect();
-                queues.sort_unstable();
-                queues.dedup();
-                for queue in queues.into_iter().filter(|&queue| queue <= names::MAX_QUEUE_ID) {
-                    let Some(position) = self.load(&group, &topic, queue)?.map(QueueOffset) else { continue };
-                    found.push(GroupPosition {
-                        group: group.clone(),
-                        topic: topic.clone(),
-                        queue,
-                        position,
-                        lag: 0,
-                    });
-                }
-            }
+        for GroupPosition { group, topic, queue, .. } in self.positions()? {
+            let end = end_of(&topic, queue);
+            self.tables().pull_back(&group, &topic, queue, end);
         }
-        Ok(found)
+        Ok(())
     }
 
-    /// The path of a position's two files, without their endings. It checks the names first.
-    fn stem(&self, group: &str, topic: &str, queue: u32) -> Result<PathBuf> {
-        names::check_name("group", group, MAX_GROUP)?;
-        names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;
-        Ok(self.disk.path(DIR).join(group).join(topic).join(queue.to_string()))
+    /// A writer's tables are ahead of its syncs. Like a message, a position is not shown before it is acknowledged.
+    fn await_saved(&self, saved_at: Option<u64>) -> Result<()> {
+        let offsets = &self.log.offsets;
+        match saved_at.filter(|_| self.log.waits_for_sync) {
+            Some(saved_at) => offsets.flush_to((saved_at + 1).min(offsets.written().get())),
+            None => Ok(()),
+        }
     }
+}
+
+fn later(in_log: Option<Saved>, in_file: Option<FilePosition>) -> Option<u64> {
+    let in_file = in_file.filter(|in_file| in_log.is_none_or(|in_log| in_file.seen > in_log.saved_at));
+    in_file.map(|saved| saved.position).or(in_log.map(|saved| saved.position))
 }

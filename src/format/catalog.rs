@@ -21,6 +21,8 @@ pub struct Catalog {
     pub undecided: Vec<u64>,
     pub queues: Vec<(String, u32, QueueFiles)>,
     pub index: Vec<IndexFile>,
+    /// The tables' snapshot must cover the log up to here. Version 1 lacks this field.
+    pub tables_end: u64,
 }
 
 /// What one queue's files hold.
@@ -78,6 +80,7 @@ impl Catalog {
         put_list(&mut out, &self.undecided, |out, &offset| out.put_u64(offset));
         put_list(&mut out, &self.queues, |out, (topic, id, queue)| put_queue(out, topic, *id, queue));
         put_list(&mut out, &self.index, put_index_file);
+        out.put_u64(self.tables_end);
         out
     }
 
@@ -96,6 +99,7 @@ impl Catalog {
             undecided: get_list(reader, |reader| reader.try_get_u64().ok())?,
             queues: get_list(reader, |reader| get_queue(reader, queue_file_size / ENTRY_LEN))?,
             index: get_list(reader, |reader| get_index_file(reader, shape))?,
+            tables_end: reader.try_get_u64().unwrap_or(0),
         })
     }
 }

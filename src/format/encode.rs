@@ -8,12 +8,14 @@ use crc32fast::Hasher;
 use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
 use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, TAGS};
 use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
-use super::record_crc;
+use super::{record_crc, state};
 use crate::error::excerpt;
 use crate::{Error, Message, Result, Transaction};
 
 /// For a body of this size or more, combining its CRC into the record's is quicker than reading it again.
 const COMBINE_FROM: usize = 8192;
+
+const MAX_PRODUCER: usize = 255;
 
 /// Encodes one valid message. It measures the record in advance, before its place in the log is known.
 pub struct RecordEncoder<'a> {
@@ -46,6 +48,28 @@ impl Message<'_> {
 
 /// Checks a message's names, keys and properties, and that its body has at most `max_body` bytes.
 pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
+    if message.is_state {
+        return Ok(());
+    }
+    if message.topic == state::TOPIC {
+        return Err(Error::invalid(format!(
+            "the topic {} is reserved for the store's own records",
+            state::TOPIC
+        )));
+    }
+    if let Some((producer, _)) = message.number
+        && !(1..=MAX_PRODUCER).contains(&producer.len())
+    {
+        let len = producer.len();
+        return Err(Error::invalid(format!(
+            "a producer's name must have 1 to {MAX_PRODUCER} bytes, not {len}"
+        )));
+    }
+    if message.expected_offset.is_some()
+        && (message.deliver_at_ms.is_some() || !message.transaction.is_queued())
+    {
+        return Err(Error::invalid("a timed, prepared or rolled-back message cannot expect a queue offset"));
+    }
     let max_topic = if message.topic.starts_with("%RETRY%") { MAX_RETRY_TOPIC } else { MAX_TOPIC };
     names::check_queue(message.topic, message.queue, max_topic)?;
     if message.body.len() as u64 > max_body {

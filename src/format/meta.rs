@@ -5,7 +5,7 @@ use bytes::Buf;
 use super::record::SEGMENT_SIZES;
 
 /// The format version that this build writes, and the newest that it reads.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAGIC: [u8; 8] = *b"uringlog";
 
 /// The frame around each of our files. Later versions keep it, so that this one can refuse them by number.
@@ -18,14 +18,24 @@ pub struct Envelope<'a> {
 }
 
 impl<'a> Envelope<'a> {
+    /// Where the payload starts.
+    pub const HEAD_LEN: usize = 28;
+
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = MAGIC.to_vec();
-        out.extend(self.version.to_be_bytes());
-        out.extend(self.sequence.to_be_bytes());
-        out.extend((self.payload.len() as u64).to_be_bytes());
-        out.extend(self.payload);
-        out.extend(crc32fast::hash(&out).to_be_bytes());
-        out
+        let (head, crc) = self.frame();
+        [&head[..], self.payload, &crc].concat()
+    }
+
+    /// The bytes before the payload, and those after it.
+    pub fn frame(&self) -> (Vec<u8>, [u8; 4]) {
+        let mut head = MAGIC.to_vec();
+        head.extend(self.version.to_be_bytes());
+        head.extend(self.sequence.to_be_bytes());
+        head.extend((self.payload.len() as u64).to_be_bytes());
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&head);
+        hasher.update(self.payload);
+        (head, hasher.finalize().to_be_bytes())
     }
 
     /// A checksum of the sequence and the payload, which tells this copy from others.

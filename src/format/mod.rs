@@ -1,4 +1,4 @@
-//! Byte layouts as pure functions: no files, no threads. Every integer is big-endian.
+//! Byte layouts as pure functions: no files, no threads. Every integer of fixed width is big-endian.
 //!
 //! Parsers take any bytes: they never panic, and never allocate by a length that they read.
 
@@ -12,6 +12,9 @@ pub mod names;
 pub mod properties;
 pub mod record;
 pub mod record_crc;
+pub mod snapshot;
+pub mod state;
+mod varint;
 
 #[cfg(test)]
 pub mod tests;

@@ -5,6 +5,7 @@ use crate::{Error, Result};
 pub const MAX_TOPIC: usize = 127;
 /// The longest name of a topic that starts with `%RETRY%`, and so of any topic.
 pub const MAX_RETRY_TOPIC: usize = 255;
+pub const MAX_GROUP: usize = 255;
 pub const MAX_QUEUE_ID: u32 = i32::MAX as u32;
 
 /// Checks a name that will be a directory's. `what` is "topic" or "group".
@@ -26,6 +27,12 @@ pub fn check_queue(topic: &str, queue: u32, max_topic: usize) -> Result<()> {
         return Err(Error::invalid(format!("queue {queue} is above the highest queue id, {MAX_QUEUE_ID}")));
     }
     check_name("topic", topic, max_topic)
+}
+
+/// Checks the names under which a position is saved.
+pub fn check_position(group: &str, topic: &str, queue: u32) -> Result<()> {
+    check_name("group", group, MAX_GROUP)?;
+    check_queue(topic, queue, MAX_RETRY_TOPIC)
 }
 
 /// The name of the file that starts at this offset.

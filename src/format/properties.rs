@@ -34,6 +34,13 @@ pub fn pairs(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     })
 }
 
+/// All pairs but the tag, the keys and the store's own bookkeeping.
+pub fn of_user(properties: &[u8]) -> impl Iterator<Item = (&str, &str)> {
+    pairs(properties)
+        .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
+        .filter(|(name, _)| ![TAGS, KEYS, CRC, BATCH].contains(name))
+}
+
 /// The value of `name`. The last duplicate wins.
 pub fn get<'a>(properties: &'a [u8], name: &str) -> Option<&'a str> {
     let (_, value) = pairs(properties).filter(|(found, _)| *found == name.as_bytes()).last()?;

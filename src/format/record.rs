@@ -6,8 +6,9 @@ use std::ops::RangeInclusive;
 
 use bytes::Buf;
 
+use super::properties::{self, KEYS, TAGS};
 use super::record_crc::{self, Presence};
-use crate::{LogOffset, Transaction};
+use crate::{LogOffset, Message, Transaction};
 
 /// The sizes that a segment may have. A blank record states its length in 31 bits.
 pub const SEGMENT_SIZES: RangeInclusive<u64> = 4096..=i32::MAX as u64;
@@ -293,6 +294,26 @@ impl<'a> View<'a> {
     /// Whether a repair wrote this record to fill a hole.
     pub fn is_filler(self) -> bool {
         self.flag() == FILLER.0 && (self.flag(), self.topic(), self.transaction()) == FILLER
+    }
+
+    /// A message with this record's content. It takes no part in a transaction.
+    pub fn to_message(self) -> Message<'a> {
+        let property = |name: &str| properties::get(self.properties(), name).unwrap_or_default();
+        let mut message = Message::new(self.topic(), self.body())
+            .queue(self.queue())
+            .tag(property(TAGS))
+            .flag(self.flag())
+            .sys_flag(self.sys_flag())
+            .born_ms(self.born_ms())
+            .born_host(self.born_host())
+            .redeliveries(self.redeliveries());
+        for key in properties::split_keys(property(KEYS)) {
+            message = message.key(key);
+        }
+        for (name, value) in properties::of_user(self.properties()) {
+            message = message.property(name, value);
+        }
+        message
     }
 
     /// The position of the store time, which follows the producer's address.

@@ -82,7 +82,7 @@ impl Io {
         let unused = self.open.iter().map(|(number, _)| number + 1).max().unwrap_or(0);
         let (number, allowed) = self.disk.seam().submit(request.op(), unused);
         self.open.push((number, tag));
-        if allowed.is_err() {
+        if allowed.is_err() || (self.disk.skips_syncs() && request.is_sync()) {
             return self.reaped.push_back((number, request, allowed));
         }
         let queued = match &mut self.ring {

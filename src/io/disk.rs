@@ -23,6 +23,7 @@ pub struct Disk {
     held: Arc<HeldDirs>,
     /// Set if what we create in the store must be given to another user.
     owner: Arc<OnceLock<Owner>>,
+    skips_syncs: bool,
 }
 
 /// The bytes of a filesystem.
@@ -37,7 +38,17 @@ impl Disk {
     pub fn new(dir: &Path, faults: Option<Arc<dyn Faults>>) -> Result<Self> {
         let root = path::absolute(dir)
             .map_err(|cause| Error::invalid(format!("{dir:?} is no usable path: {cause}")))?;
-        Ok(Self { root: root.into(), seam: Seam::new(faults), held: Arc::default(), owner: Arc::default() })
+        let seam = Seam::new(faults);
+        Ok(Self { root: root.into(), seam, held: Arc::default(), owner: Arc::default(), skips_syncs: false })
+    }
+
+    /// For a temporary store, whose syncs are all to succeed without being made.
+    pub fn skip_syncs(self, skips_syncs: bool) -> Self {
+        Self { skips_syncs, ..self }
+    }
+
+    pub(super) fn skips_syncs(&self) -> bool {
+        self.skips_syncs
     }
 
     /// The absolute path that the store had when it was opened.
@@ -109,7 +120,8 @@ impl Disk {
             Access::Write => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDWR)?)),
             Access::Direct => {
                 // rustix's `DSYNC` has the value of `O_SYNC` on some targets, which would sync the file's times too.
-                let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::from_bits_retain(libc::O_DSYNC as u32);
+                let sync = if self.skips_syncs { 0 } else { libc::O_DSYNC };
+                let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::from_bits_retain(sync as u32);
                 self.seam.run(Op::Open(path), || Ok(open_at(&place, flags)?))
             }
             Access::Create => self.seam.run(Op::Create(path), || Ok(self.create_at(&place, path)?)),
@@ -238,6 +250,7 @@ impl Disk {
         let temporary = self.held.resolve(&temporary_path);
         let target = self.held.resolve(path);
         let remove_temporary = || unlinkat(temporary.dir(), temporary.name, AtFlags::empty());
+        let sync = |file: &fs::File| if self.skips_syncs { Ok(()) } else { file.sync_all() };
         let write_and_rename = || -> io::Result<()> {
             // Exclusive creation follows no link, so the file that changes owner is always a new one.
             let mut file = open_at(&temporary, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
@@ -245,7 +258,7 @@ impl Disk {
                 owner.give(&file, path);
             }
             io::Write::write_all(&mut file, bytes)?;
-            file.sync_all()?;
+            sync(&file)?;
             Ok(rustix::fs::renameat(temporary.dir(), temporary.name, target.dir(), target.name)?)
         };
         self.seam.run(Op::Replace(path), || {
@@ -255,7 +268,7 @@ impl Disk {
                 let _ = remove_temporary();
                 return Err(cause);
             }
-            open_at(&self.held.resolve(self.root()), OFlags::RDONLY | OFlags::DIRECTORY)?.sync_all()
+            sync(&open_at(&self.held.resolve(self.root()), OFlags::RDONLY | OFlags::DIRECTORY)?)
         })
     }
 }

@@ -9,7 +9,9 @@ use std::sync::{Arc, LazyLock};
 use std::{fs, io};
 
 use memmap2::MmapOptions;
-use rustix::fs::{Advice, AtFlags, SeekFrom, StatxFlags, fadvise, fstatvfs, seek, statx};
+use rustix::fs::{
+    Advice, AtFlags, FallocateFlags, SeekFrom, StatxFlags, fadvise, fallocate, fstatvfs, seek, statx,
+};
 use rustix::io::Errno;
 use rustix::param::page_size;
 
@@ -144,6 +146,16 @@ impl File {
         })
     }
 
+    /// Writes the parts one after the other from the file's start, and returns their length.
+    pub fn write_parts(&self, parts: &[&[u8]]) -> Result<u64> {
+        let len = parts.iter().map(|part| part.len() as u64).sum();
+        self.seam.run(Op::Write(&self.path, 0..len), || {
+            let write =
+                |at: u64, part: &&[u8]| self.file.write_all_at(part, at).map(|()| at + part.len() as u64);
+            parts.iter().try_fold(0, write)
+        })
+    }
+
     pub fn write_zeros(&self, range: Range<u64>) -> Result<()> {
         let mut starts = range.clone().step_by(ZEROS.len());
         starts.try_for_each(|at| self.write_at(at, &ZEROS[..ZEROS.len().min((range.end - at) as usize)]))
@@ -165,6 +177,20 @@ impl File {
             }
         }
         Ok(reach)
+    }
+
+    /// Gives back the blocks after the first `used` of `len` bytes, which must hold only zeros. The length stays.
+    ///
+    /// One more page is kept, since a reader looks past the last record, and on tmpfs reading a hole takes space.
+    pub fn release_blocks(&self, used: u64, len: u64) {
+        let page = page_size() as u64;
+        let from = used.next_multiple_of(page) + page;
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if from < len
+            && let Err(cause) = fallocate(&self.file, flags, from, len - from)
+        {
+            tracing::debug!("{} keeps its unused blocks: {cause}", self.path.display());
+        }
     }
 
     /// The CRC-32 of a range.

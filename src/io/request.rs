@@ -126,6 +126,10 @@ impl Request {
         }
     }
 
+    pub(super) fn is_sync(&self) -> bool {
+        matches!(self, Self::SyncData { .. } | Self::SyncMapping { .. } | Self::SyncDir { .. })
+    }
+
     /// What the kernel will do, worked out from the arguments that it gets.
     pub(super) fn op(&self) -> Op<'_> {
         let path = self.file().path();

@@ -3,6 +3,7 @@
 use super::Cursor;
 use super::cursor::{damage, missing, parse_at};
 use crate::format::record::{MAGIC_AT, MAGIC_LEAD};
+use crate::format::state::{self, Change};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
@@ -34,7 +35,7 @@ pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
     if let Some(&known) = file.last_store_ms.get() {
         return Ok(known);
     }
-    let mut cursor = cursor_near_end(&file, BEFORE_BLANK);
+    let mut cursor = cursor_near_end(segments, &file, BEFORE_BLANK);
     // A repair can leave a segment with no record. That counts as older than any other.
     let mut last = i64::MIN;
     while let Some(view) = cursor.next_checked(segments, file.end())? {
@@ -46,7 +47,7 @@ pub fn last_store_ms(segments: &Segments, start: u64) -> Result<i64> {
 /// Where the blank starts in a segment that is full. If it `is_ours`, no leftovers can follow that.
 pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u64> {
     let file = segments.get(start).ok_or_else(|| missing(segments, start))?;
-    let mut cursor = cursor_near_end(&file, if is_ours { 0 } else { BEFORE_BLANK });
+    let mut cursor = cursor_near_end(segments, &file, if is_ours { 0 } else { BEFORE_BLANK });
     let mut blank = cursor.offset;
     while let Some(view) = cursor.next_checked(segments, file.end())? {
         blank = view.end();
@@ -54,9 +55,22 @@ pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u6
     Ok(blank)
 }
 
-/// A cursor at the last intact record that starts more than `margin` bytes before a segment's end.
-fn cursor_near_end(file: &MappedFile, margin: u64) -> Cursor {
-    Cursor::new(start_before(file, file.end().saturating_sub(margin).max(file.start())))
+/// If the segment at `start` was closed before it was full, an offset near the end of its records. It spares a
+/// search through all the zeros after them.
+pub fn early_end(segments: &Segments, start: u64) -> Option<u64> {
+    let end = start + segments.size();
+    let mut cursor = Cursor::default();
+    let first = cursor.at(segments, end).ok()?.checked().ok().filter(|&view| state::is_state(view))?;
+    match state::decode(first.body())?[..] {
+        [Change::Rolled { last }] if (start..end).contains(&last) => Some(last),
+        _ => None,
+    }
+}
+
+/// A cursor at the last intact record that starts more than `margin` bytes before the end of a segment's records.
+fn cursor_near_end(segments: &Segments, file: &MappedFile, margin: u64) -> Cursor {
+    let near_end = early_end(segments, file.start()).unwrap_or(file.end().saturating_sub(margin));
+    Cursor::new(start_before(file, near_end.max(file.start())))
 }
 
 /// The start of the last intact record that starts before `offset`, or else of the segment.

@@ -8,8 +8,8 @@ use crate::format::meta::{Envelope, VERSION};
 use crate::io::{Access, Disk, Io};
 use crate::{Error, ErrorKind, Result};
 
-/// Nothing that we write comes near this, so a longer file is not read into memory whole.
-const MAX_LEN: u64 = 256 << 20;
+/// A longer file is not read into memory whole. It takes a hundred million timers to come near this.
+const MAX_LEN: u64 = 1 << 30;
 
 #[derive(Debug)]
 pub struct FilePair {
@@ -23,11 +23,25 @@ pub struct FilePair {
     written: [Option<u32>; 2],
     /// How many bytes the files keep beyond the value, so that it can grow on a full disk.
     slack: u64,
+    /// The format version that is written.
+    version: u32,
 }
 
 impl FilePair {
     pub fn new(stem: &Path) -> Self {
-        Self { stem: stem.to_owned(), sequence: 0, both_durable: false, written: [None; 2], slack: 0 }
+        Self {
+            stem: stem.to_owned(),
+            sequence: 0,
+            both_durable: false,
+            written: [None; 2],
+            slack: 0,
+            version: VERSION,
+        }
+    }
+
+    /// For files that may be written into a store of an earlier format version, and that it can read.
+    pub fn with_version(self, version: u32) -> Self {
+        Self { version, ..self }
     }
 
     /// Has the files keep this many bytes beyond the value.
@@ -51,7 +65,7 @@ impl FilePair {
                 self.both_durable = false;
                 continue;
             };
-            let bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
+            let mut bytes = file.read_vec(0..file.len()?.min(MAX_LEN))?;
             let Some(envelope) = Envelope::decode(&bytes) else { continue };
             if envelope.version > VERSION {
                 let text = format!(
@@ -63,12 +77,26 @@ impl FilePair {
             }
             if (sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
                 sequence = envelope.sequence;
-                newest = Some(envelope.payload.to_vec());
+                let range = Envelope::HEAD_LEN..Envelope::HEAD_LEN + envelope.payload.len();
+                bytes.truncate(range.end);
+                bytes.drain(..range.start);
+                newest = Some(bytes);
             }
         }
         self.both_durable &= sequence == self.sequence;
         self.sequence = sequence;
         Ok(newest)
+    }
+
+    pub fn has_value(&self) -> bool {
+        self.sequence > 0
+    }
+
+    /// Removes both files. That is not durable until their directory is synced.
+    pub fn remove(&self, disk: &Disk) -> Result<()> {
+        // The older copy goes first, so that a crash cannot bring its value back.
+        disk.remove(&self.path(self.sequence + 1))?;
+        disk.remove(&self.path(self.sequence))
     }
 
     /// Whether both copies and their names are known to be durable.
@@ -117,14 +145,15 @@ impl FilePair {
     fn write_next(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
         let sequence = self.sequence + 1;
         let file = io.disk().open(&self.path(sequence), Access::Create)?;
-        let envelope = Envelope { version: VERSION, sequence, payload };
-        let bytes = envelope.encode();
+        let envelope = Envelope { version: self.version, sequence, payload };
+        let (head, crc) = envelope.frame();
         let written = &mut self.written[(sequence % 2) as usize];
         *written = None;
-        file.write_at(0, &bytes)?;
+        // The payload can be large, so it is not copied into its frame.
+        let used = file.write_parts(&[&head, payload, &crc])?;
         *written = Some(envelope.digest());
         let len = file.len()?;
-        let needed = bytes.len() as u64 + self.slack;
+        let needed = used + self.slack;
         if len < needed {
             match file.write_zeros(len..needed + self.slack / 2) {
                 Err(error) if error.kind() == ErrorKind::NoSpace => {}

@@ -18,7 +18,7 @@ mod record_copy;
 mod recovery;
 mod write;
 
-pub use boundary::{blank_offset, check_start, last_store_ms, no_record_at};
+pub use boundary::{blank_offset, check_start, early_end, last_store_ms, no_record_at};
 pub use cursor::Cursor;
 pub use file_pair::FilePair;
 pub use flush::{Flusher, Histogram, Ticket};
@@ -31,7 +31,7 @@ pub use queue_map::QueueMap;
 pub use record::Record;
 pub use recovery::{
     Holes, Recovery, RecoveryScan, check_supported, erase_stale, fill_hole, find_holes, recover,
-    release_spares, spares, walk,
+    release_spares, release_unused_blocks, spares, walk,
 };
 pub use write::{Attempt, Receipt, Sequencer};
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::format::properties::{self, BATCH, CRC, KEYS, TAGS};
+use crate::format::properties::{self, KEYS, TAGS};
 use crate::format::record::{Layout, View};
 use crate::mapped::MappedFile;
 use crate::{LogOffset, Message, MessageId, QueueOffset, Transaction};
@@ -82,9 +82,7 @@ impl Record {
 
     /// All properties but the tag, the keys and the store's own bookkeeping, in stored order.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        properties::pairs(self.view().properties())
-            .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
-            .filter(|(name, _)| ![TAGS, KEYS, CRC, BATCH].contains(name))
+        properties::of_user(self.view().properties())
     }
 
     /// The application's own number.
@@ -124,21 +122,7 @@ impl Record {
 
     /// A message with this record's content, to append again. It takes no part in a transaction.
     pub fn to_message(&self) -> Message<'_> {
-        let mut message = Message::new(self.topic(), self.body())
-            .queue(self.queue())
-            .tag(self.tag().unwrap_or_default())
-            .flag(self.flag())
-            .sys_flag(self.sys_flag())
-            .born_ms(self.born_ms())
-            .born_host(self.born_host())
-            .redeliveries(self.redeliveries());
-        for key in self.keys() {
-            message = message.key(key);
-        }
-        for (name, value) in self.properties() {
-            message = message.property(name, value);
-        }
-        message
+        self.view().to_message()
     }
 
     /// How often the message has been redelivered.

@@ -1,16 +1,17 @@
 //! Copying a store that is in use.
 //!
-//! The log is copied, with each queue's next offset and the groups' positions. The copy builds its own queues and
+//! The log is copied, with each queue's next offset, the tables and the positions' files. The copy builds its own queues and
 //! index when it is first opened, which also checks every record.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::consumer::{Groups, Source};
-use crate::derived::{self, Checkpointer, Positions};
+use crate::consumer::Source;
+use crate::derived::{Checkpoint, Checkpointer, PositionFiles, TABLES};
 use crate::format::names::offset_name;
+use crate::format::record::BLANK_LEN;
 use crate::io::{Access, Disk, Io};
-use crate::log::{self, Manifest};
+use crate::log::{self, FilePair, Manifest};
 use crate::mapped::MappedFile;
 use crate::{Options, Result};
 
@@ -21,15 +22,14 @@ const BROKER_TABLES: &str = "config";
 /// Progress is reported once for this many bytes.
 const CHUNK: usize = 2 << 20;
 
-/// Copies the store of `groups` into the empty directory of `io`, and returns where the copy's log ends.
+/// Copies a store into the empty directory of `io`, and returns where the copy's log ends.
 /// `progress` is told how many of how many bytes are copied.
 pub fn copy_store(
-    groups: Groups<'_>,
+    source: &Source,
     io: &mut Io,
     options: &Options,
     progress: impl FnMut(u64, u64),
 ) -> Result<u64> {
-    let source = groups.source;
     let disk = io.disk().clone();
     disk.open(&disk.path(UNFINISHED_BACKUP), Access::Create)?;
     io.sync_dir(disk.root())?;
@@ -38,15 +38,15 @@ pub fn copy_store(
     manifest.begin(io, true)?;
 
     // The positions are read before the log's end is, so that none lies beyond it.
-    let saved_positions = groups.list()?;
+    let saved_positions = source.derived().position_files().list()?;
     copy_tables(source.derived().disk(), io)?;
     let (end, files) = pin_log(source, io, options)?;
     let mark = log::mark_in(files.last().map(Arc::as_ref), end);
     manifest.opened(io, source.log().segments.size(), mark, 1)?;
     copy_log(source, files, end, io, progress)?;
-    let positions = Positions::new(disk.clone(), options.io);
-    for saved in saved_positions {
-        positions.save(&saved.group, &saved.topic, saved.queue, saved.position.0)?;
+    let positions = PositionFiles::new(disk.clone(), options.io);
+    for ((group, topic, queue), saved) in saved_positions {
+        positions.save(&group, &topic, queue, saved)?;
     }
 
     disk.remove(&disk.path(UNFINISHED_BACKUP))?;
@@ -58,10 +58,23 @@ pub fn copy_store(
 /// Returns that end and the segments before it, which stay readable even if retention deletes them.
 fn pin_log(source: &Source, io: &mut Io, options: &Options) -> Result<(u64, Vec<Arc<MappedFile>>)> {
     let segments = &source.log().segments;
-    let (catalog_files, _) = derived::read_catalog(io.disk())?;
-    let mut catalog =
-        Checkpointer::new(Arc::clone(source.derived()), catalog_files, options.clock.clone(), true);
+    let (_, files) = Checkpoint::read(io.disk())?;
+    let mut catalog = Checkpointer::new(Arc::clone(source.derived()), files, options.clock.clone(), true);
+    let mut table_files = FilePair::new(&io.disk().path(TABLES));
     loop {
+        // The snapshot comes first, so that the copy has every state record in it, and replays those that follow.
+        let snapshot_from = source.catch_up()?;
+        let tables = source.derived().tables();
+        let tables_end = tables.end();
+        let snapshot = tables.snapshot();
+        // Retention may move a timed message past the copy's end, so the copy needs the record that the snapshot names.
+        let needed_from =
+            tables.timers.iter_from(0).next().map_or(snapshot_from, |first| first.at.min(snapshot_from));
+        drop(tables);
+        source.log().offsets.flush_to(tables_end)?;
+        if tables_end > 0 {
+            table_files.save(io, &snapshot)?;
+        }
         let end = source.catch_up()?;
         source.check_end()?;
         // They are taken newest first, so that retention can only shorten the run, and leaves no gap in it.
@@ -72,7 +85,7 @@ fn pin_log(source: &Source, io: &mut Io, options: &Options) -> Result<(u64, Vec<
         // If a checkpoint has passed `end` meanwhile, the offsets that were saved are too high.
         let queues = source.derived().queues();
         let is_exact = queues.iter().all(|queue| queue.state().stored.last_offset < end.max(1));
-        if is_exact && (end == 0 || !files.is_empty()) {
+        if is_exact && (end == 0 || files.first().is_some_and(|first| first.start() <= needed_from)) {
             return Ok((end, files));
         }
     }
@@ -92,7 +105,13 @@ fn copy_log(
         let copy = io.disk().open(&dir.join(offset_name(segment.start())), Access::Create)?;
         copy.set_len(segments.size())?;
         let bytes = segment.bytes_from(segment.start());
-        let len = bytes.len().min((end - segment.start()) as usize);
+        let used_end = match log::early_end(segments, segment.start()) {
+            Some(_) => {
+                log::blank_offset(segments, segment.start(), true).map_or(end, |at| at + BLANK_LEN as u64)
+            }
+            None => end,
+        };
+        let len = bytes.len().min((end.min(used_end) - segment.start()) as usize);
         for (at, chunk) in (0..).step_by(CHUNK).zip(bytes[..len].chunks(CHUNK)) {
             progress(segment.start() + at - start, end - start);
             segments.expect_run(segment.start() + at);

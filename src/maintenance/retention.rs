@@ -1,12 +1,14 @@
 //! Deciding which of the oldest segments may go, and deleting them.
 //!
-//! Invariant: a segment never goes while it holds the last acknowledged record or an undecided transaction.
+//! Invariant: a segment never goes while it holds the last acknowledged record, an undecided transaction or
+//! a message that waits for its time.
 //! Each deletion is durable before the next, so no crash leaves a gap.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::consumed::consumed_before;
 use crate::clock::Clock;
 use crate::derived::Derived;
 use crate::io::Io;
@@ -33,6 +35,8 @@ pub struct Retention {
     clock: Clock,
     max_age: Option<Duration>,
     max_bytes: Option<u64>,
+    deletes_consumed: bool,
+    segment_age: Option<Duration>,
     /// Set if segments are deleted to keep this much free.
     keeps_free: Option<FreeSpace>,
 }
@@ -44,6 +48,8 @@ impl Retention {
             clock: options.clock.clone(),
             max_age: options.retention_age,
             max_bytes: options.retention_bytes,
+            deletes_consumed: options.retention_consumed,
+            segment_age: options.segment_age,
             keeps_free: options.delete_when_full.then(|| FreeSpace::new(options)),
         }
     }
@@ -52,9 +58,11 @@ impl Retention {
     pub fn period(&self) -> Option<Duration> {
         const SHORTEST: Duration = Duration::from_millis(100);
         const LONGEST: Duration = Duration::from_secs(10);
-        let by_age = self.max_age.map(|age| (age / 4).clamp(SHORTEST, LONGEST));
-        let by_space = self.keeps_free.map(|_| Duration::from_secs(1));
-        by_age.into_iter().chain(by_space).min()
+        let ages = self.max_age.into_iter().chain(self.segment_age);
+        let by_age = ages.map(|age| (age / 4).clamp(SHORTEST, LONGEST));
+        // Neither the free space nor a position that another process saves raises an event.
+        let is_polled = self.keeps_free.is_some() || self.deletes_consumed;
+        by_age.chain(is_polled.then_some(Duration::from_secs(1))).min()
     }
 
     /// The offset before which the options let the log go, when it is acknowledged up to `end`.
@@ -66,17 +74,8 @@ impl Retention {
         if let Some(max_bytes) = self.max_bytes {
             before = before.max(end.saturating_sub(max_bytes).next_multiple_of(size));
         }
-        if let Some(max_age) = self.max_age {
-            let max_age_ms = max_age.as_millis().try_into().unwrap_or(i64::MAX);
-            let cutoff = self.clock.now_ms().saturating_sub(max_age_ms);
-            for next in (before + size..end).step_by(size as usize) {
-                match self.is_older(next - size, cutoff, end) {
-                    Ok(true) => before = next,
-                    Ok(false) => break,
-                    // If a later segment has expired, this one has too.
-                    Err(error) => tracing::debug!("retention cannot date a segment: {error}"),
-                }
-            }
+        if self.deletes_consumed && end > start + size {
+            before = before.max(segments.floor(consumed_before(&self.derived, end)?));
         }
         if let Some(free_space) = self.keeps_free {
             // There must be room for the next segment and the one after it.
@@ -85,7 +84,31 @@ impl Retention {
             let short = short.saturating_sub(segments.pinned_bytes());
             before = before.max(start.saturating_add(short.min(end).next_multiple_of(size)));
         }
+        before = self.too_old_before(before, end);
+        // The tables' entries are written again before their segments go. If they made up most of the log, that
+        // would never end.
+        let live_bytes = if before > start { self.derived.tables().live_bytes() } else { 0 };
+        if live_bytes > size / 2 {
+            before = before.min(segments.floor(end.saturating_sub(2 * live_bytes + size))).max(start);
+        }
         Ok(before)
+    }
+
+    /// The end of the segments from `from` on whose records are all too old.
+    fn too_old_before(&self, from: u64, end: u64) -> u64 {
+        let Some(max_age) = self.max_age else { return from };
+        let size = self.derived.log().segments.size();
+        let cutoff = self.clock.now_ms().saturating_sub(max_age.as_millis().try_into().unwrap_or(i64::MAX));
+        let mut before = from;
+        for next in (from.saturating_add(size)..end).step_by(size as usize) {
+            match self.is_older(next - size, cutoff, end) {
+                Ok(true) => before = next,
+                Ok(false) => break,
+                // If a later segment has expired, this one has too.
+                Err(error) => tracing::debug!("retention cannot date a segment: {error}"),
+            }
+        }
+        before
     }
 
     /// How much of the log before `wanted` may go, when it is acknowledged and dispatched up to `end`.

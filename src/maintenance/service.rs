@@ -5,10 +5,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::aging::Aging;
 use super::{Retention, Trimmed};
-use crate::derived::{Checkpointer, Derived};
+use crate::derived::{Checkpointer, Derived, TableWriter};
 use crate::io::Io;
-use crate::log::{self, Manifest, Sequencer};
+use crate::log::{self, Manifest};
 use crate::mapped::{FreeSpace, Recycler};
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
@@ -26,7 +27,8 @@ pub struct Maintenance {
     retention: Retention,
     recycler: Option<Arc<Recycler>>,
     derived: Arc<Derived>,
-    sequencer: Arc<Sequencer>,
+    writer: Arc<TableWriter>,
+    aging: Option<Aging>,
     free_space: FreeSpace,
     checkpoint_bytes: u64,
     checkpoint_interval: Duration,
@@ -34,8 +36,12 @@ pub struct Maintenance {
     checkpoint_at: Option<Instant>,
     /// The undecided transaction that retention was last reported to wait for.
     held_by: Option<LogOffset>,
+    /// The last timed message that retention has warned of.
+    stuck_timer: Option<u64>,
     /// Whether queue and index files may lie behind the log's start.
     expiry_due: bool,
+    /// Whether the tables may have entries that the log lacks.
+    rewrite_due: bool,
     /// The pause before the next attempt, while appends are refused.
     backoff: Option<Duration>,
 }
@@ -54,13 +60,15 @@ impl Maintenance {
         mut io: Io,
         mut manifest: Manifest,
         checkpointer: Checkpointer,
-        derived: Arc<Derived>,
-        sequencer: Arc<Sequencer>,
+        writer: Arc<TableWriter>,
         recycler: Option<Arc<Recycler>>,
         options: &Options,
     ) -> Result<Self> {
+        let derived = Arc::clone(writer.derived());
         match manifest.create_abort(&mut io) {
-            Err(error) if error.kind() == ErrorKind::NoSpace => sequencer.back_pressure().refuse(Some(error)),
+            Err(error) if error.kind() == ErrorKind::NoSpace => {
+                writer.sequencer().back_pressure().refuse(Some(error))
+            }
             other => other?,
         }
         Ok(Self {
@@ -71,12 +79,15 @@ impl Maintenance {
             recycler,
             expiry_due: derived.log().segments.start() > 0,
             derived,
-            sequencer,
+            writer,
+            aging: options.segment_age.map(|age| Aging::new(options.clock.clone(), age)),
+            rewrite_due: true,
             free_space: FreeSpace::new(options),
             checkpoint_bytes: options.checkpoint_bytes,
             checkpoint_interval: options.checkpoint_interval,
             checkpoint_at: None,
             held_by: None,
+            stuck_timer: None,
             backoff: None,
         })
     }
@@ -112,7 +123,7 @@ impl Maintenance {
         self.check_files_are_ours()?;
         let mark = self.derived.log().acknowledged_mark();
         self.derived.catch_up(mark.offset)?;
-        self.manifest.advance(&mut self.io, mark, self.sequencer.last_store_ms())?;
+        self.manifest.advance(&mut self.io, mark, self.writer.sequencer().last_store_ms())?;
         if self.checkpointer.is_behind(mark.offset) {
             self.checkpointer.checkpoint(&mut self.io, mark.offset)?;
         }
@@ -125,6 +136,10 @@ impl Maintenance {
         if let Some(recycler) = self.recycler.as_ref().filter(|_| !self.can_spare_space()) {
             recycler.discard(self.io.disk())?;
         }
+        if let Some(aging) = &mut self.aging {
+            let rolled = aging.roll_if_old(&self.writer);
+            survive(rolled, "an old segment is not rolled")?;
+        }
         let wanted = self.retention.expired_before(self.acknowledged())?;
         self.trim_before(wanted)
     }
@@ -133,12 +148,31 @@ impl Maintenance {
     pub fn trim_before(&mut self, wanted: u64) -> Result<Trimmed> {
         let end = self.acknowledged();
         self.derived.catch_up(end)?;
-        let plan = self.retention.plan(wanted, end);
+        let mut plan = self.retention.plan(wanted, end);
+        let mut obstacle = None;
+        if plan.segments > 0 || self.rewrite_due {
+            let rewritten = self.writer.rewrite_before(plan.min_offset.0);
+            obstacle = rewritten.as_ref().err().map(ToString::to_string);
+            self.rewrite_due = !survive(rewritten, "state records are not written again")?;
+        }
+        if let Some(timer) = self.writer.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
+            // The snapshot keeps the other entries until there is room. It does not have a timer's message.
+            plan = self.retention.plan(timer.at, end);
+            if let Some(why) = obstacle.filter(|_| self.stuck_timer.replace(timer.id) != Some(timer.id)) {
+                let id = timer.id;
+                tracing::warn!(
+                    "retention waits for the timed message from log offset {id}, which it cannot move: {why}"
+                );
+            }
+        }
         if let Some(prepared) = plan.held_by.filter(|_| plan.held_by != self.held_by) {
             tracing::warn!("retention waits for the undecided transaction at log offset {prepared}");
         }
         self.held_by = plan.held_by;
         if plan.segments > 0 {
+            // What has been written again, or delivered, must be durable before its first record goes.
+            let tables_end = self.derived.tables().end();
+            self.derived.log().offsets.flush_to(tables_end)?;
             self.check_files_are_ours()?;
             if plan.min_offset.0 > self.checkpointer.offset() {
                 self.checkpoint_before_deleting(end)?;
@@ -164,8 +198,9 @@ impl Maintenance {
         }
         log::release_spares(&mut self.io, &segments, end)?;
         log::erase_stale(&mut self.io, &segments, end)?;
+        log::release_unused_blocks(self.io.disk(), &segments, end)?;
         self.checkpoint()?;
-        let broker = self.checkpointer.broker_checkpoint(self.sequencer.last_store_ms());
+        let broker = self.checkpointer.broker_checkpoint(self.writer.sequencer().last_store_ms());
         self.manifest.close(&mut self.io, broker)
     }
 
@@ -184,7 +219,7 @@ impl Maintenance {
         }
         let pause = self.backoff.map_or(FIRST_BACKOFF, |pause| MAX_BACKOFF.min(pause * 2));
         self.backoff = failure.is_some().then_some(pause);
-        self.sequencer.back_pressure().refuse(failure);
+        self.writer.sequencer().back_pressure().refuse(failure);
         match self.backoff {
             Some(pause) => Ok(NextRound::RetryAt(Instant::now() + pause)),
             None => Ok(self.schedule(now, acknowledged)),
@@ -231,6 +266,11 @@ impl Maintenance {
             // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
             // but not the next offset of a queue whose records are all deleted.
             Err(error) if error.kind() == ErrorKind::NoSpace => {
+                match self.checkpointer.save_tables(&mut self.io) {
+                    // The log has every entry.
+                    Err(error) if error.kind() == ErrorKind::NoSpace && !self.rewrite_due => {}
+                    saved => saved?,
+                }
                 self.checkpointer.save_next_offsets(&mut self.io, end)
             }
             other => other,
@@ -259,4 +299,15 @@ impl Maintenance {
 /// `NotFound` and `Damaged` mean that someone has deleted or changed files. The next open rebuilds them.
 fn is_permanent(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed | ErrorKind::NotFound | ErrorKind::Damaged)
+}
+
+/// Says whether an append of state records has succeeded. It fails only if the store has stopped.
+fn survive(appended: Result<()>, consequence: &str) -> Result<bool> {
+    match appended {
+        Err(error) if !matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
+            tracing::debug!("{consequence}: {error}");
+            Ok(false)
+        }
+        other => other.map(|()| true),
+    }
 }

@@ -1,12 +1,13 @@
 //! The thread that keeps the next segment ready: RocketMQ's AllocateMappedFileService. Between segments it runs
 //! the warmer ahead of the tail, and retires the segments behind it.
 //!
-//! Invariant: a segment enters the pool only once its blocks are reserved and its name is durable.
+//! Invariant: a segment enters the pool only once its first blocks are reserved and its name is durable.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::file::Prepared;
+use super::reserve::Reserver;
 use super::retire::{READAHEAD_STEP, Retirer};
 use super::warm::Warmer;
 use super::{FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail};
@@ -14,8 +15,6 @@ use crate::io::{Access, Claim, File, Io, WriteLock};
 use crate::sync::wait_any;
 use crate::{ErrorKind, Options, Result};
 
-/// The next segment is prepared when the tail comes this near to it, or enters the segment before it.
-const LEAD: u64 = 512 << 20;
 /// After a failure, the pause before the next attempt doubles from the first of these to the second.
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
@@ -29,12 +28,14 @@ pub struct Allocator {
     recycler: Option<Arc<Recycler>>,
     warmer: Warmer,
     retirer: Retirer,
-    free_space: FreeSpace,
+    reserver: Reserver,
     layout: Layout,
     locks_in_memory: bool,
     /// Where appends will start in the next segment to prepare. Only the first is not a segment's start.
     next: u64,
-    /// Whether that segment's file may be a recycled one.
+    /// The log's end when the store was opened.
+    opened_at: u64,
+    /// Whether the next segment's file may be a recycled one.
     next_is_recycled: bool,
     backoff: Duration,
     /// Set while the last attempt has failed.
@@ -55,10 +56,11 @@ impl Allocator {
         Self {
             warmer: Warmer::new(options, layout, io.backend(), end),
             retirer: Retirer::new(&segments, layout, options, end),
-            free_space: FreeSpace::new(options),
+            reserver: Reserver::new(FreeSpace::new(options)),
             layout,
             locks_in_memory: options.mlock,
             next: end,
+            opened_at: end,
             next_is_recycled: false,
             backoff: FIRST_BACKOFF,
             retry_at: None,
@@ -75,36 +77,52 @@ impl Allocator {
         while log.stopped().get() == 0 {
             // A fast writer can keep this loop preparing segments, so descriptors are given back first.
             let retire_at = self.retirer.step(self.io.disk(), &self.segments, log.durable().get());
-            let prepare_at = self.next.saturating_sub(LEAD.min(self.segments.size()));
+            self.reserver.release(log.durable().get());
+            let written = log.written().get();
+            let wanted = self.pool.wanted().get();
             let may_try = self.retry_at.is_none_or(|at| at <= Instant::now());
-            if log.written().get() >= prepare_at && may_try {
-                self.prepare_next()?;
+            if may_try && self.make_room(written, wanted)? {
                 continue;
             }
-            let warm_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &*log, self.next)?;
-            let wake_at = if self.retry_at.is_some() { warm_at } else { warm_at.min(prepare_at) };
+            let limit = self.reserver.reserved_end(written).unwrap_or(self.next);
+            let mut wake_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &*log, limit)?;
+            if self.retry_at.is_none() {
+                wake_at = wake_at.min(self.prepare_at()).min(self.reserver.due_at(written));
+            }
+            let more_wanted = (self.pool.wanted(), wanted + 1);
             wait_any(
-                [(log.written(), wake_at), (log.durable(), retire_at), (log.stopped(), 1)],
+                [(log.written(), wake_at), more_wanted, (log.durable(), retire_at), (log.stopped(), 1)],
                 self.retry_at,
             );
         }
         Ok(())
     }
 
-    /// Adds a segment to the pool, or else tells the pool why not. It fails only if no retry can help.
-    fn prepare_next(&mut self) -> Result<()> {
-        match self.prepare() {
-            Ok(tail) => {
-                self.next = tail.file().end();
-                self.next_is_recycled = false;
+    /// The written offset at which the next segment is prepared: near to it, and at most one segment before.
+    fn prepare_at(&self) -> u64 {
+        self.next.saturating_sub(self.reserver.lead().min(self.segments.size()))
+    }
+
+    /// Reserves more blocks or adds a segment to the pool, if either is due, and says whether it tried.
+    /// The pool learns of any error. This fails only if no retry can help.
+    fn make_room(&mut self, written: u64, wanted: u64) -> Result<bool> {
+        let outcome = match self.reserver.step(&mut self.io, written, wanted) {
+            Ok(false) if written >= self.prepare_at() || wanted > self.next => self.prepare_next(written),
+            Ok(false) => {
+                // Whatever failed is not needed any more.
+                self.retry_at = None;
+                return Ok(false);
+            }
+            reserved => reserved.map(drop),
+        };
+        match &outcome {
+            Ok(()) => {
                 self.backoff = FIRST_BACKOFF;
                 self.retry_at = None;
-                self.segments.put(Arc::clone(tail.file()));
-                self.pool.add(tail);
             }
             // `NotFound` means that the log's directory has been deleted.
             Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::NotFound) => {
-                return Err(error);
+                return Err(error.clone());
             }
             Err(error) => {
                 if self.retry_at.is_none() {
@@ -112,9 +130,22 @@ impl Allocator {
                 }
                 self.retry_at = Some(Instant::now() + self.backoff);
                 self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
-                self.pool.report(error);
             }
         }
+        self.pool.report(outcome);
+        Ok(true)
+    }
+
+    fn prepare_next(&mut self, written: u64) -> Result<()> {
+        let is_filling = (self.prepare_at()..self.next).contains(&written) && written > self.opened_at;
+        let tail = self.prepare()?;
+        if is_filling {
+            self.reserver.grow();
+        }
+        self.next = tail.file().end();
+        self.next_is_recycled = false;
+        self.segments.put(Arc::clone(tail.file()));
+        self.pool.add(tail);
         Ok(())
     }
 
@@ -125,7 +156,7 @@ impl Allocator {
         let is_recycled =
             is_new && self.recycler.as_ref().is_some_and(|recycler| recycler.reuse_as(disk, &path));
         if is_new && !is_recycled {
-            self.check_room(self.segments.size())?;
+            self.reserver.check_room(disk, self.segments.dir(), self.segments.size())?;
         } else if !is_new && self.next.is_multiple_of(self.segments.size()) {
             self.segments.check_unused(disk, self.next)?;
         }
@@ -144,7 +175,7 @@ impl Allocator {
         let start = self.segments.floor(self.next);
         let position = self.next - start;
         let claim = Claim::of_file(self.io.disk(), file.path())?;
-        self.reserve(&file, position)?;
+        let reserved = self.reserve(&file, position)? as usize;
         let lane = || self.io.disk().open(file.path(), self.layout.access());
         let lanes = [lane()?, lane()?];
         let is_direct = self.layout.is_direct();
@@ -154,9 +185,11 @@ impl Allocator {
             // A direct write must first remove the cached pages that it covers, which takes a kernel thread.
             file.drop_cache_from(0);
         }
-        let prepared = Prepared { file, lanes, start, position: position as usize, is_recycled };
+        let prepared =
+            Prepared { file: file.clone(), lanes, start, position: position as usize, reserved, is_recycled };
         let tail =
             Tail::open(prepared, self.layout.backing, self.layout.block, self.segments.mapping_count())?;
+        self.reserver.add(tail.file(), file);
         self.retirer.keep_locks(tail.file().end(), claim, write_locks);
         tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));
         if self.locks_in_memory
@@ -168,22 +201,22 @@ impl Allocator {
         Ok(tail)
     }
 
-    /// Gives a file its length, and its blocks from `position` on, and makes it durable.
-    fn reserve(&mut self, file: &File, position: u64) -> Result<()> {
+    /// Gives a file its length, and its first blocks from `position` on, and makes it durable. Returns their end.
+    fn reserve(&mut self, file: &File, position: u64) -> Result<u64> {
         let size = self.segments.size();
         // The length comes first, in one step: RocketMQ refuses a directory with a file of another length.
         file.set_len(size)?;
-        let missing = size.saturating_sub(file.allocated()?);
-        if missing > 0 || (position == 0 && !self.next_is_recycled) {
-            self.check_room(missing)?;
-            self.io.allocate(file, position..size)?;
-        }
+        let is_whole = file.allocated()? >= size && (position > 0 || self.next_is_recycled);
+        // A recycled file is reserved whole, since closing it overwrites all that is left.
+        let needed = if self.next_is_recycled { size } else { 0 };
+        let reserved = if is_whole {
+            size
+        } else {
+            self.reserver.reserve(&mut self.io, file, size, position, needed)?
+        };
         self.io.sync_file(file)?;
-        self.io.sync_dir(self.segments.dir())
-    }
-
-    fn check_room(&self, needed: u64) -> Result<()> {
-        self.free_space.check(self.io.disk(), self.segments.dir(), needed)
+        self.io.sync_dir(self.segments.dir())?;
+        Ok(reserved)
     }
 }
 

@@ -56,6 +56,8 @@ pub struct MappedFile {
     readable: AtomicUsize,
     /// One for each lane. They are open only while there is something left to do, so that descriptors stay few.
     files: Mutex<Option<[File; LANES]>>,
+    /// The end of the reserved blocks, while the file is appended to.
+    reserved: AtomicUsize,
     claims: Mutex<Claims>,
     is_recycled: bool,
     /// The store time of the last record, once the segment is full and retention has looked for it.
@@ -86,6 +88,7 @@ impl MappedFile {
             identity: file.identity()?,
             readable: AtomicUsize::new(0),
             files: Mutex::new(None),
+            reserved: AtomicUsize::new(0),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
             is_recycled: false,
             last_store_ms: OnceLock::new(),
@@ -125,6 +128,20 @@ impl MappedFile {
     /// Whether the file was another segment before, so that it holds stale records beyond the tail.
     pub fn is_recycled(&self) -> bool {
         self.is_recycled
+    }
+
+    /// The log offset up to which blocks are reserved.
+    pub(super) fn reserved_end(&self) -> u64 {
+        self.start + self.reserved.load(Ordering::Acquire) as u64
+    }
+
+    pub(super) fn set_reserved(&self, len: usize) {
+        self.reserved.store(len, Ordering::Release);
+    }
+
+    /// Whether an append may end at this log offset. Readers look past it, so one more page must be reserved too.
+    pub fn is_reserved(&self, end: u64) -> bool {
+        self.reserved_end() >= self.end().min(end + page_size() as u64)
     }
 
     /// The settled bytes from a log offset on.
@@ -356,6 +373,8 @@ pub struct Prepared {
     pub start: u64,
     /// Where appends start. The bytes before it are settled.
     pub position: usize,
+    /// The end of the reserved blocks.
+    pub reserved: usize,
     pub is_recycled: bool,
 }
 
@@ -371,7 +390,7 @@ pub struct Tail {
 impl Tail {
     /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
     pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
-        let Prepared { file, lanes, start, position, is_recycled } = prepared;
+        let Prepared { file, lanes, start, position, reserved, is_recycled } = prepared;
         let map = map(&lanes[0], backing, file.len()? as usize)?;
         let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
         let position = position.min(mapped.len());
@@ -387,6 +406,7 @@ impl Tail {
             }
         }
         mapped.is_recycled = is_recycled;
+        mapped.set_reserved(reserved);
         *mapped.readable.get_mut() = position;
         lock(&mapped.claims).tail_end = position;
         *lock(&mapped.files) = Some(lanes);
@@ -406,7 +426,7 @@ impl Tail {
         self.file.len() - self.position
     }
 
-    /// Claims the next `len` bytes, which must fit. False means that the warmer is filling them just now.
+    /// Claims the next `len` bytes, which must fit and be reserved. False means that the warmer is filling them just now.
     pub fn claim(&mut self, len: usize) -> bool {
         let end = self.position + len;
         if end > self.claimed {

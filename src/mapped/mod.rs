@@ -8,6 +8,7 @@ mod layout;
 mod pool;
 mod progress;
 mod recycle;
+mod reserve;
 mod retire;
 mod segments;
 mod warm;

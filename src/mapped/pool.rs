@@ -11,19 +11,20 @@ use crate::{Error, Result};
 pub struct SegmentPool {
     state: Mutex<State>,
     notifications: Watermark,
+    wanted: Watermark,
 }
 
 #[derive(Debug, Default)]
 struct State {
     /// In the order of the log.
     ready: VecDeque<Tail>,
-    /// Why the last attempt to prepare a segment failed.
+    /// Why the last attempt to prepare a segment, or to reserve more of one, failed.
     failure: Option<Error>,
 }
 
 impl SegmentPool {
     pub fn new() -> Self {
-        Self { state: Mutex::default(), notifications: Watermark::new(0) }
+        Self { state: Mutex::default(), notifications: Watermark::new(0), wanted: Watermark::new(0) }
     }
 
     /// Grows whenever an append that waits for a segment, or for the warmer, should try again.
@@ -40,6 +41,16 @@ impl SegmentPool {
         state.failure.clone().map_or(Ok(None), Err)
     }
 
+    /// An append waits until the log's blocks are reserved up to this offset.
+    pub fn wanted(&self) -> &Watermark {
+        &self.wanted
+    }
+
+    /// Gives the error if the allocator's last attempt failed.
+    pub fn check(&self) -> Result<()> {
+        lock(&self.state).failure.clone().map_or(Ok(()), Err)
+    }
+
     pub(super) fn add(&self, tail: Tail) {
         let mut state = lock(&self.state);
         debug_assert!(state.ready.back().is_none_or(|last| last.file().end() == tail.offset()));
@@ -49,8 +60,9 @@ impl SegmentPool {
         self.notifications.bump();
     }
 
-    pub(super) fn report(&self, failure: Error) {
-        lock(&self.state).failure = Some(failure);
+    /// Says how an attempt went that adds no segment.
+    pub(super) fn report(&self, outcome: Result<()>) {
+        lock(&self.state).failure = outcome.err();
         self.notifications.bump();
     }
 }

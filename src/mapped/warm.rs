@@ -79,8 +79,8 @@ impl Warmer {
             return Ok(u64::MAX);
         };
         if from <= written + chunk * CHUNKS_AHEAD {
-            let range =
-                from..file.end().min(file.start() + (from - file.start() + 1).next_multiple_of(chunk));
+            let chunk_end = file.start() + (from - file.start() + 1).next_multiple_of(chunk);
+            let range = from..chunk_end.min(file.end()).min(limit);
             self.warmed = range.end;
             let plan = Plan { margin: (group * 2).min(MAX_CHUNK) as usize, ..self.plan(group) };
             match self.warm(io, &file, pool, range, plan) {

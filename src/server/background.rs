@@ -3,7 +3,7 @@
 //! Each job is a task of its own, so that one that waits for the disk does not delay the others.
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
@@ -13,13 +13,9 @@ use super::tasks::{BackgroundTasks, sleep_while_running};
 use crate::{Error, ErrorKind, Result};
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// How long stopping waits for positions to be saved.
-const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn start(tasks: &mut BackgroundTasks, state: &Rc<State>, stopping: &CancellationToken) {
-    let stop_saving = stopping.clone();
-    let save_positions =
-        async move |state: &State| state.positions.save(|| !stop_saving.is_cancelled()).await;
+    let save_positions = async |state: &State| state.positions.save().await;
     tasks.spawn("saves positions", repeat(state, stopping, save_positions));
 
     let save_topics = async |state: &State| state.topic_saver.save().await;
@@ -35,19 +31,9 @@ pub fn start(tasks: &mut BackgroundTasks, state: &Rc<State>, stopping: &Cancella
 
 /// To be called once the tasks and the connections have ended.
 pub async fn save_before_exit(state: &State) -> Result<()> {
-    let began = Instant::now();
     let saved_topics = state.topic_saver.save().await;
-    let saved_positions = state.positions.save(|| began.elapsed() < LAST_SAVE_TIMEOUT).await;
-    if let Err(error) = saved_topics.and(saved_positions) {
-        return Err(Error::new(ErrorKind::Io, error.to_string()));
-    }
-    let unsaved = state.positions.unsaved_count();
-    if unsaved > 0 {
-        tracing::warn!(
-            "{unsaved} positions were not saved in time; their groups will get some messages again"
-        );
-    }
-    Ok(())
+    let saved_positions = state.positions.save().await;
+    saved_topics.and(saved_positions).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
 }
 
 /// A task that runs `job` once in each period until the server stops, and logs its errors.

@@ -1,4 +1,4 @@
-//! From a caller's messages to a ticket: trying the sequencer, and waiting out back-pressure between tries.
+//! From a caller's messages to a ticket. Each kind of append is an attempt, which is made once or until it goes in.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::undecided::Undecided;
-use crate::derived::Derived;
+use crate::derived::TableWriter;
 use crate::io::Disk;
-use crate::log::{Attempt, Cursor, Flusher, Log, Sequencer};
-use crate::{Error, LogOffset, Message, Receipt, Record, Result, Ticket, Transaction};
+use crate::log::{Attempt, Cursor, Flusher, Log};
+use crate::sync::any_of;
+use crate::{Error, LogOffset, Message, Position, Receipt, Record, Result, Ticket, Transaction};
 
 /// Where a ticket waits for no sync, an append checks this often that the log has not been deleted.
 const CHECK_IN_PLACE_MS: i64 = 40;
@@ -19,7 +20,7 @@ const CHECK_IN_PLACE_MS: i64 = 40;
 pub struct Appender {
     log: Log,
     disk: Disk,
-    sequencer: Arc<Sequencer>,
+    writer: Arc<TableWriter>,
     flusher: Arc<Flusher>,
     undecided: Undecided,
     /// When the next such check is due, on the monotonic clock. It guards no other data, so `Relaxed` is enough.
@@ -27,51 +28,39 @@ pub struct Appender {
 }
 
 impl Appender {
-    pub fn new(derived: &Derived, sequencer: Arc<Sequencer>, flusher: Arc<Flusher>) -> Self {
+    pub fn new(writer: Arc<TableWriter>, flusher: Arc<Flusher>) -> Self {
+        let derived = Arc::clone(writer.derived());
         Self {
             log: derived.log().clone(),
             disk: derived.disk().clone(),
-            sequencer,
+            writer,
             flusher,
             undecided: Undecided::new(derived.undecided_before(u64::MAX)),
             check_due_ms: AtomicI64::new(0),
         }
     }
 
-    /// Appends, and blocks under back-pressure.
-    pub fn append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        let mut held = None;
-        loop {
-            match self.attempt(messages)? {
-                Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
-                Attempt::Stalled(stall) => {
-                    let held = held.get_or_insert_with(|| self.sequencer.back_pressure().hold_back());
-                    held.wait(stall)?;
-                }
-            }
-        }
+    pub fn table_writer(&self) -> &TableWriter {
+        &self.writer
     }
 
-    /// Appends, and awaits room under back-pressure.
-    pub async fn append_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        let mut held = None;
-        loop {
-            match self.attempt(messages)? {
-                Attempt::Appended(receipt) => return Ok(self.ticket(receipt)),
-                Attempt::Stalled(stall) => {
-                    let held = held.get_or_insert_with(|| self.sequencer.back_pressure().hold_back());
-                    held.wait_async(stall).await?;
-                }
-            }
-        }
+    /// Makes attempts until one has gone in, and blocks under back-pressure.
+    #[inline]
+    pub fn blocking(&self, attempt: impl Fn(&Self) -> Result<Attempt>) -> Result<Ticket> {
+        let receipt = self.writer.sequencer().back_pressure().retry(|| attempt(self))?;
+        Ok(self.ticket(receipt))
     }
 
-    /// Appends, and fails under back-pressure.
-    pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        match self.attempt(messages)? {
-            Attempt::Appended(receipt) => Ok(self.ticket(receipt)),
-            Attempt::Stalled(stall) => Err(self.sequencer.back_pressure().hold_back().would_block(stall)),
-        }
+    /// Makes attempts until one has gone in, and awaits room under back-pressure.
+    pub async fn awaiting(&self, attempt: impl Fn(&Self) -> Result<Attempt>) -> Result<Ticket> {
+        let receipt = self.writer.sequencer().back_pressure().retry_async(|| attempt(self)).await?;
+        Ok(self.ticket(receipt))
+    }
+
+    /// Makes one attempt, and fails under back-pressure.
+    pub fn once(&self, attempt: impl Fn(&Self) -> Result<Attempt>) -> Result<Ticket> {
+        let receipt = self.writer.sequencer().back_pressure().without_retry(attempt(self)?)?;
+        Ok(self.ticket(receipt))
     }
 
     /// The record of an undecided transaction, which need not be acknowledged yet.
@@ -82,13 +71,37 @@ impl Appender {
         Cursor::default().at(&self.log.segments, offset.0)?.record()
     }
 
-    /// Tries the sequencer once. A message of a transaction goes through `undecided`, which keeps track of those.
-    fn attempt(&self, messages: &[Message<'_>]) -> Result<Attempt> {
+    /// As [`prepared`](Self::prepared), for a task.
+    pub async fn prepared_async(&self, offset: LogOffset) -> Result<Record> {
+        self.undecided.check(offset)?;
+        any_of([(self.log.offsets.in_file(), offset.0 + 1)]).await;
+        self.prepared(offset)
+    }
+
+    /// As [`attempt`](Self::attempt), for messages that must be of one queue.
+    #[inline]
+    pub fn attempt_batch(&self, messages: &[Message<'_>]) -> Result<Attempt> {
+        if messages.windows(2).any(|pair| pair[0].topic != pair[1].topic || pair[0].queue != pair[1].queue) {
+            messages.iter().try_for_each(Message::validate)?;
+            return Err(Error::invalid("all messages of a batch must have the same topic and queue"));
+        }
+        self.attempt(messages, &[])
+    }
+
+    /// Tries to append once. What changes the tables goes through their writer, and a message of a transaction
+    /// through `undecided`, which keeps track of those.
+    #[inline]
+    pub fn attempt(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Attempt> {
+        let sequencer = self.writer.sequencer();
+        let has_state = |message: &Message<'_>| message.number.is_some() || message.deliver_at_ms.is_some();
+        if !positions.is_empty() || messages.iter().any(has_state) {
+            return self.writer.try_append(messages, positions);
+        }
         if messages.iter().all(|message| message.transaction == Transaction::None) {
-            return self.sequencer.try_append(messages);
+            return sequencer.try_append(messages);
         }
         match messages {
-            [message] => self.undecided.try_append(&self.sequencer, message),
+            [message] => self.undecided.try_append(sequencer, message),
             _ => Err(Error::invalid("a batch cannot hold a message of a transaction")),
         }
     }

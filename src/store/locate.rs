@@ -120,7 +120,7 @@ pub fn check_tail_is_free(disk: &Disk, scan: &RecoveryScan) -> Result<()> {
 }
 
 fn name(dir: &Path, options: &Options) -> Result<Disk> {
-    let disk = Disk::new(dir, options.faults.clone())?;
+    let disk = Disk::new(dir, options.faults.clone())?.skip_syncs(options.skips_syncs);
     if disk.identity(disk.root()).is_some() && !disk.is_dir(disk.root()) {
         return Err(Error::invalid(format!("{} is not a directory", disk.root().display())));
     }
@@ -141,7 +141,7 @@ fn claim_existing(disk: &Disk, lock: &mut Lock) -> Result<()> {
         lock.claim(&disk.path(dir))?;
     }
     // These are overwritten in place, so a copy made of hard links shares them for good.
-    for pair in [log::STATE, derived::CATALOG] {
+    for pair in [log::STATE, derived::CATALOG, derived::TABLES] {
         lock.claim(&disk.path(format!("{pair}.0")))?;
     }
     Ok(())

@@ -1,13 +1,65 @@
-//! The store's calls for retention, backups, verifying and repair. `maintenance` does the work.
+//! The store's calls for deleting topics, retention, backups, verifying and repair. `maintenance` does the work.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::{Store, locate, open};
+use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::state::{self, Change};
 use crate::maintenance::{self, Maintenance, RepairPlan, Retention};
-use crate::{LogOffset, Options, Repair, Result, Trimmed, Verification};
+use crate::{Error, ErrorKind, LogOffset, Options, Repair, Result, Ticket, Trimmed, Verification};
 
 impl Store {
+    /// Durably deletes a topic: its messages, those that are undecided or wait for their time, and all positions in it.
+    ///
+    /// No read shows them again. Their bytes stay in the log until retention deletes their segments. If the topic is
+    /// used again, its queues go on at their next offsets, so that no offset ever names two messages.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) if there is nothing to delete. Otherwise as [`append`](Self::append).
+    pub fn delete_topic(&self, topic: &str) -> Result<()> {
+        names::check_name("topic", topic, MAX_RETRY_TOPIC)?;
+        let derived = self.writer()?.derived();
+        self.flush()?;
+        let had_unfinished = self.discard_unfinished(topic)?;
+        let has_queues = derived.queues().iter().any(|queue| queue.topic == topic && queue.exists());
+        if !had_unfinished && !has_queues && !derived.positions()?.iter().any(|saved| saved.topic == topic) {
+            return Err(Error::no_topic(topic));
+        }
+        self.move_positions_to_log(|_, found| found == topic)?;
+        drop(self.append_change(Change::TopicDeleted { topic, before: None })?);
+        self.flush()
+    }
+
+    /// Rolls back a topic's undecided messages, and cancels its timed ones. Says whether there were any.
+    fn discard_unfinished(&self, topic: &str) -> Result<bool> {
+        let mut count = 0;
+        for prepared in self.undecided()?.iter().filter(|prepared| prepared.topic() == topic) {
+            count += unless_gone(self.roll_back(prepared.offset()))?.map_or(0, |_| 1);
+        }
+        let writer = self.writer()?.appender().table_writer();
+        let mut from = 0;
+        while let Some(timer) = writer.next_timer(from) {
+            let record = match writer.timer_record(timer) {
+                // Its topic cannot be told, and it is never delivered.
+                Err(error) if error.kind() == ErrorKind::Damaged => None,
+                record => unless_gone(record)?,
+            };
+            let waiting = record.as_ref().and_then(|record| state::waiting_message(record.view()));
+            if waiting.is_some_and(|waiting| waiting.topic() == topic) {
+                writer.end_timer(timer, None)?;
+                count += 1;
+            }
+            from = timer.at + 1;
+        }
+        Ok(count > 0)
+    }
+
+    /// Appends one change to the tables.
+    pub(crate) fn append_change(&self, change: Change<'_>) -> Result<Ticket> {
+        self.writer()?.appender().blocking(|appender| appender.table_writer().try_change(change.clone()))
+    }
+
     /// Applies the retention options now. The store also does so by itself.
     ///
     /// # Errors
@@ -48,9 +100,10 @@ impl Store {
         let options = &self.0.options;
         let mut io = locate::for_backup(self.0.source.derived().disk(), to.as_ref(), options)?;
         let lock = locate::lock(io.disk())?;
-        let end = maintenance::copy_store(self.groups(), &mut io, options, progress)?;
+        let end = maintenance::copy_store(&self.0.source, &mut io, options, progress)?;
         // Opening the copy builds its queues and its index.
-        open::for_writing(io, lock, Options::default().io(options.io))?.close()?;
+        let options = Options { delivers_timers: false, ..Options::default().io(options.io) };
+        open::for_writing(io, lock, options)?.close()?;
         Ok(LogOffset(end))
     }
 
@@ -89,7 +142,10 @@ impl Store {
             create: false,
             retention_age: None,
             retention_bytes: None,
+            retention_consumed: false,
+            segment_age: None,
             delete_when_full: false,
+            delivers_timers: false,
             ..options
         };
         let mut io = locate::for_writing(dir.as_ref(), &options)?;
@@ -107,5 +163,13 @@ impl Store {
     #[cfg(test)]
     pub(crate) fn checkpoint(&self) -> Result<()> {
         self.writer()?.with_maintenance(Maintenance::checkpoint)
+    }
+}
+
+/// `None` for a message that has been decided or moved meanwhile.
+fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }

@@ -1,6 +1,9 @@
-//! The public handle. This file opens, appends and closes; `reading`, `maintaining` and `stats` have the other calls.
+//! The public handle. This file opens, flushes and closes. The other calls are in `appending`, `reading`, `groups`,
+//! `maintaining` and `stats`.
 
 mod appender;
+mod appending;
+mod groups;
 mod locate;
 mod maintaining;
 mod open;
@@ -10,16 +13,18 @@ mod stats;
 mod undecided;
 mod writer;
 
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::{fmt, slice};
 
+#[cfg(feature = "server")]
+pub(crate) use appending::{commit_message, roll_back_message};
 pub use stats::{QueueInfo, Stats};
 use writer::{CloseOnDrop, Writer};
 
 use crate::consumer::Source;
-use crate::derived::Positions;
-use crate::{Error, ErrorKind, LogOffset, Message, Options, Record, Recovery, Result, Ticket, Transaction};
+use crate::sync::{Waited, any_of};
+use crate::{Error, ErrorKind, Options, Recovery, Result};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
 ///
@@ -33,7 +38,6 @@ struct Inner {
     source: Arc<Source>,
     /// `None` in a read-only store.
     writer: Option<Arc<Writer>>,
-    positions: Positions,
     options: Options,
 }
 
@@ -65,89 +69,6 @@ impl Store {
         Ok(Self::new(open::for_reading(&disk, &options)?, None, options))
     }
 
-    /// Appends a message. It blocks only under back-pressure; the ticket waits for the acknowledgement.
-    ///
-    /// # Errors
-    /// After any error, nothing was written and no offset was used up.
-    /// [`InvalidInput`](ErrorKind::InvalidInput) names the rule that the message breaks.
-    /// [`NoSpace`](ErrorKind::NoSpace) and [`SegmentTimeout`](ErrorKind::SegmentTimeout) are worth a retry.
-    /// [`Failed`](ErrorKind::Failed), [`Closed`](ErrorKind::Closed) and [`ReadOnly`](ErrorKind::ReadOnly) are not.
-    pub fn append(&self, message: Message<'_>) -> Result<Ticket> {
-        self.append_batch(slice::from_ref(&message))
-    }
-
-    /// As [`append`](Self::append), but it never waits for a sync, a segment or a background thread.
-    ///
-    /// # Errors
-    /// [`WouldBlock`](ErrorKind::WouldBlock) in place of such a wait. Otherwise as `append`.
-    pub fn try_append(&self, message: Message<'_>) -> Result<Ticket> {
-        self.try_append_batch(slice::from_ref(&message))
-    }
-
-    /// As [`append`](Self::append), but under back-pressure it awaits room, on any executor.
-    ///
-    /// It has no timeout of its own, not even for the next segment. If the future is dropped before it is
-    /// ready, nothing was written.
-    ///
-    /// # Errors
-    /// As `append`.
-    pub async fn append_async(&self, message: Message<'_>) -> Result<Ticket> {
-        self.append_batch_async(slice::from_ref(&message)).await
-    }
-
-    /// Appends messages of one topic and queue as adjacent records. A crash keeps all of them or none.
-    ///
-    /// # Errors
-    /// As [`append`](Self::append). The whole batch counts against the limit on one record's size.
-    pub fn append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().append(messages)
-    }
-
-    /// As [`append_batch`](Self::append_batch), but it never waits.
-    ///
-    /// # Errors
-    /// As [`try_append`](Self::try_append).
-    pub fn try_append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().try_append(messages)
-    }
-
-    /// As [`append_batch`](Self::append_batch), but it awaits room as [`append_async`](Self::append_async) does.
-    ///
-    /// # Errors
-    /// As `append_batch`.
-    pub async fn append_batch_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().append_async(messages).await
-    }
-
-    /// Appends a message that consumers do not see until it is committed. The receipt's offset names it.
-    ///
-    /// Retention stops at the oldest prepared message, so decide each one.
-    ///
-    /// # Errors
-    /// As [`append`](Self::append).
-    pub fn prepare(&self, message: Message<'_>) -> Result<Ticket> {
-        self.append(message.transaction(Transaction::Prepared))
-    }
-
-    /// Delivers the prepared message at this offset.
-    ///
-    /// # Errors
-    /// [`NotFound`](ErrorKind::NotFound) if there is none, or it has been decided already. Otherwise as
-    /// [`append`](Self::append), which leaves it undecided.
-    pub fn commit(&self, prepared: LogOffset) -> Result<Ticket> {
-        let record = self.writer()?.appender().prepared(prepared)?;
-        self.append(commit_message(&record))
-    }
-
-    /// Discards the prepared message at this offset.
-    ///
-    /// # Errors
-    /// As [`commit`](Self::commit).
-    pub fn roll_back(&self, prepared: LogOffset) -> Result<Ticket> {
-        let record = self.writer()?.appender().prepared(prepared)?;
-        self.append(roll_back_message(&record))
-    }
-
     /// Blocks until all that was appended before this call is durable, whatever the flush strategy.
     ///
     /// # Errors
@@ -156,6 +77,21 @@ impl Store {
         let offsets = &self.0.source.log().offsets;
         offsets.check()?;
         offsets.flush_to(offsets.written().get())
+    }
+
+    /// As [`flush`](Self::flush), awaited on any executor. It covers what was appended before its first poll.
+    ///
+    /// # Errors
+    /// As `flush`.
+    pub async fn flush_async(&self) -> Result<()> {
+        let offsets = &self.0.source.log().offsets;
+        offsets.check()?;
+        let end = offsets.written().get();
+        offsets.requested().advance(end);
+        match any_of([(offsets.acknowledged(), end)]).await {
+            Waited::Reached => Ok(()),
+            Waited::Closed | Waited::TimedOut => Err(offsets.stop_error()),
+        }
     }
 
     /// What opening the store found and did. `None` for a read-only store.
@@ -174,9 +110,20 @@ impl Store {
         self.0.writer.as_deref().map_or(Ok(()), Writer::close)
     }
 
+    /// As [`close`](Self::close), awaited on any executor. Once it has been polled, the store closes even if the
+    /// future is dropped.
+    ///
+    /// # Errors
+    /// As `close`.
+    pub async fn close_async(&self) -> Result<()> {
+        match &self.0.writer {
+            Some(writer) => writer.close_async().await,
+            None => self.close(),
+        }
+    }
+
     fn new(source: Source, writer: Option<Arc<Writer>>, options: Options) -> Self {
-        let positions = Positions::new(source.derived().disk().clone(), options.io);
-        Self(Arc::new(Inner { source: Arc::new(source), writer, positions, options }))
+        Self(Arc::new(Inner { source: Arc::new(source), writer, options }))
     }
 
     fn writer(&self) -> Result<&Writer> {
@@ -206,17 +153,6 @@ impl Store {
         let offsets = &self.0.source.log().offsets;
         if offsets.is_stopped() { Err(offsets.stop_error()) } else { Ok(()) }
     }
-}
-
-/// The message that commits a prepared record. It carries the content again, and this copy is what consumers get.
-pub(crate) fn commit_message(prepared: &Record) -> Message<'_> {
-    prepared.to_message().transaction(Transaction::Committed(prepared.offset()))
-}
-
-/// The message that rolls a prepared record back.
-pub(crate) fn roll_back_message(prepared: &Record) -> Message<'_> {
-    let message = Message::new(prepared.topic(), b"").queue(prepared.queue());
-    message.transaction(Transaction::RolledBack(prepared.offset()))
 }
 
 impl fmt::Debug for Store {

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::locate;
 use super::writer::{Recovered, Writer};
 use crate::consumer::{ReadOnlyTail, Source};
-use crate::derived::{self, Checkpointer, Derived, Positions, index, queue};
-use crate::format::catalog::Catalog;
+use crate::derived::{Checkpoint, Checkpointer, Derived, index, queue};
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
 use crate::mapped::Layout;
@@ -15,7 +14,7 @@ use crate::{Error, ErrorKind, Options, Result};
 /// Recovers the store that `io` holds and `lock` is for, and starts its threads.
 pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<Writer> {
     let disk = io.disk().clone();
-    let (catalog_files, catalog) = derived::read_catalog(&disk)?;
+    let (checkpoint, checkpoint_files) = Checkpoint::read(&disk)?;
     let mut manifest = Manifest::read(&disk)?;
     let scan = RecoveryScan::run(&disk, &manifest, options.segment_size)?;
     locate::check_tail_is_free(&disk, &scan)?;
@@ -31,16 +30,24 @@ pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<W
         offsets: Arc::new(Offsets::new(scan.end, layout.has_buffers())),
         waits_for_sync: options.flush.is_durable(),
     };
-    let loaded = Derived::load(log, disk.clone(), &scan, catalog, &options)?;
+    let loaded = Derived::load(log, disk.clone(), &scan, checkpoint, &options)?;
     loaded.unknown_shape.map_or(Ok(()), Err)?;
     let derived = Arc::new(loaded.derived);
 
     // The store is usable, and from here on it is changed.
     lock.label();
-    catalog_files.sync_loaded(&mut io)?;
+    checkpoint_files.iter().try_for_each(|files| files.sync_loaded(&mut io))?;
     let clock = options.clock.clone();
-    let mut checkpointer = Checkpointer::new(Arc::clone(&derived), catalog_files, clock, loaded.rebuilding);
+    let mut checkpointer =
+        Checkpointer::new(Arc::clone(&derived), checkpoint_files, clock, loaded.rebuilding);
     let rebuilds = loaded.rebuilding && !scan.listed.is_empty();
+    if loaded.rebuilding || !scan.clean {
+        match checkpointer.replace_snapshot(&mut io) {
+            // A snapshot that is ahead of the log must not stay, since it would hide the next state records.
+            Err(error) if error.kind() == ErrorKind::NoSpace && !loaded.truncated_tables => {}
+            saved => saved?,
+        }
+    }
     if rebuilds {
         if let Some(damage) = loaded.damage {
             tracing::warn!("{damage}; rebuilding the queues and the index from the log");
@@ -53,39 +60,41 @@ pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<W
     recovery.dispatched_bytes = scan.end - derived.dispatched().get();
     checkpointer.replay(&mut io)?;
     locate::claim_all(&mut io, &mut lock)?;
+    if rebuilds {
+        derived.tables().check_records(&derived.log().segments);
+    }
     if rebuilds || !recovery.clean {
-        pull_back_positions(&Positions::new(disk, options.io), &derived)?;
+        derived.pull_back_positions()?;
     }
     Writer::start(Recovered { io, lock, manifest, checkpointer, derived, recovery, layout }, &options)
 }
 
 pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {
-    let (mut catalog, mut scan) = look(disk, options)?;
-    if scan.damage.is_some() {
-        // A writer that starts, or deletes a segment, during the scan can look like damage.
-        (catalog, scan) = look(disk, options)?;
+    const MAX_LOOKS: usize = 100;
+    let (mut checkpoint, mut scan) = look(disk, options)?;
+    // A writer that starts, rolls or deletes a segment meanwhile can look like damage, or can take away records that
+    // the checkpoint does not cover. What is still so when nothing has changed is real.
+    let outline = |checkpoint: &Checkpoint, scan: &RecoveryScan| {
+        (checkpoint.catalog.as_ref().map(|catalog| catalog.offset), scan.segments.start(), scan.end)
+    };
+    let mut previous = None;
+    for _ in 0..MAX_LOOKS {
+        let now @ (covered, start, _) = outline(&checkpoint, &scan);
+        let is_sound = scan.damage.is_none() && covered.is_none_or(|covered| covered >= start);
+        if is_sound || previous.replace(now) == Some(now) {
+            break;
+        }
+        (checkpoint, scan) = look(disk, options)?;
     }
-    let derived = Arc::new(Derived::load_read_only(disk, &scan, catalog, options)?.derived);
+    let derived = Arc::new(Derived::load_read_only(disk, &scan, checkpoint, options)?.derived);
     let tail = ReadOnlyTail::new(Arc::clone(&derived), &scan)?;
     Ok(Source::read_only(derived, tail))
 }
 
-fn look(disk: &Disk, options: &Options) -> Result<(Option<Catalog>, RecoveryScan)> {
-    // The catalog is read before the log, so that beside a writer it is never ahead of it.
-    let (_, catalog) = derived::read_catalog(disk)?;
+fn look(disk: &Disk, options: &Options) -> Result<(Checkpoint, RecoveryScan)> {
+    let (checkpoint, _) = Checkpoint::read(disk)?;
     let manifest = Manifest::read(disk)?;
-    Ok((catalog, RecoveryScan::run(disk, &manifest, options.segment_size)?))
-}
-
-/// A repair or a broker can shorten a queue. A group left beyond its end would skip the next messages.
-fn pull_back_positions(positions: &Positions, derived: &Derived) -> Result<()> {
-    for saved in positions.list()? {
-        let end = derived.queue(&saved.topic, saved.queue).map_or(0, |queue| queue.state().end());
-        if saved.position.0 > end {
-            positions.save(&saved.group, &saved.topic, saved.queue, end)?;
-        }
-    }
-    Ok(())
+    Ok((checkpoint, RecoveryScan::run(disk, &manifest, options.segment_size)?))
 }
 
 /// Checks that a directory without segments holds no other part of a store either.

@@ -24,6 +24,7 @@ impl Stats {
             ),
             ("mapped_files", "Segments that are mapped.", self.mapped_files),
             ("mapped_bytes", "The address space that they take.", self.mapped_bytes),
+            ("waiting_messages", "Timed messages that wait to be delivered.", self.waiting),
             ("appended_messages_total", "Messages appended.", self.appended),
             ("append_stalls_total", "Appends that had to wait.", self.stalls),
             (

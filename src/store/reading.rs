@@ -3,8 +3,8 @@
 use std::ops::RangeBounds;
 
 use super::Store;
-use crate::consumer::{self, Groups};
-use crate::{GroupPosition, LogOffset, MessageId, QueueOffset, Reader, Record, Result, Scan, Start};
+use crate::consumer;
+use crate::{LogOffset, MessageId, Reader, Record, Result, Scan, Start, Subscription};
 
 impl Store {
     /// A reader of one queue. A queue that has never been written to is empty.
@@ -14,6 +14,22 @@ impl Store {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal topic.
     pub fn reader(&self, topic: &str, queue: u32, start: Start) -> Result<Reader> {
         Reader::new(&self.0.source, topic, queue, start)
+    }
+
+    /// Follows all queues of a topic, with those that appear later.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal topic, and for [`Start::At`].
+    pub fn subscribe(&self, topic: &str, start: Start) -> Result<Subscription> {
+        Subscription::of_topic(&self.0.source, None, topic, start)
+    }
+
+    /// As [`scan_strict`](Self::scan_strict), but it goes on with the records that are appended later.
+    ///
+    /// # Errors
+    /// As `scan_strict`.
+    pub fn subscribe_log(&self, from: LogOffset) -> Result<Subscription> {
+        Subscription::of_log(&self.0.source, from.0)
     }
 
     /// The record that starts at `offset`.
@@ -72,56 +88,5 @@ impl Store {
     /// [`Damaged`](crate::ErrorKind::Damaged) if one cannot be read.
     pub fn undecided(&self) -> Result<Vec<Record>> {
         consumer::undecided(&self.0.source)
-    }
-
-    /// As [`group_reader`](Self::group_reader), but it never skips a message.
-    ///
-    /// # Errors
-    /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, if the saved position has expired.
-    /// To go on from there, save a position within them. Otherwise as `group_reader`.
-    pub fn group_reader_strict(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        self.groups().strict_reader(group, topic, queue, start)
-    }
-
-    /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
-    ///
-    /// If retention has overtaken the group, the reader begins at the first message left, with a warning.
-    /// [`group_reader_strict`](Self::group_reader_strict) gives an error instead.
-    ///
-    /// # Errors
-    /// As [`reader`](Self::reader). A group's name follows the rules for a topic's, and may have 255 bytes.
-    pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        self.groups().reader(group, topic, queue, start)
-    }
-
-    /// The position that the group last saved in this queue.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal name, or an I/O error.
-    pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
-        self.groups().position(group, topic, queue)
-    }
-
-    /// Durably saves the offset of the next message for the group to read: a [`Reader::position`].
-    ///
-    /// This is the one change that a read-only store can make. It takes a sync, so save after a batch.
-    ///
-    /// # Errors
-    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond the queue's end, from which the group
-    /// would skip messages. Otherwise as [`position`](Self::position).
-    pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
-        self.groups().save(group, topic, queue, position)
-    }
-
-    /// Every saved position, in order of group, topic and queue.
-    ///
-    /// # Errors
-    /// As [`queues`](Self::queues).
-    pub fn positions(&self) -> Result<Vec<GroupPosition>> {
-        self.groups().list()
-    }
-
-    pub(super) fn groups(&self) -> Groups<'_> {
-        Groups { source: &self.0.source, positions: &self.0.positions }
     }
 }

@@ -39,6 +39,8 @@ pub struct Stats {
     pub mapped_files: u64,
     /// The address space that those take.
     pub mapped_bytes: u64,
+    /// Timed messages that wait to be delivered.
+    pub waiting: u64,
 }
 
 /// One queue, from [`Store::queues`].
@@ -56,7 +58,7 @@ pub struct QueueInfo {
 }
 
 impl Store {
-    /// Every queue that has ever had a message, in order of topic and id.
+    /// Every queue that has had a message since its topic was last deleted, in order of topic and id.
     ///
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log's tail cannot be read, or an I/O error.
@@ -67,7 +69,7 @@ impl Store {
         let mut queues = Vec::new();
         for queue in source.derived().queues() {
             let bounds = queue.bounds(source.log().segments.start())?;
-            if bounds.end > 0 {
+            if queue.exists() {
                 queues.push(QueueInfo {
                     topic: queue.topic.clone(),
                     queue: queue.id,
@@ -106,6 +108,7 @@ impl Store {
             sync_micros: syncs.micros,
             group_sizes: syncs.appends,
             mapped_files,
+            waiting: self.0.source.derived().tables().timers.len() as u64,
             mapped_bytes: mapped_files * segments.size(),
         }
     }

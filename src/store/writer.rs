@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
 use super::appender::Appender;
-use crate::derived::{Checkpointer, Derived};
+use crate::derived::{Checkpointer, Derived, TableWriter};
 use crate::io::{Io, Lock};
 use crate::log::{Flusher, HintPublisher, Manifest, QueueMap, Sequencer};
-use crate::maintenance::Maintenance;
+use crate::maintenance::{Delivery, Maintenance};
 use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
-use crate::sync::{Stoppable, Workers, lock};
+use crate::sync::{Stoppable, Watermark, Workers, any_of, lock};
 use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result};
 
 /// A store whose log has been recovered and dispatched, and whose threads have not been started.
@@ -86,15 +86,11 @@ impl Writer {
             layout,
             options,
         );
-        let maintenance = Maintenance::new(
-            io,
-            manifest,
-            checkpointer,
-            Arc::clone(&derived),
-            Arc::clone(&sequencer),
-            recycler,
-            options,
-        )?;
+        let clock = &options.clock;
+        let table_writer =
+            Arc::new(TableWriter::new(Arc::clone(&derived), Arc::clone(&sequencer), clock.clone()));
+        let maintenance =
+            Maintenance::new(io, manifest, checkpointer, Arc::clone(&table_writer), recycler, options)?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
         let publisher = HintPublisher::new(derived.disk(), log.clone())?;
 
@@ -112,9 +108,16 @@ impl Writer {
         let shared = Arc::clone(&maintenance);
         let watched = Arc::clone(&derived);
         workers.spawn("maintain", move || Maintenance::run(&shared, &watched))?;
+        if options.delivers_timers {
+            // The first round is made here, so that a store which is opened only briefly delivers too.
+            // After an error, the thread tries again.
+            let mut delivery = Delivery::new(Arc::clone(&table_writer), clock.clone());
+            let _ = delivery.round();
+            workers.spawn("deliver", move || delivery.run())?;
+        }
 
         Ok(Self {
-            appender: Appender::new(&derived, Arc::clone(&sequencer), Arc::clone(&flusher)),
+            appender: Appender::new(table_writer, Arc::clone(&flusher)),
             threads: workers.thread_ids(),
             state: Mutex::new(State::Open(workers, lock)),
             derived,
@@ -162,6 +165,22 @@ impl Writer {
             Err(error) if error.kind() == ErrorKind::Failed => Err(offsets.fail(error)),
             result => result,
         }
+    }
+
+    /// As [`close`](Self::close), on a thread of its own, since closing joins threads and waits for the disk.
+    pub async fn close_async(self: &Arc<Self>) -> Result<()> {
+        let closed = Arc::new(Watermark::new(0));
+        let writer = Arc::clone(self);
+        let signal = Arc::clone(&closed);
+        let close = move || {
+            // The outcome is kept for later calls.
+            let _ = writer.close();
+            signal.bump();
+        };
+        if thread::Builder::new().name("ul-close".into()).spawn(close).is_ok() {
+            any_of([(&*closed, 1)]).await;
+        }
+        self.close()
     }
 
     /// Closes the store, or says again how that went.

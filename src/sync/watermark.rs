@@ -71,6 +71,11 @@ impl Watermark {
         }
     }
 
+    /// Raises the value and wakes nobody. The caller must [`advance`](Self::advance) to it once it holds no lock.
+    pub fn raise(&self, value: u64) {
+        self.value.fetch_max(value, Ordering::AcqRel);
+    }
+
     /// Raises the value by one, for a watermark that counts events.
     pub fn bump(&self) {
         self.advance(self.value.fetch_add(1, Ordering::AcqRel) + 1);

@@ -16,7 +16,11 @@ type Runs = Vec<Model>;
 /// The part of the model that the store has kept, which must include all that was acknowledged.
 fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
     let stats = store.stats();
-    let kept = model.log.partition_point(|sent| sent.offset < stats.written.0);
+    // A writer may have delivered timers since it was opened.
+    let end = store.recovery().map_or(stats.written, |recovery| recovery.end).0;
+    let state = model.state.before(end);
+    assert!(state.0.len() >= promise.events, "an acknowledged change to the tables is lost");
+    let kept = model.log.partition_point(|sent| sent.offset < end);
     assert!(
         kept >= promise.acknowledged,
         "{} messages were acknowledged, but {kept} are there",
@@ -24,7 +28,7 @@ fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
     );
     assert!(kept == 0 || !model.log[kept - 1].batch_goes_on, "a part of a batch was kept");
     assert!(stats.min_offset.0 <= promise.may_trim_before, "the log starts at {}", stats.min_offset);
-    Model { log: model.log[..kept].to_vec() }
+    Model { log: model.log[..kept].to_vec(), state }
 }
 
 /// Opens the store, works on it and closes it. Errors end or interrupt the work, as they would a program's.
@@ -41,10 +45,11 @@ fn run_store(
     runs.push(survivors(&store, &runs[promise.run], promise));
     let (run, model) = (runs.len() - 1, runs.last_mut().unwrap());
     // Readers may have seen whatever recovery kept, so that must survive from now on too.
-    disk.state().promise = Promise { run, acknowledged: model.log.len(), ..promise };
+    disk.state().promise =
+        Promise { run, acknowledged: model.log.len(), events: model.state.0.len(), ..promise };
 
     let mut step = || -> Result<()> {
-        let ticket = model.append(&store, rng)?;
+        let ticket = model.append_or_change(&store, rng)?;
         match rng.u8(..20) {
             0..6 if durable_acks => _ = ticket.wait()?,
             0..2 | 6 => store.flush()?,
@@ -64,7 +69,7 @@ fn run_store(
             }
             _ => return Ok(()),
         }
-        disk.state().promise.acknowledged = model.log.len();
+        acknowledge_all(disk, model);
         Ok(())
     };
     for _ in 0..steps {
@@ -74,8 +79,14 @@ fn run_store(
         }
     }
     store.close()?;
-    disk.state().promise.acknowledged = model.log.len();
+    acknowledge_all(disk, model);
     Ok(())
+}
+
+fn acknowledge_all(disk: &Simulator, model: &Model) {
+    let promise = &mut disk.state().promise;
+    promise.acknowledged = model.log.len();
+    promise.events = model.state.0.len();
 }
 
 /// The image must serve the same messages before recovery and after it, and must hold all that was promised.
@@ -98,6 +109,7 @@ fn check(image: &Image, runs: &Runs) {
         assert!((promise.saved_position..=promise.saved_position + 1).contains(&position));
         store.close().unwrap();
         assert_sound(&path);
+        kept.state.check_later(&path);
     });
     assert!(checked.is_ok(), "after a power cut during {}", image.during);
 }
@@ -186,4 +198,33 @@ fn eio_at_any_operation_loses_nothing_acknowledged() {
 #[test]
 fn enospc_at_any_operation_loses_nothing_acknowledged() {
     fail_every_operation(libc::ENOSPC);
+}
+
+#[test]
+fn a_power_cut_during_the_upgrade_of_a_version_1_store_loses_nothing() {
+    let old = snapshot(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v1"));
+    let files: Snapshot =
+        old.into_iter().map(|(path, bytes)| (std::path::Path::new("store").join(path), bytes)).collect();
+    let expected = bodies(&Store::open_read_only(restore(&files).path().join("store"), tiny()).unwrap());
+    for_seeds("URINGLOG_UPGRADE_RUNS", 2, |rng| {
+        let disk = Simulator::new(&files, rng.u64(..), Promise::default());
+        disk.state().image_one_in = 1;
+        let store = Store::open(disk.store(), disk.attach(tiny())).unwrap();
+        store.save_position("billing", "orders", 1, QueueOffset(10)).unwrap();
+        disk.state().promise.saved_position = 10;
+        store.close().unwrap();
+        let images = std::mem::take(&mut disk.state().images);
+        assert!(images.len() > 20);
+        for image in images {
+            let dir = restore(&image.files);
+            let store = Store::open(dir.path().join("store"), tiny()).unwrap();
+            let position = store.position("billing", "orders", 1).unwrap().unwrap().0;
+            assert!(
+                (image.promise.saved_position.max(9)..=10).contains(&position),
+                "during {}",
+                image.during
+            );
+            assert_eq!((bodies(&store), store.undecided().unwrap().len()), (expected.clone(), 1));
+        }
+    });
 }

@@ -159,7 +159,7 @@ fn repair_lists_what_is_lost_and_quarantines_it() {
 
 #[test]
 fn a_store_of_a_newer_version_is_refused_untouched() {
-    for name in ["uringlog.state.1", "uringlog.catalog.0"] {
+    for name in ["uringlog.state.1", "uringlog.catalog.0", "uringlog.tables.0"] {
         let mut files = filled().0;
         files.insert(
             name.into(),
@@ -174,7 +174,7 @@ fn a_store_of_a_newer_version_is_refused_untouched() {
         assert!(errors.iter().all(|error| {
             error
                 .as_ref()
-                .is_some_and(|it| it.kind() == ErrorKind::Unsupported && it.to_string().contains("version 2"))
+                .is_some_and(|it| it.kind() == ErrorKind::Unsupported && it.to_string().contains("version 3"))
         }));
         assert!(snapshot(dir.path()) == files);
     }

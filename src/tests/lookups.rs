@@ -65,7 +65,7 @@ fn a_strict_scan_or_group_never_skips_a_message() {
     let store = Store::open(dir.path(), tiny()).unwrap();
     let receipts = filled(&store);
     let end = receipts[49].end;
-    store.save_position("g", "t", 0, QueueOffset(2)).unwrap();
+    Store::open_read_only(dir.path(), tiny()).unwrap().save_position("g", "t", 0, QueueOffset(2)).unwrap();
     assert_eq!(store.group_reader_strict("g", "t", 0, Start::Latest).unwrap().position().0, 2);
     assert_eq!(store.scan_strict(LogOffset(0)).unwrap().count(), 50);
     assert_eq!(store.scan_strict(end).unwrap().count(), 0);

@@ -7,11 +7,12 @@ mod direct;
 mod flushing;
 mod lookups;
 mod model;
-
 mod recycling;
 mod simulator;
 mod slips;
+mod state_model;
 mod support;
+mod tables;
 mod time;
 mod torn_tail;
 mod trouble;

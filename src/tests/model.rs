@@ -5,10 +5,11 @@ use std::path::Path;
 
 use fastrand::Rng;
 
+use super::state_model::{Event, GROUPS, PRODUCERS, StateModel, TIMED};
 use super::support::*;
 use crate::{
-    ErrorKind, Flush, LogOffset, Message, Options, QueueOffset, Record, Result, Start, Store, Ticket,
-    Transaction, Warm, WritePath,
+    ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Record, Result, Start, Store,
+    Ticket, Transaction, Warm, WritePath,
 };
 
 // `Aa` and `BB` have the same hash, as topics, tags and keys.
@@ -32,6 +33,24 @@ pub struct Sent {
 }
 
 impl Sent {
+    fn invent((topic, queue): (&'static str, u32), rng: &mut Rng) -> Self {
+        let mut body = vec![0; if rng.bool() { rng.usize(..40) } else { rng.usize(..1200) }];
+        rng.fill(&mut body);
+        let (tag, keys) =
+            (rng.choice(TAGS).unwrap(), (0..rng.usize(..4)).map(|_| rng.choice(KEYS).unwrap()).collect());
+        Self {
+            offset: 0,
+            queue_offset: 0,
+            topic,
+            queue,
+            tag,
+            keys,
+            body,
+            transaction: Transaction::None,
+            batch_goes_on: false,
+        }
+    }
+
     fn message(&self) -> Message<'_> {
         self.keys
             .iter()
@@ -53,6 +72,7 @@ impl Sent {
 pub struct Model {
     /// Every record, the expired ones too.
     pub log: Vec<Sent>,
+    pub state: StateModel,
 }
 
 /// Small files and frequent checkpoints, so that a short run meets every boundary.
@@ -103,26 +123,43 @@ impl Model {
             .count() as u64
     }
 
+    /// As [`append`](Self::append), but some appends change the tables.
+    pub fn append_or_change(&mut self, store: &Store, rng: &mut Rng) -> Result<Ticket> {
+        match rng.u8(..8) {
+            0 => self.state.append(store, rng),
+            1 => self.append_atomic(store, rng),
+            _ => self.append(store, rng),
+        }
+    }
+
+    /// Appends to several queues, with a number and a position.
+    fn append_atomic(&mut self, store: &Store, rng: &mut Rng) -> Result<Ticket> {
+        let address = |rng: &mut Rng| (rng.choice(TOPICS).unwrap(), rng.u32(..2));
+        let (topic, queue) = address(rng);
+        let (group, position) = (rng.choice(GROUPS).unwrap(), rng.u64(..=self.queued(topic, queue)));
+        let producer = rng.choice(PRODUCERS).unwrap();
+        let sequence = self.state.last_of(producer).map_or(0, |last| last.0 + rng.u64(1..3));
+        let count = rng.usize(1..4);
+        let sent: Vec<Sent> = (1..=count)
+            .map(|at| Sent { batch_goes_on: at < count, ..Sent::invent(address(rng), rng) })
+            .collect();
+        let mut messages: Vec<Message> = sent.iter().map(Sent::message).collect();
+        let queue_offset = self.queued(sent[0].topic, sent[0].queue);
+        messages[0] =
+            messages[0].clone().numbered(producer, sequence).expect_offset(QueueOffset(queue_offset));
+        let ticket =
+            store.append_atomic(&messages, &[Position::new(group, topic, queue, QueueOffset(position))])?;
+        let offset = ticket.offset().0;
+        self.state.0.push((offset, Event::Saved { group, topic, queue, position }));
+        self.state.0.push((offset, Event::Numbered { producer, sequence, queue_offset }));
+        self.add(sent, offset);
+        Ok(ticket)
+    }
+
     /// Makes one random append: a message, a batch, or a step of a transaction.
     pub fn append(&mut self, store: &Store, rng: &mut Rng) -> Result<Ticket> {
         let (topic, queue) = (TOPICS[if rng.u8(..30) == 0 { 2 } else { rng.usize(..2) }], rng.u32(..2));
-        let invent = |rng: &mut Rng| {
-            let mut body = vec![0; if rng.bool() { rng.usize(..40) } else { rng.usize(..1200) }];
-            rng.fill(&mut body);
-            let (tag, keys) =
-                (rng.choice(TAGS).unwrap(), (0..rng.usize(..4)).map(|_| rng.choice(KEYS).unwrap()).collect());
-            Sent {
-                offset: 0,
-                queue_offset: 0,
-                topic,
-                queue,
-                tag,
-                keys,
-                body,
-                transaction: Transaction::None,
-                batch_goes_on: false,
-            }
-        };
+        let invent = |rng: &mut Rng| Sent::invent((topic, queue), rng);
         let mut sent = vec![invent(rng)];
         let prepared =
             self.undecided().first().and_then(|&offset| self.log.iter().find(|sent| sent.offset == offset));
@@ -149,8 +186,11 @@ impl Model {
             }
             _ => store.append(sent[0].message()),
         }?;
+        self.add(sent, ticket.offset().0);
+        Ok(ticket)
+    }
 
-        let mut offset = ticket.offset().0;
+    fn add(&mut self, sent: Vec<Sent>, mut offset: u64) {
         for mut sent in sent {
             (sent.offset, sent.queue_offset) =
                 (offset, if sent.transaction.is_queued() { self.queued(sent.topic, sent.queue) } else { 0 });
@@ -159,15 +199,16 @@ impl Model {
                     .size as u64;
             self.log.push(sent);
         }
-        Ok(ticket)
     }
 
     /// Panics unless the store serves exactly the model: by scan, by queue, by tag and by key.
     pub fn check(&self, store: &Store) {
-        let scanned: Vec<Record> = store.scan(LogOffset(0)).map(Result::unwrap).collect();
-        let start = store.stats().min_offset.0;
+        let scanned: Vec<Record> =
+            store.scan(LogOffset(0)).map(Result::unwrap).filter(|record| record.topic() != TIMED).collect();
+        let log_start = store.stats().min_offset.0;
+        let is_live = |sent: &Sent| sent.offset >= log_start.max(self.state.deleted_before(sent.topic));
         let same = |what: &str, records: &[Record], expected: &mut dyn Iterator<Item = &Sent>| {
-            let expected: Vec<_> = expected.filter(|sent| sent.offset >= start).collect();
+            let expected: Vec<_> = expected.filter(|sent| is_live(sent)).collect();
             let offsets: Vec<_> = records.iter().map(|record| record.offset().0).collect();
             assert_eq!(offsets, expected.iter().map(|sent| sent.offset).collect::<Vec<_>>(), "{what}");
             assert!(expected.iter().zip(records).all(|(sent, record)| sent.is(record)), "{what}");
@@ -176,9 +217,10 @@ impl Model {
 
         let mut bounds = Vec::new();
         for ((topic, queue), sent) in self.queues() {
-            let (min, max) =
-                (sent.iter().filter(|sent| sent.offset < start).count() as u64, sent.len() as u64);
-            bounds.push((topic.to_owned(), queue, min, max));
+            let (min, max) = (sent.iter().filter(|sent| !is_live(sent)).count() as u64, sent.len() as u64);
+            if sent.last().unwrap().offset >= self.state.deleted_before(topic) {
+                bounds.push((topic.to_owned(), queue, min, max));
+            }
             let read = |filter: &str| {
                 let reader = store.reader(topic, queue, Start::Earliest).unwrap();
                 reader.with_filter(filter.parse().unwrap()).next_batch(usize::MAX, usize::MAX).unwrap()
@@ -201,6 +243,7 @@ impl Model {
             .queues()
             .unwrap()
             .into_iter()
+            .filter(|info| info.topic != TIMED)
             .map(|info| (info.topic, info.queue, info.min_offset.0, info.max_offset.0));
         assert_eq!(queues.collect::<Vec<_>>(), bounds);
 
@@ -215,6 +258,7 @@ impl Model {
         let undecided: BTreeSet<u64> =
             store.undecided().unwrap().iter().map(|record| record.offset().0).collect();
         assert_eq!(undecided, self.undecided());
+        self.state.check(store);
     }
 }
 
@@ -254,9 +298,29 @@ fn the_store_behaves_as_the_model() {
                     model.check(&Store::open_read_only(dir.path(), tiny()).unwrap());
                     assert_sound(dir.path());
                 }
-                _ => _ = model.append(&store, rng).unwrap().wait().unwrap(),
+                8 if rng.bool() => {
+                    let copy = tempfile::tempdir().unwrap();
+                    store.flush().unwrap();
+                    store.backup(copy.path(), |_, _| {}).unwrap();
+                    model.check(&Store::open(copy.path(), tiny()).unwrap());
+                    model.state.check_later(copy.path());
+                }
+                8 => {
+                    // Only the log is left to tell the state.
+                    store.close().unwrap();
+                    for (name, _) in snapshot(dir.path()) {
+                        if name.to_string_lossy().starts_with("uringlog.") || name.starts_with("index") {
+                            std::fs::remove_file(dir.path().join(name)).unwrap();
+                        }
+                    }
+                    store = Store::open(dir.path(), options(rng)).unwrap();
+                    model.check(&store);
+                }
+                _ => _ = model.append_or_change(&store, rng).unwrap().wait().unwrap(),
             }
         }
         model.check(&store);
+        store.close().unwrap();
+        model.state.check_later(dir.path());
     });
 }

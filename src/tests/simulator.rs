@@ -26,6 +26,8 @@ pub struct Promise {
     /// Counts the opens, each of which starts a new history.
     pub run: usize,
     pub acknowledged: usize,
+    /// How many events of the model of state are acknowledged.
+    pub events: usize,
     pub may_trim_before: u64,
     pub saved_position: u64,
 }

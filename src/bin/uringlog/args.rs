@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::commands::housekeep::{DeleteArgs, SeekArgs};
 use crate::commands::put::PutArgs;
 use crate::commands::read::{FindArgs, GetArgs};
 use crate::compare::CompareArgs;
@@ -62,6 +63,12 @@ pub enum Command {
     /// Print the messages that have a key, or the one that has an id
     #[command(after_help = examples!("find data --topic orders --key order-17", "find data --id 7F00000100002A9F0000000000000061"))]
     Find(FindArgs),
+    /// Move a consumer group to a time, or to either end of a topic
+    #[command(after_help = examples!("seek data --group billing --topic orders --to 2h", "seek data --group billing --topic orders --to latest"))]
+    Seek(SeekArgs),
+    /// Delete a topic's messages, or a consumer group's positions
+    #[command(after_help = examples!("delete data --topic orders", "delete data --group billing"))]
+    Delete(DeleteArgs),
     /// Show offsets, files, queues and consumer lag
     #[command(after_help = examples!("stat data"))]
     Stat {
@@ -144,6 +151,8 @@ impl Command {
             Self::Put(PutArgs { dir, .. })
             | Self::Get(GetArgs { dir, .. })
             | Self::Find(FindArgs { dir, .. })
+            | Self::Seek(SeekArgs { dir, .. })
+            | Self::Delete(DeleteArgs { dir, .. })
             | Self::Dump { dir }
             | Self::Stat { dir, .. }
             | Self::Verify { dir, .. }

@@ -42,6 +42,12 @@ pub struct StoreArgs {
     /// Delete the oldest segments while the log is longer than this [default: never]
     #[arg(long = "retention-size", value_name = "SIZE", value_parser = units::size)]
     pub retention_bytes: Option<u64>,
+    /// Delete the oldest segments once every group that reads them has passed them
+    #[arg(long)]
+    pub retention_consumed: bool,
+    /// Roll a segment whose first message is this old, so that a quiet store expires too [default: never]
+    #[arg(long, value_name = "D", value_parser = units::positive_duration)]
+    pub segment_age: Option<Duration>,
     /// On a full disk, delete the oldest segments rather than refuse appends
     #[arg(long)]
     pub delete_when_full: bool,
@@ -89,6 +95,10 @@ impl StoreArgs {
     pub fn apply(&self, mut options: Options) -> Options {
         set!(options from self: flush, io, write_path, warm, segment_size, queue_file_size, max_message_size);
         set!(options from self: retention_age, retention_bytes, min_free_bytes, cache_size, flush_interval);
+        set!(options from self: segment_age);
+        if self.retention_consumed {
+            options = options.retention_consumed(true);
+        }
         if self.recycle {
             options = options.recycle(true);
         }

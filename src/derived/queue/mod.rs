@@ -7,11 +7,12 @@ mod discover;
 mod files;
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use discover::{addresses, expired_end, infer_file_size};
 pub use files::{QueueDir, Unsynced};
 
+use super::topics::Topic;
 use crate::Result;
 use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
@@ -25,6 +26,8 @@ pub const DIR: &str = "consumequeue";
 pub struct Queue {
     pub topic: String,
     pub id: u32,
+    /// What it shares with the topic's other queues.
+    pub shared: Arc<Topic>,
     pub dir: QueueDir,
     /// The log offset up to which dispatch had got when it last added to this queue. Readers wait on it.
     pub notifications: Watermark,
@@ -77,9 +80,9 @@ impl State {
 }
 
 impl Queue {
-    pub fn new(topic: &str, id: u32, dir: QueueDir, stored: QueueFiles) -> Self {
+    pub fn new(topic: &str, id: u32, shared: Arc<Topic>, dir: QueueDir, stored: QueueFiles) -> Self {
         let state = Mutex::new(State { stored, pending: Vec::new(), first_live: None });
-        Self { topic: topic.to_owned(), id, dir, notifications: Watermark::new(0), state }
+        Self { topic: topic.to_owned(), id, shared, dir, notifications: Watermark::new(0), state }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -146,8 +149,17 @@ impl Queue {
         self.dir.read(from, max.min(stored_end - from))
     }
 
-    /// The queue offsets whose records are in a log that starts at `log_start`.
+    /// Whether the queue has had a message, and that was not before its topic was deleted.
+    pub fn exists(&self) -> bool {
+        let state = self.state();
+        let last_offset = state.pending.last().map_or(state.stored.last_offset, |last| last.offset);
+        state.end() > 0 && last_offset >= self.shared.deleted_before()
+    }
+
+    /// The queue offsets whose records are in a log that starts at `log_start`, and have not been deleted.
     pub fn bounds(&self, log_start: u64) -> Result<Range<u64>> {
+        let is_deleted = self.shared.deleted_before() > log_start;
+        let log_start = log_start.max(self.shared.deleted_before());
         let state = self.state();
         let start = state.stored.start;
         let end = state.end();
@@ -164,7 +176,10 @@ impl Queue {
         let queue_offset = partition_point(low..end, |at| {
             Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
         })?;
-        self.state().first_live = Some(FirstLive { queue_offset, log_start });
+        // A deletion can be ahead of dispatch, which may then add more entries that it covers.
+        if queue_offset < end || !is_deleted {
+            self.state().first_live = Some(FirstLive { queue_offset, log_start });
+        }
         Ok(queue_offset..end)
     }
 }

@@ -7,5 +7,5 @@ mod walk;
 
 pub use holes::{Holes, fill_hole, find_holes};
 pub use scan::RecoveryScan;
-pub use tail::{Recovery, erase_stale, recover, release_spares, spares};
+pub use tail::{Recovery, erase_stale, recover, release_spares, release_unused_blocks, spares};
 pub use walk::{check_supported, walk};

@@ -106,6 +106,14 @@ pub fn erase_stale(io: &mut Io, segments: &Segments, end: u64) -> Result<()> {
     end_recycling(io, segments.dir())
 }
 
+/// Gives back the blocks beyond the end of a log that is being closed, and has nothing stale.
+pub fn release_unused_blocks(disk: &Disk, segments: &Segments, end: u64) -> Result<()> {
+    if let Some(file) = disk.open_if_exists(&segments.path(end), Access::Write)? {
+        file.release_blocks(end - segments.floor(end), segments.size());
+    }
+    Ok(())
+}
+
 /// The starts of the segment files after the one that holds `end`.
 pub fn spares(disk: &Disk, segments: &Segments, end: u64) -> Result<Vec<u64>> {
     let names = disk.list(segments.dir())?;

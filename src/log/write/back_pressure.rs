@@ -6,25 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::attempt::{Attempt, Receipt, Stall};
 use crate::log::Offsets;
 use crate::mapped::SegmentPool;
 use crate::sync::{Waited, Watermark, any_of, deadline_after, lock, wait_any};
 use crate::{Error, ErrorKind, Result};
-
-/// What an append has to wait for, with the value that the matching watermark must reach.
-#[derive(Clone, Copy, Debug)]
-pub enum Stall {
-    /// Too many bytes are unsynced. It waits for the durable offset.
-    Unsynced(u64),
-    /// Dispatch is too far behind. It waits for the lag limit.
-    Lagging(u64),
-    /// No buffer of the write path is free. It waits for the in-file offset.
-    Staging(u64),
-    /// The next segment is not ready. It waits for the segment pool's next notification.
-    Segment(u64),
-    /// The allocator's thread is writing zeros where the append would go. It waits for the same notification.
-    Warming(u64),
-}
 
 #[derive(Debug)]
 pub struct BackPressure {
@@ -78,15 +64,52 @@ impl BackPressure {
         self.stalls.load(Ordering::Relaxed)
     }
 
+    /// Repeats an attempt to append until it has gone in, and blocks in between.
+    #[inline]
+    pub fn retry(&self, attempt: impl Fn() -> Result<Attempt>) -> Result<Receipt> {
+        let mut held = None;
+        loop {
+            let next_refusal = self.refusals.get() + 1;
+            match attempt()? {
+                Attempt::Appended(receipt) => return Ok(receipt),
+                Attempt::Stalled(stall) => {
+                    held.get_or_insert_with(|| self.hold_back()).wait(stall, next_refusal)?
+                }
+            }
+        }
+    }
+
+    /// As [`retry`](Self::retry), but it awaits room. The library has no timer, so this has no timeout.
+    pub async fn retry_async(&self, attempt: impl Fn() -> Result<Attempt>) -> Result<Receipt> {
+        let mut held = None;
+        loop {
+            let next_refusal = self.refusals.get() + 1;
+            match attempt()? {
+                Attempt::Appended(receipt) => return Ok(receipt),
+                Attempt::Stalled(stall) => {
+                    held.get_or_insert_with(|| self.hold_back()).wait_async(stall, next_refusal).await?;
+                }
+            }
+        }
+    }
+
+    /// The outcome of an attempt for a caller that does not wait.
+    pub fn without_retry(&self, attempt: Attempt) -> Result<Receipt> {
+        match attempt {
+            Attempt::Appended(receipt) => Ok(receipt),
+            Attempt::Stalled(stall) => Err(self.hold_back().would_block(stall)),
+        }
+    }
+
     /// Counts an append that has stalled, and returns the state for its waits.
-    pub fn hold_back(&self) -> HeldBack<'_> {
+    fn hold_back(&self) -> HeldBack<'_> {
         self.stalls.fetch_add(1, Ordering::Relaxed);
         HeldBack { pressure: self, segment_deadline: None }
     }
 }
 
 /// One append that has stalled, perhaps several times.
-pub struct HeldBack<'a> {
+struct HeldBack<'a> {
     pressure: &'a BackPressure,
     /// Set by the first wait for a segment. The inner `None` is a timeout too long for the clock.
     segment_deadline: Option<Option<Instant>>,
@@ -94,7 +117,7 @@ pub struct HeldBack<'a> {
 
 impl HeldBack<'_> {
     /// The error for a caller that does not wait.
-    pub fn would_block(&self, stall: Stall) -> Error {
+    fn would_block(&self, stall: Stall) -> Error {
         let cause = match stall {
             Stall::Unsynced(_) => "too much of the log is unsynced",
             Stall::Lagging(_) => "dispatch, or the checkpoint that it waits for, is too far behind",
@@ -105,8 +128,9 @@ impl HeldBack<'_> {
         Error::new(ErrorKind::WouldBlock, format!("the append would block: {cause}"))
     }
 
-    /// Blocks until the append is worth trying again.
-    pub fn wait(&mut self, stall: Stall) -> Result<()> {
+    /// Blocks until the append is worth trying again. `next_refusal` must have been read before the attempt, so that
+    /// a refusal which comes after that ends the wait.
+    fn wait(&mut self, stall: Stall, next_refusal: u64) -> Result<()> {
         let BackPressure { offsets, segment_timeout, .. } = self.pressure;
         let deadline = match stall {
             Stall::Segment(_) => {
@@ -114,7 +138,7 @@ impl HeldBack<'_> {
             }
             _ => None,
         };
-        match wait_any(self.targets(stall)?, deadline) {
+        match wait_any(self.targets(stall, next_refusal), deadline) {
             Waited::Reached => Ok(()),
             Waited::TimedOut => {
                 let text = format!("the next segment was not ready within {segment_timeout:?}");
@@ -128,27 +152,24 @@ impl HeldBack<'_> {
         }
     }
 
-    /// As [`wait`](Self::wait), for a task. The library has no timer, so this has no timeout.
-    pub async fn wait_async(&self, stall: Stall) -> Result<()> {
+    /// As [`wait`](Self::wait), for a task.
+    async fn wait_async(&self, stall: Stall, next_refusal: u64) -> Result<()> {
         let offsets = &self.pressure.offsets;
-        if any_of(self.targets(stall)?).await == Waited::Reached {
+        if any_of(self.targets(stall, next_refusal)).await == Waited::Reached {
             return Ok(());
         }
         any_of([(offsets.stopped(), 1)]).await;
         Err(offsets.stop_error())
     }
 
-    fn targets(&self, stall: Stall) -> Result<[(&Watermark, u64); 2]> {
+    fn targets(&self, stall: Stall, next_refusal: u64) -> [(&Watermark, u64); 2] {
         let BackPressure { offsets, pool, refusals, .. } = self.pressure;
-        // The count is read first, so that a refusal which comes after the check still ends the wait.
-        let next_refusal = refusals.get() + 1;
-        self.pressure.check_refusal()?;
         let room = match stall {
             Stall::Unsynced(target) => (offsets.durable(), target),
             Stall::Lagging(target) => (offsets.lag_limit(), target),
             Stall::Staging(target) => (offsets.in_file(), target),
             Stall::Segment(target) | Stall::Warming(target) => (pool.notifications(), target),
         };
-        Ok([room, (refusals, next_refusal)])
+        [room, (refusals, next_refusal)]
     }
 }

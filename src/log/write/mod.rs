@@ -1,5 +1,6 @@
 //! Appending. The sequencer gives a record its offsets, and a write path gets its bytes into the file.
 
+mod attempt;
 mod back_pressure;
 mod direct;
 mod mmap;
@@ -9,8 +10,9 @@ mod staged;
 
 use std::sync::Arc;
 
+pub use attempt::{Attempt, Receipt};
 pub use path::SegmentWriter;
-pub use sequencer::{Attempt, Receipt, Sequencer};
+pub use sequencer::Sequencer;
 
 use super::Log;
 use crate::WritePath;

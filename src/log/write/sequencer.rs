@@ -4,43 +4,23 @@
 //! It never waits, and never creates, unmaps or deletes a file.
 
 use std::net::SocketAddr;
+use std::slice;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::back_pressure::{BackPressure, Stall};
+use super::attempt::{Attempt, Receipt, Stall};
+use super::back_pressure::BackPressure;
 use super::{SegmentWriter, writer_for};
 use crate::clock::Clock;
 use crate::format::encode::{self, Placement, RecordEncoder};
 use crate::format::record::BLANK_LEN;
 use crate::log::{Log, QueueMap};
 use crate::mapped::{Layout, SegmentPool, Tail};
+use crate::sync::Watermark;
 use crate::sync::{Stoppable, lock};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
-
-/// Where an append went. For a batch, the offsets are those of its first message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Receipt {
-    /// Where the record starts in the log.
-    pub offset: LogOffset,
-    /// Where the last record ends.
-    pub end: LogOffset,
-    /// The position in the queue. A batch's messages take consecutive ones.
-    pub queue_offset: QueueOffset,
-    /// RocketMQ's offset message id.
-    pub id: MessageId,
-    /// The store time, in Unix milliseconds.
-    pub store_ms: i64,
-}
-
-/// The outcome of one attempt to append.
-#[derive(Clone, Copy, Debug)]
-pub enum Attempt {
-    Appended(Receipt),
-    Stalled(Stall),
-}
 
 /// Puts all appends in one order.
 #[derive(Debug)]
@@ -113,25 +93,76 @@ impl Sequencer {
         &self.back_pressure
     }
 
-    /// Appends messages of one queue as adjacent records, unless that would have to wait.
+    pub fn store_host(&self) -> SocketAddr {
+        self.store_host
+    }
+
+    /// The most bytes that the records of one append may take.
+    pub fn max_append(&self) -> usize {
+        self.max_append
+    }
+
+    /// The length of a valid message's record.
+    pub fn record_len(&self, message: &Message<'_>, continues_batch: bool) -> u64 {
+        RecordEncoder::new(message, self.store_host, continues_batch).size as u64
+    }
+
+    /// Checks a message, and encodes it as a record that has no place in the log.
+    pub fn encode_apart(&self, message: &Message<'_>, store_ms: i64) -> Result<Vec<u8>> {
+        let (encoder, size) = self.measure(slice::from_ref(message))?;
+        // It is delivered as part of a batch, whose mark takes room among the properties.
+        RecordEncoder::new(message, self.store_host, true).check_properties_len()?;
+        let mut record = vec![0; size];
+        encoder.write(&mut record, Placement { offset: 0, queue_offset: 0, store_ms }, encoder.body_crc());
+        Ok(record)
+    }
+
+    /// The offset that a queue's next message gets.
+    pub fn queue_end(&self, topic: &str, queue: u32) -> u64 {
+        lock(&self.state).next_offsets.get(topic, queue).copied().unwrap_or(0)
+    }
+
+    /// Appends messages as adjacent records, unless that would have to wait.
     pub fn try_append(&self, messages: &[Message<'_>]) -> Result<Attempt> {
+        self.try_append_from(messages, 0)
+    }
+
+    /// As [`try_append`](Self::try_append), but not before `from`, which is at most the next segment's start.
+    pub fn try_append_from(&self, messages: &[Message<'_>], from: u64) -> Result<Attempt> {
+        self.try_write(messages, from, Watermark::advance)
+    }
+
+    /// As [`try_append`](Self::try_append), for a caller that holds a lock. It must then advance `written` itself.
+    pub fn try_append_without_waking(&self, messages: &[Message<'_>]) -> Result<Attempt> {
+        self.try_write(messages, 0, Watermark::raise)
+    }
+
+    fn try_write(
+        &self,
+        messages: &[Message<'_>],
+        from: u64,
+        publish: fn(&Watermark, u64),
+    ) -> Result<Attempt> {
         // Checking, measuring and the first body's checksum need no lock.
         let (first_encoder, size) = self.measure(messages)?;
         let first_body_crc = first_encoder.body_crc();
-        let first = &messages[0];
-        let count = messages.len() as u64;
+        let count = messages.iter().filter(|message| !message.is_state).count() as u64;
+        let needs = Needs { size, from, has_messages: count > 0 };
 
         let mut guard = self.lock()?;
         let state = &mut *guard;
-        if let Some(stall) = self.find_stall(state, size)? {
+        if let Some(stall) = self.find_stall(state, needs)? {
             drop(guard);
             if let Stall::Unsynced(target) = stall {
                 self.log.offsets.requested().advance(target);
             }
             return Ok(Attempt::Stalled(stall));
         }
+        if messages.iter().any(|message| message.expected_offset.is_some()) {
+            check_expected_offsets(messages, &state.next_offsets)?;
+        }
         let store_ms = self.clock.now_ms().max(state.last_store_ms);
-        if let Some(mut full) = state.tail.take_if(|tail| !fits(tail, size)) {
+        if let Some(mut full) = state.tail.take_if(|tail| needs.rolls(tail)) {
             let blank = encode::blank(full.room());
             let len = blank_len(&full);
             self.writer.close_segment(&mut full, len, &mut |out| {
@@ -145,28 +176,21 @@ impl Sequencer {
         let offset = tail.offset();
         debug_assert!(offset == state.end || offset == tail.file().start(), "appends are adjacent");
 
-        // Prepared and rolled-back records take no place in their queue.
-        let is_queued = first.transaction.is_queued();
-        let next_offset = state.next_offsets.get_mut(first.topic, first.queue).filter(|_| is_queued);
-        let queue_offset = next_offset.as_deref().copied().unwrap_or(0);
+        let next_offsets = &mut state.next_offsets;
+        let mut queue_offset = 0;
         self.writer.append(tail, size, &mut |out| {
+            queue_offset = take_queue_offset(next_offsets, &messages[0]);
             let mut place = Placement { offset, queue_offset, store_ms };
             first_encoder.write(out, place, first_body_crc);
             let mut done = first_encoder.size;
-            for at in 1..messages.len() {
+            for (at, message) in messages.iter().enumerate().skip(1) {
                 let encoder = self.encoder(messages, at);
                 place.offset = offset + done as u64;
-                place.queue_offset += 1;
+                place.queue_offset = take_queue_offset(next_offsets, message);
                 encoder.write(&mut out[done..], place, encoder.body_crc());
                 done += encoder.size;
             }
         })?;
-        match next_offset {
-            Some(next_offset) => *next_offset += count,
-            // This is the only allocation: the first append to a queue enters it in the table.
-            None if is_queued => state.next_offsets.insert(first.topic, first.queue, count),
-            None => {}
-        }
         let end = offset + size as u64;
         state.end = end;
         state.last_store_ms = store_ms;
@@ -174,7 +198,7 @@ impl Sequencer {
         self.log.offsets.count_append();
         drop(guard);
 
-        self.log.offsets.written().advance(end);
+        publish(self.log.offsets.written(), end);
         Ok(Attempt::Appended(Receipt {
             offset: LogOffset(offset),
             end: LogOffset(end),
@@ -187,7 +211,9 @@ impl Sequencer {
     /// Checks the messages. Returns the first one's encoder, and the size of all their records.
     #[inline]
     fn measure<'a>(&self, messages: &'a [Message<'a>]) -> Result<(RecordEncoder<'a>, usize)> {
-        let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
+        if messages.is_empty() {
+            return Err(Error::invalid("a batch must hold a message"));
+        }
         let checked = |at: usize| {
             encode::validate(&messages[at], self.max_body)?;
             let encoder = self.encoder(messages, at);
@@ -195,11 +221,8 @@ impl Sequencer {
         };
         let first_encoder = checked(0)?;
         let mut size = first_encoder.size;
-        for (at, message) in messages.iter().enumerate().skip(1) {
+        for at in 1..messages.len() {
             size += checked(at)?.size;
-            if message.topic != first.topic || message.queue != first.queue {
-                return Err(Error::invalid("all messages of a batch must have the same topic and queue"));
-            }
         }
         let limit = self.max_append;
         if size > limit {
@@ -216,20 +239,23 @@ impl Sequencer {
         RecordEncoder::new(&messages[at], self.store_host, continues_batch)
     }
 
-    /// Says what an append of `size` bytes has to wait for. If that is nothing, the bytes are claimed for it.
-    fn find_stall(&self, state: &mut State, size: usize) -> Result<Option<Stall>> {
+    /// Says what an append has to wait for. If that is nothing, its bytes are claimed for it.
+    fn find_stall(&self, state: &mut State, needs: Needs) -> Result<Option<Stall>> {
         let offsets = &self.log.offsets;
         offsets.check()?;
         if state.closed {
             return Err(Error::closed());
         }
-        self.back_pressure.check_refusal()?;
+        // State records alone add nothing to the queues. Retention needs them in order to make room.
+        if needs.has_messages {
+            self.back_pressure.check_refusal()?;
+        }
         if state.end.saturating_sub(offsets.durable().get()) >= self.max_unsynced {
             return Ok(Some(Stall::Unsynced(state.end - self.max_unsynced + 1)));
         }
         // Dispatch can follow only what readers may see, so unsynced bytes do not count as its lag.
         let dispatchable = if self.log.waits_for_sync { offsets.acknowledged().get() } else { state.end };
-        if dispatchable >= offsets.lag_limit().get() {
+        if needs.has_messages && dispatchable >= offsets.lag_limit().get() {
             return Ok(Some(Stall::Lagging(dispatchable + 1)));
         }
 
@@ -239,14 +265,24 @@ impl Sequencer {
             state.tail = self.pool.take()?;
         }
         let Some(tail) = &mut state.tail else { return Ok(Some(Stall::Segment(next_notification))) };
-        let rolls = !fits(tail, size);
+        let rolls = needs.rolls(tail);
         if rolls && state.next.is_none() {
+            self.pool.wanted().advance(tail.file().end() + 1);
             state.next = self.pool.take()?;
         }
+        let size = needs.size;
+        let is_ready = match &state.next {
+            _ if !rolls => self.is_reserved(tail, size)?,
+            Some(next) => self.is_reserved(next, size)?,
+            None => false,
+        };
+        if !is_ready {
+            return Ok(Some(Stall::Segment(next_notification)));
+        }
         let is_claimed = match &mut state.next {
-            _ if !rolls => tail.claim(size),
-            Some(next) => tail.claim(blank_len(tail)) && next.claim(size),
-            None => return Ok(Some(Stall::Segment(next_notification))),
+            // The page after the last append is always reserved, so the blank has its blocks.
+            Some(next) if rolls => tail.claim(blank_len(tail)) && next.claim(size),
+            _ => tail.claim(size),
         };
         if !is_claimed {
             return Ok(Some(Stall::Warming(next_notification)));
@@ -257,6 +293,16 @@ impl Sequencer {
             return Ok(Some(Stall::Staging(in_file + 1)));
         }
         Ok(None)
+    }
+
+    /// Whether the next `size` bytes of a segment have their blocks. If not, the allocator is asked for them.
+    fn is_reserved(&self, tail: &Tail, size: usize) -> Result<bool> {
+        let end = tail.offset() + size as u64;
+        if tail.file().is_reserved(end) {
+            return Ok(true);
+        }
+        self.pool.wanted().advance(end);
+        self.pool.check().map(|()| false)
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
@@ -293,9 +339,49 @@ impl Sequencer {
     }
 }
 
-/// Whether an append fits a segment, and leaves room for the blank record that closes it.
-fn fits(tail: &Tail, size: usize) -> bool {
-    size + BLANK_LEN <= tail.room()
+/// What one append needs of the log.
+#[derive(Clone, Copy)]
+struct Needs {
+    size: usize,
+    /// The lowest log offset that it may get.
+    from: u64,
+    /// False if it has only state records.
+    has_messages: bool,
+}
+
+impl Needs {
+    /// Whether it goes into the next segment. In this one, it must leave room for the blank record that closes it.
+    fn rolls(self, tail: &Tail) -> bool {
+        self.size + BLANK_LEN > tail.room() || tail.offset() < self.from
+    }
+}
+
+/// Gives a message the next offset of its queue. Prepared and rolled-back records take none, and state 0.
+#[inline]
+fn take_queue_offset(next_offsets: &mut QueueMap<u64>, message: &Message<'_>) -> u64 {
+    if !message.transaction.is_queued() {
+        return 0;
+    }
+    if let Some(next) = next_offsets.get_mut(message.topic, message.queue) {
+        return std::mem::replace(next, *next + 1);
+    }
+    // This is the only allocation: the first append to a queue enters it in the table.
+    next_offsets.insert(message.topic, message.queue, 1);
+    0
+}
+
+/// Fails unless each message that expects a queue offset would get it.
+fn check_expected_offsets(messages: &[Message<'_>], next_offsets: &QueueMap<u64>) -> Result<()> {
+    let mut taken = QueueMap::default();
+    for message in messages {
+        let Message { topic, queue, .. } = *message;
+        let next =
+            next_offsets.get(topic, queue).copied().unwrap_or(0) + take_queue_offset(&mut taken, message);
+        if let Some(expected) = message.expected_offset.filter(|&expected| expected != next) {
+            return Err(Error::unexpected_offset(topic, queue, expected, next));
+        }
+    }
+    Ok(())
 }
 
 /// How many bytes closing a segment writes. In a recycled one, zeros replace the stale bytes after the blank.

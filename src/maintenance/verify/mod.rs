@@ -9,8 +9,9 @@ pub use report::Verification;
 use index::IndexCheck;
 use queues::QueueCheck;
 
-use crate::derived::{self, Derived};
+use crate::derived::{Checkpoint, Derived, tables};
 use crate::format::properties::Lookup;
+use crate::format::state;
 use crate::io::Disk;
 use crate::log::{Cursor, Manifest, RecoveryScan};
 use crate::{Error, Options, Result};
@@ -21,13 +22,14 @@ const PROGRESS_STEP: u64 = 4096;
 /// `progress` is told how many of how many bytes of log have been checked.
 pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)) -> Result<Verification> {
     options.validate()?;
-    let (_, catalog) = derived::read_catalog(disk)?;
+    let (checkpoint, _) = Checkpoint::read(disk)?;
+    let catalog = &checkpoint.catalog;
     let manifest = Manifest::read(disk)?;
     let scan = RecoveryScan::run(disk, &manifest, options.segment_size)?;
     let trusted = catalog.clone().filter(|catalog| catalog.complete && !scan.externally_modified);
     // If a crash interrupted a rebuild, the files mean nothing: the next open starts the rebuild again.
     let is_half_built = !scan.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
-    let loaded = Derived::load_read_only(disk, &scan, catalog, options)?;
+    let loaded = Derived::load_read_only(disk, &scan, checkpoint, options)?;
     if let Some(error) = loaded.unknown_shape {
         return Err(error);
     }
@@ -65,6 +67,10 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
                 continue;
             }
         };
+        if state::is_state(view) {
+            tables::decode(view.body(), view.offset())?;
+            continue;
+        }
         report.records += 1;
         if report.records % PROGRESS_STEP == 0 {
             progress(view.offset() - start, total);

@@ -13,7 +13,7 @@ use super::groups::{GroupQueue, check_consumer_group};
 use super::queue_ends::QueueEnds;
 use super::store::{AsyncStore, Work};
 use super::topics::{Access, Topics};
-use crate::{ErrorKind, GroupPosition, QueueInfo, QueueOffset, Result, Start, Store};
+use crate::{ErrorKind, GroupPosition, Position, QueueInfo, QueueOffset, Result, Start, Store};
 
 const MAX_POSITIONS: usize = 1 << 18;
 /// As in RocketMQ, a new group starts at the beginning of a queue that is young, so that it misses nothing of a
@@ -102,29 +102,23 @@ impl Positions {
         self.ends.advance(topic, queue, end);
     }
 
-    pub fn unsaved_count(&self) -> usize {
-        self.unsaved.borrow().len()
-    }
-
-    /// One round: saves the positions that have changed, for as long as `may_continue` returns true.
+    /// One round: saves the positions that have changed, all with one sync.
     ///
-    /// Only one task calls this, so an older position cannot overwrite a newer one. A position that cannot be saved
-    /// is left for the next round, and does not hold up the others.
-    pub async fn save(&self, may_continue: impl Fn() -> bool) -> StateResult<()> {
-        let mut result = Ok(());
-        let mut keys = self.unsaved.take().into_iter();
-        while may_continue() {
-            let Some(key) = keys.next() else { break };
-            let Some(position) = self.get(&key) else { continue };
-            let GroupQueue { group, topic, queue } = key.clone();
-            let save_one = move |store: &Store| store.save_position(&group, &topic, queue, position);
-            if let Err(error) = self.store.run(Work::Save, save_one).await {
-                self.unsaved.borrow_mut().insert(key);
-                result = Err(error);
-            }
+    /// Only one task calls this, so an older position cannot overwrite a newer one. After an error they are left for
+    /// the next round.
+    pub async fn save(&self) -> StateResult<()> {
+        let keys = self.unsaved.take();
+        let changed: Vec<(GroupQueue, QueueOffset)> =
+            keys.iter().filter_map(|key| Some((key.clone(), self.get(key)?))).collect();
+        if changed.is_empty() {
+            return Ok(());
         }
-        self.unsaved.borrow_mut().extend(keys);
-        result
+        let save_all = move |store: &Store| {
+            let positions =
+                changed.iter().map(|(key, at)| Position::new(&key.group, &key.topic, key.queue, *at));
+            store.save_positions(&Vec::from_iter(positions))
+        };
+        self.store.run(Work::Save, save_all).await.inspect_err(|_| self.unsaved.borrow_mut().extend(keys))
     }
 
     /// A consumer's position usually lies within what it has pulled, and then the store need not be asked.
@@ -146,7 +140,7 @@ impl Positions {
     }
 }
 
-/// The position in the store's files, or the queue's end if that is less.
+/// The position that the store has, or the queue's end if that is less.
 fn read_saved(store: &Store, key: &GroupQueue) -> Result<Option<QueueOffset>> {
     match store.position(&key.group, &key.topic, key.queue) {
         Ok(Some(position)) => Ok(Some(position.min(queue_end(store, &key.topic, key.queue)?))),

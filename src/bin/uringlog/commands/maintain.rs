@@ -58,7 +58,7 @@ pub fn recover(dir: &Path, options: Options) -> Result<()> {
 pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
     ensure!(
         options.has_retention(),
-        Usage("give --retention-age, --retention-size or --delete-when-full".into())
+        Usage("give --retention-age, --retention-size, --retention-consumed or --delete-when-full".into())
     );
     let spinner = terminal::spinner("trim");
     let before = read::open(dir, options.clone())?;

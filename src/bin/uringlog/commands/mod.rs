@@ -1,6 +1,7 @@
 //! The commands that work on a store. `bench` is in `load`, and `compare` in `compare`.
 
 pub mod doctor;
+pub mod housekeep;
 pub mod maintain;
 pub mod put;
 pub mod read;

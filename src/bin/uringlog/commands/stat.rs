@@ -20,6 +20,7 @@ struct Stat<'a> {
     max_offset: u64,
     segment_size: u64,
     undecided_transactions: usize,
+    waiting_messages: u64,
     files: [Files; 3],
     queues: Vec<Queue<'a>>,
     groups: Vec<Group<'a>>,
@@ -65,6 +66,7 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
         max_offset: stats.written.0,
         segment_size: stats.segment_size,
         undecided_transactions: store.undecided()?.len(),
+        waiting_messages: stats.waiting,
         files: ["commitlog", "consumequeue", "index"].map(|name| {
             let mut files = Files { dir: name, count: 0, disk_bytes: 0 };
             files.add(&dir.join(name));
@@ -125,6 +127,7 @@ impl Stat<'_> {
             self.min_offset, self.max_offset
         )?;
         writeln!(out, "undecided transactions: {}", self.undecided_transactions)?;
+        writeln!(out, "messages that wait for their time: {}", self.waiting_messages)?;
         let files = self
             .files
             .iter()

@@ -21,14 +21,14 @@ fn check_size<E: Error>(what: &str, bytes: usize) -> Result<(), E> {
     Ok(())
 }
 
-/// A topic or a tag.
+/// A topic, a tag or a producer.
 #[derive(Debug)]
 pub struct Name(pub String);
 
 impl<'de> Deserialize<'de> for Name {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
-        check_size("the topic or the tag", text.len())?;
+        check_size("the topic, the tag or the producer", text.len())?;
         Ok(Self(text))
     }
 }

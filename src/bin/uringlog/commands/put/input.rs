@@ -37,6 +37,11 @@ pub struct Input {
     pub prepared_offset: Option<u64>,
     #[serde(deserialize_with = "prepared")]
     pub prepared: Prepared,
+    producer: Option<Name>,
+    #[serde(deserialize_with = "not_string")]
+    sequence: Option<u64>,
+    #[serde(deserialize_with = "not_string")]
+    deliver_at_ms: Option<i64>,
     body: Option<String>,
     body_base64: Option<String>,
 }
@@ -63,10 +68,15 @@ pub enum State {
 impl Input {
     pub fn parse(text: &[u8]) -> Result<Self> {
         ensure!(text.trim_ascii_start().starts_with(b"{"), "bad JSON: expected an object");
-        serde_json::from_slice(text).map_err(|cause| {
+        let input: Self = serde_json::from_slice(text).map_err(|cause| {
             let place = format!(" at line {} column", cause.line());
             anyhow!("bad JSON: {}", cause.to_string().replace(&place, " at column"))
-        })
+        })?;
+        ensure!(
+            input.producer.is_some() == input.sequence.is_some(),
+            "producer and sequence must be given together"
+        );
+        Ok(input)
     }
 
     pub fn topic(&self) -> Option<&str> {
@@ -136,6 +146,12 @@ impl<'a> Line<'a> {
         }
         for (name, value) in self.properties() {
             message = message.property(name, value);
+        }
+        if let Some((producer, sequence)) = self.input.producer.as_ref().zip(self.input.sequence) {
+            message = message.numbered(&producer.0, sequence);
+        }
+        if let Some(time_ms) = self.input.deliver_at_ms {
+            message = message.deliver_at_ms(time_ms);
         }
         match self.input.born_ms {
             Some(born_ms) => message.born_ms(born_ms),

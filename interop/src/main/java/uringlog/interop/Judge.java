@@ -1,5 +1,6 @@
 package uringlog.interop;
 
+import com.google.gson.JsonObject;
 import java.io.IOException;
 import java.lang.management.ManagementFactory;
 import java.nio.ByteBuffer;
@@ -77,6 +78,7 @@ public final class Judge {
         check("uringlog writes and trims", SETTINGS, Judge::weTrim);
         check("default queue and index sizes", "mappedFileSizeCommitLog=1048576\nmaxMsgsNumBatch=10000\n", store -> weWrite(store, false));
         check("the two take turns", SETTINGS, Judge::takeTurns);
+        check("uringlog's state survives RocketMQ's turn", SETTINGS, Judge::stateSurvives);
         check("each is kept out by the other's lock", SETTINGS, Judge::locks);
         System.out.println("interop: " + passed + " passed, 0 failed");
     }
@@ -192,6 +194,41 @@ public final class Judge {
             require(next.merge(it.get("topic") + "/" + it.get("queue"), 1L, Long::sum) == it.get("queue_offset").getAsLong() + 1, "a gap at " + it);
         }
         brokerAgrees(store);
+    }
+
+    /** Numbered appends are batches that end in a state record. One segment is rolled by age, before it is full. */
+    private static void stateSurvives(Uringlog store) throws Exception {
+        String numbered = "{\"topic\":\"numbered\",\"queue\":%d,\"producer\":\"p\",\"sequence\":%d,\"body\":\"x\"}\n";
+        String timed = "{\"topic\":\"timed\",\"deliver_at_ms\":99999999999999,\"body\":\"x\"}\n";
+        var lines = new StringBuilder(timed);
+        for (int sequence = 0; sequence < 20; sequence++) {
+            lines.append(numbered.formatted(sequence % 3, sequence));
+        }
+        Process writer = store.put(lines.toString(), "--segment-age", "100ms");
+        for (int waited = 0; stat(store).get("max_offset").getAsLong() < 65536; waited++) {
+            require(waited < 300, "the segment was not rolled");
+            Thread.sleep(100);
+        }
+        Uringlog.send(writer, numbered.formatted(0, 20));
+        end(writer, true);
+        brokerAgrees(store);
+
+        end(store.put("{\"topic\":\"doomed\",\"body\":\"x\"}\n"), false);
+        store.run("seek", "--group", "g", "--topic", "numbered", "--to", "latest");
+        store.run("delete", "--topic", "doomed");
+        String groups = stat(store).get("groups").toString();
+        try (Broker broker = open(store)) {
+            new Samples(30).write(broker, 150);
+        }
+        end(store.put(numbered.formatted(1, 19) + numbered.formatted(0, 20)), false);
+        store.run("verify");
+        require(store.json("dump").size() == 171, "a message is missing, doubled, or back from its deletion");
+        require(stat(store).get("groups").toString().equals(groups), "the positions have changed");
+        require(stat(store).get("waiting_messages").getAsInt() == 1, "the timed message is lost");
+    }
+
+    private static JsonObject stat(Uringlog store) throws Exception {
+        return store.json("stat", "--json").get(0);
     }
 
     private static void locks(Uringlog store) throws Exception {

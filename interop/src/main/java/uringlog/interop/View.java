@@ -20,6 +20,8 @@ import org.apache.rocketmq.store.DefaultMessageStore;
 /** All that a store serves, as one line for each record, queue and key, so that two stores can be compared. */
 final class View {
     private static final int BLANK_MAGIC = 0xCBD43194;
+    /** uringlog hides the records of this topic, and a broker puts them in no queue. */
+    private static final String STATE_TOPIC = "%URINGLOG%";
 
     private View() {}
 
@@ -31,7 +33,7 @@ final class View {
             var data = store.getCommitLogData(offset);
             ByteBuffer bytes = data.getByteBuffer();
             offset += bytes.getInt(0);
-            if (bytes.getInt(4) != BLANK_MAGIC) {
+            if (bytes.getInt(4) != BLANK_MAGIC && !decode(bytes).getTopic().equals(STATE_TOPIC)) {
                 MessageExt it = decode(bytes);
                 var properties = new TreeMap<>(it.getProperties());
                 properties.keySet().removeAll(Set.of("TAGS", "KEYS", "__CRC32#", "__BATCH#"));

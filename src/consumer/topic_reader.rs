@@ -1,0 +1,130 @@
+//! Reading all queues of a topic in turn, with those that appear later.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use super::{Reader, Source, Start};
+use crate::derived::{TailingReader, Topic};
+use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::sync::{Watermark, lock};
+use crate::{Error, ErrorKind, Position, QueueOffset, Record, Result};
+
+/// While some queues have a backlog, the others are looked at again after this many messages, or one for each queue.
+const ROUND: usize = 64;
+
+#[derive(Debug)]
+pub struct TopicReader {
+    source: Arc<Source>,
+    name: String,
+    topic: Arc<Topic>,
+    /// Where a queue begins that gets a reader from now on, unless it is in `saved`.
+    start: Start,
+    /// The group's positions when the subscription began.
+    saved: HashMap<u32, QueueOffset>,
+    /// One for each of the topic's queues, in the same order.
+    readers: Vec<(u32, Reader)>,
+    /// The indices of the readers that have messages, in the order of their turns.
+    turns: VecDeque<usize>,
+    /// How many more messages are read before the next look at all queues.
+    round_left: usize,
+    _tailing: TailingReader,
+}
+
+impl TopicReader {
+    pub fn new(source: &Arc<Source>, group: Option<&str>, name: &str, start: Start) -> Result<Self> {
+        names::check_name("topic", name, MAX_RETRY_TOPIC)?;
+        if matches!(start, Start::At(_)) {
+            return Err(Error::invalid("a topic has no one offset to start at; use a reader for each queue"));
+        }
+        let tailing = TailingReader::new(source.derived());
+        source.catch_up()?;
+        let topic = source.derived().topics().get_or_add(name);
+        let mut saved = HashMap::new();
+        if let Some(group) = group {
+            names::check_position(group, name, 0)?;
+            let ids = lock(&topic.queues).clone();
+            for id in ids {
+                saved.extend(source.derived().position(group, name, id)?.map(|at| (id, QueueOffset(at))));
+            }
+        }
+        // Whatever comes after a group has begun is new to it, so it must not skip that.
+        let later_start = if start == Start::Latest { Start::Earliest } else { start };
+        let mut reader = Self {
+            source: Arc::clone(source),
+            name: name.to_owned(),
+            topic,
+            start: if saved.is_empty() { start } else { later_start },
+            saved,
+            readers: Vec::new(),
+            turns: VecDeque::new(),
+            round_left: 0,
+            _tailing: tailing,
+        };
+        reader.add_readers()?;
+        reader.start = later_start;
+        Ok(reader)
+    }
+
+    pub fn notifications(&self) -> &Watermark {
+        &self.topic.notifications
+    }
+
+    pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {
+        self.readers
+            .iter()
+            .map(|(id, reader)| Position::new(group, &self.name, *id, reader.position()))
+            .collect()
+    }
+
+    /// The next message of the queue whose turn it is. `None` if no queue has one.
+    pub fn try_next(&mut self) -> Result<Option<Record>> {
+        loop {
+            if self.turns.is_empty() || self.round_left == 0 {
+                self.begin_round()?;
+            }
+            let Some(index) = self.turns.pop_front() else { return self.source.check_end().map(|()| None) };
+            let reader = &mut self.readers[index].1;
+            let next = reader.try_next();
+            if next.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfRange) {
+                reader.seek(Start::Earliest)?;
+            }
+            if reader.has_backlog() {
+                self.turns.push_back(index);
+            } else {
+                reader.release();
+            }
+            self.round_left -= 1;
+            if !matches!(next, Ok(None)) {
+                return next;
+            }
+        }
+    }
+
+    /// Gives a turn to each queue that has messages and is not waiting for one.
+    fn begin_round(&mut self) -> Result<()> {
+        self.source.catch_up()?;
+        self.add_readers()?;
+        let mut has_turn = vec![false; self.readers.len()];
+        for &index in &self.turns {
+            has_turn[index] = true;
+        }
+        let readers = self.readers.iter().enumerate();
+        let due = readers.filter(|&(index, (_, reader))| !has_turn[index] && reader.has_backlog());
+        self.turns.extend(due.map(|(index, _)| index));
+        self.round_left = ROUND.max(self.readers.len());
+        Ok(())
+    }
+
+    fn add_readers(&mut self) -> Result<()> {
+        let new_ids = lock(&self.topic.queues)[self.readers.len()..].to_vec();
+        for id in new_ids {
+            let mut reader = Reader::new(&self.source, &self.name, id, self.start)?;
+            if let Some(&saved) = self.saved.get(&id) {
+                // If that has expired, the first read says so.
+                reader.jump_to(saved);
+            }
+            self.readers.push((id, reader));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,250 @@
+//! The tables: state that is not a message. They hold positions, producers' numbers, deletions and timers.
+//!
+//! Every change is a state record in the log (`format/state.rs`), so it shares the log's syncs and can be part of an
+//! atomic append. The writer applies a record as it appends it, since the next append is checked against it.
+//! Recovery and read-only stores apply it when dispatch gets there. A checkpoint saves a snapshot.
+//!
+//! Invariant: the tables are what the state records before `end` add up to. Each entry knows the last record that
+//! has it, and is written again before retention deletes that. So the log alone is enough to rebuild them.
+
+mod positions;
+mod producers;
+mod timers;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use positions::Saved;
+
+use self::positions::PositionTable;
+use self::producers::Producers;
+use self::timers::Timers;
+use super::topics::Topics;
+use crate::format::record::View;
+use crate::format::snapshot::{self, Snapshot, Timer};
+use crate::format::state::{self, Change, NumberedAppend};
+use crate::log::Cursor;
+use crate::mapped::Segments;
+use crate::{Error, ErrorKind, Result};
+
+/// Stands for the log offset of an entry's state record, if the log has lost that.
+const LOST: u64 = u64::MAX;
+
+#[derive(Debug)]
+pub struct Tables {
+    pub positions: PositionTable,
+    pub producers: Producers,
+    pub timers: Timers,
+    deletions: BTreeMap<Box<str>, Deletion>,
+    /// Readers learn of deletions from here, without the tables' lock.
+    topics: Arc<Topics>,
+    end: u64,
+    /// Counts the changes since the snapshot that was loaded.
+    version: u64,
+}
+
+#[derive(Debug)]
+struct Deletion {
+    before: u64,
+    /// The log offset of the last state record that has this entry.
+    at: u64,
+}
+
+/// Where a state record lies in the log.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub at: u64,
+    pub end: u64,
+    pub store_ms: i64,
+}
+
+impl Tables {
+    pub fn new(topics: Arc<Topics>, snapshot: Snapshot<'_>) -> Self {
+        let mut tables = Self {
+            positions: PositionTable::default(),
+            producers: Producers::default(),
+            timers: Timers::new(snapshot.timers),
+            deletions: BTreeMap::new(),
+            topics,
+            end: snapshot.end,
+            version: 0,
+        };
+        for (at, change) in snapshot.entries {
+            tables.restore(&change, at);
+        }
+        tables
+    }
+
+    /// The end of the last state record that has been applied.
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn snapshot(&self) -> Vec<u8> {
+        snapshot::encode(self.end, self.timers.len(), self.timers.iter(), self.entries(usize::MAX))
+    }
+
+    /// Applies a state record that is read from the log, unless it has been applied already.
+    pub fn replay(&mut self, segments: &Segments, view: View<'_>) -> Result<()> {
+        if view.offset() < self.end {
+            return Ok(());
+        }
+        let place = Place { at: view.offset(), end: view.end(), store_ms: view.store_ms() };
+        self.apply(view.body(), place, |offset| {
+            let mut cursor = Cursor::default();
+            let first = cursor.at(segments, offset).ok()?.view;
+            (!first.is_filler()).then(|| first.queue_offset())
+        })
+    }
+
+    /// Applies a state record's body. `queue_offset_at` is asked about the first record of a numbered append, and
+    /// gives `None` if a repair has lost that.
+    pub fn apply(
+        &mut self,
+        body: &[u8],
+        place: Place,
+        queue_offset_at: impl Fn(u64) -> Option<u64>,
+    ) -> Result<()> {
+        let Place { at, end, store_ms } = place;
+        debug_assert!(at >= self.end, "state records are applied in order");
+        for change in decode(body, at)? {
+            match change {
+                Change::Numbered { producer, sequence, back } => {
+                    let offset = at.saturating_sub(back);
+                    if let Some(queue_offset) = queue_offset_at(offset) {
+                        let len = (end - offset) as u32;
+                        let append = NumberedAppend { sequence, offset, len, queue_offset, store_ms };
+                        self.producers.add(producer, append, at);
+                    }
+                }
+                Change::Timer { due_ms, id, .. } if self.timers.at(at).is_none() => {
+                    let id = id.unwrap_or(at).min(at);
+                    self.timers.add(Timer { at, id, due_ms, len: (end - at) as u32 });
+                }
+                Change::TimerDone { at } => self.timers.remove(at),
+                Change::GroupDeleted { group } => self.positions.remove_group(group),
+                other => self.restore(&other, at),
+            }
+        }
+        self.end = end;
+        self.version += 1;
+        Ok(())
+    }
+
+    /// The body of a state record of up to `max_len` bytes, which writes again entries that lie before a log offset
+    /// or are lost. It is empty if there are none. Timers are left out, since each needs a record of its own.
+    pub fn rewrite_before(&self, offset: u64, max_len: usize) -> Vec<u8> {
+        let mut body = Vec::new();
+        for (_, change) in self.entries(1).filter(|(at, _)| *at < offset || *at == LOST) {
+            let len = body.len();
+            change.encode(&mut body);
+            if body.len() > max_len && len > 0 {
+                body.truncate(len);
+                break;
+            }
+        }
+        body
+    }
+
+    /// About how much log it takes to write all entries again.
+    pub fn live_bytes(&self) -> u64 {
+        self.timers.bytes() + self.rewrite_before(LOST, usize::MAX).len() as u64
+    }
+
+    /// For a log that ends before these tables do, which a repair can cause. What was saved and deleted stays so.
+    /// The appends that are lost are forgotten, so that their producers can send them again.
+    pub fn truncate(&mut self, end: u64) {
+        self.timers.retain(|timer| timer.at < end);
+        self.producers.retain(|append| append.offset + u64::from(append.len) <= end);
+        for saved in self.positions.values_mut() {
+            saved.saved_at = saved.saved_at.min(end);
+        }
+        for (topic, deletion) in &mut self.deletions {
+            deletion.before = deletion.before.min(end);
+            self.topics.delete_before(topic, deletion.before);
+        }
+        self.mark_lost(|at| at >= end);
+        self.end = end;
+        self.version += 1;
+    }
+
+    /// After a repair or a broker's visit, deals with the entries whose records the log no longer has.
+    pub fn check_records(&mut self, segments: &Segments) {
+        let mut cursor = Cursor::default();
+        let mut is_there = |at: u64| cursor.at(segments, at).is_ok_and(|found| state::is_state(found.view));
+        let lost = self.timers.retain(|timer| is_there(timer.at));
+        if lost > 0 {
+            tracing::warn!("{lost} messages that waited for their time are no longer in the log");
+        }
+        self.mark_lost(|at| !is_there(at));
+        let mut is_intact =
+            |offset: u64| cursor.at(segments, offset).is_ok_and(|found| !found.view.is_filler());
+        self.producers.retain(|append| append.offset < segments.start() || is_intact(append.offset));
+        self.version += u64::from(self.end > 0);
+    }
+
+    /// Moves a position back to its queue's end, which a repair or a broker has shortened.
+    pub fn pull_back(&mut self, group: &str, topic: &str, queue: u32, end: u64) {
+        if let Some(saved) = self.positions.get(group, topic, queue).filter(|saved| saved.position > end) {
+            self.positions.set(group, topic, queue, Saved { position: end, at: LOST, ..saved });
+            self.version += 1;
+        }
+    }
+
+    /// Applies a change that states a whole entry.
+    fn restore(&mut self, change: &Change<'_>, at: u64) {
+        match *change {
+            Change::Position { group, topic, queue, position, saved_at } => {
+                let saved = Saved { position, saved_at: saved_at.unwrap_or(at), at };
+                self.positions.set(group, topic, queue, saved);
+            }
+            Change::TopicDeleted { topic, before } => {
+                let before = before.unwrap_or(at);
+                self.deletions.insert(topic.into(), Deletion { before, at });
+                self.positions.remove_topic(topic, before);
+                self.topics.delete_before(topic, before);
+            }
+            Change::Producer { producer, ref appends } => {
+                for &append in appends {
+                    self.producers.add(producer, append, at);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Each entry but the timers: the log offset of its record, and the change that makes it again.
+    fn entries(&self, appends_per_producer: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
+        let deletions = self.deletions.iter().map(|(topic, &Deletion { before, at })| {
+            (at, Change::TopicDeleted { topic, before: Some(before) })
+        });
+        let positions = self.positions.iter().map(|(group, topic, queue, saved)| {
+            let Saved { position, saved_at, at } = saved;
+            (at, Change::Position { group, topic, queue, position, saved_at: Some(saved_at) })
+        });
+        deletions.chain(positions).chain(self.producers.entries(appends_per_producer))
+    }
+
+    fn mark_lost(&mut self, mut is_lost: impl FnMut(u64) -> bool) {
+        let positions = self.positions.values_mut().map(|saved| &mut saved.at);
+        let deletions = self.deletions.values_mut().map(|deletion| &mut deletion.at);
+        for at in positions.chain(deletions).chain(self.producers.record_offsets()) {
+            if *at != LOST && is_lost(*at) {
+                *at = LOST;
+            }
+        }
+    }
+}
+
+/// The changes in the body of the state record at `at`.
+pub fn decode(body: &[u8], at: u64) -> Result<Vec<Change<'_>>> {
+    state::decode(body).ok_or_else(|| {
+        let text =
+            format!("the state record at log offset {at} holds a change that this uringlog does not know");
+        Error::new(ErrorKind::Unsupported, text).at(at)
+    })
+}

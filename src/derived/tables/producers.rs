@@ -1,0 +1,129 @@
+//! Each producer's last sequence numbers, with where their appends went, so that a retry is stored once.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::format::state::{Change, NumberedAppend};
+use crate::{Error, ErrorKind, Result};
+
+/// The producers that appended last are remembered, at least this many.
+const MAX_PRODUCERS: usize = 1 << 16;
+/// Besides each producer's last append, at least this many of the latest are remembered.
+const MAX_EARLIER: usize = 1 << 17;
+
+#[derive(Debug, Default)]
+pub struct Producers {
+    by_name: BTreeMap<Box<str>, Producer>,
+    /// How many appends all producers hold together.
+    appends: usize,
+}
+
+#[derive(Debug, Default)]
+struct Producer {
+    /// Oldest first, and never empty.
+    appends: VecDeque<NumberedAppend>,
+    /// The log offset of the last state record that has this entry.
+    at: u64,
+}
+
+impl Producer {
+    fn last_offset(&self) -> u64 {
+        self.appends.back().map_or(0, |last| last.offset)
+    }
+}
+
+impl Producers {
+    pub fn last_sequence(&self, name: &str) -> Option<u64> {
+        self.by_name.get(name)?.appends.back().map(|last| last.sequence)
+    }
+
+    /// The append that has this number already. `None` if the number is new.
+    pub fn find(&self, name: &str, sequence: u64) -> Result<Option<NumberedAppend>> {
+        let Some(Producer { appends, .. }) = self.by_name.get(name) else { return Ok(None) };
+        let Some(last) = appends.back().map(|last| last.sequence).filter(|&last| sequence <= last) else {
+            return Ok(None);
+        };
+        let why = match appends.binary_search_by_key(&sequence, |append| append.sequence) {
+            Ok(index) => return Ok(Some(appends[index])),
+            Err(0) => "was either skipped, or stored too long ago to have a receipt",
+            Err(_) => "was skipped",
+        };
+        let text = format!("producer {name:?} has reached sequence number {last}, and {sequence} {why}");
+        Err(Error::new(ErrorKind::Conflict, text))
+    }
+
+    /// Adds an append whose state record is at `at`. One that is the producer's last already only moves there.
+    pub fn add(&mut self, name: &str, append: NumberedAppend, at: u64) {
+        let producer = match self.by_name.get_mut(name) {
+            Some(producer) => producer,
+            None => self.by_name.entry(name.into()).or_default(),
+        };
+        producer.at = at;
+        match producer.appends.back() {
+            Some(last) if *last == append => return,
+            // The writer had forgotten this producer, and has let it start again.
+            Some(last) if last.sequence >= append.sequence => {
+                self.appends -= producer.appends.drain(..).count()
+            }
+            _ => {}
+        }
+        producer.appends.push_back(append);
+        self.appends += 1;
+        self.keep_within_bounds();
+    }
+
+    /// Forgets the appends before a log offset, but no producer's last.
+    fn forget_before(&mut self, offset: u64) {
+        for Producer { appends, .. } in self.by_name.values_mut() {
+            let count = appends.partition_point(|append| append.offset < offset).min(appends.len() - 1);
+            appends.drain(..count);
+            appends.shrink_to(appends.len() * 2);
+            self.appends -= count;
+        }
+    }
+
+    /// Forgets the appends that `is_kept` refuses, and the producers that have no other.
+    pub fn retain(&mut self, mut is_kept: impl FnMut(&NumberedAppend) -> bool) {
+        self.by_name.retain(|_, producer| {
+            producer.appends.retain(&mut is_kept);
+            !producer.appends.is_empty()
+        });
+        self.count_appends();
+    }
+
+    /// Each producer's state record, and the change that makes its entry again with up to `max` appends.
+    pub fn entries(&self, max: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
+        self.by_name.iter().map(move |(name, Producer { appends, at })| {
+            let appends = appends.range(appends.len().saturating_sub(max)..).copied().collect();
+            (*at, Change::Producer { producer: name, appends })
+        })
+    }
+
+    pub fn record_offsets(&mut self) -> impl Iterator<Item = &mut u64> {
+        self.by_name.values_mut().map(|producer| &mut producer.at)
+    }
+
+    /// A table may grow an eighth beyond its bound, so that a pass over it is rare.
+    fn keep_within_bounds(&mut self) {
+        if self.by_name.len() > MAX_PRODUCERS + MAX_PRODUCERS / 8 {
+            let oldest_kept =
+                oldest_of_latest(self.by_name.values().map(Producer::last_offset), MAX_PRODUCERS);
+            self.by_name.retain(|_, producer| producer.last_offset() >= oldest_kept);
+            self.count_appends();
+        }
+        if self.appends - self.by_name.len() > MAX_EARLIER + MAX_EARLIER / 8 {
+            let earlier = self.by_name.values().flat_map(|producer| producer.appends.iter().rev().skip(1));
+            self.forget_before(oldest_of_latest(earlier.map(|append| append.offset), MAX_EARLIER));
+        }
+    }
+
+    fn count_appends(&mut self) {
+        self.appends = self.by_name.values().map(|producer| producer.appends.len()).sum();
+    }
+}
+
+/// The lowest of the `count` highest offsets. There must be more than `count`.
+fn oldest_of_latest(offsets: impl Iterator<Item = u64>, count: usize) -> u64 {
+    let mut offsets: Vec<u64> = offsets.collect();
+    let index = offsets.len() - count;
+    *offsets.select_nth_unstable(index).1
+}

@@ -1,0 +1,242 @@
+//! State records: the changes to positions, producers' numbers, deletions and timers, kept in the log itself.
+//!
+//! A state record is a rolled-back message of a reserved topic, so neither we nor a broker put it in a queue or in
+//! the index. Its body is a run of changes. Each is a tag byte and then the fields of its [`Change`], in order:
+//! numbers as in `varint.rs`, and names and bytes after their length.
+
+use super::record::{BLANK_LEN, View};
+use super::{record, varint};
+use crate::{Message, Transaction};
+
+/// No other message may have this topic.
+pub const TOPIC: &str = "%URINGLOG%";
+const FLAG: i32 = i32::from_be_bytes(*b"STAT");
+const NOT_QUEUED: Transaction = Transaction::RolledBack(Transaction::ELSEWHERE);
+/// A state record takes at most this many bytes besides the names and the messages in it, if it has two changes.
+pub const OVERHEAD: usize = 256;
+/// No log offset reaches this.
+const MAX_OFFSET: u64 = 1 << 62;
+
+/// One change to the tables. Where a log offset is `None`, it is that of the state record itself. It is given
+/// only when an entry is written again, so that it outlives its first record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    Position {
+        group: &'a str,
+        topic: &'a str,
+        queue: u32,
+        position: u64,
+        saved_at: Option<u64>,
+    },
+    GroupDeleted {
+        group: &'a str,
+    },
+    TopicDeleted {
+        topic: &'a str,
+        before: Option<u64>,
+    },
+    /// The append that this record ends has a sequence number. It starts `back` bytes before this record.
+    Numbered {
+        producer: &'a str,
+        sequence: u64,
+        back: u64,
+    },
+    /// A producer's last appends, written again.
+    Producer {
+        producer: &'a str,
+        appends: Vec<NumberedAppend>,
+    },
+    /// A message that waits for its time, as a whole record with the log offset 0.
+    Timer {
+        due_ms: i64,
+        id: Option<u64>,
+        message: &'a [u8],
+    },
+    /// The timer whose record is at this log offset has been delivered, cancelled or written again.
+    TimerDone {
+        at: u64,
+    },
+    /// The segment before this record was closed early. A record or its blank starts at `last`, near its end.
+    Rolled {
+        last: u64,
+    },
+    /// Fills space.
+    Padding(&'a [u8]),
+}
+
+/// Where an append with a sequence number went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NumberedAppend {
+    pub sequence: u64,
+    pub offset: u64,
+    pub len: u32,
+    pub queue_offset: u64,
+    pub store_ms: i64,
+}
+
+/// The message of a state record with this body.
+pub fn message(body: &[u8]) -> Message<'_> {
+    Message { is_state: true, ..Message::new(TOPIC, body).flag(FLAG).transaction(NOT_QUEUED) }
+}
+
+pub fn is_state(view: View<'_>) -> bool {
+    view.flag() == FLAG && view.topic_bytes() == TOPIC.as_bytes() && view.transaction() == NOT_QUEUED
+}
+
+/// The changes in a state record's body. `None` if it is not one.
+pub fn decode(mut body: &[u8]) -> Option<Vec<Change<'_>>> {
+    let mut changes = Vec::new();
+    while !body.is_empty() {
+        changes.push(Change::decode(&mut body)?);
+    }
+    Some(changes)
+}
+
+pub fn encode(changes: &[Change<'_>]) -> Vec<u8> {
+    let mut body = Vec::new();
+    for change in changes {
+        change.encode(&mut body);
+    }
+    body
+}
+
+/// The message that waits in a timer's state record. `None` for any other record.
+pub fn waiting_message(view: View<'_>) -> Option<View<'_>> {
+    let changes = decode(view.body()).filter(|_| is_state(view))?;
+    let Change::Timer { message, .. } = *changes.last()? else { return None };
+    record::parse(message, 0, message.len() + BLANK_LEN).ok().flatten()
+}
+
+impl<'a> Change<'a> {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        match *self {
+            Self::Position { group, topic, queue, position, saved_at } => {
+                out.push(1);
+                put_bytes(out, group.as_bytes());
+                put_bytes(out, topic.as_bytes());
+                varint::put(out, queue.into());
+                varint::put(out, position);
+                put_optional(out, saved_at);
+            }
+            Self::GroupDeleted { group } => {
+                out.push(2);
+                put_bytes(out, group.as_bytes());
+            }
+            Self::TopicDeleted { topic, before } => {
+                out.push(3);
+                put_bytes(out, topic.as_bytes());
+                put_optional(out, before);
+            }
+            Self::Numbered { producer, sequence, back } => {
+                out.push(4);
+                put_bytes(out, producer.as_bytes());
+                varint::put(out, sequence);
+                varint::put(out, back);
+            }
+            Self::Producer { producer, ref appends } => {
+                out.push(5);
+                put_bytes(out, producer.as_bytes());
+                varint::put(out, appends.len() as u64);
+                for append in appends {
+                    append.encode(out);
+                }
+            }
+            Self::Timer { due_ms, id, message } => {
+                out.push(6);
+                varint::put_signed(out, due_ms);
+                put_optional(out, id);
+                put_bytes(out, message);
+            }
+            Self::TimerDone { at } => {
+                out.push(7);
+                varint::put(out, at);
+            }
+            Self::Rolled { last } => {
+                out.push(8);
+                varint::put(out, last);
+            }
+            Self::Padding(bytes) => {
+                out.push(9);
+                put_bytes(out, bytes);
+            }
+        }
+    }
+
+    pub fn decode(reader: &mut &'a [u8]) -> Option<Self> {
+        Some(match reader.split_off_first()? {
+            1 => Self::Position {
+                group: get_name(reader)?,
+                topic: get_name(reader)?,
+                queue: varint::get(reader)?.try_into().ok()?,
+                position: varint::get(reader)?,
+                saved_at: get_offset(reader)?.checked_sub(1),
+            },
+            2 => Self::GroupDeleted { group: get_name(reader)? },
+            3 => Self::TopicDeleted { topic: get_name(reader)?, before: get_offset(reader)?.checked_sub(1) },
+            4 => Self::Numbered {
+                producer: get_name(reader)?,
+                sequence: varint::get(reader)?,
+                back: get_offset(reader)?,
+            },
+            5 => {
+                let producer = get_name(reader)?;
+                let mut appends = Vec::new();
+                for _ in 0..varint::get(reader)? {
+                    appends.push(NumberedAppend::decode(reader)?);
+                }
+                Self::Producer { producer, appends }
+            }
+            6 => Self::Timer {
+                due_ms: varint::get_signed(reader)?,
+                id: get_offset(reader)?.checked_sub(1),
+                message: get_bytes(reader)?,
+            },
+            7 => Self::TimerDone { at: get_offset(reader)? },
+            8 => Self::Rolled { last: get_offset(reader)? },
+            9 => Self::Padding(get_bytes(reader)?),
+            _ => return None,
+        })
+    }
+}
+
+impl NumberedAppend {
+    fn encode(self, out: &mut Vec<u8>) {
+        for number in [self.sequence, self.offset, self.len.into(), self.queue_offset] {
+            varint::put(out, number);
+        }
+        varint::put_signed(out, self.store_ms);
+    }
+
+    fn decode(reader: &mut &[u8]) -> Option<Self> {
+        Some(Self {
+            sequence: varint::get(reader)?,
+            offset: get_offset(reader)?,
+            len: varint::get(reader)?.try_into().ok()?,
+            queue_offset: varint::get(reader)?,
+            store_ms: varint::get_signed(reader)?,
+        })
+    }
+}
+
+/// `None` is written as 0, and an offset as one more than it is.
+fn put_optional(out: &mut Vec<u8>, offset: Option<u64>) {
+    varint::put(out, offset.map_or(0, |offset| offset + 1));
+}
+
+pub fn get_offset(reader: &mut &[u8]) -> Option<u64> {
+    varint::get(reader).filter(|&offset| offset <= MAX_OFFSET)
+}
+
+fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    varint::put(out, bytes.len() as u64);
+    out.extend_from_slice(bytes);
+}
+
+fn get_bytes<'a>(reader: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let len = varint::get(reader)?.try_into().ok()?;
+    reader.split_off(..len)
+}
+
+fn get_name<'a>(reader: &mut &'a [u8]) -> Option<&'a str> {
+    str::from_utf8(get_bytes(reader)?).ok()
+}

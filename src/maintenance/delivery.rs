@@ -1,0 +1,89 @@
+//! The thread that delivers timed messages.
+//!
+//! A delivery is one append: the message, and the state record that ends its timer. So no crash can repeat or lose it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::clock::Clock;
+use crate::derived::TableWriter;
+use crate::format::snapshot::Timer;
+use crate::format::state;
+use crate::sync::{deadline_after, wait_any};
+use crate::{ErrorKind, Result};
+
+/// While messages wait, the wall clock is read at least this often, since it can be set.
+const MAX_SLEEP_MS: i64 = 1000;
+/// The pause after a failure that can pass, such as a full disk.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub struct Delivery {
+    writer: Arc<TableWriter>,
+    clock: Clock,
+    /// The log offsets of the timers that have been taken from the schedule, in the order of delivery.
+    due: VecDeque<u64>,
+}
+
+impl Delivery {
+    pub fn new(writer: Arc<TableWriter>, clock: Clock) -> Self {
+        Self { writer, clock, due: VecDeque::new() }
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let writer = Arc::clone(&self.writer);
+        let stopped = writer.derived().log().offsets.stopped();
+        while stopped.get() == 0 {
+            // The count is read first, so that a timer which is added after the look is not missed.
+            let next_wakeup = (writer.timer_wakeups(), writer.timer_wakeups().get() + 1);
+            match self.round() {
+                Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    tracing::debug!("timed messages wait for room: {error}");
+                    stopped.wait(1, deadline_after(RETRY_PAUSE));
+                }
+                Ok(()) => {
+                    let next_due_ms = writer.derived().tables().timers.next_due_ms();
+                    let sleep_ms = next_due_ms.map(|due_ms| due_ms.saturating_sub(self.clock.now_ms()));
+                    let sleep = sleep_ms.map(|ms| Duration::from_millis(ms.clamp(0, MAX_SLEEP_MS) as u64));
+                    wait_any([next_wakeup, (stopped, 1)], sleep.and_then(deadline_after));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Delivers the earliest of the messages that are due.
+    pub fn round(&mut self) -> Result<()> {
+        let derived = Arc::clone(self.writer.derived());
+        if self.due.is_empty() && derived.tables().timers.next_due_ms().is_some() {
+            let now_ms = self.clock.now_ms();
+            self.due = derived.tables().timers.take_due(now_ms).into();
+        }
+        while let Some(&at) = self.due.front() {
+            let timer = derived.tables().timers.at(at);
+            match timer.map_or(Ok(()), |timer| self.deliver(timer)) {
+                // Retention has written it again meanwhile, and it is back in the schedule.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                // The message is damaged, or too large for today's options. It stays in the log.
+                Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::InvalidInput) => {
+                    tracing::warn!("the timed message at log offset {at} waits until the next open: {error}");
+                }
+                other => other?,
+            }
+            self.due.pop_front();
+        }
+        Ok(())
+    }
+
+    fn deliver(&self, timer: Timer) -> Result<()> {
+        let record = self.writer.timer_record(timer)?;
+        let topics = self.writer.derived().topics();
+        let waiting = state::waiting_message(record.view());
+        let waiting = waiting.filter(|waiting| !topics.is_deleted(waiting.topic(), timer.id));
+        self.writer.end_timer(timer, waiting.map(|waiting| waiting.to_message()))
+    }
+}

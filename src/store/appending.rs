@@ -1,0 +1,171 @@
+//! The store's calls for appending. `appender.rs` does the work.
+
+use std::slice;
+
+use super::Store;
+use crate::{LogOffset, Message, Position, Record, Result, Ticket, Transaction};
+
+impl Store {
+    /// Appends a message. It blocks only under back-pressure; the ticket waits for the acknowledgement.
+    ///
+    /// # Errors
+    /// After any error, nothing was written and no offset was used up.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) names the rule that the message breaks.
+    /// [`NoSpace`](crate::ErrorKind::NoSpace) and [`SegmentTimeout`](crate::ErrorKind::SegmentTimeout) are worth a retry.
+    /// [`Failed`](crate::ErrorKind::Failed), [`Closed`](crate::ErrorKind::Closed) and [`ReadOnly`](crate::ErrorKind::ReadOnly) are not.
+    pub fn append(&self, message: Message<'_>) -> Result<Ticket> {
+        self.append_batch(slice::from_ref(&message))
+    }
+
+    /// As [`append`](Self::append), but it never waits for a sync, a segment or a background thread.
+    ///
+    /// # Errors
+    /// [`WouldBlock`](crate::ErrorKind::WouldBlock) in place of such a wait. Otherwise as `append`.
+    pub fn try_append(&self, message: Message<'_>) -> Result<Ticket> {
+        self.try_append_batch(slice::from_ref(&message))
+    }
+
+    /// As [`append`](Self::append), but under back-pressure it awaits room, on any executor.
+    ///
+    /// It has no timeout of its own, not even for the next segment. If the future is dropped before it is
+    /// ready, nothing was written.
+    ///
+    /// # Errors
+    /// As `append`.
+    pub async fn append_async(&self, message: Message<'_>) -> Result<Ticket> {
+        self.append_batch_async(slice::from_ref(&message)).await
+    }
+
+    /// Appends messages of one topic and queue as adjacent records. A crash keeps all of them or none.
+    ///
+    /// # Errors
+    /// As [`append`](Self::append). The whole batch counts against the limit on one record's size.
+    pub fn append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        self.writer()?.appender().blocking(|appender| appender.attempt_batch(messages))
+    }
+
+    /// As [`append_batch`](Self::append_batch), but it never waits.
+    ///
+    /// # Errors
+    /// As [`try_append`](Self::try_append).
+    pub fn try_append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        self.writer()?.appender().once(|appender| appender.attempt_batch(messages))
+    }
+
+    /// As [`append_batch`](Self::append_batch), but it awaits room as [`append_async`](Self::append_async) does.
+    ///
+    /// # Errors
+    /// As `append_batch`.
+    pub async fn append_batch_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
+        self.writer()?.appender().awaiting(|appender| appender.attempt_batch(messages)).await
+    }
+
+    /// Appends messages of any topics and queues, and saves positions. A crash keeps all of that or none, and
+    /// readers see it all at once. So a program that saves how far it has read together with what it has made of
+    /// that processes each message exactly once.
+    ///
+    /// The receipt is that of the first message that does not wait for a time. Either list may be empty.
+    ///
+    /// # Errors
+    /// As [`append_batch`](Self::append_batch), where each position counts with its names and up to 22 bytes.
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond its queue's end.
+    pub fn append_atomic(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Ticket> {
+        self.writer()?.appender().blocking(|appender| appender.attempt(messages, positions))
+    }
+
+    /// As [`append_atomic`](Self::append_atomic), but it awaits room as [`append_async`](Self::append_async) does.
+    ///
+    /// # Errors
+    /// As `append_atomic`.
+    pub async fn append_atomic_async(
+        &self,
+        messages: &[Message<'_>],
+        positions: &[Position<'_>],
+    ) -> Result<Ticket> {
+        self.writer()?.appender().awaiting(|appender| appender.attempt(messages, positions)).await
+    }
+
+    /// The highest number that a producer's [numbered](Message::numbered) appends have, acknowledged or not.
+    ///
+    /// # Errors
+    /// In a read-only store, an I/O error.
+    pub fn last_sequence(&self, producer: &str) -> Result<Option<u64>> {
+        self.0.source.end_with_deletions()?;
+        Ok(self.0.source.derived().tables().producers.last_sequence(producer))
+    }
+
+    /// Cancels the [timed](Message::deliver_at_ms) message whose receipt has this offset.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if it is not waiting, as when it has been delivered. Otherwise as
+    /// [`append`](Self::append).
+    pub fn cancel(&self, timed: LogOffset) -> Result<Ticket> {
+        self.writer()?.appender().blocking(|appender| appender.table_writer().try_cancel(timed))
+    }
+
+    /// As [`cancel`](Self::cancel), but it awaits room.
+    ///
+    /// # Errors
+    /// As `cancel`.
+    pub async fn cancel_async(&self, timed: LogOffset) -> Result<Ticket> {
+        self.writer()?.appender().awaiting(|appender| appender.table_writer().try_cancel(timed)).await
+    }
+
+    /// Appends a message that consumers do not see until it is committed. The receipt's offset names it.
+    ///
+    /// Retention stops at the oldest prepared message, so decide each one.
+    ///
+    /// # Errors
+    /// As [`append`](Self::append).
+    pub fn prepare(&self, message: Message<'_>) -> Result<Ticket> {
+        self.append(message.transaction(Transaction::Prepared))
+    }
+
+    /// Delivers the prepared message at this offset.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is none, or it has been decided already. Otherwise as
+    /// [`append`](Self::append), which leaves it undecided.
+    pub fn commit(&self, prepared: LogOffset) -> Result<Ticket> {
+        let record = self.writer()?.appender().prepared(prepared)?;
+        self.append(commit_message(&record))
+    }
+
+    /// Discards the prepared message at this offset.
+    ///
+    /// # Errors
+    /// As [`commit`](Self::commit).
+    pub fn roll_back(&self, prepared: LogOffset) -> Result<Ticket> {
+        let record = self.writer()?.appender().prepared(prepared)?;
+        self.append(roll_back_message(&record))
+    }
+
+    /// As [`commit`](Self::commit), but it awaits room.
+    ///
+    /// # Errors
+    /// As `commit`.
+    pub async fn commit_async(&self, prepared: LogOffset) -> Result<Ticket> {
+        let record = self.writer()?.appender().prepared_async(prepared).await?;
+        self.append_async(commit_message(&record)).await
+    }
+
+    /// As [`roll_back`](Self::roll_back), but it awaits room.
+    ///
+    /// # Errors
+    /// As `roll_back`.
+    pub async fn roll_back_async(&self, prepared: LogOffset) -> Result<Ticket> {
+        let record = self.writer()?.appender().prepared_async(prepared).await?;
+        self.append_async(roll_back_message(&record)).await
+    }
+}
+
+/// The message that commits a prepared record. It carries the content again, and this copy is what consumers get.
+pub(crate) fn commit_message(prepared: &Record) -> Message<'_> {
+    prepared.to_message().transaction(Transaction::Committed(prepared.offset()))
+}
+
+/// The message that rolls a prepared record back.
+pub(crate) fn roll_back_message(prepared: &Record) -> Message<'_> {
+    let message = Message::new(prepared.topic(), b"").queue(prepared.queue());
+    message.transaction(Transaction::RolledBack(prepared.offset()))
+}

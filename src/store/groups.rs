@@ -1,0 +1,175 @@
+//! The store's calls for consumer groups and their positions.
+
+use super::Store;
+use crate::consumer::Groups;
+use crate::format::names::{self, MAX_GROUP};
+use crate::format::state::{self, Change};
+use crate::{Error, ErrorKind, GroupPosition, Position, QueueOffset, Reader, Result, Start, Subscription};
+
+/// In a state record, a position takes at most this many bytes besides its names.
+const POSITION_LEN: usize = 22;
+
+impl Store {
+    /// As [`subscribe`](Self::subscribe), from where the group last saved its positions. `start` is for a group that
+    /// has none in this topic. Save [`Subscription::positions`] to keep the group's place.
+    ///
+    /// # Errors
+    /// As `subscribe`, also for an illegal group.
+    pub fn subscribe_group(&self, group: &str, topic: &str, start: Start) -> Result<Subscription> {
+        Subscription::of_topic(&self.0.source, Some(group), topic, start)
+    }
+
+    /// As [`group_reader`](Self::group_reader), but it never skips a message.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, if the saved position has expired.
+    /// To go on from there, save a position within them. Otherwise as `group_reader`.
+    pub fn group_reader_strict(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+        self.groups().strict_reader(group, topic, queue, start)
+    }
+
+    /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
+    ///
+    /// If retention has overtaken the group, the reader begins at the first message left, with a warning.
+    /// [`group_reader_strict`](Self::group_reader_strict) gives an error instead.
+    ///
+    /// # Errors
+    /// As [`reader`](Self::reader). A group's name follows the rules for a topic's, and may have 255 bytes.
+    pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+        self.groups().reader(group, topic, queue, start)
+    }
+
+    /// The position that the group last saved in this queue.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal name, or an I/O error.
+    pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
+        self.groups().position(group, topic, queue)
+    }
+
+    /// Durably saves the offset of the next message for the group to read: a [`Reader::position`].
+    ///
+    /// This is the one change that a read-only store can make. It waits for a sync, so save after a batch.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond the queue's end, from which the group
+    /// would skip messages. Otherwise as [`position`](Self::position).
+    pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
+        self.save_positions(&[Position::new(group, topic, queue, position)])
+    }
+
+    /// As [`save_position`](Self::save_position), for any number of them. In a store that is open for writing they
+    /// share one sync with each other and with appends. In a read-only store each takes its own.
+    ///
+    /// A crash may keep only some. [`append_atomic`](Self::append_atomic) keeps all or none.
+    ///
+    /// # Errors
+    /// As `save_position`. If one is refused, none is saved.
+    pub fn save_positions(&self, positions: &[Position<'_>]) -> Result<()> {
+        match self.append_positions(positions) {
+            Ok(end) => self.0.source.log().offsets.flush_to(end),
+            Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfRange) => {
+                Err(error)
+            }
+            // The store is read-only or closed, or its disk is full. Consumers must still be able to go on.
+            Err(_) => self.groups().save_in_files(positions),
+        }
+    }
+
+    /// Moves a group in every queue of a topic: to either end, or to a time. Returns the new positions.
+    ///
+    /// Readers that are open stay where they are, so stop the group's consumers first.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) if the topic has no queue, and [`OutOfRange`](ErrorKind::OutOfRange) if an
+    /// offset lies outside one. Otherwise as [`save_positions`](Self::save_positions).
+    pub fn move_group(&self, group: &str, topic: &str, to: Start) -> Result<Vec<GroupPosition>> {
+        names::check_position(group, topic, 0)?;
+        let mut moved = Vec::new();
+        for queue in self.queues()?.into_iter().filter(|queue| queue.topic == topic) {
+            let position = self.reader(topic, queue.queue, to)?.position();
+            let lag = queue.max_offset.0.saturating_sub(position.0);
+            moved.push(GroupPosition {
+                group: group.into(),
+                topic: queue.topic,
+                queue: queue.queue,
+                position,
+                lag,
+            });
+        }
+        if moved.is_empty() {
+            return Err(Error::no_topic(topic));
+        }
+        let positions = moved.iter().map(|saved| Position::new(group, topic, saved.queue, saved.position));
+        self.save_positions(&Vec::from_iter(positions))?;
+        Ok(moved)
+    }
+
+    /// Durably deletes all positions of a group.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) if it has none. Otherwise as [`append`](Self::append).
+    pub fn delete_group(&self, group: &str) -> Result<()> {
+        names::check_name("group", group, MAX_GROUP)?;
+        let writer = self.writer()?;
+        let derived = writer.derived();
+        if !derived.positions()?.iter().any(|saved| saved.group == group) {
+            return Err(Error::new(ErrorKind::NotFound, format!("there is no group {group}")));
+        }
+        self.move_positions_to_log(|found, _| found == group)?;
+        drop(self.append_change(Change::GroupDeleted { group })?);
+        self.flush()
+    }
+
+    /// Removes the files of some groups' positions in some topics, and keeps the positions. A deletion does this first,
+    /// so that no crash brings back an old position from a file.
+    pub(super) fn move_positions_to_log(&self, matches: impl Fn(&str, &str) -> bool) -> Result<()> {
+        let derived = self.writer()?.derived();
+        let mut in_files = Vec::new();
+        for ((group, topic, queue), _) in derived.position_files().list()? {
+            if matches(&group, &topic)
+                && let Some(offset) = derived.position(&group, &topic, queue)?
+            {
+                in_files.push((group, topic, queue, QueueOffset(offset)));
+            }
+        }
+        let positions =
+            in_files.iter().map(|(group, topic, queue, offset)| Position::new(group, topic, *queue, *offset));
+        let end = self.append_positions(&Vec::from_iter(positions))?;
+        derived.log().offsets.flush_to(end)?;
+        derived.position_files().remove(matches)
+    }
+
+    /// Every saved position, in order of group, topic and queue.
+    ///
+    /// # Errors
+    /// As [`queues`](Self::queues).
+    pub fn positions(&self) -> Result<Vec<GroupPosition>> {
+        self.groups().list()
+    }
+
+    /// Appends positions in as few records as they fit. Returns the end of the last.
+    fn append_positions(&self, mut positions: &[Position<'_>]) -> Result<u64> {
+        let writer = self.writer()?;
+        positions
+            .iter()
+            .try_for_each(|&position| writer.appender().table_writer().check_position(position))?;
+        let max_len = writer.sequencer().max_append().saturating_sub(state::OVERHEAD);
+        let mut end = 0;
+        while !positions.is_empty() {
+            let mut len = 0;
+            let fitting = positions.iter().take_while(|position| {
+                len += position.group.len() + position.topic.len() + POSITION_LEN;
+                len <= max_len
+            });
+            let (now, later) = positions.split_at(fitting.count().max(1));
+            end = self.append_atomic(&[], now)?.offset().0 + 1;
+            positions = later;
+        }
+        Ok(end)
+    }
+
+    fn groups(&self) -> Groups<'_> {
+        Groups { source: &self.0.source }
+    }
+}
