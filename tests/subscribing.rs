@@ -106,3 +106,29 @@ fn every_async_call_works_on_a_bare_executor() {
         assert_eq!(drain(&mut store.subscribe("t", Start::Earliest).unwrap()), [(0, 0)]);
     }
 }
+
+#[test]
+fn a_group_that_began_before_its_topic_skips_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(dir.path(), small()).unwrap();
+    let subscribe = || store.subscribe_group("g", "t", Start::Latest).unwrap();
+    store.save_positions(&subscribe().positions("g")).unwrap();
+    put(&store, Message::new("t", "x").queue(3));
+    assert_eq!(drain(&mut subscribe()), [(3, 0)]);
+}
+
+#[test]
+fn a_backlog_of_unwanted_messages_holds_up_neither_a_timeout_nor_the_executor() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = Store::open(dir.path(), Options::for_tests()).unwrap();
+    for _ in 0..50 {
+        store.append_batch(&vec![Message::new("t", "x").tag("other"); 1000]).unwrap().wait().unwrap();
+    }
+    put(&store, Message::new("t", "found").tag("wanted"));
+    for subscription in [store.subscribe("t", Start::Earliest), store.subscribe_log(LogOffset(0))] {
+        let mut subscription = subscription.unwrap().with_filter("wanted".parse().unwrap());
+        assert!(subscription.next_timeout(Duration::ZERO).unwrap().is_none());
+        assert!(block_on(futures_lite::future::poll_once(subscription.next())).is_none());
+        assert_eq!(block_on(subscription.next()).unwrap().unwrap().body(), b"found");
+    }
+}

@@ -22,6 +22,7 @@ pub fn read(source: &Source, offset: u64) -> Result<Record> {
         let text = format!("no record starts at log offset {offset}; the log holds {start} to {end}");
         return Err(Error::new(ErrorKind::NotFound, text).at(offset));
     }
+    log::check_in_use(segments, offset)?;
     match Cursor::default().at(segments, offset) {
         Ok(found) if source.derived().topics().is_visible(found.view) => return found.record(),
         Ok(_) => {}

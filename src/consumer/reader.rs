@@ -226,6 +226,15 @@ impl Reader {
         self.buffered.clear();
     }
 
+    pub(super) fn set_filter(&mut self, filter: Filter) {
+        self.filter = filter;
+    }
+
+    /// As [`try_next`](Self::try_next), but it gives up after a few messages that do not match.
+    pub(super) fn next_nearby(&mut self) -> Result<Option<Record>> {
+        self.next_within(self.position.saturating_add(READ_AHEAD), usize::MAX)
+    }
+
     /// Whether dispatch has added messages that this reader has not looked at.
     pub(super) fn has_backlog(&self) -> bool {
         !self.buffered.is_empty()

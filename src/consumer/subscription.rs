@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::topic_reader::TopicReader;
+use super::topic_reader::{Step, TopicReader};
 use super::{Filter, Scan, Source, Start};
 use crate::sync::{Waited, Watch, Watermark, deadline_after, wait_any};
 use crate::{Error, ErrorKind, Position, Record, Result};
+
+/// After this many looks that find only unwanted messages, a wait checks its deadline and a stream lets other tasks run.
+const MAX_SKIPS: usize = 64;
 
 /// The messages of a topic or of the whole log, those that are there and those that come.
 /// From [`Store::subscribe`](crate::Store::subscribe) and the calls beside it.
@@ -47,6 +50,8 @@ impl Feed {
 /// The outcome of looking for a message, for a caller that is willing to wait.
 enum Next {
     Ready(Record),
+    /// Look again at once.
+    Again,
     /// Look again when the feed's watermark gets here.
     Wait(u64),
 }
@@ -74,6 +79,9 @@ impl Subscription {
     /// Delivers only the messages that match, from here on.
     #[must_use]
     pub fn with_filter(mut self, filter: Filter) -> Self {
+        if let Feed::Topic(reader) = &mut self.feed {
+            reader.set_filter(&filter);
+        }
         self.filter = filter;
         self
     }
@@ -94,12 +102,10 @@ impl Subscription {
     /// As a [`Reader`](crate::Reader), or for the whole log, as a [`Scan`].
     pub fn try_next(&mut self) -> Result<Option<Record>> {
         loop {
-            let record = match &mut self.feed {
-                Feed::Topic(reader) => reader.try_next()?,
-                Feed::Log(scan) => scan.next_or_later()?,
-            };
-            if record.as_ref().is_none_or(|record| self.filter.matches(record)) {
-                return Ok(record);
+            match self.step()? {
+                Step::Found(record) => return Ok(Some(record)),
+                Step::Skipped => {}
+                Step::End => return Ok(None),
             }
         }
     }
@@ -117,6 +123,10 @@ impl Subscription {
         loop {
             let target = match self.look()? {
                 Next::Ready(record) => return Ok(Some(record)),
+                Next::Again if deadline.is_some_and(|deadline| deadline <= Instant::now()) => {
+                    return Ok(None);
+                }
+                Next::Again => continue,
                 Next::Wait(target) => target,
             };
             let stopped = self.source.log().offsets.stopped();
@@ -131,10 +141,25 @@ impl Subscription {
         // These are read first, so that a message which comes after the look is not missed.
         let target = self.feed.watermark(&self.source).get() + 1;
         let is_stopped = self.source.log().offsets.is_stopped();
-        match self.try_next()? {
-            Some(record) => Ok(Next::Ready(record)),
-            None if is_stopped => Err(self.source.log().offsets.stop_error()),
-            None => Ok(Next::Wait(target)),
+        for _ in 0..MAX_SKIPS {
+            match self.step()? {
+                Step::Found(record) => return Ok(Next::Ready(record)),
+                Step::Skipped => {}
+                Step::End if is_stopped => return Err(self.source.log().offsets.stop_error()),
+                Step::End => return Ok(Next::Wait(target)),
+            }
+        }
+        Ok(Next::Again)
+    }
+
+    fn step(&mut self) -> Result<Step> {
+        match &mut self.feed {
+            Feed::Topic(reader) => reader.step(),
+            Feed::Log(scan) => Ok(match scan.next_or_later()? {
+                Some(record) if self.filter.matches(&record) => Step::Found(record),
+                Some(_) => Step::Skipped,
+                None => Step::End,
+            }),
         }
     }
 
@@ -168,6 +193,10 @@ impl futures_core::Stream for Subscription {
             let [more, stop] = match this.look() {
                 Ok(Next::Ready(record)) => return Poll::Ready(Some(Ok(record))),
                 Err(error) => return Poll::Ready(this.item_for(error)),
+                Ok(Next::Again) => {
+                    context.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
                 Ok(Next::Wait(target)) => {
                     this.watches[0] = Watch::new(target);
                     &mut this.watches

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::{Reader, Source, Start};
+use super::{Filter, Reader, Source, Start};
 use crate::derived::{TailingReader, Topic};
 use crate::format::names::{self, MAX_RETRY_TOPIC};
 use crate::sync::{Watermark, lock};
@@ -12,6 +12,14 @@ use crate::{Error, ErrorKind, Position, QueueOffset, Record, Result};
 /// While some queues have a backlog, the others are looked at again after this many messages, or one for each queue.
 const ROUND: usize = 64;
 
+/// The outcome of a short look for the next message.
+pub enum Step {
+    Found(Record),
+    /// Some messages did not match the filter, and there may be more.
+    Skipped,
+    End,
+}
+
 #[derive(Debug)]
 pub struct TopicReader {
     source: Arc<Source>,
@@ -19,6 +27,7 @@ pub struct TopicReader {
     topic: Arc<Topic>,
     /// Where a queue begins that gets a reader from now on, unless it is in `saved`.
     start: Start,
+    filter: Filter,
     /// The group's positions when the subscription began.
     saved: HashMap<u32, QueueOffset>,
     /// One for each of the topic's queues, in the same order.
@@ -43,7 +52,7 @@ impl TopicReader {
         if let Some(group) = group {
             names::check_position(group, name, 0)?;
             let ids = lock(&topic.queues).clone();
-            for id in ids {
+            for id in ids.into_iter().chain([0]) {
                 saved.extend(source.derived().position(group, name, id)?.map(|at| (id, QueueOffset(at))));
             }
         }
@@ -54,6 +63,7 @@ impl TopicReader {
             name: name.to_owned(),
             topic,
             start: if saved.is_empty() { start } else { later_start },
+            filter: Filter::default(),
             saved,
             readers: Vec::new(),
             turns: VecDeque::new(),
@@ -69,35 +79,40 @@ impl TopicReader {
         &self.topic.notifications
     }
 
-    pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {
-        self.readers
-            .iter()
-            .map(|(id, reader)| Position::new(group, &self.name, *id, reader.position()))
-            .collect()
+    pub fn set_filter(&mut self, filter: &Filter) {
+        self.filter = filter.clone();
+        for (_, reader) in &mut self.readers {
+            reader.set_filter(filter.clone());
+        }
     }
 
-    /// The next message of the queue whose turn it is. `None` if no queue has one.
-    pub fn try_next(&mut self) -> Result<Option<Record>> {
-        loop {
-            if self.turns.is_empty() || self.round_left == 0 {
-                self.begin_round()?;
-            }
-            let Some(index) = self.turns.pop_front() else { return self.source.check_end().map(|()| None) };
-            let reader = &mut self.readers[index].1;
-            let next = reader.try_next();
-            if next.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfRange) {
-                reader.seek(Start::Earliest)?;
-            }
-            if reader.has_backlog() {
-                self.turns.push_back(index);
-            } else {
-                reader.release();
-            }
-            self.round_left -= 1;
-            if !matches!(next, Ok(None)) {
-                return next;
-            }
+    pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {
+        let position = |id: u32, at: QueueOffset| Position::new(group, &self.name, id, at);
+        if self.readers.is_empty() {
+            // This records that the group has begun, so that it does not skip the topic's first messages.
+            return vec![position(0, QueueOffset(0))];
         }
+        self.readers.iter().map(|(id, reader)| position(*id, reader.position())).collect()
+    }
+
+    /// Looks in the queue whose turn it is.
+    pub fn step(&mut self) -> Result<Step> {
+        if self.turns.is_empty() || self.round_left == 0 {
+            self.begin_round()?;
+        }
+        let Some(index) = self.turns.pop_front() else { return self.source.check_end().map(|()| Step::End) };
+        let reader = &mut self.readers[index].1;
+        let next = reader.next_nearby();
+        if next.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfRange) {
+            reader.seek(Start::Earliest)?;
+        }
+        if reader.has_backlog() {
+            self.turns.push_back(index);
+        } else {
+            reader.release();
+        }
+        self.round_left -= 1;
+        Ok(next?.map_or(Step::Skipped, Step::Found))
     }
 
     /// Gives a turn to each queue that has messages and is not waiting for one.
@@ -118,7 +133,8 @@ impl TopicReader {
     fn add_readers(&mut self) -> Result<()> {
         let new_ids = lock(&self.topic.queues)[self.readers.len()..].to_vec();
         for id in new_ids {
-            let mut reader = Reader::new(&self.source, &self.name, id, self.start)?;
+            let mut reader =
+                Reader::new(&self.source, &self.name, id, self.start)?.with_filter(self.filter.clone());
             if let Some(&saved) = self.saved.get(&id) {
                 // If that has expired, the first read says so.
                 reader.jump_to(saved);

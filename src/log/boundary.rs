@@ -2,7 +2,7 @@
 
 use super::Cursor;
 use super::cursor::{damage, missing, parse_at};
-use crate::format::record::{MAGIC_AT, MAGIC_LEAD};
+use crate::format::record::{BLANK_LEN, MAGIC_AT, MAGIC_LEAD};
 use crate::format::state::{self, Change};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
@@ -18,10 +18,20 @@ const BEFORE_BLANK: u64 = 8 << 20;
 /// log is damaged. If it spans `offset`, the log is healthy and the caller is wrong, which is `NotFound`.
 pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
     let file = segments.get(offset).ok_or_else(|| missing(segments, offset))?;
+    check_in_use(segments, offset)?;
     let Err(defect) = parse_at(&file, offset) else { return Ok(()) };
     let mut cursor = Cursor::new(start_before(&file, offset));
     while cursor.next_checked(segments, offset)?.is_some() {}
     Err(if cursor.offset == offset { damage(&file, offset, defect) } else { no_record_at(offset) })
+}
+
+/// Fails if `offset` lies after the blank of a segment that was closed early. Those bytes have no blocks, so on a
+/// full tmpfs even reading them raises SIGBUS.
+pub fn check_in_use(segments: &Segments, offset: u64) -> Result<()> {
+    match early_blank(segments, segments.floor(offset)) {
+        Some(blank) if offset > blank => Err(no_record_at(offset)),
+        _ => Ok(()),
+    }
 }
 
 /// The error for an offset at which no record starts.
@@ -55,9 +65,26 @@ pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u6
     Ok(blank)
 }
 
+/// How many bytes of the segment at `start` take disk space, once it is closed.
+pub fn used_len(segments: &Segments, start: u64) -> u64 {
+    early_blank(segments, start).map_or(segments.size(), |blank| blank + BLANK_LEN as u64 - start)
+}
+
+/// Where the blank starts, if the segment at `start` was closed before it was full.
+pub fn early_blank(segments: &Segments, start: u64) -> Option<u64> {
+    let file = segments.get(start)?;
+    if let Some(&known) = file.early_blank.get() {
+        return known;
+    }
+    // The next segment's first record tells, so until that is there, nothing is known.
+    segments.get(file.end()).filter(|next| !next.bytes_from(file.end()).is_empty())?;
+    let blank = early_end(segments, start).and_then(|_| blank_offset(segments, start, true).ok());
+    *file.early_blank.get_or_init(|| blank)
+}
+
 /// If the segment at `start` was closed before it was full, an offset near the end of its records. It spares a
 /// search through all the zeros after them.
-pub fn early_end(segments: &Segments, start: u64) -> Option<u64> {
+fn early_end(segments: &Segments, start: u64) -> Option<u64> {
     let end = start + segments.size();
     let mut cursor = Cursor::default();
     let first = cursor.at(segments, end).ok()?.checked().ok().filter(|&view| state::is_state(view))?;

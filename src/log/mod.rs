@@ -18,7 +18,9 @@ mod record_copy;
 mod recovery;
 mod write;
 
-pub use boundary::{blank_offset, check_start, early_end, last_store_ms, no_record_at};
+pub use boundary::{
+    blank_offset, check_in_use, check_start, early_blank, last_store_ms, no_record_at, used_len,
+};
 pub use cursor::Cursor;
 pub use file_pair::FilePair;
 pub use flush::{Flusher, Histogram, Ticket};

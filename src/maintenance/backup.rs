@@ -9,7 +9,6 @@ use std::sync::Arc;
 use crate::consumer::Source;
 use crate::derived::{Checkpoint, Checkpointer, PositionFiles, TABLES};
 use crate::format::names::offset_name;
-use crate::format::record::BLANK_LEN;
 use crate::io::{Access, Disk, Io};
 use crate::log::{self, FilePair, Manifest};
 use crate::mapped::MappedFile;
@@ -105,12 +104,7 @@ fn copy_log(
         let copy = io.disk().open(&dir.join(offset_name(segment.start())), Access::Create)?;
         copy.set_len(segments.size())?;
         let bytes = segment.bytes_from(segment.start());
-        let used_end = match log::early_end(segments, segment.start()) {
-            Some(_) => {
-                log::blank_offset(segments, segment.start(), true).map_or(end, |at| at + BLANK_LEN as u64)
-            }
-            None => end,
-        };
+        let used_end = segment.start() + log::used_len(segments, segment.start());
         let len = bytes.len().min((end.min(used_end) - segment.start()) as usize);
         for (at, chunk) in (0..).step_by(CHUNK).zip(bytes[..len].chunks(CHUNK)) {
             progress(segment.start() + at - start, end - start);

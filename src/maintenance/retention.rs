@@ -13,7 +13,7 @@ use crate::clock::Clock;
 use crate::derived::Derived;
 use crate::io::Io;
 use crate::log::{self, Cursor};
-use crate::mapped::{FreeSpace, Recycler};
+use crate::mapped::{FIRST_STEP, FreeSpace, Recycler};
 use crate::{ErrorKind, LogOffset, Options, Result};
 
 /// What a deletion did, or would do.
@@ -71,18 +71,20 @@ impl Retention {
         let start = segments.start();
         let size = segments.size();
         let mut before = start;
-        if let Some(max_bytes) = self.max_bytes {
-            before = before.max(end.saturating_sub(max_bytes).next_multiple_of(size));
+        if let Some(max_bytes) = self.max_bytes.filter(|&max_bytes| end.saturating_sub(start) > max_bytes) {
+            let used: u64 = self.used_lens(end).sum();
+            before = before.max(self.enough_to_free(used.saturating_sub(max_bytes), end));
         }
         if self.deletes_consumed && end > start + size {
             before = before.max(segments.floor(consumed_before(&self.derived, end)?));
         }
         if let Some(free_space) = self.keeps_free {
-            // There must be room for the next segment and the one after it.
-            let short = free_space.shortfall(self.derived.disk(), segments.dir(), 2 * size)?;
+            // There must be room for the next segment and the one after it. Those of a quiet store stay small.
+            let expected_len = self.used_lens(end).fold(size.min(FIRST_STEP), u64::max);
+            let short = free_space.shortfall(self.derived.disk(), segments.dir(), 2 * expected_len)?;
             // Deleted segments that readers still hold will be freed without deleting more.
             let short = short.saturating_sub(segments.pinned_bytes());
-            before = before.max(start.saturating_add(short.min(end).next_multiple_of(size)));
+            before = before.max(self.enough_to_free(short, end));
         }
         before = self.too_old_before(before, end);
         // The tables' entries are written again before their segments go. If they made up most of the log, that
@@ -92,6 +94,27 @@ impl Retention {
             before = before.min(segments.floor(end.saturating_sub(2 * live_bytes + size))).max(start);
         }
         Ok(before)
+    }
+
+    /// The disk space of each segment up to `end`, oldest first. One that was rolled by age takes only what it holds.
+    fn used_lens(&self, end: u64) -> impl Iterator<Item = u64> {
+        let segments = &self.derived.log().segments;
+        let starts = (segments.start()..end).step_by(segments.size() as usize);
+        starts.map(move |start| log::used_len(segments, start).min(end - start))
+    }
+
+    /// The end of the fewest segments whose deletion frees `bytes`, or else of all up to `end`.
+    fn enough_to_free(&self, mut bytes: u64, end: u64) -> u64 {
+        let segments = &self.derived.log().segments;
+        let mut before = segments.start();
+        for len in self.used_lens(end) {
+            if bytes == 0 {
+                break;
+            }
+            bytes = bytes.saturating_sub(len);
+            before += segments.size();
+        }
+        before
     }
 
     /// The end of the segments from `from` on whose records are all too old.
@@ -132,7 +155,9 @@ impl Retention {
         let log = self.derived.log();
         while log.segments.start() < plan.min_offset.0 {
             debug_assert!(plan.min_offset.0 < log.offsets.acknowledged().get(), "the last record stays");
-            let recycler = recycler.filter(|recycler| recycler.has_room());
+            // A quiet store would have to overwrite a whole recycled segment each time that it rolls by age.
+            let was_full = || log::early_blank(&log.segments, log.segments.start()).is_none();
+            let recycler = recycler.filter(|recycler| recycler.has_room() && was_full());
             let set_aside = match recycler.map(|recycler| self.set_aside_first(io, recycler)).transpose() {
                 Err(error) if error.kind() != ErrorKind::Failed => {
                     tracing::debug!("a segment is not recycled: {error}");

@@ -126,7 +126,7 @@ impl Allocator {
             }
             Err(error) => {
                 if self.retry_at.is_none() {
-                    tracing::warn!("the next segment is not ready: {error}");
+                    tracing::warn!("the log cannot grow for now: {error}");
                 }
                 self.retry_at = Some(Instant::now() + self.backoff);
                 self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
@@ -209,11 +209,8 @@ impl Allocator {
         let is_whole = file.allocated()? >= size && (position > 0 || self.next_is_recycled);
         // A recycled file is reserved whole, since closing it overwrites all that is left.
         let needed = if self.next_is_recycled { size } else { 0 };
-        let reserved = if is_whole {
-            size
-        } else {
-            self.reserver.reserve(&mut self.io, file, size, position, needed)?
-        };
+        let reserved =
+            if is_whole { size } else { self.reserver.begin(&mut self.io, file, size, position, needed)? };
         self.io.sync_file(file)?;
         self.io.sync_dir(self.segments.dir())?;
         Ok(reserved)

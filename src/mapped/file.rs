@@ -62,6 +62,8 @@ pub struct MappedFile {
     is_recycled: bool,
     /// The store time of the last record, once the segment is full and retention has looked for it.
     pub last_store_ms: OnceLock<i64>,
+    /// Where the blank is if the segment was closed before it was full, once someone has looked.
+    pub early_blank: OnceLock<Option<u64>>,
     /// Counts this mapping among the store's for as long as it lives.
     _counted: Counted,
 }
@@ -92,6 +94,7 @@ impl MappedFile {
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
             is_recycled: false,
             last_store_ms: OnceLock::new(),
+            early_blank: OnceLock::new(),
             _counted: count.add(),
         })
     }

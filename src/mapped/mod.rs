@@ -20,4 +20,5 @@ pub use layout::Layout;
 pub use pool::SegmentPool;
 pub use progress::LogProgress;
 pub use recycle::{Recycler, end_recycling, is_recycling_file, read_marker};
+pub use reserve::FIRST_STEP;
 pub use segments::Segments;

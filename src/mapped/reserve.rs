@@ -11,8 +11,10 @@ use crate::io::{Disk, File, Io, page_size};
 use crate::{ErrorKind, Result};
 
 /// How much is reserved ahead of the tail at first. It doubles with each step that appends bring about.
-const MIN_AHEAD: u64 = 32 << 20;
-const MAX_AHEAD: u64 = 1 << 30;
+pub const FIRST_STEP: u64 = 32 << 20;
+const MAX_STEP: u64 = 1 << 30;
+/// On a disk that is nearly full, the steps within a large segment shrink down to this.
+const MIN_STEP: u64 = 256 << 10;
 
 #[derive(Debug)]
 pub struct Reserver {
@@ -24,7 +26,7 @@ pub struct Reserver {
 
 impl Reserver {
     pub fn new(free_space: FreeSpace) -> Self {
-        Self { free_space, ahead: MIN_AHEAD, partial: Vec::new() }
+        Self { free_space, ahead: FIRST_STEP, partial: Vec::new() }
     }
 
     /// The next step is due when the tail comes this near to the end of what is reserved.
@@ -34,27 +36,37 @@ impl Reserver {
 
     /// Notes that appends have used up a step.
     pub fn grow(&mut self) {
-        self.ahead = (self.ahead * 2).min(MAX_AHEAD);
+        self.ahead = (self.ahead * 2).min(MAX_STEP);
     }
 
-    /// Fails with `NoSpace` unless the first step of a new segment of `len` bytes fits the filesystem of `dir`.
+    /// Fails with `NoSpace` if a new segment of `len` bytes takes one step, and that does not fit the filesystem.
     pub fn check_room(&self, disk: &Disk, dir: &Path, len: u64) -> Result<()> {
-        self.free_space.check(disk, dir, len.min(MIN_AHEAD))
+        if len <= FIRST_STEP { self.free_space.check(disk, dir, len) } else { Ok(()) }
     }
 
-    /// Reserves a step from `position` on in a file of `len` bytes, and at least up to `needed`. Returns its end.
-    pub fn reserve(&mut self, io: &mut Io, file: &File, len: u64, position: u64, needed: u64) -> Result<u64> {
+    /// Reserves a segment's first step, from `position` on and at least up to `needed`. Returns its end.
+    pub fn begin(&mut self, io: &mut Io, file: &File, len: u64, position: u64, needed: u64) -> Result<u64> {
+        match self.reserve(io, file, len, position, needed) {
+            // A store that has filled its disk must still roll, or retention could never delete its last segment.
+            Err(error) if error.kind() == ErrorKind::NoSpace && len > FIRST_STEP && needed == 0 => {
+                let end = step_end(position, MIN_STEP, len);
+                io.allocate(file, position..end).map(|()| end)
+            }
+            result => result,
+        }
+    }
+
+    /// Reserves from `position` on in a file of `len` bytes, up to a step beyond `needed`. Returns the end.
+    fn reserve(&mut self, io: &mut Io, file: &File, len: u64, position: u64, needed: u64) -> Result<u64> {
         let allocated = file.allocated()?;
+        let dir = file.path().parent().unwrap_or(file.path());
+        let min_step = if len > FIRST_STEP { MIN_STEP } else { FIRST_STEP };
         loop {
-            let end = (position + self.ahead).max(needed).next_multiple_of(page_size() as u64).min(len);
-            let has_room = self.free_space.check(
-                io.disk(),
-                file.path().parent().unwrap_or(file.path()),
-                end.saturating_sub(allocated),
-            );
+            let end = step_end(position.max(needed), self.ahead, len);
+            let has_room = self.free_space.check(io.disk(), dir, end.saturating_sub(allocated));
             match has_room.and_then(|()| io.allocate(file, position..end)) {
-                Err(error) if error.kind() == ErrorKind::NoSpace && self.ahead > MIN_AHEAD => {
-                    self.ahead = MIN_AHEAD
+                Err(error) if error.kind() == ErrorKind::NoSpace && self.ahead > min_step => {
+                    self.ahead = (self.ahead / 2).min(FIRST_STEP);
                 }
                 result => return result.map(|()| end),
             }
@@ -91,7 +103,7 @@ impl Reserver {
             return Ok(false);
         };
         let start = segment.start();
-        let needed = if is_wanted(&segment) { wanted - start + MIN_AHEAD } else { 0 };
+        let needed = if is_wanted(&segment) { wanted - start } else { 0 };
         let end = self.reserve(io, &file, segment.len() as u64, segment.reserved_end() - start, needed)?;
         self.grow();
         segment.set_reserved(end as usize);
@@ -106,4 +118,8 @@ impl Reserver {
             file.release_blocks(used, segment.len() as u64);
         }
     }
+}
+
+fn step_end(position: u64, step: u64, len: u64) -> u64 {
+    (position + step).next_multiple_of(page_size() as u64).min(len)
 }

@@ -46,7 +46,7 @@ impl Store {
     /// # Errors
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with [`Error::log_bounds`](crate::Error::log_bounds), if `from` has expired or lies beyond
     /// the end. The scan itself gives that if retention overtakes it. [`NotFound`](crate::ErrorKind::NotFound) if
-    /// `from` lies inside a record.
+    /// `from` lies inside a record. The end of a deleted segment's last record counts as expired too.
     pub fn scan_strict(&self, from: LogOffset) -> Result<Scan> {
         Scan::strict(&self.0.source, from.0)
     }

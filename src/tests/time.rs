@@ -1,11 +1,14 @@
 //! Whatever depends on the wall clock.
 
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use tempfile::tempdir;
 
 use super::support::*;
-use crate::{Message, Start, Store};
+use crate::format::encode;
+use crate::{ErrorKind, LogOffset, Message, Options, Start, Store};
 
 const HOUR: i64 = 3_600_000;
 
@@ -84,4 +87,51 @@ fn a_segment_expires_by_its_own_last_record_after_a_quiet_spell() {
         let store = Store::open_read_only(dir.path(), options.clone().retention_age(age)).unwrap();
         assert_eq!(store.plan_trim().unwrap().segments, segments);
     }
+}
+
+const LARGE: u64 = 1 << 30;
+
+/// Opens a store of large segments, and rolls it by age after each of `count` messages of 10,000 bytes.
+fn quiet_store(root: &Path, options: Options, count: u64) -> Store {
+    let (options, clock) = Clock::attach(options.segment_size(LARGE).segment_age(Duration::from_secs(1)), 0);
+    let store = Store::open(root, options).unwrap();
+    for number in 0..count {
+        assert_eq!(put(&store, [0; 10_000]).offset.0 / LARGE, number);
+        clock.set((number as i64 + 1) * HOUR);
+        store.trim().unwrap();
+    }
+    store
+}
+
+#[test]
+fn a_segment_that_is_rolled_by_age_counts_with_what_it_holds() {
+    let dir = tempdir().unwrap();
+    let store = quiet_store(dir.path(), small().retention_bytes(35_000).recycle(true), 5);
+    assert_eq!((bodies(&store).len(), store.stats().min_offset.0), (3, 2 * LARGE));
+    let names = fs::read_dir(dir.path().join("commitlog")).unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(names.filter(|name| name.to_str().unwrap().parse::<u64>().is_err()).count(), 0);
+}
+
+#[test]
+fn the_unused_rest_of_a_segment_is_never_read() {
+    let dir = tempdir().unwrap();
+    drop(quiet_store(dir.path(), small(), 1));
+    // This would parse as a blank.
+    let offset = LARGE / 2;
+    overwrite(&dir.path().join("commitlog/00000000000000000000"), offset, &encode::blank(offset as usize));
+    let store = Store::open_read_only(dir.path(), small().segment_size(LARGE)).unwrap();
+    assert_eq!(store.read(LogOffset(offset)).unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(store.scan_strict(LogOffset(offset)).unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn a_store_that_has_filled_its_disk_within_one_segment_still_expires() {
+    let dir = tempdir().unwrap();
+    let (options, clock) = Clock::attach(small().segment_size(LARGE), 0);
+    put(&Store::open(dir.path(), options.clone()).unwrap(), "old");
+    clock.set(HOUR);
+    let second = Duration::from_secs(1);
+    let options = options.min_free_bytes(u64::MAX / 2).segment_age(second).retention_age(second);
+    let store = Store::open(dir.path(), options).unwrap();
+    eventually("the segment goes", || store.stats().min_offset.0 == LARGE);
 }

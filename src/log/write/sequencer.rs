@@ -15,8 +15,7 @@ use crate::format::encode::{self, Placement, RecordEncoder};
 use crate::format::record::BLANK_LEN;
 use crate::log::{Log, QueueMap};
 use crate::mapped::{Layout, SegmentPool, Tail};
-use crate::sync::Watermark;
-use crate::sync::{Stoppable, lock};
+use crate::sync::{Stoppable, Watermark, lock};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
