@@ -67,20 +67,10 @@ pub fn find_by_key(
     if limit == 0 {
         return Ok(Vec::new());
     }
-    // The index knows only hashes, so the record decides. An error is kept too, and ends the search.
-    let is_wanted = |record: &Result<Record>| match record {
-        Ok(record) => {
-            record.topic() == topic
-                && store_ms.contains(&record.store_ms())
-                && !matches!(record.transaction(), Transaction::RolledBack(_))
-                && Lookup::of(record.view().properties()).indexed_keys().any(|has| has == key)
-        }
-        // `NotFound` means that it has expired meanwhile.
-        Err(error) => error.kind() != ErrorKind::NotFound,
-    };
+    let is_wanted = |record: &Result<Record>| is_match(record, topic, key, &store_ms);
     let from = source.derived().topics().deleted_before(topic);
     let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
-    match search_index(source, query, is_wanted, limit) {
+    match search_index(source, |visit| source.derived().candidates(query, visit), is_wanted, limit) {
         // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
             let found =
@@ -92,16 +82,56 @@ pub fn find_by_key(
     }
 }
 
-/// The first `limit` wanted records among those that the index has for `query`.
+/// The last `limit` such messages that are not prepared ones, newest first.
+#[cfg(feature = "server")]
+pub fn find_newest(
+    source: &Arc<Source>,
+    topic: &str,
+    key: &str,
+    store_ms: RangeInclusive<i64>,
+    limit: usize,
+) -> Result<Vec<Record>> {
+    source.catch_up()?;
+    let is_prepared = |record: &Record| record.transaction() == Transaction::Prepared;
+    let is_wanted = |record: &Result<Record>| {
+        is_match(record, topic, key, &store_ms) && !record.as_ref().is_ok_and(is_prepared)
+    };
+    let from = source.derived().topics().deleted_before(topic);
+    let query = Query { hash: key_hash(topic, key), from, store_ms: store_ms.clone() };
+    match search_index(source, |visit| source.derived().newest_candidates(query, visit), is_wanted, limit) {
+        // This search can do without the index.
+        Err(damage) if damage.kind() == ErrorKind::Damaged => {
+            let all = find_by_key(source, topic, key, store_ms, usize::MAX)?;
+            Ok(all.into_iter().rev().filter(|record| !is_prepared(record)).take(limit).collect())
+        }
+        found => found,
+    }
+}
+
+/// The index knows only hashes, so the record decides. An error counts as a match too, and ends the search.
+fn is_match(record: &Result<Record>, topic: &str, key: &str, store_ms: &impl RangeBounds<i64>) -> bool {
+    match record {
+        Ok(record) => {
+            record.topic() == topic
+                && store_ms.contains(&record.store_ms())
+                && !matches!(record.transaction(), Transaction::RolledBack(_))
+                && Lookup::of(record.view().properties()).indexed_keys().any(|has| has == key)
+        }
+        // `NotFound` means that it has expired meanwhile.
+        Err(error) => error.kind() != ErrorKind::NotFound,
+    }
+}
+
+/// The first `limit` wanted records among those whose offsets `candidates` passes on.
 fn search_index(
     source: &Source,
-    query: Query,
+    candidates: impl FnOnce(&mut dyn FnMut(u64) -> ControlFlow<()>) -> Result<()>,
     is_wanted: impl Fn(&Result<Record>) -> bool,
     limit: usize,
 ) -> Result<Vec<Record>> {
     let mut cursor = Cursor::default();
     let mut found = Vec::new();
-    source.derived().candidates(query, |offset| {
+    candidates(&mut |offset| {
         let record = cursor.at(&source.log().segments, offset).and_then(|at| at.record());
         if !is_wanted(&record) {
             return ControlFlow::Continue(());

@@ -9,7 +9,7 @@ use super::{Filter, Source};
 use crate::derived::TailingReader;
 use crate::derived::queue::{Queue, partition_point};
 use crate::format::entry::Entry;
-use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::names;
 use crate::sync::{Waited, any_of, deadline_after, wait_any};
 use crate::{Error, ErrorKind, QueueOffset, Record, Result};
 
@@ -63,7 +63,7 @@ enum Next {
 
 impl Reader {
     pub(crate) fn new(source: &Arc<Source>, topic: &str, queue: u32, start: Start) -> Result<Self> {
-        names::check_queue(topic, queue, MAX_RETRY_TOPIC)?;
+        names::check_stored_queue(topic, queue)?;
         let mut reader = Self {
             source: Arc::clone(source),
             topic: topic.to_owned(),

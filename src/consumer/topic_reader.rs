@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Filter, Reader, Source, Start};
 use crate::derived::{TailingReader, Topic};
-use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::names;
 use crate::sync::{Watermark, lock};
 use crate::{Error, ErrorKind, Position, QueueOffset, Record, Result};
 
@@ -41,7 +41,7 @@ pub struct TopicReader {
 
 impl TopicReader {
     pub fn new(source: &Arc<Source>, group: Option<&str>, name: &str, start: Start) -> Result<Self> {
-        names::check_name("topic", name, MAX_RETRY_TOPIC)?;
+        names::check_stored_topic(name)?;
         if matches!(start, Start::At(_)) {
             return Err(Error::invalid("a topic has no one offset to start at; use a reader for each queue"));
         }

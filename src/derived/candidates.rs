@@ -41,6 +41,53 @@ impl Derived {
         }
     }
 
+    /// As [`candidates`](Self::candidates), newest first.
+    #[cfg(feature = "server")]
+    pub fn newest_candidates(
+        &self,
+        mut query: Query,
+        mut visit: impl FnMut(u64) -> ControlFlow<()>,
+    ) -> Result<()> {
+        query.from = query.from.max(self.log.segments.start());
+        let mut before = u64::MAX;
+        loop {
+            let state = self.state();
+            let files = state.index_files.clone();
+            let pending: Vec<u64> = [&state.keys, &*state.older_keys]
+                .into_iter()
+                .flat_map(|keys| keys[..keys.partition_point(|key| key.offset < before)].iter().rev())
+                .take_while(|key| key.offset >= query.from)
+                .filter(|key| key.hash == query.hash && query.store_ms.contains(&{ key.store_ms }))
+                .map(|key| key.offset)
+                .take(BATCH)
+                .collect();
+            drop(state);
+            let is_last = pending.len() < BATCH;
+            let mut visit_once = |offset: u64| {
+                if offset >= before {
+                    return ControlFlow::Continue(());
+                }
+                before = offset;
+                visit(offset)
+            };
+            if pending.into_iter().try_for_each(&mut visit_once).is_break() {
+                return Ok(());
+            }
+            if !is_last {
+                continue;
+            }
+            for file in files.iter().rev().take_while(|file| file.header.last_offset >= query.from) {
+                match self.index.lookup_newest(file, &query, &mut visit_once) {
+                    Ok(ControlFlow::Continue(())) => {}
+                    // Unless retention has removed the file meanwhile, with all before it.
+                    Err(error) if file.header.last_offset >= self.log.segments.start() => return Err(error),
+                    Ok(ControlFlow::Break(())) | Err(_) => break,
+                }
+            }
+            return Ok(());
+        }
+    }
+
     /// The files that may hold matches, and the first matches after them.
     fn snapshot(&self, query: &Query) -> (Vec<IndexFile>, Vec<u64>) {
         let state = self.state();

@@ -98,13 +98,13 @@ impl PositionFiles {
 
     pub fn list(&self) -> Result<Vec<(GroupQueue, FilePosition)>> {
         let dirs_in = |dir: PathBuf| -> Result<Vec<String>> {
-            let legal = |name: &String| {
-                names::check_name("name", name, MAX_GROUP).is_ok() && self.disk.is_dir(&dir.join(name))
-            };
+            let legal =
+                |name: &String| names::check_stored_topic(name).is_ok() && self.disk.is_dir(&dir.join(name));
             Ok(self.disk.list(&dir)?.into_iter().filter(legal).collect())
         };
         let mut found = Vec::new();
-        for group in dirs_in(self.disk.path(DIR))? {
+        let groups = dirs_in(self.disk.path(DIR))?;
+        for group in groups.into_iter().filter(|name| names::check_name("group", name, MAX_GROUP).is_ok()) {
             for topic in dirs_in(self.disk.path(DIR).join(&group))? {
                 let files = self.disk.list(&self.disk.path(DIR).join(&group).join(&topic))?;
                 let mut queues: Vec<u32> =

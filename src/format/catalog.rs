@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut};
 
 use super::entry::ENTRY_LEN;
 use super::index::{Header, Shape};
-use super::names::{self, MAX_RETRY_TOPIC};
+use super::names;
 
 /// No queue offset reaches this, so a position in bytes cannot overflow.
 pub const MAX_QUEUE_OFFSET: u64 = 1 << 56;
@@ -121,7 +121,7 @@ fn get_queue(reader: &mut &[u8], entries_per_file: u64) -> Option<(String, u32, 
     let topic_len = reader.try_get_u8().ok()?;
     let topic = str::from_utf8(reader.split_off(..topic_len.into())?).ok()?;
     let id = reader.try_get_u32().ok()?;
-    names::check_queue(topic, id, MAX_RETRY_TOPIC).ok()?;
+    names::check_stored_queue(topic, id).ok()?;
     let start = reader.try_get_u64().ok()?;
     let end = reader.try_get_u64().ok()?;
     let last_offset = reader.try_get_u64().ok()?;

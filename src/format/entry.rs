@@ -11,7 +11,7 @@ pub const ENTRY_LEN: u64 = 20;
 /// The topic where a broker parks delayed messages. Its tag codes are delivery times.
 pub const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
 /// RocketMQ's default `messageDelayLevel`.
-const DELAY_SECONDS: [u64; 18] =
+pub const DELAY_SECONDS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
 /// Says where one message of a queue lies in the log.

@@ -21,18 +21,41 @@ pub fn check_name(what: &str, name: &str, max_len: usize) -> Result<()> {
     Ok(())
 }
 
-/// Checks a queue's address, allowing a topic of up to `max_topic` bytes.
+/// Checks the address of a queue that is appended to, allowing a topic of up to `max_topic` bytes.
 pub fn check_queue(topic: &str, queue: u32, max_topic: usize) -> Result<()> {
+    check_queue_id(queue)?;
+    check_name("topic", topic, max_topic)
+}
+
+/// Checks the address of a queue that is read.
+pub fn check_stored_queue(topic: &str, queue: u32) -> Result<()> {
+    check_queue_id(queue)?;
+    check_stored_topic(topic)
+}
+
+/// A broker's own topics have other characters than ours, so any name can be read that is safe as a directory's.
+pub fn check_stored_topic(topic: &str) -> Result<()> {
+    let is_unsafe = |character: char| character == '/' || character.is_control();
+    if (1..=MAX_RETRY_TOPIC).contains(&topic.len())
+        && !topic.contains(is_unsafe)
+        && !matches!(topic, "." | "..")
+    {
+        return Ok(());
+    }
+    check_name("topic", topic, MAX_RETRY_TOPIC)
+}
+
+fn check_queue_id(queue: u32) -> Result<()> {
     if queue > MAX_QUEUE_ID {
         return Err(Error::invalid(format!("queue {queue} is above the highest queue id, {MAX_QUEUE_ID}")));
     }
-    check_name("topic", topic, max_topic)
+    Ok(())
 }
 
 /// Checks the names under which a position is saved.
 pub fn check_position(group: &str, topic: &str, queue: u32) -> Result<()> {
     check_name("group", group, MAX_GROUP)?;
-    check_queue(topic, queue, MAX_RETRY_TOPIC)
+    check_stored_queue(topic, queue)
 }
 
 /// The name of the file that starts at this offset.

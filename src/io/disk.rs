@@ -241,11 +241,17 @@ impl Disk {
 
 #[cfg(feature = "server")]
 impl Disk {
-    /// Replaces a file in the store's root atomically and durably, by way of one with the extension `new`.
+    /// A small file's content, or `None` if it is missing.
+    pub fn read_if_exists(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        let file = self.open_if_exists(path, Access::Read)?;
+        file.map(|file| file.read_vec(0..file.len()?)).transpose()
+    }
+
+    /// Replaces a file atomically and durably, by way of one with the extension `new`.
     ///
     /// After an error the file has either its old content or the new.
     pub fn replace(&self, path: &Path, bytes: &[u8]) -> Result<()> {
-        debug_assert_eq!(path.parent(), Some(self.root()), "only the root is synced");
+        let dir = path.parent().unwrap_or(self.root());
         let temporary_path = path.with_extension("new");
         let temporary = self.held.resolve(&temporary_path);
         let target = self.held.resolve(path);
@@ -268,7 +274,7 @@ impl Disk {
                 let _ = remove_temporary();
                 return Err(cause);
             }
-            sync(&open_at(&self.held.resolve(self.root()), OFlags::RDONLY | OFlags::DIRECTORY)?)
+            sync(&open_at(&self.held.resolve(dir), OFlags::RDONLY | OFlags::DIRECTORY)?)
         })
     }
 }

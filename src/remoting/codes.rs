@@ -8,6 +8,9 @@ pub mod request {
     pub const QUERY_POSITION: i32 = 14;
     pub const UPDATE_POSITION: i32 = 15;
     pub const CREATE_TOPIC: i32 = 17;
+    pub const ALL_TOPIC_CONFIGS: i32 = 21;
+    pub const BROKER_CONFIG: i32 = 26;
+    pub const RUNTIME_INFO: i32 = 28;
     pub const SEARCH_BY_TIME: i32 = 29;
     pub const MAX_OFFSET: i32 = 30;
     pub const MIN_OFFSET: i32 = 31;
@@ -26,9 +29,32 @@ pub mod request {
     pub const REGISTER_BROKER: i32 = 103;
     pub const UNREGISTER_BROKER: i32 = 104;
     pub const ROUTE: i32 = 105;
+    pub const CLUSTER_INFO: i32 = 106;
+    pub const SET_GROUP: i32 = 200;
+    pub const LIST_GROUPS: i32 = 201;
+    pub const TOPIC_STATS: i32 = 202;
+    pub const CONSUMER_CONNECTIONS: i32 = 203;
+    pub const PRODUCER_CONNECTIONS: i32 = 204;
+    pub const LIST_TOPICS: i32 = 206;
+    pub const DELETE_GROUP: i32 = 207;
+    pub const CONSUME_STATS: i32 = 208;
+    pub const DELETE_TOPIC: i32 = 215;
+    pub const DELETE_ROUTE: i32 = 216;
+    pub const RESET_CLIENT: i32 = 220;
+    pub const RESET_GROUP: i32 = 222;
+    pub const TOPIC_CONSUMERS: i32 = 300;
     pub const SEND_V2: i32 = 310;
+    pub const TRAFFIC: i32 = 315;
     pub const SEND_BATCH: i32 = 320;
+    pub const SEND_REPLY: i32 = 324;
+    pub const SEND_REPLY_V2: i32 = 325;
+    pub const TOPIC_CONFIG: i32 = 351;
     pub const LITE_PULL: i32 = 361;
+    pub const RECALL: i32 = 370;
+    pub const QUERY_ASSIGNMENT: i32 = 400;
+    pub const SET_REQUEST_MODE: i32 = 401;
+    /// All requests of pop consumption.
+    pub const POP: std::ops::RangeInclusive<i32> = 200_050..=200_199;
 }
 
 /// The `code` of a response.
@@ -49,6 +75,8 @@ pub mod status {
     pub const SUBSCRIPTION_PARSE_FAILED: i32 = 23;
     pub const SUBSCRIPTION_NOT_EXIST: i32 = 24;
     pub const SUBSCRIPTION_NOT_LATEST: i32 = 25;
+    pub const GROUP_NOT_EXIST: i32 = 26;
+    pub const CONSUMER_NOT_ONLINE: i32 = 206;
 }
 
 /// The bits of a pull's `sysFlag`.

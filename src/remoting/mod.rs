@@ -6,3 +6,4 @@
 pub mod client;
 pub mod codes;
 pub mod frame;
+pub mod lenient;

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::format::entry::DELAY_SECONDS;
 use crate::{Error, Message, Result};
 
 /// The most queues in a topic.
@@ -12,9 +13,6 @@ pub const MAX_QUEUES: u32 = 1024;
 const MAX_CONNECTIONS: u32 = 30_000;
 /// Durations are added to the present time, which must not overflow.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
-/// RocketMQ's `messageDelayLevel`.
-const RETRY_DELAY_SECONDS: [u64; 18] =
-    [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
 /// Settings for [`Server::bind`](super::Server::bind), which checks them. The defaults are those of `uringlog serve`.
 #[derive(Clone, Debug)]
@@ -27,6 +25,12 @@ pub struct Config {
     pub(super) name: Option<String>,
     pub(super) cluster: String,
     pub(super) queues: u32,
+    pub(super) auto_create: bool,
+    pub(super) auto_create_groups: bool,
+    pub(super) vip_port: bool,
+    pub(super) leave_behind: bool,
+    pub(super) accounts: Option<PathBuf>,
+    pub(super) delay_levels: Vec<Duration>,
     pub(super) retry_delays: Vec<Duration>,
     pub(super) transaction_check: Duration,
     pub(super) max_topics: usize,
@@ -47,7 +51,13 @@ impl Default for Config {
             name: None,
             cluster: "DefaultCluster".to_owned(),
             queues: 8,
-            retry_delays: RETRY_DELAY_SECONDS.map(Duration::from_secs).into(),
+            auto_create: true,
+            auto_create_groups: true,
+            vip_port: true,
+            leave_behind: false,
+            accounts: None,
+            delay_levels: DELAY_SECONDS.map(Duration::from_secs).into(),
+            retry_delays: DELAY_SECONDS.map(Duration::from_secs).into(),
             transaction_check: Duration::from_secs(30),
             max_topics: 4096,
             max_connections: 1000,
@@ -62,8 +72,8 @@ impl Default for Config {
 impl Config {
     /// The address to listen on. Port 0 takes a free port. Default: `127.0.0.1:10911`.
     ///
-    /// There are no access lists, so whoever can connect can read and write every topic. Beyond loopback, consider
-    /// [`Tls::client_ca`].
+    /// Without [`accounts`](Self::accounts) or [`Tls::client_ca`], whoever can connect can read, write and delete
+    /// every topic.
     pub fn listen(mut self, listen: SocketAddr) -> Self {
         self.listen = listen;
         self
@@ -105,6 +115,43 @@ impl Config {
     /// The queues in a topic that is created by its first use, from 1 to 1,024. Default: 8.
     pub fn queues(mut self, queues: u32) -> Self {
         self.queues = queues;
+        self
+    }
+
+    /// Whether a topic is created by its first use. Otherwise only an operator's request creates one. Default: true.
+    pub fn auto_create(mut self, auto_create: bool) -> Self {
+        self.auto_create = auto_create;
+        self
+    }
+
+    /// Whether a group may consume that no operator has set up. Default: true.
+    pub fn auto_create_groups(mut self, auto_create_groups: bool) -> Self {
+        self.auto_create_groups = auto_create_groups;
+        self
+    }
+
+    /// Whether to listen two ports lower as well, if that is free. Clients up to 4.4 send there. Default: true.
+    pub fn vip_port(mut self, vip_port: bool) -> Self {
+        self.vip_port = vip_port;
+        self
+    }
+
+    /// Whether to start although a broker has left work that cannot be carried on. Default: false.
+    pub fn leave_behind(mut self, leave_behind: bool) -> Self {
+        self.leave_behind = leave_behind;
+        self
+    }
+
+    /// Takes only requests that an account in this file has signed, and may make. It is RocketMQ's `plain_acl.yml`,
+    /// and is read once, by [`Server::bind`](super::Server::bind). Default: anyone may make any request.
+    pub fn accounts(mut self, accounts: impl Into<PathBuf>) -> Self {
+        self.accounts = Some(accounts.into());
+        self
+    }
+
+    /// The delay of each level that a producer can ask for. Default: RocketMQ's 18 levels, from 1 s to 2 h.
+    pub fn delay_levels(mut self, delay_levels: impl IntoIterator<Item = Duration>) -> Self {
+        self.delay_levels = delay_levels.into_iter().collect();
         self
     }
 
@@ -186,6 +233,9 @@ impl Config {
         check_duration("the idle timeout", self.idle_timeout)?;
         if self.retry_delays.iter().any(|delay| *delay > MAX_DURATION) {
             return Err(Error::invalid("a retry delay must be at most 100 years"));
+        }
+        if self.delay_levels.is_empty() || self.delay_levels.iter().any(|delay| *delay > MAX_DURATION) {
+            return Err(Error::invalid("there must be a delay level, and each must be at most 100 years"));
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Finds the topics that the embedding program creates by appending to the store itself.
 //!
 //! Listing the store's queues takes time if there are many. So it is done only after appends that were not the
-//! server's, and a server that has the store to itself never does it.
+//! server's, or were timed. Otherwise a server that has the store to itself never does it.
 
 use std::cell::Cell;
 
@@ -21,7 +21,7 @@ pub struct TopicDiscovery {
 impl TopicDiscovery {
     pub async fn run_once(&self, state: &State) -> StateResult<()> {
         let store = state.store.direct();
-        let by_program = store.stats().appended.saturating_sub(state.appender.appended());
+        let by_program = store.stats().appended.wrapping_sub(state.appender.appended());
         let has_changed = self.appended_by_program.replace(by_program) != by_program;
         // An append is counted just before the written offset covers it, so each change is looked at twice.
         if self.had_changed.replace(has_changed) || has_changed {

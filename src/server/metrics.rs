@@ -33,7 +33,7 @@ impl Metrics {
         let of_store = state.store.run(Work::List, |store| store.to_prometheus(&[])).await;
         let mut page = of_store.map_err(|error| error.to_string())?;
         self.connections.set(peers.count() as i64);
-        self.topics.set(state.topics.all().len() as i64);
+        self.topics.set(state.topics.settings().topics.len() as i64);
         let collectors: [&dyn Collector; 4] = [&self.connections, &self.topics, &self.requests, &self.errors];
         let families: Vec<_> = collectors.into_iter().flat_map(Collector::collect).collect();
         TextEncoder::new().encode_utf8(&families, &mut page).map_err(|error| error.to_string())?;

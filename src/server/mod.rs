@@ -39,9 +39,11 @@ mod background;
 mod config;
 mod discovery;
 mod handlers;
+mod handover;
 mod metrics;
 mod net;
 mod notify;
+mod old_retries;
 mod registration;
 mod router;
 mod running;
@@ -57,10 +59,12 @@ use std::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 pub use config::{Config, Tls};
+pub use handover::{Moved, hand_back, take_over};
 pub use running::{Running, StopHandle};
 
 use crate::{Error, ErrorKind, Result, Store};
 use net::TlsAcceptor;
+use state::access::Accounts;
 use state::{Identity, start_thread};
 use wiring::Bound;
 
@@ -76,18 +80,20 @@ pub struct Server {
 }
 
 impl Server {
-    /// Checks the settings, reads the files for TLS, and binds the sockets.
+    /// Checks the settings, reads the files for TLS and the accounts, and binds the sockets.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, or a certificate or key that cannot be used.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, or a certificate, key or accounts file that cannot be used.
     /// [`Io`](ErrorKind::Io) if an address cannot be listened on.
     pub fn bind(config: Config) -> Result<Self> {
         config.validate()?;
         let tls = TlsAcceptor::load(config.tls.as_ref())?;
+        let accounts = config.accounts.as_deref().map(Accounts::load).transpose()?;
         let (listener, local_addr) = listen(config.listen)?;
         let (metrics_listener, metrics_addr) = config.metrics.map(listen).transpose()?.unzip();
         let identity = Identity::new(&config, local_addr);
-        let bound = Bound { config, identity, tls, listener, metrics_listener };
+        let vip_listener = config.vip_port.then(|| listen_below(local_addr)).flatten();
+        let bound = Bound { config, identity, tls, accounts, listener, vip_listener, metrics_listener };
         Ok(Self { bound, local_addr, metrics_addr })
     }
 
@@ -115,6 +121,7 @@ impl Server {
     /// Starts the server's threads, and returns once they are serving `store`. A store should have only one
     /// server at a time, since each would overwrite the other's topics and positions.
     ///
+    /// It first does what [`take_over`] does.
     /// The server never closes the store; it only drops this clone when it stops. It stops by itself if the store
     /// fails or is closed.
     ///
@@ -123,7 +130,8 @@ impl Server {
     /// the [advertised address](Self::advertised_addr): a client finds a message by the address in its id.
     /// [`ReadOnly`](ErrorKind::ReadOnly), [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) if the
     /// store cannot be written. [`Unsupported`](ErrorKind::Unsupported) if the topics file is in no format that
-    /// this release knows, or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
+    /// this release knows, if a broker's work would be [left behind](Config::leave_behind),
+    /// or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
     /// cannot use it. [`Io`](ErrorKind::Io) if a thread cannot be started. Otherwise as [`Store::positions`].
     pub fn start(self, store: Store) -> Result<Running> {
         store.check_writable()?;
@@ -134,6 +142,8 @@ impl Server {
                 "the store's store_host is {store_host}; for message ids to work it must be the advertised address, {advertised}"
             )));
         }
+
+        handover::prepare(&store, &self.bound.config)?;
 
         let stopping = CancellationToken::new();
         let (ready_sender, ready) = mpsc::channel();
@@ -160,4 +170,14 @@ fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
         Ok((listener, local))
     };
     bind().map_err(|cause| Error::new(ErrorKind::Io, format!("cannot listen on {address}: {cause}")))
+}
+
+/// Listens on the port that RocketMQ calls the VIP channel. Few clients need it, so it is no error if it is taken.
+fn listen_below(main: SocketAddr) -> Option<TcpListener> {
+    let port = main.port().checked_sub(2).filter(|&port| port > 0)?;
+    let listening = listen(SocketAddr::new(main.ip(), port));
+    listening
+        .inspect_err(|error| tracing::info!("{error}; clients up to 4.4 need it"))
+        .ok()
+        .map(|(listener, _)| listener)
 }

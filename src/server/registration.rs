@@ -9,9 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::handlers::topics::to_json;
-use super::state::topics::{TEMPLATE, Topic, Topics};
-use super::state::{Identity, Pool, now_ms};
+use super::state::topics::{TEMPLATE, Topic, Topics, Version};
+use super::state::{Identity, Pool};
 use super::tasks::sleep_while_running;
 use crate::Result;
 use crate::remoting::client::{AsyncClient, ClientError};
@@ -103,21 +102,26 @@ impl Registration {
         Ok(AsyncClient::new(TcpStream::connect(&resolved[..]).await?))
     }
 
-    fn register_request(&self, version: u64) -> Frame {
+    fn register_request(&self, version: Version) -> Frame {
         let mut table = Map::new();
-        let mut add = |name: &str, topic: Topic| {
-            table.insert(name.to_owned(), to_json(topic, "topicName", name));
+        let mut add = |name: &str, topic: &Topic| {
+            table.insert(name.to_owned(), topic.to_config(name));
         };
-        add(TEMPLATE, self.topics.template());
-        // A NameServer rejects a new broker that has only one topic. So, as a broker does, list one of our own name.
-        add(&self.identity.name, Topic { read_queues: 1, write_queues: 1, perm: 0 });
-        for (name, topic) in self.topics.all().iter() {
-            add(name, *topic);
+        if let Some(template) = self.topics.template() {
+            add(TEMPLATE, &template);
+        }
+        // A NameServer rejects a new broker that has only one topic. So, as a broker does, list two that have our own
+        // names. Tools look the cluster's up to find its nodes.
+        for name in [&self.identity.name, &self.identity.cluster] {
+            add(name, &Topic { perm: 0, ..Topic::with_queues(1) });
+        }
+        for (name, topic) in &self.topics.settings().topics {
+            add(name, topic);
         }
         let body = json!({
             "filterServerList": [],
             "topicConfigSerializeWrapper": {
-                "dataVersion": { "counter": version, "timestamp": now_ms() },
+                "dataVersion": { "counter": version.counter, "timestamp": version.time_ms },
                 "topicConfigTable": table,
             },
         });

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use tokio::task::spawn_local;
 
 use super::handlers::{
-    ErrorResponse, Reply, Request, Session, groups, locks, lookup, positions, pull, retry, send, topics,
-    transactions,
+    ErrorResponse, Reply, Request, Session, access, group_admin, groups, locks, lookup, node, positions,
+    progress, pull, retry, routes, send, topics, transactions,
 };
 use super::metrics::Metrics;
 use super::net::{ConnectionId, Pacer, Permit, Service, catch_panic};
@@ -42,8 +42,36 @@ async fn handle(state: &State, request: &Request) -> Reply {
         CHECK_SUBSCRIPTION => groups::check_subscription(request),
         LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(state, request),
         CREATE_TOPIC => topics::create(state, request).await,
-        ROUTE => topics::route(state, request),
-        code => Err(ErrorResponse::unsupported(status::NOT_SUPPORTED, format_args!("request code {code}"))),
+        DELETE_TOPIC => topics::delete(state, request).await,
+        TOPIC_CONFIG => topics::config(state, request),
+        ALL_TOPIC_CONFIGS => topics::all_configs(state, request).await,
+        TOPIC_STATS => topics::stats(state, request).await,
+        ROUTE | CLUSTER_INFO | LIST_TOPICS | DELETE_ROUTE => routes::answer(state, request).await,
+        SET_GROUP => group_admin::set(state, request).await,
+        DELETE_GROUP => group_admin::delete(state, request).await,
+        LIST_GROUPS => group_admin::list(state, request).await,
+        TOPIC_CONSUMERS => group_admin::of_topic(state, request).await,
+        CONSUMER_CONNECTIONS => group_admin::consumers(state, request).await,
+        PRODUCER_CONNECTIONS => group_admin::producers(state, request).await,
+        CONSUME_STATS => progress::stats(state, request).await,
+        RESET_GROUP => progress::reset(state, request).await,
+        RUNTIME_INFO => node::runtime(state).await,
+        BROKER_CONFIG => node::config(state),
+        TRAFFIC => node::traffic(state, request),
+        code => {
+            let feature = match code {
+                SEND_REPLY | SEND_REPLY_V2 => "request and reply, ",
+                RECALL => "recalling a message, ",
+                _ if POP.contains(&code) || matches!(code, QUERY_ASSIGNMENT | SET_REQUEST_MODE) => {
+                    "pop consumption, "
+                }
+                _ => "",
+            };
+            Err(ErrorResponse::unsupported(
+                status::NOT_SUPPORTED,
+                format_args!("{feature}request code {code}"),
+            ))
+        }
     }
 }
 
@@ -58,7 +86,10 @@ impl Service for Router {
             return;
         }
         self.metrics.requests.inc();
-        let request = Request { frame, session: Rc::clone(session), permit };
+        let mut request = Request { frame, session: Rc::clone(session), permit, account: None };
+        if let Err(denied) = access::admit(&self.state, &mut request) {
+            return self.respond(&request, Err(denied));
+        }
         if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {
             return self.begin_send(request).await;
         }

@@ -82,7 +82,11 @@ impl TransactionChecker {
 
     /// Sends the check to a random producer of the group. Returns whether there was one that took it.
     fn ask_producer(&self, group: &str, record: &Record) -> bool {
-        let connection = fastrand::choice(self.state.groups.producers(group));
+        let groups = &self.state.groups;
+        let mut producers = groups.producers(group);
+        // Anyone can claim a producer group, and the check carries the message.
+        producers.retain(|&connection| groups.may_publish(connection, record.topic()));
+        let connection = fastrand::choice(producers);
         let Some(producer) = connection.and_then(|connection| self.peers.get(connection)) else {
             return false;
         };
@@ -107,10 +111,10 @@ impl TransactionChecker {
         for message in &mut with_origin.messages {
             message.set_property_if_absent("REAL_TOPIC", record.topic());
         }
-        let ticket = match appender.append_batch(with_origin).await {
+        let ticket = match appender.append_batch(&with_origin).await {
             // Its properties have no room for one more.
             Err(StateError::Store(error)) if error.kind() == ErrorKind::InvalidInput => {
-                appender.append_batch(abandoned_copy(record)).await?
+                appender.append_batch(&abandoned_copy(record)).await?
             }
             appended => appended?,
         };
@@ -126,9 +130,9 @@ impl TransactionChecker {
 fn abandoned_copy(record: &Record) -> OwnedBatch {
     let transaction = Transaction::Committed(record.offset());
     let mut copy =
-        OwnedBatch { topic: ABANDONED.into(), queue: 0, transaction, ..OwnedBatch::copy_of(record) };
+        OwnedBatch { topic: ABANDONED.into(), queue: 0, transaction, ..OwnedBatch::copy_of(record.view()) };
     for message in &mut copy.messages {
-        message.remove_property("TRAN_MSG");
+        message.remove_properties(|name| name == "TRAN_MSG");
     }
     copy
 }

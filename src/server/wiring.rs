@@ -13,7 +13,8 @@ use super::net::{Pacer, Peers, Runtime, TlsAcceptor, Transport, Warnings, http, 
 use super::notify::Notifier;
 use super::registration::Registration;
 use super::router::Router;
-use super::state::{Identity, State};
+use super::state::access::Accounts;
+use super::state::{Identity, Network, State};
 use super::tasks::BackgroundTasks;
 use super::transaction_checks::TransactionChecker;
 use crate::{Error, ErrorKind, IoBackend, Result, Store};
@@ -24,7 +25,9 @@ pub struct Bound {
     pub config: Config,
     pub identity: Identity,
     pub tls: TlsAcceptor,
+    pub accounts: Option<Accounts>,
     pub listener: std::net::TcpListener,
+    pub vip_listener: Option<std::net::TcpListener>,
     pub metrics_listener: Option<std::net::TcpListener>,
 }
 
@@ -67,8 +70,9 @@ async fn serve(
     stopping: CancellationToken,
     on_ready: impl FnOnce(bool),
 ) -> Result<()> {
-    let Bound { config, identity, tls, listener, metrics_listener } = bound;
-    let listener = TcpListener::from_std(listener).map_err(cannot_start_tokio)?;
+    let Bound { config, identity, tls, accounts, listener, vip_listener, metrics_listener } = bound;
+    let listeners = [listener].into_iter().chain(vip_listener).map(TcpListener::from_std);
+    let listeners = listeners.collect::<io::Result<_>>().map_err(cannot_start_tokio)?;
     let metrics_listener =
         metrics_listener.map(TcpListener::from_std).transpose().map_err(cannot_start_tokio)?;
 
@@ -89,7 +93,8 @@ async fn serve(
         stopping: stopping.clone(),
         warnings: warnings.clone(),
     });
-    let state = Rc::new(State::load(&config, identity, store, input_pacer, stopping.clone(), warnings)?);
+    let network = Network { identity, peers: Rc::clone(&peers), input_pacer, warnings };
+    let state = Rc::new(State::load(&config, accounts, network, store, stopping.clone())?);
 
     let mut tasks = BackgroundTasks::new(stopping.clone());
     background::start(&mut tasks, &state, &stopping);
@@ -120,7 +125,7 @@ async fn serve(
 
     on_ready(on_ring);
     let router = Rc::new(Router { state: Rc::clone(&state), metrics, group_pacer });
-    listener::serve(listener, transport, router).await;
+    listener::serve(listeners, transport, router).await;
     debug_assert!(stopping.is_cancelled(), "only stopping ends the listener");
     let ran = tasks.join().await;
     let saved = background::save_before_exit(&state).await;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Store, locate, open};
-use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::names;
 use crate::format::state::{self, Change};
 use crate::maintenance::{self, Maintenance, RepairPlan, Retention};
 use crate::{Error, ErrorKind, LogOffset, Options, Repair, Result, Ticket, Trimmed, Verification};
@@ -18,7 +18,7 @@ impl Store {
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if there is nothing to delete. Otherwise as [`append`](Self::append).
     pub fn delete_topic(&self, topic: &str) -> Result<()> {
-        names::check_name("topic", topic, MAX_RETRY_TOPIC)?;
+        names::check_stored_topic(topic)?;
         let derived = self.writer()?.derived();
         self.flush()?;
         let had_unfinished = self.discard_unfinished(topic)?;
@@ -26,6 +26,19 @@ impl Store {
         if !had_unfinished && !has_queues && !derived.positions()?.iter().any(|saved| saved.topic == topic) {
             return Err(Error::no_topic(topic));
         }
+        self.record_deletion(topic)
+    }
+
+    /// As [`delete_topic`](Self::delete_topic), whether or not the store has anything of it.
+    #[cfg(feature = "server")]
+    pub(crate) fn erase_topic(&self, topic: &str) -> Result<()> {
+        match self.delete_topic(topic) {
+            Err(error) if error.kind() == ErrorKind::NotFound => self.record_deletion(topic),
+            deleted => deleted,
+        }
+    }
+
+    fn record_deletion(&self, topic: &str) -> Result<()> {
         self.move_positions_to_log(|_, found| found == topic)?;
         drop(self.append_change(Change::TopicDeleted { topic, before: None })?);
         self.flush()

@@ -9,6 +9,8 @@ mod maintaining;
 mod open;
 mod prometheus;
 mod reading;
+#[cfg(feature = "server")]
+mod serving;
 mod stats;
 mod undecided;
 mod writer;
@@ -131,27 +133,6 @@ impl Store {
             .writer
             .as_deref()
             .ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
-    }
-}
-
-/// What the server needs beyond the public API.
-#[cfg(feature = "server")]
-impl Store {
-    /// The store's directory, where the server keeps a file of its own.
-    pub(crate) fn disk(&self) -> &crate::io::Disk {
-        self.0.source.derived().disk()
-    }
-
-    /// The options that the store was opened with.
-    pub(crate) fn options(&self) -> &Options {
-        &self.0.options
-    }
-
-    /// Fails if the store is read-only, has failed or has been closed. It never waits.
-    pub(crate) fn check_writable(&self) -> Result<()> {
-        self.writer()?;
-        let offsets = &self.0.source.log().offsets;
-        if offsets.is_stopped() { Err(offsets.stop_error()) } else { Ok(()) }
     }
 }
 

@@ -5,6 +5,8 @@ mod damage;
 mod derived_files;
 mod direct;
 mod flushing;
+#[cfg(feature = "server")]
+mod handover;
 mod lookups;
 mod model;
 mod recycling;

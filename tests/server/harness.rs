@@ -84,6 +84,18 @@ impl Server {
         status.split_whitespace().skip_while(|word| *word != "RssAnon:").nth(1).unwrap().parse().unwrap()
     }
 
+    /// Whether one of the process's own sockets listens on this port.
+    pub fn listens_on(&self, port: u16) -> bool {
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let Some(row) = rows.find(|row| row[1].ends_with(&format!(":{port:04X}")) && row[3] == "0A") else {
+            return false;
+        };
+        let socket = std::path::PathBuf::from(format!("socket:[{}]", row[9]));
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap();
+        descriptors.filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok()).any(|it| it == socket)
+    }
+
     pub fn scrape(&self, path: &str) -> String {
         let mut stream = TcpStream::connect(&self.metrics).unwrap();
         write!(stream, "GET {path} HTTP/1.1\r\nHost: here\r\n\r\n").unwrap();

@@ -1,6 +1,9 @@
 //! `serve` and the library's `Server`, at the level of frames. scripts/interop has RocketMQ's own clients judge it.
 #![cfg(all(feature = "cli", feature = "server"))]
 
+mod access;
+mod admin;
+mod applications;
 mod bad_peers;
 mod bystanders;
 #[path = "../common/mod.rs"]

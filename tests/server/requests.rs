@@ -138,14 +138,15 @@ fn a_filter_that_passes_over_a_long_backlog_says_how_far_it_has_got() {
 #[test]
 fn a_retry_waits_its_delay_and_survives_a_kill() {
     let dir = tempdir().unwrap();
-    let server = Server::start(dir.path(), "--retry-delays 1h");
+    let server = Server::start(dir.path(), "--retry-delays 1h,100ms");
     let mut client = server.connect();
     client.ok(send("t", "again").with("properties", "KEYS\x01a  b\x02__CRC32#\x01123\x02EMPTY\x01\x02"));
-    client.ok(Frame::new(36).with("group", "g").with("offset", 0).with("delayLevel", 0));
+    client.ok(Frame::new(36).with("group", "g").with("offset", 0).with("delayLevel", 1));
     assert_eq!(client.call(pull("%RETRY%g", 0, 20)).code, 19);
+    client.ok(Frame::new(36).with("group", "g").with("offset", 0).with("delayLevel", 0));
     drop(server);
 
-    let server = Server::start(dir.path(), "--retry-delays 1ms");
+    let server = Server::start(dir.path(), "");
     assert!(holds(&server.connect().ok(pull("%RETRY%g", 0, 10_000)), "again"));
     let stored = &lines(run(dir.path(), "dump store", ""))[1];
     assert_eq!((&stored["keys"], &stored["properties"]["RETRY_TOPIC"]), (&json!(["a", "b"]), &json!("t")));
@@ -196,9 +197,9 @@ fn what_is_lacking_or_illegal_is_refused_by_name_and_stores_nothing() {
     let mut client = server.connect();
     client.refused(Frame::new(200_050), 3, "request code 200050 is not supported");
     client.refused(
-        send("t", "a").with("properties", "TIMER_DELAY_MS\x015\x02"),
+        send("t", "a").with("properties", "TIMER_DEL_UNIQKEY\x01u\x02"),
         13,
-        "delayed delivery is not supported",
+        "recalling a message is not supported",
     );
     client.refused(pull("t", 0, 0).with("expressionType", "SQL92"), 23, "SQL92 is not supported");
     client.refused(send("t", [0; 1025]), 13, "maximum message size");

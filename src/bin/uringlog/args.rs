@@ -48,6 +48,10 @@ pub enum Command {
         "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --tls-cert cert.pem --tls-key key.pem"
     ))]
     Serve(crate::commands::serve::ServeArgs),
+    /// Prepare a store for a RocketMQ broker, with its positions, topics, groups and waiting messages
+    #[cfg(feature = "server")]
+    #[command(after_help = examples!("hand-back /var/rocketmq/store --config broker.conf"))]
+    HandBack(crate::commands::handover::HandBackArgs),
     /// Append messages from a file or standard input, and print a receipt for each
     #[command(after_help = examples!("put data orders.txt --topic orders", "dump old | uringlog put new --format jsonl"))]
     Put(PutArgs),
@@ -132,7 +136,7 @@ pub enum Command {
         /// The shell
         shell: Shell,
     },
-    /// Open a store for writing, which recovers it, say what was done, and close it
+    /// Open a store for writing, which recovers it, take over what a broker has left, say what was done, and close it
     #[command(after_help = examples!("recover /var/rocketmq/store --config broker.conf"))]
     Recover {
         /// The store
@@ -148,6 +152,8 @@ impl Command {
         match self {
             #[cfg(feature = "server")]
             Self::Serve(args) => Some(&args.dir),
+            #[cfg(feature = "server")]
+            Self::HandBack(args) => Some(&args.dir),
             Self::Put(PutArgs { dir, .. })
             | Self::Get(GetArgs { dir, .. })
             | Self::Find(FindArgs { dir, .. })

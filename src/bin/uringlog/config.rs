@@ -1,4 +1,4 @@
-//! What the settings in a RocketMQ `broker.conf` mean for a store.
+//! What the settings in a RocketMQ `broker.conf` mean for a store and its server.
 
 // The fuzz target includes this file by its path, and finds the modules only if they have paths too.
 #[path = "config/names.rs"]
@@ -26,9 +26,24 @@ const MAX_LEN: u64 = 1 << 20;
 pub struct Config {
     pub options: Options,
     pub paths: Paths,
+    pub broker: Broker,
     /// The store settings that have no effect.
     pub ignored: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+/// The settings that concern the server.
+#[derive(Debug, Default)]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
+pub struct Broker {
+    /// `aclEnable`
+    pub needs_accounts: bool,
+    /// The first setting that restricts access in a way that uringlog lacks.
+    pub unsupported_access: Option<String>,
+    pub creates_no_topics: bool,
+    pub creates_no_groups: bool,
+    /// `messageDelayLevel`
+    pub delay_levels: Option<Vec<Duration>>,
 }
 
 /// The settings that say where a broker keeps its messages, as they are written.
@@ -124,6 +139,22 @@ impl Config {
                     value.warning = Some("brokers take an unknown type for \"default\", and so does uringlog")
                 }
             },
+            // A slip here must not open the server to all, so anything but a plain "false" asks for protection.
+            "aclEnable" => self.broker.needs_accounts = !is_false(value.string()),
+            "authenticationEnabled" | "authorizationEnabled" if !is_false(value.string()) => {
+                self.broker.unsupported_access.get_or_insert_with(|| name.to_owned());
+            }
+            "brokerPermission" if !["6", "7"].contains(&value.string()) => {
+                self.broker.unsupported_access.get_or_insert_with(|| name.to_owned());
+            }
+            "autoCreateTopicEnable" => self.broker.creates_no_topics = !value.boolean(),
+            "autoCreateSubscriptionGroup" => self.broker.creates_no_groups = !value.boolean(),
+            "messageDelayLevel" => {
+                let levels: Option<Vec<Duration>> =
+                    value.string().split_whitespace().map(delay_level).collect();
+                self.broker.delay_levels = levels.filter(|levels| !levels.is_empty());
+                ensure!(self.broker.delay_levels.is_some(), "expected delays such as 1s 5m 2h 1d");
+            }
             // These are always on in uringlog.
             "enabledAppendPropCRC"
             | "checkCRCOnRecover"
@@ -141,6 +172,17 @@ impl Config {
             self.options = setter(self.options.clone(), value);
         }
     }
+}
+
+fn is_false(text: &str) -> bool {
+    text.is_empty() || text.eq_ignore_ascii_case("false")
+}
+
+fn delay_level(text: &str) -> Option<Duration> {
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let (_, seconds) =
+        [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)].into_iter().find(|known| known.0 == unit)?;
+    Some(Duration::from_secs(u64::from(count.parse::<u32>().ok()?) * seconds))
 }
 
 #[test]

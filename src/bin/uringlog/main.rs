@@ -65,7 +65,9 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Bench(args) => load::bench(&args, base),
         Command::Compare(args) => compare::run(&args, base),
         #[cfg(feature = "server")]
-        Command::Serve(args) => commands::serve::run(args, base),
+        Command::Serve(args) => commands::serve::run(args, base, &config.broker),
+        #[cfg(feature = "server")]
+        Command::HandBack(args) => commands::handover::hand_back(&args, base, &config.broker),
         Command::Put(args) => put::run(args, base),
         Command::Dump { dir } => read::dump(&dir, base),
         Command::Get(args) => read::get(&args, base),
@@ -84,6 +86,6 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Repair { dir, apply, store } => maintain::repair(&dir, apply, store.apply(base)),
         Command::Backup { dir, to } => maintain::backup(&dir, &to, base),
         Command::Doctor { dir } => doctor::run(&dir),
-        Command::Recover { dir, store } => maintain::recover(&dir, store.apply(base)),
+        Command::Recover { dir, store } => maintain::recover(&dir, store.apply(base), &config.broker),
     }
 }

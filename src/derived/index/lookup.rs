@@ -94,6 +94,30 @@ impl IndexDir {
         Ok(ControlFlow::Continue(()))
     }
 
+    /// As [`lookup`](Self::lookup), newest first. That is the order of the chain, so it only follows that.
+    #[cfg(feature = "server")]
+    pub fn lookup_newest(
+        &self,
+        known: &IndexFile,
+        query: &Query,
+        mut visit: impl FnMut(u64) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<()>> {
+        let file = self.open(known.name, Access::Read)?;
+        file.no_readahead();
+        let mut chain = Chain::new(self, &file, query.hash)?;
+        let any_later = Query { store_ms: *query.store_ms.start()..=i64::MAX, ..query.clone() };
+        while let Some((number, link)) = chain.step(query.from)? {
+            if number >= known.header.next || link.hash != query.hash {
+                continue;
+            }
+            let is_too_old = !any_later.may_match(known, number, link);
+            if is_too_old || (query.may_match(known, number, link) && visit(link.offset).is_break()) {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
     /// The number of the first entry at or after a log offset.
     fn first_from(&self, file: &File, known: &IndexFile, offset: u64) -> Result<u32> {
         if known.header.first_offset >= offset {

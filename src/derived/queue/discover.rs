@@ -4,7 +4,7 @@ use super::{DIR, QueueDir, partition_point};
 use crate::Result;
 use crate::format::catalog::{MAX_QUEUE_OFFSET, is_queue_file_size};
 use crate::format::entry::ENTRY_LEN;
-use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::names;
 use crate::io::Disk;
 
 /// Light message queues list other topics' records, and are a broker's own affair.
@@ -18,7 +18,7 @@ pub fn addresses(disk: &Disk) -> Result<Vec<(String, u32)>> {
             continue;
         }
         let dir = disk.path(DIR).join(&topic);
-        if names::check_name("topic", &topic, MAX_RETRY_TOPIC).is_err() || !disk.is_dir(&dir) {
+        if names::check_stored_topic(&topic).is_err() || !disk.is_dir(&dir) {
             tracing::warn!("ignoring {dir:?}, which is no topic");
             continue;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::format::catalog::MAX_QUEUE_OFFSET;
-use crate::format::names::{self, MAX_RETRY_TOPIC};
+use crate::format::names;
 use crate::format::properties::{self, MULTI_DISPATCH};
 use crate::format::record::{self, View};
 use crate::format::record_crc::{self, Presence};
@@ -86,7 +86,7 @@ pub fn check_supported(view: View<'_>) -> Result<()> {
         format!("is listed in light message queues ({MULTI_DISPATCH})")
     } else if view.queue_offset() >= MAX_QUEUE_OFFSET {
         format!("has the queue offset {}", view.queue_offset() as i64)
-    } else if let Err(error) = names::check_queue(view.topic(), view.queue(), MAX_RETRY_TOPIC) {
+    } else if let Err(error) = names::check_stored_queue(view.topic(), view.queue()) {
         format!("has an illegal address ({error})")
     } else {
         return Ok(());

@@ -25,6 +25,8 @@ pub struct BackPressure {
     refusals: Watermark,
     /// Statistics only.
     stalls: AtomicU64,
+    /// Whether the last wait was for a segment. It only chooses an error, so `Relaxed` is enough.
+    lacks_segment: AtomicBool,
 }
 
 impl BackPressure {
@@ -37,6 +39,7 @@ impl BackPressure {
             refusing: AtomicBool::new(false),
             refusals: Watermark::new(0),
             stalls: AtomicU64::new(0),
+            lacks_segment: AtomicBool::new(false),
         }
     }
 
@@ -62,6 +65,11 @@ impl BackPressure {
     /// How many appends have had to wait, or would have had to.
     pub fn stalls(&self) -> u64 {
         self.stalls.load(Ordering::Relaxed)
+    }
+
+    #[cfg(feature = "server")]
+    pub fn lacks_segment(&self) -> bool {
+        self.lacks_segment.load(Ordering::Relaxed)
     }
 
     /// Repeats an attempt to append until it has gone in, and blocks in between.
@@ -163,7 +171,8 @@ impl HeldBack<'_> {
     }
 
     fn targets(&self, stall: Stall, next_refusal: u64) -> [(&Watermark, u64); 2] {
-        let BackPressure { offsets, pool, refusals, .. } = self.pressure;
+        let BackPressure { offsets, pool, refusals, lacks_segment, .. } = self.pressure;
+        lacks_segment.store(matches!(stall, Stall::Segment(_)), Ordering::Relaxed);
         let room = match stall {
             Stall::Unsynced(target) => (offsets.durable(), target),
             Stall::Lagging(target) => (offsets.lag_limit(), target),

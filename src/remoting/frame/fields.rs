@@ -77,6 +77,12 @@ impl<'de> Visitor<'de> for Fields {
     }
 }
 
+/// One of a header's own numbers, which may be in quotes. Null counts as 0.
+pub fn number<'de, D: Deserializer<'de>>(input: D) -> Result<i32, D::Error> {
+    let mut text = String::new();
+    if Append(&mut text).deserialize(input)? { text.parse().map_err(de::Error::custom) } else { Ok(0) }
+}
+
 /// Appends a JSON value to the string as text, and returns false if it is null.
 /// Java's clients send only strings, but not all others do.
 struct Append<'a>(&'a mut String);
@@ -93,7 +99,7 @@ impl Visitor<'_> for Append<'_> {
     type Value = bool;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string, a whole number or a boolean")
+        f.write_str("a string, a number or a boolean")
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<bool, E> {
@@ -106,6 +112,10 @@ impl Visitor<'_> for Append<'_> {
     }
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<bool, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<bool, E> {
         self.visit_str(&number.to_string())
     }
 

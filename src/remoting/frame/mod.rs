@@ -3,13 +3,15 @@
 //! Invariant: no input makes the parser panic, or allocate for bytes that have not arrived.
 
 mod fields;
+mod language;
 
 use std::fmt::Display;
 
 use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 
-use fields::Fields;
+use fields::{Fields, number};
+pub use language::Language;
 
 /// Room for the longest legal properties, with every byte escaped.
 const MAX_HEADER: usize = 256 << 10;
@@ -17,21 +19,22 @@ const RESPONSE: i32 = 1;
 const ONE_WAY: i32 = 2;
 /// The version that we claim: a release of RocketMQ 4.9. Peers use it only to detect older releases.
 const VERSION: i32 = 401;
-/// The language `OTHER`, which every release knows.
-const LANGUAGE: u8 = 7;
 
 /// One request or response.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
     /// What a request asks for, or the status of a response. `remoting/codes.rs` lists both.
+    #[serde(deserialize_with = "number")]
     pub code: i32,
     #[serde(default)]
+    pub language: Language,
+    #[serde(default, deserialize_with = "number")]
     pub version: i32,
     /// Pairs a response with its request.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "number")]
     pub opaque: i32,
     /// The bits `RESPONSE` and `ONE_WAY`.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "number")]
     pub flag: i32,
     /// A text for people to read, such as the reason for an error.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -101,7 +104,8 @@ impl Frame {
         let Some(content) = rest.get(..len - 4) else { return Ok(None) };
         let (header, body) = content.split_at(header_len);
         let frame = match kind {
-            0 => serde_json::from_slice(header)
+            // What follows the header's object, such as a line end or a C string's zero, is ignored.
+            0 => Self::deserialize(&mut serde_json::Deserializer::from_slice(header))
                 .map_err(|cause| format!("a JSON header is malformed: {cause}"))?,
             _ => parse_binary(header).ok_or("a binary header is malformed")?,
         };
@@ -116,9 +120,6 @@ impl Frame {
         } else {
             // Writing numbers and strings to a vector cannot fail.
             let _ = serde_json::to_writer(&mut *out, self);
-            // Replace the closing brace, to add the one field that `Frame` does not hold.
-            out.pop();
-            out.extend(br#","language":"OTHER"}"#);
         }
         let header_len = out.len() - start - 8;
         let mut lengths = &mut out[start..];
@@ -130,7 +131,7 @@ impl Frame {
     fn encode_binary(&self, out: &mut Vec<u8>) {
         let remark = self.remark.as_deref().unwrap_or_default();
         out.put_i16(self.code as i16);
-        out.put_u8(LANGUAGE);
+        out.put_u8(self.language.number());
         out.put_i16(self.version as i16);
         out.put_i32(self.opaque);
         out.put_i32(self.flag);
@@ -160,7 +161,7 @@ pub fn sized_text<'a>(input: &mut &'a [u8], width: usize) -> Option<&'a str> {
 
 fn parse_binary(mut header: &[u8]) -> Option<Frame> {
     let code = header.try_get_i16().ok()?.into();
-    let _language = header.try_get_u8().ok()?;
+    let language = Language::from_number(header.try_get_u8().ok()?);
     let version = header.try_get_i16().ok()?.into();
     let opaque = header.try_get_i32().ok()?;
     let flag = header.try_get_i32().ok()?;
@@ -170,7 +171,7 @@ fn parse_binary(mut header: &[u8]) -> Option<Frame> {
     while !pairs.is_empty() {
         fields.push(sized_text(&mut pairs, 2)?, sized_text(&mut pairs, 4)?);
     }
-    Some(Frame { code, version, opaque, flag, remark, fields, binary: true, body: Vec::new() })
+    Some(Frame { code, language, version, opaque, flag, remark, fields, binary: true, body: Vec::new() })
 }
 
 /// For fuzzing: whatever parses must be the same frame after it is encoded. Returns whether it parsed.

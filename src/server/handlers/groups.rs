@@ -1,43 +1,45 @@
 //! Joining and leaving groups: RocketMQ's ClientManageProcessor.
 
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::{HEARTBEAT, LIST_CONSUMERS};
+use crate::remoting::lenient::Lenient;
 use crate::server::state::State;
-use crate::server::state::groups::{Roles, Subscription, check_client_id, check_group_count};
+use crate::server::state::access::Right;
+use crate::server::state::groups::{
+    Client, Consumer, Roles, Subscription, check_client_id, check_group_count,
+};
 use crate::server::state::topics::{Access, RETRY_PREFIX};
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Heartbeat {
-    #[serde(rename = "clientID")]
-    client: String,
-    producer_data_set: Vec<GroupData>,
-    consumer_data_set: Vec<GroupData>,
+/// The values of RocketMQ's enums, which some clients give by name and others by number.
+const CONSUME_TYPES: [&str; 2] = ["CONSUME_ACTIVELY", "CONSUME_PASSIVELY"];
+const MESSAGE_MODELS: [&str; 2] = ["BROADCASTING", "CLUSTERING"];
+const STARTS: [&str; 6] = [
+    "CONSUME_FROM_LAST_OFFSET",
+    "CONSUME_FROM_LAST_OFFSET_AND_FROM_MIN_WHEN_BOOT_FIRST",
+    "CONSUME_FROM_MIN_OFFSET",
+    "CONSUME_FROM_MAX_OFFSET",
+    "CONSUME_FROM_FIRST_OFFSET",
+    "CONSUME_FROM_TIMESTAMP",
+];
+
+fn parse_consumer(data: &Value) -> Consumer {
+    Consumer {
+        subscriptions: data.list("subscriptionDataSet").iter().map(parse_subscription).collect(),
+        is_push: data.one_of("consumeType", &CONSUME_TYPES) != Some(CONSUME_TYPES[0]),
+        broadcasts: data.one_of("messageModel", &MESSAGE_MODELS) == Some(MESSAGE_MODELS[0]),
+        starts_from: data.one_of("consumeFromWhere", &STARTS).unwrap_or(STARTS[0]),
+    }
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct GroupData {
-    group_name: String,
-    subscription_data_set: Vec<SubscriptionData>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct SubscriptionData {
-    topic: String,
-    sub_string: String,
-    expression_type: Option<String>,
-    sub_version: i64,
-}
-
-impl From<SubscriptionData> for Subscription {
-    fn from(data: SubscriptionData) -> Self {
-        let SubscriptionData { topic, sub_string, expression_type, sub_version } = data;
-        Self { topic, expression: sub_string, expression_type, version: sub_version }
+fn parse_subscription(data: &Value) -> Subscription {
+    Subscription {
+        topic: data.field("topic").unwrap_or_default(),
+        expression: data.field("subString").unwrap_or_default(),
+        expression_type: data.field("expressionType"),
+        version: data.field("subVersion").unwrap_or(0),
     }
 }
 
@@ -55,7 +57,10 @@ pub fn cost(state: &State, request: &Request) -> Option<usize> {
 
 /// A heartbeat names the groups that a client is in. It takes effect whole, or not at all.
 pub fn heartbeat(state: &State, request: &Request) -> Reply {
-    let Heartbeat { client, producer_data_set, consumer_data_set } = request.json_body()?;
+    let body = request.json_body()?;
+    let client: String = body.field("clientID").unwrap_or_default();
+    let producer_data_set = body.list("producerDataSet");
+    let consumer_data_set = body.list("consumerDataSet");
     check_client_id(&client)?;
     // The connection may have left its groups already, and nothing would remove it a second time.
     if request.peer().closing.is_cancelled() {
@@ -63,32 +68,37 @@ pub fn heartbeat(state: &State, request: &Request) -> Reply {
     }
     check_group_count(producer_data_set.len() + consumer_data_set.len())?;
 
-    let mut roles = Roles::default();
-    for group in producer_data_set {
-        roles.producer_groups.insert(group.group_name);
+    let about =
+        Client { id: client.clone(), language: request.frame.language, version: request.frame.version };
+    let mut roles = Roles { client: Some(about), ..Roles::default() };
+    roles.accounts.extend(request.account.clone().map(|account| (account.name.clone(), account)));
+    let name_of = |data: &Value| data.field::<String>("groupName").unwrap_or_default();
+    roles.producer_groups.extend(producer_data_set.iter().map(name_of));
+    for data in consumer_data_set {
+        let group = name_of(data);
+        let consumer = parse_consumer(data);
+        request.check_group(&group)?;
+        consumer.subscriptions.iter().try_for_each(|it| request.check_topic(&it.topic, Right::Subscribe))?;
+        roles.consumer_groups.insert(group, consumer);
     }
-    for group in consumer_data_set {
-        let subscriptions = group.subscription_data_set.into_iter().map(Subscription::from).collect();
-        roles.consumer_groups.insert(group.group_name, subscriptions);
-    }
-    let retry_topics = subscribed_retry_topics(&roles);
+    let retry_topics = subscribed_retry_topics(state, &roles);
     state.groups.join(request.peer().id, &client, roles)?;
 
     // A NameServer should have a retry topic's route before the first retry. If the topic cannot be created, the
     // heartbeat still succeeds, and each retry gets the error.
     for topic in retry_topics {
         if state.topics.check(&topic, 0, Access::Read).is_ok() {
-            state.topics.create_if_absent(&topic);
+            state.topics.create_if_absent(&topic, 0, None);
         }
     }
     Ok(success())
 }
 
-fn subscribed_retry_topics(roles: &Roles) -> Vec<String> {
+fn subscribed_retry_topics(state: &State, roles: &Roles) -> Vec<String> {
     let mut topics = Vec::new();
-    for (group, subscriptions) in &roles.consumer_groups {
+    for (group, consumer) in &roles.consumer_groups {
         let retry_topic = [RETRY_PREFIX, group].concat();
-        if subscriptions.iter().any(|subscription| subscription.topic == retry_topic) {
+        if consumer.subscribes_to(&retry_topic) && state.knows_group(group) {
             topics.push(retry_topic);
         }
     }
@@ -118,12 +128,6 @@ pub async fn list_consumers(state: &State, request: &Request) -> Reply {
 
 /// Succeeds if the subscription's filter is one that pulls can use.
 pub fn check_subscription(request: &Request) -> Reply {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Body {
-        subscription_data: SubscriptionData,
-    }
-    let body: Body = request.json_body()?;
-    Subscription::from(body.subscription_data).filter()?;
+    parse_subscription(request.json_body()?.member("subscriptionData")).filter()?;
     Ok(success())
 }

@@ -1,14 +1,13 @@
 //! Offsets by end or by time, and messages by key or by id.
 
-use std::ops::RangeInclusive;
-
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
 use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
+use crate::server::state::access::Right;
 use crate::server::state::{State, Work, now_ms};
-use crate::{LogOffset, QueueOffset, Record, Result, Start, Store, Transaction};
+use crate::{LogOffset, QueueOffset, Start, Store};
 
 /// RocketMQ's `maxMsgsNumBatch`.
 const MAX_MATCHES: usize = 64;
@@ -48,6 +47,7 @@ pub async fn earliest_time(state: &State, request: &Request) -> Reply {
     Ok(success().with("timestamp", first.map_or(-1, |record| record.store_ms())))
 }
 
+/// The newest matches. A committed message is stored twice, and only its second copy is for consumers.
 pub async fn by_key(state: &State, request: &Request) -> Reply {
     let given = |name: &str| request.frame.text(name).filter(|value| !value.is_empty());
     // `K` stands for a key, and `U` for the unique key.
@@ -60,13 +60,19 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
     let limit = request.field::<usize>("maxNum")?.clamp(1, MAX_MATCHES);
     let _reserved = request.reserve_large_response().await?;
     let find = move |store: &Store| {
-        let mut body = Vec::new();
-        for record in find_delivered(store, &topic, &key, times, limit)? {
-            if !body.is_empty() && body.len() + record.as_bytes().len() > MAX_MATCH_BYTES {
+        let mut matches: Vec<&[u8]> = Vec::new();
+        let records = store.find_newest(&topic, &key, times, limit)?;
+        let mut len = 0;
+        for record in &records {
+            len += record.as_bytes().len();
+            if !matches.is_empty() && len > MAX_MATCH_BYTES {
                 break;
             }
-            body.extend(record.as_bytes());
+            matches.push(record.as_bytes());
         }
+        // As a broker's, they are in the order of the log.
+        matches.reverse();
+        let body = matches.concat();
         Ok((body, store.stats().dispatched))
     };
     let (body, indexed) = state.store.run(Work::Lookup, find).await?;
@@ -77,35 +83,12 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
         .with_body(body))
 }
 
-/// The first `limit` matches that are not prepared messages.
-///
-/// A committed message is stored twice, and only its second copy is for consumers. So the store is asked for more
-/// than `limit` only when prepared messages turn up, and never for more than twice the largest limit.
-fn find_delivered(
-    store: &Store,
-    topic: &str,
-    key: &str,
-    times: RangeInclusive<i64>,
-    limit: usize,
-) -> Result<Vec<Record>> {
-    let mut asked = limit;
-    loop {
-        let mut records = store.find(topic, key, times.clone(), asked)?;
-        let may_ask_for_more = records.len() == asked && asked < 2 * MAX_MATCHES;
-        records.retain(|record| record.transaction() != Transaction::Prepared);
-        if records.len() >= limit || !may_ask_for_more {
-            records.truncate(limit);
-            return Ok(records);
-        }
-        asked = (2 * asked).min(2 * MAX_MATCHES);
-    }
-}
-
 /// The client has taken the log offset out of the message's id.
 pub async fn by_id(state: &State, request: &Request) -> Reply {
     let offset = LogOffset(request.field("offset")?);
     let _reserved = request.reserve_large_response().await?;
     let record = state.store.run(Work::Lookup, move |store| store.read(offset)).await?;
+    request.check_topic(record.topic(), Right::Subscribe)?;
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
         return Err(ErrorResponse::system(format_args!("the message at {offset} is of another topic")));
     }

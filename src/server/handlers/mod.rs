@@ -3,14 +3,20 @@
 //! A handler reads the fields of a [`Request`], calls the state, and returns the response or an [`ErrorResponse`].
 //! The router chooses the handler and sends what it returns.
 
+pub mod access;
+pub mod group_admin;
 pub mod groups;
 pub mod locks;
 pub mod lookup;
+pub mod node;
 pub mod positions;
+pub mod progress;
 pub mod pull;
+mod queues;
 mod request;
 mod response;
 pub mod retry;
+pub mod routes;
 pub mod send;
 pub mod topics;
 pub mod transactions;

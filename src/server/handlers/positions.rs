@@ -14,7 +14,7 @@ pub async fn query(state: &State, request: &Request) -> Reply {
     let mut position = state.positions.get(&key);
     drop(in_order);
     if position.is_none() {
-        let zero_if_young = request.optional("setZeroIfNotFound")?.unwrap_or(true);
+        let zero_if_young = request.optional("setZeroIfNotFound").unwrap_or(true);
         position = state.positions.initial(key, zero_if_young).await?;
     }
     Ok(match position {

@@ -3,16 +3,16 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::positions;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
 use crate::remoting::codes::{pull, status};
 use crate::remoting::frame::Frame;
-use crate::server::state::groups::parse_filter;
+use crate::server::state::groups::{GroupQueue, parse_filter};
 use crate::server::state::topics::Access;
-use crate::server::state::{State, Work, now_ms};
+use crate::server::state::{State, Work};
 use crate::{Filter, QueueOffset, Reader, Result, Start, Store};
 
 /// The most messages in one response.
@@ -36,8 +36,6 @@ struct Query {
     filter: Filter,
     max_count: usize,
     max_bytes: usize,
-    /// How old a message must be to be delivered. It is zero except in a retry topic.
-    delay: Duration,
 }
 
 /// What one read of the queue gave.
@@ -49,8 +47,7 @@ struct Fetched {
     /// Where the next read begins.
     next: QueueOffset,
     bounds: Range<QueueOffset>,
-    /// If the read stopped at a retry that is not due, how long until it is.
-    due_in: Option<Duration>,
+    count: usize,
     reader: Reader,
 }
 
@@ -59,7 +56,10 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
     let flags: u32 = request.field("sysFlag")?;
     let mut query = parse_query(state, request, flags)?;
     let deadline = Instant::now() + wait_time(request, flags)?;
-    state.topics.create_if_absent(&query.topic);
+    let group = request.frame.text("consumerGroup").unwrap_or_default();
+    check_group(state, request, group)?;
+    state.topics.create_if_absent(&query.topic, 0, None);
+    let key = GroupQueue { group: group.to_owned(), topic: query.topic.clone(), queue: query.queue };
     if flags & pull::COMMITS != 0 {
         // The pull goes on after an error, since its response is how a consumer learns where the queue ends.
         if let Err(error) = positions::update(state, request).await {
@@ -74,17 +74,47 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         let attempt = query.clone();
         let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
         state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
+        if let Some(position) = state.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
+            let moved =
+                Fetched { status: status::PULL_OFFSET_MOVED, body: Vec::new(), next: position, ..fetched };
+            return Ok(moved.into_response(first_offset));
+        }
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
+            if fetched.count > 0 {
+                state.traffic.add_pulled(&query.topic, group, fetched.count);
+                state.positions.note_pulled(key, fetched.next);
+            }
             return Ok(fetched.into_response(first_offset));
         }
         drop(reserved);
 
-        // The long poll. However it ends, the queue is read once more.
+        // The long poll, which holds no thread and reads nothing. However it ends, the queue is read once more.
         query.from = fetched.next.0 as i64;
-        let wait = timeout_at(deadline, fetched.wait_for_more());
+        let wait = timeout_at(deadline, fetched.reader.arrival());
         if let Some(Ok(Err(error))) = closing.run_until_cancelled(wait).await {
             return Err(state.store.report(error).into());
         }
+    }
+}
+
+/// Fails if an operator has not let the group consume, or not in this way.
+fn check_group(state: &State, request: &Request, group: &str) -> Reply<()> {
+    if !state.knows_group(group) {
+        return Err(ErrorResponse::new(
+            status::GROUP_NOT_EXIST,
+            format_args!("group {group} does not exist"),
+        ));
+    }
+    let broadcasts =
+        || state.groups.consumer(request.peer().id, group).is_some_and(|consumer| consumer.broadcasts);
+    match state.topics.settings().groups.get(group) {
+        Some(settings) if !settings.may_consume() || (!settings.may_broadcast() && broadcasts()) => {
+            Err(ErrorResponse::new(
+                status::NO_PERMISSION,
+                format_args!("the settings of group {group} forbid this"),
+            ))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -95,9 +125,8 @@ fn parse_query(state: &State, request: &Request, flags: u32) -> Reply<Query> {
     Ok(Query {
         from: request.field("queueOffset")?,
         filter: choose_filter(state, request, &topic, flags)?,
-        max_count: at_most(request.optional("maxMsgNums")?, MAX_COUNT),
-        max_bytes: at_most(request.optional("maxMsgBytes")?, MAX_BYTES),
-        delay: state.retry_delays.of_queue(&topic, queue),
+        max_count: at_most(request.optional("maxMsgNums"), MAX_COUNT),
+        max_bytes: at_most(request.optional("maxMsgBytes"), MAX_BYTES),
         topic,
         queue,
     })
@@ -139,7 +168,7 @@ fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> R
         ));
     };
     // An older filter would skip messages that the consumer now wants.
-    if subscription.version < request.optional("subVersion")?.unwrap_or(0) {
+    if subscription.version < request.optional("subVersion").unwrap_or(0) {
         return Err(ErrorResponse::new(
             status::SUBSCRIPTION_NOT_LATEST,
             "the last heartbeat had an older subscription",
@@ -168,25 +197,16 @@ impl Query {
                 body,
                 next: start,
                 bounds,
-                due_in: None,
+                count: 0,
                 reader,
             });
         }
         reader.seek(Start::At(start))?;
         let scan_end = QueueOffset(start.0 + MAX_SCAN);
         let records = reader.next_batch_before(scan_end, self.max_count, self.max_bytes)?;
-        let mut next = reader.position();
+        let next = reader.position();
         bounds.end = bounds.end.max(next);
-
-        let now = now_ms();
-        let mut due_in = None;
-        for record in records {
-            let due = record.store_ms().saturating_add(self.delay.as_millis() as i64);
-            if !self.delay.is_zero() && due > now {
-                next = record.queue_offset();
-                due_in = Some(Duration::from_millis(due.abs_diff(now)));
-                break;
-            }
+        for record in &records {
             body.extend(record.as_bytes());
         }
         let status = if !body.is_empty() {
@@ -196,20 +216,11 @@ impl Query {
         } else {
             status::PULL_NOT_FOUND
         };
-        Ok(Fetched { status, body, next, bounds, due_in, reader })
+        Ok(Fetched { status, body, next, bounds, count: records.len(), reader })
     }
 }
 
 impl Fetched {
-    /// Waits until another read may find something. It holds no thread, and reads nothing.
-    async fn wait_for_more(&mut self) -> Result<()> {
-        match self.due_in {
-            Some(time) => sleep(time).await,
-            None => self.reader.arrival().await?,
-        }
-        Ok(())
-    }
-
     /// The response to a pull that began at `first_offset`.
     fn into_response(self, first_offset: i64) -> Frame {
         // If the filter has skipped messages, this code makes the consumer move its position past them.

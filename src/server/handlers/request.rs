@@ -1,14 +1,17 @@
 //! A request as its handler gets it.
 
 use std::rc::Rc;
-use std::str::FromStr;
+use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::response::{ErrorResponse, Reply};
+use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
+use crate::remoting::lenient::{self, FromField};
 use crate::server::net::{Peer, Permit};
+use crate::server::state::access::{Account, Right};
 
 /// JSON takes several times its length once it is parsed.
 const MAX_JSON_BODY: usize = 1 << 20;
@@ -28,6 +31,8 @@ pub struct Request {
     pub frame: Frame,
     pub session: Rc<Session>,
     pub permit: Permit,
+    /// Who has signed it. `None` if the server has no accounts.
+    pub account: Option<Arc<Account>>,
 }
 
 impl Request {
@@ -42,28 +47,50 @@ impl Request {
         guard.ok_or_else(|| ErrorResponse::system("the connection is closed"))
     }
 
-    /// A field that the header must have.
-    pub fn field<T: FromStr>(&self, name: &str) -> Reply<T> {
-        let value = self.optional(name)?;
-        value.ok_or_else(|| ErrorResponse::system(format_args!("the header lacks the field {name}")))
+    /// Fails unless the request's account has this right in the topic.
+    pub fn check_topic(&self, topic: &str, right: Right) -> Reply<()> {
+        let verb = if right == Right::Publish { "send to" } else { "read" };
+        self.check_account(
+            |account| account.may_use_topic(topic, right),
+            format_args!("{verb} topic {topic}"),
+        )
     }
 
-    /// A field that the header may have.
-    pub fn optional<T: FromStr>(&self, name: &str) -> Reply<Option<T>> {
-        let Some(text) = self.frame.text(name) else { return Ok(None) };
-        match text.parse() {
-            Ok(value) => Ok(Some(value)),
-            Err(_) => Err(ErrorResponse::system(format_args!("the field {name} cannot be {text:?}"))),
+    /// Fails unless the request's account may consume in the group.
+    pub fn check_group(&self, group: &str) -> Reply<()> {
+        self.check_account(|account| account.may_use_group(group), format_args!("consume in group {group}"))
+    }
+
+    fn check_account(&self, may: impl Fn(&Account) -> bool, action: std::fmt::Arguments<'_>) -> Reply<()> {
+        match self.account.as_deref().filter(|account| !may(account)) {
+            Some(Account { name, .. }) => Err(ErrorResponse::new(
+                status::NO_PERMISSION,
+                format_args!("account {name} may not {action}"),
+            )),
+            None => Ok(()),
         }
     }
 
-    pub fn json_body<T: DeserializeOwned>(&self) -> Reply<T> {
+    /// A field that the header must have.
+    pub fn field<T: FromField>(&self, name: &str) -> Reply<T> {
+        self.optional(name).ok_or_else(|| match self.frame.text(name) {
+            Some(text) => ErrorResponse::system(format_args!("the field {name} cannot be {text:?}")),
+            None => ErrorResponse::system(format_args!("the header lacks the field {name}")),
+        })
+    }
+
+    /// A field that the header may have. As in a broker, one that makes no sense counts as missing.
+    pub fn optional<T: FromField>(&self, name: &str) -> Option<T> {
+        self.frame.text(name).and_then(T::from_field)
+    }
+
+    pub fn json_body(&self) -> Reply<Value> {
         if self.frame.body.len() > MAX_JSON_BODY {
             return Err(ErrorResponse::system(format_args!(
                 "the body of this request may have {MAX_JSON_BODY} bytes"
             )));
         }
-        serde_json::from_slice(&self.frame.body)
+        lenient::parse(&self.frame.body)
             .map_err(|cause| ErrorResponse::system(format_args!("the body is malformed: {cause}")))
     }
 }

@@ -48,15 +48,17 @@ impl From<StateError> for ErrorResponse {
         let code = match &error {
             StateError::Store(error) => match error.kind() {
                 ErrorKind::InvalidInput => status::MESSAGE_ILLEGAL,
-                ErrorKind::WouldBlock | ErrorKind::SegmentTimeout => status::SYSTEM_BUSY,
+                ErrorKind::WouldBlock => status::SYSTEM_BUSY,
                 ErrorKind::NoSpace | ErrorKind::Closed | ErrorKind::Failed => status::SERVICE_NOT_AVAILABLE,
                 _ => status::SYSTEM_ERROR,
             },
             StateError::Busy(_) => status::SYSTEM_BUSY,
+            StateError::BadMessage(_) => status::MESSAGE_ILLEGAL,
             StateError::Forbidden(_) => status::NO_PERMISSION,
             StateError::NoTopic(_) => status::TOPIC_NOT_EXIST,
             StateError::BadFilter(_) => status::SUBSCRIPTION_PARSE_FAILED,
-            StateError::Other(_) => status::SYSTEM_ERROR,
+            // Clients of 4.9 try another node after this code, and not after `SYSTEM_BUSY`.
+            StateError::NoSegment(_) | StateError::Other(_) => status::SYSTEM_ERROR,
         };
         Self::new(code, error)
     }

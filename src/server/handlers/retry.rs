@@ -2,6 +2,7 @@
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
+use crate::server::state::access::Right;
 use crate::server::state::{OwnedBatch, State, Work, retries};
 use crate::{LogOffset, Transaction};
 
@@ -17,17 +18,19 @@ pub async fn send_back(state: &State, request: &Request) -> Reply {
     if !matches!(record.transaction(), Transaction::None | Transaction::Committed(_)) {
         return Err(ErrorResponse::system(format_args!("the record at {offset} was never delivered")));
     }
-    let mut copy = OwnedBatch::copy_of(&record);
+    request.check_topic(record.topic(), Right::Subscribe)?;
+    let mut copy = OwnedBatch::copy_of(record.view());
     for message in &mut copy.messages {
-        message.remove_property("TRAN_MSG");
+        message.remove_properties(|name| name == "TRAN_MSG");
         message.set_property_if_absent("RETRY_TOPIC", record.topic());
         message.set_property_if_absent("ORIGIN_MESSAGE_ID", record.id());
     }
     copy.redeliveries = copy.redeliveries.saturating_add(1);
     let level = request.field("delayLevel")?;
-    let max_retries = request.optional("maxReconsumeTimes")?;
-    retries::redirect(&state.topics, &mut copy, &group, level, max_retries)?;
-    let ticket = state.appender.append_batch(copy).await?;
+    let max_retries = request.optional("maxReconsumeTimes");
+    retries::redirect(&state.topics, &state.retry_delays, &mut copy, &group, level, max_retries)?;
+    let ticket = state.appender.append_batch(&copy).await?;
+    drop(copy);
     drop(copy_guard);
     state.store.acknowledged(ticket).await?;
     Ok(success())

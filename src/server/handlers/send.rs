@@ -17,20 +17,17 @@ use crate::remoting::codes::request::{SEND, SEND_BATCH};
 use crate::remoting::codes::status;
 use crate::remoting::frame::{Frame, sized, sized_text};
 use crate::server::state::topics::{Access, RETRY_PREFIX};
-use crate::server::state::{OwnedBatch, OwnedMessage, State, Work, retries};
-use crate::{Store, Ticket, Transaction};
+use crate::server::state::{OwnedBatch, OwnedMessage, State, delays, now_ms, retries};
+use crate::{MessageId, Ticket, Transaction};
 
 const MAX_BATCH: usize = 32 << 10;
 /// RocketMQ's `syncFlushTimeout`.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+/// A broker's default region. Clients drop the traces of a message that names none.
+const REGION: &str = "DefaultRegion";
 /// The properties by which a message asks for something that we cannot do.
-const UNSUPPORTED: [(&str, &str); 10] = [
+const UNSUPPORTED: [(&str, &str); 5] = [
     ("REPLY_TO_CLIENT", "request and reply"),
-    ("DELAY", "delayed delivery"),
-    ("TIMER_DELAY_SEC", "delayed delivery"),
-    ("TIMER_DELAY_MS", "delayed delivery"),
-    ("TIMER_DELIVER_MS", "delayed delivery"),
-    ("__STARTDELIVERTIME", "delayed delivery"),
     ("TIMER_DEL_UNIQKEY", "recalling a message"),
     ("_SYS_MSG_PRIORITY_", "a message's priority"),
     ("__LITE_TOPIC", "a lite topic"),
@@ -42,7 +39,7 @@ const UNSUPPORTED: [(&str, &str); 10] = [
 pub struct Appended {
     ticket: Ticket,
     queue: u32,
-    count: usize,
+    ids: Vec<MessageId>,
     unique_key: Option<String>,
 }
 
@@ -57,7 +54,7 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     // The second version of the header has the same fields, with one letter for each name.
     let name =
         |long: &'static str, short: &'static str| if request.frame.code == SEND { long } else { short };
-    let is_batch = request.optional(name("batch", "m"))?.unwrap_or(request.frame.code == SEND_BATCH);
+    let is_batch = request.optional(name("batch", "m")).unwrap_or(request.frame.code == SEND_BATCH);
     let properties = request.frame.text(name("properties", "i")).unwrap_or_default();
     // `outer` is the message that the header describes. In a batch it only wraps the others, and is not stored.
     let (messages, outer_body) =
@@ -69,47 +66,62 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
         sys_flag: request.field::<i32>(name("sysFlag", "f"))? as u32,
         born_ms: request.field(name("bornTimestamp", "g"))?,
         born_host: request.peer().address,
-        redeliveries: request.optional(name("reconsumeTimes", "j"))?.unwrap_or(0),
+        redeliveries: request.optional(name("reconsumeTimes", "j")).unwrap_or(0),
         transaction: Transaction::None,
+        deliver_at_ms: None,
+        proposed_queues: request.optional(name("defaultTopicQueueNums", "d")),
         messages,
     };
 
-    let mut producer_group = None;
-    // Clients send to their retry topic when a send-back has failed, or when they have given up on a message.
-    if let Some(group) = batch.topic.strip_prefix(RETRY_PREFIX).map(str::to_owned) {
-        let max_retries = request.optional(name("maxReconsumeTimes", "l"))?;
-        // An orderly consumer retries by itself, so what it sends here has failed for good.
-        let level = if state.locks.is_used_by(&group) {
-            retries::DEAD_LETTER_LEVEL
-        } else {
-            outer.property("DELAY").and_then(|level| level.parse().ok()).unwrap_or(0)
-        };
-        outer.remove_property("DELAY");
-        retries::redirect(&state.topics, &mut batch, &group, level, max_retries)?;
-    } else {
-        for message in batch.messages.iter().chain([&outer]) {
-            check_supported(message)?;
-        }
-        batch.queue = choose_queue(state, &batch.topic, request.field(name("queueId", "e"))?)?;
-        if let Some(group) = transaction_group(&outer, is_batch)? {
-            state.groups.check_producer(request.peer().id, group)?;
-            producer_group = Some(group.to_owned());
-            batch.transaction = Transaction::Prepared;
-        }
-    }
-
     let unique_key = outer.property(UNIQ_KEY).map(str::to_owned);
+    let level = outer.property(delays::LEVEL).and_then(|level| level.parse().ok()).unwrap_or(0);
+    let retry_group = batch.topic.strip_prefix(RETRY_PREFIX).map(str::to_owned);
+    let mut producer_group = None;
+    if retry_group.is_none() {
+        batch.messages.iter().chain([&outer]).try_for_each(check_supported)?;
+        producer_group = transaction_group(&outer, is_batch)?.map(str::to_owned);
+        if (is_batch || producer_group.is_some())
+            && batch.messages.iter().chain([&outer]).any(delays::is_delayed)
+        {
+            return Err(ErrorResponse::new(
+                status::MESSAGE_ILLEGAL,
+                "a batch or a transaction cannot be delayed",
+            ));
+        }
+        batch.deliver_at_ms = state.delay_levels.schedule(&mut outer, now_ms())?;
+        batch.queue = choose_queue(state, &batch, request.field(name("queueId", "e"))?)?;
+    }
+    if let Some(group) = &producer_group {
+        state.groups.check_producer(request.peer().id, group)?;
+        batch.transaction = Transaction::Prepared;
+    }
     if !is_batch {
         batch.messages.push(outer);
     }
-    let queue = batch.queue;
-    let count = batch.messages.len();
-    let ticket = state.appender.append_batch(batch).await?;
+    // Clients send to their retry topic when a send-back has failed, or when they have given up on a message.
+    if let Some(group) = retry_group {
+        // An orderly consumer retries by itself, so what it sends here has failed for good.
+        let level = if state.locks.is_used_by(&group) { retries::DEAD_LETTER_LEVEL } else { level };
+        let max_retries = request.optional(name("maxReconsumeTimes", "l"));
+        retries::redirect(&state.topics, &state.retry_delays, &mut batch, &group, level, max_retries)?;
+    }
+    let for_tracing =
+        format!("MSG_REGION\x01{REGION}\x02TRACE_ON\x01true\x02CLUSTER\x01{}", state.identity.cluster);
+    for message in &mut batch.messages {
+        message.add_if_room("MSG_REGION", &for_tracing);
+    }
+
+    let ticket = state.appender.append_batch(&batch).await?;
+    state.traffic.add_sent(&batch.topic, batch.messages.len());
     // The producer can now be asked about its transaction, even before its first heartbeat.
     if let Some(group) = producer_group {
-        state.groups.add_producer(request.peer().id, group);
+        state.groups.add_producer(request.peer().id, group, request.account.clone());
     }
-    Ok(Appended { ticket, queue, count, unique_key })
+    let ids = match batch.messages.len() {
+        1 => vec![ticket.id()],
+        _ => state.store.direct().ids_of(&batch.to_messages(), ticket.offset()).unwrap_or_default(),
+    };
+    Ok(Appended { ticket, queue: batch.queue, ids, unique_key })
 }
 
 fn parse_batch(mut body: &[u8]) -> Reply<Vec<OwnedMessage>> {
@@ -138,11 +150,7 @@ fn parse_batch_entry(input: &mut &[u8]) -> Option<OwnedMessage> {
 }
 
 fn check_supported(message: &OwnedMessage) -> Reply<()> {
-    for (name, value) in message.properties() {
-        let asks_for_no_delay = name == "DELAY" && value.parse().is_ok_and(|level: i32| level <= 0);
-        if asks_for_no_delay {
-            continue;
-        }
+    for (name, _) in message.properties() {
         if let Some((_, feature)) = UNSUPPORTED.iter().find(|(property, _)| *property == name) {
             return Err(ErrorResponse::unsupported(status::MESSAGE_ILLEGAL, feature));
         }
@@ -151,9 +159,9 @@ fn check_supported(message: &OwnedMessage) -> Reply<()> {
 }
 
 /// Checks that the queue may be written. A negative number leaves the choice to the server.
-fn choose_queue(state: &State, topic: &str, asked: i32) -> Reply<u32> {
-    let topic = state.topics.check(topic, asked.max(0) as u32, Access::Write)?;
-    Ok(u32::try_from(asked).unwrap_or_else(|_| fastrand::u32(..topic.write_queues)))
+fn choose_queue(state: &State, batch: &OwnedBatch, asked: i32) -> Reply<u32> {
+    let queues = state.topics.check(&batch.topic, asked.max(0) as u32, Access::Write)?;
+    Ok(u32::try_from(asked).unwrap_or_else(|_| fastrand::u32(..queues.write.max(1))))
 }
 
 /// The producer group, if the message begins a transaction.
@@ -173,10 +181,9 @@ fn transaction_group(message: &OwnedMessage, is_batch: bool) -> Reply<Option<&st
 impl Appended {
     /// Waits for the store's acknowledgement, and returns the response.
     pub async fn acknowledge(self, state: &State) -> Reply {
-        let Self { ticket, queue, count, unique_key } = self;
-        let offset = ticket.offset();
+        let Self { ticket, queue, ids, unique_key } = self;
         let queue_offset = ticket.queue_offset();
-        let mut ids = vec![ticket.id().to_string()];
+        let ids: Vec<String> = ids.iter().map(MessageId::to_string).collect();
         let mut response = match timeout(FLUSH_TIMEOUT, state.store.acknowledged(ticket)).await {
             Ok(acknowledged) => {
                 acknowledged?;
@@ -187,13 +194,7 @@ impl Appended {
                 Frame { remark: Some(remark), ..Frame::new(status::FLUSH_DISK_TIMEOUT) }
             }
         };
-        if count > 1 && response.code == status::SUCCESS {
-            let read_ids = move |store: &Store| {
-                store.scan(offset).take(count).map(|record| Ok(record?.id().to_string())).collect()
-            };
-            // The batch is stored, so failing to name all its messages must not fail the send.
-            ids = state.store.run(Work::Read, read_ids).await.unwrap_or(ids);
-        }
+        response = response.with("TRACE_ON", true).with("MSG_REGION", REGION);
         response =
             response.with("msgId", ids.join(",")).with("queueOffset", queue_offset).with("queueId", queue);
         if let Some(key) = unique_key {

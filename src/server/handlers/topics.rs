@@ -1,67 +1,95 @@
-//! Looking up a topic's route, and creating or changing a topic.
+//! Creating, changing, deleting and describing topics.
 
-use serde_json::{Value, json};
+use serde_json::{Map, json};
 
+use super::queues::{by_queue, examine};
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::status;
 use crate::server::config::MAX_QUEUES;
-use crate::server::state::topics::{TEMPLATE, Topic};
-use crate::server::state::{Identity, State};
-
-/// The attributes that ask for nothing beyond what every topic here can do.
-const SUPPORTED_ATTRIBUTES: [&str; 4] =
-    ["", "+message.type=NORMAL", "+message.type=FIFO", "+message.type=TRANSACTION"];
-
-/// Answers as a NameServer would: the topic's queues are all on this server.
-pub fn route(state: &State, request: &Request) -> Reply {
-    let name: String = request.field("topic")?;
-    let Identity { name: broker, cluster, address, has_name_servers } = &state.identity;
-    if *has_name_servers {
-        return Err(ErrorResponse::unsupported(
-            status::NOT_SUPPORTED,
-            "a route lookup at a node that has a NameServer",
-        ));
-    }
-    let topic =
-        if name == TEMPLATE { state.topics.template() } else { state.topics.get_or_default(&name)? };
-    let route = json!({
-        "brokerDatas": [{ "cluster": cluster, "brokerName": broker, "brokerAddrs": { "0": address } }],
-        "queueDatas": [to_json(topic, "brokerName", broker)],
-        "filterServerTable": {},
-    });
-    Ok(success().with_body(route.to_string()))
-}
+use crate::server::state::topics::{Edit, Topic, check_deletable};
+use crate::server::state::traffic::{Flow, Period};
+use crate::server::state::{State, Work};
 
 pub async fn create(state: &State, request: &Request) -> Reply {
-    let topic = Topic {
+    let name: String = request.field("topic")?;
+    let mut topic = Topic {
         read_queues: request.field("readQueueNums")?,
         write_queues: request.field("writeQueueNums")?,
         perm: request.field("perm")?,
+        sys_flag: request.optional("topicSysFlag").unwrap_or(0),
+        order: request.optional("order").unwrap_or(false),
+        ..Topic::default()
     };
     if topic.read_queues.max(topic.write_queues) > MAX_QUEUES || topic.perm > 7 {
         return Err(ErrorResponse::system(format_args!(
             "a topic has at most {MAX_QUEUES} queues, and a perm of at most 7"
         )));
     }
-    let attributes = request.frame.text("attributes").unwrap_or_default();
-    if !SUPPORTED_ATTRIBUTES.contains(&attributes) {
+    // The field lists changes, as in `+message.type=FIFO,-cleanup.policy`.
+    let mut attributes = state.topics.get(&name).map(|old| old.attributes).unwrap_or_default();
+    for change in
+        request.frame.text("attributes").unwrap_or_default().split(',').filter(|change| !change.is_empty())
+    {
+        match (change.strip_prefix('+').and_then(|pair| pair.split_once('=')), change.strip_prefix('-')) {
+            (Some((name, value)), _) => topic.attributes.insert(name.to_owned(), value.to_owned()),
+            (None, Some(name)) => attributes.remove(name),
+            (None, None) => {
+                return Err(ErrorResponse::system(format_args!("{change:?} is no change of an attribute")));
+            }
+        };
+    }
+    if let Some(attribute) = topic.unsupported_attribute() {
         return Err(ErrorResponse::unsupported(
             status::NOT_SUPPORTED,
-            format_args!("a topic with {attributes}"),
+            format_args!("a topic with {attribute}"),
         ));
     }
-    state.topic_saver.set(request.field("topic")?, topic).await?;
+    attributes.append(&mut topic.attributes);
+    state.topic_saver.edit(Edit::Topic(name, Some(Topic { attributes, ..topic }))).await?;
     Ok(success())
 }
 
-/// A topic as routes and registrations have it. The two differ only in one field, which holds `name`.
-pub fn to_json(topic: Topic, name_field: &str, name: &str) -> Value {
-    json!({
-        name_field: name,
-        "readQueueNums": topic.read_queues,
-        "writeQueueNums": topic.write_queues,
-        "perm": topic.perm,
-        "topicSysFlag": 0,
-    })
+/// Deletes a topic with its messages and positions. As in a broker, one that does not exist is no error.
+pub async fn delete(state: &State, request: &Request) -> Reply {
+    let name: String = request.field("topic")?;
+    check_deletable(&name)?;
+    if state.topics.get(&name).is_err() {
+        return Ok(success());
+    }
+    // The store comes first, so that a crash leaves an empty topic and not one that is made up from its queues.
+    state.positions.forget(|key| key.topic == name);
+    let topic = name.clone();
+    state.store.run(Work::Save, move |store| store.erase_topic(&topic)).await?;
+    state.topic_saver.edit(Edit::Topic(name.clone(), None)).await?;
+    state.positions.forget(|key| key.topic == name);
+    state.traffic.forget(|topic, _| topic == name);
+    Ok(success())
+}
+
+pub fn config(state: &State, request: &Request) -> Reply {
+    let name: String = request.field("topic")?;
+    Ok(success().with_body(state.topics.get(&name)?.to_config(&name).to_string()))
+}
+
+pub async fn all_configs(state: &State, request: &Request) -> Reply {
+    let _reserved = request.reserve_large_response().await?;
+    let settings = state.topics.settings();
+    let table: Map<_, _> =
+        settings.topics.iter().map(|(name, topic)| (name.clone(), topic.to_config(name))).collect();
+    Ok(success().with_body(json!({ "topicConfigTable": table }).to_string()))
+}
+
+/// Each queue's bounds, and the time of its last message.
+pub async fn stats(state: &State, request: &Request) -> Reply {
+    let name: String = request.field("topic")?;
+    let topic = state.topics.get(&name)?;
+    let _reserved = request.reserve_large_response().await?;
+    let queues = (0..topic.read_queues.max(topic.write_queues)).map(|queue| (name.clone(), queue, None));
+    let rows = examine(state, queues.collect()).await?.into_iter().map(|found| {
+        let offsets = json!({ "minOffset": found.start, "maxOffset": found.end, "lastUpdateTimestamp": found.store_ms });
+        (found.topic, found.queue, offsets)
+    });
+    let rate = state.traffic.get(Flow::Into(&name), Period::Minute).per_second;
+    Ok(success().with_body(format!(r#"{{"offsetTable":{},"topicPutTps":{rate}}}"#, by_queue(state, rows))))
 }

@@ -4,6 +4,7 @@ use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::LogOffset;
 use crate::format::properties::UNIQ_KEY;
+use crate::server::state::access::Right;
 use crate::server::state::{State, Work};
 use crate::store::{commit_message, roll_back_message};
 
@@ -20,6 +21,7 @@ pub async fn end(state: &State, request: &Request) -> Reply {
         other => return Err(ErrorResponse::system(format_args!("{other} is no decision"))),
     };
     let record = state.store.run(Work::Read, move |store| store.read(offset)).await?;
+    request.check_topic(record.topic(), Right::Publish)?;
     // If a power cut lost the prepared message, as some flush strategies allow, another may have its offset now.
     let is_another_message = match (record.property(UNIQ_KEY), request.frame.text("msgId")) {
         (Some(stored), Some(named)) => stored != named,

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -18,10 +19,10 @@ use super::transport::Transport;
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// Returns when the server is stopping and all connections have ended.
-pub async fn serve(listener: TcpListener, transport: Rc<Transport>, service: Rc<impl Service>) {
+pub async fn serve(listeners: Vec<TcpListener>, transport: Rc<Transport>, service: Rc<impl Service>) {
     let mut connections = JoinSet::new();
     let mut last_id = 0;
-    while let Some((stream, address)) = accept(&listener, &transport).await {
+    while let Some((stream, address)) = accept_any(&listeners, &transport).await {
         // Free the tasks of connections that have ended.
         while connections.try_join_next().is_some() {}
         let limit = transport.max_connections;
@@ -39,8 +40,12 @@ pub async fn serve(listener: TcpListener, transport: Rc<Transport>, service: Rc<
         transport.peers.insert(Rc::clone(&peer));
         connections.spawn_local(connection::serve(Rc::clone(&transport), Rc::clone(&service), peer, socket));
     }
-    drop(listener);
+    drop(listeners);
     while connections.join_next().await.is_some() {}
+}
+
+async fn accept_any(listeners: &[TcpListener], transport: &Transport) -> Option<(TcpStream, SocketAddr)> {
+    select_all(listeners.iter().map(|listener| Box::pin(accept(listener, transport)))).await.0
 }
 
 /// The next connection, or `None` once the server is stopping.

@@ -100,7 +100,18 @@ fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 
 /// `action` completes the sentence "cannot …".
 fn unusable(action: impl Display, cause: impl Display) -> Error {
-    Error::invalid(format!("cannot {action}: {cause}"))
+    Error::invalid(format!("cannot {action}: {}", explain(&cause)))
+}
+
+/// The text of an error from rustls, with advice if RocketMQ's guide to TLS has led to it.
+fn explain(cause: &dyn Display) -> String {
+    let text = cause.to_string();
+    if !text.contains("UnsupportedCertVersion") {
+        return text;
+    }
+    format!(
+        "{text}; the certificate is of X.509 version 1, so sign it again with an extension, as docs/server.md shows"
+    )
 }
 
 /// The TLS state of one connection.
@@ -110,7 +121,7 @@ impl TlsSession {
     /// Decrypts `input`, and adds the result to `plain`. Returns false once the peer has ended the session.
     /// An error says why the connection must be closed.
     pub fn decrypt(&mut self, mut input: &[u8], plain: &mut Vec<u8>) -> Result<bool, String> {
-        let failed = |cause: &dyn Display| format!("TLS failed: {cause}");
+        let failed = |cause: &dyn Display| format!("TLS failed: {}", explain(cause));
         while !input.is_empty() {
             self.0.read_tls(&mut input).map_err(|cause| failed(&cause))?;
             self.0.process_new_packets().map_err(|cause| failed(&cause))?;

@@ -44,9 +44,9 @@ impl Appender {
     }
 
     /// As [`append`](Self::append). If that succeeds and the topic is new, it is created.
-    pub async fn append_batch(&self, batch: OwnedBatch) -> StateResult<Ticket> {
+    pub async fn append_batch(&self, batch: &OwnedBatch) -> StateResult<Ticket> {
         let ticket = self.append(&batch.to_messages()).await?;
-        self.topics.create_if_absent(&batch.topic);
+        self.topics.create_if_absent(&batch.topic, batch.queue, batch.proposed_queues);
         Ok(ticket)
     }
 
@@ -63,7 +63,12 @@ impl Appender {
             }
             // Another append's success may have moved the deadline.
             if Instant::now() >= self.deadline(began) {
-                return Err(StateError::Busy(began.elapsed()));
+                let error = if self.store.direct().lacks_segment() {
+                    StateError::NoSegment
+                } else {
+                    StateError::Busy
+                };
+                return Err(error(began.elapsed()));
             }
         }
     }

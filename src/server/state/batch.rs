@@ -4,12 +4,17 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use crate::format::properties::{self, BATCH, CRC, KEYS, TAGS};
-use crate::{Message, Record, Transaction};
+use crate::format::record::View;
+use crate::{Message, Transaction};
 
 const NAME_END: char = properties::NAME_END as char;
 const PAIR_END: char = properties::PAIR_END as char;
-/// The store adds these to a record itself. A consumer that forwards a message sends the old record's along.
-const STORES_OWN: [&str; 2] = [CRC, BATCH];
+/// On a message that was taken over from a broker's own queue, the log offset of the record there.
+pub const MOVED_FROM: &str = "__MOVED#";
+/// These hold for one record only. A consumer that forwards a message sends the old record's along.
+const STORES_OWN: [&str; 3] = [CRC, BATCH, MOVED_FROM];
+/// The properties that the store adds take at most this many bytes.
+const STORES_OWN_LEN: usize = 64;
 
 /// One or more messages for one queue, with the fields that they have in common.
 #[derive(Debug)]
@@ -21,6 +26,9 @@ pub struct OwnedBatch {
     pub born_host: SocketAddr,
     pub redeliveries: i32,
     pub transaction: Transaction,
+    pub deliver_at_ms: Option<i64>,
+    /// The count of queues that the producer proposes, should the topic be new.
+    pub proposed_queues: Option<u32>,
     pub messages: Vec<OwnedMessage>,
 }
 
@@ -55,8 +63,21 @@ impl OwnedMessage {
         }
     }
 
-    pub fn remove_property(&mut self, name: &str) {
-        self.properties = join(self.properties().filter(|(found, _)| *found != name));
+    /// Adds properties in RocketMQ's form, if there is room. If the message has the `first`, they replace its own.
+    pub fn add_if_room(&mut self, first: &str, properties: &str) {
+        if self.properties.len() + properties.len() + STORES_OWN_LEN <= properties::MAX_LEN {
+            if self.property(first).is_some() {
+                self.remove_properties(|name| {
+                    properties.split([NAME_END, PAIR_END]).step_by(2).any(|ours| ours == name)
+                });
+            }
+            self.properties.push(PAIR_END);
+            self.properties.push_str(properties);
+        }
+    }
+
+    pub fn remove_properties(&mut self, is_removed: impl Fn(&str) -> bool) {
+        self.properties = join(self.properties().filter(|(name, _)| !is_removed(name)));
     }
 }
 
@@ -73,10 +94,12 @@ fn join<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> String {
 
 impl OwnedBatch {
     /// A copy of a stored message, to store again. It takes no part in a transaction.
-    pub fn copy_of(record: &Record) -> Self {
-        // `Record::properties` leaves these two out.
-        let tag_and_keys = [TAGS, KEYS].into_iter().filter_map(|name| Some((name, record.property(name)?)));
-        let properties = join(tag_and_keys.chain(record.properties()));
+    pub fn copy_of(record: View<'_>) -> Self {
+        let stored = record.properties();
+        // `of_user` leaves these two out.
+        let tag_and_keys =
+            [TAGS, KEYS].into_iter().filter_map(|name| Some((name, properties::get(stored, name)?)));
+        let properties = join(tag_and_keys.chain(properties::of_user(stored)));
         Self {
             topic: record.topic().to_owned(),
             queue: record.queue(),
@@ -85,6 +108,8 @@ impl OwnedBatch {
             born_host: record.born_host(),
             redeliveries: record.redeliveries(),
             transaction: Transaction::None,
+            deliver_at_ms: None,
+            proposed_queues: None,
             messages: vec![OwnedMessage { flag: record.flag(), body: record.body().to_vec(), properties }],
         }
     }
@@ -109,6 +134,6 @@ impl OwnedBatch {
                 _ => message.property(name, value),
             };
         }
-        message
+        self.deliver_at_ms.into_iter().fold(message, Message::deliver_at_ms)
     }
 }

@@ -11,6 +11,10 @@ pub enum StateError {
     Store(crate::Error),
     /// An append found no room in the store in this time. Nothing was written.
     Busy(Duration),
+    /// An append got no segment in this time. Nothing was written.
+    NoSegment(Duration),
+    /// A message asks for something in a way that makes no sense.
+    BadMessage(String),
     /// The topic may not be used in this way.
     Forbidden(String),
     /// The topic does not exist, and cannot be created.
@@ -28,9 +32,18 @@ impl fmt::Display for StateError {
             Self::Busy(waited) => {
                 write!(f, "the store had no room for {} s; nothing was written", waited.as_secs())
             }
-            Self::Forbidden(text) | Self::NoTopic(text) | Self::BadFilter(text) | Self::Other(text) => {
-                f.write_str(text)
+            Self::NoSegment(waited) => {
+                write!(
+                    f,
+                    "the store had no room for {} s, for want of a segment; nothing was written",
+                    waited.as_secs()
+                )
             }
+            Self::BadMessage(text)
+            | Self::Forbidden(text)
+            | Self::NoTopic(text)
+            | Self::BadFilter(text)
+            | Self::Other(text) => f.write_str(text),
         }
     }
 }

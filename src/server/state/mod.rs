@@ -3,8 +3,10 @@
 //! One thread runs every connection, so the parts use `RefCell` and not locks. No borrow is held across an `await`.
 //! Each part is given the other parts that it needs, and none knows [`State`].
 
+pub mod access;
 mod appender;
 mod batch;
+pub mod delays;
 mod error;
 pub mod groups;
 mod identity;
@@ -15,13 +17,14 @@ mod queue_ends;
 pub mod retries;
 mod store;
 pub mod topics;
+pub mod traffic;
 
 use std::rc::Rc;
 
 use tokio_util::sync::CancellationToken;
 
 pub use appender::Appender;
-pub use batch::{OwnedBatch, OwnedMessage};
+pub use batch::{MOVED_FROM, OwnedBatch, OwnedMessage};
 pub use error::{StateError, StateResult};
 pub use identity::Identity;
 pub use locks::Locks;
@@ -30,17 +33,23 @@ pub use positions::Positions;
 pub use store::{AsyncStore, Work};
 
 use super::config::Config;
-use super::net::{Pacer, Warnings};
+use super::net::{Pacer, Peers, Warnings};
 use crate::clock::Clock;
 use crate::{Result, Store};
+use access::Accounts;
+use delays::Levels;
 use groups::Groups;
-use retries::RetryDelays;
 use topics::{TopicSaver, Topics};
+use traffic::Traffic;
 
 /// All the parts, for handlers and background tasks to pick from.
 #[derive(Debug)]
 pub struct State {
+    pub config: Config,
     pub identity: Identity,
+    /// `None` if anyone may make any request.
+    pub accounts: Option<Accounts>,
+    pub peers: Rc<Peers>,
     pub store: Rc<AsyncStore>,
     pub appender: Appender,
     pub topics: Rc<Topics>,
@@ -48,7 +57,19 @@ pub struct State {
     pub positions: Positions,
     pub groups: Groups,
     pub locks: Locks,
-    pub retry_delays: RetryDelays,
+    pub delay_levels: Levels,
+    pub retry_delays: Levels,
+    pub traffic: Traffic,
+    pub started_ms: i64,
+    pub warnings: Warnings,
+}
+
+/// What the state shares with the transport.
+#[derive(Debug)]
+pub struct Network {
+    pub identity: Identity,
+    pub peers: Rc<Peers>,
+    pub input_pacer: Rc<Pacer>,
     pub warnings: Warnings,
 }
 
@@ -56,31 +77,44 @@ impl State {
     /// Reads the topics and positions from the store, and starts the threads that call it.
     pub fn load(
         config: &Config,
-        identity: Identity,
+        accounts: Option<Accounts>,
+        network: Network,
         store: &Store,
-        input_pacer: Rc<Pacer>,
         stopping: CancellationToken,
-        warnings: Warnings,
     ) -> Result<Self> {
+        let Network { identity, peers, input_pacer, warnings } = network;
         // The embedding program may be appending and saving positions meanwhile. The positions are read first, so
         // that none lies beyond its queue's end in `queues`.
         let positions = store.positions()?;
         let queues = store.queues()?;
-        let topics = Rc::new(Topics::new(config, topics::file::read(store.disk())?));
+        let topics = Rc::new(Topics::new(config, store.clone(), topics::file::read(store.disk())?.settings));
         topics.adopt(&queues);
         let async_store = Rc::new(AsyncStore::start(store.clone(), stopping, warnings.clone())?);
         Ok(Self {
+            config: config.clone(),
             identity,
+            accounts,
+            peers,
             appender: Appender::new(Rc::clone(&async_store), Rc::clone(&topics), input_pacer),
             topic_saver: TopicSaver::start(Rc::clone(&topics), Rc::clone(&async_store))?,
             positions: Positions::new(Rc::clone(&async_store), Rc::clone(&topics), &queues, positions),
             groups: Groups::default(),
             locks: Locks::new(Rc::clone(&topics)),
-            retry_delays: RetryDelays::new(config.retry_delays.clone()),
+            delay_levels: Levels(config.delay_levels.clone()),
+            retry_delays: Levels(config.retry_delays.clone()),
+            traffic: Traffic::new(),
+            started_ms: now_ms(),
             store: async_store,
             topics,
             warnings,
         })
+    }
+
+    /// Whether a consumer group exists, or comes into being by its first use. Tools have groups of their own.
+    pub fn knows_group(&self, group: &str) -> bool {
+        self.config.auto_create_groups
+            || group == "TOOLS_CONSUMER"
+            || self.topics.settings().groups.contains_key(group)
     }
 }
 

@@ -5,8 +5,10 @@
 //! Invariant: no position in here lies beyond its queue's end, where its group would skip the messages to come.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
+
+use tokio::sync::Mutex;
 
 use super::error::{StateError, StateResult};
 use super::groups::{GroupQueue, check_consumer_group};
@@ -27,6 +29,12 @@ pub struct Positions {
     /// Those that the store had at the start, and those that clients have sent since.
     known: RefCell<HashMap<GroupQueue, QueueOffset>>,
     unsaved: RefCell<HashSet<GroupQueue>>,
+    /// Where each group's last pull ended.
+    pulled: RefCell<HashMap<GroupQueue, QueueOffset>>,
+    /// The positions that an operator has set, and that no pull has been moved to yet. Clients cannot change them.
+    resets: RefCell<HashSet<GroupQueue>>,
+    /// Held during a round, so that an older position cannot overwrite a newer one.
+    saving: Mutex<()>,
     /// Each queue's end as the server last saw it. The real end may be later.
     ends: QueueEnds,
 }
@@ -57,12 +65,71 @@ impl Positions {
             }
             known.insert(key, position.min(end));
         }
-        Self { store, topics, known: RefCell::new(known), unsaved: RefCell::new(unsaved), ends }
+        Self {
+            store,
+            topics,
+            known: RefCell::new(known),
+            unsaved: RefCell::new(unsaved),
+            pulled: RefCell::default(),
+            resets: RefCell::default(),
+            saving: Mutex::new(()),
+            ends,
+        }
     }
 
     /// The position, if it is in memory.
     pub fn get(&self, key: &GroupQueue) -> Option<QueueOffset> {
         self.known.borrow().get(key).copied()
+    }
+
+    /// The groups that have a position which `is_wanted` picks.
+    pub fn groups(&self, is_wanted: impl Fn(&GroupQueue) -> bool) -> BTreeSet<String> {
+        let known = self.known.borrow();
+        let groups: BTreeSet<&String> =
+            known.keys().filter(|key| is_wanted(key)).map(|key| &key.group).collect();
+        groups.into_iter().cloned().collect()
+    }
+
+    /// The topics in which a group has a position.
+    pub fn topics_of(&self, group: &str) -> BTreeSet<String> {
+        self.known.borrow().keys().filter(|key| key.group == group).map(|key| key.topic.clone()).collect()
+    }
+
+    pub fn pulled(&self, key: &GroupQueue) -> Option<QueueOffset> {
+        self.pulled.borrow().get(key).copied()
+    }
+
+    /// Notes where a pull ended, if its group has a position in that queue.
+    pub fn note_pulled(&self, key: GroupQueue, next: QueueOffset) {
+        if self.known.borrow().contains_key(&key) {
+            self.pulled.borrow_mut().insert(key, next);
+        }
+    }
+
+    /// Forgets the positions that `is_gone` picks. Deleting them from the store is the caller's job.
+    pub fn forget(&self, is_gone: impl Fn(&GroupQueue) -> bool) {
+        for positions in [&self.known, &self.pulled] {
+            positions.borrow_mut().retain(|key, _| !is_gone(key));
+        }
+        for keys in [&self.unsaved, &self.resets] {
+            keys.borrow_mut().retain(|key| !is_gone(key));
+        }
+    }
+
+    /// Sets a position for an operator. With `moves_pulls`, it holds until a pull has been sent there.
+    pub async fn reset(&self, key: GroupQueue, position: QueueOffset, moves_pulls: bool) -> StateResult<()> {
+        self.resets.borrow_mut().remove(&key);
+        self.update(key.clone(), position).await?;
+        self.pulled.borrow_mut().remove(&key);
+        if moves_pulls {
+            self.resets.borrow_mut().insert(key);
+        }
+        Ok(())
+    }
+
+    /// Where an operator has moved the group, if no pull has been told so yet.
+    pub fn take_reset(&self, key: &GroupQueue) -> Option<QueueOffset> {
+        self.resets.borrow_mut().take(key).and_then(|key| self.get(&key))
     }
 
     /// Where a group starts whose position is not in memory. That is a position which has been saved through the
@@ -81,6 +148,9 @@ impl Positions {
     /// Sets a position in memory. The next round saves it.
     pub async fn update(&self, key: GroupQueue, position: QueueOffset) -> StateResult<()> {
         self.check_within_queue(&key.topic, key.queue, position).await?;
+        if self.resets.borrow().contains(&key) {
+            return Ok(());
+        }
         let mut known = self.known.borrow_mut();
         if !known.contains_key(&key) {
             check_consumer_group(&key.group)?;
@@ -104,9 +174,9 @@ impl Positions {
 
     /// One round: saves the positions that have changed, all with one sync.
     ///
-    /// Only one task calls this, so an older position cannot overwrite a newer one. After an error they are left for
-    /// the next round.
+    /// After an error they are left for the next round.
     pub async fn save(&self) -> StateResult<()> {
+        let _saving = self.saving.lock().await;
         let keys = self.unsaved.take();
         let changed: Vec<(GroupQueue, QueueOffset)> =
             keys.iter().filter_map(|key| Some((key.clone(), self.get(key)?))).collect();
@@ -127,7 +197,7 @@ impl Positions {
             return Ok(());
         }
         // This gives an illegal name the same error as in any other request.
-        self.topics.get_or_default(topic)?;
+        self.topics.check(topic, 0, Access::Read)?;
         let name = topic.to_owned();
         let end = self.store.run(Work::Read, move |store| queue_end(store, &name, queue)).await?;
         self.ends.advance(topic, queue, end);

@@ -6,7 +6,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use uringlog::{Options, Store};
 
+#[cfg(feature = "server")]
+use super::handover;
 use super::read;
+use crate::config::Broker;
 use crate::terminal::plain;
 use crate::units::show_size;
 use crate::{Usage, invalid_is_usage, terminal};
@@ -34,9 +37,14 @@ pub fn verify(dir: &Path, options: Options) -> Result<()> {
     Ok(printed?)
 }
 
-pub fn recover(dir: &Path, options: Options) -> Result<()> {
+#[cfg_attr(not(feature = "server"), allow(unused_variables))]
+pub fn recover(dir: &Path, options: Options, broker: &Broker) -> Result<()> {
     let spinner = terminal::spinner("recover");
+    #[cfg(feature = "server")]
+    let options = if handover::is_brokers(dir) { handover::without_retention(options) } else { options };
     let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
+    #[cfg(feature = "server")]
+    let moved = uringlog::server::take_over(&store, &handover::config_of(broker))?;
     store.close()?;
     spinner.finish_and_clear();
     let Some(recovery) = store.recovery() else { return Ok(()) };
@@ -52,6 +60,10 @@ pub fn recover(dir: &Path, options: Options) -> Result<()> {
     writeln!(out, "removed segments  {}", recovery.removed_segments)?;
     let how = if recovery.rebuilt { "rebuilt from" } else { "caught up with" };
     writeln!(out, "queues and index  {how} {} of log", show_size(recovery.dispatched_bytes))?;
+    #[cfg(feature = "server")]
+    if let Some(moved) = moved {
+        handover::print(&mut out, "taken over", &moved)?;
+    }
     Ok(())
 }
 

@@ -1,6 +1,8 @@
 //! The commands that work on a store. `bench` is in `load`, and `compare` in `compare`.
 
 pub mod doctor;
+#[cfg(feature = "server")]
+pub mod handover;
 pub mod housekeep;
 pub mod maintain;
 pub mod put;

@@ -3,36 +3,53 @@
 mod args;
 mod tls;
 
+use std::path::Path;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use uringlog::server::{Server, StopHandle};
+use uringlog::server::{Config, Moved, Server, StopHandle};
 use uringlog::{Options, Store};
 
+use super::handover;
+use crate::config::Broker;
 use crate::{invalid_is_usage, terminal};
 pub use args::ServeArgs;
 
 /// Descriptors that connections must leave to the store, to its readers and to scrapers.
 const SPARE_DESCRIPTORS: u64 = 128;
 
-pub fn run(args: ServeArgs, base: Options) -> Result<()> {
-    let config = args.to_config()?.max_connections(fit_descriptors(args.max_connections)?);
-    let server = Server::bind(config)?;
+pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
+    let config = args.to_config(broker)?.max_connections(fit_descriptors(args.max_connections)?);
+    let server = Server::bind(config.clone())?;
     let local = server.local_addr();
-    if !local.ip().is_loopback() && !args.tls.authenticates() {
+    if !local.ip().is_loopback() && !args.tls.authenticates() && args.accounts.is_none() {
         tracing::warn!(
-            "anyone who can reach {local} can read and write every topic; --tls-client-ca lets in only clients with a certificate"
+            "anyone who can reach {local} can read and write every topic; --accounts or --tls-client-ca lets in only some clients"
         );
     }
 
     let options = args.store.apply(base).store_host(server.advertised_addr());
+    if handover::is_brokers(&args.dir) {
+        take_over(&args.dir, options.clone(), &config)?;
+    }
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
     let served = serve(server, store.clone());
     store.close()?;
     served
+}
+
+/// The server would do this too, but by then retention could have deleted messages that are waiting.
+fn take_over(dir: &Path, options: Options, config: &Config) -> Result<()> {
+    let store = Store::open(dir, handover::without_retention(options)).map_err(invalid_is_usage)?;
+    let moved = uringlog::server::take_over(&store, config)?;
+    store.close()?;
+    if let Some(moved) = moved.filter(|moved| *moved != Moved::default()) {
+        handover::print(&mut std::io::stderr().lock(), "taken over", &moved)?;
+    }
+    Ok(())
 }
 
 fn serve(server: Server, store: Store) -> Result<()> {

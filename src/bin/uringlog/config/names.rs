@@ -1,9 +1,11 @@
-//! The names of the store's settings. Any other name in a `broker.conf` is taken to be the broker's.
+//! The names of the store's settings, and of those that the server honours. Any other name is passed over.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
 const HONOURED: &str = "\
+    aclEnable authenticationEnabled authorizationEnabled autoCreateSubscriptionGroup autoCreateTopicEnable \
+    brokerPermission messageDelayLevel \
     cleanFileForciblyEnable diskSpaceWarningLevelRatio enableDLegerCommitLog fileReservedTime \
     flushCommitLogLeastPages flushCommitLogThoroughInterval flushDiskType flushIntervalCommitLog \
     mappedFileSizeCommitLog mappedFileSizeConsumeQueue maxHashSlotNum maxIndexNum maxMessageSize \
@@ -21,7 +23,7 @@ const NOT_HONOURED: &str = "\
     flushConsumeQueueThoroughInterval flushIntervalConsumeQueue flushLeastPagesWhenWarmMapedFile \
     forceVerifyPropCRC haListenPort haMasterAddress mappedFileSizeConsumeQueueExt maxFilterMessageSize \
     maxMsgsNumBatch maxTransferBytesOnMessageInDisk maxTransferBytesOnMessageInMemory \
-    maxTransferCountOnMessageInDisk maxTransferCountOnMessageInMemory messageDelayLevel messageIndexEnable \
+    maxTransferCountOnMessageInDisk maxTransferCountOnMessageInMemory messageIndexEnable \
     messageIndexSafe messageStorePlugIn osPageCacheBusyTimeOutMills readUnCommitted \
     recheckReputOffsetFromCq redeleteHangedFileInterval storePathBrokerIdentity storePathConsumeQueue \
     storePathDLedgerCommitLog storePathEpochFile storePathIndex syncFlushTimeout tieredStoreFilePath \

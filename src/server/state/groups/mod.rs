@@ -10,14 +10,16 @@ mod roles;
 mod subscription;
 
 use std::cell::{Ref, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub use members::Members;
 pub use names::{GroupQueue, check_client_id, check_consumer_group};
-pub use roles::{Roles, check_group_count};
+pub use roles::{Client, Consumer, Roles, check_group_count};
 pub use subscription::{Subscription, parse_filter};
 
+use super::access::{Account, Right};
 use super::error::StateResult;
 use crate::server::net::ConnectionId;
 
@@ -43,6 +45,8 @@ impl Groups {
         }
         roles.producer_groups.extend(added.producer_groups);
         roles.consumer_groups.extend(added.consumer_groups);
+        roles.accounts.extend(added.accounts);
+        roles.client = added.client;
         Ok(())
     }
 
@@ -52,8 +56,11 @@ impl Groups {
     }
 
     /// Call [`check_producer`](Self::check_producer) first.
-    pub fn add_producer(&self, connection: ConnectionId, group: String) {
-        self.roles.borrow_mut().entry(connection).or_default().producer_groups.insert(group);
+    pub fn add_producer(&self, connection: ConnectionId, group: String, account: Option<Arc<Account>>) {
+        let mut all = self.roles.borrow_mut();
+        let roles = all.entry(connection).or_default();
+        roles.producer_groups.insert(group);
+        roles.accounts.extend(account.map(|account| (account.name.clone(), account)));
     }
 
     pub fn remove_producer(&self, connection: ConnectionId, group: &str) {
@@ -89,6 +96,23 @@ impl Groups {
         producers.map(|(&connection, _)| connection).collect()
     }
 
+    /// Whether one of the connection's accounts may send to a topic. It has none only if the server has none.
+    pub fn may_publish(&self, connection: ConnectionId, topic: &str) -> bool {
+        self.roles.borrow().get(&connection).is_some_and(|Roles { accounts, .. }| {
+            accounts.is_empty()
+                || accounts.values().any(|account| account.may_use_topic(topic, Right::Publish))
+        })
+    }
+
+    pub fn client(&self, connection: ConnectionId) -> Option<Client> {
+        self.roles.borrow().get(&connection)?.client.clone()
+    }
+
+    /// What the connection's last heartbeat said about this group.
+    pub fn consumer(&self, connection: ConnectionId, group: &str) -> Option<Ref<'_, Consumer>> {
+        Ref::filter_map(self.roles.borrow(), |all| all.get(&connection)?.consumer_groups.get(group)).ok()
+    }
+
     /// What the connection's last heartbeat said about this group and topic.
     pub fn subscription(
         &self,
@@ -96,10 +120,28 @@ impl Groups {
         group: &str,
         topic: &str,
     ) -> Option<Ref<'_, Subscription>> {
-        let found = Ref::filter_map(self.roles.borrow(), |all| {
-            let subscriptions = all.get(&connection)?.consumer_groups.get(group)?;
-            subscriptions.iter().find(|subscription| subscription.topic == topic)
-        });
-        found.ok()
+        let consumer = self.consumer(connection, group)?;
+        Ref::filter_map(consumer, |consumer| consumer.subscriptions.iter().find(|found| found.topic == topic))
+            .ok()
+    }
+
+    /// The groups that have a member which `is_wanted` picks. It looks at every connection.
+    pub fn consumer_groups(&self, is_wanted: impl Fn(&Consumer) -> bool) -> BTreeSet<String> {
+        let all = self.roles.borrow();
+        let consumers = all.values().flat_map(|roles| &roles.consumer_groups);
+        let groups: BTreeSet<&String> =
+            consumers.filter(|(_, it)| is_wanted(it)).map(|(group, _)| group).collect();
+        groups.into_iter().cloned().collect()
+    }
+
+    /// The topics that a group's members subscribe to, unless they broadcast and so keep their positions themselves.
+    pub fn topics_of(&self, group: &str) -> BTreeSet<String> {
+        let mut topics = BTreeSet::new();
+        for member in self.members.connections(group) {
+            if let Some(consumer) = self.consumer(member, group).filter(|consumer| !consumer.broadcasts) {
+                topics.extend(consumer.subscriptions.iter().map(|subscription| subscription.topic.clone()));
+            }
+        }
+        topics
     }
 }

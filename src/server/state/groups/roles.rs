@@ -1,9 +1,12 @@
 //! The groups that one connection is in, and the limits on them.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use super::names::{check_consumer_group, check_producer_group};
 use super::subscription::Subscription;
+use crate::remoting::frame::Language;
+use crate::server::state::access::Account;
 use crate::server::state::error::{StateError, StateResult};
 
 /// These two bound the memory that one connection's heartbeats can take.
@@ -13,7 +16,36 @@ const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
 #[derive(Debug, Default)]
 pub struct Roles {
     pub producer_groups: HashSet<String>,
-    pub consumer_groups: HashMap<String, Vec<Subscription>>,
+    pub consumer_groups: HashMap<String, Consumer>,
+    /// What its last heartbeat said of the client.
+    pub client: Option<Client>,
+    /// The accounts that have signed its heartbeats and transactions, by name.
+    pub accounts: HashMap<String, Arc<Account>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub id: String,
+    pub language: Language,
+    pub version: i32,
+}
+
+/// How a client consumes in one group.
+#[derive(Debug)]
+pub struct Consumer {
+    pub subscriptions: Vec<Subscription>,
+    /// Whether the client's library pulls by itself, and not the application.
+    pub is_push: bool,
+    /// Whether each member gets all messages.
+    pub broadcasts: bool,
+    /// RocketMQ's name for where it starts without a position.
+    pub starts_from: &'static str,
+}
+
+impl Consumer {
+    pub fn subscribes_to(&self, topic: &str) -> bool {
+        self.subscriptions.iter().any(|subscription| subscription.topic == topic)
+    }
 }
 
 impl Roles {
@@ -41,7 +73,8 @@ impl Roles {
 
         let kept =
             self.consumer_groups.iter().filter(|(group, _)| !added.consumer_groups.contains_key(*group));
-        let subscriptions = kept.chain(&added.consumer_groups).flat_map(|(_, subscriptions)| subscriptions);
+        let subscriptions =
+            kept.chain(&added.consumer_groups).flat_map(|(_, consumer)| &consumer.subscriptions);
         if subscriptions.map(Subscription::size).sum::<usize>() > MAX_SUBSCRIPTION_BYTES {
             return Err(StateError::Other(format!(
                 "a connection's subscriptions may take {MAX_SUBSCRIPTION_BYTES} bytes"

@@ -4,21 +4,31 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use super::topic::TopicMap;
-use crate::io::{Access, Disk};
+use super::topic::Settings;
+use crate::io::Disk;
 use crate::{Error, ErrorKind, Result};
 
 const NAME: &str = "uringlog.topics.json";
 const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Content {
+pub struct Content {
     version: u32,
-    topics: TopicMap,
+    /// False if the retry topics still have a queue for each delay level. See `old_retries.rs`.
+    #[serde(default)]
+    pub has_timed_retries: bool,
+    #[serde(flatten)]
+    pub settings: Settings,
+}
+
+impl Content {
+    fn new(settings: Settings) -> Self {
+        Self { version: VERSION, has_timed_retries: true, settings }
+    }
 }
 
 /// The topics in the file. If there is no file, there are none.
-pub fn read(disk: &Disk) -> Result<TopicMap> {
+pub fn read(disk: &Disk) -> Result<Content> {
     let path = disk.path(NAME);
     let unusable = |kind: ErrorKind, cause: &dyn Display| {
         let path = path.display();
@@ -27,27 +37,24 @@ pub fn read(disk: &Disk) -> Result<TopicMap> {
             format!("cannot use {path}; without it, topics are made up from the queues: {cause}"),
         )
     };
-    let read_bytes = || match disk.open_if_exists(&path, Access::Read)? {
-        Some(file) => file.read_vec(0..file.len()?).map(Some),
-        None => Ok(None),
-    };
-    let Some(bytes) = read_bytes().map_err(|error| unusable(error.kind(), &error))? else {
-        return Ok(TopicMap::new());
+    let Some(bytes) = disk.read_if_exists(&path).map_err(|error| unusable(error.kind(), &error))? else {
+        return Ok(Content::new(Settings::default()));
     };
     // This is not `Damaged`, which says that the store has lost data and needs a repair.
-    let Content { version, topics } =
+    let content: Content =
         serde_json::from_slice(&bytes).map_err(|cause| unusable(ErrorKind::Unsupported, &cause))?;
+    let version = content.version;
     if version != VERSION {
         let cause = format!("it has format version {version}, and this release knows {VERSION}");
         return Err(unusable(ErrorKind::Unsupported, &cause));
     }
-    Ok(topics)
+    Ok(content)
 }
 
 /// Replaces the file durably. After an error it has either the old topics or the new.
-pub fn write(disk: &Disk, topics: TopicMap) -> Result<()> {
+pub fn write(disk: &Disk, settings: Settings) -> Result<()> {
     let path = disk.path(NAME);
-    let bytes = serde_json::to_vec_pretty(&Content { version: VERSION, topics })
+    let bytes = serde_json::to_vec_pretty(&Content::new(settings))
         .map_err(|cause| Error::io("write", &path, &cause.into()))?;
     disk.replace(&path, &bytes)
 }

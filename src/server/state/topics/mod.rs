@@ -1,4 +1,4 @@
-//! The topics, and how many queues each has.
+//! The topics, how many queues each has, and the groups' settings.
 //!
 //! The store needs no list of topics, but clients do. `table` has that list in memory, and `saver` writes it to a
 //! file in the store's directory. A topic that the file lacks is derived from the store's queues, so no message
@@ -10,7 +10,7 @@ mod saver;
 mod table;
 mod topic;
 
-pub use names::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
+pub use names::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE, check_deletable, is_system};
 pub use saver::TopicSaver;
-pub use table::Topics;
-pub use topic::{Access, Topic};
+pub use table::{Edit, Topics, Version};
+pub use topic::{Access, Group, Topic};

@@ -9,13 +9,27 @@ pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 pub const TEMPLATE: &str = "TBW102";
 /// Where the messages of transactions go that nobody decides.
 pub const ABANDONED: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
+/// Where clients send their traces.
+pub const TRACES: &str = "RMQ_SYS_TRACE_TOPIC";
 /// A broker keeps these for its own use, so a store that it may take over must not have them.
 const SYSTEM_TOPICS: [&str; 2] = [TEMPLATE, "SCHEDULE_TOPIC_XXXX"];
 const SYSTEM_PREFIXES: [&str; 2] = ["RMQ_SYS_TRANS_", "rmq_sys_"];
 
+/// Whether this is one of a broker's own topics, which clients here never see.
+pub fn is_system(name: &str) -> bool {
+    SYSTEM_TOPICS.contains(&name) || SYSTEM_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+pub fn check_deletable(name: &str) -> StateResult<()> {
+    if is_system(name) {
+        return Err(StateError::Forbidden(format!("the system topic {name} cannot be deleted")));
+    }
+    Ok(())
+}
+
 /// Checks that clients may have a topic of this name.
 pub fn check_name(name: &str) -> StateResult<()> {
-    if SYSTEM_TOPICS.contains(&name) || SYSTEM_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+    if is_system(name) {
         return Err(StateError::Forbidden(format!("the system topic {name} is not supported by uringlog")));
     }
     Message::new(name, b"").validate().map_err(|error| StateError::NoTopic(error.to_string()))

@@ -9,8 +9,8 @@ use std::rc::Rc;
 use tokio::sync::{Mutex, oneshot};
 
 use super::file;
-use super::table::Topics;
-use super::topic::{Topic, TopicMap};
+use super::table::{Edit, Topics};
+use super::topic::Settings;
 use crate::Result;
 use crate::io::Disk;
 use crate::server::state::error::{StateError, StateResult};
@@ -20,8 +20,7 @@ use crate::server::state::store::AsyncStore;
 /// An explicit change that waits to be written.
 #[derive(Debug)]
 struct PendingChange {
-    name: String,
-    topic: Topic,
+    edit: Edit,
     outcome: oneshot::Sender<StateResult<()>>,
 }
 
@@ -41,11 +40,11 @@ impl TopicSaver {
         Ok(Self { topics, pending: RefCell::default(), writing: Mutex::new(()), store, thread })
     }
 
-    /// Creates or changes a topic. Nobody sees the change before it is durable, nor at all after an error.
-    pub async fn set(&self, name: String, topic: Topic) -> StateResult<()> {
-        self.topics.get_or_default(&name)?;
+    /// Creates, changes or deletes a topic or a group. Nobody sees the change before it is durable, nor at all after an error.
+    pub async fn edit(&self, edit: Edit) -> StateResult<()> {
+        self.topics.check_edit(&edit, &self.topics.settings())?;
         let (outcome, receiver) = oneshot::channel();
-        self.pending.borrow_mut().push(PendingChange { name, topic, outcome });
+        self.pending.borrow_mut().push(PendingChange { edit, outcome });
         let _writing = self.writing.lock().await;
         // One write takes all pending changes, so an earlier call may have written this one.
         if receiver.is_empty() {
@@ -64,40 +63,39 @@ impl TopicSaver {
     /// Writes the table with the pending changes, and then applies those or fails them.
     async fn write(&self) -> StateResult<()> {
         debug_assert!(self.writing.try_lock().is_err(), "the caller holds the lock");
-        let mut changed = self.topics.all().clone();
+        let mut changed = self.topics.settings().clone();
         let accepted = self.apply_pending(&mut changed);
-        let unchanged = (!accepted.is_empty()).then(|| self.topics.all().clone());
+        let unchanged = (!accepted.is_empty()).then(|| self.topics.settings().clone());
         let was_dirty = self.topics.is_dirty.replace(false);
         let written = self.write_file(changed, unchanged).await;
         if written.is_err() && was_dirty {
             self.topics.is_dirty.set(true);
         }
-        for PendingChange { name, topic, outcome } in accepted {
+        for PendingChange { edit, outcome } in accepted {
             if written.is_ok() {
-                self.topics.insert(name, topic);
+                self.topics.apply(edit);
             }
             let _ = outcome.send(written.clone());
         }
         written
     }
 
-    async fn write_file(&self, changed: TopicMap, unchanged: Option<TopicMap>) -> StateResult<()> {
+    async fn write_file(&self, changed: Settings, unchanged: Option<Settings>) -> StateResult<()> {
         self.store.check_open()?;
         let disk = self.store.direct().disk().clone();
         let written = self.thread.run(move || write_or_restore(&disk, changed, unchanged)).await;
         written.map_err(|error| StateError::Other(error.to_string()))
     }
 
-    /// Applies the pending changes to `topics` and returns them. Those that exceed the limit are failed here.
-    fn apply_pending(&self, topics: &mut TopicMap) -> Vec<PendingChange> {
+    /// Applies the pending changes to `settings` and returns them. Those that exceed the limit are failed here.
+    fn apply_pending(&self, settings: &mut Settings) -> Vec<PendingChange> {
         let mut accepted = Vec::new();
         for change in self.pending.take() {
-            let is_new = !topics.contains_key(&change.name);
-            if is_new && let Err(error) = self.topics.check_new(&change.name, topics.len()) {
+            if let Err(error) = self.topics.check_edit(&change.edit, settings) {
                 let _ = change.outcome.send(Err(error));
                 continue;
             }
-            topics.insert(change.name.clone(), change.topic);
+            change.edit.clone().apply(settings);
             accepted.push(change);
         }
         accepted
@@ -106,7 +104,7 @@ impl TopicSaver {
 
 /// A write that fails in its last step, the directory's sync, leaves the new content in the file. A failed change
 /// must not appear after a restart, so `unchanged` is then written over it.
-fn write_or_restore(disk: &Disk, changed: TopicMap, unchanged: Option<TopicMap>) -> Result<()> {
+fn write_or_restore(disk: &Disk, changed: Settings, unchanged: Option<Settings>) -> Result<()> {
     let written = file::write(disk, changed);
     if written.is_err()
         && let Some(unchanged) = unchanged

@@ -1,87 +1,166 @@
-//! The topics in memory, and the rules for creating one.
+//! The topics and the groups' settings in memory, and the rules for creating a topic.
 
 use std::cell::{Cell, Ref, RefCell};
+use std::collections::HashSet;
 
 use tokio::sync::watch;
 
-use super::names::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE, check_name};
-use super::topic::{Access, Topic, TopicMap};
-use crate::QueueInfo;
+use super::names::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, TRACES, check_name, is_system};
+use super::topic::{Access, Group, Settings, Topic};
+use crate::clock::Clock;
 use crate::server::config::{Config, MAX_QUEUES};
 use crate::server::state::error::{StateError, StateResult};
+use crate::{QueueInfo, Store};
+
+/// How many topics that do not exist are remembered as having had a route.
+const MAX_OFFERED: usize = 4096;
 
 /// Every topic that the server knows, with its queue counts and permissions.
 #[derive(Debug)]
 pub struct Topics {
-    all: RefCell<TopicMap>,
-    /// Counts the changes.
-    version: watch::Sender<u64>,
+    settings: RefCell<Settings>,
+    version: watch::Sender<Version>,
     /// Whether a topic has been created by its first use since the file was written.
     pub(super) is_dirty: Cell<bool>,
+    /// The topics whose route clients have got before they existed. They must get as many queues as that had.
+    offered: RefCell<HashSet<String>>,
+    store: Store,
     default_queues: u32,
-    retry_queues: u32,
+    auto_create: bool,
     limit: usize,
 }
 
+/// It changes only when a topic does. A NameServer takes a new one as a reason to reset what operators have set there.
+#[derive(Clone, Copy, Debug)]
+pub struct Version {
+    pub counter: u64,
+    pub time_ms: i64,
+}
+
+/// How many queues a topic has.
+#[derive(Clone, Copy, Debug)]
+pub struct Queues {
+    pub read: u32,
+    pub write: u32,
+}
+
+/// One explicit change. `None` deletes.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Topic(String, Option<Topic>),
+    Group(String, Option<Group>),
+}
+
+impl Edit {
+    pub(super) fn apply(self, settings: &mut Settings) {
+        match self {
+            Self::Topic(name, Some(topic)) => drop(settings.topics.insert(name, topic)),
+            Self::Topic(name, None) => drop(settings.topics.remove(&name)),
+            Self::Group(name, Some(group)) => drop(settings.groups.insert(name, group)),
+            Self::Group(name, None) => drop(settings.groups.remove(&name)),
+        }
+    }
+}
+
 impl Topics {
-    pub fn new(config: &Config, saved: TopicMap) -> Self {
+    pub fn new(config: &Config, store: Store, saved: Settings) -> Self {
         Self {
-            all: RefCell::new(saved),
-            version: watch::Sender::new(0),
+            settings: RefCell::new(saved),
+            version: watch::Sender::new(Version { counter: 0, time_ms: Clock::default().now_ms() }),
             is_dirty: Cell::new(false),
+            offered: RefCell::default(),
+            store,
             default_queues: config.queues,
-            retry_queues: (config.retry_delays.len() as u32).clamp(1, MAX_QUEUES),
+            auto_create: config.auto_create,
             limit: config.max_topics,
         }
     }
 
-    pub fn all(&self) -> Ref<'_, TopicMap> {
-        self.all.borrow()
+    pub fn settings(&self) -> Ref<'_, Settings> {
+        self.settings.borrow()
     }
 
-    /// Follows the count of changes.
-    pub fn subscribe(&self) -> watch::Receiver<u64> {
+    /// Follows the changes.
+    pub fn subscribe(&self) -> watch::Receiver<Version> {
         self.version.subscribe()
     }
 
-    /// The settings of [`TEMPLATE`].
-    pub fn template(&self) -> Topic {
-        let topic = self.default_for(TEMPLATE);
-        Topic { perm: topic.perm | Access::Inherit as u32, ..topic }
+    /// The topic whose route a producer uses for one that has none yet. There is none if topics are not created so.
+    pub fn template(&self) -> Option<Topic> {
+        let topic = Topic::with_queues(self.default_queues);
+        self.auto_create.then_some(Topic { perm: topic.perm | Access::Inherit as u32, ..topic })
     }
 
-    /// The topic as it is, or as its first use would create it.
-    pub fn get_or_default(&self, name: &str) -> StateResult<Topic> {
-        let all = self.all.borrow();
-        if let Some(topic) = all.get(name) {
-            return Ok(*topic);
-        }
-        self.check_new(name, all.len())?;
-        Ok(self.default_for(name))
+    /// A topic that exists.
+    pub fn get(&self, name: &str) -> StateResult<Topic> {
+        self.settings().topics.get(name).cloned().ok_or_else(|| does_not_exist(name))
     }
 
-    /// Checks that a queue may be read or written, and returns its topic. It creates nothing.
-    pub fn check(&self, name: &str, queue: u32, access: Access) -> StateResult<Topic> {
-        let topic = self.get_or_default(name)?;
-        if topic.perm & access as u32 == 0 {
-            return Err(StateError::Forbidden(format!("the permissions of topic {name} forbid this")));
+    /// A group's settings, or the defaults.
+    pub fn group(&self, name: &str) -> Group {
+        self.settings().groups.get(name).cloned().unwrap_or_default()
+    }
+
+    /// The topic for a route: as it is, or as its first use will create it.
+    pub fn offer(&self, name: &str) -> StateResult<Topic> {
+        if let Ok(topic) = self.get(name) {
+            return Ok(topic);
         }
-        let queues = if access == Access::Write { topic.write_queues } else { topic.read_queues };
-        if queue >= queues {
-            return Err(StateError::Other(format!(
-                "topic {name} has {queues} queues, so there is no queue {queue}"
-            )));
+        let topic = self.proposed(name, Access::Read)?;
+        let mut offered = self.offered.borrow_mut();
+        if offered.len() >= MAX_OFFERED {
+            offered.clear();
         }
+        offered.insert(name.to_owned());
         Ok(topic)
     }
 
-    /// Creates a topic by its first use. Call it after [`check`](Self::check), once the request cannot fail.
-    pub fn create_if_absent(&self, name: &str) {
-        if !self.all.borrow().contains_key(name) {
-            debug_assert!(check_name(name).is_ok(), "the name has been checked");
-            self.insert(name.to_owned(), self.default_for(name));
-            self.is_dirty.set(true);
+    /// Checks that a queue may be read or written. It creates nothing.
+    pub fn check(&self, name: &str, queue: u32, access: Access) -> StateResult<Queues> {
+        let settings = self.settings();
+        let proposed;
+        let topic = match settings.topics.get(name) {
+            Some(topic) => topic,
+            None => {
+                proposed = self.proposed(name, access)?;
+                &proposed
+            }
+        };
+        if topic.perm & access as u32 == 0 {
+            return Err(StateError::Forbidden(format!("the permissions of topic {name} forbid this")));
         }
+        // As in a broker, a producer whose route is out of date may still use a queue that is only read.
+        let count = if access == Access::Write {
+            topic.write_queues.max(topic.read_queues)
+        } else {
+            topic.read_queues
+        };
+        if queue >= count && !(topic.may_grow && queue < self.default_queues) {
+            return Err(StateError::Other(format!(
+                "topic {name} has {count} queues, so there is no queue {queue}"
+            )));
+        }
+        Ok(Queues { read: topic.read_queues, write: topic.write_queues })
+    }
+
+    /// Creates a topic by its first use, in `queue`. Call it after [`check`](Self::check), once the request cannot
+    /// fail. A producer may propose a lower count of queues than the server's.
+    pub fn create_if_absent(&self, name: &str, queue: u32, proposed_queues: Option<u32>) {
+        let is_new = match self.settings().topics.get(name) {
+            Some(topic) if topic.may_grow && queue >= topic.write_queues => false,
+            Some(_) => return,
+            None => true,
+        };
+        let mut topic = self.default_for(name);
+        let was_offered = self.offered.borrow_mut().remove(name);
+        if let Some(count) = proposed_queues.filter(|count| (queue + 1..topic.write_queues).contains(count))
+            && is_new
+            && !was_offered
+        {
+            topic = Topic { may_grow: true, ..Topic::with_queues(count) };
+        }
+        self.apply(Edit::Topic(name.to_owned(), Some(topic)));
+        self.is_dirty.set(true);
     }
 
     /// Adds the topics that have queues in the store and are not known yet. Each gets enough read queues to cover
@@ -90,27 +169,61 @@ impl Topics {
         // The store lists its queues in order of topic and id.
         for of_one_topic in queues.chunk_by(|a, b| a.topic == b.topic) {
             let Some(QueueInfo { topic: name, queue: highest, .. }) = of_one_topic.last() else { continue };
-            if self.all.borrow().contains_key(name) || check_name(name).is_err() {
+            if self.settings().topics.contains_key(name) || is_system(name) {
                 continue;
             }
             let mut topic = self.default_for(name);
             topic.read_queues = topic.read_queues.max((highest + 1).min(MAX_QUEUES));
-            self.insert(name.clone(), topic);
+            self.apply(Edit::Topic(name.clone(), Some(topic)));
         }
     }
 
-    pub(super) fn insert(&self, name: String, topic: Topic) {
-        self.all.borrow_mut().insert(name, topic);
-        self.version.send_modify(|version| *version += 1);
+    pub(super) fn apply(&self, edit: Edit) {
+        let changes_topic =
+            matches!(&edit, Edit::Topic(name, topic) if self.settings().topics.get(name) != topic.as_ref());
+        edit.apply(&mut self.settings.borrow_mut());
+        if changes_topic {
+            let time_ms = Clock::default().now_ms();
+            self.version.send_modify(|version| *version = Version { counter: version.counter + 1, time_ms });
+        }
+    }
+
+    /// Checks that an explicit change keeps `settings` within the limits.
+    pub(super) fn check_edit(&self, edit: &Edit, settings: &Settings) -> StateResult<()> {
+        match edit {
+            Edit::Topic(name, Some(_)) if !settings.topics.contains_key(name) => {
+                self.check_new(name, settings.topics.len())
+            }
+            Edit::Group(name, Some(_))
+                if !settings.groups.contains_key(name) && settings.groups.len() >= self.limit =>
+            {
+                Err(StateError::Other(format!(
+                    "group {name} cannot be set up: --max-topics is {}",
+                    self.limit
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The topic that a first use would create.
+    fn proposed(&self, name: &str, access: Access) -> StateResult<Topic> {
+        self.check_new(name, self.settings().topics.len())?;
+        // Only a send brings a deleted topic back. Otherwise any consumer that is still running would.
+        let stays_deleted = access == Access::Read && self.store.was_deleted(name);
+        if (!self.auto_create || stays_deleted) && !is_servers_own(name) {
+            return Err(does_not_exist(name));
+        }
+        Ok(self.default_for(name))
     }
 
     /// Checks that a topic may be added to `count` others.
-    pub(super) fn check_new(&self, name: &str, count: usize) -> StateResult<()> {
+    fn check_new(&self, name: &str, count: usize) -> StateResult<()> {
         check_name(name)?;
         // Ordinary topics must not crowd out those that keep failed messages.
         let limit = if name == ABANDONED {
             usize::MAX
-        } else if name.starts_with(RETRY_PREFIX) || name.starts_with(DEAD_LETTER_PREFIX) {
+        } else if is_servers_own(name) {
             self.limit.saturating_mul(3)
         } else {
             self.limit
@@ -123,13 +236,21 @@ impl Topics {
     }
 
     fn default_for(&self, name: &str) -> Topic {
-        let queues = if name.starts_with(RETRY_PREFIX) {
-            self.retry_queues
-        } else if name.starts_with(DEAD_LETTER_PREFIX) {
-            1
-        } else {
-            self.default_queues
-        };
-        Topic { read_queues: queues, write_queues: queues, perm: Access::Read as u32 | Access::Write as u32 }
+        Topic::with_queues(match name.strip_prefix(RETRY_PREFIX) {
+            Some(group) => self.group(group).retry_queues().clamp(1, MAX_QUEUES),
+            None if name.starts_with(DEAD_LETTER_PREFIX) => 1,
+            None => self.default_queues,
+        })
     }
+}
+
+/// Whether a topic is created when it is needed, even if ordinary ones are not.
+fn is_servers_own(name: &str) -> bool {
+    name.starts_with(RETRY_PREFIX)
+        || name.starts_with(DEAD_LETTER_PREFIX)
+        || [ABANDONED, TRACES].contains(&name)
+}
+
+fn does_not_exist(name: &str) -> StateError {
+    StateError::NoTopic(format!("topic {name} does not exist"))
 }

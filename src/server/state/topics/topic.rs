@@ -1,10 +1,21 @@
-//! The settings of one topic.
+//! The settings of topics and of consumer groups.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-pub type TopicMap = BTreeMap<String, Topic>;
+use crate::remoting::lenient::Lenient;
+
+/// All that the server knows of topics and groups. The names of the fields here and in [`Topic`] are a part of the
+/// topics file's format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Settings {
+    pub topics: BTreeMap<String, Topic>,
+    /// The groups that an operator has set up. Any other has the defaults.
+    #[serde(default)]
+    pub groups: BTreeMap<String, Group>,
+}
 
 /// The bits of [`Topic::perm`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,10 +26,105 @@ pub enum Access {
     Read = 4,
 }
 
-/// The names of these fields are a part of the topics file's format.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Topic {
     pub read_queues: u32,
     pub write_queues: u32,
     pub perm: u32,
+    /// These three are kept for clients and tools, and change nothing here.
+    #[serde(default)]
+    pub sys_flag: i32,
+    #[serde(default)]
+    pub order: bool,
+    #[serde(default)]
+    pub attributes: BTreeMap<String, String>,
+    /// Whether the counts are only those that its first producer proposed. A send to a higher queue then raises them to
+    /// the server's default.
+    #[serde(default)]
+    pub may_grow: bool,
+}
+
+impl Topic {
+    /// One that can be read and written.
+    pub fn with_queues(queues: u32) -> Self {
+        let perm = Access::Read as u32 | Access::Write as u32;
+        Self { read_queues: queues, write_queues: queues, perm, ..Self::default() }
+    }
+
+    /// From a broker's TopicConfig.
+    pub fn from_config(config: &Value) -> Option<Self> {
+        let attributes = config.member("attributes").members();
+        Some(Self {
+            read_queues: config.field("readQueueNums")?,
+            write_queues: config.field("writeQueueNums")?,
+            perm: config.field("perm")?,
+            sys_flag: config.field("topicSysFlag").unwrap_or(0),
+            order: config.field("order").unwrap_or(false),
+            attributes: attributes
+                .filter_map(|(name, value)| Some((name.to_owned(), value.convert()?)))
+                .collect(),
+            may_grow: false,
+        })
+    }
+
+    /// As a broker's TopicConfig.
+    pub fn to_config(&self, name: &str) -> Value {
+        json!({
+            "topicName": name,
+            "readQueueNums": self.read_queues,
+            "writeQueueNums": self.write_queues,
+            "perm": self.perm,
+            "topicFilterType": "SINGLE_TAG",
+            "topicSysFlag": self.sys_flag,
+            "order": self.order,
+            "attributes": self.attributes,
+        })
+    }
+
+    /// The first attribute that asks for something that we cannot do, as `NAME=VALUE`.
+    pub fn unsupported_attribute(&self) -> Option<String> {
+        let is_supported = |name: &str, value: &str| match name {
+            "message.type" => {
+                ["UNSPECIFIED", "NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED"].contains(&value)
+            }
+            "queue.type" => value == "SimpleCQ",
+            "cleanup.policy" => value == "DELETE",
+            _ => false,
+        };
+        let (name, value) = self.attributes.iter().find(|(name, value)| !is_supported(name, value))?;
+        Some(format!("{name}={value}"))
+    }
+}
+
+/// A broker's SubscriptionGroupConfig. It is kept whole, so that tools and a broker get back what they gave.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Group(pub Value);
+
+impl Group {
+    pub fn may_consume(&self) -> bool {
+        self.0.field("consumeEnable").unwrap_or(true)
+    }
+
+    pub fn may_broadcast(&self) -> bool {
+        self.0.field("consumeBroadcastEnable").unwrap_or(true)
+    }
+
+    pub fn max_retries(&self) -> i32 {
+        self.0.field("retryMaxTimes").unwrap_or(16)
+    }
+
+    pub fn retry_queues(&self) -> u32 {
+        self.0.field("retryQueueNums").unwrap_or(1)
+    }
+
+    /// With its name, and with the settings that apply here spelled out.
+    pub fn to_config(&self, name: &str) -> Value {
+        let mut config = self.0.as_object().cloned().unwrap_or_default();
+        config.insert("groupName".into(), name.into());
+        config.insert("consumeEnable".into(), self.may_consume().into());
+        config.insert("consumeBroadcastEnable".into(), self.may_broadcast().into());
+        config.insert("retryMaxTimes".into(), self.max_retries().into());
+        config.insert("retryQueueNums".into(), self.retry_queues().into());
+        config.into()
+    }
 }

@@ -4,14 +4,18 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, value_parser};
 use uringlog::Message;
 use uringlog::server::Config;
 
 use super::tls::TlsArgs;
+use crate::commands::handover::config_of;
+use crate::config::Broker;
 use crate::settings::StoreArgs;
 use crate::{Usage, units};
+
+const DEFAULT_DELAYS: &str = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
 
 #[derive(Clone, Debug, Args)]
 pub struct ServeArgs {
@@ -38,13 +42,28 @@ pub struct ServeArgs {
     /// Queues in a topic that is created by its first use
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=1024))]
     pub queues: u32,
+    /// Create a topic only on an operator's request, and not by its first use
+    #[arg(long)]
+    pub no_auto_create: bool,
+    /// Do not also listen two ports lower, where clients up to 4.4 send
+    #[arg(long)]
+    pub no_vip_port: bool,
+    /// Take only requests that an account in this plain_acl.yml has signed
+    #[arg(long, value_name = "FILE")]
+    pub accounts: Option<PathBuf>,
+    /// Start although a broker has left work that cannot be carried on, such as popped messages
+    #[arg(long)]
+    pub leave_behind: bool,
+    /// The delay of each level that producers can ask for [default: messageDelayLevel in --config, or RocketMQ's]
+    #[arg(long, value_name = "D,D", value_delimiter = ',', value_parser = units::duration)]
+    pub delay_levels: Vec<Duration>,
     /// The pauses before a failed message comes again, by delay level. The first retry has level 3
     #[arg(
         long,
         value_name = "D,D",
         value_delimiter = ',',
         value_parser = units::duration,
-        default_value = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h"
+        default_value = DEFAULT_DELAYS
     )]
     pub retry_delays: Vec<Duration>,
     /// How often producers are asked about undecided transactions
@@ -72,21 +91,41 @@ pub struct ServeArgs {
 }
 
 impl ServeArgs {
-    pub fn to_config(&self) -> Result<Config> {
+    pub fn to_config(&self, broker: &Broker) -> Result<Config> {
         let tls = self.tls.to_settings()?;
         self.check()?;
-        let mut config = Config::default()
+        self.check_access(broker)?;
+        let mut config = config_of(broker)
+            .vip_port(!self.no_vip_port)
+            .leave_behind(self.leave_behind)
             .listen(self.listen)
             .name_servers(self.name_servers())
             .cluster(&self.cluster)
             .queues(self.queues)
-            .retry_delays(self.retry_delays.iter().copied())
             .transaction_check(self.transaction_check)
             .max_topics(self.max_topics)
             .max_connections(self.max_connections)
             .max_frame_size(self.max_frame_size)
             .max_in_flight(self.max_in_flight)
             .idle_timeout(self.idle_timeout);
+        // As in a broker, messageDelayLevel applies to retries too, unless the flag says something else.
+        if !DEFAULT_DELAYS.split(',').map(|delay| units::duration(delay).ok()).eq(self
+            .retry_delays
+            .iter()
+            .copied()
+            .map(Some))
+        {
+            config = config.retry_delays(self.retry_delays.iter().copied());
+        }
+        if !self.delay_levels.is_empty() {
+            config = config.delay_levels(self.delay_levels.iter().copied());
+        }
+        if self.no_auto_create {
+            config = config.auto_create(false);
+        }
+        if let Some(accounts) = &self.accounts {
+            config = config.accounts(accounts);
+        }
         if let Some(address) = self.advertise {
             config = config.advertise(address);
         }
@@ -100,6 +139,20 @@ impl ServeArgs {
             config = config.tls(tls);
         }
         Ok(config)
+    }
+
+    /// A `broker.conf` that restricts access must never lead to a server that does not.
+    fn check_access(&self, broker: &Broker) -> Result<()> {
+        if let Some(setting) = &broker.unsupported_access {
+            bail!(Usage(format!(
+                "{setting} asks for access control that uringlog lacks; it has plain ACL accounts, so remove the setting and give --accounts"
+            )));
+        }
+        ensure!(
+            !broker.needs_accounts || self.accounts.is_some(),
+            Usage("aclEnable is set, so give the broker's plain_acl.yml with --accounts".into())
+        );
+        Ok(())
     }
 
     /// The parser splits the list at commas. RocketMQ's own lists have semicolons.

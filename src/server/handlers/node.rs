@@ -1,0 +1,98 @@
+//! The server's own figures and settings, as operators' tools ask for them.
+
+use serde_json::{Map, Value, json};
+
+use super::request::Request;
+use super::response::{ErrorResponse, Reply, success};
+use crate::server::state::traffic::{Flow, Period};
+use crate::server::state::{State, Work};
+use crate::{Flush, LogOffset, Store};
+
+/// It has only the figures that mean something here.
+pub async fn runtime(state: &State) -> Reply {
+    let look = |store: &Store| {
+        let first = store.scan(LogOffset(0)).next().transpose()?;
+        Ok((store.stats(), first.map(|record| record.store_ms()), store.disk().space(store.disk().root())?))
+    };
+    let (stats, earliest_ms, space) = state.store.run(Work::List, look).await?;
+    let rates = |flow: Flow<'_>| {
+        let rate = |period: Period| state.traffic.get(flow, period).per_second.to_string();
+        [Period::Minute, Period::Hour, Period::Day].map(rate).join(" ")
+    };
+    let used = space.total.saturating_sub(space.free) as f64 / space.total.max(1) as f64;
+    let mut table = vec![
+        ("brokerVersionDesc", format!("uringlog-{}", env!("CARGO_PKG_VERSION"))),
+        ("brokerActive", true.to_string()),
+        ("bootTimestamp", state.started_ms.to_string()),
+        ("putTps", rates(Flow::AllIn)),
+        ("getTransferredTps", rates(Flow::AllOut)),
+        // Tools of 4.x know it under this spelling.
+        ("getTransferedTps", rates(Flow::AllOut)),
+        ("putMessageTimesTotal", state.appender.appended().to_string()),
+        ("commitLogMinOffset", stats.min_offset.to_string()),
+        ("commitLogMaxOffset", stats.written.to_string()),
+        ("commitLogDiskRatio", format!("{used:.4}")),
+        ("dispatchBehindBytes", (stats.written.0 - stats.dispatched.0).to_string()),
+        ("remainHowManyDataToFlush", format!("{} B", stats.written.0 - stats.durable.0)),
+        ("timerCongestNum", stats.waiting.to_string()),
+        ("connections", state.peers.count().to_string()),
+    ];
+    table.extend(earliest_ms.map(|time_ms| ("earliestMessageTimeStamp", time_ms.to_string())));
+    let table: Map<_, _> = table.into_iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+    Ok(success().with_body(json!({ "table": table }).to_string()))
+}
+
+/// The settings that a broker has too, under its names. It names no file, and holds no secret.
+pub fn config(state: &State) -> Reply {
+    let config = &state.config;
+    let store = state.store.direct();
+    let options = store.options();
+    let levels: Vec<String> =
+        config.delay_levels.iter().map(|delay| format!("{}s", delay.as_secs_f64())).collect();
+    let flush = if matches!(options.get_flush(), Flush::Interval | Flush::None) {
+        "ASYNC_FLUSH"
+    } else {
+        "SYNC_FLUSH"
+    };
+    let mut settings = vec![
+        ("brokerName", state.identity.name.clone()),
+        ("brokerClusterName", state.identity.cluster.clone()),
+        ("brokerId", "0".to_owned()),
+        ("brokerIP1", state.identity.address.ip().to_string()),
+        ("listenPort", state.identity.address.port().to_string()),
+        ("namesrvAddr", config.name_servers.join(";")),
+        ("aclEnable", state.accounts.is_some().to_string()),
+        ("autoCreateTopicEnable", config.auto_create.to_string()),
+        ("autoCreateSubscriptionGroup", config.auto_create_groups.to_string()),
+        ("defaultTopicQueueNums", config.queues.to_string()),
+        ("messageDelayLevel", levels.join(" ")),
+        ("transactionCheckInterval", config.transaction_check.as_millis().to_string()),
+        ("flushDiskType", flush.to_owned()),
+        ("mappedFileSizeCommitLog", store.stats().segment_size.to_string()),
+        ("maxMessageSize", options.get_max_message_size().to_string()),
+    ];
+    settings.extend(
+        options.retention_age.map(|age| ("fileReservedTime", (age.as_secs_f64() / 3600.0).to_string())),
+    );
+    let lines: String = settings.into_iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+    Ok(success().with("version", "{}").with_body(lines))
+}
+
+/// The messages that have gone into a topic, or from it to a group.
+pub fn traffic(state: &State, request: &Request) -> Reply {
+    let name: String = request.field("statsName")?;
+    let key: String = request.field("statsKey")?;
+    let flow = match (name.as_str(), key.split_once('@')) {
+        ("TOPIC_PUT_NUMS", _) => Flow::Into(&key),
+        ("GROUP_GET_NUMS", Some((topic, group))) => Flow::OutOf(topic, group),
+        ("BROKER_PUT_NUMS", _) => Flow::AllIn,
+        ("BROKER_GET_NUMS", _) => Flow::AllOut,
+        _ => return Err(ErrorResponse::system(format_args!("there are no statistics {name} for {key}"))),
+    };
+    let item = |period: Period| -> Value {
+        let count = state.traffic.get(flow, period);
+        json!({ "sum": count.sum, "tps": count.per_second })
+    };
+    let body = json!({ "statsMinute": item(Period::Minute), "statsHour": item(Period::Hour), "statsDay": item(Period::Day) });
+    Ok(success().with_body(body.to_string()))
+}

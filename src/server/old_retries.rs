@@ -1,0 +1,34 @@
+//! Upgrading the retry topics of a store that has a queue for each delay level, in which pulls waited.
+//!
+//! Each retry that its group has not passed becomes a timed message, in one append with the group's new position.
+//! So the upgrade can be cut short and repeated.
+
+use super::config::Config;
+use super::state::delays::Levels;
+use super::state::topics::{self, RETRY_PREFIX};
+use crate::{Position, QueueInfo, Result, Start, Store};
+
+pub fn upgrade(store: &Store, config: &Config) -> Result<()> {
+    let topics::file::Content { mut settings, has_timed_retries, .. } = topics::file::read(store.disk())?;
+    if has_timed_retries {
+        return Ok(());
+    }
+    let delays = Levels(config.retry_delays.clone());
+    for QueueInfo { topic, queue, max_offset, .. } in store.queues()? {
+        let Some(group) = topic.strip_prefix(RETRY_PREFIX).filter(|group| !group.is_empty()) else {
+            continue;
+        };
+        let Ok(mut reader) = store.group_reader(group, &topic, queue, Start::Earliest) else { continue };
+        while let Some(record) = reader.next_batch_before(max_offset, 1, usize::MAX)?.pop() {
+            let due_ms = delays.due_ms(queue as i32 + 1, record.store_ms());
+            let retry = record.to_message().queue(0).deliver_at_ms(due_ms);
+            drop(store.append_atomic(&[retry], &[Position::new(group, &topic, queue, reader.position())])?);
+        }
+    }
+    store.flush()?;
+    for (_, topic) in settings.topics.iter_mut().filter(|(name, _)| name.starts_with(RETRY_PREFIX)) {
+        topic.read_queues = 1;
+        topic.write_queues = 1;
+    }
+    topics::file::write(store.disk(), settings)
+}

@@ -1,0 +1,71 @@
+//! When a message that asks for a delay is delivered. The store's timed delivery does the rest.
+
+use std::time::Duration;
+
+use super::batch::OwnedMessage;
+use super::error::{StateError, StateResult};
+
+/// The delay level that a message asks for.
+pub const LEVEL: &str = "DELAY";
+/// The time of delivery that a timer message has got. One that has it is not delayed again.
+pub const TIMER_OUT: &str = "TIMER_OUT_MS";
+pub const TIMER_DELIVER: &str = "TIMER_DELIVER_MS";
+/// The properties that ask for a timer, in a broker's order of precedence. Each has the milliseconds in its unit if
+/// it is a delay, and `None` if it is a time.
+const TIMERS: [(&str, Option<i64>); 4] = [
+    ("TIMER_DELAY_SEC", Some(1000)),
+    ("TIMER_DELAY_MS", Some(1)),
+    (TIMER_DELIVER, None),
+    ("__STARTDELIVERTIME", None),
+];
+
+/// The delay of each level. Level 1 is the first, and a level beyond the last counts as that.
+#[derive(Clone, Debug)]
+pub struct Levels(pub Vec<Duration>);
+
+impl Levels {
+    /// The time at which a delay of this level ends, if it starts at `from_ms`.
+    pub fn due_ms(&self, level: i32, from_ms: i64) -> i64 {
+        let delay = self.0.get(level.max(1) as usize - 1).or(self.0.last()).copied().unwrap_or_default();
+        from_ms.saturating_add(delay.as_millis() as i64)
+    }
+
+    /// The time that a message asks for, if any. Its properties become those that its consumers get.
+    pub fn schedule(&self, message: &mut OwnedMessage, now_ms: i64) -> StateResult<Option<i64>> {
+        let level = message.property(LEVEL).map(|text| number(LEVEL, text)).transpose()?;
+        if let Some(level @ 1..) = level {
+            remove_requests(message);
+            return Ok(Some(self.due_ms(level.try_into().unwrap_or(i32::MAX), now_ms)));
+        }
+        let asked = TIMERS.iter().find_map(|&(name, unit)| Some((name, message.property(name)?, unit)));
+        let Some((name, text, unit)) = asked.filter(|_| message.property(TIMER_OUT).is_none()) else {
+            return Ok(None);
+        };
+        let value = number(name, text)?;
+        let due_ms = unit.map_or(value, |unit| now_ms.saturating_add(value.saturating_mul(unit)));
+        message.set_property_if_absent(TIMER_OUT, due_ms);
+        Ok(Some(due_ms))
+    }
+}
+
+/// Whether a message asks for a delay.
+pub fn is_delayed(message: &OwnedMessage) -> bool {
+    let has_level =
+        message.property(LEVEL).is_some_and(|level| !level.parse().is_ok_and(|level: i64| level <= 0));
+    has_level
+        || (message.property(TIMER_OUT).is_none()
+            && TIMERS.iter().any(|(name, _)| message.property(name).is_some()))
+}
+
+/// Removes all properties that ask for a delay, or tell of one.
+pub fn remove_requests(message: &mut OwnedMessage) {
+    message.remove_properties(|name| {
+        [LEVEL, TIMER_OUT].contains(&name) || TIMERS.iter().any(|timer| timer.0 == name)
+    });
+}
+
+fn number(name: &str, text: &str) -> StateResult<i64> {
+    text.parse().map_err(|_| {
+        StateError::BadMessage(format!("the property {name} must be a whole number, not {text:?}"))
+    })
+}

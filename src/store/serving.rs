@@ -1,0 +1,113 @@
+//! What the server needs of a store beyond the public API.
+
+use std::ops::RangeInclusive;
+
+use super::Store;
+use crate::format::record::View;
+use crate::format::snapshot::Timer;
+use crate::format::state;
+use crate::io::Disk;
+use crate::{ErrorKind, LogOffset, Message, MessageId, Options, Record, Result, consumer};
+
+/// A timed message that has not been delivered.
+#[derive(Debug)]
+pub(crate) struct Waiting {
+    timer: Timer,
+    record: Record,
+}
+
+impl Waiting {
+    pub fn id(&self) -> LogOffset {
+        LogOffset(self.timer.id)
+    }
+
+    pub fn due_ms(&self) -> i64 {
+        self.timer.due_ms
+    }
+
+    pub fn message(&self) -> Option<View<'_>> {
+        state::waiting_message(self.record.view())
+    }
+}
+
+impl Store {
+    /// The store's directory, where the server keeps files of its own.
+    pub(crate) fn disk(&self) -> &Disk {
+        self.0.source.derived().disk()
+    }
+
+    /// The options that the store was opened with.
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    /// Fails if the store is read-only, has failed or has been closed. It never waits.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        self.writer()?;
+        let offsets = &self.0.source.log().offsets;
+        if offsets.is_stopped() { Err(offsets.stop_error()) } else { Ok(()) }
+    }
+
+    /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
+    pub(crate) fn lacks_segment(&self) -> bool {
+        self.writer().is_ok_and(|writer| writer.sequencer().back_pressure().lacks_segment())
+    }
+
+    /// The ids of the messages of a batch that was appended at `first`.
+    pub(crate) fn ids_of(&self, messages: &[Message<'_>], first: LogOffset) -> Result<Vec<MessageId>> {
+        let sequencer = self.writer()?.sequencer();
+        let mut offset = first.0;
+        let ids = messages.iter().map(|message| {
+            let id = MessageId::new(sequencer.store_host(), offset);
+            offset += sequencer.record_len(message, true);
+            id
+        });
+        Ok(ids.collect())
+    }
+
+    /// The last `limit` messages that [`find`](Self::find) would give, newest first, without the prepared ones.
+    pub(crate) fn find_newest(
+        &self,
+        topic: &str,
+        key: &str,
+        store_ms: RangeInclusive<i64>,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        consumer::find_newest(&self.0.source, topic, key, store_ms, limit)
+    }
+
+    /// Whether the topic has ever been deleted. It never waits.
+    pub(crate) fn was_deleted(&self, topic: &str) -> bool {
+        self.0.source.derived().topics().deleted_before(topic) > 0
+    }
+
+    /// The tag code in a record's queue entry. For a broker's delayed message, it is the time of delivery.
+    pub(crate) fn tag_code(&self, record: &Record) -> Result<Option<i64>> {
+        let Some(queue) = self.0.source.derived().queue(record.topic(), record.queue()) else {
+            return Ok(None);
+        };
+        Ok(queue.entries(record.queue_offset().0, 1)?.first().map(|entry| entry.code))
+    }
+
+    /// The timed messages that wait now, in the order of the log.
+    pub(crate) fn waiting(&self) -> Result<impl Iterator<Item = Result<Waiting>>> {
+        let writer = self.writer()?.appender().table_writer();
+        let mut from = 0;
+        Ok(std::iter::from_fn(move || {
+            loop {
+                let timer = writer.next_timer(from)?;
+                from = timer.at + 1;
+                match writer.timer_record(timer) {
+                    // Retention has written it again, further on.
+                    Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    record => return Some(record.map(|record| Waiting { timer, record })),
+                }
+            }
+        }))
+    }
+
+    /// Cancels a timed message and appends another message, as one. It does nothing if that has been delivered.
+    pub(crate) fn replace_waiting(&self, waiting: &Waiting, by: Message<'_>) -> Result<()> {
+        self.writer()?.appender().table_writer().end_timer(waiting.timer, Some(by))
+    }
+}

@@ -1,0 +1,246 @@
+//! Moving a broker's directory here and back. scripts/interop does it with real brokers.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+use super::support::*;
+use crate::server::{Config, Moved, Server, hand_back, take_over};
+use crate::{ErrorKind, Message, Options, QueueOffset, Start, Store};
+
+const SCHEDULE: &str = "SCHEDULE_TOPIC_XXXX";
+const HALF: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
+const DECISIONS: &str = "RMQ_SYS_TRANS_OP_HALF_TOPIC";
+/// The queue of the two-hour delay level.
+const LAST_LEVEL: u32 = 17;
+const FAR_OFF_MS: &str = "4000000000000";
+
+fn options() -> Options {
+    Options { delivers_timers: false, ..Options::for_tests().segment_size(64 << 10) }
+}
+
+fn open(dir: &TempDir) -> Store {
+    Store::open(dir.path(), options()).unwrap()
+}
+
+fn write_config(root: &Path, name: &str, text: &str) {
+    fs::create_dir_all(root.join("config")).unwrap();
+    fs::write(root.join("config").join(name), text).unwrap();
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Appends a message to one of a broker's own queues.
+fn park(store: &Store, topic: &str, body: &str, real_topic: &str) {
+    let message = Message::new(topic, body).property("REAL_TOPIC", real_topic).property("REAL_QID", "1");
+    let message = match topic {
+        SCHEDULE => message.queue(LAST_LEVEL).property("DELAY", "18"),
+        HALF => message.property("PGROUP", "p").property("TRAN_MSG", "true"),
+        _ => message.property("TIMER_OUT_MS", FAR_OFF_MS),
+    };
+    drop(store.append(message.property("UNIQ_KEY", body)).unwrap());
+}
+
+/// A broker's directory, with work of each kind that is done and work that waits.
+fn brokers_directory() -> TempDir {
+    let dir = tempdir().unwrap();
+    let store = open(&dir);
+    (0..5).for_each(|_| _ = put(&store, "backlog"));
+    park(&store, SCHEDULE, "delivered", "t");
+    park(&store, SCHEDULE, "delayed", "t");
+    park(&store, SCHEDULE, "retry", "%RETRY%g");
+    park(&store, "rmq_sys_wheel_timer", "timer", "t");
+    park(&store, HALF, "decided", "t");
+    park(&store, HALF, "undecided", "t");
+    drop(store.append(Message::new(DECISIONS, "0,")).unwrap());
+    store.close().unwrap();
+    write_config(dir.path(), "consumerOffset.json", "{\n\t\"offsetTable\":{\"t@g\":{0:3,1:9}}}");
+    write_config(dir.path(), "delayOffset.json", r#"{"offsetTable":{18:1}}"#);
+    let topic =
+        json!({"readQueueNums": 2, "writeQueueNums": 2, "perm": 4, "attributes": {"message.type": "FIFO"}});
+    write_config(dir.path(), "topics.json", &json!({"topicConfigTable": {"t": topic}}).to_string());
+    dir
+}
+
+/// The topics and bodies of all that waits for its time or for a decision.
+fn in_flight(store: &Store) -> Vec<String> {
+    store.flush().unwrap();
+    let mut found = Vec::new();
+    for waiting in store.waiting().unwrap().map(Result::unwrap) {
+        let message = waiting.message().unwrap();
+        found.push(format!("{} {}", message.topic(), String::from_utf8_lossy(message.body())));
+    }
+    for record in store.undecided().unwrap() {
+        found.push(format!("{} {}", record.topic(), String::from_utf8_lossy(record.body())));
+    }
+    found.sort();
+    found
+}
+
+const ALL_WORK: [&str; 4] = ["%RETRY%g retry", "t delayed", "t timer", "t undecided"];
+
+fn take(store: &Store) -> Moved {
+    take_over(store, &Config::default()).unwrap().unwrap()
+}
+
+#[test]
+fn all_comes_along_once_and_the_brokers_files_stay_as_they_are() {
+    let dir = brokers_directory();
+    let before = snapshot(&dir.path().join("config"));
+    let store = open(&dir);
+    let counts = Moved {
+        positions: 2,
+        topics: 1,
+        delayed: 1,
+        timers: 1,
+        retries: 1,
+        transactions: 1,
+        ..Moved::default()
+    };
+    assert_eq!(take(&store), counts);
+    assert_eq!(in_flight(&store), ALL_WORK);
+    let positions = [0, 1].map(|queue| store.position("g", "t", queue).unwrap().unwrap().0);
+    assert_eq!(positions, [3, 0]);
+    let topic = &read_json(&dir.path().join("uringlog.topics.json"))["topics"]["t"];
+    assert_eq!((&topic["write_queues"], &topic["perm"]), (&json!(2), &json!(4)));
+
+    store.save_position("g", "t", 0, QueueOffset(5)).unwrap();
+    assert_eq!(take(&store), Moved::default());
+    assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(5)));
+    assert_eq!(in_flight(&store), ALL_WORK);
+    assert_eq!(snapshot(&dir.path().join("config")), before);
+}
+
+/// Runs `step` on copies of a directory, with all I/O failing from its first, second and so on operation.
+fn cut_short_at_every_operation(from: &TempDir, step: impl Fn(&Store) -> bool, check: impl Fn(&TempDir)) {
+    let files = snapshot(from.path());
+    for allowed in 0.. {
+        let dir = restore(&files);
+        let left = Arc::new(AtomicU64::new(u64::MAX));
+        let counter = Arc::clone(&left);
+        let hook = move |_: &crate::io::Op<'_>| {
+            let counted =
+                counter.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1));
+            counted.map(drop).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
+        };
+        let durable = Options { delivers_timers: false, ..Options::default().flush(crate::Flush::PerAppend) };
+        let store = Store::open(dir.path(), hooked(durable, hook)).unwrap();
+        put(&store, "backlog");
+        left.store(allowed, Ordering::SeqCst);
+        let is_finished = step(&store);
+        drop(store);
+        check(&dir);
+        if is_finished {
+            assert!(allowed > 5);
+            return;
+        }
+    }
+}
+
+#[test]
+fn a_move_that_is_cut_short_takes_nothing_twice() {
+    let step = |store: &Store| take_over(store, &Config::default()).is_ok();
+    cut_short_at_every_operation(&brokers_directory(), step, |dir| {
+        let store = open(dir);
+        take(&store);
+        assert_eq!(in_flight(&store), ALL_WORK);
+        assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(3)));
+    });
+}
+
+#[test]
+fn a_hand_back_that_is_cut_short_or_never_used_loses_and_repeats_nothing() {
+    let taken = brokers_directory();
+    take(&open(&taken));
+    let step = |store: &Store| hand_back(store, &Config::default(), Some(true)).is_ok();
+    cut_short_at_every_operation(&taken, step, |dir| {
+        let store = open(dir);
+        take(&store);
+        assert_eq!(in_flight(&store), ALL_WORK);
+    });
+}
+
+#[test]
+fn what_a_broker_does_in_between_counts() {
+    let dir = brokers_directory();
+    let store = open(&dir);
+    take(&store);
+    write_config(dir.path(), "delayOffset.json", r#"{"offsetTable":{18:2}}"#);
+    write_config(dir.path(), "consumerOffset.json", r#"{"offsetTable":{"t@g":{0:4,1:9}}}"#);
+    drop(store.append(Message::new(DECISIONS, "1,")).unwrap());
+    park(&store, SCHEDULE, "later", "t");
+    assert_eq!(take(&store), Moved { positions: 1, delayed: 1, ..Moved::default() });
+    assert_eq!(in_flight(&store), ["%RETRY%g retry", "t later", "t timer"]);
+    assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(4)));
+}
+
+#[test]
+fn a_store_that_was_served_before_keeps_its_later_positions_and_its_queue_counts() {
+    let dir = brokers_directory();
+    let topics = r#"{"version":1,"topics":{"t":{"read_queues":8,"write_queues":8,"perm":6}}}"#;
+    fs::write(dir.path().join("uringlog.topics.json"), topics).unwrap();
+    let store = open(&dir);
+    store.save_position("g", "t", 0, QueueOffset(5)).unwrap();
+    take(&store);
+    assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(5)));
+    assert_eq!(read_json(&dir.path().join("uringlog.topics.json"))["topics"]["t"]["write_queues"], 8);
+    assert_eq!(in_flight(&store), ALL_WORK);
+}
+
+#[test]
+fn handing_back_writes_a_brokers_files_and_names_what_it_cannot_carry() {
+    let dir = brokers_directory();
+    let store = open(&dir);
+    take(&store);
+    store.save_position("g", "t", 0, QueueOffset(5)).unwrap();
+    let moved = hand_back(&store, &Config::default(), Some(false)).unwrap();
+    assert_eq!((moved.delayed, moved.retries, moved.transactions), (1, 1, 1));
+    assert!(matches!(&moved.left_behind[..], [what] if what.starts_with("1 timed messages")));
+    assert_eq!(in_flight(&store), ["t timer"]);
+
+    let config = |name: &str| read_json(&dir.path().join("config").join(name));
+    assert_eq!(config("consumerOffset.json")["offsetTable"]["t@g"]["0"], 5);
+    assert_eq!(config("topics.json")["topicConfigTable"]["t"]["attributes"]["message.type"], "FIFO");
+    let next = QueueOffset(config("delayOffset.json")["offsetTable"]["18"].as_u64().unwrap());
+    let parked = store.reader(SCHEDULE, LAST_LEVEL, Start::At(next)).unwrap().next_batch(9, 1 << 20).unwrap();
+    assert_eq!(Vec::from_iter(parked.iter().map(|it| it.body())), [&b"delayed"[..], b"retry"]);
+}
+
+#[test]
+fn a_server_starts_without_pop_state_only_when_told_to() {
+    let dir = brokers_directory();
+    drop(open(&dir).append(Message::new("rmq_sys_REVIVE_LOG_DefaultCluster", "popped")).unwrap());
+    let start = |leave_behind: bool| {
+        let config = Config::default().listen(([127, 0, 0, 1], 0).into()).vip_port(false);
+        let server = Server::bind(config.leave_behind(leave_behind)).unwrap();
+        let store = Store::open(dir.path(), options().store_host(server.advertised_addr())).unwrap();
+        server.start(store).map(drop)
+    };
+    for _ in 0..2 {
+        let error = start(false).unwrap_err();
+        assert!(error.to_string().contains("1 records of popped messages"), "{error}");
+    }
+    start(true).unwrap();
+    start(false).unwrap();
+}
+
+#[test]
+fn a_brokers_file_that_cannot_be_read_is_named_unless_its_copy_can() {
+    let dir = brokers_directory();
+    let config = dir.path().join("config");
+    let whole = fs::read(config.join("consumerOffset.json")).unwrap();
+    fs::write(config.join("consumerOffset.json"), &whole[..20]).unwrap();
+    let store = open(&dir);
+    let error = take_over(&store, &Config::default()).unwrap_err();
+    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("consumerOffset.json"));
+    assert!(in_flight(&store).is_empty());
+    fs::write(config.join("consumerOffset.json.bak"), whole).unwrap();
+    assert_eq!(take(&store).positions, 2);
+}
