@@ -15,7 +15,7 @@
     <sources>main</sources>
   </properties>
 
-  <!-- v5 and v4 drive the store. net5 and net4 drive the client; net5 also brings a NameServer and a broker. -->
+  <!-- v5 and v4 drive the store. net5 and net4 drive the client; net5 also brings a NameServer, a broker and mqadmin. -->
   <profiles>
     <profile>
       <id>v5</id>
@@ -50,6 +50,11 @@
           <artifactId>rocketmq-broker</artifactId>
           <version>${rocketmq.version}</version>
         </dependency>
+        <dependency>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-tools</artifactId>
+          <version>${rocketmq.version}</version>
+        </dependency>
       </dependencies>
     </profile>
     <profile>
@@ -59,6 +64,30 @@
         <artifact>rocketmq-client</artifact>
         <sources>net</sources>
         <rocketmq.version>4.9.8</rocketmq.version>
+      </properties>
+      <dependencies>
+        <!-- Only for the hook that signs requests, which the 5.x client has built in. -->
+        <dependency>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-acl</artifactId>
+          <version>4.9.7</version>
+          <exclusions>
+            <exclusion>
+              <groupId>org.apache.rocketmq</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
+    <!-- The classpath of a 4.9 broker. It has no sources. -->
+    <profile>
+      <id>broker4</id>
+      <properties>
+        <line>broker4</line>
+        <artifact>rocketmq-broker</artifact>
+        <sources>broker4</sources>
+        <rocketmq.version>4.9.7</rocketmq.version>
       </properties>
     </profile>
     <!-- Chronicle Queue in place of RocketMQ. Only scripts/bench-peers builds it. -->

@@ -27,7 +27,7 @@ build() {
 }
 
 # build_interop PROFILE: compiles interop/ against RocketMQ's store (v4, v5), its client (net4, net5),
-# or Chronicle Queue (chronicle).
+# or Chronicle Queue (chronicle). broker4 only fetches a 4.9 broker.
 build_interop() {
     need javac:default-jdk-headless mvn:maven
     mvn -B -q -f interop/pom.xml -P "$1" compile dependency:build-classpath >&2

@@ -1,7 +1,10 @@
 package uringlog.interop;
 
+import java.lang.reflect.Method;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayDeque;
+import java.util.Arrays;
+import java.util.Comparator;
 import java.util.Deque;
 import java.util.List;
 import java.util.Queue;
@@ -14,7 +17,10 @@ import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.MessageListenerConcurrently;
+import org.apache.rocketmq.client.consumer.store.ReadOffsetType;
+import org.apache.rocketmq.client.consumer.store.RemoteBrokerOffsetStore;
 import org.apache.rocketmq.client.exception.MQClientException;
+import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
@@ -44,7 +50,10 @@ final class Clients implements AutoCloseable {
 
     /** A push consumer that has no listener yet. */
     DefaultMQPushConsumer consumer(String group, String topic, String tags) throws MQClientException {
-        var consumer = new DefaultMQPushConsumer(group);
+        return subscribe(new DefaultMQPushConsumer(group), topic, tags);
+    }
+
+    DefaultMQPushConsumer subscribe(DefaultMQPushConsumer consumer, String topic, String tags) throws MQClientException {
         point(consumer, consumer::shutdown);
         consumer.setConsumeThreadMin(4);
         consumer.subscribe(topic, tags);
@@ -70,6 +79,34 @@ final class Clients implements AutoCloseable {
         });
         consumer.start();
         return given;
+    }
+
+    /** By the request that {@code mqadmin updateTopic} makes. The two lines of the client differ in its parameters. */
+    static void create(DefaultMQProducer producer, String topic, int queues) throws Exception {
+        var method = Arrays.stream(DefaultMQProducer.class.getMethods())
+                .filter(it -> it.getName().equals("createTopic")).min(Comparator.comparingInt(Method::getParameterCount)).orElseThrow();
+        method.invoke(producer, Arrays.copyOf(new Object[] {"TBW102", topic, queues}, method.getParameterCount()));
+    }
+
+    /** The queues that a topic's route lets a producer send to. */
+    static int queueCount(DefaultMQProducer producer, String topic) {
+        try {
+            return producer.fetchPublishMessageQueues(topic).size();
+        } catch (MQClientException noRoute) {
+            return 0;
+        }
+    }
+
+    /** Has a push consumer report its positions, until the server has them at the end of every queue of a topic. */
+    @SuppressWarnings("deprecation")
+    static void awaitCommitted(DefaultMQPushConsumer consumer, String topic) throws Exception {
+        var stored = new RemoteBrokerOffsetStore(MQClientManager.getInstance().getOrCreateMQClientInstance(consumer), consumer.getConsumerGroup());
+        for (var queue : consumer.fetchSubscribeMessageQueues(topic)) {
+            await("the position in " + queue, () -> {
+                consumer.getDefaultMQPushConsumerImpl().persistConsumerOffset();
+                return Math.max(0, stored.readOffset(queue, ReadOffsetType.READ_FROM_STORE)) == consumer.maxOffset(queue);
+            });
+        }
     }
 
     static Message message(String topic, Object body) {
@@ -120,7 +157,7 @@ final class Clients implements AutoCloseable {
         shutdowns.forEach(Runnable::run);
     }
 
-    private void point(ClientConfig client, Runnable shutdown) {
+    void point(ClientConfig client, Runnable shutdown) {
         client.setNamesrvAddr(address);
         client.setClientIP("127.0.0.1");
         client.setInstanceName("client-" + INSTANCES.incrementAndGet());

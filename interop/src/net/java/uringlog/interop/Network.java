@@ -1,16 +1,16 @@
 package uringlog.interop;
 
+import static uringlog.interop.Checks.run;
 import static uringlog.interop.Clients.await;
 import static uringlog.interop.Clients.bodies;
 import static uringlog.interop.Clients.check;
+import static uringlog.interop.Clients.create;
 import static uringlog.interop.Clients.message;
+import static uringlog.interop.Clients.queueCount;
 import static uringlog.interop.Clients.same;
 
-import java.lang.reflect.Method;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.Arrays;
-import java.util.Comparator;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Set;
@@ -24,10 +24,6 @@ import org.apache.rocketmq.client.producer.SendStatus;
 
 /** RocketMQ's unmodified Java client against {@code uringlog serve}. Everything is on 127.0.0.1. */
 public final class Network {
-    private interface Scenario {
-        void run(Clients clients) throws Exception;
-    }
-
     private final Path binary;
     private final Path work;
     private final Path certificates;
@@ -40,19 +36,13 @@ public final class Network {
 
     /** Takes the uringlog binary, a new directory, a directory of certificates, and a NameServer's classpath. */
     public static void main(String[] arguments) {
-        int status = 1;
-        try {
+        Checks.main(() -> {
             var network = new Network(Path.of(arguments[0]), Files.createDirectories(Path.of(arguments[1])), Path.of(arguments[2]));
             network.alone();
             network.tls();
             network.killedUnderLoad();
             network.twoNodes(arguments[3]);
-            status = 0;
-        } catch (Exception | AssertionError failure) {
-            failure.printStackTrace();
-        }
-        ProcessHandle.current().children().forEach(ProcessHandle::destroyForcibly);
-        Runtime.getRuntime().halt(status);
+        });
     }
 
     private void alone() throws Exception {
@@ -60,7 +50,7 @@ public final class Network {
             run(server, "sync, async, one-way, batch and compressed sends", Sending::everyKindOfSend);
             run(server, "offsets, and lookups by time, key and id", Sending::lookups);
             run(server, "transactions, decided at once, when asked, and never", Sending::transactions);
-            run(server, "delayed delivery is refused", Sending::delayedDeliveryIsRefused);
+            run(server, "a delayed message comes, and not early", Sending::delayed);
             run(server, "a push consumer with tags", Consuming::pushWithTags);
             run(server, "a lite-pull consumer that resumes", Consuming::litePullResumes);
             run(server, "an orderly consumer", Consuming::orderly);
@@ -141,11 +131,11 @@ public final class Network {
                 await("the messages of both", () -> bodies(given).containsAll(sent));
             });
             b.stop();
-            try (var broker = Server.broker(classpath, work.resolve("java"), names)) {
+            try (var broker = Server.broker(classpath, work.resolve("java"), names, "timerWheelEnable=false")) {
                 run(names, "a node and a Java broker at " + broker.address() + " share the topic", clients -> {
                     var producer = clients.producer();
                     await("the broker to register", () -> queueCount(producer, "TBW102") == 8);
-                    create(producer, "spread");
+                    create(producer, "spread", 4);
                     var sent = new HashSet<String>();
                     await("the producer to use both", () -> send(producer, sent).equals(Set.of("a", "java")));
                     var given = clients.consume("mixers", "spread");
@@ -164,28 +154,5 @@ public final class Network {
             sent.add(body);
         }
         return nodes;
-    }
-
-    /** By the request that {@code mqadmin updateTopic} makes. The two lines of the client differ in its parameters. */
-    private static void create(DefaultMQProducer producer, String topic) throws Exception {
-        var method = Arrays.stream(DefaultMQProducer.class.getMethods())
-                .filter(it -> it.getName().equals("createTopic")).min(Comparator.comparingInt(Method::getParameterCount)).orElseThrow();
-        method.invoke(producer, Arrays.copyOf(new Object[] {"TBW102", topic, 4}, method.getParameterCount()));
-    }
-
-    private static int queueCount(DefaultMQProducer producer, String topic) {
-        try {
-            return producer.fetchPublishMessageQueues(topic).size();
-        } catch (org.apache.rocketmq.client.exception.MQClientException noRoute) {
-            return 0;
-        }
-    }
-
-    private static void run(Server server, String name, Scenario scenario) throws Exception {
-        long start = System.nanoTime();
-        try (var clients = new Clients(server.address())) {
-            scenario.run(clients);
-        }
-        System.out.printf("  ok  %s (%.1f s)%n", name, (System.nanoTime() - start) / 1e9);
     }
 }

@@ -94,11 +94,14 @@ final class Sending {
         same(bodies(abandoned), List.of("UNKNOW UNKNOW"));
     }
 
-    static void delayedDeliveryIsRefused(Clients clients) throws Exception {
-        var delayed = message("delays", "later");
-        delayed.setDelayTimeLevel(2);
+    static void delayed(Clients clients) throws Exception {
         var producer = clients.producer();
-        refused("delayed delivery is not supported", () -> producer.send(delayed));
+        var arrivals = new Arrivals();
+        producer.send(arrivals.expect("delays", "at once"));
+        Clients.consume(clients.consumer("waiters", "delays", "*"), arrivals::add);
+        arrivals.awaitAll();
+        producer.send(arrivals.delayed("delays", "later", 1, 1000));
+        arrivals.awaitAll();
     }
 
     private static SendResult async(Clients clients, Message message) throws Exception {

@@ -9,9 +9,14 @@ import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicInteger;
 
 /** A server process on 127.0.0.1: {@code uringlog serve}, or a real NameServer or broker. */
 final class Server implements AutoCloseable {
+    /** Below the ports that connections are given, since a broker also takes the one after and the second before. */
+    private static final AtomicInteger BROKER_PORTS = new AtomicInteger(10911);
+    private static final int JVM_ENDED_BY_SIGTERM = 143;
+
     private final List<String> command;
     private final Path log;
     private final int port;
@@ -32,24 +37,49 @@ final class Server implements AutoCloseable {
         return new Server(command, Path.of(dir + ".log"), port);
     }
 
+    /** Serves the store of a stopped broker, at its address and with its settings. */
+    static Server inPlaceOf(Server broker, Path binary, Path dir, String... flags) throws Exception {
+        var command = new ArrayList<>(List.of(binary.toString(), "serve", store(dir).toString(), "--config", settings(dir).toString()));
+        command.addAll(List.of("--listen", broker.address()));
+        command.addAll(List.of(flags));
+        return new Server(command, dir.resolve("uringlog.log"), broker.port);
+    }
+
     static Server nameServer(String classpath, Path dir) throws Exception {
-        return rocketMq(classpath, dir, "namesrv.NamesrvStartup");
+        return rocketMq(classpath, dir, "namesrv.NamesrvStartup", freePort(), List.of());
     }
 
-    /** It listens for replicas on every address, so it must run in a network that has only loopback. */
-    static Server broker(String classpath, Path dir, Server names) throws Exception {
-        return rocketMq(classpath, dir, "broker.BrokerStartup", "brokerName=java", "brokerIP1=127.0.0.1", "brokerIP2=127.0.0.1",
-                "namesrvAddr=" + names.address(), "haListenPort=" + freePort(), "storePathRootDir=" + dir.resolve("store"),
-                "mappedFileSizeCommitLog=8388608", "defaultTopicQueueNums=4", "timerWheelEnable=false", "diskMaxUsedSpaceRatio=95");
+    /** It listens for replicas on every address, so it must run in a network that has only loopback. Later settings win. */
+    static Server broker(String classpath, Path dir, Server names, String... more) throws Exception {
+        int port = BROKER_PORTS.getAndAdd(10);
+        var settings = new ArrayList<>(List.of("brokerName=java", "brokerIP1=127.0.0.1", "brokerIP2=127.0.0.1",
+                "namesrvAddr=" + names.address(), "haListenPort=" + (port + 1), "storePathRootDir=" + store(dir),
+                "mappedFileSizeCommitLog=8388608", "defaultTopicQueueNums=4", "diskMaxUsedSpaceRatio=95"));
+        settings.addAll(List.of(more));
+        // A 4.9 broker does not start without this file.
+        Files.writeString(Files.createDirectories(dir.resolve("conf")).resolve("logback_broker.xml"), "<configuration/>");
+        return rocketMq(classpath, dir, "broker.BrokerStartup", port, settings);
     }
 
-    private static Server rocketMq(String classpath, Path dir, String main, String... settings) throws Exception {
-        int port = freePort();
-        Path file = Files.createDirectories(dir).resolve("settings");
+    static Path store(Path brokerDir) {
+        return brokerDir.resolve("store");
+    }
+
+    static Path settings(Path dir) {
+        return dir.resolve("settings");
+    }
+
+    private static Server rocketMq(String classpath, Path dir, String main, int port, List<String> settings) throws Exception {
+        Path file = settings(Files.createDirectories(dir));
         Files.writeString(file, "bindAddress=127.0.0.1\nlistenPort=" + port + "\nrocketmqHome=" + dir + "\n" + String.join("\n", settings));
-        var command = List.of("java", "-XX:TieredStopAtLevel=1", "-Duser.home=" + dir, "--add-opens", "java.base/java.nio=ALL-UNNAMED",
-                "-cp", classpath, "org.apache.rocketmq." + main, "-c", file.toString());
+        var command = List.of("java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.home=" + dir,
+                "--add-opens", "java.base/java.nio=ALL-UNNAMED", "--add-opens", "java.base/sun.nio.ch=ALL-UNNAMED",
+                "--add-opens", "java.base/jdk.internal.ref=ALL-UNNAMED", "-cp", classpath, "org.apache.rocketmq." + main, "-c", file.toString());
         return new Server(command, dir.resolve("log"), port);
+    }
+
+    String log() throws IOException {
+        return Files.readString(log);
     }
 
     String address() {
@@ -71,7 +101,8 @@ final class Server implements AutoCloseable {
     /** Sends SIGTERM, and checks that the server ends well. */
     void stop() throws Exception {
         process.destroy();
-        Clients.check(process.waitFor(30, TimeUnit.SECONDS) && process.exitValue() == 0, "it did not end well: " + Files.readString(log));
+        int well = command.get(0).equals("java") ? JVM_ENDED_BY_SIGTERM : 0;
+        Clients.check(process.waitFor(60, TimeUnit.SECONDS) && process.exitValue() == well, "it did not end well: " + log());
     }
 
     /** Sends SIGKILL. */
