@@ -21,7 +21,9 @@ const LAST_LEVEL: u32 = 17;
 const FAR_OFF_MS: &str = "4000000000000";
 
 fn options() -> Options {
-    Options { delivers_timers: false, ..Options::for_tests().segment_size(64 << 10) }
+    let sizes =
+        Options::for_tests().segment_size(64 << 10).queue_file_size(2000).index_slots(7).index_entries(200);
+    Options { delivers_timers: false, ..sizes }
 }
 
 fn open(dir: &TempDir) -> Store {
@@ -121,7 +123,7 @@ fn all_comes_along_once_and_the_brokers_files_stay_as_they_are() {
 /// Runs `step` on copies of a directory, with all I/O failing from its first, second and so on operation.
 fn cut_short_at_every_operation(from: &TempDir, step: impl Fn(&Store) -> bool, check: impl Fn(&TempDir)) {
     let files = snapshot(from.path());
-    for allowed in 0.. {
+    for allowed in 0..1000 {
         let dir = restore(&files);
         let left = Arc::new(AtomicU64::new(u64::MAX));
         let counter = Arc::clone(&left);
@@ -130,7 +132,7 @@ fn cut_short_at_every_operation(from: &TempDir, step: impl Fn(&Store) -> bool, c
                 counter.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1));
             counted.map(drop).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
         };
-        let durable = Options { delivers_timers: false, ..Options::default().flush(crate::Flush::PerAppend) };
+        let durable = Options { skips_syncs: false, ..options().flush(crate::Flush::PerAppend) };
         let store = Store::open(dir.path(), hooked(durable, hook)).unwrap();
         put(&store, "backlog");
         left.store(allowed, Ordering::SeqCst);
@@ -142,6 +144,7 @@ fn cut_short_at_every_operation(from: &TempDir, step: impl Fn(&Store) -> bool, c
             return;
         }
     }
+    panic!("it never finished");
 }
 
 #[test]

@@ -51,19 +51,19 @@ fn pulls_and_scrapes_are_answered_while_key_queries_hang() {
 }
 
 #[test]
-fn a_key_query_fills_its_limit_past_prepared_messages() {
+fn a_key_query_fills_its_limit_with_the_newest_past_prepared_messages() {
     let dir = tempdir().unwrap();
     let server = Server::start(dir.path(), "");
     let mut client = server.connect();
-    for _ in 0..5 {
-        client.ok(send("t", "undecided").with("properties", PREPARED));
-    }
     for body in ["first", "second", "third"] {
         client.ok(send("t", body).with("properties", "KEYS\x01k\x02"));
     }
+    for _ in 0..5 {
+        client.ok(send("t", "undecided").with("properties", PREPARED));
+    }
     let found = client.ok(query("k", 2));
     let bodies = ["undecided", "first", "second", "third"];
-    assert_eq!(bodies.map(|body| holds(&found, body)), [false, true, true, false]);
+    assert_eq!(bodies.map(|body| holds(&found, body)), [false, false, true, true]);
 }
 
 #[test]
