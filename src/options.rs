@@ -60,8 +60,7 @@ pub struct Options {
     /// With this many bytes waiting, a second sync starts while the first is under way.
     pub(crate) overlap_bytes: u64,
     pub(crate) skips_syncs: bool,
-    /// False while a repair or a backup opens a store, since that must not gain messages.
-    pub(crate) delivers_timers: bool,
+    pub(crate) deliver_timed: bool,
     /// Only tests set these two.
     pub(crate) faults: Option<Arc<dyn Faults>>,
     pub(crate) clock: Clock,
@@ -101,7 +100,7 @@ impl Default for Options {
             pending_limit: 128 << 10,
             overlap_bytes: MIB,
             skips_syncs: false,
-            delivers_timers: true,
+            deliver_timed: true,
             faults: None,
             clock: Clock::default(),
         }
@@ -189,6 +188,9 @@ impl Options {
         ///
         /// After a crash, such a store must be opened by uringlog before a RocketMQ broker can use it.
         recycle: bool,
+        /// Whether timed messages are delivered. If not, they all wait for a later open, even those whose time has
+        /// passed. That suits a tool which must not add messages to the queues. Default: true.
+        deliver_timed: bool,
         /// The address written into each record, and so into message ids. Default: `127.0.0.1:10911`.
         store_host: SocketAddr,
     }

@@ -14,7 +14,8 @@ use crate::format::{encode, names};
 use crate::log::{Attempt, Cursor, Record, Sequencer};
 use crate::sync::Watermark;
 use crate::{
-    Error, ErrorKind, LogOffset, Message, MessageId, Position, QueueOffset, Receipt, Result, Transaction,
+    Error, ErrorKind, LogOffset, Message, MessageId, Options, Position, QueueOffset, Receipt, Result,
+    Transaction,
 };
 
 #[derive(Debug)]
@@ -22,13 +23,16 @@ pub struct TableWriter {
     derived: Arc<Derived>,
     sequencer: Arc<Sequencer>,
     clock: Clock,
+    /// Whether a timed message whose time has passed goes straight to its queue.
+    delivers: bool,
     /// Counts the times that the earliest timer has changed.
     timer_wakeups: Watermark,
 }
 
 impl TableWriter {
-    pub fn new(derived: Arc<Derived>, sequencer: Arc<Sequencer>, clock: Clock) -> Self {
-        Self { derived, sequencer, clock, timer_wakeups: Watermark::new(0) }
+    pub fn new(derived: Arc<Derived>, sequencer: Arc<Sequencer>, options: &Options) -> Self {
+        let clock = options.clock.clone();
+        Self { derived, sequencer, clock, delivers: options.deliver_timed, timer_wakeups: Watermark::new(0) }
     }
 
     pub fn derived(&self) -> &Arc<Derived> {
@@ -52,7 +56,7 @@ impl TableWriter {
         let mut timers = Vec::new();
         for message in messages {
             check_combination(message)?;
-            match message.deliver_at_ms.filter(|&due_ms| due_ms > now_ms) {
+            match message.deliver_at_ms.filter(|&due_ms| due_ms > now_ms || !self.delivers) {
                 Some(due_ms) => timers.push(self.timer_body(message, due_ms, now_ms)?),
                 None => records.push(message.clone()),
             }

@@ -115,7 +115,7 @@ impl Store {
         let lock = locate::lock(io.disk())?;
         let end = maintenance::copy_store(&self.0.source, &mut io, options, progress)?;
         // Opening the copy builds its queues and its index.
-        let options = Options { delivers_timers: false, ..Options::default().io(options.io) };
+        let options = Options { deliver_timed: false, ..Options::default().io(options.io) };
         open::for_writing(io, lock, options)?.close()?;
         Ok(LogOffset(end))
     }
@@ -158,7 +158,7 @@ impl Store {
             retention_consumed: false,
             segment_age: None,
             delete_when_full: false,
-            delivers_timers: false,
+            deliver_timed: false,
             ..options
         };
         let mut io = locate::for_writing(dir.as_ref(), &options)?;

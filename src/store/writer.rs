@@ -87,8 +87,7 @@ impl Writer {
             options,
         );
         let clock = &options.clock;
-        let table_writer =
-            Arc::new(TableWriter::new(Arc::clone(&derived), Arc::clone(&sequencer), clock.clone()));
+        let table_writer = Arc::new(TableWriter::new(Arc::clone(&derived), Arc::clone(&sequencer), options));
         let maintenance =
             Maintenance::new(io, manifest, checkpointer, Arc::clone(&table_writer), recycler, options)?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
@@ -108,7 +107,7 @@ impl Writer {
         let shared = Arc::clone(&maintenance);
         let watched = Arc::clone(&derived);
         workers.spawn("maintain", move || Maintenance::run(&shared, &watched))?;
-        if options.delivers_timers {
+        if options.deliver_timed {
             // The first round is made here, so that a store which is opened only briefly delivers too.
             // After an error, the thread tries again.
             let mut delivery = Delivery::new(Arc::clone(&table_writer), clock.clone());

@@ -23,7 +23,7 @@ const FAR_OFF_MS: &str = "4000000000000";
 fn options() -> Options {
     let sizes =
         Options::for_tests().segment_size(64 << 10).queue_file_size(2000).index_slots(7).index_entries(200);
-    Options { delivers_timers: false, ..sizes }
+    Options { deliver_timed: false, ..sizes }
 }
 
 fn open(dir: &TempDir) -> Store {
@@ -168,6 +168,21 @@ fn a_hand_back_that_is_cut_short_or_never_used_loses_and_repeats_nothing() {
         take(&store);
         assert_eq!(in_flight(&store), ALL_WORK);
     });
+}
+
+#[test]
+fn work_that_is_overdue_waits_until_a_store_delivers() {
+    let dir = brokers_directory();
+    let store = open(&dir);
+    let overdue = Message::new("rmq_sys_wheel_timer", "overdue").property("TIMER_OUT_MS", "1000");
+    drop(store.append(overdue.property("REAL_TOPIC", "t").property("REAL_QID", "1")).unwrap());
+    take(&store);
+    assert!(in_flight(&store).contains(&"t overdue".to_owned()));
+    drop(store);
+    let store = Store::open(dir.path(), options().deliver_timed(true)).unwrap();
+    assert_eq!(in_flight(&store), ALL_WORK);
+    let delivered = store.reader("t", 1, Start::Earliest).unwrap().try_next().unwrap().unwrap();
+    assert_eq!(delivered.body(), b"overdue");
 }
 
 #[test]
