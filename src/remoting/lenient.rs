@@ -36,7 +36,9 @@ numbers!(i32, u32, i64, u64, usize);
 /// Parses JSON. What follows the first value, such as a line end or a C string's zero, is ignored.
 pub fn parse(bytes: &[u8]) -> serde_json::Result<Value> {
     let quoted = quote_number_keys(bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes));
-    serde::Deserialize::deserialize(&mut serde_json::Deserializer::from_slice(&quoted))
+    serde::Deserialize::deserialize(&mut serde_json::Deserializer::from_str(&String::from_utf8_lossy(
+        &quoted,
+    )))
 }
 
 fn quote_number_keys(mut rest: &[u8]) -> Vec<u8> {

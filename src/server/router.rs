@@ -88,6 +88,8 @@ impl Service for Router {
         self.metrics.requests.inc();
         let mut request = Request { frame, session: Rc::clone(session), permit, account: None };
         if let Err(denied) = access::admit(&self.state, &mut request) {
+            let address = request.peer().address;
+            self.state.warnings.warn(format_args!("a request from {address} was denied: {}", denied.remark));
             return self.respond(&request, Err(denied));
         }
         if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {

@@ -262,3 +262,42 @@ fn a_brokers_file_that_cannot_be_read_is_named_unless_its_copy_can() {
     fs::write(config.join("consumerOffset.json.bak"), whole).unwrap();
     assert_eq!(take(&store).positions, 2);
 }
+
+#[test]
+fn a_topic_or_group_that_a_brokers_file_no_longer_lists_stays() {
+    let dir = brokers_directory();
+    let groups = r#"{"subscriptionGroupTable":{"g":{"consumeEnable":false}}}"#;
+    write_config(dir.path(), "subscriptionGroup.json", groups);
+    let store = open(&dir);
+    take(&store);
+    let other = r#"{"topicConfigTable":{"other":{"readQueueNums":1,"writeQueueNums":1,"perm":6}}}"#;
+    write_config(dir.path(), "topics.json", other);
+    fs::remove_file(dir.path().join("config/subscriptionGroup.json")).unwrap();
+    take(&store);
+    assert_eq!(store.reader("t", 0, Start::Earliest).unwrap().next_batch(9, 1 << 20).unwrap().len(), 5);
+    let settings = read_json(&dir.path().join("uringlog.topics.json"));
+    assert_eq!(settings["topics"]["t"]["write_queues"], 2);
+    assert_eq!(settings["groups"]["g"]["consumeEnable"], false);
+}
+
+#[test]
+fn a_waiting_message_that_is_too_large_stops_the_move_until_the_limit_is_raised() {
+    let dir = brokers_directory();
+    let store = Store::open(dir.path(), options().max_message_size(6)).unwrap();
+    let error = take_over(&store, &Config::default()).unwrap_err();
+    assert!(error.to_string().contains("--max-message-size"), "{error}");
+    drop(store);
+    let store = open(&dir);
+    take(&store);
+    assert_eq!(in_flight(&store), ALL_WORK);
+}
+
+#[test]
+fn a_broker_gets_back_the_queues_that_were_beyond_our_limit() {
+    let dir = brokers_directory();
+    let wide = r#"{"topicConfigTable":{"t":{"readQueueNums":2000,"writeQueueNums":1500,"perm":6}}}"#;
+    write_config(dir.path(), "topics.json", wide);
+    hand_back(&open(&dir), &Config::default(), Some(true)).unwrap();
+    let topic = &read_json(&dir.path().join("config/topics.json"))["topicConfigTable"]["t"];
+    assert_eq!((&topic["readQueueNums"], &topic["writeQueueNums"]), (&json!(2000), &json!(1500)));
+}

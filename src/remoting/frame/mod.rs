@@ -105,7 +105,7 @@ impl Frame {
         let (header, body) = content.split_at(header_len);
         let frame = match kind {
             // What follows the header's object, such as a line end or a C string's zero, is ignored.
-            0 => Self::deserialize(&mut serde_json::Deserializer::from_slice(header))
+            0 => Self::deserialize(&mut serde_json::Deserializer::from_str(&String::from_utf8_lossy(header)))
                 .map_err(|cause| format!("a JSON header is malformed: {cause}"))?,
             _ => parse_binary(header).ok_or("a binary header is malformed")?,
         };
@@ -165,11 +165,13 @@ fn parse_binary(mut header: &[u8]) -> Option<Frame> {
     let version = header.try_get_i16().ok()?.into();
     let opaque = header.try_get_i32().ok()?;
     let flag = header.try_get_i32().ok()?;
-    let remark = Some(sized_text(&mut header, 4)?.to_owned()).filter(|remark| !remark.is_empty());
+    let remark = Some(String::from_utf8_lossy(sized(&mut header, 4)?).into_owned())
+        .filter(|remark| !remark.is_empty());
     let mut pairs = sized(&mut header, 4)?;
     let mut fields = Fields::default();
     while !pairs.is_empty() {
-        fields.push(sized_text(&mut pairs, 2)?, sized_text(&mut pairs, 4)?);
+        let name = sized_text(&mut pairs, 2)?;
+        fields.push(name, String::from_utf8_lossy(sized(&mut pairs, 4)?));
     }
     Some(Frame { code, language, version, opaque, flag, remark, fields, binary: true, body: Vec::new() })
 }
@@ -201,4 +203,12 @@ fn damaged_frames_parse_or_give_an_error() {
         parsed += usize::from(exercise(&bytes));
     }
     assert!((2000..18_000).contains(&parsed), "{parsed}");
+}
+
+#[test]
+fn a_header_that_is_not_utf_8_is_read_as_a_broker_reads_it() {
+    let header = b"{\"code\":10,\"extFields\":{\"k\":\"a\xb6\"}}";
+    let lengths = [header.len() as u32 + 4, header.len() as u32].map(u32::to_be_bytes);
+    let (frame, _) = Frame::parse(&[lengths.as_flattened(), header].concat(), 1024).unwrap().unwrap();
+    assert_eq!(frame.text("k"), Some("a\u{fffd}"));
 }

@@ -10,6 +10,7 @@ use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::RESET_CLIENT;
 use crate::remoting::codes::status;
 use crate::remoting::frame::{Frame, Language};
+use crate::server::state::access::Right;
 use crate::server::state::groups::GroupQueue;
 use crate::server::state::traffic::{Flow, Period};
 use crate::server::state::{State, Work};
@@ -21,10 +22,11 @@ pub async fn stats(state: &State, request: &Request) -> Reply {
     let given = ["topicList", "topic"]
         .into_iter()
         .find_map(|name| request.frame.text(name).filter(|it| !it.is_empty()));
-    let topics: BTreeSet<String> = match given {
+    let mut topics: BTreeSet<String> = match given {
         Some(list) => list.split(';').map(str::to_owned).collect(),
         None => state.positions.topics_of(&group).into_iter().chain(state.groups.topics_of(&group)).collect(),
     };
+    topics.retain(|topic| request.check_topic(topic, Right::Subscribe).is_ok());
     let _reserved = request.reserve_large_response().await?;
     let key = |topic: &str, queue: u32| GroupQueue { group: group.clone(), topic: topic.to_owned(), queue };
     let mut asked = Vec::new();

@@ -9,12 +9,12 @@ use super::broker_files::{self, Tables, TimerProgress};
 use super::last_seen::LastSeen;
 use super::pending::{CHECKER_GROUP, DECISION_TOPIC, HALF_TOPIC, REAL_QUEUE, REAL_TOPIC, TIMER_TOPIC};
 use super::report::Moved;
-use super::work;
 use crate::format::entry::{DELAY_SECONDS, SCHEDULE_TOPIC};
 use crate::format::record::View;
 use crate::io::{Disk, Io};
-use crate::server::config::Config;
+use crate::server::config::{Config, MAX_QUEUES};
 use crate::server::state::delays::{self, TIMER_OUT};
+use crate::server::state::groups::TAKE_OVER_GROUP;
 use crate::server::state::topics::{self, RETRY_PREFIX, Topics, is_system};
 use crate::server::state::{OwnedBatch, now_ms};
 use crate::{IoBackend, Result, Start, Store, Transaction};
@@ -94,15 +94,17 @@ fn give_waiting(store: &Store, config: &Config, uses_wheel: bool, moved: &mut Mo
     if too_distant > 0 {
         moved
             .left_behind
-            .push(format!("{too_distant} timed messages whose time lies beyond the longest delay level"));
+            .push(format!("{too_distant} timed messages that no usable delay level makes wait long enough"));
     }
     Ok(())
 }
 
-/// The first level that waits long enough. A queue entry states the default's delay, so only such levels can be used.
+/// The first level that waits long enough. A queue entry states the default's delay for its level, and a broker
+/// delivers at once if that is longer than its own.
 fn level_for(levels: &[Duration], wait_ms: i64) -> Option<u32> {
     let usable = |(level, default): (&Duration, u64)| {
-        *level == Duration::from_secs(default) && level.as_millis() as i64 >= wait_ms
+        let stated = Duration::from_secs(default);
+        stated <= *level && stated.as_millis() as i64 >= wait_ms
     };
     levels.iter().zip(DELAY_SECONDS).position(usable).map(|index| index as u32 + 1)
 }
@@ -146,12 +148,23 @@ fn park(view: View<'_>, topic: &str, queue: u32, time: Option<(&str, i64)>) -> O
 fn give_settings(store: &Store, config: &Config, tables: &mut Tables, moved: &mut Moved) -> Result<()> {
     let known = Topics::new(config, store.clone(), topics::file::read(store.disk())?.settings);
     known.adopt(&store.queues()?);
-    let settings = known.settings().clone();
+    let mut settings = known.settings().clone();
+    // Where we have had to cut a count of queues, the broker gets its own back.
+    for (name, ours) in &mut settings.topics {
+        let Some(theirs) = tables.topics.get(name) else { continue };
+        for (count, before) in
+            [(&mut ours.read_queues, theirs.read_queues), (&mut ours.write_queues, theirs.write_queues)]
+        {
+            if *count == MAX_QUEUES {
+                *count = before.max(MAX_QUEUES);
+            }
+        }
+    }
     tables.topics.retain(|name, _| is_system(name));
     tables.topics.extend(settings.topics);
     tables.groups = settings.groups;
     tables.positions.retain(|key, _| key.split_once('@').is_some_and(|(topic, _)| is_system(topic)));
-    for saved in store.positions()?.into_iter().filter(|saved| saved.group != work::GROUP) {
+    for saved in store.positions()?.into_iter().filter(|saved| saved.group != TAKE_OVER_GROUP) {
         let offsets = tables.positions.entry(format!("{}@{}", saved.topic, saved.group)).or_default();
         offsets.insert(saved.queue, saved.position.0);
         // A broker that creates no groups by itself must know this one.

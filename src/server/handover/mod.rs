@@ -20,8 +20,9 @@ use crate::{Error, ErrorKind, Result, Store};
 /// retries and undecided transactions. Each is taken once, however often this is called or cut short.
 /// `None` if no broker has left anything.
 ///
-/// [`Server::start`](super::Server::start) does this too. No server may be running on the store, and retention should
-/// be off, since it could delete a waiting message first.
+/// [`Server::start`](super::Server::start) does this too. No server may be running on the store. Retention should
+/// be off, since it could delete a waiting message first. So should [`deliver_timed`](crate::Options::deliver_timed),
+/// since a broker may have delivered what was taken over before.
 ///
 /// # Errors
 /// [`Unsupported`](ErrorKind::Unsupported) if one of the broker's files cannot be read. Otherwise as [`Store::append`].

@@ -103,15 +103,12 @@ fn take_settings(store: &Store, now: &Tables, seen: &LastSeen, moved: &mut Moved
         settings.groups.insert(name.clone(), group.clone());
         moved.groups += 1;
     }
-    // The broker has deleted these. A rebuild has brought their queues back from the log.
-    for name in before.topics.keys().filter(|name| !now.topics.contains_key(*name) && !now.topics.is_empty())
-    {
-        if !is_system(name) {
-            store.erase_topic(name)?;
-            settings.topics.remove(name);
+    // The broker may have deleted these, or it may have lost its file. So they stay, with their messages.
+    for name in before.topics.keys().filter(|name| !now.topics.contains_key(*name) && !is_system(name)) {
+        if settings.topics.contains_key(name) {
+            tracing::warn!("the broker no longer lists topic {name}; it is kept until you delete it");
         }
     }
-    settings.groups.retain(|name, _| now.groups.contains_key(name) || !before.groups.contains_key(name));
     topics::file::write(store.disk(), settings)
 }
 

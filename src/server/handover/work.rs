@@ -11,14 +11,13 @@ use crate::format::entry::SCHEDULE_TOPIC;
 use crate::format::properties;
 use crate::format::record::View;
 use crate::server::state::delays::{self, TIMER_DELIVER, TIMER_OUT};
+use crate::server::state::groups::TAKE_OVER_GROUP;
 use crate::server::state::topics::RETRY_PREFIX;
 use crate::server::state::{MOVED_FROM, OwnedBatch};
 use crate::{
-    ErrorKind, LogOffset, Message, Position, QueueInfo, QueueOffset, Record, Result, Store, Transaction,
+    Error, ErrorKind, LogOffset, Message, Position, QueueInfo, QueueOffset, Record, Result, Store,
+    Transaction,
 };
-
-/// Its positions say how far each of a broker's own queues has been taken over.
-pub const GROUP: &str = "CID_RMQ_SYS_URINGLOG";
 
 pub fn is_work_queue(queue: &QueueInfo) -> bool {
     [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC].contains(&queue.topic.as_str())
@@ -35,7 +34,7 @@ pub fn take(
         store.undecided()?.iter().filter_map(|record| source_of(record.view())).collect();
     let mut taken_before = std::collections::HashMap::new();
     for queue in queues.iter().filter(|queue| is_work_queue(queue)) {
-        let position = store.position(GROUP, &queue.topic, queue.queue)?.unwrap_or_default();
+        let position = store.position(TAKE_OVER_GROUP, &queue.topic, queue.queue)?.unwrap_or_default();
         taken_before.insert((queue.topic.as_str(), queue.queue), position);
     }
     let mut unusable = 0;
@@ -46,26 +45,24 @@ pub fn take(
         if is_taken || prepared.contains(&offset) {
             continue;
         }
-        match take_one(store, &record, moved) {
-            Err(error) if error.kind() == ErrorKind::InvalidInput => {
-                tracing::warn!("the broker's message at log offset {offset} cannot be taken over: {error}");
-                unusable += 1;
-            }
-            taken => taken?,
+        if let Some(error) = take_one(store, &record, moved)? {
+            tracing::warn!("the broker's message at log offset {offset} cannot be taken over: {error}");
+            unusable += 1;
         }
     }
     if unusable > 0 {
-        moved
-            .left_behind
-            .push(format!("{unusable} waiting messages that are too large, or name no legal topic"));
+        moved.left_behind.push(format!(
+            "{unusable} waiting messages that name no legal topic, or have illegal properties"
+        ));
     }
     let ends = queues.iter().filter(|queue| is_work_queue(queue));
     store.save_positions(&Vec::from_iter(
-        ends.map(|it| Position::new(GROUP, &it.topic, it.queue, it.max_offset)),
+        ends.map(|it| Position::new(TAKE_OVER_GROUP, &it.topic, it.queue, it.max_offset)),
     ))
 }
 
-fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<()> {
+/// Returns the rule that the message breaks, if no store could take it. It fails if other options would let this one.
+fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<Option<Error>> {
     let mut copy = OwnedBatch::copy_of(record.view());
     copy.topic = record.property(REAL_TOPIC).unwrap_or_default().to_owned();
     copy.queue = record.property(REAL_QUEUE).and_then(|queue| queue.parse().ok()).unwrap_or(0);
@@ -75,11 +72,21 @@ fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<()> {
     let mark = record.offset().to_string();
     let messages: Vec<Message<'_>> =
         copy.to_messages().into_iter().map(|it| it.property(MOVED_FROM, &mark)).collect();
-    let Some(message) = messages.into_iter().next() else { return Ok(()) };
+    let Some(message) = messages.into_iter().next() else { return Ok(None) };
+    if let Err(error) = message.validate() {
+        return Ok(Some(error));
+    }
+    let explain = |error: Error| match error.kind() {
+        ErrorKind::InvalidInput => Error::invalid(format!(
+            "cannot take over the broker's waiting message at log offset {}: {error}; raise --max-message-size",
+            record.offset()
+        )),
+        _ => error,
+    };
     if record.topic() == HALF_TOPIC {
-        drop(store.prepare(message)?);
+        drop(store.prepare(message).map_err(explain)?);
         moved.transactions += 1;
-        return Ok(());
+        return Ok(None);
     }
     let time = |name: &str| record.property(name).and_then(|time| time.parse::<i64>().ok());
     let (due_ms, count) = match record.topic() {
@@ -88,11 +95,15 @@ fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<()> {
         _ if copy.topic.starts_with(RETRY_PREFIX) => (store.tag_code(record)?, &mut moved.retries),
         _ => (store.tag_code(record)?, &mut moved.delayed),
     };
-    let position =
-        Position::new(GROUP, record.topic(), record.queue(), QueueOffset(record.queue_offset().0 + 1));
-    drop(store.append_atomic(&[message.deliver_at_ms(due_ms.unwrap_or(0))], &[position])?);
+    let position = Position::new(
+        TAKE_OVER_GROUP,
+        record.topic(),
+        record.queue(),
+        QueueOffset(record.queue_offset().0 + 1),
+    );
+    drop(store.append_atomic(&[message.deliver_at_ms(due_ms.unwrap_or(0))], &[position]).map_err(explain)?);
     *count += 1;
-    Ok(())
+    Ok(None)
 }
 
 /// Cancels and rolls back our copies of the work that a broker has finished, or stored again, since we took it.

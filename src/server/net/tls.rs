@@ -46,6 +46,7 @@ impl TlsAcceptor {
             None => builder.with_no_client_auth(),
         };
         let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| {
+            let cause = format_args!("{cause}; if the key has a password, `openssl pkey` removes it");
             unusable(format_args!("read a private key without a password from {}", key.display()), cause)
         })?;
         let config = builder.with_single_cert(read_certificates(cert)?, secret).map_err(|cause| {

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use tokio::sync::Mutex;
 
 use super::error::{StateError, StateResult};
-use super::groups::{GroupQueue, check_consumer_group};
+use super::groups::{GroupQueue, TAKE_OVER_GROUP, check_consumer_group};
 use super::queue_ends::QueueEnds;
 use super::store::{AsyncStore, Work};
 use super::topics::{Access, Topics};
@@ -54,6 +54,9 @@ impl Positions {
         let mut known = HashMap::new();
         let mut unsaved = HashSet::new();
         for GroupPosition { group, topic, queue, position, .. } in saved {
+            if group == TAKE_OVER_GROUP {
+                continue;
+            }
             let end = ends.get(&topic, queue);
             let key = GroupQueue { group, topic, queue };
             if position > end {

@@ -45,13 +45,14 @@ pub fn is_brokers(dir: &Path) -> bool {
     is_new_to_us || dir.join("config").is_dir()
 }
 
-pub fn without_retention(options: Options) -> Options {
+/// Options under which the store neither deletes nor delivers anything.
+pub fn for_moving(options: Options) -> Options {
     let options = options.retention_age(Duration::MAX).retention_bytes(u64::MAX);
-    options.retention_consumed(false).delete_when_full(false)
+    options.retention_consumed(false).delete_when_full(false).deliver_timed(false)
 }
 
 pub fn hand_back(args: &HandBackArgs, base: Options, broker: &Broker) -> Result<()> {
-    let options = without_retention(args.store.apply(base)).create(false);
+    let options = for_moving(args.store.apply(base)).create(false);
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
     let config = args.queues.into_iter().fold(config_of(broker), Config::queues);
     let moved = server::hand_back(&store, &config, args.timer_wheel)?;

@@ -41,11 +41,7 @@ pub fn verify(dir: &Path, options: Options) -> Result<()> {
 pub fn recover(dir: &Path, options: Options, broker: &Broker) -> Result<()> {
     let spinner = terminal::spinner("recover");
     #[cfg(feature = "server")]
-    let options = if handover::is_brokers(dir) {
-        handover::without_retention(options).deliver_timed(false)
-    } else {
-        options
-    };
+    let options = if handover::is_brokers(dir) { handover::for_moving(options) } else { options };
     let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
     #[cfg(feature = "server")]
     let moved = uringlog::server::take_over(&store, &handover::config_of(broker))?;

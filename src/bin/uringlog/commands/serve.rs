@@ -43,7 +43,7 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
 
 /// The server would do this too, but by then retention could have deleted messages that are waiting.
 fn take_over(dir: &Path, options: Options, config: &Config) -> Result<()> {
-    let store = Store::open(dir, handover::without_retention(options)).map_err(invalid_is_usage)?;
+    let store = Store::open(dir, handover::for_moving(options)).map_err(invalid_is_usage)?;
     let moved = uringlog::server::take_over(&store, config)?;
     store.close()?;
     if let Some(moved) = moved.filter(|moved| *moved != Moved::default()) {

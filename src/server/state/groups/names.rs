@@ -5,6 +5,8 @@ use crate::error::excerpt;
 use crate::server::state::error::{StateError, StateResult};
 use crate::server::state::topics::DEAD_LETTER_PREFIX;
 
+/// Its positions say how far each of a broker's own queues has been taken over. No client may see or use it.
+pub const TAKE_OVER_GROUP: &str = "CID_RMQ_SYS_URINGLOG";
 const MAX_CLIENT_ID: usize = 512;
 const MAX_PRODUCER_GROUP: usize = 255;
 
@@ -18,6 +20,9 @@ pub struct GroupQueue {
 
 /// A consumer group's name becomes a part of its dead-letter topic's name, which must be legal.
 pub fn check_consumer_group(group: &str) -> StateResult<()> {
+    if group == TAKE_OVER_GROUP {
+        return Err(StateError::Other(format!("the group {group} is reserved for the server")));
+    }
     let dead_letter_topic = [DEAD_LETTER_PREFIX, group].concat();
     if group.is_empty() || Message::new(&dead_letter_topic, b"").validate().is_err() {
         return Err(StateError::Other(format!(

@@ -9,6 +9,8 @@ import java.nio.file.Path;
 import java.nio.file.attribute.FileTime;
 import java.util.List;
 import java.util.Properties;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.concurrent.locks.LockSupport;
 import java.util.stream.Stream;
 import org.apache.rocketmq.common.BrokerConfig;
 import org.apache.rocketmq.common.MixAll;
@@ -36,6 +38,13 @@ final class Broker implements AutoCloseable {
         var broker = new BrokerConfig();
         broker.setBrokerIP1("127.0.0.1");
         store = Line.create(config, broker);
+        // RocketMQ names an index file by the millisecond. Ours are so small that two could get the same name.
+        var dispatched = new AtomicLong();
+        store.getDispatcherList().addFirst(request -> {
+            if (config.getMaxIndexNum() < 1000 && dispatched.incrementAndGet() % 16 == 0) {
+                LockSupport.parkNanos(1_100_000);
+            }
+        });
         if (!store.load()) {
             throw new IOException("RocketMQ cannot load " + dir);
         }
