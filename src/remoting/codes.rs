@@ -39,6 +39,7 @@ pub mod request {
     pub const DELETE_GROUP: i32 = 207;
     pub const CONSUME_STATS: i32 = 208;
     pub const DELETE_TOPIC: i32 = 215;
+    pub const DELETE_KEY: i32 = 102;
     pub const DELETE_ROUTE: i32 = 216;
     pub const RESET_CLIENT: i32 = 220;
     pub const RESET_GROUP: i32 = 222;

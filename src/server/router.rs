@@ -46,7 +46,9 @@ async fn handle(state: &State, request: &Request) -> Reply {
         TOPIC_CONFIG => topics::config(state, request),
         ALL_TOPIC_CONFIGS => topics::all_configs(state, request).await,
         TOPIC_STATS => topics::stats(state, request).await,
-        ROUTE | CLUSTER_INFO | LIST_TOPICS | DELETE_ROUTE => routes::answer(state, request).await,
+        ROUTE | CLUSTER_INFO | LIST_TOPICS | DELETE_ROUTE | DELETE_KEY => {
+            routes::answer(state, request).await
+        }
         SET_GROUP => group_admin::set(state, request).await,
         DELETE_GROUP => group_admin::delete(state, request).await,
         LIST_GROUPS => group_admin::list(state, request).await,

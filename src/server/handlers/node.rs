@@ -8,6 +8,15 @@ use crate::server::state::traffic::{Flow, Period};
 use crate::server::state::{State, Work};
 use crate::{Flush, LogOffset, Store};
 
+/// `clusterList` prints these whether or not a broker has them. It writes `N` itself for others that are missing.
+const NOT_MEASURED: [&str; 5] = [
+    "sendThreadPoolQueueSize",
+    "pullThreadPoolQueueSize",
+    "sendThreadPoolQueueHeadWaitTimeMills",
+    "pullThreadPoolQueueHeadWaitTimeMills",
+    "pageCacheLockTimeMills",
+];
+
 /// It has only the figures that mean something here.
 pub async fn runtime(state: &State) -> Reply {
     let look = |store: &Store| {
@@ -20,7 +29,14 @@ pub async fn runtime(state: &State) -> Reply {
         [Period::Minute, Period::Hour, Period::Day].map(rate).join(" ")
     };
     let used = space.total.saturating_sub(space.free) as f64 / space.total.max(1) as f64;
+    let [sent, pulled] = state.traffic.totals();
     let mut table = vec![
+        ("msgPutTotalYesterdayMorning", sent.before_yesterday.to_string()),
+        ("msgPutTotalTodayMorning", sent.before_today.to_string()),
+        ("msgPutTotalTodayNow", sent.now.to_string()),
+        ("msgGetTotalYesterdayMorning", pulled.before_yesterday.to_string()),
+        ("msgGetTotalTodayMorning", pulled.before_today.to_string()),
+        ("msgGetTotalTodayNow", pulled.now.to_string()),
         ("brokerVersionDesc", format!("uringlog-{}", env!("CARGO_PKG_VERSION"))),
         ("brokerActive", true.to_string()),
         ("bootTimestamp", state.started_ms.to_string()),
@@ -37,6 +53,7 @@ pub async fn runtime(state: &State) -> Reply {
         ("timerCongestNum", stats.waiting.to_string()),
         ("connections", state.peers.count().to_string()),
     ];
+    table.extend(NOT_MEASURED.map(|name| (name, "N".to_owned())));
     table.extend(earliest_ms.map(|time_ms| ("earliestMessageTimeStamp", time_ms.to_string())));
     let table: Map<_, _> = table.into_iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
     Ok(success().with_body(json!({ "table": table }).to_string()))

@@ -27,6 +27,7 @@ pub async fn answer(state: &State, request: &Request) -> Reply {
             json!({ "topicList": Vec::from_iter(state.topics.settings().topics.keys()) })
         }
         // A tool deletes a topic here after it has done so in the broker, which has taken the route along.
+        // It also deletes the topic's key in a NameServer's table, and we keep none.
         _ => return Ok(success()),
     };
     Ok(success().with_body(body.to_string()))

@@ -1,8 +1,10 @@
 //! How many messages have gone in and out in the last minute, hour and day, for operators' tools.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
+
+use crate::clock::Clock;
 
 /// Further topics and groups are counted only in the totals.
 const MAX_METERS: usize = 1 << 16;
@@ -40,8 +42,38 @@ pub struct Count {
 #[derive(Debug, Default)]
 struct Meter([VecDeque<(u64, u64)>; 3]);
 
+/// How many messages there have been since the server started. Days begin at midnight UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// The day that counts as today, since the Unix epoch.
+    day: i64,
+    pub before_yesterday: u64,
+    pub before_today: u64,
+    pub now: u64,
+}
+
+impl Totals {
+    fn on(self, day: i64) -> Self {
+        match day - self.day {
+            ..=0 => self,
+            1 => Self { day, before_yesterday: self.before_today, before_today: self.now, ..self },
+            _ => Self { day, before_yesterday: self.now, before_today: self.now, ..self },
+        }
+    }
+
+    fn add(self, count: usize) -> Self {
+        Self { now: self.now + count as u64, ..self.on(today()) }
+    }
+}
+
+fn today() -> i64 {
+    Clock::default().now_ms() / (Period::Day as i64 * 1000)
+}
+
 #[derive(Debug)]
 pub struct Traffic {
+    sent: Cell<Totals>,
+    pulled: Cell<Totals>,
     started: Instant,
     /// By topic and then group, either of which may be empty.
     meters: RefCell<HashMap<String, HashMap<String, Meter>>>,
@@ -61,17 +93,30 @@ impl<'a> Flow<'a> {
 
 impl Traffic {
     pub fn new() -> Self {
-        Self { started: Instant::now(), meters: RefCell::default(), count: RefCell::new(0) }
+        Self {
+            sent: Cell::default(),
+            pulled: Cell::default(),
+            started: Instant::now(),
+            meters: RefCell::default(),
+            count: RefCell::new(0),
+        }
     }
 
     pub fn add_sent(&self, topic: &str, count: usize) {
+        self.sent.update(|totals| totals.add(count));
         self.add(Flow::AllIn, count as u64);
         self.add(Flow::Into(topic), count as u64);
     }
 
     pub fn add_pulled(&self, topic: &str, group: &str, count: usize) {
+        self.pulled.update(|totals| totals.add(count));
         self.add(Flow::AllOut, count as u64);
         self.add(Flow::OutOf(topic, group), count as u64);
+    }
+
+    /// Those of the messages that have been sent, and of those that have been pulled.
+    pub fn totals(&self) -> [Totals; 2] {
+        [&self.sent, &self.pulled].map(|totals| totals.get().on(today()))
     }
 
     pub fn get(&self, flow: Flow<'_>, period: Period) -> Count {
@@ -123,4 +168,12 @@ impl Traffic {
             }
         }
     }
+}
+
+#[test]
+fn totals_move_on_at_midnight() {
+    let totals = Totals { day: 7, before_yesterday: 1, before_today: 3, now: 9 };
+    assert_eq!([totals.on(6), totals.on(7)], [totals; 2]);
+    assert_eq!(totals.on(8), Totals { day: 8, before_yesterday: 3, before_today: 9, now: 9 });
+    assert_eq!(totals.on(9), Totals { day: 9, before_yesterday: 9, before_today: 9, now: 9 });
 }
