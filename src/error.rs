@@ -32,7 +32,8 @@ pub enum ErrorKind {
     WouldBlock,
     /// The next segment was not ready in time. Nothing was written.
     SegmentTimeout,
-    /// The wait for a sync timed out. The message at [`Error::offset`] may or may not become durable.
+    /// The wait for a sync timed out, or a replica lost the lead meanwhile. The message at [`Error::offset`] may or
+    /// may not become durable.
     OutcomeUnknown,
     /// A sync or a background thread failed, and the store has stopped writing. Reopen it.
     Failed,
@@ -44,6 +45,8 @@ pub enum ErrorKind {
     Io,
     /// A queue is not at the expected offset, or a sequence number is out of order. Nothing was written.
     Conflict,
+    /// The store is a replica that takes no appends now. Nothing was written. See [`Error::leader`].
+    NotLeader,
 }
 
 /// An error from the store. Cheap to clone.
@@ -59,6 +62,7 @@ struct Details {
     os_error: Option<i32>,
     bounds: Option<Range<u64>>,
     log_bounds: Option<Range<u64>>,
+    leader: Option<u64>,
 }
 
 impl Error {
@@ -88,6 +92,11 @@ impl Error {
         self.0.log_bounds.as_ref().map(|bounds| LogOffset(bounds.start)..LogOffset(bounds.end))
     }
 
+    /// For [`ErrorKind::NotLeader`], the id of the node that leads the group, if one is known to.
+    pub fn leader(&self) -> Option<u64> {
+        self.0.leader
+    }
+
     /// The `errno` behind this error, if there is one.
     pub fn raw_os_error(&self) -> Option<i32> {
         self.0.os_error
@@ -102,6 +111,7 @@ impl Error {
             os_error: None,
             bounds: None,
             log_bounds: None,
+            leader: None,
         }))
     }
 
@@ -111,6 +121,10 @@ impl Error {
 
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the store is closed")
+    }
+
+    pub(crate) fn not_leader(leader: Option<u64>, text: impl Into<String>) -> Self {
+        Self::new(ErrorKind::NotLeader, text).edit(|details| details.leader = leader)
     }
 
     pub(crate) fn no_topic(topic: &str) -> Self {
@@ -158,6 +172,12 @@ impl Error {
     pub(crate) fn unexpected_offset(topic: &str, queue: u32, expected: u64, next: u64) -> Self {
         let text = format!("the next offset of queue {topic}/{queue} is {next}, and {expected} was expected");
         Self::new(ErrorKind::Conflict, text).edit(|details| details.bounds = Some(next..next))
+    }
+
+    /// Raw bytes are for another offset than a replica's end.
+    pub(crate) fn not_at_end(offset: u64, end: u64) -> Self {
+        let text = format!("the raw bytes are for log offset {offset}, and the replica's log ends at {end}");
+        Self::new(ErrorKind::Conflict, text).at(end)
     }
 
     /// A log offset lies outside the log.

@@ -21,6 +21,16 @@ pub fn exercise(bytes: &[u8]) {
     exercise_other_files(bytes);
     exercise_state(bytes);
     exercise_text(bytes);
+    exercise_raw(bytes);
+    #[cfg(feature = "replication")]
+    crate::replication::exercise(bytes);
+}
+
+fn exercise_raw(bytes: &[u8]) {
+    let offset = bytes.get(28..).and_then(|mut rest| rest.try_get_u64().ok()).unwrap_or(0) % (1 << 62);
+    if let Ok(runs) = crate::log::check_raw(offset, bytes, 4096, 500) {
+        assert!(runs.iter().all(|run| run.records.iter().flat_map(|view| view.bytes()).eq(run.bytes)));
+    }
 }
 
 fn exercise_record(bytes: &[u8]) {

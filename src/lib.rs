@@ -23,6 +23,8 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uringlog needs 64-bit Linux");
 
+#[cfg(any(feature = "replication", feature = "server"))]
+mod certificates;
 mod clock;
 mod consumer;
 mod derived;
@@ -41,6 +43,8 @@ mod options;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod remoting;
+#[cfg(feature = "replication")]
+pub mod replication;
 #[cfg(feature = "server")]
 pub mod server;
 mod store;
@@ -55,10 +59,10 @@ pub use error::{Error, ErrorKind, Result};
 pub use format::id::MessageId;
 #[cfg(fuzzing)]
 pub use fuzzing::exercise;
-pub use log::{Histogram, Receipt, Record, Recovery, Ticket};
+pub use log::{Histogram, Raw, Receipt, Record, Recovery, Ticket};
 pub use maintenance::{Repair, Trimmed, Verification};
 pub use message::{Message, Position, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
-pub use store::{QueueInfo, Stats, Store};
+pub use store::{QueueInfo, Replica, Stats, Store};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

@@ -233,6 +233,18 @@ impl Options {
         self.max_message_size
     }
 
+    /// The same, except that the store neither deletes nor rolls a segment by itself.
+    pub(crate) fn without_retention(&self) -> Self {
+        Self {
+            retention_age: None,
+            retention_bytes: None,
+            retention_consumed: false,
+            segment_age: None,
+            delete_when_full: false,
+            ..self.clone()
+        }
+    }
+
     /// Appends wait while this many bytes are unsynced.
     pub(crate) fn unsynced_limit(&self) -> u64 {
         let limit = self.max_unsynced_bytes.min(MAX_UNSYNCED_SEGMENTS * self.segment_size);

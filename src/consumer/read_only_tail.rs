@@ -26,6 +26,8 @@ pub struct ReadOnlyTail {
     derived: Arc<Derived>,
     /// Whether a broker may be the writer.
     broker_may_write: bool,
+    /// A replica's records can be taken back until its hint covers them.
+    is_replica: bool,
     state: Mutex<State>,
     /// The thread that watches for the writer, once a reader waits. The pipe is dropped first, to end its wait.
     watcher: Mutex<Option<(PipeWriter, Workers)>>,
@@ -56,6 +58,7 @@ impl ReadOnlyTail {
         Ok(Self {
             derived,
             broker_may_write: scan.externally_modified,
+            is_replica: scan.is_replica,
             state: Mutex::new(state),
             watcher: Mutex::new(None),
         })
@@ -78,9 +81,10 @@ impl ReadOnlyTail {
         }
         let hint = log::read_hint(derived.disk())?.map_or(0, |mark| mark.offset);
         let from = offsets.durable().get();
-        let mut walk = log::walk(derived.disk(), segments, from)?;
+        let until = if self.is_replica { hint } else { u64::MAX };
+        let mut walk = log::walk(derived.disk(), segments, from, until)?;
         while walk.end == segments.end() && segments.extend(derived.disk())? {
-            walk = log::walk(derived.disk(), segments, walk.end)?;
+            walk = log::walk(derived.disk(), segments, walk.end, until)?;
         }
         segments.settle(from..walk.end);
         if walk.end.is_multiple_of(segments.size()) {

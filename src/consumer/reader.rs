@@ -191,8 +191,8 @@ impl Reader {
             match self.next_or_wait_target()? {
                 Next::Ready(record) => return Ok(record),
                 Next::Wait { queue, target } => {
-                    let stopped = self.source.log().offsets.stopped();
-                    any_of([(&queue.notifications, target), (stopped, 1)]).await;
+                    let ended = self.source.log().offsets.ended();
+                    any_of([(&queue.notifications, target), (ended, 1)]).await;
                 }
             }
         }
@@ -204,19 +204,19 @@ impl Reader {
     /// # Errors
     /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
     pub async fn arrival(&mut self) -> Result<()> {
-        let queue = self.start_tailing()?;
-        let offsets = &self.source.log().offsets;
         loop {
+            self.follow_source();
+            let queue = self.start_tailing()?;
             // These are read first, so that a message which comes after the check is not missed.
             let target = queue.notifications.get() + 1;
-            let is_stopped = offsets.is_stopped();
+            let has_ended = self.source.has_ended();
             if queue.state().end() > self.position {
                 return Ok(());
             }
-            if is_stopped {
-                return Err(offsets.stop_error());
+            if has_ended {
+                return Err(self.source.end_error());
             }
-            any_of([(&queue.notifications, target), (offsets.stopped(), 1)]).await;
+            any_of([(&queue.notifications, target), (self.source.log().offsets.ended(), 1)]).await;
         }
     }
 
@@ -251,8 +251,8 @@ impl Reader {
             match self.next_or_wait_target()? {
                 Next::Ready(record) => return Ok(Some(record)),
                 Next::Wait { queue, target } => {
-                    let stopped = self.source.log().offsets.stopped();
-                    let waited = wait_any([(&queue.notifications, target), (stopped, 1)], deadline);
+                    let ended = self.source.log().offsets.ended();
+                    let waited = wait_any([(&queue.notifications, target), (ended, 1)], deadline);
                     if waited == Waited::TimedOut {
                         return Ok(None);
                     }
@@ -271,14 +271,15 @@ impl Reader {
                 }
                 _ => None,
             };
-            let is_stopped = self.source.log().offsets.is_stopped();
+            let has_ended = self.source.has_ended();
             if let Some(record) = self.try_next()? {
                 return Ok(Next::Ready(record));
             }
-            if is_stopped {
-                return Err(self.source.log().offsets.stop_error());
+            if has_ended {
+                return Err(self.source.end_error());
             }
-            if let Some(wait) = wait {
+            // A reader that has moved to another source is not tailing yet.
+            if let Some(wait) = wait.filter(|_| self.tailing.is_some()) {
                 return Ok(wait);
             }
             if self.tailing.is_none() {
@@ -342,6 +343,7 @@ impl Reader {
 
     /// Fills `buffered`, and says whether it got any entries. At the queue's end it first catches dispatch up.
     fn refill(&mut self) -> Result<bool> {
+        self.follow_source();
         let mut failure = None;
         if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
             failure = self.catch_up().err().or_else(|| self.source.damage());
@@ -369,6 +371,7 @@ impl Reader {
 
     /// Catches dispatch up, and returns the offsets that the queue then holds.
     fn current_bounds(&mut self) -> Result<Range<u64>> {
+        self.follow_source();
         // What lies before damage can still be read. The read that gets there reports it.
         if let Err(error) = self.catch_up()
             && error.kind() != ErrorKind::Damaged
@@ -388,6 +391,16 @@ impl Reader {
             self.queue = self.source.derived().queue(&self.topic, self.id);
         }
         result.map(drop)
+    }
+
+    /// Goes on in the store that has taken this one's place, if a replica has been reopened.
+    fn follow_source(&mut self) {
+        let Some(successor) = self.source.successor() else { return };
+        self.source = successor;
+        self.queue = None;
+        self.buffered.clear();
+        self.resolver = Resolver::default();
+        self.tailing = None;
     }
 
     fn out_of_range(&self, offset: u64, bounds: Range<u64>) -> Error {

@@ -75,6 +75,11 @@ impl Scan {
         self.step().map_err(|error| self.explain(error))
     }
 
+    /// Goes on in the store that has taken this one's place.
+    pub(super) fn move_to(&mut self, source: &Arc<Source>) {
+        *self = Self { strict: self.strict, ..Self::new(source, self.cursor.offset) };
+    }
+
     /// A strict scan reports an offset that has expired as out of range.
     fn explain(&self, error: Error) -> Error {
         let has_expired = self.cursor.offset < self.source.log().segments.start();

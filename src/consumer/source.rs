@@ -1,7 +1,7 @@
 //! What readers read from: the log, its queues and index, and in a read-only store, the tail that follows a writer.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::ReadOnlyTail;
 use crate::derived::Derived;
@@ -12,6 +12,8 @@ use crate::{Error, Result};
 pub struct Source {
     derived: Arc<Derived>,
     feed: Feed,
+    /// What has taken this one's place, if it is a replica's and has been reopened.
+    successor: OnceLock<Arc<Self>>,
 }
 
 /// Where new records come from.
@@ -26,11 +28,11 @@ enum Feed {
 impl Source {
     /// For a store that this process writes to. `keep_open` is dropped when the last handle or reader is.
     pub fn of_writer(derived: Arc<Derived>, keep_open: Box<dyn Send + Sync>) -> Self {
-        Self { derived, feed: Feed::Writer { _keep_open: keep_open } }
+        Self { derived, feed: Feed::Writer { _keep_open: keep_open }, successor: OnceLock::new() }
     }
 
     pub fn read_only(derived: Arc<Derived>, tail: ReadOnlyTail) -> Self {
-        Self { derived, feed: Feed::ReadOnly(Arc::new(tail)) }
+        Self { derived, feed: Feed::ReadOnly(Arc::new(tail)), successor: OnceLock::new() }
     }
 
     pub fn log(&self) -> &Log {
@@ -39,6 +41,26 @@ impl Source {
 
     pub fn derived(&self) -> &Arc<Derived> {
         &self.derived
+    }
+
+    /// Sends this one's readers on to another. Call it before the log has ended.
+    pub fn pass_on_to(&self, successor: &Arc<Self>) {
+        self.successor.get_or_init(|| Arc::clone(successor));
+    }
+
+    /// The source that readers of this one must go on with, if that is another.
+    pub fn successor(&self) -> Option<Arc<Self>> {
+        std::iter::successors(self.successor.get(), |next| next.successor.get()).last().cloned()
+    }
+
+    /// Whether no more records can come.
+    pub fn has_ended(&self) -> bool {
+        self.log().offsets.ended().get() > 0 && self.successor.get().is_none()
+    }
+
+    /// The error for a reader that finds that no more records can come.
+    pub fn end_error(&self) -> Error {
+        self.log().offsets.check().err().unwrap_or_else(Error::closed)
     }
 
     /// The end of what readers may see. It covers every append whose ticket was ready before this call.

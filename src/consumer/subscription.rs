@@ -101,6 +101,7 @@ impl Subscription {
     /// # Errors
     /// As a [`Reader`](crate::Reader), or for the whole log, as a [`Scan`].
     pub fn try_next(&mut self) -> Result<Option<Record>> {
+        self.follow_source()?;
         loop {
             match self.step()? {
                 Step::Found(record) => return Ok(Some(record)),
@@ -129,27 +130,40 @@ impl Subscription {
                 Next::Again => continue,
                 Next::Wait(target) => target,
             };
-            let stopped = self.source.log().offsets.stopped();
+            let ended = self.source.log().offsets.ended();
             let more = (self.feed.watermark(&self.source), target);
-            if wait_any([more, (stopped, 1)], deadline) == Waited::TimedOut {
+            if wait_any([more, (ended, 1)], deadline) == Waited::TimedOut {
                 return Ok(None);
             }
         }
     }
 
     fn look(&mut self) -> Result<Next> {
+        self.follow_source()?;
         // These are read first, so that a message which comes after the look is not missed.
         let target = self.feed.watermark(&self.source).get() + 1;
-        let is_stopped = self.source.log().offsets.is_stopped();
+        let has_ended = self.source.has_ended();
         for _ in 0..MAX_SKIPS {
             match self.step()? {
                 Step::Found(record) => return Ok(Next::Ready(record)),
                 Step::Skipped => {}
-                Step::End if is_stopped => return Err(self.source.log().offsets.stop_error()),
+                Step::End if has_ended => return Err(self.source.end_error()),
                 Step::End => return Ok(Next::Wait(target)),
             }
         }
         Ok(Next::Again)
+    }
+
+    /// Goes on in the store that has taken this one's place, if a replica has been reopened.
+    fn follow_source(&mut self) -> Result<()> {
+        let Some(successor) = self.source.successor() else { return Ok(()) };
+        self.cancel_watches();
+        self.source = successor;
+        match &mut self.feed {
+            Feed::Topic(reader) => reader.move_to(&self.source)?,
+            Feed::Log(scan) => scan.move_to(&self.source),
+        }
+        Ok(())
     }
 
     fn step(&mut self) -> Result<Step> {
@@ -179,7 +193,7 @@ impl Subscription {
     fn cancel_watches(&mut self) {
         let [more, stop] = &mut self.watches;
         self.feed.watermark(&self.source).cancel(more);
-        self.source.log().offsets.stopped().cancel(stop);
+        self.source.log().offsets.ended().cancel(stop);
     }
 }
 
@@ -203,7 +217,7 @@ impl futures_core::Stream for Subscription {
                 }
             };
             let has_more = this.feed.watermark(&this.source).poll(more, context.waker()).is_ready();
-            if !has_more && this.source.log().offsets.stopped().poll(stop, context.waker()).is_pending() {
+            if !has_more && this.source.log().offsets.ended().poll(stop, context.waker()).is_pending() {
                 return Poll::Pending;
             }
         }

@@ -28,7 +28,7 @@ pub struct TopicReader {
     /// Where a queue begins that gets a reader from now on, unless it is in `saved`.
     start: Start,
     filter: Filter,
-    /// The group's positions when the subscription began.
+    /// Where queues begin that get a reader: at first, the group's positions.
     saved: HashMap<u32, QueueOffset>,
     /// One for each of the topic's queues, in the same order.
     readers: Vec<(u32, Reader)>,
@@ -36,7 +36,7 @@ pub struct TopicReader {
     turns: VecDeque<usize>,
     /// How many more messages are read before the next look at all queues.
     round_left: usize,
-    _tailing: TailingReader,
+    tailing: TailingReader,
 }
 
 impl TopicReader {
@@ -68,11 +68,21 @@ impl TopicReader {
             readers: Vec::new(),
             turns: VecDeque::new(),
             round_left: 0,
-            _tailing: tailing,
+            tailing,
         };
         reader.add_readers()?;
         reader.start = later_start;
         Ok(reader)
+    }
+
+    /// Goes on in the store that has taken this one's place. That may list the queues in another order.
+    pub fn move_to(&mut self, source: &Arc<Source>) -> Result<()> {
+        self.saved.extend(self.readers.drain(..).map(|(id, reader)| (id, reader.position())));
+        self.turns.clear();
+        self.source = Arc::clone(source);
+        self.topic = source.derived().topics().get_or_add(&self.name);
+        self.tailing = TailingReader::new(source.derived());
+        self.add_readers()
     }
 
     pub fn notifications(&self) -> &Watermark {

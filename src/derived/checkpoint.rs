@@ -94,7 +94,7 @@ impl Checkpointer {
             let reached = derived.dispatched.get();
             let ends_rebuild = reached >= end && self.is_rebuilding();
             if has_room && (derived.needs_checkpoint() || ends_rebuild) {
-                match self.checkpoint(io, reached) {
+                match self.checkpoint(io, reached, |_| Ok(())) {
                     Err(error) if error.kind() == ErrorKind::NoSpace => has_room = false,
                     other => other?,
                 }
@@ -109,6 +109,12 @@ impl Checkpointer {
     /// Saves a catalog that has only each queue's next offset, as of `offset`. It is marked as incomplete, so the
     /// next open rebuilds the files.
     pub fn save_next_offsets(&mut self, io: &mut Io, offset: u64) -> Result<()> {
+        self.offset = 0;
+        self.catalog_files.save(io, &self.next_offsets(offset).encode())
+    }
+
+    /// The catalog that [`save_next_offsets`](Self::save_next_offsets) saves.
+    pub fn next_offsets(&self, offset: u64) -> Catalog {
         let mut catalog = self.catalog(offset, false);
         for (topic, id, stored) in &mut catalog.queues {
             let Some(queue) = self.derived.queue(topic, *id) else { continue };
@@ -122,8 +128,7 @@ impl Checkpointer {
                 files: Vec::new(),
             };
         }
-        self.offset = 0;
-        self.catalog_files.save(io, &catalog.encode())
+        catalog
     }
 
     /// Saves the tables in place of the snapshot that was loaded, if there was one. After a failed sync that may be
@@ -132,11 +137,12 @@ impl Checkpointer {
         if self.table_files.has_value() {
             self.tables_version = None;
         }
-        self.save_tables(io)
+        self.save_tables(io, |_| Ok(()))
     }
 
-    /// Saves a snapshot of the tables, if they have changed since the last.
-    pub fn save_tables(&mut self, io: &mut Io) -> Result<()> {
+    /// Saves a snapshot of the tables, if they have changed since the last. `before` is called once all that the
+    /// snapshot holds is acknowledged.
+    pub fn save_tables(&mut self, io: &mut Io, before: impl FnOnce(&mut Io) -> Result<()>) -> Result<()> {
         let tables = self.derived.tables();
         let version = Some(tables.version());
         if version == self.tables_version {
@@ -148,13 +154,20 @@ impl Checkpointer {
         drop(tables);
         // A writer's tables are ahead of its syncs, and a snapshot must hold nothing that a crash can take back.
         self.derived.log.offsets.flush_to(self.tables_end)?;
+        before(io)?;
         self.table_files.save(io, &snapshot)?;
         self.tables_version = version;
         Ok(())
     }
 
     /// Makes the files cover all records before `offset`, which must be acknowledged and dispatched.
-    pub fn checkpoint(&mut self, io: &mut Io, offset: u64) -> Result<()> {
+    /// `before_tables` goes to [`save_tables`](Self::save_tables).
+    pub fn checkpoint(
+        &mut self,
+        io: &mut Io,
+        offset: u64,
+        before_tables: impl FnOnce(&mut Io) -> Result<()>,
+    ) -> Result<()> {
         let derived = Arc::clone(&self.derived);
         debug_assert!(
             offset <= derived.log.offsets.acknowledged().get(),
@@ -176,7 +189,7 @@ impl Checkpointer {
         if self.is_rebuilding() && !ends_rebuild {
             return Ok(());
         }
-        self.save_tables(io)?;
+        self.save_tables(io, before_tables)?;
         let complete = !derived.found_damage.load(Ordering::Relaxed);
         self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
         self.offset = offset;

@@ -35,7 +35,7 @@ pub fn read_catalog(disk: &Disk) -> Result<(FilePair, Option<Catalog>)> {
 #[derive(Debug)]
 pub struct Checkpoint {
     pub catalog: Option<Catalog>,
-    snapshot: Option<Vec<u8>>,
+    pub snapshot: Option<Vec<u8>>,
 }
 
 impl Checkpoint {

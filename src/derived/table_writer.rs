@@ -11,7 +11,7 @@ use crate::clock::Clock;
 use crate::format::snapshot::Timer;
 use crate::format::state::{self, Change, NumberedAppend};
 use crate::format::{encode, names};
-use crate::log::{Attempt, Cursor, Record, Sequencer};
+use crate::log::{Attempt, Cursor, Record, Run, Sequencer};
 use crate::sync::Watermark;
 use crate::{
     Error, ErrorKind, LogOffset, Message, MessageId, Options, Position, QueueOffset, Receipt, Result,
@@ -50,6 +50,7 @@ impl TableWriter {
     /// Tries to append messages and positions as one. The messages that wait for a time follow the others, each in
     /// a state record. One more state record ends the append, if it has a number or positions.
     pub fn try_append(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Attempt> {
+        self.derived.log().offsets.check_leads()?;
         let number = check_number(messages)?;
         let now_ms = self.clock.now_ms();
         let mut records = Vec::with_capacity(messages.len() + 1);
@@ -87,6 +88,28 @@ impl TableWriter {
         self.try_records(tables, &records)
     }
 
+    /// Tries to append another log's records, and applies the state records among them.
+    /// The caller must then advance `written`.
+    pub fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
+        let mut tables = self.derived.tables();
+        let attempt = self.sequencer.try_copy(run)?;
+        if matches!(attempt, Attempt::Stalled(_)) {
+            return Ok(attempt);
+        }
+        let next_due_ms = tables.timers.next_due_ms();
+        let queue_offset_at = |offset: u64| {
+            let first = run.records[run.records.binary_search_by_key(&offset, |view| view.offset()).ok()?];
+            (!first.is_filler()).then(|| first.queue_offset())
+        };
+        for &view in run.records.iter().filter(|&&view| state::is_state(view)) {
+            tables.apply(view.body(), Place::of(view), queue_offset_at)?;
+        }
+        if tables.timers.next_due_ms() != next_due_ms {
+            self.timer_wakeups.bump();
+        }
+        Ok(attempt)
+    }
+
     /// Tries to append one change.
     pub fn try_change(&self, change: Change<'_>) -> Result<Attempt> {
         self.try_records(self.derived.tables(), &[state::message(&state::encode(&[change]))])
@@ -94,6 +117,7 @@ impl TableWriter {
 
     /// Tries to cancel the waiting message that was appended at this offset.
     pub fn try_cancel(&self, id: LogOffset) -> Result<Attempt> {
+        self.derived.log().offsets.check_leads()?;
         let tables = self.derived.tables();
         let timer = tables.timers.by_id(id.0).ok_or_else(|| not_waiting(id.0))?;
         let body = state::encode(&[Change::TimerDone { at: timer.at }]);
@@ -110,8 +134,7 @@ impl TableWriter {
     /// A timer's state record, which need not be acknowledged yet.
     pub fn timer_record(&self, timer: Timer) -> Result<Record> {
         let log = self.derived.log();
-        log.offsets.in_file().wait(timer.at + 1, None);
-        log.offsets.check()?;
+        log.await_readable(timer.at)?;
         Cursor::default().at(&log.segments, timer.at)?.record()
     }
 
@@ -156,6 +179,7 @@ impl TableWriter {
     }
 
     fn rewrite_timer(&self, timer: Timer) -> Result<()> {
+        self.derived.log().offsets.check_leads()?;
         let Timer { at, id, due_ms, .. } = timer;
         let record = self.timer_record(timer)?;
         let Some(waiting) = state::waiting_message(record.view()) else { return self.end_timer(timer, None) };
@@ -235,11 +259,18 @@ impl TableWriter {
     }
 
     fn receipt(&self, append: NumberedAppend) -> Receipt {
+        // Another node may have led when it was stored, and an id names that one.
+        let log = self.derived.log();
+        let mut cursor = Cursor::default();
+        let stored =
+            (append.offset < log.visible().get()).then(|| cursor.at(&log.segments, append.offset).ok());
+        let store_host =
+            stored.flatten().map_or(self.sequencer.store_host(), |found| found.view.store_host());
         Receipt {
             offset: LogOffset(append.offset),
             end: LogOffset(append.offset + u64::from(append.len)),
             queue_offset: QueueOffset(append.queue_offset),
-            id: MessageId::new(self.sequencer.store_host(), append.offset),
+            id: MessageId::new(store_host, append.offset),
             store_ms: append.store_ms,
         }
     }

@@ -6,6 +6,8 @@ pub const MAX_TOPIC: usize = 127;
 /// The longest name of a topic that starts with `%RETRY%`, and so of any topic.
 pub const MAX_RETRY_TOPIC: usize = 255;
 pub const MAX_GROUP: usize = 255;
+/// Starts the name of a segment that a replica is receiving, and does not use yet.
+pub const INCOMING_PREFIX: &str = "incoming-";
 pub const MAX_QUEUE_ID: u32 = i32::MAX as u32;
 
 /// Checks a name that will be a directory's. `what` is "topic" or "group".

@@ -62,6 +62,13 @@ pub enum Change<'a> {
     },
     /// Fills space.
     Padding(&'a [u8]),
+    /// One of the server's settings. An empty value removes it.
+    Setting {
+        key: &'a str,
+        value: &'a [u8],
+    },
+    /// Bytes that replication keeps in the log. No table has them.
+    Note(&'a [u8]),
 }
 
 /// Where an append with a sequence number went.
@@ -159,6 +166,15 @@ impl<'a> Change<'a> {
                 out.push(9);
                 put_bytes(out, bytes);
             }
+            Self::Setting { key, value } => {
+                out.push(10);
+                put_bytes(out, key.as_bytes());
+                put_bytes(out, value);
+            }
+            Self::Note(bytes) => {
+                out.push(11);
+                put_bytes(out, bytes);
+            }
         }
     }
 
@@ -194,6 +210,8 @@ impl<'a> Change<'a> {
             7 => Self::TimerDone { at: get_offset(reader)? },
             8 => Self::Rolled { last: get_offset(reader)? },
             9 => Self::Padding(get_bytes(reader)?),
+            10 => Self::Setting { key: get_name(reader)?, value: get_bytes(reader)? },
+            11 => Self::Note(get_bytes(reader)?),
             _ => return None,
         })
     }

@@ -25,6 +25,15 @@ impl Log {
         if self.waits_for_sync { self.offsets.acknowledged() } else { self.offsets.in_file() }
     }
 
+    /// Blocks until the writer may borrow the record at `offset`. A replica may yet discard what is not acknowledged.
+    pub fn await_readable(&self, offset: u64) -> Result<()> {
+        if self.offsets.replicated().is_some() {
+            return self.offsets.flush_to(offset + 1);
+        }
+        self.offsets.in_file().wait(offset + 1, None);
+        self.offsets.check()
+    }
+
     /// The mark for the acknowledged offset.
     pub fn acknowledged_mark(&self) -> Mark {
         mark_at(&self.segments, self.offsets.acknowledged().get())

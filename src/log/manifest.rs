@@ -3,6 +3,7 @@
 //! | File | Says |
 //! |---|---|
 //! | `uringlog.state.0` and `.1` | The format version, the segment size, a durable mark, and whether the store was closed |
+//! | `uringlog.replica.0` and `.1` | That the store is a replica. Its log is then acknowledged only up to the mark. |
 //! | `abort`, `checkpoint` | The same for RocketMQ: `abort` is there while a writer is at work |
 
 use super::FilePair;
@@ -12,6 +13,7 @@ use crate::io::{Access, Disk, Io};
 use crate::{ErrorKind, Result};
 
 pub const STATE: &str = "uringlog.state";
+pub const REPLICA: &str = "uringlog.replica";
 const ABORT: &str = "abort";
 const CHECKPOINT: &str = "checkpoint";
 
@@ -23,6 +25,7 @@ pub struct Manifest {
     /// The durable hint, as it was when the manifest was read.
     hint: Option<Mark>,
     has_abort: bool,
+    is_replica: bool,
     broker: BrokerCheckpoint,
 }
 
@@ -39,8 +42,18 @@ impl Manifest {
             state: state.as_deref().and_then(LogState::decode),
             hint: read_hint(disk)?,
             has_abort: disk.len(&disk.path(ABORT))?.is_some(),
+            is_replica: Self::marks_replica(disk),
             broker: BrokerCheckpoint::decode(&mut checkpoint.as_slice()).unwrap_or_default(),
         })
+    }
+
+    /// Whether the directory is a replica's. A file that is damaged says so too.
+    pub fn marks_replica(disk: &Disk) -> bool {
+        [0, 1].iter().any(|copy| disk.is_file(&disk.path(format!("{REPLICA}.{copy}"))))
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.is_replica
     }
 
     /// `None` in a store that uringlog has not written to.

@@ -13,9 +13,11 @@ mod manifest;
 mod mark;
 mod offsets;
 mod queue_map;
+mod raw;
 mod record;
 mod record_copy;
 mod recovery;
+mod replicated;
 mod write;
 
 pub use boundary::{
@@ -26,15 +28,21 @@ pub use file_pair::FilePair;
 pub use flush::{Flusher, Histogram, Ticket};
 pub use handle::Log;
 pub use hint::{HintPublisher, read_hint};
-pub use manifest::{Manifest, STATE};
+pub use manifest::{Manifest, REPLICA, STATE};
 pub use mark::{mark_at, mark_in};
 pub use offsets::Offsets;
 pub use queue_map::QueueMap;
+pub use raw::{Raw, Run, check_raw, read_raw_within};
+#[cfg(feature = "replication")]
+pub use raw::{blanks, read_raw};
 pub use record::Record;
 pub use recovery::{
     Holes, Recovery, RecoveryScan, check_supported, erase_stale, fill_hole, find_holes, recover,
     release_spares, release_unused_blocks, spares, walk,
 };
+pub use replicated::{Replicated, takes_no_appends};
+#[cfg(feature = "replication")]
+pub use write::MAX_UNACKNOWLEDGED;
 pub use write::{Attempt, Receipt, Sequencer};
 
 /// The log's directory within the store.

@@ -5,16 +5,21 @@
 //! | written | The record has its place in the log. | The sequencer |
 //! | in file | It has left the write path's buffers, so it can be read through the mapping. | The write path |
 //! | durable | A completed sync covers it. | The flusher |
-//! | acknowledged | It will never be taken back. Tickets, readers, checkpoints and retention follow this one. | The flusher |
+//! | acknowledged | It will never be taken back. Tickets, readers, checkpoints and retention follow this one. | The flusher, or a replica's owner |
 //!
 //! Invariant: acknowledged ≤ durable ≤ in file ≤ written. Each only grows, and lies at the end of a whole append.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
+use super::replicated::{Replicated, unacknowledged};
 use crate::mapped::LogProgress;
-use crate::sync::{Stoppable, Waited, Watermark};
+use crate::sync::{Stoppable, Waited, Watermark, any_of, deadline_after, wait_any};
 use crate::{Error, Result};
+
+/// How long a replica that does not lead waits to hear that a part of its log is acknowledged.
+const FOLLOWERS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The watermarks through which the threads of one log hand work to each other.
 #[derive(Debug)]
@@ -31,6 +36,7 @@ pub struct Offsets {
     /// How many appends there have been. It only steers the commit delay, so `Relaxed` is enough.
     appends: AtomicU64,
     failure: OnceLock<Error>,
+    replicated: Option<Replicated>,
 }
 
 impl Offsets {
@@ -46,7 +52,17 @@ impl Offsets {
             group_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
             failure: OnceLock::new(),
+            replicated: None,
         }
+    }
+
+    /// For a replica's log, of which a part is acknowledged.
+    pub fn of_replica(self, acknowledged: u64) -> Self {
+        Self { replicated: Some(Replicated::new(acknowledged)), ..self }
+    }
+
+    pub fn replicated(&self) -> Option<&Replicated> {
+        self.replicated.as_ref()
     }
 
     pub fn written(&self) -> &Watermark {
@@ -61,9 +77,9 @@ impl Offsets {
         &self.durable
     }
 
-    /// The log has one copy, so what is durable is acknowledged, and the two share a watermark.
+    /// In a log that has one copy, what is durable is acknowledged, and the two share a watermark.
     pub fn acknowledged(&self) -> &Watermark {
-        &self.durable
+        self.replicated().map_or(&self.durable, Replicated::acknowledged)
     }
 
     /// Somebody waits for the log to be durable up to here, whatever the flush strategy.
@@ -79,6 +95,11 @@ impl Offsets {
     /// Reaches 1 when the background threads must end.
     pub fn stopped(&self) -> &Watermark {
         &self.stopped
+    }
+
+    /// Reaches 1 when readers must stop waiting. That is later than the stop if a replica is being reopened.
+    pub fn ended(&self) -> &Watermark {
+        self.replicated().map_or(&self.stopped, Replicated::ended)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -106,12 +127,59 @@ impl Offsets {
         self.durable.advance(end);
     }
 
-    /// Blocks until the log is acknowledged up to `offset`, and asks for a sync if none is due.
-    pub fn flush_to(&self, offset: u64) -> Result<()> {
+    /// Blocks until the log is durable up to `offset`, and asks for a sync if none is due.
+    pub fn sync_to(&self, offset: u64) -> Result<()> {
         self.requested.advance(offset);
-        match self.acknowledged().wait(offset, None) {
+        match self.durable.wait(offset, None) {
             Waited::Reached => Ok(()),
             Waited::Closed | Waited::TimedOut => Err(self.stop_error()),
+        }
+    }
+
+    /// Blocks until the log is acknowledged up to `offset`.
+    pub fn flush_to(&self, offset: u64) -> Result<()> {
+        let Some(replicated) = &self.replicated else { return self.sync_to(offset) };
+        if replicated.is_leading() {
+            replicated.lead().wait(offset, None);
+        } else {
+            wait_any(
+                [(replicated.acknowledged(), offset), (&self.stopped, 1)],
+                deadline_after(FOLLOWERS_PATIENCE),
+            );
+        }
+        self.outcome(offset)
+    }
+
+    /// As [`flush_to`](Self::flush_to), for a task. On a replica that does not lead, it does not wait.
+    pub async fn flush_to_async(&self, offset: u64) -> Result<()> {
+        match &self.replicated {
+            Some(replicated) => any_of([(&*replicated.lead(), offset)]).await,
+            None => {
+                self.requested.advance(offset);
+                any_of([(&self.durable, offset)]).await
+            }
+        };
+        self.outcome(offset)
+    }
+
+    /// How a wait for the acknowledged offset has ended.
+    pub fn outcome(&self, offset: u64) -> Result<()> {
+        if self.acknowledged().get() >= offset {
+            return Ok(());
+        }
+        self.check()?;
+        match &self.replicated {
+            Some(replicated) if !self.is_stopped() || replicated.is_reopening() => Err(unacknowledged()),
+            _ => Err(Error::closed()),
+        }
+    }
+
+    /// Fails if the log is a replica's, and takes no appends now.
+    #[inline]
+    pub fn check_leads(&self) -> Result<()> {
+        match &self.replicated {
+            Some(replicated) if !self.is_stopped() || replicated.is_reopening() => replicated.refusal(),
+            _ => Ok(()),
         }
     }
 
@@ -122,7 +190,7 @@ impl Offsets {
 
     /// The error for a wait that ended because the log has stopped.
     pub fn stop_error(&self) -> Error {
-        self.check().err().unwrap_or_else(Error::closed)
+        self.check().and(self.check_leads()).err().unwrap_or_else(Error::closed)
     }
 }
 
@@ -131,6 +199,9 @@ impl Stoppable for Offsets {
         self.stopped.advance(1);
         for watermark in [&self.written, self.in_file(), &self.durable, &self.lag_limit] {
             watermark.close();
+        }
+        if let Some(replicated) = self.replicated().filter(|replicated| !replicated.is_reopening()) {
+            replicated.end();
         }
     }
 

@@ -6,11 +6,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::seed::{Pinned, Seed, pin_log};
 use crate::consumer::Source;
-use crate::derived::{Checkpoint, Checkpointer, PositionFiles, TABLES};
+use crate::derived::PositionFiles;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
-use crate::log::{self, FilePair, Manifest};
+use crate::log::{self, Manifest};
 use crate::mapped::MappedFile;
 use crate::{Options, Result};
 
@@ -39,8 +40,10 @@ pub fn copy_store(
     // The positions are read before the log's end is, so that none lies beyond it.
     let saved_positions = source.derived().position_files().list()?;
     copy_tables(source.derived().disk(), io)?;
-    let (end, files) = pin_log(source, io, options)?;
-    let mark = log::mark_in(files.last().map(Arc::as_ref), end);
+    let Pinned { seed, files } = pin_log(source, options)?;
+    seed.save_derived(io)?;
+    let Seed { mark, .. } = seed;
+    let end = mark.offset;
     manifest.opened(io, source.log().segments.size(), mark, 1)?;
     copy_log(source, files, end, io, progress)?;
     let positions = PositionFiles::new(disk.clone(), options.io);
@@ -51,43 +54,6 @@ pub fn copy_store(
     disk.remove(&disk.path(UNFINISHED_BACKUP))?;
     io.sync_dir(disk.root())?;
     Ok(end)
-}
-
-/// Chooses where the copy ends, and saves each queue's next offset as of there in the copy's catalog.
-/// Returns that end and the segments before it, which stay readable even if retention deletes them.
-fn pin_log(source: &Source, io: &mut Io, options: &Options) -> Result<(u64, Vec<Arc<MappedFile>>)> {
-    let segments = &source.log().segments;
-    let (_, files) = Checkpoint::read(io.disk())?;
-    let mut catalog = Checkpointer::new(Arc::clone(source.derived()), files, options.clock.clone(), true);
-    let mut table_files = FilePair::new(&io.disk().path(TABLES));
-    loop {
-        // The snapshot comes first, so that the copy has every state record in it, and replays those that follow.
-        let snapshot_from = source.catch_up()?;
-        let tables = source.derived().tables();
-        let tables_end = tables.end();
-        let snapshot = tables.snapshot();
-        // Retention may move a timed message past the copy's end, so the copy needs the record that the snapshot names.
-        let needed_from =
-            tables.timers.iter_from(0).next().map_or(snapshot_from, |first| first.at.min(snapshot_from));
-        drop(tables);
-        source.log().offsets.flush_to(tables_end)?;
-        if tables_end > 0 {
-            table_files.save(io, &snapshot)?;
-        }
-        let end = source.catch_up()?;
-        source.check_end()?;
-        // They are taken newest first, so that retention can only shorten the run, and leaves no gap in it.
-        let starts = (0..end.div_ceil(segments.size())).rev().map(|number| number * segments.size());
-        let mut files: Vec<Arc<MappedFile>> = starts.map_while(|start| segments.get(start)).collect();
-        files.reverse();
-        catalog.save_next_offsets(io, end)?;
-        // If a checkpoint has passed `end` meanwhile, the offsets that were saved are too high.
-        let queues = source.derived().queues();
-        let is_exact = queues.iter().all(|queue| queue.state().stored.last_offset < end.max(1));
-        if is_exact && (end == 0 || files.first().is_some_and(|first| first.start() <= needed_from)) {
-            return Ok((end, files));
-        }
-    }
 }
 
 fn copy_log(

@@ -42,7 +42,7 @@ impl Delivery {
                     return Err(error);
                 }
                 Err(error) => {
-                    tracing::debug!("timed messages wait for room: {error}");
+                    tracing::debug!("timed messages wait: {error}");
                     stopped.wait(1, deadline_after(RETRY_PAUSE));
                 }
                 Ok(()) => {
@@ -80,6 +80,7 @@ impl Delivery {
     }
 
     fn deliver(&self, timer: Timer) -> Result<()> {
+        self.writer.derived().log().offsets.check_leads()?;
         let record = self.writer.timer_record(timer)?;
         let topics = self.writer.derived().topics();
         let waiting = state::waiting_message(record.view());

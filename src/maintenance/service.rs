@@ -9,7 +9,7 @@ use super::aging::Aging;
 use super::{Retention, Trimmed};
 use crate::derived::{Checkpointer, Derived, TableWriter};
 use crate::io::Io;
-use crate::log::{self, Manifest};
+use crate::log::{self, Manifest, Replicated};
 use crate::mapped::{FreeSpace, Recycler};
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
@@ -96,6 +96,8 @@ impl Maintenance {
     pub fn run(shared: &Mutex<Option<Self>>, derived: &Derived) -> Result<()> {
         let offsets = &derived.log().offsets;
         while !offsets.is_stopped() {
+            let released = offsets.replicated().map(Replicated::released).filter(|it| it.get() < u64::MAX);
+            let more_released = released.map_or((offsets.stopped(), 1), |it| (it, it.get() + 1));
             let next = lock(shared).as_mut().map(Self::round).transpose()?;
             match next {
                 None => break,
@@ -107,10 +109,9 @@ impl Maintenance {
                     let next_request =
                         (derived.checkpoint_requests(), derived.checkpoint_requests().get() + 1);
                     if !derived.needs_checkpoint() {
-                        wait_any(
-                            [(offsets.acknowledged(), acknowledged), next_request, (offsets.stopped(), 1)],
-                            deadline,
-                        );
+                        let has_grown = (offsets.acknowledged(), acknowledged);
+                        let stopped = (offsets.stopped(), 1);
+                        wait_any([has_grown, next_request, more_released, stopped], deadline);
                     }
                 }
             }
@@ -125,7 +126,8 @@ impl Maintenance {
         self.derived.catch_up(mark.offset)?;
         self.manifest.advance(&mut self.io, mark, self.writer.sequencer().last_store_ms())?;
         if self.checkpointer.is_behind(mark.offset) {
-            self.checkpointer.checkpoint(&mut self.io, mark.offset)?;
+            let before_tables = |io: &mut Io| mark_replica(&mut self.manifest, &self.writer, io);
+            self.checkpointer.checkpoint(&mut self.io, mark.offset, before_tables)?;
         }
         self.checkpoint_at = None;
         Ok(())
@@ -149,10 +151,18 @@ impl Maintenance {
         let end = self.acknowledged();
         self.derived.catch_up(end)?;
         let mut plan = self.retention.plan(wanted, end);
+        if let Some(replicated) = self.derived.log().offsets.replicated() {
+            // The owner lets go in its own time. What was asked for now is deleted in a later round.
+            replicated.expired().advance(plan.min_offset.0);
+            let allowed = replicated.expired().get().min(replicated.released().get());
+            plan = Trimmed { held_by: plan.held_by, ..self.retention.plan(allowed, end) };
+        }
         let mut obstacle = None;
         if plan.segments > 0 || self.rewrite_due {
             let rewritten = self.writer.rewrite_before(plan.min_offset.0);
-            obstacle = rewritten.as_ref().err().map(ToString::to_string);
+            // On a follower, the leader's records will move the timer.
+            obstacle =
+                rewritten.as_ref().err().filter(|error| !lacks_majority(error)).map(ToString::to_string);
             self.rewrite_due = !survive(rewritten, "state records are not written again")?;
         }
         if let Some(timer) = self.writer.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
@@ -193,6 +203,10 @@ impl Maintenance {
         let segments = Arc::clone(&self.derived.log().segments);
         let end = self.acknowledged();
         self.check_files_are_ours()?;
+        if end < self.derived.log().offsets.written().get() {
+            // The rest of a replica's log is in doubt, so the next open treats it as after a crash.
+            return mark_replica(&mut self.manifest, &self.writer, &mut self.io);
+        }
         for start in log::spares(self.io.disk(), &segments, end)? {
             segments.check_unused(self.io.disk(), start)?;
         }
@@ -210,6 +224,9 @@ impl Maintenance {
         let acknowledged = self.acknowledged();
         let failure = match self.work(now, acknowledged) {
             Err(error) if is_permanent(&error) => return Err(error),
+            Err(error) if lacks_majority(&error) => {
+                return Ok(NextRound::RetryAt(Instant::now() + FIRST_BACKOFF));
+            }
             result => result.err(),
         };
         match (&failure, self.backoff) {
@@ -266,7 +283,8 @@ impl Maintenance {
             // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
             // but not the next offset of a queue whose records are all deleted.
             Err(error) if error.kind() == ErrorKind::NoSpace => {
-                match self.checkpointer.save_tables(&mut self.io) {
+                let before = |io: &mut Io| mark_replica(&mut self.manifest, &self.writer, io);
+                match self.checkpointer.save_tables(&mut self.io, before) {
                     // The log has every entry.
                     Err(error) if error.kind() == ErrorKind::NoSpace && !self.rewrite_due => {}
                     saved => saved?,
@@ -299,6 +317,20 @@ impl Maintenance {
 /// `NotFound` and `Damaged` mean that someone has deleted or changed files. The next open rebuilds them.
 fn is_permanent(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed | ErrorKind::NotFound | ErrorKind::Damaged)
+}
+
+/// Whether a replica could not append, or did not learn in time that its records are acknowledged.
+fn lacks_majority(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown)
+}
+
+/// Saves a replica's acknowledged offset. After a crash its log cannot tell that, and no file may be ahead of it.
+fn mark_replica(manifest: &mut Manifest, writer: &TableWriter, io: &mut Io) -> Result<()> {
+    let log = writer.derived().log();
+    match log.offsets.replicated() {
+        Some(_) => manifest.advance(io, log.acknowledged_mark(), writer.sequencer().last_store_ms()),
+        None => Ok(()),
+    }
 }
 
 /// Says whether an append of state records has succeeded. It fails only if the store has stopped.

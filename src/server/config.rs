@@ -28,6 +28,7 @@ pub struct Config {
     pub(super) auto_create: bool,
     pub(super) auto_create_groups: bool,
     pub(super) vip_port: bool,
+    pub(super) spread_sends: bool,
     pub(super) leave_behind: bool,
     pub(super) accounts: Option<PathBuf>,
     pub(super) delay_levels: Vec<Duration>,
@@ -54,6 +55,7 @@ impl Default for Config {
             auto_create: true,
             auto_create_groups: true,
             vip_port: true,
+            spread_sends: true,
             leave_behind: false,
             accounts: None,
             delay_levels: DELAY_SECONDS.map(Duration::from_secs).into(),
@@ -100,7 +102,7 @@ impl Config {
     }
 
     /// The broker name, which no other node may have. It follows the rules for a topic's name.
-    /// Default: made from the advertised address.
+    /// All nodes of one replicated group need the same. Default: made from the advertised address, or the group's id.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
         self
@@ -133,6 +135,13 @@ impl Config {
     /// Whether to listen two ports lower as well, if that is free. Clients up to 4.4 send there. Default: true.
     pub fn vip_port(mut self, vip_port: bool) -> Self {
         self.vip_port = vip_port;
+        self
+    }
+
+    /// Whether a replicated group's routes let producers send to every node, so that they go on at once when one fails.
+    /// Otherwise routes name only the leader. Default: true.
+    pub fn spread_sends(mut self, spread_sends: bool) -> Self {
+        self.spread_sends = spread_sends;
         self
     }
 

@@ -3,7 +3,6 @@
 use prometheus::core::Collector;
 use prometheus::{IntCounter, IntGauge, TextEncoder};
 
-use super::net::Peers;
 use super::state::{State, Work};
 
 /// They are in no registry, so that several servers in one program each have their own.
@@ -29,11 +28,15 @@ impl Metrics {
     }
 
     /// The page in Prometheus's text format, or else the text of an error.
-    pub async fn render(&self, state: &State, peers: &Peers) -> Result<String, String> {
+    pub async fn render(&self, state: &State) -> Result<String, String> {
         let of_store = state.store.run(Work::List, |store| store.to_prometheus(&[])).await;
-        let mut page = of_store.map_err(|error| error.to_string())?;
-        self.connections.set(peers.count() as i64);
-        self.topics.set(state.topics.settings().topics.len() as i64);
+        let page = of_store.map_err(|error| error.to_string())?;
+        self.add_to(page, state.peers.count(), state.topics.settings().topics.len())
+    }
+
+    pub fn add_to(&self, mut page: String, connections: usize, topics: usize) -> Result<String, String> {
+        self.connections.set(connections as i64);
+        self.topics.set(topics as i64);
         let collectors: [&dyn Collector; 4] = [&self.connections, &self.topics, &self.requests, &self.errors];
         let families: Vec<_> = collectors.into_iter().flat_map(Collector::collect).collect();
         TextEncoder::new().encode_utf8(&families, &mut page).map_err(|error| error.to_string())?;

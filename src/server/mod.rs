@@ -33,8 +33,8 @@
 //! - **A transaction** that the program prepares is the program's to decide, unless its `PGROUP` property names a
 //!   producer group. The server then checks it with that group, as it does a client's.
 
-// Each of `net`, `state`, `handlers` and `router` uses only those before it. `wiring` puts them together, and the
-// other files are settings and background tasks.
+// Each of `net`, `state`, `handlers` and `router` uses only those before it. `serving` and `wiring` put them together,
+// `replicated` does so for a node of a group, and the other files are settings and background tasks.
 mod background;
 mod config;
 mod discovery;
@@ -45,8 +45,11 @@ mod net;
 mod notify;
 mod old_retries;
 mod registration;
+#[cfg(feature = "replication")]
+mod replicated;
 mod router;
 mod running;
+mod serving;
 mod state;
 mod tasks;
 mod transaction_checks;
@@ -113,7 +116,7 @@ impl Server {
         self.metrics_addr
     }
 
-    /// The broker name.
+    /// The broker name. A replicated group has another, unless [`Config::name`] was set.
     pub fn name(&self) -> &str {
         &self.bound.identity.name
     }
@@ -134,6 +137,37 @@ impl Server {
     /// or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
     /// cannot use it. [`Io`](ErrorKind::Io) if a thread cannot be started. Otherwise as [`Store::positions`].
     pub fn start(self, store: Store) -> Result<Running> {
+        self.check_store(&store)?;
+        if store.is_replica() {
+            return Err(Error::invalid("the store is a replica, which only `Server::start_node` can serve"));
+        }
+        handover::prepare(&store, &self.bound.config)?;
+        launch(move |stopping, on_ready| {
+            let serve = async |host, listeners| {
+                wiring::serve_alone(host, listeners, &store, stopping, on_ready).await
+            };
+            wiring::run(self.bound, &store, serve)
+        })
+    }
+
+    /// As [`start`](Self::start), for one node of a replicated group. Every node of the group needs a server. Each
+    /// takes requests, and passes them on unless it leads. Stop the server before the node is closed.
+    ///
+    /// # Errors
+    /// As `start`. What that finds in the topics file or a broker's files stops the server when it first leads.
+    #[cfg(feature = "replication")]
+    pub fn start_node(self, node: crate::replication::Node) -> Result<Running> {
+        let store = node.store().clone();
+        self.check_store(&store)?;
+        launch(move |stopping, on_ready| {
+            let serve = async |host, listeners| {
+                replicated::serve_node(host, listeners, node, stopping, on_ready).await
+            };
+            wiring::run(self.bound, &store, serve)
+        })
+    }
+
+    fn check_store(&self, store: &Store) -> Result<()> {
         store.check_writable()?;
         let store_host = store.options().store_host;
         let advertised = self.advertised_addr();
@@ -142,22 +176,26 @@ impl Server {
                 "the store's store_host is {store_host}; for message ids to work it must be the advertised address, {advertised}"
             )));
         }
+        Ok(())
+    }
+}
 
-        handover::prepare(&store, &self.bound.config)?;
-
-        let stopping = CancellationToken::new();
-        let (ready_sender, ready) = mpsc::channel();
-        let on_ready = move |uses_io_uring| {
-            // `start` is waiting for this, so it cannot fail.
-            let _ = ready_sender.send(uses_io_uring);
-        };
-        let thread_stopping = stopping.clone();
-        let thread = start_thread("net", move || wiring::run(self.bound, &store, thread_stopping, on_ready))?;
-        match ready.recv() {
-            Ok(uses_io_uring) => Ok(Running::new(thread, stopping, uses_io_uring)),
-            // The thread ended before it was ready, and its result says why.
-            Err(_) => Err(running::join(thread).err().unwrap_or_else(Error::closed)),
-        }
+/// Starts the network thread, and waits until it says that it is ready, and whether its sockets use io_uring.
+fn launch(
+    run: impl FnOnce(CancellationToken, Box<dyn FnOnce(bool)>) -> Result<()> + Send + 'static,
+) -> Result<Running> {
+    let stopping = CancellationToken::new();
+    let (ready_sender, ready) = mpsc::channel();
+    let on_ready = move |uses_io_uring| {
+        // This function is waiting for it, so it cannot fail.
+        let _ = ready_sender.send(uses_io_uring);
+    };
+    let thread_stopping = stopping.clone();
+    let thread = start_thread("net", move || run(thread_stopping, Box::new(on_ready)))?;
+    match ready.recv() {
+        Ok(uses_io_uring) => Ok(Running::new(thread, stopping, uses_io_uring)),
+        // The thread ended before it was ready, and its result says why.
+        Err(_) => Err(running::join(thread).err().unwrap_or_else(Error::closed)),
     }
 }
 

@@ -9,10 +9,11 @@ use super::state::topics::{self, RETRY_PREFIX};
 use crate::{Position, QueueInfo, Result, Start, Store};
 
 pub fn upgrade(store: &Store, config: &Config) -> Result<()> {
-    let topics::file::Content { mut settings, has_timed_retries, .. } = topics::file::read(store.disk())?;
-    if has_timed_retries {
+    let saved = topics::storage::read(store)?;
+    if saved.has_timed_retries {
         return Ok(());
     }
+    let mut settings = saved.settings;
     let delays = Levels(config.retry_delays.clone());
     for QueueInfo { topic, queue, max_offset, .. } in store.queues()? {
         let Some(group) = topic.strip_prefix(RETRY_PREFIX).filter(|group| !group.is_empty()) else {
@@ -30,5 +31,5 @@ pub fn upgrade(store: &Store, config: &Config) -> Result<()> {
         topic.read_queues = 1;
         topic.write_queues = 1;
     }
-    topics::file::write(store.disk(), settings)
+    topics::storage::write(store, settings)
 }

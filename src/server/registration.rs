@@ -92,7 +92,10 @@ impl Registration {
                 () = client.broken() => return Err(ClientError::Closed),
             }
         }
-        client.call(self.request(UNREGISTER_BROKER), TIMEOUT).await?;
+        // A NameServer of 4.9 would remove the group's next leader. Closing the connection removes only this one.
+        if self.identity.group.is_none() {
+            client.call(self.request(UNREGISTER_BROKER), TIMEOUT).await?;
+        }
         Ok(())
     }
 
@@ -118,10 +121,12 @@ impl Registration {
         for (name, topic) in &self.topics.settings().topics {
             add(name, topic);
         }
+        // A NameServer of 5.x ignores a broker whose state is older than that of another with the same name.
+        let term = self.identity.group.as_ref().map_or(0, |group| group.term);
         let body = json!({
             "filterServerList": [],
             "topicConfigSerializeWrapper": {
-                "dataVersion": { "counter": version.counter, "timestamp": version.time_ms },
+                "dataVersion": { "counter": version.counter, "timestamp": version.time_ms, "stateVersion": term },
                 "topicConfigTable": table,
             },
         });

@@ -9,14 +9,10 @@ use tokio_util::sync::CancellationToken;
 use super::background;
 use super::config::Config;
 use super::metrics::Metrics;
-use super::net::{Pacer, Peers, Runtime, TlsAcceptor, Transport, Warnings, http, listener};
-use super::notify::Notifier;
-use super::registration::Registration;
-use super::router::Router;
+use super::net::{Runtime, TlsAcceptor, Warnings, http, listener};
+use super::serving::{Host, Serving};
+use super::state::Identity;
 use super::state::access::Accounts;
-use super::state::{Identity, Network, State};
-use super::tasks::BackgroundTasks;
-use super::transaction_checks::TransactionChecker;
 use crate::{Error, ErrorKind, IoBackend, Result, Store};
 
 /// What a server has before it has a store.
@@ -31,16 +27,33 @@ pub struct Bound {
     pub metrics_listener: Option<std::net::TcpListener>,
 }
 
-/// Serves until `stopping` is cancelled. `on_ready` is called once every thread has started, with whether the
-/// sockets use io_uring.
+/// The server's sockets, on the network thread.
+pub struct Listeners {
+    pub clients: Vec<TcpListener>,
+    pub metrics: Option<TcpListener>,
+}
+
+/// Sets the network thread up, and has it `serve`.
 pub fn run(
     bound: Bound,
     store: &Store,
-    stopping: CancellationToken,
-    on_ready: impl FnOnce(bool),
+    serve: impl AsyncFnOnce(Host, Listeners) -> Result<()>,
 ) -> Result<()> {
     let runtime = choose_runtime(store, bound.config.max_connections)?;
-    let served = runtime.block_on(serve(bound, store, runtime.is_ring(), stopping, on_ready));
+    let Bound { config, identity, tls, accounts, listener, vip_listener, metrics_listener } = bound;
+    let served = runtime.block_on(async {
+        let clients = [listener].into_iter().chain(vip_listener).map(TcpListener::from_std);
+        let clients = clients.collect::<io::Result<_>>().map_err(cannot_start_tokio)?;
+        let metrics = metrics_listener.map(TcpListener::from_std).transpose().map_err(cannot_start_tokio)?;
+        let listeners = Listeners { clients, metrics };
+        let metrics = Rc::new(Metrics::new());
+        let on_ring = runtime.is_ring();
+        serve(
+            Host { config, identity, tls, accounts, on_ring, metrics, warnings: Warnings::default() },
+            listeners,
+        )
+        .await
+    });
     // If the store has failed or has been closed, that is the cause of whatever else went wrong.
     store.check_writable()?;
     served
@@ -63,83 +76,29 @@ fn choose_runtime(store: &Store, max_connections: u32) -> Result<Runtime> {
     Runtime::epoll().map_err(cannot_start_tokio)
 }
 
-async fn serve(
-    bound: Bound,
+/// Serves a lone store until `stopping` is cancelled. `on_ready` is called once every thread has started, with whether
+/// the sockets use io_uring.
+pub async fn serve_alone(
+    host: Host,
+    listeners: Listeners,
     store: &Store,
-    on_ring: bool,
     stopping: CancellationToken,
     on_ready: impl FnOnce(bool),
 ) -> Result<()> {
-    let Bound { config, identity, tls, accounts, listener, vip_listener, metrics_listener } = bound;
-    let listeners = [listener].into_iter().chain(vip_listener).map(TcpListener::from_std);
-    let listeners = listeners.collect::<io::Result<_>>().map_err(cannot_start_tokio)?;
-    let metrics_listener =
-        metrics_listener.map(TcpListener::from_std).transpose().map_err(cannot_start_tokio)?;
-
-    let peers = Rc::new(Peers::default());
-    let warnings = Warnings::default();
-    let input_pacer = Rc::new(Pacer::new(on_ring));
-    let group_pacer = Rc::new(Pacer::new(on_ring));
-    let metrics = Rc::new(Metrics::new());
-    let transport = Rc::new(Transport {
-        max_connections: config.max_connections as usize,
-        max_frame_size: config.max_frame_size as usize,
-        max_in_flight: config.max_in_flight as usize,
-        idle_timeout: config.idle_timeout,
-        tls,
-        on_ring,
-        peers: Rc::clone(&peers),
-        input_pacer: Rc::clone(&input_pacer),
-        stopping: stopping.clone(),
-        warnings: warnings.clone(),
-    });
-    let network = Network { identity, peers: Rc::clone(&peers), input_pacer, warnings };
-    let state = Rc::new(State::load(&config, accounts, network, store, stopping.clone())?);
-
-    let mut tasks = BackgroundTasks::new(stopping.clone());
-    background::start(&mut tasks, &state, &stopping);
-    let notifier =
-        Notifier { state: Rc::clone(&state), peers: Rc::clone(&peers), pacer: Rc::clone(&group_pacer) };
-    tasks.spawn("notifies consumers", notifier.run(stopping.clone()));
-    let checker = TransactionChecker {
-        state: Rc::clone(&state),
-        peers,
-        pacer: Rc::clone(&group_pacer),
-        interval: config.transaction_check,
-        stopping: stopping.clone(),
-    };
-    tasks.spawn("checks transactions", checker.run());
-    if let Some(listener) = metrics_listener {
-        let task = serve_metrics(listener, Rc::clone(&transport), Rc::clone(&metrics), Rc::clone(&state));
-        tasks.spawn("serves metrics", task);
+    let (serving, mut tasks) = Serving::start(&host, host.identity.clone(), store, &stopping)?;
+    if let Some(listener) = listeners.metrics {
+        let state = Rc::clone(&serving.state);
+        let metrics = Rc::clone(&host.metrics);
+        let render = async move || metrics.render(&state).await;
+        tasks.spawn("serves metrics", http::serve_metrics(listener, Rc::clone(&serving.transport), render));
     }
-    for name_server in &config.name_servers {
-        let registration = Registration::new(
-            name_server,
-            state.identity.clone(),
-            Rc::clone(&state.topics),
-            stopping.clone(),
-        )?;
-        tasks.spawn("registers with a NameServer", registration.run());
+    on_ready(host.on_ring);
+    while let Some((stream, address)) = listener::accept_any(&listeners.clients, &serving.transport).await {
+        serving.connections.add(stream, address);
     }
-
-    on_ready(on_ring);
-    let router = Rc::new(Router { state: Rc::clone(&state), metrics, group_pacer });
-    listener::serve(listeners, transport, router).await;
-    debug_assert!(stopping.is_cancelled(), "only stopping ends the listener");
-    let ran = tasks.join().await;
-    let saved = background::save_before_exit(&state).await;
-    state.store.check().and(ran).and(saved)
-}
-
-async fn serve_metrics(
-    listener: TcpListener,
-    transport: Rc<Transport>,
-    metrics: Rc<Metrics>,
-    state: Rc<State>,
-) {
-    let peers = Rc::clone(&transport.peers);
-    http::serve_metrics(listener, transport, async move || metrics.render(&state, &peers).await).await;
+    drop(listeners.clients);
+    let ran = serving.join(tasks).await;
+    ran.and(background::save_before_exit(&serving.state).await)
 }
 
 fn cannot_start_tokio(cause: io::Error) -> Error {

@@ -7,8 +7,9 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::undecided::Undecided;
 use crate::derived::TableWriter;
+use crate::format::state;
 use crate::io::Disk;
-use crate::log::{Attempt, Cursor, Flusher, Log};
+use crate::log::{Attempt, Cursor, Flusher, Log, Run};
 use crate::sync::any_of;
 use crate::{Error, LogOffset, Message, Position, Receipt, Record, Result, Ticket, Transaction};
 
@@ -65,16 +66,21 @@ impl Appender {
 
     /// The record of an undecided transaction, which need not be acknowledged yet.
     pub fn prepared(&self, offset: LogOffset) -> Result<Record> {
+        self.log.offsets.check_leads()?;
         self.undecided.check(offset)?;
-        self.log.offsets.in_file().wait(offset.0 + 1, None);
-        self.log.offsets.check()?;
+        self.log.await_readable(offset.0)?;
         Cursor::default().at(&self.log.segments, offset.0)?.record()
     }
 
     /// As [`prepared`](Self::prepared), for a task.
     pub async fn prepared_async(&self, offset: LogOffset) -> Result<Record> {
+        let offsets = &self.log.offsets;
+        offsets.check_leads()?;
         self.undecided.check(offset)?;
-        any_of([(self.log.offsets.in_file(), offset.0 + 1)]).await;
+        match offsets.replicated() {
+            Some(_) => offsets.flush_to_async(offset.0 + 1).await?,
+            None => _ = any_of([(offsets.in_file(), offset.0 + 1)]).await,
+        }
         self.prepared(offset)
     }
 
@@ -104,6 +110,29 @@ impl Appender {
             [message] => self.undecided.try_append(sequencer, message),
             _ => Err(Error::invalid("a batch cannot hold a message of a transaction")),
         }
+    }
+
+    /// Tries to append another log's records as they are.
+    pub fn attempt_copy(&self, run: &Run<'_>) -> Result<Attempt> {
+        let attempt = self.undecided.try_copy(&run.records, || self.writer.try_copy(run))?;
+        if let Attempt::Appended(receipt) = attempt {
+            self.log.offsets.written().advance(receipt.end.0);
+        }
+        Ok(attempt)
+    }
+
+    /// Takes account of the part of a replica's log that is not acknowledged, which dispatch has not seen.
+    pub fn take_in_tail(&self) -> Result<()> {
+        let Log { segments, offsets, .. } = &self.log;
+        let mut cursor = Cursor::new(offsets.acknowledged().get());
+        while let Some(found) = cursor.next(segments, offsets.written().get())? {
+            self.writer.sequencer().take_in(found.view);
+            self.undecided.take_in(found.view);
+            if state::is_state(found.view) {
+                self.writer.derived().tables().replay(segments, found.view)?;
+            }
+        }
+        Ok(())
     }
 
     fn ticket(&self, receipt: Receipt) -> Ticket {

@@ -90,8 +90,8 @@ impl Store {
     /// # Errors
     /// In a read-only store, an I/O error.
     pub fn last_sequence(&self, producer: &str) -> Result<Option<u64>> {
-        self.0.source.end_with_deletions()?;
-        Ok(self.0.source.derived().tables().producers.last_sequence(producer))
+        self.source().end_with_deletions()?;
+        Ok(self.source().derived().tables().producers.last_sequence(producer))
     }
 
     /// Cancels the [timed](Message::deliver_at_ms) message whose receipt has this offset.

@@ -4,7 +4,9 @@ use super::Store;
 use crate::consumer::Groups;
 use crate::format::names::{self, MAX_GROUP};
 use crate::format::state::{self, Change};
-use crate::{Error, ErrorKind, GroupPosition, Position, QueueOffset, Reader, Result, Start, Subscription};
+use crate::{
+    Error, ErrorKind, GroupPosition, Position, QueueOffset, Reader, Result, Start, Subscription, Ticket,
+};
 
 /// In a state record, a position takes at most this many bytes besides its names.
 const POSITION_LEN: usize = 22;
@@ -16,7 +18,7 @@ impl Store {
     /// # Errors
     /// As `subscribe`, also for an illegal group.
     pub fn subscribe_group(&self, group: &str, topic: &str, start: Start) -> Result<Subscription> {
-        Subscription::of_topic(&self.0.source, Some(group), topic, start)
+        Subscription::of_topic(&self.source(), Some(group), topic, start)
     }
 
     /// As [`group_reader`](Self::group_reader), but it never skips a message.
@@ -25,7 +27,7 @@ impl Store {
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, if the saved position has expired.
     /// To go on from there, save a position within them. Otherwise as `group_reader`.
     pub fn group_reader_strict(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        self.groups().strict_reader(group, topic, queue, start)
+        Groups { source: &self.source() }.strict_reader(group, topic, queue, start)
     }
 
     /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
@@ -36,7 +38,7 @@ impl Store {
     /// # Errors
     /// As [`reader`](Self::reader). A group's name follows the rules for a topic's, and may have 255 bytes.
     pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        self.groups().reader(group, topic, queue, start)
+        Groups { source: &self.source() }.reader(group, topic, queue, start)
     }
 
     /// The position that the group last saved in this queue.
@@ -44,7 +46,7 @@ impl Store {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal name, or an I/O error.
     pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
-        self.groups().position(group, topic, queue)
+        Groups { source: &self.source() }.position(group, topic, queue)
     }
 
     /// Durably saves the offset of the next message for the group to read: a [`Reader::position`].
@@ -67,12 +69,14 @@ impl Store {
     /// As `save_position`. If one is refused, none is saved.
     pub fn save_positions(&self, positions: &[Position<'_>]) -> Result<()> {
         match self.append_positions(positions) {
-            Ok(end) => self.0.source.log().offsets.flush_to(end),
+            Ok(last) => self.await_durable(last),
+            // A position in a file would stay on this node.
+            Err(error) if self.is_replica() => Err(error),
             Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfRange) => {
                 Err(error)
             }
             // The store is read-only or closed, or its disk is full. Consumers must still be able to go on.
-            Err(_) => self.groups().save_in_files(positions),
+            Err(_) => Groups { source: &self.source() }.save_in_files(positions),
         }
     }
 
@@ -117,14 +121,14 @@ impl Store {
             return Err(Error::new(ErrorKind::NotFound, format!("there is no group {group}")));
         }
         self.move_positions_to_log(|found, _| found == group)?;
-        drop(self.append_change(Change::GroupDeleted { group })?);
-        self.flush()
+        self.await_durable(Some(self.append_change(Change::GroupDeleted { group })?))
     }
 
     /// Removes the files of some groups' positions in some topics, and keeps the positions. A deletion does this first,
     /// so that no crash brings back an old position from a file.
     pub(super) fn move_positions_to_log(&self, matches: impl Fn(&str, &str) -> bool) -> Result<()> {
-        let derived = self.writer()?.derived();
+        let writer = self.writer()?;
+        let derived = writer.derived();
         let mut in_files = Vec::new();
         for ((group, topic, queue), _) in derived.position_files().list()? {
             if matches(&group, &topic)
@@ -135,8 +139,7 @@ impl Store {
         }
         let positions =
             in_files.iter().map(|(group, topic, queue, offset)| Position::new(group, topic, *queue, *offset));
-        let end = self.append_positions(&Vec::from_iter(positions))?;
-        derived.log().offsets.flush_to(end)?;
+        self.await_durable(self.append_positions(&Vec::from_iter(positions))?)?;
         derived.position_files().remove(matches)
     }
 
@@ -145,17 +148,18 @@ impl Store {
     /// # Errors
     /// As [`queues`](Self::queues).
     pub fn positions(&self) -> Result<Vec<GroupPosition>> {
-        self.groups().list()
+        Groups { source: &self.source() }.list()
     }
 
-    /// Appends positions in as few records as they fit. Returns the end of the last.
-    fn append_positions(&self, mut positions: &[Position<'_>]) -> Result<u64> {
+    /// Appends positions in as few records as they fit. Returns the ticket of the last.
+    fn append_positions(&self, mut positions: &[Position<'_>]) -> Result<Option<Ticket>> {
         let writer = self.writer()?;
+        writer.derived().log().offsets.check_leads()?;
         positions
             .iter()
             .try_for_each(|&position| writer.appender().table_writer().check_position(position))?;
         let max_len = writer.sequencer().max_append().saturating_sub(state::OVERHEAD);
-        let mut end = 0;
+        let mut last = None;
         while !positions.is_empty() {
             let mut len = 0;
             let fitting = positions.iter().take_while(|position| {
@@ -163,13 +167,22 @@ impl Store {
                 len <= max_len
             });
             let (now, later) = positions.split_at(fitting.count().max(1));
-            end = self.append_atomic(&[], now)?.offset().0 + 1;
+            let ticket = self.append_atomic(&[], now)?;
+            // A replica could lose the lead, and the earlier record with it, and get the lead back.
+            if let Some(earlier) = last.replace(ticket).filter(|_| self.is_replica()) {
+                earlier.wait()?;
+            }
             positions = later;
         }
-        Ok(end)
+        Ok(last)
     }
 
-    fn groups(&self) -> Groups<'_> {
-        Groups { source: &self.0.source }
+    /// Blocks until an append is durable, whatever the flush strategy.
+    pub(super) fn await_durable(&self, ticket: Option<Ticket>) -> Result<()> {
+        let Some(ticket) = ticket else { return Ok(()) };
+        if self.is_replica() {
+            return ticket.wait().map(drop);
+        }
+        self.source().log().offsets.flush_to(ticket.offset().0 + 1)
     }
 }

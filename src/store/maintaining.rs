@@ -19,7 +19,8 @@ impl Store {
     /// [`NotFound`](ErrorKind::NotFound) if there is nothing to delete. Otherwise as [`append`](Self::append).
     pub fn delete_topic(&self, topic: &str) -> Result<()> {
         names::check_stored_topic(topic)?;
-        let derived = self.writer()?.derived();
+        let writer = self.writer()?;
+        let derived = writer.derived();
         self.flush()?;
         let had_unfinished = self.discard_unfinished(topic)?;
         let has_queues = derived.queues().iter().any(|queue| queue.topic == topic && queue.exists());
@@ -40,8 +41,7 @@ impl Store {
 
     fn record_deletion(&self, topic: &str) -> Result<()> {
         self.move_positions_to_log(|_, found| found == topic)?;
-        drop(self.append_change(Change::TopicDeleted { topic, before: None })?);
-        self.flush()
+        self.await_durable(Some(self.append_change(Change::TopicDeleted { topic, before: None })?))
     }
 
     /// Rolls back a topic's undecided messages, and cancels its timed ones. Says whether there were any.
@@ -50,7 +50,8 @@ impl Store {
         for prepared in self.undecided()?.iter().filter(|prepared| prepared.topic() == topic) {
             count += unless_gone(self.roll_back(prepared.offset()))?.map_or(0, |_| 1);
         }
-        let writer = self.writer()?.appender().table_writer();
+        let writer = self.writer()?;
+        let writer = writer.appender().table_writer();
         let mut from = 0;
         while let Some(timer) = writer.next_timer(from) {
             let record = match writer.timer_record(timer) {
@@ -78,8 +79,7 @@ impl Store {
     /// # Errors
     /// [`ReadOnly`](crate::ErrorKind::ReadOnly), [`Closed`](crate::ErrorKind::Closed), or the I/O error that stopped it.
     pub fn trim(&self) -> Result<Trimmed> {
-        self.flush()?;
-        self.writer()?.with_maintenance(Maintenance::trim)
+        self.trim_with(Maintenance::trim)
     }
 
     /// Deletes the segments that lie wholly before `offset`, whatever the retention options.
@@ -87,8 +87,14 @@ impl Store {
     /// # Errors
     /// As [`trim`](Self::trim).
     pub fn trim_before(&self, offset: LogOffset) -> Result<Trimmed> {
-        self.flush()?;
-        self.writer()?.with_maintenance(|maintenance| maintenance.trim_before(offset.0))
+        self.trim_with(|maintenance| maintenance.trim_before(offset.0))
+    }
+
+    fn trim_with(&self, trim: impl FnOnce(&mut Maintenance) -> Result<Trimmed>) -> Result<Trimmed> {
+        if !self.is_replica() {
+            self.flush()?;
+        }
+        self.writer()?.with_maintenance(trim)
     }
 
     /// What [`trim`](Self::trim) would do now. It also works on a read-only store.
@@ -96,8 +102,8 @@ impl Store {
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log cannot be read.
     pub fn plan_trim(&self) -> Result<Trimmed> {
-        let end = self.0.source.catch_up()?;
-        let retention = Retention::new(Arc::clone(self.0.source.derived()), &self.0.options);
+        let end = self.source().catch_up()?;
+        let retention = Retention::new(Arc::clone(self.source().derived()), &self.0.options);
         let wanted = retention.expired_before(end)?;
         Ok(retention.plan(wanted, end))
     }
@@ -111,9 +117,9 @@ impl Store {
     /// [`Damaged`](crate::ErrorKind::Damaged) if this store is, or an I/O error. `to` is then of no use.
     pub fn backup(&self, to: impl AsRef<Path>, progress: impl FnMut(u64, u64)) -> Result<LogOffset> {
         let options = &self.0.options;
-        let mut io = locate::for_backup(self.0.source.derived().disk(), to.as_ref(), options)?;
+        let mut io = locate::for_backup(self.source().derived().disk(), to.as_ref(), options)?;
         let lock = locate::lock(io.disk())?;
-        let end = maintenance::copy_store(&self.0.source, &mut io, options, progress)?;
+        let end = maintenance::copy_store(&self.source(), &mut io, options, progress)?;
         // Opening the copy builds its queues and its index.
         let options = Options { deliver_timed: false, ..Options::default().io(options.io) };
         open::for_writing(io, lock, options)?.close()?;
@@ -151,18 +157,10 @@ impl Store {
     /// # Errors
     /// [`Locked`](crate::ErrorKind::Locked) if the store is open for writing, or the I/O error that stopped it.
     pub fn repair(dir: impl AsRef<Path>, options: Options) -> Result<Repair> {
-        let options = Options {
-            create: false,
-            retention_age: None,
-            retention_bytes: None,
-            retention_consumed: false,
-            segment_age: None,
-            delete_when_full: false,
-            deliver_timed: false,
-            ..options
-        };
+        let options = Options { create: false, deliver_timed: false, ..options.without_retention() };
         let mut io = locate::for_writing(dir.as_ref(), &options)?;
         let lock = locate::lock(io.disk())?;
+        open::check_is_lone(io.disk())?;
         let mut plan = RepairPlan::make(io.disk(), &options)?;
         locate::check_tail_is_free(io.disk(), plan.scan())?;
         if plan.has_problems() {

@@ -9,23 +9,29 @@ mod maintaining;
 mod open;
 mod prometheus;
 mod reading;
+mod replica;
 #[cfg(feature = "server")]
 mod serving;
 mod stats;
 mod undecided;
 mod writer;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 #[cfg(feature = "server")]
 pub(crate) use appending::{commit_message, roll_back_message};
+pub use replica::Replica;
+#[cfg(feature = "replication")]
+pub(crate) use replica::{Incoming, Outgoing, StateFile};
 pub use stats::{QueueInfo, Stats};
 use writer::{CloseOnDrop, Writer};
 
 use crate::consumer::Source;
-use crate::sync::{Waited, any_of};
+use crate::io::Disk;
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Options, Recovery, Result};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
@@ -37,10 +43,33 @@ use crate::{Error, ErrorKind, Options, Recovery, Result};
 pub struct Store(Arc<Inner>);
 
 struct Inner {
+    parts: Current,
+    options: Options,
+    disk: Disk,
+    /// `None` in a read-only store.
+    recovery: Option<Recovery>,
+}
+
+enum Current {
+    Fixed(Parts),
+    /// A replica is reopened when it is truncated, and its handles go on with the new parts.
+    Replica(Mutex<Parts>),
+}
+
+#[derive(Clone)]
+struct Parts {
     source: Arc<Source>,
     /// `None` in a read-only store.
     writer: Option<Arc<Writer>>,
-    options: Options,
+}
+
+impl Parts {
+    fn of_writer(writer: Writer) -> Self {
+        let writer = Arc::new(writer);
+        let close_on_drop = Box::new(CloseOnDrop(Arc::clone(&writer)));
+        let source = Source::of_writer(Arc::clone(writer.derived()), close_on_drop);
+        Self { source: Arc::new(source), writer: Some(writer) }
+    }
 }
 
 impl Store {
@@ -48,16 +77,14 @@ impl Store {
     ///
     /// # Errors
     /// [`Locked`](ErrorKind::Locked) if it has a writer already, [`Damaged`](ErrorKind::Damaged) if data that was
-    /// durable is not whole, [`Unsupported`](ErrorKind::Unsupported) for a newer format or a blocked ring, and
+    /// durable is not whole, [`Unsupported`](ErrorKind::Unsupported) for a newer format, a [`Replica`] or a blocked ring, and
     /// [`InvalidInput`](ErrorKind::InvalidInput) for bad options. All these leave the store's data as it was.
     pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         options.validate()?;
         let io = locate::for_writing(dir.as_ref(), &options)?;
         let lock = locate::lock(io.disk())?;
-        let writer = Arc::new(open::for_writing(io, lock, options.clone())?);
-        let close_on_drop = Box::new(CloseOnDrop(Arc::clone(&writer)));
-        let source = Source::of_writer(Arc::clone(writer.derived()), close_on_drop);
-        Ok(Self::new(source, Some(writer), options))
+        let writer = open::for_writing(io, lock, options.clone())?;
+        Ok(Self::new(Current::Fixed(Parts::of_writer(writer)), options))
     }
 
     /// Opens the store in `dir` without changing a byte of it: beside a writer, after a crash, or on a
@@ -68,16 +95,20 @@ impl Store {
     pub fn open_read_only(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         options.validate()?;
         let disk = locate::existing(dir.as_ref(), &options)?;
-        Ok(Self::new(open::for_reading(&disk, &options)?, None, options))
+        let source = Arc::new(open::for_reading(&disk, &options)?);
+        Ok(Self::new(Current::Fixed(Parts { source, writer: None }), options))
     }
 
     /// Blocks until all that was appended before this call is durable, whatever the flush strategy.
     ///
     /// # Errors
-    /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier.
+    /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier. On a replica, as
+    /// [`append`](Self::append) and [`Ticket::wait`](crate::Ticket::wait).
     pub fn flush(&self) -> Result<()> {
-        let offsets = &self.0.source.log().offsets;
+        let source = self.source();
+        let offsets = &source.log().offsets;
         offsets.check()?;
+        offsets.check_leads()?;
         offsets.flush_to(offsets.written().get())
     }
 
@@ -86,19 +117,16 @@ impl Store {
     /// # Errors
     /// As `flush`.
     pub async fn flush_async(&self) -> Result<()> {
-        let offsets = &self.0.source.log().offsets;
+        let source = self.source();
+        let offsets = &source.log().offsets;
         offsets.check()?;
-        let end = offsets.written().get();
-        offsets.requested().advance(end);
-        match any_of([(offsets.acknowledged(), end)]).await {
-            Waited::Reached => Ok(()),
-            Waited::Closed | Waited::TimedOut => Err(offsets.stop_error()),
-        }
+        offsets.check_leads()?;
+        offsets.flush_to_async(offsets.written().get()).await
     }
 
     /// What opening the store found and did. `None` for a read-only store.
     pub fn recovery(&self) -> Option<&Recovery> {
-        self.0.writer.as_deref().map(Writer::recovery)
+        self.0.recovery.as_ref()
     }
 
     /// Makes everything durable, joins the store's threads and releases its lock, for all clones.
@@ -108,8 +136,8 @@ impl Store {
     /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier. After any error the store is closed
     /// all the same, and the next open recovers it as after a crash.
     pub fn close(&self) -> Result<()> {
-        self.0.source.stop_watching();
-        self.0.writer.as_deref().map_or(Ok(()), Writer::close)
+        self.source().stop_watching();
+        self.writer().map_or(Ok(()), |writer| writer.close())
     }
 
     /// As [`close`](Self::close), awaited on any executor. Once it has been polled, the store closes even if the
@@ -118,26 +146,54 @@ impl Store {
     /// # Errors
     /// As `close`.
     pub async fn close_async(&self) -> Result<()> {
-        match &self.0.writer {
-            Some(writer) => writer.close_async().await,
-            None => self.close(),
+        match self.writer() {
+            Ok(writer) => writer.close_async().await,
+            Err(_) => self.close(),
         }
     }
 
-    fn new(source: Source, writer: Option<Arc<Writer>>, options: Options) -> Self {
-        Self(Arc::new(Inner { source: Arc::new(source), writer, options }))
+    fn new(parts: Current, options: Options) -> Self {
+        let first = match &parts {
+            Current::Fixed(parts) => parts.clone(),
+            Current::Replica(parts) => lock(parts).clone(),
+        };
+        let disk = first.source.derived().disk().clone();
+        let recovery = first.writer.map(|writer| writer.recovery().clone());
+        Self(Arc::new(Inner { parts, options, disk, recovery }))
     }
 
-    fn writer(&self) -> Result<&Writer> {
-        self.0
-            .writer
-            .as_deref()
-            .ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
+    /// Fails if the store is read-only, has failed or has been closed. It never waits.
+    #[cfg(any(feature = "replication", feature = "server"))]
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        self.writer()?;
+        let source = self.source();
+        if source.has_ended() { Err(source.end_error()) } else { Ok(()) }
+    }
+
+    pub(crate) fn is_replica(&self) -> bool {
+        matches!(self.0.parts, Current::Replica(_))
+    }
+
+    #[inline]
+    fn source(&self) -> Cow<'_, Arc<Source>> {
+        match &self.0.parts {
+            Current::Fixed(parts) => Cow::Borrowed(&parts.source),
+            Current::Replica(parts) => Cow::Owned(Arc::clone(&lock(parts).source)),
+        }
+    }
+
+    #[inline]
+    fn writer(&self) -> Result<Cow<'_, Arc<Writer>>> {
+        let writer = match &self.0.parts {
+            Current::Fixed(parts) => parts.writer.as_ref().map(Cow::Borrowed),
+            Current::Replica(parts) => lock(parts).writer.clone().map(Cow::Owned),
+        };
+        writer.ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
     }
 }
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.source.fmt(f)
+        self.source().fmt(f)
     }
 }

@@ -8,26 +8,51 @@ use crate::consumer::{ReadOnlyTail, Source};
 use crate::derived::{Checkpoint, Checkpointer, Derived, index, queue};
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
+use crate::maintenance::check_not_installing;
 use crate::mapped::Layout;
 use crate::{Error, ErrorKind, Options, Result};
 
-/// Recovers the store that `io` holds and `lock` is for, and starts its threads.
-pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<Writer> {
+/// Recovers the store that `io` holds and `lock` is for, and starts its threads. It must not be a replica.
+pub fn for_writing(io: Io, lock: Lock, options: Options) -> Result<Writer> {
+    check_is_lone(io.disk())?;
+    recover(io, lock, options, u64::MAX)
+}
+
+/// Fails for a replica's directory. The end of its log may be taken back, and it has promised others to keep it.
+pub fn check_is_lone(disk: &Disk) -> Result<()> {
+    if !Manifest::marks_replica(disk) {
+        return Ok(());
+    }
+    let text = format!(
+        "{} is one replica of a log, and cannot be written by itself; start it with --node-id, or make it a lone \
+         store with `uringlog cluster detach`",
+        disk.root().display()
+    );
+    Err(Error::new(ErrorKind::Unsupported, text))
+}
+
+/// As [`for_writing`], also for a replica. What its log holds beyond `until` is erased.
+pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> Result<Writer> {
     let disk = io.disk().clone();
     let (checkpoint, checkpoint_files) = Checkpoint::read(&disk)?;
     let mut manifest = Manifest::read(&disk)?;
-    let scan = RecoveryScan::run(&disk, &manifest, options.segment_size)?;
+    let scan = RecoveryScan::run_until(&disk, &manifest, options.segment_size, until)?;
     locate::check_tail_is_free(&disk, &scan)?;
     scan.damage.clone().map_or(Ok(()), Err)?;
+    if scan.is_replica && scan.externally_modified {
+        let what = "another program has written to this replica, so it may differ from the others; empty the directory";
+        return Err(Error::damaged(disk.root(), what));
+    }
     if manifest.state().is_none() && scan.listed.is_empty() {
         check_is_new(&mut io)?;
     }
     options.segment_size = scan.segments.size();
     let last_segment = scan.listed.last().map(|&start| scan.segments.path(start));
     let layout = Layout::new(&disk, &last_segment.unwrap_or_else(|| lock.path().to_owned()), &options)?;
+    let offsets = Offsets::new(scan.end, layout.has_buffers());
     let log = Log {
         segments: Arc::clone(&scan.segments),
-        offsets: Arc::new(Offsets::new(scan.end, layout.has_buffers())),
+        offsets: Arc::new(if scan.is_replica { offsets.of_replica(scan.acknowledged) } else { offsets }),
         waits_for_sync: options.flush.is_durable(),
     };
     let loaded = Derived::load(log, disk.clone(), &scan, checkpoint, &options)?;
@@ -57,7 +82,7 @@ pub fn for_writing(mut io: Io, mut lock: Lock, mut options: Options) -> Result<W
     }
     let mut recovery = log::recover(&mut io, &mut manifest, &scan)?;
     recovery.rebuilt = rebuilds;
-    recovery.dispatched_bytes = scan.end - derived.dispatched().get();
+    recovery.dispatched_bytes = scan.acknowledged - derived.dispatched().get();
     checkpointer.replay(&mut io)?;
     locate::claim_all(&mut io, &mut lock)?;
     if rebuilds {
@@ -92,6 +117,7 @@ pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {
 }
 
 fn look(disk: &Disk, options: &Options) -> Result<(Checkpoint, RecoveryScan)> {
+    check_not_installing(disk)?;
     let (checkpoint, _) = Checkpoint::read(disk)?;
     let manifest = Manifest::read(disk)?;
     Ok((checkpoint, RecoveryScan::run(disk, &manifest, options.segment_size)?))

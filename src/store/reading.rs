@@ -3,8 +3,8 @@
 use std::ops::RangeBounds;
 
 use super::Store;
-use crate::consumer;
-use crate::{LogOffset, MessageId, Reader, Record, Result, Scan, Start, Subscription};
+use crate::{LogOffset, MessageId, Raw, Reader, Record, Result, Scan, Start, Subscription};
+use crate::{consumer, log};
 
 impl Store {
     /// A reader of one queue. A queue that has never been written to is empty.
@@ -13,7 +13,7 @@ impl Store {
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, for an offset outside them.
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal topic.
     pub fn reader(&self, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        Reader::new(&self.0.source, topic, queue, start)
+        Reader::new(&self.source(), topic, queue, start)
     }
 
     /// Follows all queues of a topic, with those that appear later.
@@ -21,7 +21,7 @@ impl Store {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal topic, and for [`Start::At`].
     pub fn subscribe(&self, topic: &str, start: Start) -> Result<Subscription> {
-        Subscription::of_topic(&self.0.source, None, topic, start)
+        Subscription::of_topic(&self.source(), None, topic, start)
     }
 
     /// As [`scan_strict`](Self::scan_strict), but it goes on with the records that are appended later.
@@ -29,7 +29,7 @@ impl Store {
     /// # Errors
     /// As `scan_strict`.
     pub fn subscribe_log(&self, from: LogOffset) -> Result<Subscription> {
-        Subscription::of_log(&self.0.source, from.0)
+        Subscription::of_log(&self.source(), from.0)
     }
 
     /// The record that starts at `offset`.
@@ -38,7 +38,7 @@ impl Store {
     /// [`NotFound`](crate::ErrorKind::NotFound) if no record starts there, and [`Damaged`](crate::ErrorKind::Damaged) if one
     /// should, but cannot be read.
     pub fn read(&self, offset: LogOffset) -> Result<Record> {
-        consumer::read(&self.0.source, offset.0)
+        consumer::read(&self.source(), offset.0)
     }
 
     /// The records from `from`, where one starts, to the log's present end. It never skips a message.
@@ -48,13 +48,28 @@ impl Store {
     /// the end. The scan itself gives that if retention overtakes it. [`NotFound`](crate::ErrorKind::NotFound) if
     /// `from` lies inside a record. The end of a deleted segment's last record counts as expired too.
     pub fn scan_strict(&self, from: LogOffset) -> Result<Scan> {
-        Scan::strict(&self.0.source, from.0)
+        Scan::strict(&self.source(), from.0)
     }
 
     /// As [`scan_strict`](Self::scan_strict), but an offset that has expired, such as 0, stands for the first
     /// record left, and one beyond the end gives no records.
     pub fn scan(&self, from: LogOffset) -> Scan {
-        Scan::new(&self.0.source, from.0)
+        Scan::new(&self.source(), from.0)
+    }
+
+    /// The log's bytes from `from`, where an append starts, as far as readers may see. It stops after the append that
+    /// brings it to `max_len` bytes. They include the store's own records, so a [`Replica`](crate::Replica) that
+    /// appends them gets the positions, producers' numbers and timed messages too.
+    ///
+    /// # Errors
+    /// As [`scan_strict`](Self::scan_strict).
+    pub fn read_raw(&self, from: LogOffset, max_len: usize) -> Result<Raw> {
+        let source = self.source();
+        let raw = log::read_raw_within(&source.log().segments, from.0, source.visible_end()?, max_len)?;
+        if raw.bytes.is_empty() {
+            source.check_end()?;
+        }
+        Ok(raw)
     }
 
     /// The first `limit` messages of a topic that have exactly this key, or this `UNIQ_KEY` property, and
@@ -71,7 +86,7 @@ impl Store {
         store_ms: impl RangeBounds<i64>,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        consumer::find_by_key(&self.0.source, topic, key, store_ms, limit)
+        consumer::find_by_key(&self.source(), topic, key, store_ms, limit)
     }
 
     /// The message that has this id.
@@ -79,7 +94,7 @@ impl Store {
     /// # Errors
     /// As [`read`](Self::read). An id with another store's address is not found.
     pub fn find_id(&self, id: MessageId) -> Result<Record> {
-        consumer::find_by_id(&self.0.source, id)
+        consumer::find_by_id(&self.source(), id)
     }
 
     /// The prepared messages that no acknowledged record has decided, oldest first.
@@ -87,6 +102,6 @@ impl Store {
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if one cannot be read.
     pub fn undecided(&self) -> Result<Vec<Record>> {
-        consumer::undecided(&self.0.source)
+        consumer::undecided(&self.source())
     }
 }

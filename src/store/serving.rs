@@ -1,11 +1,12 @@
 //! What the server needs of a store beyond the public API.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::Store;
 use crate::format::record::View;
 use crate::format::snapshot::Timer;
-use crate::format::state;
+use crate::format::state::{self, Change};
 use crate::io::Disk;
 use crate::{ErrorKind, LogOffset, Message, MessageId, Options, Record, Result, consumer};
 
@@ -33,19 +34,12 @@ impl Waiting {
 impl Store {
     /// The store's directory, where the server keeps files of its own.
     pub(crate) fn disk(&self) -> &Disk {
-        self.0.source.derived().disk()
+        &self.0.disk
     }
 
     /// The options that the store was opened with.
     pub(crate) fn options(&self) -> &Options {
         &self.0.options
-    }
-
-    /// Fails if the store is read-only, has failed or has been closed. It never waits.
-    pub(crate) fn check_writable(&self) -> Result<()> {
-        self.writer()?;
-        let offsets = &self.0.source.log().offsets;
-        if offsets.is_stopped() { Err(offsets.stop_error()) } else { Ok(()) }
     }
 
     /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
@@ -55,7 +49,8 @@ impl Store {
 
     /// The ids of the messages of a batch that was appended at `first`.
     pub(crate) fn ids_of(&self, messages: &[Message<'_>], first: LogOffset) -> Result<Vec<MessageId>> {
-        let sequencer = self.writer()?.sequencer();
+        let writer = self.writer()?;
+        let sequencer = writer.sequencer();
         let mut offset = first.0;
         let ids = messages.iter().map(|message| {
             let id = MessageId::new(sequencer.store_host(), offset);
@@ -73,17 +68,35 @@ impl Store {
         store_ms: RangeInclusive<i64>,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        consumer::find_newest(&self.0.source, topic, key, store_ms, limit)
+        consumer::find_newest(&self.source(), topic, key, store_ms, limit)
     }
 
     /// Whether the topic has ever been deleted. It never waits.
     pub(crate) fn was_deleted(&self, topic: &str) -> bool {
-        self.0.source.derived().topics().deleted_before(topic) > 0
+        self.source().derived().topics().deleted_before(topic) > 0
+    }
+
+    /// The server's settings that are in the log.
+    pub(crate) fn settings(&self) -> BTreeMap<String, Vec<u8>> {
+        let source = self.source();
+        let tables = source.derived().tables();
+        tables.settings().map(|(key, value)| (key.to_owned(), value.to_vec())).collect()
+    }
+
+    /// Durably changes settings, in order. An empty value removes one.
+    pub(crate) fn save_settings<'a>(&self, changes: impl Iterator<Item = (&'a str, &'a [u8])>) -> Result<()> {
+        let writer = self.writer()?;
+        let appender = writer.appender();
+        for (key, value) in changes {
+            drop(appender.blocking(|it| it.table_writer().try_change(Change::Setting { key, value }))?);
+        }
+        let offsets = &writer.derived().log().offsets;
+        offsets.flush_to(offsets.written().get())
     }
 
     /// The tag code in a record's queue entry. For a broker's delayed message, it is the time of delivery.
     pub(crate) fn tag_code(&self, record: &Record) -> Result<Option<i64>> {
-        let Some(queue) = self.0.source.derived().queue(record.topic(), record.queue()) else {
+        let Some(queue) = self.source().derived().queue(record.topic(), record.queue()) else {
             return Ok(None);
         };
         Ok(queue.entries(record.queue_offset().0, 1)?.first().map(|entry| entry.code))
@@ -91,9 +104,10 @@ impl Store {
 
     /// The timed messages that wait now, in the order of the log.
     pub(crate) fn waiting(&self) -> Result<impl Iterator<Item = Result<Waiting>>> {
-        let writer = self.writer()?.appender().table_writer();
+        let writer = self.writer()?;
         let mut from = 0;
         Ok(std::iter::from_fn(move || {
+            let writer = writer.appender().table_writer();
             loop {
                 let timer = writer.next_timer(from)?;
                 from = timer.at + 1;

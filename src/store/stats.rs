@@ -4,7 +4,7 @@ use super::Store;
 use crate::log::Log;
 use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
-/// From [`Store::stats`]. Counts run from when the store was opened.
+/// From [`Store::stats`]. Counts run from when the store was opened, or a replica was last truncated.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {
@@ -16,6 +16,8 @@ pub struct Stats {
     pub written: LogOffset,
     /// The end of what survives a power cut.
     pub durable: LogOffset,
+    /// The end of what will never be taken back. Only in a [`Replica`](crate::Replica) can it be below `durable`.
+    pub acknowledged: LogOffset,
     /// The end of what is in the queues and the index. With no reader waiting, it may trail by 256 KiB.
     pub dispatched: LogOffset,
     /// Bytes in each segment.
@@ -63,7 +65,7 @@ impl Store {
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log's tail cannot be read, or an I/O error.
     pub fn queues(&self) -> Result<Vec<QueueInfo>> {
-        let source = &self.0.source;
+        let source = self.source();
         source.catch_up()?;
         source.check_end()?;
         let mut queues = Vec::new();
@@ -83,11 +85,14 @@ impl Store {
 
     /// The store's offsets and counters at this moment.
     pub fn stats(&self) -> Stats {
-        let Log { segments, offsets, .. } = self.0.source.log();
-        let writer = self.0.writer.as_deref();
+        let source = self.source();
+        let Log { segments, offsets, .. } = source.log();
+        let writer = self.writer().ok();
+        let writer = writer.as_ref();
         let appended = writer.map_or(0, |writer| writer.sequencer().appended());
         // The offsets are read from the lowest up, so that they are in order.
-        let dispatched = self.0.source.derived().dispatched().get();
+        let dispatched = source.derived().dispatched().get();
+        let acknowledged = offsets.acknowledged().get();
         let durable = offsets.durable().get();
         let in_file = offsets.in_file().get();
         let written = offsets.written().get().max(in_file);
@@ -98,6 +103,7 @@ impl Store {
             min_offset: LogOffset(segments.start()),
             written: LogOffset(written),
             durable: LogOffset(durable),
+            acknowledged: LogOffset(acknowledged),
             dispatched: LogOffset(dispatched),
             segment_size: segments.size(),
             appended,
@@ -108,7 +114,7 @@ impl Store {
             sync_micros: syncs.micros,
             group_sizes: syncs.appends,
             mapped_files,
-            waiting: self.0.source.derived().tables().timers.len() as u64,
+            waiting: source.derived().tables().timers.len() as u64,
             mapped_bytes: mapped_files * segments.size(),
         }
     }

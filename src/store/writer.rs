@@ -66,7 +66,8 @@ impl Writer {
         let allocator_io = io.another(options.io)?;
         let flusher_io = io.another(options.io)?;
         // If readers do not wait for syncs, something else must move buffered records to where they can read them.
-        let needs_drain = layout.has_buffers() && !log.waits_for_sync;
+        // A replica's owner does not wait for them either.
+        let needs_drain = layout.has_buffers() && (!log.waits_for_sync || log.offsets.replicated().is_some());
         let drain_io = needs_drain.then(|| io.another(options.io)).transpose()?;
         let backend = flusher_io.backend();
         // A ring hands each sync to a kernel thread and back. For a producer that blocks anyway, the syscall is faster.
@@ -92,6 +93,8 @@ impl Writer {
             Maintenance::new(io, manifest, checkpointer, Arc::clone(&table_writer), recycler, options)?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
         let publisher = HintPublisher::new(derived.disk(), log.clone())?;
+        let appender = Appender::new(Arc::clone(&table_writer), Arc::clone(&flusher));
+        appender.take_in_tail()?;
 
         let mut workers = Workers::new(log.offsets.clone());
         workers.spawn("allocate", move || allocator.run())?;
@@ -116,7 +119,7 @@ impl Writer {
         }
 
         Ok(Self {
-            appender: Appender::new(table_writer, Arc::clone(&flusher)),
+            appender,
             threads: workers.thread_ids(),
             state: Mutex::new(State::Open(workers, lock)),
             derived,
@@ -193,9 +196,25 @@ impl Writer {
         result
     }
 
+    /// Closes a replica, and keeps its lock for the next writer. Its readers wait until its log is ended.
+    pub fn close_to_reopen(&self) -> Result<Lock> {
+        let mut state = lock(&self.state);
+        let (workers, lock) = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
+            State::Open(workers, lock) => (workers, lock),
+            State::Closed(result) => {
+                *state = State::Closed(result);
+                return Err(Error::closed());
+            }
+        };
+        self.derived.log().offsets.replicated().inspect(|replicated| replicated.begin_reopening());
+        let result = self.shut_down(workers);
+        *state = State::Closed(result.clone());
+        result.map(|()| lock)
+    }
+
     fn shut_down(&self, workers: Workers) -> Result<()> {
         let offsets = &self.derived.log().offsets;
-        let flushed = self.sequencer.close().and_then(|end| offsets.flush_to(end));
+        let flushed = self.sequencer.close().and_then(|end| offsets.sync_to(end));
         drop(workers);
         // After a failure, a producer may still be writing. The next writer must not meet that.
         self.flusher.await_producers();

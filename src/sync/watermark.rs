@@ -86,6 +86,10 @@ impl Watermark {
         self.wake(u64::MAX, true);
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.with_waiters(|waiters| waiters.closed)
+    }
+
     /// Ready with `true` once the target is reached, and with `false` if it never will be.
     pub fn poll(&self, watch: &mut Watch, waker: &Waker) -> Poll<bool> {
         if self.get() >= watch.target {

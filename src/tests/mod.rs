@@ -9,7 +9,11 @@ mod flushing;
 mod handover;
 mod lookups;
 mod model;
+#[cfg(feature = "replication")]
+mod raft_log;
 mod recycling;
+mod replica;
+mod replica_crashes;
 mod simulator;
 mod slips;
 mod state_model;

@@ -59,6 +59,13 @@ impl Sent {
             })
     }
 
+    /// Keeps the model from deciding this message, if it is a prepared one.
+    pub fn forget_transaction(&mut self) {
+        if self.transaction == Transaction::Prepared {
+            self.transaction = Transaction::RolledBack(Transaction::ELSEWHERE);
+        }
+    }
+
     pub fn is(&self, record: &Record) -> bool {
         (record.offset().0, record.queue_offset().0, record.topic(), record.queue())
             == (self.offset, self.queue_offset, self.topic, self.queue)
@@ -121,6 +128,24 @@ impl Model {
             .iter()
             .filter(|sent| sent.transaction.is_queued() && (sent.topic, sent.queue) == (topic, queue))
             .count() as u64
+    }
+
+    /// Rolls back every undecided transaction.
+    #[cfg(feature = "replication")]
+    pub fn decide_all(&mut self, store: &Store) {
+        for prepared in self.undecided() {
+            let offset = store.roll_back(LogOffset(prepared)).unwrap().offset().0;
+            let before = self.log.iter().find(|sent| sent.offset == prepared).unwrap().clone();
+            let transaction = Transaction::RolledBack(LogOffset(prepared));
+            self.log.push(Sent {
+                offset,
+                transaction,
+                tag: "",
+                keys: Vec::new(),
+                body: Vec::new(),
+                ..before
+            });
+        }
     }
 
     /// As [`append`](Self::append), but some appends change the tables.

@@ -190,8 +190,21 @@ impl State {
         paths.sort();
         paths.dedup();
         let (mut files, mut dirs) = (Snapshot::new(), vec![root]);
+        // A rename is atomic, so the two names of one file reach the disk together.
+        let mut renames = BTreeMap::new();
         for path in paths {
-            let entry = if self.rng.f64() < names { self.live.get(path) } else { self.durable.get(path) };
+            let is_renamed = |id: &&usize| {
+                let mut names = self.durable.iter().chain(&self.live);
+                self.live.values().any(|live| live == *id)
+                    && names.any(|(name, other)| other == *id && name != path)
+            };
+            let mut is_new = self.rng.f64() < names;
+            if let Some(id) =
+                [self.live.get(path), self.durable.get(path)].into_iter().flatten().find(is_renamed)
+            {
+                is_new = *renames.entry(*id).or_insert(is_new);
+            }
+            let entry = if is_new { self.live.get(path) } else { self.durable.get(path) };
             let Some(node) =
                 entry.map(|&id| &self.nodes[id]).filter(|_| dirs.contains(&path.parent().unwrap()))
             else {

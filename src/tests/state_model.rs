@@ -115,7 +115,9 @@ impl StateModel {
         for producer in PRODUCERS {
             let last = self.last_of(producer);
             assert_eq!(store.last_sequence(producer).unwrap(), last.map(|last| last.0));
-            if let Some((sequence, offset, queue_offset)) = last.filter(|_| store.recovery().is_some()) {
+            if let Some((sequence, offset, queue_offset)) =
+                last.filter(|_| store.recovery().is_some() && !store.is_replica())
+            {
                 let retry = store.append(Message::new("Aa", "again").numbered(producer, sequence)).unwrap();
                 let Receipt { offset: found, queue_offset: found_in_queue, .. } = retry.wait().unwrap();
                 assert_eq!((found.0, found_in_queue.0), (offset, queue_offset));

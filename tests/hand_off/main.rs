@@ -10,6 +10,8 @@ mod commit_delay;
 mod mapped;
 #[path = "../../src/log/offsets.rs"]
 mod offsets;
+#[path = "../../src/log/replicated.rs"]
+mod replicated;
 mod sync;
 #[path = "../../src/log/flush/turns.rs"]
 mod turns;
@@ -35,7 +37,19 @@ type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Debug)]
 pub struct Error;
 
+enum ErrorKind {
+    OutcomeUnknown,
+}
+
 impl Error {
+    fn new(_: ErrorKind, _: &str) -> Self {
+        Self
+    }
+
+    fn not_leader(_: Option<u64>, _: &str) -> Self {
+        Self
+    }
+
     fn closed() -> Self {
         Self
     }

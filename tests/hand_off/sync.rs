@@ -64,3 +64,12 @@ impl WaitGroup {
         mark.wait(target, None)
     }
 }
+
+/// Only a replica uses this and `lock`, and the model has none.
+pub async fn any_of<const N: usize>(targets: [(&Watermark, u64); N]) -> Waited {
+    wait_any(targets, None)
+}
+
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap()
+}

@@ -12,6 +12,8 @@ mod embedded;
 mod harness;
 mod operating;
 mod positions;
+#[cfg(feature = "replication")]
+mod replicated;
 mod requests;
 mod slow_disk;
 mod tls;

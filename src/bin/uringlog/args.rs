@@ -45,9 +45,18 @@ pub enum Command {
     #[cfg(feature = "server")]
     #[command(after_help = examples!(
         "serve data --retention-age 72h --metrics 127.0.0.1:9464",
-        "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --tls-cert cert.pem --tls-key key.pem"
+        "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --tls-cert cert.pem --tls-key key.pem",
+        "serve data --listen 10.0.0.1:10911 --node-id 1 --peers 1=10.0.0.1:10920,2=10.0.0.2:10920,3=10.0.0.3:10920"
     ))]
-    Serve(crate::commands::serve::ServeArgs),
+    Serve(Box<crate::commands::serve::ServeArgs>),
+    /// Look at a replicated group, add or remove a node, or hand over the lead
+    #[cfg(all(feature = "replication", feature = "server"))]
+    #[command(after_help = examples!(
+        "cluster status --peer 10.0.0.1:10920",
+        "cluster add 4=10.0.0.4:10920 --peer 10.0.0.1:10920",
+        "cluster transfer 2 --peer 10.0.0.1:10920"
+    ))]
+    Cluster(crate::commands::cluster::ClusterArgs),
     /// Prepare a store for a RocketMQ broker, with its positions, topics, groups and waiting messages
     #[cfg(feature = "server")]
     #[command(after_help = examples!("hand-back /var/rocketmq/store --config broker.conf"))]
@@ -154,6 +163,8 @@ impl Command {
             Self::Serve(args) => Some(&args.dir),
             #[cfg(feature = "server")]
             Self::HandBack(args) => Some(&args.dir),
+            #[cfg(all(feature = "replication", feature = "server"))]
+            Self::Cluster(_) => None,
             Self::Put(PutArgs { dir, .. })
             | Self::Get(GetArgs { dir, .. })
             | Self::Find(FindArgs { dir, .. })

@@ -65,9 +65,11 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Bench(args) => load::bench(&args, base),
         Command::Compare(args) => compare::run(&args, base),
         #[cfg(feature = "server")]
-        Command::Serve(args) => commands::serve::run(args, base, &config.broker),
+        Command::Serve(args) => commands::serve::run(*args, base, &config.broker),
         #[cfg(feature = "server")]
         Command::HandBack(args) => commands::handover::hand_back(&args, base, &config.broker),
+        #[cfg(all(feature = "replication", feature = "server"))]
+        Command::Cluster(args) => commands::cluster::run(&args, base),
         Command::Put(args) => put::run(args, base),
         Command::Dump { dir } => read::dump(&dir, base),
         Command::Get(args) => read::get(&args, base),

@@ -1,4 +1,4 @@
-//! The tables: state that is not a message. They hold positions, producers' numbers, deletions and timers.
+//! The tables: state that is not a message. They hold positions, producers' numbers, deletions, timers and settings.
 //!
 //! Every change is a state record in the log (`format/state.rs`), so it shares the log's syncs and can be part of an
 //! atomic append. The writer applies a record as it appends it, since the next append is checked against it.
@@ -36,6 +36,7 @@ pub struct Tables {
     pub producers: Producers,
     pub timers: Timers,
     deletions: BTreeMap<Box<str>, Deletion>,
+    settings: BTreeMap<Box<str>, Setting>,
     /// Readers learn of deletions from here, without the tables' lock.
     topics: Arc<Topics>,
     end: u64,
@@ -50,12 +51,25 @@ struct Deletion {
     at: u64,
 }
 
+#[derive(Debug)]
+struct Setting {
+    value: Box<[u8]>,
+    /// The log offset of the last state record that has this entry.
+    at: u64,
+}
+
 /// Where a state record lies in the log.
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
     pub at: u64,
     pub end: u64,
     pub store_ms: i64,
+}
+
+impl Place {
+    pub fn of(view: View<'_>) -> Self {
+        Self { at: view.offset(), end: view.end(), store_ms: view.store_ms() }
+    }
 }
 
 impl Tables {
@@ -65,6 +79,7 @@ impl Tables {
             producers: Producers::default(),
             timers: Timers::new(snapshot.timers),
             deletions: BTreeMap::new(),
+            settings: BTreeMap::new(),
             topics,
             end: snapshot.end,
             version: 0,
@@ -84,6 +99,11 @@ impl Tables {
         self.version
     }
 
+    #[cfg(feature = "server")]
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.settings.iter().map(|(key, setting)| (&**key, &*setting.value))
+    }
+
     pub fn snapshot(&self) -> Vec<u8> {
         snapshot::encode(self.end, self.timers.len(), self.timers.iter(), self.entries(usize::MAX))
     }
@@ -93,8 +113,7 @@ impl Tables {
         if view.offset() < self.end {
             return Ok(());
         }
-        let place = Place { at: view.offset(), end: view.end(), store_ms: view.store_ms() };
-        self.apply(view.body(), place, |offset| {
+        self.apply(view.body(), Place::of(view), |offset| {
             let mut cursor = Cursor::default();
             let first = cursor.at(segments, offset).ok()?.view;
             (!first.is_filler()).then(|| first.queue_offset())
@@ -111,7 +130,11 @@ impl Tables {
     ) -> Result<()> {
         let Place { at, end, store_ms } = place;
         debug_assert!(at >= self.end, "state records are applied in order");
-        for change in decode(body, at)? {
+        let changes = decode(body, at)?;
+        if matches!(changes[..], [Change::Note(_)]) {
+            return Ok(());
+        }
+        for change in changes {
             match change {
                 Change::Numbered { producer, sequence, back } => {
                     let offset = at.saturating_sub(back);
@@ -213,6 +236,10 @@ impl Tables {
                     self.producers.add(producer, append, at);
                 }
             }
+            Change::Setting { key, value: [] } => _ = self.settings.remove(key),
+            Change::Setting { key, value } => {
+                _ = self.settings.insert(key.into(), Setting { value: value.into(), at })
+            }
             _ => {}
         }
     }
@@ -226,13 +253,16 @@ impl Tables {
             let Saved { position, saved_at, at } = saved;
             (at, Change::Position { group, topic, queue, position, saved_at: Some(saved_at) })
         });
-        deletions.chain(positions).chain(self.producers.entries(appends_per_producer))
+        let settings =
+            self.settings.iter().map(|(key, Setting { value, at })| (*at, Change::Setting { key, value }));
+        deletions.chain(positions).chain(settings).chain(self.producers.entries(appends_per_producer))
     }
 
     fn mark_lost(&mut self, mut is_lost: impl FnMut(u64) -> bool) {
         let positions = self.positions.values_mut().map(|saved| &mut saved.at);
         let deletions = self.deletions.values_mut().map(|deletion| &mut deletion.at);
-        for at in positions.chain(deletions).chain(self.producers.record_offsets()) {
+        let settings = self.settings.values_mut().map(|setting| &mut setting.at);
+        for at in positions.chain(deletions).chain(settings).chain(self.producers.record_offsets()) {
             if *at != LOST && is_lost(*at) {
                 *at = LOST;
             }

@@ -39,7 +39,7 @@ pub struct Flusher {
 
 impl Flusher {
     pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, producers_io: Io) -> Self {
-        let has_commit_delay = options.flush == Flush::GroupCommit;
+        let has_commit_delay = options.flush == Flush::GroupCommit && log.offsets.replicated().is_none();
         let policy = Policy { streak: STREAK, large_bytes: options.overlap_bytes, has_commit_delay };
         Self {
             turns: Turns::new(Arc::clone(&log.offsets), policy),
@@ -123,7 +123,7 @@ impl Flusher {
         pipeline.start(first)?;
         while let Some(started) = pipeline.end() {
             let mut enough = Watch::new(started + self.options.overlap_bytes);
-            let may_start = pipeline.has_room() && self.options.flush.is_durable();
+            let may_start = pipeline.has_room() && self.syncs_at_once();
             if may_start && written.poll(&mut enough, waker) == Poll::Ready(true) {
                 written.cancel(&mut enough);
                 if let Some(group) = self.turns.start_another(|unsynced| self.choose_end(unsynced, true)) {
@@ -161,13 +161,18 @@ impl Flusher {
         if offsets.written().wait(durable + 1, None) != Waited::Reached {
             return false;
         }
-        if !self.options.flush.is_durable() {
+        if !self.syncs_at_once() {
             self.let_bytes_collect(durable);
         }
         !offsets.is_stopped()
     }
 
-    /// Under a strategy that acknowledges at once, waits for its timer, for enough bytes, or for a request.
+    /// A replica syncs when its owner asks, since nothing is acknowledged before that anyway.
+    fn syncs_at_once(&self) -> bool {
+        self.options.flush.is_durable() && self.offsets().replicated().is_none()
+    }
+
+    /// Waits for the strategy's timer, for enough bytes, or for a request.
     fn let_bytes_collect(&self, durable: u64) {
         let offsets = self.offsets();
         let options = &self.options;

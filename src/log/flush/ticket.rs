@@ -6,7 +6,8 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::Flusher;
-use crate::sync::{Waited, Watch, deadline_after};
+use crate::log::Replicated;
+use crate::sync::{Waited, Watch, Watermark, deadline_after};
 use crate::{Error, ErrorKind, LogOffset, MessageId, QueueOffset, Receipt, Result};
 
 /// An append that has its place in the log, and may not be acknowledged yet.
@@ -19,12 +20,15 @@ pub struct Ticket {
     receipt: Receipt,
     /// `None` when no sync is waited for.
     flusher: Option<Arc<Flusher>>,
+    /// On a replica, it waits on this in place of the acknowledged offset, so that it ends with the lead.
+    lead: Option<Arc<Watermark>>,
     watch: Watch,
 }
 
 impl Ticket {
     pub(crate) fn new(receipt: Receipt, flusher: Option<Arc<Flusher>>) -> Self {
-        Self { watch: Watch::new(receipt.end.0), receipt, flusher }
+        let lead = flusher.as_ref().and_then(|flusher| flusher.offsets().replicated()).map(Replicated::lead);
+        Self { watch: Watch::new(receipt.end.0), receipt, flusher, lead }
     }
 
     /// Where the record starts in the log, acknowledged or not.
@@ -44,7 +48,8 @@ impl Ticket {
 
     /// Whether waiting would return at once, with the receipt or with an error.
     pub fn is_ready(&self) -> bool {
-        self.pending().is_none_or(|flusher| flusher.offsets().is_stopped())
+        let has_lost_lead = self.lead.as_deref().is_some_and(Watermark::is_closed);
+        has_lost_lead || self.pending().is_none_or(|flusher| flusher.offsets().is_stopped())
     }
 
     /// The flusher, while the sync is still to come.
@@ -56,6 +61,7 @@ impl Ticket {
     ///
     /// # Errors
     /// [`ErrorKind::Failed`] if the store stopped writing first. The message may still be there after a reopen.
+    /// [`ErrorKind::OutcomeUnknown`] if the store is a replica, and lost the lead first.
     pub fn wait(self) -> Result<Receipt> {
         self.wait_until(None)
     }
@@ -76,13 +82,13 @@ impl Ticket {
         let offsets = flusher.offsets();
         let target = self.watch.target();
         let offset = self.receipt.offset.0;
-        let waited = match deadline {
-            None => flusher.wait_for(target),
-            Some(_) => offsets.acknowledged().wait(target, deadline),
+        let waited = match (&self.lead, deadline) {
+            (Some(lead), _) => lead.wait(target, deadline),
+            (None, None) => flusher.wait_for(target),
+            (None, Some(_)) => offsets.acknowledged().wait(target, deadline),
         };
         match waited {
-            Waited::Reached => Ok(self.receipt),
-            Waited::Closed => Err(offsets.stop_error().at(offset)),
+            Waited::Reached | Waited::Closed => outcome(flusher, self.receipt),
             Waited::TimedOut => {
                 let text = format!(
                     "the sync of the record at log offset {offset} has not finished; it may yet succeed"
@@ -97,15 +103,17 @@ impl Future for Ticket {
     type Output = Result<Receipt>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { receipt, flusher, watch } = self.get_mut();
+        let Self { receipt, flusher, lead, watch } = self.get_mut();
         let Some(flusher) = flusher else { return Poll::Ready(Ok(*receipt)) };
         flusher.wake();
-        let offsets = flusher.offsets();
-        let outcome = |is_acknowledged: bool| {
-            if is_acknowledged { Ok(*receipt) } else { Err(offsets.stop_error().at(receipt.offset.0)) }
-        };
-        offsets.acknowledged().poll(watch, context.waker()).map(outcome)
+        let watermark = lead.as_deref().unwrap_or(flusher.offsets().acknowledged());
+        watermark.poll(watch, context.waker()).map(|_| outcome(flusher, *receipt))
     }
+}
+
+/// For a wait that has ended, and not by a timeout.
+fn outcome(flusher: &Flusher, receipt: Receipt) -> Result<Receipt> {
+    flusher.offsets().outcome(receipt.end.0).map(|()| receipt).map_err(|error| error.at(receipt.offset.0))
 }
 
 impl Drop for Ticket {
@@ -114,7 +122,7 @@ impl Drop for Ticket {
             flusher.wake();
         }
         if let Some(flusher) = &self.flusher {
-            flusher.offsets().acknowledged().cancel(&mut self.watch);
+            self.lead.as_deref().unwrap_or(flusher.offsets().acknowledged()).cancel(&mut self.watch);
         }
     }
 }

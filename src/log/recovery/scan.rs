@@ -31,6 +31,10 @@ pub struct RecoveryScan {
     pub start: u64,
     /// The end of the last whole append.
     pub end: u64,
+    /// In a replica, the mark. Otherwise it is `end`.
+    pub acknowledged: u64,
+    /// Whether the store is a replica.
+    pub is_replica: bool,
     pub last_store_ms: i64,
     /// Whether the last writer closed the store.
     pub clean: bool,
@@ -41,8 +45,14 @@ pub struct RecoveryScan {
 }
 
 impl RecoveryScan {
-    /// Scans the log. `new_size` is the segment size if the store has none yet.
+    /// Scans the log as far as readers may see it. `new_size` is the segment size if the store has none yet.
     pub fn run(disk: &Disk, manifest: &Manifest, new_size: u64) -> Result<Self> {
+        let acknowledged = manifest.mark().map_or(0, |mark| mark.offset);
+        Self::run_until(disk, manifest, new_size, if manifest.is_replica() { acknowledged } else { u64::MAX })
+    }
+
+    /// As [`run`](Self::run), but the log ends at `until` if it is longer. That may not lie below the mark.
+    pub fn run_until(disk: &Disk, manifest: &Manifest, new_size: u64, until: u64) -> Result<Self> {
         let dir = disk.path(DIR);
         let listed = list(disk, &dir)?;
         let size = match manifest.state() {
@@ -69,7 +79,7 @@ impl RecoveryScan {
         });
         let start = trusted_mark.map_or(segments.start(), |mark| mark.offset);
         segments.allow_readahead(0, mark.map_or(0, |mark| mark.offset.min(segments.end())));
-        let walk = walk(disk, &segments, start)?;
+        let walk = walk(disk, &segments, start, until)?;
         segments.settle(segments.start()..walk.end);
         segments.forget_from(walk.end + 1);
         segments.allow_readahead(0, walk.end);
@@ -77,17 +87,22 @@ impl RecoveryScan {
 
         let grew_while_closed =
             manifest.state().is_some_and(|state| state.closed && walk.end != state.durable.offset);
+        let is_replica = manifest.is_replica();
+        // A replica copies a broker's records as they are.
+        let has_foreign_record = walk.saw_record_without_crc && !is_replica;
         let mut scan = Self {
             segments,
             listed,
             start,
             end: walk.end,
+            acknowledged: if is_replica { start } else { walk.end },
+            is_replica,
             last_store_ms: walk.last_store_ms.max(manifest.last_store_ms()),
-            externally_modified: trusted_mark.is_none() || walk.saw_record_without_crc || grew_while_closed,
+            externally_modified: trusted_mark.is_none() || has_foreign_record || grew_while_closed,
             clean: manifest.is_clean(),
             damage: None,
         };
-        if scan.is_damage(disk, manifest, &walk)? {
+        if walk.end < until && scan.is_damage(disk, manifest, &walk)? {
             scan.damage = Some(walk.fault);
         }
         Ok(scan)
@@ -162,7 +177,7 @@ fn list(disk: &Disk, dir: &Path) -> Result<Vec<u64>> {
     for name in disk.list(dir)? {
         match names::parse_offset_name(&name) {
             Some(start) => starts.push(start),
-            None if is_recycling_file(&name) => {}
+            None if is_recycling_file(&name) || name.starts_with(names::INCOMING_PREFIX) => {}
             None => tracing::warn!("ignoring {:?}, which is no segment", dir.join(name)),
         }
     }

@@ -70,7 +70,7 @@ pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Res
         }
     }
     end_recycling(io, segments.dir())?;
-    manifest.opened(io, segments.size(), mark_at(segments, end), scan.last_store_ms)?;
+    manifest.opened(io, segments.size(), mark_at(segments, scan.acknowledged), scan.last_store_ms)?;
     Ok(Recovery {
         clean,
         end: LogOffset(end),

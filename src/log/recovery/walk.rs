@@ -28,9 +28,9 @@ pub struct Walk {
     pub fault: Error,
 }
 
-/// Reads and checks records from `start`, the start of an append, until one is not whole.
-/// It reads copies, so it is safe beside a writer.
-pub fn walk(disk: &Disk, segments: &Segments, start: u64) -> Result<Walk> {
+/// Reads and checks records from `start`, the start of an append, until one is not whole or an append ends at or
+/// after `until`. It reads copies, so it is safe beside a writer.
+pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<Walk> {
     let mut copy = RecordCopy::new(read_marker(disk, segments.dir())?);
     let mut segment: Option<Arc<MappedFile>> = None;
     let mut offset = start;
@@ -40,6 +40,9 @@ pub fn walk(disk: &Disk, segments: &Segments, start: u64) -> Result<Walk> {
     let mut in_batch = false;
     let mut prefetched = start;
     let fault = loop {
+        if offset >= until && !in_batch {
+            break Error::outside_log(offset, start..until);
+        }
         if segment.as_ref().is_none_or(|file| offset >= file.end()) {
             segment = segments.get(offset);
         }

@@ -51,8 +51,13 @@ impl BackPressure {
         *current = refusal;
         drop(current);
         if refusing {
-            self.refusals.bump();
+            self.wake();
         }
+    }
+
+    /// Has the appends that are held back try again, so that they learn of a refusal.
+    pub fn wake(&self) {
+        self.refusals.bump();
     }
 
     pub fn check_refusal(&self) -> Result<()> {
@@ -128,6 +133,7 @@ impl HeldBack<'_> {
     fn would_block(&self, stall: Stall) -> Error {
         let cause = match stall {
             Stall::Unsynced(_) => "too much of the log is unsynced",
+            Stall::Unacknowledged(_) => "too much of the log is not on a majority yet",
             Stall::Lagging(_) => "dispatch, or the checkpoint that it waits for, is too far behind",
             Stall::Staging(_) => "the staging buffers are full",
             Stall::Segment(_) => "the next segment is not ready",
@@ -175,6 +181,7 @@ impl HeldBack<'_> {
         lacks_segment.store(matches!(stall, Stall::Segment(_)), Ordering::Relaxed);
         let room = match stall {
             Stall::Unsynced(target) => (offsets.durable(), target),
+            Stall::Unacknowledged(target) => (offsets.acknowledged(), target),
             Stall::Lagging(target) => (offsets.lag_limit(), target),
             Stall::Staging(target) => (offsets.in_file(), target),
             Stall::Segment(target) | Stall::Warming(target) => (pool.notifications(), target),

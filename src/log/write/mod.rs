@@ -12,6 +12,8 @@ use std::sync::Arc;
 
 pub use attempt::{Attempt, Receipt};
 pub use path::SegmentWriter;
+#[cfg(feature = "replication")]
+pub use sequencer::MAX_UNACKNOWLEDGED;
 pub use sequencer::Sequencer;
 
 use super::Log;

@@ -4,6 +4,7 @@
 //! It never waits, and never creates, unmaps or deletes a file.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::slice;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -12,14 +13,18 @@ use super::back_pressure::BackPressure;
 use super::{SegmentWriter, writer_for};
 use crate::clock::Clock;
 use crate::format::encode::{self, Placement, RecordEncoder};
-use crate::format::record::BLANK_LEN;
-use crate::log::{Log, QueueMap};
+use crate::format::record::{BLANK_LEN, View};
+use crate::format::state;
+use crate::log::{Log, QueueMap, Run};
 use crate::mapped::{Layout, SegmentPool, Tail};
 use crate::sync::{Stoppable, Watermark, lock};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
+/// A replica's own appends wait while this much of its log is not acknowledged. That bounds what its owner must send
+/// at once, and what it may have to discard.
+pub const MAX_UNACKNOWLEDGED: u64 = 8 << 20;
 
 /// Puts all appends in one order.
 #[derive(Debug)]
@@ -50,6 +55,20 @@ struct State {
     last_store_ms: i64,
     appended: u64,
     closed: bool,
+}
+
+impl State {
+    /// Takes account of a record whose offsets were given out by another sequencer.
+    fn take_in(&mut self, view: View<'_>) {
+        self.last_store_ms = self.last_store_ms.max(view.store_ms());
+        if !view.transaction().is_queued() {
+            return;
+        }
+        match self.next_offsets.get_mut(view.topic(), view.queue()) {
+            Some(next) => *next = view.queue_offset() + 1,
+            None => self.next_offsets.insert(view.topic(), view.queue(), view.queue_offset() + 1),
+        }
+    }
 }
 
 impl Sequencer {
@@ -128,50 +147,77 @@ impl Sequencer {
 
     /// As [`try_append`](Self::try_append), but not before `from`, which is at most the next segment's start.
     pub fn try_append_from(&self, messages: &[Message<'_>], from: u64) -> Result<Attempt> {
-        self.try_write(messages, from, Watermark::advance)
+        self.try_write(messages, from, Origin::Store, Watermark::advance)
     }
 
     /// As [`try_append`](Self::try_append), for a caller that holds a lock. It must then advance `written` itself.
     pub fn try_append_without_waking(&self, messages: &[Message<'_>]) -> Result<Attempt> {
-        self.try_write(messages, 0, Watermark::raise)
+        self.try_write(messages, 0, Origin::Store, Watermark::raise)
+    }
+
+    /// As [`try_append`](Self::try_append), whatever the replica's role.
+    #[cfg(feature = "replication")]
+    pub fn try_append_for_owner(&self, message: &Message<'_>) -> Result<Attempt> {
+        self.try_write(slice::from_ref(message), 0, Origin::Owner, Watermark::advance)
+    }
+
+    /// Appends another log's records as they are. The caller must then advance `written`.
+    pub fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
+        let size = run.bytes.len();
+        let count = run.records.iter().filter(|&&view| !state::is_state(view)).count() as u64;
+        let needs = Needs { size, from: run.offset, has_messages: count > 0, origin: Origin::Owner };
+        let mut guard = self.lock()?;
+        let state = &mut *guard;
+        if state.end != run.after {
+            return Err(Error::not_at_end(run.after, state.end));
+        }
+        if let Some(stall) = self.find_stall(state, needs)? {
+            drop(guard);
+            return Ok(self.stalled(stall));
+        }
+        let tail = self.tail_for(&mut state.tail, &mut state.next, needs)?;
+        debug_assert_eq!(tail.offset(), run.offset, "a run lies at the tail, or starts the next segment");
+        self.writer.append(tail, size, &mut |out| out.copy_from_slice(run.bytes))?;
+        for &view in &run.records {
+            state.take_in(view);
+        }
+        let end = run.offset + size as u64;
+        state.end = end;
+        state.appended += count;
+        self.log.offsets.count_append();
+        self.log.offsets.written().raise(end);
+        Ok(Attempt::Appended(self.receipt(run.offset..end, 0, state.last_store_ms)))
+    }
+
+    /// Takes account of a record that the log had when it was opened, and that is not acknowledged.
+    pub fn take_in(&self, view: View<'_>) {
+        lock(&self.state).take_in(view);
     }
 
     fn try_write(
         &self,
         messages: &[Message<'_>],
         from: u64,
+        origin: Origin,
         publish: fn(&Watermark, u64),
     ) -> Result<Attempt> {
         // Checking, measuring and the first body's checksum need no lock.
         let (first_encoder, size) = self.measure(messages)?;
         let first_body_crc = first_encoder.body_crc();
         let count = messages.iter().filter(|message| !message.is_state).count() as u64;
-        let needs = Needs { size, from, has_messages: count > 0 };
+        let needs = Needs { size, from, has_messages: count > 0, origin };
 
         let mut guard = self.lock()?;
         let state = &mut *guard;
         if let Some(stall) = self.find_stall(state, needs)? {
             drop(guard);
-            if let Stall::Unsynced(target) = stall {
-                self.log.offsets.requested().advance(target);
-            }
-            return Ok(Attempt::Stalled(stall));
+            return Ok(self.stalled(stall));
         }
         if messages.iter().any(|message| message.expected_offset.is_some()) {
             check_expected_offsets(messages, &state.next_offsets)?;
         }
         let store_ms = self.clock.now_ms().max(state.last_store_ms);
-        if let Some(mut full) = state.tail.take_if(|tail| needs.rolls(tail)) {
-            let blank = encode::blank(full.room());
-            let len = blank_len(&full);
-            self.writer.close_segment(&mut full, len, &mut |out| {
-                let (record, rest) = out.split_at_mut(BLANK_LEN);
-                record.copy_from_slice(&blank);
-                rest.fill(0);
-            })?;
-            state.tail = state.next.take();
-        }
-        let tail = state.tail.as_mut().ok_or_else(Error::closed)?;
+        let tail = self.tail_for(&mut state.tail, &mut state.next, needs)?;
         let offset = tail.offset();
         debug_assert!(offset == state.end || offset == tail.file().start(), "appends are adjacent");
 
@@ -198,13 +244,47 @@ impl Sequencer {
         drop(guard);
 
         publish(self.log.offsets.written(), end);
-        Ok(Attempt::Appended(Receipt {
-            offset: LogOffset(offset),
-            end: LogOffset(end),
+        Ok(Attempt::Appended(self.receipt(offset..end, queue_offset, store_ms)))
+    }
+
+    /// The segment that an append goes to, once the last has been closed if need be.
+    #[inline]
+    fn tail_for<'a>(
+        &self,
+        tail: &'a mut Option<Tail>,
+        next: &mut Option<Tail>,
+        needs: Needs,
+    ) -> Result<&'a mut Tail> {
+        if let Some(mut full) = tail.take_if(|tail| needs.rolls(tail)) {
+            let blank = encode::blank(full.room());
+            let len = blank_len(&full);
+            self.writer.close_segment(&mut full, len, &mut |out| {
+                let (record, rest) = out.split_at_mut(BLANK_LEN);
+                record.copy_from_slice(&blank);
+                rest.fill(0);
+            })?;
+            *tail = next.take();
+        }
+        tail.as_mut().ok_or_else(Error::closed)
+    }
+
+    /// Call it outside the lock.
+    fn stalled(&self, stall: Stall) -> Attempt {
+        if let Stall::Unsynced(target) = stall {
+            self.log.offsets.requested().advance(target);
+        }
+        Attempt::Stalled(stall)
+    }
+
+    #[inline]
+    fn receipt(&self, offsets: Range<u64>, queue_offset: u64, store_ms: i64) -> Receipt {
+        Receipt {
+            offset: LogOffset(offsets.start),
+            end: LogOffset(offsets.end),
             queue_offset: QueueOffset(queue_offset),
-            id: MessageId::new(self.store_host, offset),
+            id: MessageId::new(self.store_host, offsets.start),
             store_ms,
-        }))
+        }
     }
 
     /// Checks the messages. Returns the first one's encoder, and the size of all their records.
@@ -242,8 +322,15 @@ impl Sequencer {
     fn find_stall(&self, state: &mut State, needs: Needs) -> Result<Option<Stall>> {
         let offsets = &self.log.offsets;
         offsets.check()?;
+        let is_leaders = needs.origin == Origin::Store && offsets.replicated().is_some();
+        if is_leaders {
+            offsets.check_leads()?;
+        }
         if state.closed {
             return Err(Error::closed());
+        }
+        if is_leaders && state.end - offsets.acknowledged().get() >= MAX_UNACKNOWLEDGED {
+            return Ok(Some(Stall::Unacknowledged(state.end - MAX_UNACKNOWLEDGED + 1)));
         }
         // State records alone add nothing to the queues. Retention needs them in order to make room.
         if needs.has_messages {
@@ -346,6 +433,15 @@ struct Needs {
     from: u64,
     /// False if it has only state records.
     has_messages: bool,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    /// The store's user, or the store itself. A replica takes these only while it leads.
+    Store,
+    /// A replica's owner.
+    Owner,
 }
 
 impl Needs {

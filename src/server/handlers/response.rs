@@ -49,7 +49,9 @@ impl From<StateError> for ErrorResponse {
             StateError::Store(error) => match error.kind() {
                 ErrorKind::InvalidInput => status::MESSAGE_ILLEGAL,
                 ErrorKind::WouldBlock => status::SYSTEM_BUSY,
-                ErrorKind::NoSpace | ErrorKind::Closed | ErrorKind::Failed => status::SERVICE_NOT_AVAILABLE,
+                ErrorKind::NoSpace | ErrorKind::Closed | ErrorKind::Failed | ErrorKind::NotLeader => {
+                    status::SERVICE_NOT_AVAILABLE
+                }
                 _ => status::SYSTEM_ERROR,
             },
             StateError::Busy(_) => status::SYSTEM_BUSY,

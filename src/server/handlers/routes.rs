@@ -1,16 +1,19 @@
 //! What a NameServer answers. A server that has none answers it too, with itself as the only node.
 
+use std::net::SocketAddr;
+
 use serde_json::{Value, json};
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::{CLUSTER_INFO, LIST_TOPICS, ROUTE};
 use crate::remoting::codes::status;
-use crate::server::state::topics::TEMPLATE;
+use crate::server::state::topics::{Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
 use crate::server::state::{Identity, State};
+use crate::sync::lock;
 
 pub async fn answer(state: &State, request: &Request) -> Reply {
-    let Identity { name, cluster, has_name_servers, .. } = &state.identity;
+    let Identity { name, cluster, address, has_name_servers, .. } = &state.identity;
     if *has_name_servers {
         return Err(ErrorResponse::unsupported(
             status::NOT_SUPPORTED,
@@ -20,7 +23,7 @@ pub async fn answer(state: &State, request: &Request) -> Reply {
     let body = match request.frame.code {
         ROUTE => route(state, &request.field::<String>("topic")?)?,
         CLUSTER_INFO => {
-            json!({ "brokerAddrTable": { name: broker(state) }, "clusterAddrTable": { cluster: [name] } })
+            json!({ "brokerAddrTable": { name: broker(state, name, *address) }, "clusterAddrTable": { cluster: [name] } })
         }
         LIST_TOPICS => {
             let _reserved = request.reserve_large_response().await?;
@@ -38,17 +41,32 @@ fn route(state: &State, name: &str) -> Reply<Value> {
         TEMPLATE => state.topics.template().map_or_else(|| state.topics.get(name), Ok)?,
         _ => state.topics.offer(name)?,
     };
-    let queues = json!({
-        "brokerName": state.identity.name,
-        "readQueueNums": topic.read_queues,
-        "writeQueueNums": topic.write_queues,
-        "perm": topic.perm,
-        "topicSysFlag": topic.sys_flag,
-    });
-    Ok(json!({ "brokerDatas": [broker(state)], "queueDatas": [queues], "filterServerTable": {} }))
+    let Identity { name: own_name, address, group, .. } = &state.identity;
+    let queues = |name: &str, read_queues: u32, perm: u32| {
+        json!({
+            "brokerName": name,
+            "readQueueNums": read_queues,
+            "writeQueueNums": topic.write_queues,
+            "perm": perm,
+            "topicSysFlag": topic.sys_flag,
+        })
+    };
+    let mut all_brokers = vec![broker(state, own_name, *address)];
+    let mut all_queues = vec![queues(own_name, topic.read_queues, topic.perm)];
+    // A client asks for a new route only every 30 s, but it tries another broker at once when a send fails. So each
+    // other node of a group appears as a broker that has the same queues, for writing only.
+    let is_for_producers =
+        !name.starts_with(RETRY_PREFIX) && !name.starts_with(DEAD_LETTER_PREFIX) && name != TEMPLATE;
+    let is_spread = state.config.spread_sends && is_for_producers && topic.perm & Access::Write as u32 != 0;
+    let others = group.iter().filter(|_| is_spread).flat_map(|group| lock(&group.others).clone());
+    for (number, address) in (2..).zip(others) {
+        let alias = format!("{own_name}-{number}");
+        all_brokers.push(broker(state, &alias, address));
+        all_queues.push(queues(&alias, 0, Access::Write as u32));
+    }
+    Ok(json!({ "brokerDatas": all_brokers, "queueDatas": all_queues, "filterServerTable": {} }))
 }
 
-fn broker(state: &State) -> Value {
-    let Identity { name, cluster, address, .. } = &state.identity;
-    json!({ "cluster": cluster, "brokerName": name, "brokerAddrs": { "0": address } })
+fn broker(state: &State, name: &str, address: SocketAddr) -> Value {
+    json!({ "cluster": state.identity.cluster, "brokerName": name, "brokerAddrs": { "0": address } })
 }

@@ -146,7 +146,7 @@ fn park(view: View<'_>, topic: &str, queue: u32, time: Option<(&str, i64)>) -> O
 }
 
 fn give_settings(store: &Store, config: &Config, tables: &mut Tables, moved: &mut Moved) -> Result<()> {
-    let known = Topics::new(config, store.clone(), topics::file::read(store.disk())?.settings);
+    let known = Topics::new(config, store.clone(), topics::storage::read(store)?.settings);
     known.adopt(&store.queues()?);
     let mut settings = known.settings().clone();
     // Where we have had to cut a count of queues, the broker gets its own back.

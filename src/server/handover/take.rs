@@ -86,7 +86,7 @@ fn take_positions(
 
 fn take_settings(store: &Store, now: &Tables, seen: &LastSeen, moved: &mut Moved) -> Result<()> {
     let before = &seen.tables;
-    let mut settings = topics::file::read(store.disk())?.settings;
+    let mut settings = topics::storage::read(store)?.settings;
     // If the store was served here after the broker's last turn, clients have got used to our counts of queues.
     let keeps_ours = !seen.is_saved() && !store.recovery().is_some_and(|recovery| recovery.rebuilt);
     for (name, topic) in changed(&now.topics, &before.topics).filter(|(name, _)| !is_system(name)) {
@@ -109,7 +109,7 @@ fn take_settings(store: &Store, now: &Tables, seen: &LastSeen, moved: &mut Moved
             tracing::warn!("the broker no longer lists topic {name}; it is kept until you delete it");
         }
     }
-    topics::file::write(store.disk(), settings)
+    topics::storage::write(store, settings)
 }
 
 fn changed<'a, T: PartialEq>(

@@ -1,5 +1,6 @@
 //! Accepts connections until the server stops.
 
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::connection;
-use super::peer::Peer;
+use super::peer::{ConnectionId, Peer};
 use super::service::Service;
 use super::socket::Socket;
 use super::transport::Transport;
@@ -18,33 +19,50 @@ use super::transport::Transport;
 /// The wait after a failed accept. Its usual cause is a lack of descriptors, which takes time to pass.
 const RETRY_DELAY: Duration = Duration::from_millis(10);
 
-/// Returns when the server is stopping and all connections have ended.
-pub async fn serve(listeners: Vec<TcpListener>, transport: Rc<Transport>, service: Rc<impl Service>) {
-    let mut connections = JoinSet::new();
-    let mut last_id = 0;
-    while let Some((stream, address)) = accept_any(&listeners, &transport).await {
+/// The open connections of one service.
+pub struct Connections<S> {
+    transport: Rc<Transport>,
+    service: Rc<S>,
+    tasks: RefCell<JoinSet<()>>,
+    last_id: Cell<ConnectionId>,
+}
+
+impl<S: Service> Connections<S> {
+    pub fn new(transport: Rc<Transport>, service: Rc<S>) -> Self {
+        Self { transport, service, tasks: RefCell::default(), last_id: Cell::new(0) }
+    }
+
+    /// Serves a connection until it ends or the transport is stopping, unless there are too many.
+    pub fn add(&self, stream: TcpStream, address: SocketAddr) {
+        let transport = &self.transport;
+        let mut tasks = self.tasks.borrow_mut();
         // Free the tasks of connections that have ended.
-        while connections.try_join_next().is_some() {}
+        while tasks.try_join_next().is_some() {}
         let limit = transport.max_connections;
         if transport.peers.count() >= limit {
             transport
                 .warnings
                 .warn(format_args!("refusing {address}: there are {limit} connections already"));
-            continue;
+            return;
         }
-        let Ok(socket) = Socket::new(stream, transport.on_ring) else { continue };
+        let Ok(socket) = Socket::new(stream, transport.on_ring) else { return };
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-        last_id += 1;
+        self.last_id.update(|id| id + 1);
         let closing = transport.stopping.child_token();
-        let peer = Rc::new(Peer::new(last_id, address, transport.max_in_flight, closing));
+        let peer = Rc::new(Peer::new(self.last_id.get(), address, transport.max_in_flight, closing));
         transport.peers.insert(Rc::clone(&peer));
-        connections.spawn_local(connection::serve(Rc::clone(&transport), Rc::clone(&service), peer, socket));
+        tasks.spawn_local(connection::serve(Rc::clone(transport), Rc::clone(&self.service), peer, socket));
     }
-    drop(listeners);
-    while connections.join_next().await.is_some() {}
+
+    /// Waits until all connections have ended.
+    pub async fn join(&self) {
+        let mut tasks = self.tasks.take();
+        while tasks.join_next().await.is_some() {}
+    }
 }
 
-async fn accept_any(listeners: &[TcpListener], transport: &Transport) -> Option<(TcpStream, SocketAddr)> {
+/// The next connection on any of the listeners, or `None` once the server is stopping.
+pub async fn accept_any(listeners: &[TcpListener], transport: &Transport) -> Option<(TcpStream, SocketAddr)> {
     select_all(listeners.iter().map(|listener| Box::pin(accept(listener, transport)))).await.0
 }
 

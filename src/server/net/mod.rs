@@ -9,6 +9,8 @@ pub mod listener;
 mod pacer;
 mod panics;
 mod peer;
+#[cfg(feature = "replication")]
+pub mod relay;
 mod runtime;
 mod service;
 mod socket;

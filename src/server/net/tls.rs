@@ -2,24 +2,19 @@
 
 use std::fmt::Display;
 use std::io::{self, Read, Write};
-use std::path::Path;
 use std::sync::Arc;
 
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::ClientCertVerifier;
-use rustls::{RootCertStore, ServerConfig, ServerConnection};
+use rustls::{ServerConfig, ServerConnection};
 
+use crate::Result;
+use crate::certificates::{explain, server_config};
 use crate::server::config::Tls;
-use crate::{Error, Result};
 
 /// The first byte of a handshake. No plain frame starts with it, since that would claim over 350 MiB.
 const HANDSHAKE: u8 = 0x16;
 
 /// Decides for each new connection whether it is plain, uses TLS, or is refused.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct TlsAcceptor {
     /// `None` if TLS is disabled.
     config: Option<Arc<ServerConfig>>,
@@ -30,28 +25,8 @@ impl TlsAcceptor {
     /// Reads the certificates and the key. Without settings, it accepts plain connections only.
     pub fn load(settings: Option<&Tls>) -> Result<Self> {
         let Some(settings) = settings else { return Ok(Self { config: None, allows_plain: true }) };
-        let Tls { cert, key, .. } = settings;
-        #[allow(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but the alternative is a large C library"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let builder = ServerConfig::builder_with_provider(Arc::clone(&provider))
-            .with_safe_default_protocol_versions()
-            .map_err(|cause| unusable("set up TLS", cause))?;
-        let builder = match &settings.client_ca {
-            Some(path) => {
-                builder.with_client_cert_verifier(client_verifier(path, settings.client_optional, provider)?)
-            }
-            None => builder.with_no_client_auth(),
-        };
-        let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| {
-            let cause = format_args!("{cause}; if the key has a password, `openssl pkey` removes it");
-            unusable(format_args!("read a private key without a password from {}", key.display()), cause)
-        })?;
-        let config = builder.with_single_cert(read_certificates(cert)?, secret).map_err(|cause| {
-            unusable(format_args!("use {} with {}", key.display(), cert.display()), cause)
-        })?;
+        let client_ca = settings.client_ca.as_deref().map(|path| (path, settings.client_optional));
+        let config = server_config(&settings.cert, &settings.key, client_ca)?;
         Ok(Self { config: Some(config.into()), allows_plain: settings.allow_plain })
     }
 
@@ -70,49 +45,6 @@ impl TlsAcceptor {
         session.set_buffer_limit(None);
         Ok(Some(TlsSession(session)))
     }
-}
-
-fn client_verifier(
-    authorities: &Path,
-    is_optional: bool,
-    provider: Arc<CryptoProvider>,
-) -> Result<Arc<dyn ClientCertVerifier>> {
-    let action = format!("trust {}", authorities.display());
-    let mut roots = RootCertStore::empty();
-    for root in read_certificates(authorities)? {
-        roots.add(root).map_err(|cause| unusable(&action, cause))?;
-    }
-    let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
-    if is_optional {
-        verifier = verifier.allow_unauthenticated();
-    }
-    verifier.build().map_err(|cause| unusable(&action, cause))
-}
-
-fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .map_err(|cause| unusable(format_args!("read {}", path.display()), cause))?;
-    if certificates.is_empty() {
-        return Err(Error::invalid(format!("{} holds no PEM certificate", path.display())));
-    }
-    Ok(certificates)
-}
-
-/// `action` completes the sentence "cannot …".
-fn unusable(action: impl Display, cause: impl Display) -> Error {
-    Error::invalid(format!("cannot {action}: {}", explain(&cause)))
-}
-
-/// The text of an error from rustls, with advice if RocketMQ's guide to TLS has led to it.
-fn explain(cause: &dyn Display) -> String {
-    let text = cause.to_string();
-    if !text.contains("UnsupportedCertVersion") {
-        return text;
-    }
-    format!(
-        "{text}; the certificate is of X.509 version 1, so sign it again with an extension, as docs/server.md shows"
-    )
 }
 
 /// The TLS state of one connection.

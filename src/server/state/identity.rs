@@ -1,6 +1,7 @@
 //! How this server presents itself in routes.
 
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 
 use crate::server::config::Config;
 
@@ -13,6 +14,16 @@ pub struct Identity {
     pub address: SocketAddr,
     /// If so, clients get their routes from the NameServers and not from this server.
     pub has_name_servers: bool,
+    /// Set while the server leads a replicated group.
+    pub group: Option<Leadership>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Leadership {
+    pub term: u64,
+    /// One address for each other node of the group, to which producers may send. It is this server's own where the
+    /// node does not answer.
+    pub others: Arc<Mutex<Vec<SocketAddr>>>,
 }
 
 impl Identity {
@@ -27,6 +38,7 @@ impl Identity {
             cluster: config.cluster.clone(),
             address,
             has_name_servers: !config.name_servers.is_empty(),
+            group: None,
         }
     }
 }

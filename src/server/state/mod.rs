@@ -27,6 +27,8 @@ pub use appender::Appender;
 pub use batch::{MOVED_FROM, OwnedBatch, OwnedMessage};
 pub use error::{StateError, StateResult};
 pub use identity::Identity;
+#[cfg(feature = "replication")]
+pub use identity::Leadership;
 pub use locks::Locks;
 pub use pool::{Pool, start_thread};
 pub use positions::Positions;
@@ -87,7 +89,7 @@ impl State {
         // that none lies beyond its queue's end in `queues`.
         let positions = store.positions()?;
         let queues = store.queues()?;
-        let topics = Rc::new(Topics::new(config, store.clone(), topics::file::read(store.disk())?.settings));
+        let topics = Rc::new(Topics::new(config, store.clone(), topics::storage::read(store)?.settings));
         topics.adopt(&queues);
         let async_store = Rc::new(AsyncStore::start(store.clone(), stopping, warnings.clone())?);
         Ok(Self {

@@ -42,7 +42,8 @@ pub fn config_of(broker: &Broker) -> Config {
 /// Whether a broker has had this directory, so that it may hold work that retention must not delete yet.
 pub fn is_brokers(dir: &Path) -> bool {
     let is_new_to_us = dir.join("commitlog").is_dir() && !dir.join("uringlog.state.0").exists();
-    is_new_to_us || dir.join("config").is_dir()
+    let is_replica = dir.join("uringlog.replica.0").exists();
+    (is_new_to_us || dir.join("config").is_dir()) && !is_replica
 }
 
 /// Options under which the store neither deletes nor delivers anything.

@@ -1,5 +1,7 @@
 //! The commands that work on a store. `bench` is in `load`, and `compare` in `compare`.
 
+#[cfg(all(feature = "replication", feature = "server"))]
+pub mod cluster;
 pub mod doctor;
 #[cfg(feature = "server")]
 pub mod handover;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use uringlog::server::{Config, Moved, Server, StopHandle};
+use uringlog::server::{Config, Moved, Running, Server, StopHandle};
 use uringlog::{Options, Store};
 
 use super::handover;
@@ -22,7 +22,14 @@ pub use args::ServeArgs;
 const SPARE_DESCRIPTORS: u64 = 128;
 
 pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
-    let config = args.to_config(broker)?.max_connections(fit_descriptors(args.max_connections)?);
+    #[cfg(feature = "replication")]
+    let node_config = args.node.to_config()?;
+    #[cfg(not(feature = "replication"))]
+    let node_config: Option<()> = None;
+    // A follower has a second socket for each client, to the leader.
+    let descriptors_each = if node_config.is_some() { 2 } else { 1 };
+    let config =
+        args.to_config(broker)?.max_connections(fit_descriptors(args.max_connections, descriptors_each)?);
     let server = Server::bind(config.clone())?;
     let local = server.local_addr();
     if !local.ip().is_loopback() && !args.tls.authenticates() && args.accounts.is_none() {
@@ -35,8 +42,17 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     if handover::is_brokers(&args.dir) {
         take_over(&args.dir, options.clone(), &config)?;
     }
+    #[cfg(feature = "replication")]
+    if let Some((node_config, id)) = node_config.zip(args.node.node_id) {
+        let node =
+            uringlog::replication::Node::start(&args.dir, options, node_config).map_err(invalid_is_usage)?;
+        let served = serve(server, &format!("node {id}"), |server| server.start_node(node.clone()));
+        node.close()?;
+        return served;
+    }
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
-    let served = serve(server, store.clone());
+    let name = server.name().to_owned();
+    let served = serve(server, &name, |server| server.start(store.clone()));
     store.close()?;
     served
 }
@@ -52,13 +68,12 @@ fn take_over(dir: &Path, options: Options, config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn serve(server: Server, store: Store) -> Result<()> {
+fn serve(server: Server, name: &str, start: impl FnOnce(Server) -> uringlog::Result<Running>) -> Result<()> {
     let local = server.local_addr();
     let metrics = server.metrics_addr();
-    let name = server.name().to_owned();
     // A signal that comes while the server starts is kept until it can be stopped.
     let signals = Signals::new([SIGTERM, SIGINT])?;
-    let running = server.start(store)?;
+    let running = start(server)?;
     stop_on_signal(signals, running.stop_handle())?;
 
     if let Some(address) = metrics {
@@ -84,7 +99,7 @@ fn stop_on_signal(mut signals: Signals, server: StopHandle) -> Result<()> {
 }
 
 /// Raises the limit on descriptors, and returns how many connections it allows.
-fn fit_descriptors(connections: u32) -> Result<u32> {
+fn fit_descriptors(connections: u32, descriptors_each: u64) -> Result<u32> {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     // If this fails, the present limit applies.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -92,6 +107,7 @@ fn fit_descriptors(connections: u32) -> Result<u32> {
         .current
         .unwrap_or(u64::MAX)
         .saturating_sub(SPARE_DESCRIPTORS)
+        .div_euclid(descriptors_each)
         .min(connections.into()) as u32;
     ensure!(
         allowed > 0,

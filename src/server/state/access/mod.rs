@@ -15,7 +15,7 @@ pub use accounts::{Account, Right};
 use crate::{Error, Result};
 
 /// By access key.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Accounts(HashMap<String, Arc<Account>>);
 
 impl Accounts {

@@ -22,7 +22,7 @@ pub struct Content {
 }
 
 impl Content {
-    fn new(settings: Settings) -> Self {
+    pub fn new(settings: Settings) -> Self {
         Self { version: VERSION, has_timed_retries: true, settings }
     }
 }

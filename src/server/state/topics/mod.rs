@@ -1,12 +1,12 @@
 //! The topics, how many queues each has, and the groups' settings.
 //!
-//! The store needs no list of topics, but clients do. `table` has that list in memory, and `saver` writes it to a
-//! file in the store's directory. A topic that the file lacks is derived from the store's queues, so no message
-//! depends on the file.
+//! The store needs no list of topics, but clients do. `table` has that list in memory, and `saver` writes it to
+//! `storage`. A topic that is missing there is derived from the store's queues, so no message depends on that.
 
-pub mod file;
+mod file;
 mod names;
 mod saver;
+pub mod storage;
 mod table;
 mod topic;
 

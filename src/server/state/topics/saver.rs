@@ -8,14 +8,13 @@ use std::rc::Rc;
 
 use tokio::sync::{Mutex, oneshot};
 
-use super::file;
+use super::storage;
 use super::table::{Edit, Topics};
 use super::topic::Settings;
-use crate::Result;
-use crate::io::Disk;
 use crate::server::state::error::{StateError, StateResult};
 use crate::server::state::pool::Pool;
 use crate::server::state::store::AsyncStore;
+use crate::{Result, Store};
 
 /// An explicit change that waits to be written.
 #[derive(Debug)]
@@ -82,8 +81,8 @@ impl TopicSaver {
 
     async fn write_file(&self, changed: Settings, unchanged: Option<Settings>) -> StateResult<()> {
         self.store.check_open()?;
-        let disk = self.store.direct().disk().clone();
-        let written = self.thread.run(move || write_or_restore(&disk, changed, unchanged)).await;
+        let store = self.store.direct().clone();
+        let written = self.thread.run(move || write_or_restore(&store, changed, unchanged)).await;
         written.map_err(|error| StateError::Other(error.to_string()))
     }
 
@@ -104,13 +103,13 @@ impl TopicSaver {
 
 /// A write that fails in its last step, the directory's sync, leaves the new content in the file. A failed change
 /// must not appear after a restart, so `unchanged` is then written over it.
-fn write_or_restore(disk: &Disk, changed: Settings, unchanged: Option<Settings>) -> Result<()> {
-    let written = file::write(disk, changed);
+fn write_or_restore(store: &Store, changed: Settings, unchanged: Option<Settings>) -> Result<()> {
+    let written = storage::write(store, changed);
     if written.is_err()
         && let Some(unchanged) = unchanged
     {
         // The first error is the one to report.
-        let _ = file::write(disk, unchanged);
+        let _ = storage::write(store, unchanged);
     }
     written
 }

@@ -33,7 +33,7 @@ pub struct ServeArgs {
     /// Register with these NameServers, given with commas or semicolons [default: answer route lookups itself]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub namesrv: Vec<String>,
-    /// This node's broker name, which no other node may have [default: made from the advertised address]
+    /// This node's broker name, which only the nodes of its replicated group share [default: made from the advertised address, or the group's id]
     #[arg(long)]
     pub name: Option<String>,
     /// The cluster that it registers in
@@ -86,6 +86,9 @@ pub struct ServeArgs {
     pub idle_timeout: Duration,
     #[command(flatten)]
     pub tls: TlsArgs,
+    #[cfg(feature = "replication")]
+    #[command(flatten)]
+    pub node: crate::commands::cluster::NodeArgs,
     #[command(flatten)]
     pub store: StoreArgs,
 }
@@ -119,6 +122,10 @@ impl ServeArgs {
         }
         if !self.delay_levels.is_empty() {
             config = config.delay_levels(self.delay_levels.iter().copied());
+        }
+        #[cfg(feature = "replication")]
+        if self.node.leader_route {
+            config = config.spread_sends(false);
         }
         if self.no_auto_create {
             config = config.auto_create(false);

@@ -1,0 +1,149 @@
+//! What a node does for as long as it runs. Each of these returns only with an error.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use openraft::async_runtime::WatchReceiver;
+use openraft::{Instant as _, RaftMetrics, ServerState};
+use tokio::time::{sleep, timeout};
+
+use super::group::{Group, Lead, is_established};
+use super::members;
+use super::types::{Appends, Types};
+use crate::sync::{Waited, any_of, lock};
+use crate::{Error, ErrorKind, Result};
+
+/// While no node is known to take appends, that is checked this often.
+const SHORT_PAUSE: Duration = Duration::from_millis(10);
+
+/// Has the store take appends exactly while this node leads, and hears from a majority.
+pub async fn follow_role(group: &Group) -> Result<()> {
+    let local = &group.local;
+    let mut changes = group.raft.server_metrics();
+    loop {
+        let metrics = group.metrics();
+        let log = local.log.replica().log();
+        if log.offsets.replicated().is_some_and(|it| it.ended().get() > 0 && !it.is_reopening()) {
+            return Err(log.offsets.stop_error());
+        }
+        log.offsets.check()?;
+        if let Err(cause) = &metrics.running_state {
+            return Err(Error::new(ErrorKind::Io, format!("replication has failed: {cause}")));
+        }
+        let (admitted_by, is_founding) = local.log.saved(|saved| (saved.admitted_by, saved.is_founding));
+        // On its way through the log, a node passes memberships in which it had a vote.
+        group.raft.runtime_config().elect(local.log.last().0 >= admitted_by);
+        let voters = &metrics.committed_membership_config;
+        let all_vote = local.config.peers.iter().all(|(id, _)| voters.voter_ids().any(|voter| voter == *id));
+        if is_founding && all_vote && voters.get_joint_config().len() == 1 {
+            local.log.save(|saved| saved.is_founding = false).await?;
+            continue;
+        }
+
+        let lead = find_lead(group, &metrics, is_founding);
+        adopt(group, &lead);
+        let pause =
+            if matches!(lead, Lead::Nowhere(_)) { SHORT_PAUSE } else { local.config.election_timeout / 5 };
+        local.lead.send_if_modified(|known| std::mem::replace(known, lead.clone()) != lead);
+        if let Ok(Err(_)) = timeout(pause, changes.changed()).await {
+            sleep(pause).await;
+        }
+    }
+}
+
+fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool) -> Lead {
+    let local = &group.local;
+    let timeout = local.config.election_timeout;
+    let nowhere = |problem: &str| Lead::Nowhere(problem.to_owned());
+    if local.group_id().is_none() {
+        return Lead::Nowhere(lock(&local.joining_problem).clone());
+    }
+    if metrics.state != ServerState::Leader {
+        let is_heard = lock(&local.followed_at).is_some_and(|at| at.elapsed() < timeout * 2);
+        return match metrics.current_leader.filter(|&leader| leader != metrics.id && is_heard) {
+            Some(node) => Lead::There { node },
+            None => {
+                nowhere("this node knows of no leader; a majority of the group must be running and in touch")
+            }
+        };
+    }
+    let is_alone = metrics.membership_config.voter_ids().eq([metrics.id]);
+    let has_majority =
+        is_alone || metrics.last_quorum_acked.as_ref().is_some_and(|at| at.elapsed() < timeout * 4);
+    if is_founding {
+        nowhere("the group is being formed, which needs all of its nodes")
+    } else if !has_majority || !is_established(metrics) {
+        nowhere("this node has been elected, but no majority of the group answers it")
+    } else {
+        Lead::Here { term: metrics.current_term }
+    }
+}
+
+fn adopt(group: &Group, lead: &Lead) {
+    let local = &group.local;
+    let refusal = match lead {
+        Lead::Here { .. } if local.is_handing_over.load(Ordering::Relaxed) => return,
+        Lead::Here { .. } => return local.log.replica().with_role(|replicated| replicated.take_lead()),
+        Lead::There { node } => {
+            let address = lock(&local.known).get(node).map(|leader| format!(" at {}", leader.address));
+            let text = format!(
+                "this node follows node {node}{}, which takes the appends",
+                address.unwrap_or_default()
+            );
+            Error::not_leader(Some(*node), text)
+        }
+        Lead::Nowhere(problem) => Error::not_leader(None, problem),
+    };
+    local.log.replica().with_role(|replicated| replicated.give_up_lead(Some(refusal)));
+}
+
+/// Makes entries of the leader's appends. One is under way at a time, and takes all that came during the last.
+pub async fn propose(group: &Group) -> Result<()> {
+    let local = &group.local;
+    let mut lead = local.lead.subscribe();
+    loop {
+        drop(lead.wait_for(|lead| matches!(lead, Lead::Here { .. })).await);
+        let log = local.log.replica().log();
+        let (_, sealed) = local.log.last();
+        if any_of([(log.offsets.written(), sealed + 1)]).await != Waited::Reached {
+            sleep(SHORT_PAUSE).await;
+            continue;
+        }
+        let proposed = timeout(local.config.election_timeout, group.raft.client_write(Appends)).await;
+        if matches!(proposed, Ok(Err(_))) {
+            sleep(SHORT_PAUSE).await;
+        }
+    }
+}
+
+/// Purges the entries that retention wants to delete. Once they are, it may.
+pub async fn purge(group: &Group) -> Result<()> {
+    let local = &group.local;
+    loop {
+        sleep(local.config.election_timeout / 5).await;
+        let expired = local.log.replica().log().offsets.replicated().map_or(0, |it| it.expired().get());
+        let (purged, base) = local.log.saved(|saved| (saved.purged, saved.base));
+        // A lone store's messages are in no entry, so other nodes must get them in a snapshot.
+        let has_older_messages = purged.is_none() && base > 0;
+        // A node that is getting a snapshot will need the entries after it.
+        if (expired <= base && !has_older_messages) || local.snapshots_being_sent.load(Ordering::Relaxed) > 0
+        {
+            continue;
+        }
+        let Some(seal) = local.log.reaching(expired).await? else { continue };
+        let trigger = group.raft.trigger();
+        if group.metrics().snapshot.is_none_or(|snapshot| snapshot.index < seal.id.index) {
+            let _ = trigger.snapshot().await;
+            sleep(SHORT_PAUSE).await;
+        }
+        // If Raft has stopped, another task reports that.
+        let _ = trigger.purge_log(seal.id.index).await;
+    }
+}
+
+pub async fn tend_members(group: &Group) -> Result<()> {
+    loop {
+        sleep(group.local.config.election_timeout / 5).await;
+        members::tend(group).await;
+    }
+}

@@ -1,0 +1,128 @@
+//! The calling end of a connection. Several requests can be under way, and a caller may give up at any time.
+
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use tokio::io::BufReader;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::socket::{Connector, SMALL_FRAME, Socket, read_frame, write_frame};
+use super::wire::{Answer, Change, Hello, Identity, PROTOCOL, Request};
+use crate::replication::config::Tls;
+use crate::{Error, ErrorKind, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The leader gives up on a change sooner than this.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct Dialer(Connector);
+
+impl Dialer {
+    pub fn new(tls: Option<&Tls>) -> Result<Self> {
+        Connector::new(tls).map(Self)
+    }
+
+    /// Connects, and returns what the other end says of itself.
+    pub async fn dial(
+        &self,
+        address: &str,
+        from: Option<Identity>,
+        to: Option<u64>,
+    ) -> Result<(Connection, Identity)> {
+        let greet = async {
+            let mut socket = self.0.connect(address).await?;
+            write_frame(&mut socket, &Hello { protocol: PROTOCOL, from, to }).await?;
+            let answer: Answer = read_frame(&mut socket, SMALL_FRAME).await?;
+            io::Result::Ok((socket, answer))
+        };
+        let greeted = timeout(CONNECT_TIMEOUT, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        match greeted.map_err(|cause| unreachable(address, &cause))? {
+            (socket, Answer::Welcome(identity)) => Ok((Connection::new(socket, address), identity)),
+            (_, other) => Err(other.into_error()),
+        }
+    }
+
+    /// Asks for a change at one node, and then at the leader if that is another.
+    pub async fn ask_leader(&self, address: &str, from: Option<Identity>, change: Change) -> Result<Answer> {
+        let ask = async |address: &str| {
+            let (connection, _) = self.dial(address, from.clone(), None).await?;
+            connection.call(Request::Change(change.clone()), CHANGE_TIMEOUT).await
+        };
+        match ask(address).await? {
+            Answer::AskLeader(leader) => ask(&leader).await,
+            answer => Ok(answer),
+        }
+    }
+}
+
+/// It is closed when it is dropped.
+#[derive(Debug)]
+pub struct Connection {
+    calls: UnboundedSender<Call>,
+    address: String,
+}
+
+#[derive(Debug)]
+struct Call {
+    request: Request,
+    /// How long the answer may take, once those before it have come.
+    patience: Duration,
+    answer: oneshot::Sender<Answer>,
+}
+
+impl Connection {
+    fn new(socket: Socket, address: &str) -> Self {
+        let (calls, queued) = unbounded_channel();
+        tokio::spawn(run(socket, queued));
+        Self { calls, address: address.to_owned() }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.calls.is_closed()
+    }
+
+    /// Sends the request at once. If `patience` runs out, the connection breaks.
+    pub fn call(
+        &self,
+        request: Request,
+        patience: Duration,
+    ) -> impl Future<Output = Result<Answer>> + use<'_> {
+        let (answer, answered) = oneshot::channel();
+        // If the connection is broken, the call is dropped, and its caller learns of that.
+        let _ = self.calls.send(Call { request, patience, answer });
+        async { answered.await.map_err(|_| unreachable(&self.address, &"it has stopped answering")) }
+    }
+}
+
+async fn run(socket: Socket, mut calls: UnboundedReceiver<Call>) {
+    let (input, mut output) = tokio::io::split(socket);
+    let (sent, mut open) = unbounded_channel();
+    let write = async {
+        while let Some(Call { request, patience, answer }) = calls.recv().await {
+            // The patience covers the write too.
+            let _ = sent.send((patience, answer));
+            write_frame(&mut output, &request).await?;
+        }
+        io::Result::Ok(())
+    };
+    let read = async {
+        let mut input = BufReader::new(input);
+        while let Some((patience, answer)) = open.recv().await {
+            let _ =
+                oneshot::Sender::send(answer, timeout(patience, read_frame(&mut input, SMALL_FRAME)).await??);
+        }
+        std::future::pending::<io::Result<Infallible>>().await
+    };
+    tokio::select! {
+        _ = write => {}
+        _ = read => {}
+    }
+}
+
+fn unreachable(address: &str, cause: &dyn std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot reach the node at {address}: {cause}"))
+}

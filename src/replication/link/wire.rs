@@ -1,0 +1,144 @@
+//! What nodes say to each other. A frame is a big-endian length of 4 bytes, and one of these in postcard's encoding.
+//!
+//! That encoding goes by position. So a later release may add variants at the end, and must change none.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::replication::status::Status;
+use crate::replication::types::{Ballot, Id, Members};
+use crate::{Error, ErrorKind};
+
+/// It opens the first frame of every connection.
+pub const PROTOCOL: [u8; 10] = *b"uringlog/1";
+
+/// The first frame of a connection.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: [u8; 10],
+    /// `None` for an operator.
+    pub from: Option<Identity>,
+    /// The node that the caller means to reach.
+    pub to: Option<u64>,
+}
+
+/// What a node says of itself. It answers a [`Hello`] with this.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub node: u64,
+    pub group: Option<u64>,
+    pub address: String,
+    pub segment_size: u64,
+    /// Where its server takes clients. It is empty if it has none.
+    pub serves_at: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Only a node of the same group may make these.
+    Raft(RaftRequest),
+    Status,
+    /// Only the leader takes these.
+    Change(Change),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RaftRequest {
+    Append { vote: Ballot, previous: Option<Id>, committed: Option<Id>, entries: Vec<RawEntry> },
+    Vote { vote: Ballot, last: Option<Id>, is_trial: bool, is_handed_over: bool },
+    TakeLead { vote: Ballot, to: u64, last: Option<Id> },
+    Snapshot(SnapshotPart),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RawEntry {
+    pub id: Id,
+    pub members: Option<Members>,
+    pub start: u64,
+    pub bytes: Bytes,
+}
+
+/// The parts of one snapshot come on one connection, in this order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SnapshotPart {
+    Begin { start: u64 },
+    Log(Bytes),
+    Catalog(Bytes),
+    Tables(Bytes),
+    End { vote: Ballot, last: Id, members: (Id, Members), end: u64, anchor: u32 },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// A node with an empty directory asks to be let in.
+    Admit {
+        node: u64,
+        address: String,
+    },
+    Add {
+        node: u64,
+        address: String,
+    },
+    Remove {
+        node: u64,
+    },
+    Transfer {
+        to: Option<u64>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Refused(Refusal),
+    Done,
+    Welcome(Identity),
+    Matches(Option<Id>),
+    Lacks(Id),
+    /// The node's own vote, in answer to an append with a lower one, or to a snapshot.
+    HasVoted(Ballot),
+    Vote {
+        vote: Ballot,
+        last: Option<Id>,
+        is_granted: bool,
+    },
+    Status(Status),
+    Admitted {
+        group: u64,
+        by: Id,
+    },
+    /// Only the leader can do this, and it has this address.
+    AskLeader(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub text: String,
+    /// Whether the request or the caller's settings are wrong, so that trying again cannot help.
+    pub is_final: bool,
+}
+
+impl From<Error> for Answer {
+    fn from(error: Error) -> Self {
+        Self::Refused(Refusal { text: error.to_string(), is_final: error.kind() == ErrorKind::InvalidInput })
+    }
+}
+
+impl Answer {
+    /// The error for an answer that the caller did not hope for.
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::Refused(Refusal { text, is_final: true }) => Error::invalid(text),
+            Self::Refused(Refusal { text, is_final: false }) => Error::not_leader(None, text),
+            _ => Error::new(ErrorKind::Io, "a node has given an answer that does not fit the request"),
+        }
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn exercise(bytes: &[u8]) {
+    fn survives<T: Serialize + serde::de::DeserializeOwned + PartialEq>(bytes: &[u8]) -> bool {
+        let Ok(value) = postcard::from_bytes::<T>(bytes) else { return true };
+        postcard::from_bytes(&crate::replication::types::encode(&value, Vec::new())) == Ok(value)
+    }
+    assert!(survives::<Hello>(bytes) && survives::<Request>(bytes) && survives::<Answer>(bytes));
+}

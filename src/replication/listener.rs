@@ -1,0 +1,217 @@
+//! The answering end of the link.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::{BoxFuture, FutureExt, ready};
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use tokio::io::BufReader;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::group::Group;
+use super::link::wire::{Answer, Hello, PROTOCOL, RaftRequest, RawEntry, Request};
+use super::link::{Acceptor, MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
+use super::types::{Ballot, Content, Entry, Id};
+use super::{members, snapshot};
+use crate::sync::lock;
+use crate::{Error, Result};
+
+const MAX_CONNECTIONS: usize = 256;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+/// A caller that has gone without a word holds its connection, and perhaps half a snapshot, for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A connection is not read from while this many of its requests are open.
+const MAX_OPEN: usize = 16;
+
+pub async fn listen(group: &Arc<Group>, listener: TcpListener, acceptor: Acceptor) -> Result<()> {
+    let mut connections = JoinSet::new();
+    loop {
+        let accepted = listener.accept().await;
+        while connections.try_join_next().is_some() {}
+        match accepted {
+            Ok((stream, address)) if connections.len() < MAX_CONNECTIONS => {
+                connections.spawn(serve(Arc::clone(group), acceptor.clone(), stream, address));
+            }
+            Ok(_) => group
+                .local
+                .warn(format_args!("refusing a node: there are {MAX_CONNECTIONS} connections already")),
+            Err(cause) => {
+                group.local.warn(format_args!("cannot accept a connection from a node: {cause}"));
+                sleep(Duration::from_millis(10)).await;
+            }
+        }
+    }
+}
+
+async fn serve(group: Arc<Group>, acceptor: Acceptor, stream: TcpStream, address: SocketAddr) {
+    let served = async {
+        let (socket, hello) = timeout(HELLO_TIMEOUT, greet(&group, &acceptor, stream)).await??;
+        answer_all(&group, socket, hello.from.and_then(|from| from.group)).await
+    };
+    if let Err(cause) = served.await
+        && cause.kind() == io::ErrorKind::InvalidData
+    {
+        group.local.warn(format_args!("closing the replication link from {}: {cause}", address.ip()));
+    }
+}
+
+async fn greet(group: &Group, acceptor: &Acceptor, stream: TcpStream) -> io::Result<(Socket, Hello)> {
+    let local = &group.local;
+    let mut socket = acceptor.accept(stream).await?;
+    let hello: Hello = read_frame(&mut socket, SMALL_FRAME).await?;
+    let id = local.config.id;
+    let checked = match (&hello.from, hello.to) {
+        _ if hello.protocol != PROTOCOL => Err(Error::invalid("the two ends speak different protocols")),
+        (_, Some(to)) if to != id => {
+            Err(Error::invalid(format!("the node at {} is {id}, not {to}", local.address)))
+        }
+        (Some(from), _) => local.meet(from),
+        (None, _) => Ok(()),
+    };
+    write_frame(
+        &mut socket,
+        &checked.clone().map_or_else(Answer::from, |()| Answer::Welcome(local.identity())),
+    )
+    .await?;
+    checked.map(|()| (socket, hello)).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Appends are started as they come, so that one sync can cover several. All answers go out in order.
+async fn answer_all(group: &Arc<Group>, socket: Socket, callers_group: Option<u64>) -> io::Result<()> {
+    let (input, mut output) = tokio::io::split(socket);
+    let (started, mut open) = mpsc::channel::<BoxFuture<'_, Result<Answer>>>(MAX_OPEN);
+    let read = async {
+        let mut input = BufReader::new(input);
+        let mut snapshot = None;
+        let limit = if callers_group.is_some() { MAX_FRAME } else { SMALL_FRAME };
+        loop {
+            let answer = match timeout(IDLE_TIMEOUT, read_frame(&mut input, limit)).await?? {
+                Request::Status => ready(Ok(Answer::Status(group.status().await))).boxed(),
+                Request::Change(change) => ready(members::change(group, change).await).boxed(),
+                Request::Raft(request) => match check(group, callers_group, &request).map(|()| request) {
+                    Err(error) => ready(Err(error)).boxed(),
+                    Ok(RaftRequest::Snapshot(part)) => {
+                        ready(snapshot::receive(group, &mut snapshot, part).await).boxed()
+                    }
+                    Ok(request) => start(answer_raft(group, request).boxed()).await,
+                },
+            };
+            started.send(answer).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        }
+    };
+    let write = async {
+        while let Some(answer) = open.recv().await {
+            write_frame(&mut output, &answer.await.unwrap_or_else(Answer::from)).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = read => ended,
+        ended = write => ended,
+    }
+}
+
+/// Polls an answer once, which hands its request to Raft. So Raft gets the requests in their order.
+async fn start(mut answer: BoxFuture<'_, Result<Answer>>) -> BoxFuture<'_, Result<Answer>> {
+    let first = std::future::poll_fn(|context| answer.as_mut().poll(context).into());
+    match tokio::task::unconstrained(first).await {
+        std::task::Poll::Ready(answered) => ready(answered).boxed(),
+        std::task::Poll::Pending => answer,
+    }
+}
+
+/// Fails unless this node may help the caller.
+fn check(group: &Group, callers_group: Option<u64>, request: &RaftRequest) -> Result<()> {
+    let (own_group, admitted_by) = group.local.log.saved(|saved| (saved.group, saved.admitted_by));
+    if own_group.is_none() {
+        return Err(Error::not_leader(None, "it has not been admitted to the group yet"));
+    }
+    if own_group != callers_group {
+        return Err(Error::invalid("only a node of the same group may ask that"));
+    }
+    let is_up_to_date = admitted_by.is_none_or(|admitted_by| match request {
+        RaftRequest::Append { vote, .. } => vote.covers(admitted_by),
+        RaftRequest::Vote { last, .. } => *last >= Some(admitted_by),
+        RaftRequest::TakeLead { .. } | RaftRequest::Snapshot(_) => true,
+    });
+    if !is_up_to_date {
+        return Err(Error::not_leader(None, "it was admitted by a later leader"));
+    }
+    Ok(())
+}
+
+async fn answer_raft(group: &Group, request: RaftRequest) -> Result<Answer> {
+    let raft = &group.raft;
+    let answer = match request {
+        RaftRequest::Append { vote, previous, committed, entries } => {
+            append(group, vote, previous, committed, entries).await?
+        }
+        RaftRequest::Vote { vote, last, is_trial, is_handed_over } => {
+            let request = VoteRequest {
+                vote: vote.into(),
+                last_log_id: last.map(Into::into),
+                leadership_transfer: is_handed_over,
+            };
+            let answer = if is_trial { raft.pre_vote(request).await } else { raft.vote(request).await };
+            answer.ok().map(|answer| Answer::Vote {
+                vote: answer.vote.into(),
+                last: answer.last_log_id.map(Into::into),
+                is_granted: answer.vote_granted,
+            })
+        }
+        RaftRequest::TakeLead { vote, to, last } => {
+            let request = TransferLeaderRequest::new(vote.into(), to, last.map(Into::into));
+            raft.handle_transfer_leader(request).await.ok().map(|_| Answer::Done)
+        }
+        RaftRequest::Snapshot(_) => None,
+    };
+    answer.ok_or_else(Error::closed)
+}
+
+/// `None` if Raft has stopped.
+async fn append(
+    group: &Group,
+    vote: Ballot,
+    previous: Option<Id>,
+    committed: Option<Id>,
+    entries: Vec<RawEntry>,
+) -> Result<Option<Answer>> {
+    let mut last = previous;
+    for entry in &entries {
+        if Some(entry.id) < last
+            || Some(entry.id.index) != last.map_or(Some(0), |last| last.index.checked_add(1))
+        {
+            return Err(Error::invalid("the entries are not in order"));
+        }
+        last = Some(entry.id);
+    }
+    if !vote.is_granted || last.is_some_and(|last| !vote.covers(last)) {
+        return Err(Error::invalid("the entries are ahead of their sender"));
+    }
+    let entry = |RawEntry { id, members, start, bytes }| Entry {
+        id: id.into(),
+        membership: members.map(Into::into),
+        content: Content::Raw { start, bytes },
+    };
+    let request = AppendEntriesRequest {
+        vote: vote.into(),
+        prev_log_id: previous.map(Into::into),
+        entries: entries.into_iter().map(entry).collect(),
+        leader_commit: committed.map(Into::into),
+    };
+    if group.local.log.saved(|saved| saved.vote == Some(vote)) {
+        *lock(&group.local.followed_at) = Some(Instant::now());
+    }
+    Ok(match group.raft.append_entries(request).await {
+        Ok(AppendEntriesResponse::Success) => Some(Answer::Matches(last)),
+        Ok(AppendEntriesResponse::PartialSuccess(matched)) => Some(Answer::Matches(matched.map(Into::into))),
+        Ok(AppendEntriesResponse::Conflict) => previous.map(Answer::Lacks),
+        Ok(AppendEntriesResponse::HigherVote(vote)) => Some(Answer::HasVoted(vote.into())),
+        Err(_) => None,
+    })
+}

@@ -1,0 +1,229 @@
+//! Changing who is in the group, and who leads it. Only the leader does this, one change at a time.
+//!
+//! Every node comes in as a learner, and gets its vote once it has caught up. A node whose directory is empty may have
+//! forgotten what it promised. So it first loses its vote, by a majority of the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use openraft::{BasicNode, ChangeMembers, RaftMetrics};
+use tokio::time::{sleep, timeout};
+
+use super::config::{MAX_MEMBERS, check_member};
+use super::group::{Group, Lead, is_established, silence_of};
+use super::link::wire::{Answer, Change};
+use super::types::{LogId, Types};
+use crate::{Error, Result};
+
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A learner that lacks at most this many entries has caught up.
+const CAUGHT_UP: u64 = 256;
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+pub async fn change(group: &Group, change: Change) -> Result<Answer> {
+    let make = async {
+        let _changing = group.local.changing.lock().await;
+        let metrics = group.metrics();
+        if !is_established(&metrics) {
+            return redirect(group, &metrics);
+        }
+        match change {
+            Change::Admit { node, address } => return admit(group, &metrics, node, address).await,
+            Change::Add { node, address } => add(group, &metrics, node, address).await?,
+            Change::Remove { node } => remove(group, &metrics, node).await?,
+            Change::Transfer { to } => hand_over(group, to).await?,
+        }
+        Ok(Answer::Done)
+    };
+    let too_slow =
+        |_| Err(Error::not_leader(None, "no majority has agreed to the change in time; it may yet be made"));
+    timeout(CHANGE_TIMEOUT, make).await.unwrap_or_else(too_slow)
+}
+
+/// Finishes a change that an earlier leader has left half made, and gives votes to the learners that have caught up.
+pub async fn tend(group: &Group) {
+    let local = &group.local;
+    let _changing = local.changing.lock().await;
+    let metrics = group.metrics();
+    let stored = &metrics.membership_config;
+    if !is_established(&metrics) || stored.log_id() != metrics.committed_membership_config.log_id() {
+        return;
+    }
+    let voters: BTreeSet<u64> = stored.voter_ids().collect();
+    let has_caught_up = |&id: &u64| {
+        // What a node had before it was last admitted says nothing.
+        let matched = matched(&metrics, id).filter(|matched| Some(*matched) >= *stored.log_id());
+        answers(group, &metrics, id)
+            && matched.is_some_and(|matched| Some(matched.index + CAUGHT_UP) >= metrics.last_log_index)
+    };
+    let ready: BTreeSet<u64> = stored.membership().learner_ids().filter(has_caught_up).collect();
+    let is_founding = local.log.saved(|saved| saved.is_founding);
+    if is_founding && local.config.peers.iter().any(|(id, _)| !voters.contains(id) && !ready.contains(id)) {
+        return;
+    }
+    if !ready.is_empty() || stored.get_joint_config().len() > 1 {
+        // If this fails, the next call tries again.
+        let _ = timeout(CHANGE_TIMEOUT, commit(group, ChangeMembers::AddVoterIds(ready), true)).await;
+    }
+}
+
+/// Lets the appends that are under way finish, and has another node lead. `None` chooses one.
+pub async fn hand_over(group: &Group, to: Option<u64>) -> Result<()> {
+    let local = &group.local;
+    let id = local.config.id;
+    let metrics = group.metrics();
+    if to == Some(id) {
+        return Ok(());
+    }
+    let voters = || metrics.membership_config.voter_ids();
+    if let Some(to) = to.filter(|&to| voters().all(|voter| voter != to)) {
+        return Err(Error::invalid(format!("node {to} is no voter of this group")));
+    }
+    let able = voters()
+        .filter(|&voter| voter != id && to.is_none_or(|to| to == voter) && answers(group, &metrics, voter));
+    let Some(successor) = able.max_by_key(|&voter| matched(&metrics, voter)) else {
+        return Err(Error::not_leader(
+            Some(id),
+            "the lead stays where it is, since no node to take it answers",
+        ));
+    };
+
+    let _handing_over = Raised::new(&local.is_handing_over);
+    let replica = local.log.replica();
+    replica.with_role(|replicated| {
+        replicated.refuse(Error::not_leader(None, "this node is handing over the lead"))
+    });
+    let is_level = || {
+        let (last, end) = local.log.last();
+        let is_acknowledged = replica.log().offsets.acknowledged().get() >= replica.end().0.max(end);
+        is_acknowledged && matched(&group.metrics(), successor).map(Into::into) >= last
+    };
+    if !holds_within(local.config.election_timeout * 2, is_level).await {
+        return Err(Error::not_leader(
+            Some(id),
+            format!("the lead stays where it is, since node {successor} is behind"),
+        ));
+    }
+    group.raft.trigger().transfer_leader(successor).await.map_err(|_| Error::closed())?;
+    let has_taken_over = || *local.lead.borrow() == Lead::There { node: successor };
+    if !holds_within(local.config.election_timeout * 4, has_taken_over).await {
+        return Err(Error::not_leader(None, format!("node {successor} has not taken the lead in time")));
+    }
+    Ok(())
+}
+
+async fn admit(group: &Group, metrics: &RaftMetrics<Types>, node: u64, address: String) -> Result<Answer> {
+    let local = &group.local;
+    let is_founding = local.log.saved(|saved| saved.is_founding);
+    let founders_peer =
+        local.config.peers.iter().find(|(id, _)| *id == node && is_founding).map(|(_, address)| address);
+    match metrics.membership_config.get_node(&node).map(|member| &member.addr).or(founders_peer) {
+        Some(known) if *known == address && node != local.config.id => {}
+        Some(known) => return Err(Error::invalid(format!("the group has a node {node} at {known}"))),
+        None => {
+            let text =
+                format!("node {node} is not in the group yet; run `uringlog cluster add {node}={address}`");
+            return Err(Error::not_leader(None, text));
+        }
+    }
+    check_can_grow(group)?;
+    if metrics.membership_config.voter_ids().any(|voter| voter == node) {
+        commit(group, ChangeMembers::RemoveVoters([node].into()), true).await?;
+    }
+    let by = commit(group, ChangeMembers::SetNodes(one_node(node, address)), true).await?.into();
+    Ok(Answer::Admitted { group: local.group_id().unwrap_or_default(), by })
+}
+
+async fn add(group: &Group, metrics: &RaftMetrics<Types>, node: u64, address: String) -> Result<()> {
+    check_member(node, &address)?;
+    let mut nodes = metrics.membership_config.nodes();
+    match nodes.find(|(id, member)| **id == node || member.addr == address) {
+        Some((&id, member)) if id == node && member.addr == address => return Ok(()),
+        Some((id, member)) => {
+            return Err(Error::invalid(format!("the group has a node {id} at {}", member.addr)));
+        }
+        None if metrics.membership_config.nodes().count() >= MAX_MEMBERS => {
+            return Err(Error::invalid(format!("a group has at most {MAX_MEMBERS} nodes")));
+        }
+        None => {}
+    }
+    check_can_grow(group)?;
+    commit(group, ChangeMembers::AddNodes(one_node(node, address)), true).await.map(drop)
+}
+
+async fn remove(group: &Group, metrics: &RaftMetrics<Types>, node: u64) -> Result<()> {
+    if metrics.membership_config.get_node(&node).is_none() {
+        return Err(Error::invalid(format!("the group has no node {node}")));
+    }
+    let mut voters: BTreeSet<u64> = metrics.membership_config.voter_ids().collect();
+    if !voters.remove(&node) {
+        return commit(group, ChangeMembers::RemoveNodes([node].into()), false).await.map(drop);
+    }
+    if voters.iter().filter(|&&voter| answers(group, metrics, voter)).count() * 2 <= voters.len() {
+        return Err(Error::invalid(format!("without node {node}, no majority of the voters would answer")));
+    }
+    commit(group, ChangeMembers::RemoveVoters([node].into()), false).await.map(drop)
+}
+
+/// A lone store's messages are in no entry. Until the first entry is purged, a new node would not get them.
+fn check_can_grow(group: &Group) -> Result<()> {
+    if group.local.log.saved(|saved| saved.purged.is_none() && saved.base > 0) {
+        return Err(Error::not_leader(None, "the first node is still starting"));
+    }
+    Ok(())
+}
+
+/// With `keeps_learners`, a voter that is removed stays as a learner.
+async fn commit(group: &Group, change: ChangeMembers<u64, BasicNode>, keeps_learners: bool) -> Result<LogId> {
+    let committed = group.raft.change_membership(change, keeps_learners).await;
+    let failure = |cause| Error::not_leader(None, format!("the group cannot be changed now: {cause}"));
+    committed.map(|committed| committed.log_id).map_err(failure)
+}
+
+fn redirect(group: &Group, metrics: &RaftMetrics<Types>) -> Result<Answer> {
+    let lead = group.local.lead.borrow().clone();
+    let address = match lead {
+        Lead::There { node } => metrics.membership_config.get_node(&node).map(|leader| leader.addr.clone()),
+        Lead::Nowhere(problem) => return Err(Error::not_leader(None, problem)),
+        Lead::Here { .. } => None,
+    };
+    address.map(Answer::AskLeader).ok_or_else(|| Error::not_leader(None, "the lead is changing"))
+}
+
+fn matched(metrics: &RaftMetrics<Types>, id: u64) -> Option<LogId> {
+    *metrics.replication.as_ref()?.get(&id)?
+}
+
+fn answers(group: &Group, metrics: &RaftMetrics<Types>, id: u64) -> bool {
+    silence_of(metrics, id).is_some_and(|silence| silence < group.local.config.election_timeout)
+}
+
+fn one_node(id: u64, address: String) -> BTreeMap<u64, BasicNode> {
+    [(id, BasicNode::new(address))].into()
+}
+
+async fn holds_within(limit: Duration, holds: impl Fn() -> bool) -> bool {
+    let poll = async {
+        while !holds() {
+            sleep(POLL_INTERVAL).await;
+        }
+    };
+    timeout(limit, poll).await.is_ok()
+}
+
+/// Keeps a flag set for as long as it lives.
+struct Raised<'a>(&'a AtomicBool);
+
+impl<'a> Raised<'a> {
+    fn new(flag: &'a AtomicBool) -> Self {
+        flag.store(true, Ordering::Relaxed);
+        Self(flag)
+    }
+}
+
+impl Drop for Raised<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+}

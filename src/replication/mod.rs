@@ -1,0 +1,54 @@
+//! A store that survives the loss of a machine. It needs the feature `replication`.
+//!
+//! Each [`Node`] of a group has a copy of the log. One of them leads, and takes the appends. A ticket is acknowledged
+//! once its record is durable on a majority, and readers on every node see only such records.
+//!
+//! ```no_run
+//! use uringlog::replication::{Config, Node};
+//! use uringlog::{ErrorKind, Message, Options};
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let peers = [(1, "10.0.0.1:10920"), (2, "10.0.0.2:10920"), (3, "10.0.0.3:10920")];
+//! let node = Node::start("data", Options::default(), Config::new(1, peers))?;
+//!
+//! match node.store().append(Message::new("orders", b"two coffees")) {
+//!     Ok(ticket) => println!("a majority has it at {}", ticket.wait()?.offset),
+//!     Err(error) if error.kind() == ErrorKind::NotLeader => println!("ask node {:?}", error.leader()),
+//!     Err(error) => return Err(error.into()),
+//! }
+//! node.close()?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! `docs/replication.md` has the promise, the set-up, and what to do after a failure.
+
+// Consensus is openraft's. `storage` gives it the commit log as its log, and `link` connects the nodes. `group` is what
+// the tasks of one node share, and `node` starts them.
+mod config;
+mod duties;
+mod group;
+mod joining;
+mod link;
+mod listener;
+mod members;
+mod network;
+mod node;
+mod operator;
+mod snapshot;
+mod status;
+pub(crate) mod storage;
+pub(crate) mod types;
+
+pub use config::{Config, Tls};
+#[cfg(feature = "server")]
+pub(crate) use group::Lead;
+pub use node::Node;
+pub use operator::Operator;
+pub use status::{Member, Role, Status};
+
+/// Feeds untrusted bytes to the parsers of frames and of files.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn exercise(bytes: &[u8]) {
+    link::wire::exercise(bytes);
+    storage::exercise(bytes);
+}

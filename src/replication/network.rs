@@ -1,0 +1,212 @@
+//! openraft's interface to the other nodes.
+
+use std::iter;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+use openraft::base::{BoxFuture, BoxStream};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{Backoff, RPCOption};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError, StreamAppendResult,
+    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use openraft::type_config::alias::SnapshotOf;
+use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
+
+use super::group::Local;
+use super::link::Connection;
+use super::link::wire::{Answer, RaftRequest, RawEntry, Request};
+use super::snapshot;
+use super::storage::Received;
+use super::types::{Content, Entry, Types, Vote};
+use crate::{Error, Result};
+
+/// How many requests to append may be under way to one node.
+const WINDOW: usize = 8;
+/// A request gets one more second for each of this many bytes in it.
+const SLOWEST_BYTES_PER_SECOND: u64 = 256 << 10;
+
+pub struct Network(pub Arc<Local>);
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: u64, node: &BasicNode) -> Peer {
+        Peer { local: Arc::clone(&self.0), id, address: node.addr.clone(), connection: None }
+    }
+}
+
+/// One way to another node. Appends, heartbeats, votes and snapshots each have their own.
+pub struct Peer {
+    local: Arc<Local>,
+    id: u64,
+    address: String,
+    connection: Option<Connection>,
+}
+
+impl Peer {
+    async fn connect(&mut self) -> Result<&Connection> {
+        let connection = match self.connection.take().filter(|connection| !connection.is_broken()) {
+            Some(connection) => connection,
+            None => {
+                self.local.dial(self.id, &self.address).await.inspect_err(|error| self.local.warn(error))?.0
+            }
+        };
+        Ok(self.connection.insert(connection))
+    }
+
+    fn patience(&self) -> Duration {
+        self.local.config.election_timeout * 8
+    }
+
+    async fn call(&mut self, request: RaftRequest) -> Result<Answer, RPCError<Types>> {
+        let patience = self.patience();
+        let connection = self.connect().await.map_err(unreachable)?;
+        Ok(connection.call(Request::Raft(request), patience).await.map_err(unreachable)?)
+    }
+
+    async fn ask_for_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        is_trial: bool,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let request = RaftRequest::Vote {
+            vote: request.vote.into(),
+            last: request.last_log_id.map(Into::into),
+            is_trial,
+            is_handed_over: request.leadership_transfer,
+        };
+        match self.call(request).await? {
+            Answer::Vote { vote, last, is_granted } => {
+                Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), is_granted))
+            }
+            other => Err(unreachable(other.into_error()).into()),
+        }
+    }
+}
+
+impl RaftNetworkV2<Types> for Peer {
+    type SnapshotData = Option<Received>;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _option: RPCOption,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        appended(self.call(append_request(request).0).await?).map(Into::into)
+    }
+
+    fn stream_append<'a, S>(
+        &'a mut self,
+        requests: S,
+        _option: RPCOption,
+    ) -> BoxFuture<
+        'a,
+        Result<BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
+    >
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        Box::pin(async move {
+            let patience = self.patience();
+            let connection = self.connect().await.map_err(unreachable)?;
+            let calls = requests.map(move |request| {
+                let (request, len) = append_request(request);
+                connection.call(
+                    Request::Raft(request),
+                    patience + Duration::from_secs(len / SLOWEST_BYTES_PER_SECOND),
+                )
+            });
+            let answers = calls.buffered(WINDOW).map(|answer| appended(answer.map_err(unreachable)?));
+            Ok(Box::pin(answers) as BoxStream<'a, _>)
+        })
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_for_vote(request, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_for_vote(request, true).await
+    }
+
+    /// It sends the log as it is now, which reaches at least as far as the snapshot that it is given.
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        _snapshot: SnapshotOf<Types, Option<Received>>,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _option: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let send = async {
+            let (connection, _) = self.local.dial(self.id, &self.address).await?;
+            snapshot::send(&self.local, &connection, vote.into()).await
+        };
+        let sent = tokio::select! {
+            closed = cancel => return Err(closed.into()),
+            sent = send => sent,
+        };
+        let warn = |error: &Error| {
+            self.local.warn(format_args!("cannot copy the log to node {} for now: {error}", self.id))
+        };
+        Ok(SnapshotResponse::new(sent.inspect_err(warn).map_err(unreachable)?.into()))
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _option: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let vote = (*request.from_leader()).into();
+        let last = request.last_log_id().copied().map(Into::into);
+        match self.call(RaftRequest::TakeLead { vote, to: *request.to_node_id(), last }).await? {
+            Answer::Done => Ok(Ok(())),
+            other => Err(unreachable(other.into_error()).into()),
+        }
+    }
+
+    fn backoff(&self) -> Option<Backoff> {
+        Some(Backoff::new(iter::repeat(self.local.config.election_timeout / 5)))
+    }
+}
+
+/// Also returns how many bytes of log it has.
+fn append_request(request: AppendEntriesRequest<Types>) -> (RaftRequest, u64) {
+    let raw = |entry: Entry| {
+        let Content::Raw { start, bytes } = entry.content else { return None };
+        Some(RawEntry {
+            id: entry.id.into(),
+            members: entry.membership.as_ref().map(Into::into),
+            start,
+            bytes,
+        })
+    };
+    let entries: Vec<RawEntry> = request.entries.into_iter().map_while(raw).collect();
+    let len = entries.iter().map(|entry| entry.bytes.len() as u64).sum();
+    let previous = request.prev_log_id.map(Into::into);
+    let committed = request.leader_commit.map(Into::into);
+    (RaftRequest::Append { vote: request.vote.into(), previous, committed, entries }, len)
+}
+
+fn appended(answer: Answer) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
+    match answer {
+        Answer::Matches(last) => Ok(Ok(last.map(Into::into))),
+        Answer::Lacks(id) => Ok(Err(StreamAppendError::Conflict(id.into()))),
+        Answer::HasVoted(vote) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
+        other => Err(unreachable(other.into_error()).into()),
+    }
+}
+
+fn unreachable(error: Error) -> Unreachable<Types> {
+    Unreachable::new(&error)
+}

@@ -1,0 +1,287 @@
+//! The public handle to one node, and the thread on which its tasks run.
+
+use std::fmt;
+use std::net::TcpListener;
+use std::path::Path;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use openraft::SnapshotPolicy;
+use tokio_util::sync::CancellationToken;
+
+use super::config::Config;
+use super::group::{Group, Lead, Local, Raft};
+use super::link::{Acceptor, Dialer};
+use super::network::Network;
+use super::status::Status;
+use super::storage::{LogStore, Machine, RaftLog};
+use super::{duties, joining, listener, members};
+use crate::sync::{Stoppable, deadline_after, lock};
+use crate::{Error, ErrorKind, Options, Replica, Result, Store};
+
+/// One node of a replicated group. It is cheap to clone.
+///
+/// Dropping the last clone closes it as [`close`](Self::close) does, but can only log an error.
+#[derive(Clone)]
+pub struct Node(Arc<Inner>);
+
+struct Inner {
+    group: Arc<Group>,
+    stopping: CancellationToken,
+    state: Mutex<State>,
+}
+
+enum State {
+    Running(JoinHandle<Result<()>>),
+    Closed(Result<()>),
+}
+
+impl Node {
+    /// Opens the store in `dir`, and starts the node's thread. It does not wait for the others.
+    ///
+    /// An empty directory joins the group of its peers, or forms one with them. A lone store becomes the first node
+    /// of a new group, if the peers' directories are empty. All nodes need the same segment size.
+    ///
+    /// If the node cannot go on, such as after a failed sync, its store fails with the reason.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, or the directory of another node.
+    /// [`Io`](ErrorKind::Io) if its address cannot be listened on. Otherwise as [`Replica::open`].
+    pub fn start(dir: impl AsRef<Path>, options: Options, config: Config) -> Result<Self> {
+        let address = config.validate()?.to_owned();
+        let acceptor = Acceptor::new(config.tls.as_ref())?;
+        let dialer = Dialer::new(config.tls.as_ref())?;
+        let listener = listen(&config, &address)?;
+        let serves_at = options.store_host.to_string();
+        let log = RaftLog::open(Replica::open_holding(dir.as_ref(), options)?, config.id)?;
+        let local = Arc::new(Local::new(config, address, log, dialer, serves_at));
+
+        let stopping = CancellationToken::new();
+        let (started, start) = mpsc::channel();
+        let thread_stopping = stopping.clone();
+        let life = move || live(&local, listener, acceptor, &thread_stopping, &started);
+        let thread = thread::Builder::new().name("ul-replicate".into()).spawn(life).map_err(cannot_start)?;
+        match start.recv() {
+            Ok(group) => {
+                Ok(Self(Arc::new(Inner { group, stopping, state: Mutex::new(State::Running(thread)) })))
+            }
+            // The thread ended before it was ready, and its result says why.
+            Err(_) => Err(join(thread).err().unwrap_or_else(Error::closed)),
+        }
+    }
+
+    /// The store, with the same calls as a lone one. Unless this node leads, those that append fail with
+    /// [`NotLeader`](ErrorKind::NotLeader). A follower's readers may be a moment behind the leader's.
+    pub fn store(&self) -> &Store {
+        self.0.group.local.log.replica().store()
+    }
+
+    /// What this node knows of its group. It waits while the node is truncating or replacing its log.
+    pub fn status(&self) -> Status {
+        futures::executor::block_on(tokio::task::unconstrained(self.0.group.status()))
+    }
+
+    /// Blocks until this node knows of a leader that takes appends, and returns its id.
+    ///
+    /// # Errors
+    /// [`NotLeader`](ErrorKind::NotLeader), with the reason, when the time runs out. [`Failed`](ErrorKind::Failed) or
+    /// [`Closed`](ErrorKind::Closed) if the node has stopped.
+    pub fn wait_for_leader(&self, timeout: Duration) -> Result<u64> {
+        const POLL_INTERVAL: Duration = Duration::from_millis(5);
+        let local = &self.0.group.local;
+        let deadline = deadline_after(timeout);
+        loop {
+            local.log.replica().store().check_writable()?;
+            let problem = match local.lead.borrow().clone() {
+                Lead::Here { .. } => return Ok(local.config.id),
+                Lead::There { node } => return Ok(node),
+                Lead::Nowhere(problem) => problem,
+            };
+            if deadline.is_some_and(|deadline| deadline <= std::time::Instant::now()) {
+                return Err(Error::not_leader(None, problem));
+            }
+            thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// Hands over the lead if this node has it, stops the node's thread and closes the store, for all clones.
+    ///
+    /// # Errors
+    /// Whatever has stopped the node earlier. Otherwise as [`Store::close`].
+    pub fn close(&self) -> Result<()> {
+        self.0.close()
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn watch_lead(&self) -> tokio::sync::watch::Receiver<Lead> {
+        self.0.group.local.lead.subscribe()
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) async fn status_async(&self) -> Status {
+        self.0.group.status().await
+    }
+
+    /// Where another node's server takes clients.
+    #[cfg(feature = "server")]
+    pub(crate) fn serves_at(&self, node: u64) -> Option<std::net::SocketAddr> {
+        lock(&self.0.group.local.known).get(&node)?.serves_at.parse().ok()
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn election_timeout(&self) -> Duration {
+        self.0.group.local.config.election_timeout
+    }
+}
+
+impl Inner {
+    fn close(&self) -> Result<()> {
+        self.stopping.cancel();
+        let mut state = lock(&self.state);
+        let result = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
+            State::Running(thread) => join(thread),
+            State::Closed(result) => result,
+        };
+        *state = State::Closed(result.clone());
+        result
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.stopping.cancel();
+        // The node's thread may run a waker that holds the last handle, and it cannot join itself.
+        let is_others = |thread: &JoinHandle<_>| thread.thread().id() != thread::current().id();
+        let must_join = matches!(&*lock(&self.state), State::Running(thread) if is_others(thread));
+        if must_join && let Err(error) = self.close() {
+            tracing::error!("the node did not stop cleanly: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node")
+            .field("id", &self.0.group.local.config.id)
+            .field("store", self.store())
+            .finish()
+    }
+}
+
+fn listen(config: &Config, address: &str) -> Result<TcpListener> {
+    let address = config.listen.map_or_else(|| address.to_owned(), |listen| listen.to_string());
+    let failure =
+        |cause| Error::new(ErrorKind::Io, format!("cannot listen for other nodes on {address}: {cause}"));
+    let listener = TcpListener::bind(&address).map_err(failure)?;
+    listener.set_nonblocking(true).map_err(failure)?;
+    if config.tls.is_none() && !listener.local_addr().map_err(failure)?.ip().is_loopback() {
+        tracing::warn!(
+            "anyone who can reach {address} can read and change the whole log; give the nodes certificates"
+        );
+    }
+    Ok(listener)
+}
+
+/// The node's thread. However it ends, the store is then closed, so that nobody waits for ever.
+fn live(
+    local: &Arc<Local>,
+    listener: TcpListener,
+    acceptor: Acceptor,
+    stopping: &CancellationToken,
+    started: &mpsc::Sender<Arc<Group>>,
+) -> Result<()> {
+    let replica = local.log.replica();
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().thread_name("ul-replicate-io").build();
+    let runtime = runtime.map_err(cannot_start)?;
+    let life =
+        std::panic::AssertUnwindSafe(|| runtime.block_on(run(local, listener, acceptor, stopping, started)));
+    let outcome = std::panic::catch_unwind(life).unwrap_or_else(|_| Err(panicked()));
+    replica.with_role(|replicated| replicated.give_up_lead(Some(Error::closed())));
+    // This waits for a truncation that is under way.
+    drop(runtime);
+    local.lead.send_replace(Lead::Nowhere("this node has stopped".into()));
+    if let Err(error) = &outcome
+        && error.kind() != ErrorKind::Closed
+    {
+        replica.log().offsets.fail(error.clone());
+    }
+    let closed = replica.store().close();
+    outcome.or_else(|error| if error.kind() == ErrorKind::Closed { Ok(()) } else { Err(error) }).and(closed)
+}
+
+async fn run(
+    local: &Arc<Local>,
+    listener: TcpListener,
+    acceptor: Acceptor,
+    stopping: &CancellationToken,
+    started: &mpsc::Sender<Arc<Group>>,
+) -> Result<()> {
+    let listener = tokio::net::TcpListener::from_std(listener).map_err(cannot_start)?;
+    let store = LogStore::new(Arc::clone(&local.log));
+    let machine = Machine::new(store.clone())?;
+    let settings = Arc::new(raft_settings(local.config.election_timeout));
+    let raft = Raft::new(local.config.id, settings, Network(Arc::clone(local)), store, machine).await;
+    let group = Arc::new(Group { local: Arc::clone(local), raft: raft.map_err(cannot_start)? });
+    // `start` is waiting for this.
+    let _ = started.send(Arc::clone(&group));
+
+    let work = async {
+        tokio::try_join!(
+            listener::listen(&group, listener, acceptor),
+            joining::join(&group),
+            duties::follow_role(&group),
+            duties::propose(&group),
+            duties::purge(&group),
+            duties::tend_members(&group),
+        )
+    };
+    let stop = async {
+        stopping.cancelled().await;
+        let leads = matches!(*local.lead.borrow(), Lead::Here { .. });
+        if leads && let Err(error) = members::hand_over(&group, None).await {
+            tracing::debug!("the lead is not handed over: {error}");
+        }
+    };
+    tokio::select! {
+        failed = work => failed.map(drop),
+        () = stop => Ok(()),
+    }
+}
+
+fn raft_settings(election_timeout: Duration) -> openraft::Config {
+    let timeout_ms = election_timeout.as_millis() as u64;
+    openraft::Config {
+        heartbeat_interval: timeout_ms / 5,
+        election_timeout_min: timeout_ms * 3 / 5,
+        election_timeout_max: timeout_ms,
+        // `duties::follow_role` turns this on.
+        enable_elect: false,
+        // A node that was cut off must not depose a leader when it is back.
+        enable_pre_vote: Some(true),
+        // A leader that can send and not receive must fall silent, so that the others elect a new one.
+        quorum_loss_probe_interval: Some(timeout_ms * 4),
+        // A leader may have sent entries that its own disk has lost, so after a restart it needs a new term.
+        enable_leader_restore: Some(false),
+        // A node that has been wiped and admitted again has less than it had.
+        allow_log_reversion: Some(true),
+        broadcast_submitted_on_append: Some(true),
+        // Only retention purges, and `snapshot.rs` has its own timeouts.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        ..openraft::Config::default()
+    }
+}
+
+fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
+    thread.join().unwrap_or_else(|_| Err(panicked()))
+}
+
+fn panicked() -> Error {
+    Error::new(ErrorKind::Failed, "the replication thread panicked")
+}
+
+fn cannot_start(cause: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot start replication: {cause}"))
+}

@@ -1,0 +1,126 @@
+//! Copying the whole log to a node that is new, or behind retention. Appends go on meanwhile.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+
+use super::group::{Group, Local};
+use super::link::Connection;
+use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
+use super::storage::{Received, Seal};
+use super::types::{Ballot, StoredMembership, Types, blocking};
+use crate::format::meta::Mark;
+use crate::maintenance::Seed;
+use crate::store::Outgoing;
+use crate::{Error, ErrorKind, Result};
+
+const PART_BYTES: usize = 4 << 20;
+const PART_PATIENCE: Duration = Duration::from_secs(20);
+/// The receiver builds its queues and its index from the whole log, before it answers. It is given one second for
+/// each of this many bytes.
+const SLOWEST_REBUILD: u64 = 4 << 20;
+/// The catalog and the tables may take this much memory together.
+const MAX_SEED: usize = 1 << 30;
+
+/// Counts a snapshot as being sent for as long as it lives.
+struct Sending<'a>(&'a AtomicUsize);
+
+impl Drop for Sending<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// Returns the other node's vote.
+pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Result<Ballot> {
+    local.snapshots_being_sent.fetch_add(1, Ordering::Relaxed);
+    let _sending = Sending(&local.snapshots_being_sent);
+    let call = |part: SnapshotPart, patience: Duration| {
+        connection.call(Request::Raft(RaftRequest::Snapshot(part)), patience)
+    };
+    let send_part = async |part: SnapshotPart| match call(part, PART_PATIENCE).await? {
+        Answer::Done => Ok(()),
+        other => Err(other.into_error()),
+    };
+
+    let log = Arc::clone(&local.log);
+    let outgoing: Arc<Outgoing> = Arc::new(blocking(move || log.replica().send_log()).await?);
+    let range = outgoing.range();
+    let last = Seal::ending_at(&outgoing.segments, range.end)?.id;
+    let members = local.log.saved(|saved| saved.members.clone()).filter(|(id, _)| *id <= last);
+    let members =
+        members.ok_or_else(|| Error::new(ErrorKind::Conflict, "the membership has just changed"))?;
+
+    send_part(SnapshotPart::Begin { start: range.start }).await?;
+    let read = async |from: u64| {
+        let outgoing = Arc::clone(&outgoing);
+        blocking(move || outgoing.read(from, PART_BYTES)).await
+    };
+    let mut part = read(range.start).await?;
+    while !part.bytes.is_empty() {
+        (part, ()) = tokio::try_join!(read(part.end.0), send_part(SnapshotPart::Log(part.bytes.into())))?;
+    }
+    let Seed { mark, catalog, tables } = &outgoing.seed;
+    for chunk in catalog.chunks(PART_BYTES) {
+        send_part(SnapshotPart::Catalog(Bytes::copy_from_slice(chunk))).await?;
+    }
+    for chunk in tables.chunks(PART_BYTES) {
+        send_part(SnapshotPart::Tables(Bytes::copy_from_slice(chunk))).await?;
+    }
+    let patience = PART_PATIENCE + Duration::from_secs((range.end - range.start) / SLOWEST_REBUILD);
+    match call(SnapshotPart::End { vote, last, members, end: mark.offset, anchor: mark.anchor }, patience)
+        .await?
+    {
+        Answer::HasVoted(vote) => Ok(vote),
+        other => Err(other.into_error()),
+    }
+}
+
+/// Takes the next part. `so_far` belongs to the connection, and is emptied by an error.
+pub async fn receive(group: &Group, so_far: &mut Option<Received>, part: SnapshotPart) -> Result<Answer> {
+    let received = so_far.take();
+    if let SnapshotPart::Begin { start } = part {
+        drop(received);
+        *so_far = Some(begin(&group.local, start).await?);
+        return Ok(Answer::Done);
+    }
+    let mut received = received.ok_or_else(|| Error::invalid("no snapshot has begun on this connection"))?;
+    match part {
+        SnapshotPart::Begin { .. } => {}
+        SnapshotPart::Log(bytes) => {
+            received = blocking(move || received.incoming.write(&bytes).map(|()| received)).await?;
+        }
+        SnapshotPart::Catalog(bytes) => received.seed.catalog.extend_from_slice(&bytes),
+        SnapshotPart::Tables(bytes) => received.seed.tables.extend_from_slice(&bytes),
+        SnapshotPart::End { vote, last, members: (members_id, members), end, anchor } => {
+            if !vote.is_granted || !vote.covers(last) || members_id > last {
+                return Err(Error::invalid("the snapshot is ahead of its sender"));
+            }
+            received.seed.mark = Mark { offset: end, anchor };
+            let received = blocking(move || received.incoming.finish(end).map(|()| received)).await?;
+            let last_membership = StoredMembership::new(Some(members_id.into()), members.into());
+            let meta = SnapshotMetaOf::<Types> { last_log_id: Some(last.into()), last_membership };
+            let snapshot = SnapshotOf::<Types, _> { meta, snapshot: Some(received) };
+            let installed = group.raft.install_full_snapshot(vote.into(), snapshot).await;
+            return installed.map(|answer| Answer::HasVoted(answer.vote.into())).map_err(|_| Error::closed());
+        }
+    }
+    if received.seed.catalog.len() + received.seed.tables.len() > MAX_SEED {
+        return Err(Error::invalid(format!("the snapshot's tables have more than {MAX_SEED} bytes")));
+    }
+    *so_far = Some(received);
+    Ok(Answer::Done)
+}
+
+async fn begin(local: &Local, start: u64) -> Result<Received> {
+    let busy = |_| Error::new(ErrorKind::WouldBlock, "it is still busy with an earlier copy");
+    let turn = Arc::clone(&local.receiving).try_lock_owned().map_err(busy)?;
+    let log = Arc::clone(&local.log);
+    blocking(move || {
+        Ok(Received { incoming: log.replica().receive_log(start)?, seed: Seed::default(), turn })
+    })
+    .await
+}

@@ -1,0 +1,104 @@
+//! What a node knows of its group.
+
+use std::fmt::{self, Write};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// What a node does in its group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Role {
+    /// Its directory was empty, and it has neither founded a group nor been admitted to one.
+    Joining,
+    /// It copies the log, and has no vote until it has caught up.
+    Learner,
+    /// It copies the log, and votes.
+    Follower,
+    /// It has asked the others to let it lead.
+    Candidate,
+    /// It takes the appends, as long as it hears from a majority.
+    Leader,
+}
+
+impl Role {
+    const ALL: [Self; 5] = [Self::Joining, Self::Learner, Self::Follower, Self::Candidate, Self::Leader];
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Joining => "joining",
+            Self::Learner => "learner",
+            Self::Follower => "follower",
+            Self::Candidate => "candidate",
+            Self::Leader => "leader",
+        })
+    }
+}
+
+/// From [`Node::status`](super::Node::status) or [`Operator::status`](super::Operator::status).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The random number that tells this group from others. `None` while the node is joining.
+    pub group: Option<u64>,
+    /// The node that has answered.
+    pub node: u64,
+    /// What that does.
+    pub role: Role,
+    /// It grows with each election.
+    pub term: u64,
+    /// The node that takes appends, if this one knows of any.
+    pub leader: Option<u64>,
+    /// Why none does, otherwise.
+    pub problem: Option<String>,
+    /// The log offset up to which this node's readers see.
+    pub acknowledged: u64,
+    /// In order of their ids.
+    pub members: Vec<Member>,
+}
+
+/// One node of a group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Member {
+    /// Its id.
+    pub id: u64,
+    /// Its address for replication.
+    pub address: String,
+    /// Whether it counts towards a majority.
+    pub is_voter: bool,
+    /// How many bytes of the log it is not known to have. Only the leader can tell.
+    pub lag_bytes: Option<u64>,
+    /// How long ago it last answered the leader. Only the leader can tell, and only once it has.
+    pub silent_for: Option<Duration>,
+}
+
+impl Status {
+    /// The role, the term and each follower's lag, in Prometheus's text format.
+    pub fn to_prometheus(&self) -> String {
+        let roles = Role::ALL.map(|role| (format!("{{role=\"{role}\"}}"), u64::from(role == self.role)));
+        let followers = self.members.iter().filter(|member| member.id != self.node);
+        let lags =
+            followers.filter_map(|member| Some((format!("{{node=\"{}\"}}", member.id), member.lag_bytes?)));
+        let one = |value: u64| vec![(String::new(), value)];
+        let gauges = [
+            ("role", "It is 1 for this node's role.", roles.to_vec()),
+            ("term", "The number of the last election.", one(self.term)),
+            ("leader", "The id of the node that takes appends, or 0.", one(self.leader.unwrap_or(0))),
+            ("acknowledged_offset", "The end of what a majority is known to have.", one(self.acknowledged)),
+            ("lag_bytes", "On the leader, the bytes of log that a follower lacks.", lags.collect()),
+        ];
+        let mut page = String::new();
+        for (name, help, samples) in gauges {
+            let name = format!("uringlog_replication_{name}");
+            // Writing to a `String` cannot fail.
+            let _ = writeln!(page, "# HELP {name} {help}\n# TYPE {name} gauge");
+            for (labels, value) in samples {
+                let _ = writeln!(page, "{name}{labels} {value}");
+            }
+        }
+        page
+    }
+}

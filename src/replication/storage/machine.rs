@@ -1,0 +1,123 @@
+//! openraft's state machine. The store's queues and tables follow the acknowledged offset, so applying only raises that.
+//!
+//! A snapshot is the acknowledged log itself. So building one is free, and `snapshot.rs` pins the segments when one is sent.
+
+use std::io;
+
+use futures::{Stream, TryStreamExt};
+use openraft::RaftSnapshotBuilder;
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use tokio::sync::OwnedMutexGuard;
+
+use super::store::{LogStore, to_io};
+use crate::Result;
+use crate::maintenance::Seed;
+use crate::replication::types::{Content, Id, LogId, Members, StoredMembership, Types};
+use crate::store::Incoming;
+
+/// The files of a snapshot that another node has sent.
+#[derive(Debug)]
+pub struct Received {
+    pub incoming: Incoming,
+    pub seed: Seed,
+    /// Keeps any other snapshot from being received, until this one has been installed or dropped.
+    pub turn: OwnedMutexGuard<()>,
+}
+
+#[derive(Debug)]
+pub struct Machine {
+    store: LogStore,
+    applied: SnapshotMetaOf<Types>,
+    has_snapshot: bool,
+}
+
+impl Machine {
+    pub fn new(store: LogStore) -> Result<Self> {
+        let last_log_id = store.log().acknowledged()?.map(Into::into);
+        let last_membership = store.log().saved(|saved| saved.membership());
+        Ok(Self {
+            store,
+            applied: SnapshotMetaOf::<Types> { last_log_id, last_membership },
+            has_snapshot: false,
+        })
+    }
+
+    /// A restart must find the membership even if its entry has been purged, so it is saved before it is acknowledged.
+    async fn apply_membership(&mut self, id: LogId, members: Members, end: u64) -> Result<()> {
+        let log = self.store.log();
+        log.await_durable(end).await?;
+        log.save(move |saved| (saved.members, saved.members_end) = (Some((id.into(), members)), end)).await?;
+        self.applied.last_membership = log.saved(|saved| saved.membership());
+        Ok(())
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    /// It is `None` for this node's own log.
+    type SnapshotData = Option<Received>;
+    type SnapshotBuilder = Builder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.applied.last_log_id, self.applied.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let end = if let Content::EndsAt(end) = entry.content { end } else { 0 };
+            if let Some(membership) = &entry.membership {
+                to_io(self.apply_membership(entry.id, membership.into(), end).await)?;
+            }
+            to_io(self.store.log().acknowledge(end).await)?;
+            self.applied.last_log_id = Some(entry.id);
+            if let Some(responder) = responder {
+                responder.send(());
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Builder {
+        self.has_snapshot = true;
+        Builder(self.applied.clone())
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        meta: &SnapshotMetaOf<Types>,
+        files: Option<Received>,
+    ) -> io::Result<()> {
+        let ids = meta.last_log_id.zip(*meta.last_membership.log_id());
+        if let Some((Received { incoming, seed, turn }, (last, members_id))) = files.zip(ids) {
+            self.store.settle().await?;
+            let members = (Id::from(members_id), meta.last_membership.membership().into());
+            to_io(self.store.log().install(incoming, seed, last.into(), members).await)?;
+            drop(turn);
+        }
+        self.applied = meta.clone();
+        self.has_snapshot = true;
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Option<Received>>>> {
+        Ok(self.has_snapshot.then(|| own_snapshot(&self.applied)))
+    }
+}
+
+#[derive(Debug)]
+pub struct Builder(SnapshotMetaOf<Types>);
+
+impl RaftSnapshotBuilder<Types> for Builder {
+    type SnapshotData = Option<Received>;
+
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Option<Received>>> {
+        Ok(own_snapshot(&self.0))
+    }
+}
+
+fn own_snapshot(meta: &SnapshotMetaOf<Types>) -> SnapshotOf<Types, Option<Received>> {
+    SnapshotOf::<Types, _> { meta: meta.clone(), snapshot: None }
+}

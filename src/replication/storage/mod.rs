@@ -1,0 +1,23 @@
+//! The commit log as Raft's log, so that a node writes its data once.
+//!
+//! The leader's appends go straight into its log. To make an entry of them, it appends a **seal**: a state record with
+//! the entry's term and index. An entry is all the bytes from the end of one seal to the end of the next. A follower
+//! appends those bytes as they are. Applying an entry acknowledges the log up to its end.
+
+mod log;
+mod machine;
+mod saved;
+mod seal;
+mod store;
+
+pub use log::RaftLog;
+pub use machine::{Machine, Received};
+pub use seal::Seal;
+pub use store::LogStore;
+
+#[cfg(any(test, fuzzing))]
+pub fn exercise(bytes: &[u8]) {
+    use saved::Saved;
+    assert!(Saved::decode(bytes).is_none_or(|saved| Saved::decode(&saved.encode()) == Some(saved)));
+    assert!(Seal::decode(bytes, u64::MAX).is_none_or(|seal| seal.encode() == bytes));
+}

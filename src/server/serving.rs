@@ -1,0 +1,104 @@
+//! Serving a store: the state, the background tasks and the connections, from their start to the last save.
+
+use std::rc::Rc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::background;
+use super::config::Config;
+use super::metrics::Metrics;
+use super::net::listener::Connections;
+use super::net::{Pacer, TlsAcceptor, Transport, Warnings};
+use super::notify::Notifier;
+use super::registration::Registration;
+use super::router::Router;
+use super::state::access::Accounts;
+use super::state::{Identity, Network, State};
+use super::tasks::BackgroundTasks;
+use super::transaction_checks::TransactionChecker;
+use crate::{Result, Store};
+
+/// What a server keeps for as long as it runs. A node of a group serves its store anew each time that it leads.
+pub struct Host {
+    pub config: Config,
+    pub identity: Identity,
+    pub tls: TlsAcceptor,
+    pub accounts: Option<Accounts>,
+    pub on_ring: bool,
+    pub metrics: Rc<Metrics>,
+    pub warnings: Warnings,
+}
+
+impl Host {
+    pub fn transport(&self, stopping: CancellationToken) -> Rc<Transport> {
+        Rc::new(Transport {
+            max_connections: self.config.max_connections as usize,
+            max_frame_size: self.config.max_frame_size as usize,
+            max_in_flight: self.config.max_in_flight as usize,
+            idle_timeout: self.config.idle_timeout,
+            tls: self.tls.clone(),
+            on_ring: self.on_ring,
+            peers: Rc::default(),
+            input_pacer: Rc::new(Pacer::new(self.on_ring)),
+            stopping,
+            warnings: self.warnings.clone(),
+        })
+    }
+}
+
+pub struct Serving {
+    pub state: Rc<State>,
+    pub transport: Rc<Transport>,
+    pub connections: Connections<Router>,
+}
+
+impl Serving {
+    /// It goes on until `stopping` is cancelled, which it also does itself if it cannot go on.
+    pub fn start(
+        host: &Host,
+        identity: Identity,
+        store: &Store,
+        stopping: &CancellationToken,
+    ) -> Result<(Self, BackgroundTasks)> {
+        let Host { config, accounts, .. } = host;
+        let transport = host.transport(stopping.clone());
+        let peers = &transport.peers;
+        let group_pacer = Rc::new(Pacer::new(host.on_ring));
+        let input_pacer = Rc::clone(&transport.input_pacer);
+        let network =
+            Network { identity, peers: Rc::clone(peers), input_pacer, warnings: host.warnings.clone() };
+        let state = Rc::new(State::load(config, accounts.clone(), network, store, stopping.clone())?);
+
+        let mut tasks = BackgroundTasks::new(stopping.clone());
+        background::start(&mut tasks, &state, stopping);
+        let notifier =
+            Notifier { state: Rc::clone(&state), peers: Rc::clone(peers), pacer: Rc::clone(&group_pacer) };
+        tasks.spawn("notifies consumers", notifier.run(stopping.clone()));
+        let checker = TransactionChecker {
+            state: Rc::clone(&state),
+            peers: Rc::clone(peers),
+            pacer: Rc::clone(&group_pacer),
+            interval: config.transaction_check,
+            stopping: stopping.clone(),
+        };
+        tasks.spawn("checks transactions", checker.run());
+        for name_server in &config.name_servers {
+            let topics = Rc::clone(&state.topics);
+            let registration =
+                Registration::new(name_server, state.identity.clone(), topics, stopping.clone())?;
+            tasks.spawn("registers with a NameServer", registration.run());
+        }
+
+        let router = Router { state: Rc::clone(&state), metrics: Rc::clone(&host.metrics), group_pacer };
+        let connections = Connections::new(Rc::clone(&transport), Rc::new(router));
+        Ok((Self { state, transport, connections }, tasks))
+    }
+
+    /// Waits for the connections and the tasks, which must have been told to stop. Says why they were, if by a failure.
+    pub async fn join(&self, tasks: BackgroundTasks) -> Result<()> {
+        debug_assert!(self.transport.stopping.is_cancelled(), "nothing else ends the tasks");
+        self.connections.join().await;
+        let ran = tasks.join().await;
+        self.state.store.check().and(ran)
+    }
+}

@@ -1,0 +1,298 @@
+//! A store that is one of several copies of a log, with the calls that whoever keeps the copies alike needs.
+//!
+//! Truncating closes the store and recovers it with a shorter log, so it is as safe against crashes as recovery is.
+//! Handles and readers then move on to the new parts, and tickets stay behind with the old.
+
+#[cfg(feature = "replication")]
+mod owning;
+#[cfg(feature = "replication")]
+mod transfer;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError, RwLock};
+
+#[cfg(feature = "replication")]
+pub(crate) use owning::StateFile;
+#[cfg(feature = "replication")]
+pub(crate) use transfer::{Incoming, Outgoing};
+
+use super::writer::Writer;
+use super::{Current, Parts, Store, locate, open};
+use crate::io::{Io, Lock};
+use crate::log::{self, Cursor, FilePair, Log, Manifest, Replicated, Run};
+use crate::sync::{Stoppable, lock};
+use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath, maintenance};
+
+/// A store whose log is a copy of another, for a warm standby or a consensus log of your own.
+///
+/// Its owner appends raw bytes, makes them durable, and then either acknowledges them or truncates them. Readers see
+/// only what is acknowledged. [`Store::open`] refuses its directory until it is [detached](Self::detach).
+pub struct Replica {
+    store: Store,
+    /// Held for writing while the store is reopened, and for reading while bytes that it may erase are in use.
+    reopening: RwLock<()>,
+}
+
+impl Replica {
+    /// Opens the replica in `dir`. A new directory becomes one. So does a lone store, such as a
+    /// [backup](Store::backup), and all of its log then counts as acknowledged.
+    ///
+    /// After a crash, the acknowledged offset may be a few milliseconds older than it was.
+    ///
+    /// # Errors
+    /// As [`Store::open`]. [`InvalidInput`](ErrorKind::InvalidInput) unless the flush strategy is group commit, and
+    /// recycling is off.
+    pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
+        let replica = Self::open_holding(dir.as_ref(), options)?;
+        replica.with_role(|replicated| replicated.released().advance(u64::MAX));
+        Ok(replica)
+    }
+
+    /// As [`open`](Self::open), but retention deletes only what the owner has released.
+    pub(crate) fn open_holding(dir: &Path, options: Options) -> Result<Self> {
+        options.validate()?;
+        if options.flush != Flush::GroupCommit || options.recycle {
+            return Err(Error::invalid(
+                "a replica needs the flush strategy group-commit, and cannot recycle segments",
+            ));
+        }
+        let mut io = locate::for_writing(dir, &options)?;
+        let mut lock = locate::lock(io.disk())?;
+        if !Manifest::marks_replica(io.disk()) {
+            lock = convert(&mut io, lock, &options)?;
+        }
+        maintenance::finish_install(&mut io)?;
+        maintenance::discard_incoming(io.disk())?;
+        let parts = Parts::of_writer(open::recover(io, lock, options.clone(), u64::MAX)?);
+        Ok(Self {
+            store: Store::new(Current::Replica(Mutex::new(parts)), options),
+            reopening: RwLock::new(()),
+        })
+    }
+
+    /// Makes the replica in `dir` a lone store, which keeps its whole log, acknowledged or not.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) if it is no replica, [`Locked`](ErrorKind::Locked) if it is open, or an
+    /// I/O error.
+    pub fn detach(dir: impl AsRef<Path>, options: Options) -> Result<()> {
+        let mut io = locate::for_writing(dir.as_ref(), &options.create(false))?;
+        let disk = io.disk().clone();
+        let _lock = locate::lock(&disk)?;
+        if !Manifest::marks_replica(&disk) {
+            return Err(Error::new(ErrorKind::NotFound, format!("{} is no replica", disk.root().display())));
+        }
+        maintenance::finish_install(&mut io)?;
+        maintenance::discard_incoming(&disk)?;
+        FilePair::load(&disk, &disk.path(log::REPLICA))?.0.remove(&disk)?;
+        io.sync_dir(disk.root())
+    }
+
+    /// The store, for reading, and for appending while it [leads](Self::lead). It stays valid through truncation, and
+    /// so do its readers. Closing it closes the replica.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Where the log ends, acknowledged or not.
+    pub fn end(&self) -> LogOffset {
+        LogOffset(self.store.source().log().offsets.written().get())
+    }
+
+    /// As [`Store::read_raw`], up to the log's [end](Self::end).
+    ///
+    /// # Errors
+    /// As `Store::read_raw`.
+    pub fn read_raw(&self, from: LogOffset, max_len: usize) -> Result<Raw> {
+        self.with_log(|log| {
+            let in_file = log.offsets.in_file();
+            in_file.wait(log.offsets.written().get(), None);
+            log::read_raw_within(&log.segments, from.0, in_file.get(), max_len)
+        })
+    }
+
+    /// Checks the bytes that another log has from `at` on, and appends them. Returns the new end. The two logs must
+    /// have the same segment size. It blocks only under back-pressure.
+    ///
+    /// # Errors
+    /// [`Conflict`](ErrorKind::Conflict) if the log does not end at `at`, and [`InvalidInput`](ErrorKind::InvalidInput)
+    /// if the bytes are not whole appends for that offset. Nothing is written then. After one of the errors of
+    /// [`Store::append`], the first appends may have been, so go on from [`end`](Self::end).
+    pub fn append_raw(&self, at: LogOffset, bytes: &[u8]) -> Result<LogOffset> {
+        let writer = self.store.writer()?;
+        let mut end = at;
+        for run in self.check_raw(&writer, at.0, bytes)? {
+            end = writer.sequencer().back_pressure().retry(|| writer.appender().attempt_copy(&run))?.end;
+        }
+        Ok(end)
+    }
+
+    /// Blocks until the whole log is durable, and returns its end. A replica syncs only when it is told to.
+    ///
+    /// # Errors
+    /// As [`Store::flush`].
+    pub fn sync(&self) -> Result<LogOffset> {
+        let source = self.store.source();
+        let offsets = &source.log().offsets;
+        let end = offsets.written().get();
+        offsets.sync_to(end).map(|()| LogOffset(end))
+    }
+
+    /// Says that the log before `end`, where an append ends, will never be truncated. Readers then see it.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if that is not durable yet, or no append ends there.
+    pub fn acknowledge(&self, end: LogOffset) -> Result<()> {
+        self.with_log(|log| {
+            let durable = log.offsets.durable().get();
+            if end.0 > durable {
+                return Err(Error::invalid(format!(
+                    "cannot acknowledge up to {end}: the log is durable up to {durable}"
+                )));
+            }
+            if end.0 < durable && end.0 > log.offsets.acknowledged().get() {
+                check_append_ends(log, end.0)?;
+            }
+            log.offsets.replicated().inspect(|replicated| replicated.acknowledge(end.0));
+            Ok(())
+        })
+    }
+
+    /// Durably erases the log from `end` on, where an append ends. The replica then no longer leads, and the tickets
+    /// that were waiting fail. It takes as long as closing and opening the store.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if that is acknowledged or beyond the log, or no append ends there.
+    /// After an error of [`Store::close`] or [`Store::open`], the replica is closed.
+    pub fn truncate(&self, end: LogOffset) -> Result<()> {
+        let check = |log: &Log| {
+            let written = log.offsets.written().get();
+            let acknowledged = log.offsets.acknowledged().get();
+            if !(acknowledged..=written).contains(&end.0) {
+                return Err(Error::invalid(format!(
+                    "cannot truncate to {end}: the log is acknowledged up to {acknowledged}, and ends at {written}"
+                )));
+            }
+            log.offsets.in_file().wait(written, None);
+            check_append_ends(log, end.0)
+        };
+        self.reopen(end.0, check, |_| Ok(()))
+    }
+
+    /// Says whether the [store](Self::store) takes appends, which it does not at first. Their tickets wait for
+    /// [`acknowledge`](Self::acknowledge), and fail if the lead is given up before that.
+    pub fn lead(&self, leads: bool) {
+        if leads {
+            self.with_role(Replicated::take_lead);
+        } else {
+            self.with_role(|replicated| replicated.give_up_lead(Some(log::takes_no_appends())));
+        }
+    }
+
+    /// Calls `change`, and then has the appends that are held back look at the role again.
+    pub(crate) fn with_role(&self, change: impl FnOnce(&Replicated)) {
+        let Ok(writer) = self.store.writer() else { return };
+        writer.derived().log().offsets.replicated().map(change);
+        writer.sequencer().back_pressure().wake();
+    }
+
+    /// Calls `read`, which may look at the part of the log that is not acknowledged.
+    pub(crate) fn with_log<T>(&self, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
+        let _held = self.reopening.read().unwrap_or_else(PoisonError::into_inner);
+        let source = self.store.source();
+        // If reopening has failed, the bytes may have been erased.
+        if source.has_ended() {
+            return Err(source.end_error());
+        }
+        read(source.log())
+    }
+
+    fn check_raw<'a>(&self, writer: &Writer, at: u64, bytes: &'a [u8]) -> Result<Vec<Run<'a>>> {
+        let Log { segments, offsets, .. } = writer.derived().log();
+        if at != offsets.written().get() {
+            return Err(Error::not_at_end(at, offsets.written().get()));
+        }
+        let max_append = writer.sequencer().max_append();
+        let runs = log::check_raw(at, bytes, segments.size(), max_append)?;
+        for Run { after, offset, bytes, .. } in &runs {
+            let why = if offset - after >= segments.size() && offset != after {
+                "it follows a segment that a repair has emptied"
+            } else if bytes.len() > max_append && self.store.0.options.write_path == WritePath::Staged {
+                "it exceeds the maximum message size"
+            } else {
+                continue;
+            };
+            return Err(Error::invalid(format!("cannot copy the append at log offset {offset}: {why}")));
+        }
+        Ok(runs)
+    }
+
+    /// Closes the store if `check` passes, lets `change` work on its files, and opens it with a log that ends at `until`.
+    fn reopen(
+        &self,
+        until: u64,
+        check: impl FnOnce(&Log) -> Result<()>,
+        change: impl FnOnce(&mut Io) -> Result<()>,
+    ) -> Result<()> {
+        let _held = self.reopening.write().unwrap_or_else(PoisonError::into_inner);
+        let Current::Replica(current) = &self.store.0.parts else { return Ok(()) };
+        let old_source = self.store.source().into_owned();
+        let old = &old_source.log().offsets;
+        if old_source.has_ended() {
+            return Err(old_source.end_error());
+        }
+        check(old_source.log())?;
+        let options = &self.store.0.options;
+        let mut io = Io::new(self.store.0.disk.clone(), options.io)?;
+        let reopened = self.store.writer()?.close_to_reopen().and_then(|lock| {
+            change(&mut io)?;
+            open::recover(io, lock, options.clone(), until)
+        });
+        let outcome = reopened.map(|writer| {
+            let parts = Parts::of_writer(writer);
+            if let Some((old, new)) = old.replicated().zip(parts.source.log().offsets.replicated()) {
+                new.released().advance(old.released().get());
+                new.give_up_lead(old.refusal().err());
+            }
+            old_source.pass_on_to(&parts.source);
+            *lock(current) = parts;
+        });
+        let outcome =
+            outcome.map_err(|cause| if cause.kind() == ErrorKind::Closed { cause } else { old.fail(cause) });
+        old.replicated().inspect(|replicated| replicated.end());
+        outcome
+    }
+}
+
+/// Makes a lone store, or an empty directory, a replica. Returns the lock.
+fn convert(io: &mut Io, lock: Lock, options: &Options) -> Result<Lock> {
+    let disk = io.disk().clone();
+    let options = Options { deliver_timed: false, ..options.without_retention() };
+    let writer = open::for_writing(io.another(options.io)?, lock, options.clone())?;
+    let store = Store::new(Current::Fixed(Parts::of_writer(writer)), options);
+    // A position in a file would stay on this node.
+    store.move_positions_to_log(|_, _| true)?;
+    let lock = store.writer()?.close_to_reopen()?;
+    FilePair::new(&disk.path(log::REPLICA)).save(io, &[])?;
+    Ok(lock)
+}
+
+/// Fails unless `end` is the acknowledged offset, or an append after that ends there.
+fn check_append_ends(log: &Log, end: u64) -> Result<()> {
+    let mut cursor = Cursor::new(log.offsets.acknowledged().get());
+    let mut is_in_batch = false;
+    while let Some(found) = cursor.next(&log.segments, end)? {
+        is_in_batch = found.view.continues_batch();
+    }
+    if is_in_batch || cursor.offset != end {
+        return Err(Error::invalid(format!("no append ends at log offset {end}")));
+    }
+    Ok(())
+}
+
+impl fmt::Debug for Replica {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replica").field(&self.store).finish()
+    }
+}

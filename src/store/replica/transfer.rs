@@ -1,0 +1,148 @@
+//! Copying one replica's whole log to another, which is too far behind to append what it lacks.
+
+use std::ops::Range;
+
+use super::Replica;
+use crate::io::{Access, Disk, File, Io};
+use crate::log;
+use crate::maintenance::{self, Pinned, Plan, Seed};
+use crate::mapped::{FreeSpace, Segments};
+use crate::{Error, IoBackend, Raw, Result};
+
+/// A segment that is being received is synced each time that it has grown by this much, so that no sync takes long.
+const SYNC_STEP: u64 = 32 << 20;
+
+/// The acknowledged part of a log. It stays readable whatever retention does.
+#[derive(Debug)]
+pub struct Outgoing {
+    pub seed: Seed,
+    pub segments: Segments,
+}
+
+impl Outgoing {
+    pub fn range(&self) -> Range<u64> {
+        self.segments.start()..self.seed.mark.offset
+    }
+
+    pub fn read(&self, from: u64, max_len: usize) -> Result<Raw> {
+        log::read_raw(&self.segments, from..self.range().end, max_len)
+    }
+}
+
+/// The segments of another log, as they come in. Dropping it removes them, unless they have been installed.
+#[derive(Debug)]
+pub struct Incoming {
+    io: Io,
+    free_space: FreeSpace,
+    segment_size: u64,
+    received: Range<u64>,
+    synced: u64,
+    /// The segment that is being written, and its start.
+    last: Option<(File, u64)>,
+    /// Once the plan may be on the disk, the segments must stay.
+    is_planned: bool,
+}
+
+impl Incoming {
+    /// Checks and writes the next raw bytes.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let disk = self.io.disk();
+        self.free_space.check(disk, &disk.path(log::DIR), bytes.len() as u64)?;
+        for run in log::check_raw(self.received.end, bytes, self.segment_size, usize::MAX)? {
+            for (offset, blank) in log::blanks(run.after..run.offset, self.segment_size) {
+                self.write_at(offset, &blank)?;
+            }
+            self.write_at(run.offset, run.bytes)?;
+            self.received.end = run.offset + run.bytes.len() as u64;
+        }
+        if self.received.end >= self.synced + SYNC_STEP {
+            self.sync()?;
+        }
+        Ok(())
+    }
+
+    /// Makes the segments durable. They must reach to `end`.
+    pub fn finish(&mut self, end: u64) -> Result<()> {
+        if self.received.end != end {
+            let text = format!("the copy of the log ends at {}, and should reach {end}", self.received.end);
+            return Err(Error::invalid(text));
+        }
+        self.sync()?;
+        let dir = self.io.disk().path(log::DIR);
+        self.io.sync_dir(&dir)
+    }
+
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let start = offset - offset % self.segment_size;
+        if let Some((file, _)) = self.last.as_ref().filter(|(_, last)| *last == start) {
+            return file.write_at(offset - start, bytes);
+        }
+        self.sync()?;
+        let disk = self.io.disk();
+        let file = disk.open(&disk.path(log::DIR).join(maintenance::incoming_name(start)), Access::Create)?;
+        file.set_len(self.segment_size)?;
+        self.last.insert((file, start)).0.write_at(offset - start, bytes)
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        self.synced = self.received.end;
+        self.last.as_ref().map_or(Ok(()), |(file, _)| self.io.sync_file(file))
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        if !self.is_planned {
+            discard(self.io.disk());
+        }
+    }
+}
+
+fn discard(disk: &Disk) {
+    if let Err(error) = maintenance::discard_incoming(disk) {
+        tracing::warn!("an unfinished copy of the log stays until the next one begins: {error}");
+    }
+}
+
+impl Replica {
+    pub(crate) fn send_log(&self) -> Result<Outgoing> {
+        let source = self.store.source();
+        let Pinned { seed, files } = maintenance::pin_log(&source, &self.store.0.options)?;
+        let own = &source.log().segments;
+        let start = files.first().map_or(seed.mark.offset, |first| first.start());
+        let segments = Segments::new(own.dir().to_owned(), own.size(), start);
+        files.into_iter().for_each(|file| segments.put(file));
+        Ok(Outgoing { seed, segments })
+    }
+
+    /// Begins to receive a log that starts at `start`. There may be only one such copy at a time.
+    pub(crate) fn receive_log(&self, start: u64) -> Result<Incoming> {
+        let disk = &self.store.0.disk;
+        let segment_size = self.log().segments.size();
+        if !start.is_multiple_of(segment_size) || start >= 1 << 62 {
+            return Err(Error::invalid(format!("no segment of {segment_size} bytes starts at {start}")));
+        }
+        maintenance::discard_incoming(disk)?;
+        Ok(Incoming {
+            io: Io::new(disk.clone(), IoBackend::Syscall)?,
+            free_space: FreeSpace::new(&self.store.0.options),
+            segment_size,
+            received: start..start,
+            synced: start,
+            last: None,
+            is_planned: false,
+        })
+    }
+
+    /// Puts a log that has been received and finished in the place of this one, together with the owner's state.
+    pub(crate) fn install_log(&self, mut incoming: Incoming, seed: Seed, state: Vec<u8>) -> Result<()> {
+        let plan = Plan { segment_size: incoming.segment_size, start: incoming.received.start, seed, state };
+        incoming.last = None;
+        let install = |io: &mut Io| {
+            incoming.is_planned = true;
+            plan.save(io)?;
+            maintenance::finish_install(io)
+        };
+        self.reopen(u64::MAX, |_| Ok(()), install)
+    }
+}

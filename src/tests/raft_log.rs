@@ -1,0 +1,101 @@
+//! The commit log as openraft's log.
+
+use std::path::Path;
+
+use openraft::entry::RaftEntry;
+use openraft::impls::leader_id_adv::LeaderId;
+use openraft::storage::{RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
+use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::{RaftLogReader, StorageError};
+use tempfile::{TempDir, tempdir};
+
+use super::support::*;
+use crate::replication::storage::{LogStore, Machine, RaftLog};
+use crate::replication::types::{Content, Entry, LogId, Types};
+use crate::{Message, Options, Replica, WritePath};
+
+fn open(dir: &Path, options: Options) -> (LogStore, Machine) {
+    let replica = Replica::open_holding(dir, Options { skips_syncs: true, ..options }).unwrap();
+    let store = LogStore::new(RaftLog::open(replica, 1).unwrap());
+    (store.clone(), Machine::new(store).unwrap())
+}
+
+fn id(index: u64) -> LogId {
+    LogId::new(LeaderId { term: 1 + index / 100, node_id: 1 }, index)
+}
+
+struct Builder;
+
+impl StoreBuilder<Types, LogStore, Machine, Directory> for Builder {
+    async fn build(&self) -> Result<(Directory, LogStore, Machine), StorageError<Types>> {
+        let dir = tempdir().unwrap();
+        let (store, machine) = open(dir.path(), tiny());
+        Ok((Directory { store: store.log().replica().store().clone(), _dir: dir }, store, machine))
+    }
+}
+
+/// Closes the store before its directory goes.
+struct Directory {
+    store: crate::Store,
+    _dir: TempDir,
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        self.store.close().unwrap();
+    }
+}
+
+#[tokio::test]
+async fn openrafts_own_suite_passes() {
+    Suite::test_all(Builder).await.unwrap();
+}
+
+/// The leaders differ in the length of their records, and the follower in how its bytes reach the file.
+#[tokio::test]
+async fn every_entry_is_found_and_copied_after_restarts_and_purges() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let (mut follower, _) = open(second.path(), tiny().write_path(WritePath::Staged));
+    for (round, host) in (0..).zip(["127.0.0.1:1", "[::1]:1", "127.0.0.1:1"]) {
+        let (mut store, mut machine) = open(first.path(), tiny().store_host(host.parse().unwrap()));
+        let log = store.log().clone();
+        let last = (round * 100_u64).checked_sub(1);
+        assert_eq!(store.get_log_state().await.unwrap().last_log_id, last.map(id));
+        assert_eq!(machine.applied_state().await.unwrap().0, last.map(|last| id(last - 9)));
+
+        log.replica().lead(true);
+        for index in round * 100..(round + 1) * 100 {
+            for _ in 0..index % 3 {
+                drop(log.replica().store().append(Message::new("t", &[7; 300])).unwrap());
+            }
+            store.blocking_append([Entry::new_blank(id(index))]).await.unwrap();
+        }
+        let end = (round + 1) * 100;
+        while let next = follower.log().last().0.map_or(0, |last| last.index + 1)
+            && next < end
+        {
+            let entries = store.limited_get_log_entries(next, end.min(next + 17)).await.unwrap();
+            follower.blocking_append(entries).await.unwrap();
+        }
+        let ends = |entries: Vec<Entry>| -> Vec<(LogId, u64)> {
+            entries
+                .iter()
+                .map(|it| if let Content::EndsAt(end) = it.content { (it.id, end) } else { panic!() })
+                .collect()
+        };
+        let all = ends(follower.try_get_log_entries(..).await.unwrap());
+        assert!(all.iter().map(|(id, _)| *id).eq((0..end).map(id)));
+        for index in round * 40..end {
+            assert_eq!(ends(store.try_get_log_entries(index..=index).await.unwrap()), [all[index as usize]]);
+        }
+
+        log.acknowledge(all[end as usize - 10].1).await.unwrap();
+        assert_eq!(log.replica().store().trim_before(log.replica().end()).unwrap().segments, 0);
+        store.purge(id(round * 40 + 39)).await.unwrap();
+        let base = all[round as usize * 40 + 39].1;
+        eventually("retention goes on", || {
+            log.replica().store().stats().min_offset.0 == base - base % SEGMENT
+        });
+        log.replica().store().close().unwrap();
+    }
+}

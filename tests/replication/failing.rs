@@ -1,0 +1,124 @@
+//! What fails over, and what happens without a majority.
+
+use std::time::{Duration, SystemTime};
+
+use uringlog::{ErrorKind, Message, QueueOffset, Start};
+
+use crate::group::*;
+
+#[test]
+fn a_follower_names_the_leader_and_its_readers_see_what_is_acknowledged() {
+    let group = Group::of_three();
+    let (leader, follower) = (group.leader(), &group.nodes[&group.follower()]);
+    let mut subscription = follower.store().subscribe("t", Start::Earliest).unwrap();
+    let receipt = group.put("hello");
+    let record = subscription.next_timeout(PATIENCE).unwrap().unwrap();
+    assert_eq!((record.offset(), record.id(), record.body()), (receipt.offset, receipt.id, &b"hello"[..]));
+
+    assert_eq!(follower.wait_for_leader(PATIENCE).unwrap(), leader);
+    let error = follower.store().append(Message::new("t", "refused")).unwrap_err();
+    assert_eq!((error.kind(), error.leader()), (ErrorKind::NotLeader, Some(leader)));
+    assert!(error.to_string().contains(&group.address(leader)), "{error}");
+    group.close_and_verify();
+}
+
+#[test]
+fn positions_numbers_transactions_and_timers_fail_over() {
+    let mut group = Group::of_three();
+    let numbered = group.put("numbered");
+    group.on_leader(|store| store.save_position("g", "t", 0, QueueOffset(1)));
+    let prepared = group.on_leader(|store| store.prepare(Message::new("t", "committed").key("k"))?.wait());
+    let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
+    let timed = Message::new("later", "timed").deliver_at_ms(now_ms + 400).numbered("clock", 0);
+    group.on_leader(|store| store.append(timed.clone())?.wait());
+
+    let old = group.leader();
+    group.kill(old);
+    assert_eq!(group.put("numbered"), numbered);
+    assert_eq!(group.on_leader(|store| store.position("g", "t", 0)), Some(QueueOffset(1)));
+    assert_eq!(group.on_leader(|store| store.commit(prepared.offset)?.wait()).queue_offset, QueueOffset(1));
+    group.start(old);
+    let mut reader = group.nodes[&old].store().reader("later", 0, Start::Earliest).unwrap();
+    assert_eq!(reader.next_timeout(PATIENCE).unwrap().unwrap().body(), b"timed");
+    group.settle();
+    assert!(reader.try_next().unwrap().is_none());
+    group.close_and_verify();
+}
+
+#[test]
+fn without_a_majority_appends_fail_and_what_the_leader_had_alone_is_taken_back() {
+    let mut group = Group::of_three();
+    group.put("kept");
+    group.settle();
+    let old = group.leader();
+    let others: Vec<u64> = group.peers.iter().copied().filter(|&id| id != old).collect();
+    others.iter().for_each(|&id| group.kill(id));
+    let store = group.nodes[&old].store().clone();
+    let error = match store.append(Message::new("t", "taken back")) {
+        Ok(ticket) => ticket.wait_timeout(PATIENCE).unwrap_err(),
+        Err(error) => error,
+    };
+    assert!(error.to_string().contains("majority"), "{error}");
+    let refusal = store.append(Message::new("t", "refused")).unwrap_err();
+    assert!(refusal.kind() == ErrorKind::NotLeader && refusal.to_string().contains("majority"), "{refusal}");
+    assert_eq!(bodies(&store), ["kept"]);
+
+    group.kill(old);
+    others.iter().for_each(|&id| group.start(id));
+    assert_eq!(group.put("in its place").queue_offset, QueueOffset(1));
+    group.start(old);
+    let mut reader = group.nodes[&old].store().reader("t", 0, Start::At(QueueOffset(1))).unwrap();
+    assert_eq!(reader.next_timeout(PATIENCE).unwrap().unwrap().body(), b"in its place");
+    group.close_and_verify();
+}
+
+#[test]
+fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
+    let mut group = Group::new(&[1, 2, 3]);
+    group.options = group.options.retention_bytes(2 * SEGMENT);
+    let mut group = group.started();
+    let first =
+        group.on_leader(|store| store.append(Message::new("quiet", "expires").numbered("p", 7))?.wait());
+    group.on_leader(|store| store.save_position("g", "quiet", 0, QueueOffset(1)));
+    let behind = group.follower();
+    group.kill(behind);
+    group.fill(8);
+    let is_trimmed = |node: &uringlog::replication::Node| node.store().stats().min_offset.0 > 2 * SEGMENT;
+    eventually("retention runs on every node", || group.nodes.values().all(is_trimmed).then_some(()));
+
+    // The leader is left with a state record that only the node which is behind can acknowledge.
+    let (leader, other) = (group.leader(), group.follower());
+    group.kill(other);
+    drop(group.nodes[&leader].store().append(Message::new("t", "pending").numbered("q", 1)));
+    group.start(behind);
+    group.put("with its help");
+    group.settle();
+    group.start(other);
+    eventually("it leads", || group.operator().transfer(Some(behind)).ok());
+
+    let store = group.nodes[&behind].store();
+    assert_eq!(store.position("g", "quiet", 0).unwrap(), Some(QueueOffset(1)));
+    assert_eq!(
+        group.on_leader(|store| store.append(Message::new("quiet", "again").numbered("p", 7))?.wait()),
+        first
+    );
+    assert_eq!(
+        group.on_leader(|store| store.append(Message::new("quiet", "next"))?.wait()).queue_offset.0,
+        1
+    );
+    group.close_and_verify();
+}
+
+#[test]
+fn closing_the_leader_hands_over_and_fails_no_ticket() {
+    let mut group = Group::of_three();
+    group.settle();
+    let leader = group.nodes.remove(&group.leader()).unwrap();
+    let tickets: Vec<_> =
+        (0..50).map(|_| leader.store().append(Message::new("t", "sent")).unwrap()).collect();
+    leader.close().unwrap();
+    assert!(group.nodes.values().any(|node| node.wait_for_leader(Duration::ZERO).is_ok()));
+    tickets.into_iter().for_each(|ticket| _ = ticket.wait().unwrap());
+    assert_eq!(leader.store().append(Message::new("t", "late")).unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(group.put("after").queue_offset, QueueOffset(50));
+}
