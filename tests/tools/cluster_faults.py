@@ -45,6 +45,7 @@ class Run:
         self.random = random.Random(seed)
         self.nodes: dict[int, subprocess.Popen[bytes]] = {}
         self.lives = 0
+        self.blocks = 0
         self.made: Counter[str] = Counter()
 
     def set_up(self) -> None:
@@ -161,10 +162,13 @@ class Run:
 
     def block(self, links: list[tuple[int, int]], selector: str = "") -> Heal:
         """Drops what the first of each pair sends to the second."""
+        # Two faults may block one link, and each takes only its own rule away.
+        self.blocks += 1
+        rule = self.blocks
 
         def change(verb: str) -> None:
             for sender, receiver in links:
-                sh(f"ip -n node{sender} rule {verb} pref 100 to 10.9.0.{receiver} {selector} blackhole")
+                sh(f"ip -n node{sender} rule {verb} pref {rule} to 10.9.0.{receiver} {selector} blackhole")
 
         change("add")
         return lambda: change("del")
