@@ -51,7 +51,7 @@ final class Server implements AutoCloseable {
 
     /** It listens for replicas on every address, so it must run in a network that has only loopback. Later settings win. */
     static Server broker(String classpath, Path dir, Server names, String... more) throws Exception {
-        int port = BROKER_PORTS.getAndAdd(10);
+        int port = reservePorts();
         var settings = new ArrayList<>(List.of("brokerName=java", "brokerIP1=127.0.0.1", "brokerIP2=127.0.0.1",
                 "namesrvAddr=" + names.address(), "haListenPort=" + (port + 1), "storePathRootDir=" + store(dir),
                 "mappedFileSizeCommitLog=8388608", "defaultTopicQueueNums=4", "diskMaxUsedSpaceRatio=95"));
@@ -59,6 +59,11 @@ final class Server implements AutoCloseable {
         // A 4.9 broker does not start without this file.
         Files.writeString(Files.createDirectories(dir.resolve("conf")).resolve("logback_broker.xml"), "<configuration/>");
         return rocketMq(classpath, dir, "broker.BrokerStartup", port, settings);
+    }
+
+    /** A port that nothing else here takes, and neither do the few around it. */
+    static int reservePorts() {
+        return BROKER_PORTS.getAndAdd(10);
     }
 
     static Path store(Path brokerDir) {
