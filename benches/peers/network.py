@@ -22,7 +22,6 @@ brokerName=broker
 brokerIP1=127.0.0.1
 brokerIP2=127.0.0.1
 bindAddress=127.0.0.1
-listenPort={BROKER}
 namesrvAddr=127.0.0.1:{NAME_SERVER}
 flushDiskType=SYNC_FLUSH
 brokerFastFailureEnable=false
@@ -33,21 +32,32 @@ diskMaxUsedSpaceRatio=95
 
 @dataclass
 class Server:
-    process: "subprocess.Popen[bytes]"
+    processes: "list[subprocess.Popen[bytes]]"
     port: int
     routes: int
 
+    def resume(self) -> None:
+        for process in self.processes:
+            process.send_signal(signal.SIGCONT)
+
+    def pause(self) -> None:
+        for process in self.processes:
+            process.send_signal(signal.SIGSTOP)
+
+    def anonymous_kib(self) -> int:
+        statuses = (Path(f"/proc/{process.pid}/status").read_text().split() for process in self.processes)
+        return sum(int(status[status.index("RssAnon:") + 1]) for status in statuses)
+
     def measure(self, client: Callable[["Server"], list[str]]) -> Figures:
         """The server runs only meanwhile, so that its background work costs its rival nothing."""
-        self.process.send_signal(signal.SIGCONT)
+        self.resume()
         peak = 0
         with subprocess.Popen(client(self), stdout=subprocess.PIPE) as load:
             while load.poll() is None:
-                status = Path(f"/proc/{self.process.pid}/status").read_text().split()
-                peak = max(peak, int(status[status.index("RssAnon:") + 1]))
+                peak = max(peak, self.anonymous_kib())
                 time.sleep(0.1)
             report = json.loads(load.communicate()[0].splitlines()[-1])
-        self.process.send_signal(signal.SIGSTOP)
+        self.pause()
         subprocess.run(["sync"], check=True)
         return figures(report) | {"anonymous_mib": peak / 1024}
 
@@ -69,7 +79,7 @@ def serving(command: list[str], port: int, routes: int) -> Iterator[Server]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"it did not start: {command}")
                 time.sleep(0.1)
-            yield Server(process, port, routes)
+            yield Server([process], port, routes)
         finally:
             process.kill()
 
@@ -83,13 +93,19 @@ def java_client(home: Path, in_flight: int, seconds: float, server: Server) -> l
     return java(home, "uringlog.interop.Load", f"127.0.0.1:{server.routes}", in_flight, 8, seconds)
 
 
-def start(stack: ExitStack, work: Path) -> dict[str, Server]:
-    def rocketmq(main: str, settings: str, port: int) -> Server:
-        (file := work / f"{port}.conf").write_text(f"rocketmqHome={work}\nstorePathRootDir={work}/broker\n{settings}")
-        return stack.enter_context(serving(java(work, f"org.apache.rocketmq.{main}", "-c", file), port, NAME_SERVER))
+def rocketmq(stack: ExitStack, work: Path, main: str, settings: str, port: int) -> Server:
+    file = work / f"{port}.conf"
+    file.write_text(f"rocketmqHome={work}\nstorePathRootDir={work}/broker{port}\n{settings}\nlistenPort={port}\n")
+    return stack.enter_context(serving(java(work, f"org.apache.rocketmq.{main}", "-c", file), port, NAME_SERVER))
 
-    rocketmq("namesrv.NamesrvStartup", f"bindAddress=127.0.0.1\nlistenPort={NAME_SERVER}\n", NAME_SERVER)
-    broker = rocketmq("broker.BrokerStartup", BROKER_SETTINGS, BROKER)
+
+def start_name_server(stack: ExitStack, work: Path) -> None:
+    rocketmq(stack, work, "namesrv.NamesrvStartup", "bindAddress=127.0.0.1", NAME_SERVER)
+
+
+def start(stack: ExitStack, work: Path) -> dict[str, Server]:
+    start_name_server(stack, work)
+    broker = rocketmq(stack, work, "broker.BrokerStartup", BROKER_SETTINGS, BROKER)
     ours = [URINGLOG, "serve", str(work / "ours"), "--listen", f"127.0.0.1:{OURS}", "--retention-size", "3GiB"]
     return {"RocketMQ": broker, "uringlog": stack.enter_context(serving(ours, OURS, OURS))}
 
