@@ -1,7 +1,7 @@
 //! What a node does for as long as it runs. Each of these returns only with an error.
 
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant as _, RaftMetrics, ServerState};
@@ -15,6 +15,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// While no node is known to take appends, that is checked this often.
 const SHORT_PAUSE: Duration = Duration::from_millis(10);
+/// Retention waits for a node that is behind for this many election timeouts. Then that gets a snapshot instead.
+const SLOW_NODE_TIMEOUTS: u32 = 20;
 
 /// Has the store take appends exactly while this node leads, and hears from a majority.
 pub async fn follow_role(group: &Group) -> Result<()> {
@@ -119,25 +121,42 @@ pub async fn propose(group: &Group) -> Result<()> {
 /// Purges the entries that retention wants to delete. Once they are, it may.
 pub async fn purge(group: &Group) -> Result<()> {
     let local = &group.local;
+    let timeout = local.config.election_timeout;
+    // The index up to which Raft has been asked to purge, and when.
+    let mut asked: Option<(u64, Instant)> = None;
+    // This lets retention make room even if no entry can be applied, because the disk is full.
+    let _ = group.raft.trigger().snapshot().await;
     loop {
-        sleep(local.config.election_timeout / 5).await;
+        sleep(timeout / 5).await;
         let expired = local.log.replica().log().offsets.replicated().map_or(0, |it| it.expired().get());
         let (purged, base) = local.log.saved(|saved| (saved.purged, saved.base));
+        asked = asked.filter(|(index, _)| purged.is_none_or(|purged| purged.index < *index));
         // A lone store's messages are in no entry, so other nodes must get them in a snapshot.
         let has_older_messages = purged.is_none() && base > 0;
         // A node that is getting a snapshot will need the entries after it.
         if (expired <= base && !has_older_messages) || local.snapshots_being_sent.load(Ordering::Relaxed) > 0
         {
+            asked = None;
             continue;
         }
-        let Some(seal) = local.log.reaching(expired).await? else { continue };
+        // Raft purges nothing while it is sending any of the entries. So the goal waits for a slow node, for a while.
+        let is_overdue = asked.is_some_and(|(_, since)| since.elapsed() > timeout * SLOW_NODE_TIMEOUTS);
+        if asked.is_none() || is_overdue {
+            let Some(seal) = local.log.reaching(expired).await? else { continue };
+            asked = Some((seal.id.index, asked.map_or_else(Instant::now, |(_, since)| since)));
+        }
+        let Some((index, _)) = asked else { continue };
         let trigger = group.raft.trigger();
-        if group.metrics().snapshot.is_none_or(|snapshot| snapshot.index < seal.id.index) {
+        if group.metrics().snapshot.is_none_or(|snapshot| snapshot.index < index) {
             let _ = trigger.snapshot().await;
             sleep(SHORT_PAUSE).await;
         }
+        let snapshot_index = group.metrics().snapshot.map_or(0, |snapshot| snapshot.index);
         // If Raft has stopped, another task reports that.
-        let _ = trigger.purge_log(seal.id.index).await;
+        let _ = trigger.purge_log(index).await;
+        if is_overdue {
+            local.sends_after.fetch_max(index.min(snapshot_index), Ordering::Relaxed);
+        }
     }
 }
 
@@ -145,5 +164,10 @@ pub async fn tend_members(group: &Group) -> Result<()> {
     loop {
         sleep(group.local.config.election_timeout / 5).await;
         members::tend(group).await;
+        if group.local.config.peers.len() == 1 && group.metrics().membership_config.nodes().count() > 1 {
+            group.local.warn(
+                "name the group's other nodes as this one's peers, or it will found a second group if it loses its disk",
+            );
+        }
     }
 }

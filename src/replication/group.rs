@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -54,6 +54,8 @@ pub struct Local {
     pub joining_problem: Mutex<String>,
     pub is_handing_over: AtomicBool,
     pub snapshots_being_sent: AtomicUsize,
+    /// Entries before this index are no longer sent, so that Raft can purge them.
+    pub sends_after: AtomicU64,
     /// Held while a snapshot is received and installed.
     pub receiving: Arc<tokio::sync::Mutex<()>>,
     /// Held while the membership is changed.
@@ -82,6 +84,7 @@ impl Local {
             joining_problem: Mutex::new(starting.into()),
             is_handing_over: AtomicBool::new(false),
             snapshots_being_sent: AtomicUsize::new(0),
+            sends_after: AtomicU64::new(0),
             receiving: Arc::default(),
             changing: tokio::sync::Mutex::default(),
             serves_at,

@@ -2,9 +2,10 @@
 
 use std::iter;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
@@ -21,7 +22,7 @@ use super::link::wire::{Answer, RaftRequest, RawEntry, Request};
 use super::snapshot;
 use super::storage::Received;
 use super::types::{Content, Entry, Types, Vote};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How many requests to append may be under way to one node.
 const WINDOW: usize = 8;
@@ -111,15 +112,22 @@ impl RaftNetworkV2<Types> for Peer {
     {
         Box::pin(async move {
             let patience = self.patience();
+            let local = Arc::clone(&self.local);
             let connection = self.connect().await.map_err(unreachable)?;
             let calls = requests.map(move |request| {
+                let last_index = request.entries.last().map(|last| last.id.index);
                 let (request, len) = append_request(request);
-                connection.call(
-                    Request::Raft(request),
-                    patience + Duration::from_secs(len / SLOWEST_BYTES_PER_SECOND),
-                )
+                let patience = patience + Duration::from_secs(len / SLOWEST_BYTES_PER_SECOND);
+                connection.call(Request::Raft(request), patience).map(move |answer| (answer, last_index))
             });
-            let answers = calls.buffered(WINDOW).map(|answer| appended(answer.map_err(unreachable)?));
+            let answers = calls.buffered(WINDOW).map(move |(answer, last_index)| {
+                if last_index.is_some_and(|index| index < local.sends_after.load(Ordering::Relaxed)) {
+                    return Err(
+                        unreachable(Error::new(ErrorKind::OutOfRange, "it is behind retention")).into()
+                    );
+                }
+                appended(answer.map_err(unreachable)?)
+            });
             Ok(Box::pin(answers) as BoxStream<'a, _>)
         })
     }

@@ -267,6 +267,8 @@ fn raft_settings(election_timeout: Duration) -> openraft::Config {
         // A node that has been wiped and admitted again has less than it had.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),
+        // Requests wait there with their bytes while the disk is slow.
+        api_channel_size: Some(256),
         // Only retention purges, and `snapshot.rs` has its own timeouts.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use tokio::time::sleep;
 
 use super::group::{Group, Local};
 use super::link::Connection;
@@ -24,6 +25,8 @@ const PART_PATIENCE: Duration = Duration::from_secs(20);
 const SLOWEST_REBUILD: u64 = 4 << 20;
 /// The catalog and the tables may take this much memory together.
 const MAX_SEED: usize = 1 << 30;
+/// Retention may itself need this node for a majority, so it is not waited for longer.
+const RETENTION_STEPS: u32 = 10;
 
 /// Counts a snapshot as being sent for as long as it lives.
 struct Sending<'a>(&'a AtomicUsize);
@@ -46,6 +49,7 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
         other => Err(other.into_error()),
     };
 
+    await_retention(local).await;
     let log = Arc::clone(&local.log);
     let outgoing: Arc<Outgoing> = Arc::new(blocking(move || log.replica().send_log()).await?);
     let range = outgoing.range();
@@ -76,6 +80,24 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     {
         Answer::HasVoted(vote) => Ok(vote),
         other => Err(other.into_error()),
+    }
+}
+
+/// Waits a moment for the segments that have just been purged to be deleted, so that they are not sent.
+async fn await_retention(local: &Local) {
+    let is_pending = || {
+        let log = local.log.replica().log();
+        let deletable = log.offsets.replicated().map_or(0, |it| it.expired().get().min(it.released().get()));
+        log.segments.start() + log.segments.size() <= deletable
+    };
+    let step = local.config.election_timeout / 5;
+    // Raft purges as it asks for the snapshot.
+    sleep(step).await;
+    for _ in 0..RETENTION_STEPS {
+        if !is_pending() {
+            return;
+        }
+        sleep(step).await;
     }
 }
 

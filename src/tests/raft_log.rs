@@ -1,17 +1,19 @@
 //! The commit log as openraft's log.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use openraft::entry::RaftEntry;
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::storage::{RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::type_config::alias::SnapshotMetaOf;
 use openraft::{RaftLogReader, StorageError};
 use tempfile::{TempDir, tempdir};
 
 use super::support::*;
-use crate::replication::storage::{LogStore, Machine, RaftLog};
-use crate::replication::types::{Content, Entry, LogId, Types};
+use crate::replication::storage::{LogStore, Machine, RaftLog, Received};
+use crate::replication::types::{Content, Entry, LogId, StoredMembership, Types};
 use crate::{Message, Options, Replica, WritePath};
 
 fn open(dir: &Path, options: Options) -> (LogStore, Machine) {
@@ -97,5 +99,31 @@ async fn every_entry_is_found_and_copied_after_restarts_and_purges() {
             log.replica().store().stats().min_offset.0 == base - base % SEGMENT
         });
         log.replica().store().close().unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
+    let dirs = [tempdir().unwrap(), tempdir().unwrap()];
+    let (mut leader, _) = open(dirs[0].path(), tiny());
+    let (mut follower, mut machine) = open(dirs[1].path(), tiny());
+    leader.blocking_append((0..9).map(|index| Entry::new_blank(id(index)))).await.unwrap();
+    follower.blocking_append(leader.limited_get_log_entries(0, 9).await.unwrap()).await.unwrap();
+    let end = leader.log().seal(7).await.unwrap().unwrap().end;
+    leader.log().acknowledge(end).await.unwrap();
+
+    let outgoing = leader.log().replica().send_log().unwrap();
+    let mut incoming = follower.log().replica().receive_log(0).unwrap();
+    incoming.write(&outgoing.read(0, usize::MAX).unwrap().bytes).unwrap();
+    incoming.finish(end).unwrap();
+    let turn = Arc::new(tokio::sync::Mutex::new(())).lock_owned().await;
+    let last_membership = StoredMembership::new(Some(id(0)), Default::default());
+    let meta = SnapshotMetaOf::<Types> { last_log_id: Some(id(7)), last_membership };
+    machine.install_snapshot(&meta, Some(Received { incoming, seed: outgoing.seed, turn })).await.unwrap();
+
+    assert_eq!(follower.get_log_state().await.unwrap().last_log_id, Some(id(8)));
+    assert_eq!(follower.log().acknowledged().unwrap(), Some(id(7).into()));
+    for store in [leader, follower] {
+        store.log().replica().store().close().unwrap();
     }
 }

@@ -1,5 +1,9 @@
 //! What fails over, and what happens without a majority.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use uringlog::{ErrorKind, Message, QueueOffset, Start};
@@ -106,6 +110,84 @@ fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
         group.on_leader(|store| store.append(Message::new("quiet", "next"))?.wait()).queue_offset.0,
         1
     );
+    group.close_and_verify();
+}
+
+/// Passes connections on to a node, and what the callers send only slowly.
+fn throttle(listener: TcpListener, node: SocketAddr, is_over: &AtomicBool) {
+    listener.set_nonblocking(true).unwrap();
+    while !is_over.load(Ordering::Relaxed) {
+        std::thread::sleep(Duration::from_millis(5));
+        let Ok((mut caller, _)) = listener.accept() else { continue };
+        let Ok(mut callee) = TcpStream::connect(node) else { continue };
+        let (mut answers, mut back) = (callee.try_clone().unwrap(), caller.try_clone().unwrap());
+        std::thread::spawn(move || std::io::copy(&mut answers, &mut back));
+        std::thread::spawn(move || {
+            let mut buffer = [0; 8192];
+            while let Ok(len @ 1..) = caller.read(&mut buffer)
+                && callee.write_all(&buffer[..len]).is_ok()
+            {
+                std::thread::sleep(Duration::from_millis(15));
+            }
+            callee.shutdown(Shutdown::Both)
+        });
+    }
+}
+
+#[test]
+fn retention_goes_on_beside_a_node_that_is_too_slow() {
+    let mut group = Group::new(&[1, 2, 3]);
+    group.options = group.options.retention_bytes(2 * SEGMENT);
+    let behind_proxy: SocketAddr = format!("{}:10921", group.host(3)).parse().unwrap();
+    let listener = TcpListener::bind(group.address(3)).unwrap();
+    let is_over = Arc::new(AtomicBool::new(false));
+    let proxy = std::thread::spawn({
+        let is_over = Arc::clone(&is_over);
+        move || throttle(listener, behind_proxy, &is_over)
+    });
+    group.start_with(3, group.config(3).listen(behind_proxy));
+    (1..=2).for_each(|id| group.start(id));
+    group.settle();
+
+    eventually("retention leaves the slow node behind", || {
+        group.fill(4);
+        let [leader, slow] = [group.leader(), 3].map(|id| group.nodes[&id].store().stats());
+        (leader.min_offset.0 > slow.written.0 + 10 * SEGMENT).then_some(())
+    });
+    group.close_and_verify();
+    is_over.store(true, Ordering::Relaxed);
+    proxy.join().unwrap();
+}
+
+#[test]
+fn a_node_whose_disk_is_full_stops_and_no_ticket_waits_for_it() {
+    let mut group = Group::of_three();
+    group.settle();
+    let (leader, full) = (group.leader(), group.follower());
+    let other = 6 - leader - full;
+    group.kill(full);
+    let roomy = group.options.clone();
+    group.options = roomy.clone().min_free_bytes(u64::MAX);
+    group.start(full);
+    group.options = roomy;
+    group.kill(other);
+
+    let store = group.nodes[&leader].store();
+    let refused =
+        (0..100).find_map(|_| store.append(Message::new("t", &[b'x'; 9000])).and_then(|it| it.wait()).err());
+    assert!(matches!(refused.unwrap().kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown));
+    let stopped = eventually("it stops", || {
+        group.nodes[&full]
+            .wait_for_leader(Duration::ZERO)
+            .err()
+            .filter(|it| it.kind() != ErrorKind::NotLeader)
+    });
+    assert!(stopped.to_string().contains("no space left"), "{stopped}");
+    assert!(group.nodes.remove(&full).unwrap().close().is_err());
+
+    group.start(full);
+    group.start(other);
+    group.put("there is room again");
     group.close_and_verify();
 }
 

@@ -57,7 +57,8 @@ where
         mut out: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        if *event.metadata().level() != Level::WARN {
+        // openraft warns of each request that fails. The library says what is behind that, once.
+        if *event.metadata().level() != Level::WARN || event.metadata().target().starts_with("openraft") {
             return Ok(());
         }
         let mut text = String::new();

@@ -4,7 +4,9 @@ mod attempt;
 mod back_pressure;
 mod direct;
 mod mmap;
+mod needs;
 mod path;
+mod queue_offsets;
 mod sequencer;
 mod staged;
 

@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::attempt::{Attempt, Receipt, Stall};
 use super::back_pressure::BackPressure;
+use super::needs::{Needs, Origin};
+use super::queue_offsets::{check_expected_offsets, note_queue_offset, take_queue_offset};
 use super::{SegmentWriter, writer_for};
 use crate::clock::Clock;
 use crate::format::encode::{self, Placement, RecordEncoder};
@@ -61,13 +63,7 @@ impl State {
     /// Takes account of a record whose offsets were given out by another sequencer.
     fn take_in(&mut self, view: View<'_>) {
         self.last_store_ms = self.last_store_ms.max(view.store_ms());
-        if !view.transaction().is_queued() {
-            return;
-        }
-        match self.next_offsets.get_mut(view.topic(), view.queue()) {
-            Some(next) => *next = view.queue_offset() + 1,
-            None => self.next_offsets.insert(view.topic(), view.queue(), view.queue_offset() + 1),
-        }
+        note_queue_offset(&mut self.next_offsets, view);
     }
 }
 
@@ -423,60 +419,6 @@ impl Sequencer {
     pub fn appended(&self) -> u64 {
         lock(&self.state).appended
     }
-}
-
-/// What one append needs of the log.
-#[derive(Clone, Copy)]
-struct Needs {
-    size: usize,
-    /// The lowest log offset that it may get.
-    from: u64,
-    /// False if it has only state records.
-    has_messages: bool,
-    origin: Origin,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Origin {
-    /// The store's user, or the store itself. A replica takes these only while it leads.
-    Store,
-    /// A replica's owner.
-    Owner,
-}
-
-impl Needs {
-    /// Whether it goes into the next segment. In this one, it must leave room for the blank record that closes it.
-    fn rolls(self, tail: &Tail) -> bool {
-        self.size + BLANK_LEN > tail.room() || tail.offset() < self.from
-    }
-}
-
-/// Gives a message the next offset of its queue. Prepared and rolled-back records take none, and state 0.
-#[inline]
-fn take_queue_offset(next_offsets: &mut QueueMap<u64>, message: &Message<'_>) -> u64 {
-    if !message.transaction.is_queued() {
-        return 0;
-    }
-    if let Some(next) = next_offsets.get_mut(message.topic, message.queue) {
-        return std::mem::replace(next, *next + 1);
-    }
-    // This is the only allocation: the first append to a queue enters it in the table.
-    next_offsets.insert(message.topic, message.queue, 1);
-    0
-}
-
-/// Fails unless each message that expects a queue offset would get it.
-fn check_expected_offsets(messages: &[Message<'_>], next_offsets: &QueueMap<u64>) -> Result<()> {
-    let mut taken = QueueMap::default();
-    for message in messages {
-        let Message { topic, queue, .. } = *message;
-        let next =
-            next_offsets.get(topic, queue).copied().unwrap_or(0) + take_queue_offset(&mut taken, message);
-        if let Some(expected) = message.expected_offset.filter(|&expected| expected != next) {
-            return Err(Error::unexpected_offset(topic, queue, expected, next));
-        }
-    }
-    Ok(())
 }
 
 /// How many bytes closing a segment writes. In a recycled one, zeros replace the stale bytes after the blank.

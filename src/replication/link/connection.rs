@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The leader gives up on a change sooner than this.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(15);
+/// The other end closes a connection that is silent for long, which would delay the first append after a quiet spell.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Dialer(Connector);
@@ -102,7 +104,12 @@ async fn run(socket: Socket, mut calls: UnboundedReceiver<Call>) {
     let (input, mut output) = tokio::io::split(socket);
     let (sent, mut open) = unbounded_channel();
     let write = async {
-        while let Some(Call { request, patience, answer }) = calls.recv().await {
+        let ping = |_| {
+            Some(Call { request: Request::Status, patience: CHANGE_TIMEOUT, answer: oneshot::channel().0 })
+        };
+        while let Some(Call { request, patience, answer }) =
+            timeout(PING_INTERVAL, calls.recv()).await.unwrap_or_else(ping)
+        {
             // The patience covers the write too.
             let _ = sent.send((patience, answer));
             write_frame(&mut output, &request).await?;

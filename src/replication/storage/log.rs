@@ -18,8 +18,10 @@ use crate::store::{Incoming, StateFile};
 use crate::sync::{Waited, any_of, lock};
 use crate::{Error, ErrorKind, LogOffset, Replica, Result};
 
-/// The pause before a node whose disk is full tries again.
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// A node whose disk is full tries this often, in case retention makes room. Then it stops, so that no ticket waits for
+/// it, and another node can lead.
+const TRIES: u32 = 4;
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// Entries further behind the end than this may have to come from the disk.
 const CACHED_BYTES: u64 = 16 << 20;
 
@@ -178,9 +180,10 @@ impl RaftLog {
         if all.last.end - start > CACHED_BYTES { blocking(read).await } else { read() }
     }
 
-    /// Writes the next entry, and returns its end. While the disk is full, it waits.
+    /// Writes the next entry, and returns its end.
     pub async fn write(self: &Arc<Self>, entry: &Entry) -> Result<u64> {
         let (_, start) = self.last();
+        let mut tries = 1;
         let end = loop {
             let written = match &entry.content {
                 Content::Raw { start: theirs, bytes } if *theirs == start => self.copy(start, bytes).await,
@@ -194,7 +197,8 @@ impl RaftLog {
             match written {
                 // This node still took an append of its own.
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
-                Err(error) if matches!(error.kind(), ErrorKind::NoSpace | ErrorKind::Io) => {
+                Err(error) if matches!(error.kind(), ErrorKind::NoSpace | ErrorKind::Io) && tries < TRIES => {
+                    tries += 1;
                     // Retention would wait for a part of an entry to be acknowledged.
                     if matches!(entry.content, Content::Raw { .. }) {
                         self.truncate_at(start).await?;

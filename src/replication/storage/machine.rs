@@ -3,6 +3,7 @@
 //! A snapshot is the acknowledged log itself. So building one is free, and `snapshot.rs` pins the segments when one is sent.
 
 use std::io;
+use std::sync::Arc;
 
 use futures::{Stream, TryStreamExt};
 use openraft::RaftSnapshotBuilder;
@@ -13,7 +14,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::store::{LogStore, to_io};
 use crate::Result;
 use crate::maintenance::Seed;
-use crate::replication::types::{Content, Id, LogId, Members, StoredMembership, Types};
+use crate::replication::types::{Content, LogId, Members, StoredMembership, Types};
 use crate::store::Incoming;
 
 /// The files of a snapshot that another node has sent.
@@ -93,8 +94,17 @@ impl RaftStateMachine<Types> for Machine {
         let ids = meta.last_log_id.zip(*meta.last_membership.log_id());
         if let Some((Received { incoming, seed, turn }, (last, members_id))) = files.zip(ids) {
             self.store.settle().await?;
-            let members = (Id::from(members_id), meta.last_membership.membership().into());
-            to_io(self.store.log().install(incoming, seed, last.into(), members).await)?;
+            let log = Arc::clone(self.store.log());
+            let members = meta.last_membership.membership().into();
+            match to_io(log.seal(last.index).await)?.filter(|own| own.id == last.into()) {
+                // The entries after it may count towards a majority, and openraft takes them as kept.
+                Some(own) => {
+                    to_io(self.apply_membership(members_id, members, own.end).await)?;
+                    to_io(log.acknowledge(own.end).await)?;
+                    drop(incoming);
+                }
+                None => to_io(log.install(incoming, seed, last.into(), (members_id.into(), members)).await)?,
+            }
             drop(turn);
         }
         self.applied = meta.clone();

@@ -147,7 +147,10 @@ pub fn run(args: &ClusterArgs, options: Options) -> Result<()> {
         }
         Action::Add { node: (id, address) } => {
             changed(reach(args)?.0.add(*id, address))?;
-            writeln!(out, "node {id} may join; it votes once it has caught up")?;
+            writeln!(
+                out,
+                "node {id} may join, and votes once it has caught up; add it to every node's --peers"
+            )?;
         }
         Action::Remove { node } => {
             changed(reach(args)?.0.remove(*node))?;

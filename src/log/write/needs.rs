@@ -1,0 +1,30 @@
+//! What an append asks of the sequencer.
+
+use crate::format::record::BLANK_LEN;
+use crate::mapped::Tail;
+
+/// What one append needs of the log.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub size: usize,
+    /// The lowest log offset that it may get.
+    pub from: u64,
+    /// False if it has only state records.
+    pub has_messages: bool,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// The store's user, or the store itself. A replica takes these only while it leads.
+    Store,
+    /// A replica's owner.
+    Owner,
+}
+
+impl Needs {
+    /// Whether it goes into the next segment. In this one, it must leave room for the blank record that closes it.
+    pub fn rolls(self, tail: &Tail) -> bool {
+        self.size + BLANK_LEN > tail.room() || tail.offset() < self.from
+    }
+}
