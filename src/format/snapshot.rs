@@ -70,8 +70,27 @@ impl<'a> Snapshot<'a> {
             snapshot.timers.push(Timer { at, id, due_ms, len });
         }
         while !reader.is_empty() {
-            snapshot.entries.push((varint::get(reader)?, Change::decode(reader)?));
+            let at = varint::get(reader)?;
+            let change = Change::decode(reader)?;
+            // An entry always states its first log offset, since `at` may be no offset at all.
+            if matches!(
+                change,
+                Change::Position { saved_at: None, .. } | Change::TopicDeleted { before: None, .. }
+            ) {
+                return None;
+            }
+            snapshot.entries.push((at, change));
         }
         Some(snapshot)
+    }
+}
+
+#[test]
+fn an_entry_must_state_its_first_offset() {
+    let position = |saved_at| Change::Position { group: "g", topic: "t", queue: 0, position: 1, saved_at };
+    let deletion = |before| Change::TopicDeleted { topic: "t", before };
+    for (change, is_valid) in [(position(Some(3)), true), (position(None), false), (deletion(None), false)] {
+        let payload = encode(9, 0, std::iter::empty(), [(u64::MAX, change)].into_iter());
+        assert_eq!(Snapshot::decode(&payload).is_some(), is_valid);
     }
 }
