@@ -32,19 +32,20 @@ pub struct Run<'a> {
     pub records: SmallVec<[View<'a>; 2]>,
 }
 
-/// Copies the appends that start in `range`, and stops after the one that brings it to `max_len` bytes.
+/// Checks and copies the appends that start in `range`, and stops after the one that brings it to `max_len` bytes.
 pub fn read_raw(segments: &Segments, range: Range<u64>, max_len: usize) -> Result<Raw> {
     let mut bytes =
         Vec::with_capacity(max_len.min(range.end.saturating_sub(range.start) as usize).min(4 << 20));
     let mut cursor = Cursor::new(range.start);
     let mut end = range.start;
     while let Some(found) = cursor.next(segments, range.end)? {
-        for (_, blank) in blanks(end..found.view.offset(), segments.size()) {
+        let view = found.checked()?;
+        for (_, blank) in blanks(end..view.offset(), segments.size()) {
             bytes.extend(blank);
         }
-        bytes.extend_from_slice(found.view.bytes());
-        end = found.view.end();
-        if bytes.len() >= max_len && !found.view.continues_batch() {
+        bytes.extend_from_slice(view.bytes());
+        end = view.end();
+        if bytes.len() >= max_len && !view.continues_batch() {
             break;
         }
     }

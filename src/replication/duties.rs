@@ -64,9 +64,9 @@ fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool) -> 
         let is_heard = lock(&local.followed_at).is_some_and(|at| at.elapsed() < timeout * 2);
         return match metrics.current_leader.filter(|&leader| leader != metrics.id && is_heard) {
             Some(node) => Lead::There { node },
-            None => {
-                nowhere("this node knows of no leader; a majority of the group must be running and in touch")
-            }
+            None => nowhere(
+                "this node knows of no leader; it has been removed, or a majority of the group is not in touch",
+            ),
         };
     }
     let is_alone = metrics.membership_config.voter_ids().eq([metrics.id]);
@@ -164,10 +164,21 @@ pub async fn tend_members(group: &Group) -> Result<()> {
     loop {
         sleep(group.local.config.election_timeout / 5).await;
         members::tend(group).await;
-        if group.local.config.peers.len() == 1 && group.metrics().membership_config.nodes().count() > 1 {
-            group.local.warn(
-                "name the group's other nodes as this one's peers, or it will found a second group if it loses its disk",
-            );
-        }
+        check_settings(group);
+    }
+}
+
+/// Warns of peers that no longer fit the group.
+fn check_settings(group: &Group) {
+    let local = &group.local;
+    let members = group.metrics().membership_config;
+    if local.config.peers.len() == 1 && members.nodes().count() > 1 {
+        local.warn("name the group's other nodes as this one's peers, or it will found a second group if it loses its disk");
+    }
+    if let Some(own) = members.get_node(&local.config.id).filter(|own| own.addr != local.address) {
+        local.warn(format_args!(
+            "the group calls this node at {}, but its own peers say {}",
+            own.addr, local.address
+        ));
     }
 }

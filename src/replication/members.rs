@@ -177,7 +177,8 @@ fn check_can_grow(group: &Group) -> Result<()> {
 /// With `keeps_learners`, a voter that is removed stays as a learner.
 async fn commit(group: &Group, change: ChangeMembers<u64, BasicNode>, keeps_learners: bool) -> Result<LogId> {
     let committed = group.raft.change_membership(change, keeps_learners).await;
-    let failure = |cause| Error::not_leader(None, format!("the group cannot be changed now: {cause}"));
+    let failure =
+        |_| Error::not_leader(None, "the group's members or its leader are changing already; try again");
     committed.map(|committed| committed.log_id).map_err(failure)
 }
 

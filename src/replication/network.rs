@@ -22,6 +22,7 @@ use super::link::wire::{Answer, RaftRequest, RawEntry, Request};
 use super::snapshot;
 use super::storage::Received;
 use super::types::{Content, Entry, Types, Vote};
+use crate::sync::Stoppable;
 use crate::{Error, ErrorKind, Result};
 
 /// How many requests to append may be under way to one node.
@@ -164,10 +165,14 @@ impl RaftNetworkV2<Types> for Peer {
             closed = cancel => return Err(closed.into()),
             sent = send => sent,
         };
-        let warn = |error: &Error| {
+        let report = |error: &Error| {
+            // This node must make way for one that has the whole log.
+            if error.kind() == ErrorKind::Damaged {
+                self.local.log.replica().log().offsets.fail(error.clone());
+            }
             self.local.warn(format_args!("cannot copy the log to node {} for now: {error}", self.id))
         };
-        Ok(SnapshotResponse::new(sent.inspect_err(warn).map_err(unreachable)?.into()))
+        Ok(SnapshotResponse::new(sent.inspect_err(report).map_err(unreachable)?.into()))
     }
 
     async fn transfer_leader(

@@ -1,6 +1,6 @@
 //! The store's calls for consumer groups and their positions.
 
-use super::Store;
+use super::{Store, open};
 use crate::consumer::Groups;
 use crate::format::names::{self, MAX_GROUP};
 use crate::format::state::{self, Change};
@@ -76,7 +76,10 @@ impl Store {
                 Err(error)
             }
             // The store is read-only or closed, or its disk is full. Consumers must still be able to go on.
-            Err(_) => Groups { source: &self.source() }.save_in_files(positions),
+            Err(_) => {
+                open::check_is_lone(&self.0.disk)?;
+                Groups { source: &self.source() }.save_in_files(positions)
+            }
         }
     }
 

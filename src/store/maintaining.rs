@@ -148,6 +148,7 @@ impl Store {
     /// As [`verify`](Self::verify).
     pub fn plan_repair(dir: impl AsRef<Path>, options: Options) -> Result<Repair> {
         let disk = locate::existing(dir.as_ref(), &options)?;
+        open::check_is_lone(&disk)?;
         Ok(RepairPlan::make(&disk, &options)?.into_report())
     }
 

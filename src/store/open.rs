@@ -24,8 +24,8 @@ pub fn check_is_lone(disk: &Disk) -> Result<()> {
         return Ok(());
     }
     let text = format!(
-        "{} is one replica of a log, and cannot be written by itself; start it with --node-id, or make it a lone \
-         store with `uringlog cluster detach`",
+        "{} is one replica of a log, and cannot be changed by itself; start it with --node-id, empty it if it is \
+         damaged, or make it a lone store with `uringlog cluster detach` if its group is gone",
         disk.root().display()
     );
     Err(Error::new(ErrorKind::Unsupported, text))

@@ -2,11 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-use uringlog::{ErrorKind, Message, QueueOffset, Start};
+use uringlog::{ErrorKind, Message, QueueOffset, Start, Store};
 
 use crate::group::*;
 
@@ -189,6 +190,44 @@ fn a_node_whose_disk_is_full_stops_and_no_ticket_waits_for_it() {
     group.start(other);
     group.put("there is room again");
     group.close_and_verify();
+}
+
+#[test]
+fn a_leader_with_a_damaged_log_stops_and_the_node_that_it_was_to_serve_does_not() {
+    let mut group = Group::of_three();
+    let receipt = group.put("to be damaged");
+    group.fill(2);
+    group.settle();
+    let (damaged, wiped) = (group.leader(), group.follower());
+    let segment = group.dir(damaged).join("commitlog/00000000000000000000");
+    std::fs::OpenOptions::new()
+        .write(true)
+        .open(segment)
+        .unwrap()
+        .write_all_at(b"???", receipt.offset.0 + 90)
+        .unwrap();
+    group.kill(wiped);
+    std::fs::remove_dir_all(group.dir(wiped)).unwrap();
+    group.start(wiped);
+
+    let stopped = eventually("it stops", || {
+        group.nodes[&damaged]
+            .wait_for_leader(Duration::ZERO)
+            .err()
+            .filter(|it| it.kind() != ErrorKind::NotLeader)
+    });
+    assert!(stopped.to_string().contains("checksum"), "{stopped}");
+    let waiting = group.nodes[&wiped].wait_for_leader(Duration::ZERO).err();
+    assert!(waiting.is_none_or(|error| error.kind() == ErrorKind::NotLeader));
+}
+
+#[test]
+fn no_position_is_saved_in_one_nodes_directory_alone() {
+    let group = Group::of_three();
+    group.put("read");
+    let copy = Store::open_read_only(group.dir(group.leader()), group.options.clone()).unwrap();
+    assert_eq!(copy.save_position("g", "t", 0, QueueOffset(0)).unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(copy.position("g", "t", 0).unwrap(), None);
 }
 
 #[test]

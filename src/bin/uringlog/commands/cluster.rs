@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use uringlog::replication::{Config, Member, Operator, Status, Tls};
+use uringlog::replication::{Config, Member, Operator, Role, Status, Tls};
 use uringlog::{Options, Replica};
 
 use crate::terminal::{plain, table};
@@ -168,7 +168,7 @@ pub fn run(args: &ClusterArgs, options: Options) -> Result<()> {
     Ok(())
 }
 
-/// The first node that knows of a leader, or else any that answers.
+/// The first node that gives the leader's own status, or else any that answers.
 fn reach(args: &ClusterArgs) -> Result<(Operator, Status)> {
     let tls = args.tls.to_settings();
     let mut best = Err(anyhow::anyhow!("--peer names no node"));
@@ -177,7 +177,8 @@ fn reach(args: &ClusterArgs) -> Result<(Operator, Status)> {
         let address = peer.split_once('=').map_or(peer.as_str(), |(_, address)| address);
         let operator = Operator::new(address.trim(), tls.as_ref()).map_err(invalid_is_usage)?;
         match operator.status() {
-            Ok(status) if status.leader.is_some() => return Ok((operator, status)),
+            Ok(status) if status.leader == Some(status.node) => return Ok((operator, status)),
+            Ok(_) if best.as_ref().is_ok_and(|(_, best): &(_, Status)| best.leader.is_some()) => {}
             Ok(status) => best = Ok((operator, status)),
             Err(error) if best.is_err() => best = Err(error.into()),
             Err(_) => {}
@@ -189,6 +190,7 @@ fn reach(args: &ClusterArgs) -> Result<(Operator, Status)> {
 fn role_of(status: &Status, member: &Member) -> &'static str {
     match member.is_voter {
         _ if status.leader == Some(member.id) => "leader",
+        _ if member.id == status.node && status.role == Role::Leader => "leader",
         true => "follower",
         false => "learner",
     }
