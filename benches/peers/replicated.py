@@ -26,10 +26,12 @@ from report import markdown
 from run import Case, host, rocketmq_version, table
 from targets import quartiles
 
-GROUP, LONE, ROCKETMQ = "three nodes", "one node", "RocketMQ"
-PORTS = {1: 11011, 2: 11021, 3: 11031}
-PEERS = ",".join(f"{node}=127.0.0.1:{port + 1}" for node, port in PORTS.items())
+GROUP, DIRECT, LONE, ROCKETMQ = "three nodes", "three nodes, direct", "one node", "RocketMQ"
+# Each node takes clients on its port, and other nodes on the next.
+PORTS = {GROUP: [11011, 11021, 11031], DIRECT: [11111, 11121, 11131]}
 LONE_PORT = 11041
+# The Java client needs a long warm-up each time.
+JAVA_ROUNDS = 3
 SETTLING_SECONDS = 1.5
 # With the default of one, a 5.x master waits for no slave. A paused master must not drop its slaves.
 REPLICA_SETTINGS = """
@@ -58,36 +60,42 @@ def start_node(stack: ExitStack, work: Path, port: int, flags: str) -> Server:
     return stack.enter_context(serving([URINGLOG, "serve", str(work / str(port)), *line.split()], port, port))
 
 
-def start_group(stack: ExitStack, work: Path) -> Server:
-    nodes = [start_node(stack, work, port, f"--node-id {node} --peers {PEERS}") for node, port in PORTS.items()]
-    return Server([process for node in nodes for process in node.processes], PORTS[1], PORTS[1])
+def peers(group: str) -> str:
+    return ",".join(f"{node}=127.0.0.1:{port + 1}" for node, port in enumerate(PORTS[group], 1))
+
+
+def start_group(stack: ExitStack, work: Path, group: str, flags: str) -> Server:
+    processes = []
+    for node, port in enumerate(PORTS[group], 1):
+        processes += start_node(stack, work, port, f"--node-id {node} --peers {peers(group)} {flags}").processes
+    return Server(processes, PORTS[group][0], PORTS[group][0])
 
 
 def measure(name: str, server: Server, client: Client) -> Figures:
     """A pause can change who leads, so the load waits until that is settled."""
     server.resume()
     time.sleep(SETTLING_SECONDS)
-    if name == GROUP:
-        status = json.loads(subprocess.check_output([URINGLOG, "cluster", "status", "--json", "--peer", PEERS]))
-        server.port = server.routes = PORTS[status["leader"]]
+    if name in PORTS:
+        status = json.loads(subprocess.check_output([URINGLOG, "cluster", "status", "--json", "--peer", peers(name)]))
+        server.port = server.routes = PORTS[name][status["leader"] - 1]
     return server.measure(client)
 
 
 def ratios(cases: list[Case]) -> str:
     rows = []
     for case in cases:
-        for other in (ROCKETMQ, LONE):
+        for group, other in ((GROUP, ROCKETMQ), (DIRECT, ROCKETMQ), (GROUP, LONE)):
             for figure in SHOWN[:2]:
-                pairs = zip(case.values(GROUP, figure), case.values(other, figure))
+                pairs = zip(case.values(group, figure), case.values(other, figure))
                 low, median, high = quartiles([ours / theirs for ours, theirs in pairs])
-                rows.append([case.name, figure, other, f"{median:.2f}×", f"{low:.2f} to {high:.2f}"])
-    return markdown(["Case", "Figure", "Three nodes against", "Ratio", "Quartiles"], 3, rows)
+                rows.append([case.name, figure, group, other, f"{median:.2f}×", f"{low:.2f} to {high:.2f}"])
+    return markdown(["Case", "Figure", "uringlog", "Against", "Ratio", "Quartiles"], 4, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench-replication")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=2)
     options = parser.parse_args()
     clients: dict[str, Client] = {
@@ -99,7 +107,8 @@ def main() -> None:
     with ExitStack() as stack:
         servers = {
             ROCKETMQ: start_brokers(stack, options.work),
-            GROUP: start_group(stack, options.work),
+            GROUP: start_group(stack, options.work, GROUP, ""),
+            DIRECT: start_group(stack, options.work, DIRECT, "--write-path direct"),
             LONE: start_node(stack, options.work, LONE_PORT, ""),
         }
         # A slave learns of its master from the NameServer, and connects within five seconds.
@@ -112,7 +121,7 @@ def main() -> None:
             for case, client in clients.items()
         ]
         for number in range(options.rounds):
-            for case in cases:
+            for case in cases if number < JAVA_ROUNDS else cases[:-1]:
                 for name in reversed(case.runs) if number % 2 else case.runs:
                     case.rounds.setdefault(name, []).append(case.runs[name]())
 
