@@ -180,7 +180,7 @@ impl Group {
             members.push(Member {
                 id,
                 address: node.addr.clone(),
-                is_voter: metrics.membership_config.voter_ids().any(|voter| voter == id),
+                is_voter: has_settled_vote(&metrics, id),
                 lag_bytes: self.lag_of(&metrics, id).await,
                 silent_for: silence_of(&metrics, id),
             });
@@ -209,6 +209,12 @@ impl Group {
         };
         Some(end.saturating_sub(seal.map_or(log.replica().log().segments.start(), |seal| seal.end)))
     }
+}
+
+/// Whether a node votes, and no change of that is under way. Until then the group cannot do without any other voter.
+fn has_settled_vote(metrics: &RaftMetrics<Types>, id: u64) -> bool {
+    let memberships = [&metrics.membership_config, &metrics.committed_membership_config];
+    memberships.iter().flat_map(|membership| membership.get_joint_config()).all(|voters| voters.contains(&id))
 }
 
 /// On the leader, how long ago a node last answered it.

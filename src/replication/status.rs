@@ -67,7 +67,7 @@ pub struct Member {
     pub id: u64,
     /// Its address for replication.
     pub address: String,
-    /// Whether it counts towards a majority.
+    /// Whether it counts towards a majority. It is false while that is being changed.
     pub is_voter: bool,
     /// How many bytes of the log it is not known to have. Only the leader can tell.
     pub lag_bytes: Option<u64>,

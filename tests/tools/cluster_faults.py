@@ -118,6 +118,9 @@ class Run:
         deadline = time.monotonic() + PATIENCE
         while not holds():
             if time.monotonic() > deadline:
+                asked = ([self.uringlog, "cluster", "status", "--peer", f"10.9.0.{n}:{PORT}"] for n in self.nodes)
+                for line in asked:
+                    subprocess.run(line, check=False)
                 raise RuntimeError(f"never happened: {what}")
             time.sleep(0.05)
 
