@@ -1,15 +1,15 @@
 //! Every parser of untrusted bytes, under libFuzzer.
 #![no_main]
 
+#[allow(dead_code, reason = "the server uses more of it")]
+#[path = "../../src/server/state/access/accounts.rs"]
+mod accounts;
 #[allow(unused, reason = "the commands use more of it")]
 #[path = "../../src/bin/uringlog/config.rs"]
 mod config;
 #[allow(dead_code, reason = "the server uses more of it")]
 #[path = "../../src/remoting/frame/mod.rs"]
 mod frame;
-#[allow(dead_code, reason = "the server uses more of it")]
-#[path = "../../src/server/state/access/accounts.rs"]
-mod accounts;
 #[allow(dead_code, reason = "the server uses more of it")]
 #[path = "../../src/remoting/lenient.rs"]
 mod lenient;
