@@ -47,6 +47,8 @@ fn power_cuts_keep_what_was_synced_and_bring_back_nothing_that_was_truncated() {
         for image in std::mem::take(&mut disk.state().images) {
             let (dir, during) = (restore(&image.files), &image.during);
             let path = dir.path().join("store");
+            // An image has only files, and the first segment may not be there yet.
+            std::fs::create_dir_all(path.join("commitlog")).unwrap();
             assert_sound(&path);
             let seen = Store::open_read_only(&path, tiny()).unwrap().stats().written;
             let replica = Replica::open(&path, quick()).unwrap();
