@@ -214,6 +214,8 @@ impl Maintenance {
         log::erase_stale(&mut self.io, &segments, end)?;
         log::release_unused_blocks(self.io.disk(), &segments, end)?;
         self.checkpoint()?;
+        // RocketMQ looks for a queue's first message only in its first file, so that must not have expired.
+        self.checkpointer.expire(&mut self.io)?;
         let broker = self.checkpointer.broker_checkpoint(self.writer.sequencer().last_store_ms());
         self.manifest.close(&mut self.io, broker)
     }

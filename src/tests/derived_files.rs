@@ -137,6 +137,35 @@ fn an_expired_queue_keeps_its_next_offset_whichever_files_are_lost() {
     }
 }
 
+/// RocketMQ looks for a queue's first message only in its first file.
+#[test]
+fn closing_leaves_no_expired_queue_file_before_a_live_one() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), tiny()).unwrap();
+    for _ in 0..20 {
+        put(&store, "old");
+    }
+    let last = store.append(Message::new("other", &[0; 16_000])).unwrap().wait().unwrap();
+    assert_eq!(store.trim_before(last.offset).unwrap().segments, 1);
+    store.close().unwrap();
+    let mut expired = snapshot(dir.path());
+    expired.retain(|path, _| path.starts_with("consumequeue/t"));
+    assert_eq!(expired.len(), 1);
+
+    // Retention has kept the last file, which is full, so the next entry starts another.
+    let store = Store::open(dir.path(), tiny()).unwrap();
+    store.trim().unwrap();
+    put(&store, "new");
+    store.close().unwrap();
+    let live = [PathBuf::from("consumequeue/t/0/00000000000000000400")];
+    assert_eq!(under(&snapshot(dir.path()), "consumequeue/t/"), live);
+
+    // A crash can leave expired files too, and the store may be closed before its first round of maintenance.
+    let dir = restore(&expired.into_iter().chain(snapshot(dir.path())).collect());
+    Store::open(dir.path(), tiny()).unwrap().close().unwrap();
+    assert_eq!(under(&snapshot(dir.path()), "consumequeue/t/"), live);
+}
+
 /// A store with only a log, whose records have these queue offsets and properties, as a broker writes them.
 fn foreign(records: &[(u64, u32, &[u8])]) -> tempfile::TempDir {
     let mut log = Vec::new();
