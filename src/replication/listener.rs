@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::{BoxFuture, FutureExt, ready};
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
@@ -151,11 +151,11 @@ async fn answer_raft(group: &Group, request: RaftRequest) -> Result<Answer> {
         RaftRequest::Append { vote, previous, committed, entries } => {
             append(group, vote, previous, committed, entries).await?
         }
-        RaftRequest::Vote { vote, last, is_trial, is_handed_over } => {
+        RaftRequest::Vote { vote, last, is_trial, handed_over_by } => {
             let request = VoteRequest {
                 vote: vote.into(),
                 last_log_id: last.map(Into::into),
-                leadership_transfer: is_handed_over,
+                leadership_transfer_from: handed_over_by.map(Into::into),
             };
             let answer = if is_trial { raft.pre_vote(request).await } else { raft.vote(request).await };
             answer.ok().map(|answer| Answer::Vote {
@@ -208,10 +208,9 @@ async fn append(
         *lock(&group.local.followed_at) = Some(Instant::now());
     }
     Ok(match group.raft.append_entries(request).await {
-        Ok(AppendEntriesResponse::Success) => Some(Answer::Matches(last)),
-        Ok(AppendEntriesResponse::PartialSuccess(matched)) => Some(Answer::Matches(matched.map(Into::into))),
-        Ok(AppendEntriesResponse::Conflict) => previous.map(Answer::Lacks),
-        Ok(AppendEntriesResponse::HigherVote(vote)) => Some(Answer::HasVoted(vote.into())),
+        Ok(Ok(matched)) => Some(Answer::Matches(matched.map(Into::into))),
+        Ok(Err(AppendError::Conflict { log_id, hint: _ })) => Some(Answer::Lacks(log_id.into())),
+        Ok(Err(AppendError::HigherVote(vote))) => Some(Answer::HasVoted(vote.into())),
         Err(_) => None,
     })
 }

@@ -57,7 +57,7 @@ pub async fn tend(group: &Group) {
         answers(group, &metrics, id)
             && matched.is_some_and(|matched| Some(matched.index + CAUGHT_UP) >= metrics.last_log_index)
     };
-    let ready: BTreeSet<u64> = stored.membership().learner_ids().filter(has_caught_up).collect();
+    let ready: BTreeSet<u64> = stored.membership().non_write_voter_ids().filter(has_caught_up).collect();
     let is_founding = local.log.saved(|saved| saved.is_founding);
     if is_founding && local.config.peers.iter().any(|(id, _)| !voters.contains(id) && !ready.contains(id)) {
         return;

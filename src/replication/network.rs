@@ -10,8 +10,8 @@ use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError, StreamAppendResult,
-    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
@@ -78,7 +78,7 @@ impl Peer {
             vote: request.vote.into(),
             last: request.last_log_id.map(Into::into),
             is_trial,
-            is_handed_over: request.leadership_transfer,
+            handed_over_by: request.leadership_transfer_from.map(Into::into),
         };
         match self.call(request).await? {
             Answer::Vote { vote, last, is_granted } => {
@@ -96,18 +96,15 @@ impl RaftNetworkV2<Types> for Peer {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _option: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        appended(self.call(append_request(request).0).await?).map(Into::into)
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        appended(self.call(append_request(request).0).await?)
     }
 
     fn stream_append<'a, S>(
         &'a mut self,
         requests: S,
         _option: RPCOption,
-    ) -> BoxFuture<
-        'a,
-        Result<BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
-    >
+    ) -> BoxFuture<'a, Result<BoxStream<'a, Result<AppendResult<Types>, RPCError<Types>>>, RPCError<Types>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
@@ -211,11 +208,11 @@ fn append_request(request: AppendEntriesRequest<Types>) -> (RaftRequest, u64) {
     (RaftRequest::Append { vote: request.vote.into(), previous, committed, entries }, len)
 }
 
-fn appended(answer: Answer) -> Result<StreamAppendResult<Types>, RPCError<Types>> {
+fn appended(answer: Answer) -> Result<AppendResult<Types>, RPCError<Types>> {
     match answer {
         Answer::Matches(last) => Ok(Ok(last.map(Into::into))),
-        Answer::Lacks(id) => Ok(Err(StreamAppendError::Conflict(id.into()))),
-        Answer::HasVoted(vote) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
+        Answer::Lacks(id) => Ok(Err(AppendError::Conflict { log_id: id.into(), hint: None })),
+        Answer::HasVoted(vote) => Ok(Err(AppendError::HigherVote(vote.into()))),
         other => Err(unreachable(other.into_error()).into()),
     }
 }

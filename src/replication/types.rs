@@ -54,7 +54,7 @@ impl fmt::Display for Entry {
 
 impl RaftEntry for Entry {
     type CommittedLeaderId = LeaderId<u64, u64>;
-    type Payload = EntryPayload<Appends, u64, BasicNode>;
+    type Payload = EntryPayload<Appends, Membership>;
 
     fn new(id: LogId, payload: Self::Payload) -> Self {
         Self { id, membership: payload.get_membership(), content: Content::Unsealed }
@@ -62,10 +62,6 @@ impl RaftEntry for Entry {
 
     fn log_id_parts(&self) -> (&Self::CommittedLeaderId, u64) {
         (&self.id.leader_id, self.id.index)
-    }
-
-    fn set_log_id(&mut self, id: LogId) {
-        self.id = id;
     }
 
     fn get_membership(&self) -> Option<Membership> {

@@ -45,7 +45,7 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RaftRequest {
     Append { vote: Ballot, previous: Option<Id>, committed: Option<Id>, entries: Vec<RawEntry> },
-    Vote { vote: Ballot, last: Option<Id>, is_trial: bool, is_handed_over: bool },
+    Vote { vote: Ballot, last: Option<Id>, is_trial: bool, handed_over_by: Option<Ballot> },
     TakeLead { vote: Ballot, to: u64, last: Option<Id> },
     Snapshot(SnapshotPart),
 }
