@@ -44,6 +44,7 @@ pub struct Options {
     pub(crate) max_unsynced_bytes: u64,
     pub(crate) min_free_bytes: Option<u64>,
     pub(crate) segment_timeout: Duration,
+    pub(crate) min_sync_interval: Duration,
     pub(crate) flush_interval: Duration,
     pub(crate) flush_min_bytes: u64,
     pub(crate) flush_thorough_interval: Duration,
@@ -88,6 +89,7 @@ impl Default for Options {
             max_unsynced_bytes: 256 * MIB,
             min_free_bytes: None,
             segment_timeout: Duration::from_secs(5),
+            min_sync_interval: Duration::ZERO,
             flush_interval: Duration::from_millis(500),
             flush_min_bytes: 16 * 1024,
             flush_thorough_interval: Duration::from_secs(10),
@@ -173,6 +175,10 @@ impl Options {
         min_free_bytes: u64,
         /// How long an append waits for the next segment. Default: 5 s.
         segment_timeout: Duration,
+        /// Under [`Flush::GroupCommit`], the least time from the start of one sync to the start of the next.
+        /// Acknowledgements come up to this much later, and the disk and the processor have less to do.
+        /// A flush, closing, and a group of 1 MiB do not wait for it, and a replica ignores it. Default: zero.
+        min_sync_interval: Duration,
         /// Under [`Flush::Interval`], the period of the timer. Default: 500 ms.
         flush_interval: Duration,
         /// Under [`Flush::Interval`], the timer syncs only if this many bytes are unsynced. Default: 16 KiB.

@@ -22,6 +22,8 @@ PATHS = {
     DIRECT_RECYCLE: "--write-path direct --recycle",
     MMAP_RECYCLE: "--recycle",
 }
+# At a fixed rate, each path also runs with its syncs spaced.
+SPACED_PATHS = {f"{name}, spaced": f"{flags} --min-sync-interval 1ms" for name, flags in PATHS.items()}
 MSYNC = "--io msync"
 ROCKETMQ = "RocketMQ"
 CHRONICLE = "Chronicle Queue"
@@ -156,7 +158,9 @@ class Bench:
     def fixed_durable(self) -> Case:
         load = replace(retained(8), in_flight=4096, rate=self.half_of_rocketmq(PIPELINED, "durable-256"))
         runs = self.paths(load, MMAP_RECYCLE, DEFAULT) | {ROCKETMQ: self.rocketmq(load)}
-        return new_case(load, ("ack_us.p99", RATE, "rate_missed"), runs | self.paths(load, DIRECT_RECYCLE, DIRECT))
+        runs |= {name: self.ours(load, flags) for name, flags in SPACED_PATHS.items()}
+        runs |= self.paths(load, DIRECT_RECYCLE, DIRECT)
+        return new_case(load, ("ack_us.p99", "ack_us.p50", RATE, "rate_missed"), runs)
 
     def fixed_buffered(self) -> Case:
         fastest = replace(retained(32), durable=False)

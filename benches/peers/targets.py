@@ -17,6 +17,7 @@ from cases import (
     RATE,
     REWRITING_FLOOR,
     ROCKETMQ,
+    SPACED_PATHS,
 )
 from rounds import Case, lower_is_better
 
@@ -69,7 +70,7 @@ TARGETS = [
     Ratio("durable-4096", (DEFAULT,), (MSYNC,), 1.2),
     Ratio("durable-256", (DEFAULT,), (ROCKETMQ,), 2.5),
     Ratio("durable-256", BEST_PATH, (ROCKETMQ,), 4),
-    Ratio("fixed-durable", BEST_PATH, (ROCKETMQ,), 0.5, "ack_us.p99"),
+    Ratio("fixed-durable", (*PATHS, *SPACED_PATHS), (ROCKETMQ,), 0.5, "ack_us.p99"),
     Ratio("producers-16", BEST_PATH, DURABLE_PEERS, 1.5),
     Ratio("producers-64", BEST_PATH, DURABLE_PEERS, 1.5),
     Ratio("buffered-128", (DEFAULT,), BUFFERED_PEERS, 2.5),
@@ -87,7 +88,8 @@ def other_ratios() -> list[Ratio]:
         ratios += [Ratio(case, (path,), (REWRITING_FLOOR,)) for path in (MMAP_RECYCLE, DIRECT_RECYCLE)]
         ratios.append(Ratio(case, (DEFAULT,), (MSYNC,)))
     ratios.append(Ratio("durable-64k", (DIRECT,), (DEFAULT,), figure=CPU))
-    ratios += [Ratio("fixed-durable", (path,), (ROCKETMQ,), figure="ack_us.p99") for path in PATHS]
+    for figure in ("ack_us.p99", "ack_us.p50"):
+        ratios += [Ratio("fixed-durable", (path,), (ROCKETMQ,), figure=figure) for path in PATHS | SPACED_PATHS]
     ratios.append(Ratio("fixed-buffered", (DEFAULT,), (ROCKETMQ,), figure="append_us.p999"))
     ratios += [Ratio("buffered-128", (DEFAULT,), (peer,)) for peer in BUFFERED_PEERS]
     ratios.append(Ratio("buffered-two", ("2 producers",), (DEFAULT,)))

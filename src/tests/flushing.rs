@@ -3,14 +3,14 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_lite::future;
 use tempfile::tempdir;
 
 use super::support::*;
 use crate::io::Op;
-use crate::{ErrorKind, Flush, IoBackend, Message, Store, Warm, WritePath};
+use crate::{ErrorKind, Flush, IoBackend, Message, Options, Store, Warm, WritePath};
 
 #[test]
 fn a_failed_sync_fails_every_waiter_and_stops_writing() {
@@ -149,6 +149,61 @@ fn interval_syncs_many_bytes_on_the_timer_and_few_after_the_thorough_interval() 
     let store = Store::open(dir.path(), options.flush_thorough_interval(Duration::from_millis(5))).unwrap();
     let few = put(&store, "few");
     eventually("the thorough interval syncs", || store.stats().durable == few.end);
+}
+
+#[test]
+fn spaced_syncs_keep_their_distance_even_for_a_blocking_producer() {
+    let interval = Duration::from_millis(10);
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), small().min_sync_interval(interval)).unwrap();
+    let began = Instant::now();
+    // After eight of these, a producer would otherwise sync for itself.
+    for _ in 0..30 {
+        let receipt = put(&store, "a");
+        assert_eq!(store.stats().durable, receipt.end);
+    }
+    assert!(began.elapsed() >= interval * 29);
+}
+
+#[test]
+fn a_spaced_sync_starts_early_for_a_flush_a_large_group_the_bound_and_closing() {
+    for &path in WritePath::ALL {
+        for options in [Options { overlap_bytes: 3000, ..small() }, small().max_unsynced_bytes(6000)] {
+            let dir = tempdir().unwrap();
+            let store =
+                Store::open(dir.path(), options.write_path(path).min_sync_interval(Duration::MAX)).unwrap();
+            put(&store, "the first waits for nothing");
+            let append_held = || {
+                let ticket = store.append(Message::new("t", "held")).unwrap();
+                let error = ticket.wait_timeout(Duration::from_millis(20)).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::OutcomeUnknown);
+                ticket
+            };
+
+            let held = append_held();
+            store.flush().unwrap();
+            assert!(held.is_ready());
+
+            let held = append_held();
+            let large = store.append(Message::new("t", &[1; 3000])).unwrap();
+            eventually("a large group is synced", || held.is_ready());
+            store.flush().unwrap();
+            large.wait().unwrap();
+
+            let held = append_held();
+            store.close().unwrap();
+            held.wait().unwrap();
+        }
+    }
+}
+
+#[test]
+fn per_append_ignores_the_spacing_of_syncs() {
+    let dir = tempdir().unwrap();
+    let store =
+        Store::open(dir.path(), small().flush(Flush::PerAppend).min_sync_interval(Duration::MAX)).unwrap();
+    let tickets = ["a", "b", "c"].map(|body| store.append(Message::new("t", body)).unwrap());
+    eventually("all are acknowledged", || tickets.iter().all(|ticket| ticket.is_ready()));
 }
 
 #[test]

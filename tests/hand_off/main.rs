@@ -80,7 +80,10 @@ impl Log {
     /// Each append is one byte. Producers take over after `streak` syncs.
     fn new(streak: u32, fails_at: u64) -> Arc<Self> {
         let offsets = Arc::new(Offsets::new(0, false));
-        let turns = Turns::new(offsets.clone(), Policy { streak, large_bytes: 100, has_commit_delay: true });
+        let turns = Turns::new(
+            offsets.clone(),
+            Policy { streak: Some(streak), large_bytes: 100, has_commit_delay: true },
+        );
         let zero = || AtomicU64::new(0);
         Arc::new(Self { end: Mutex::new(0), copied: zero(), on_disk: zero(), fails_at, offsets, turns })
     }

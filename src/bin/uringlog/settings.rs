@@ -63,6 +63,9 @@ pub struct StoreArgs {
     /// The most page cache to keep for the log behind the tail [default: the kernel decides]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub cache_size: Option<u64>,
+    /// The least time between the syncs of --flush group-commit, such as 1ms [default: 0s]
+    #[arg(long, value_name = "D", value_parser = units::duration)]
+    pub min_sync_interval: Option<Duration>,
     /// The timer of --flush interval [default: 500ms]
     #[arg(long, value_name = "D", value_parser = units::positive_duration)]
     pub flush_interval: Option<Duration>,
@@ -95,7 +98,7 @@ impl StoreArgs {
     pub fn apply(&self, mut options: Options) -> Options {
         set!(options from self: flush, io, write_path, warm, segment_size, queue_file_size, max_message_size);
         set!(options from self: retention_age, retention_bytes, min_free_bytes, cache_size, flush_interval);
-        set!(options from self: segment_age);
+        set!(options from self: segment_age, min_sync_interval);
         if self.retention_consumed {
             options = options.retention_consumed(true);
         }

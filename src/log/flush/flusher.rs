@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::commit_delay::Synced;
 use super::metrics::{SyncCounts, SyncMetrics};
@@ -31,6 +31,8 @@ pub struct Flusher {
     log: Log,
     writer: Arc<dyn SegmentWriter>,
     options: Options,
+    /// `min_sync_interval`, where it applies.
+    spacing: Option<Duration>,
     turns: Turns,
     /// For the producer whose turn it is. The flusher's thread has its own.
     producers_pipeline: Mutex<Pipeline>,
@@ -39,9 +41,17 @@ pub struct Flusher {
 
 impl Flusher {
     pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, producers_io: Io) -> Self {
-        let has_commit_delay = options.flush == Flush::GroupCommit && log.offsets.replicated().is_none();
-        let policy = Policy { streak: STREAK, large_bytes: options.overlap_bytes, has_commit_delay };
+        let gathers_groups = options.flush == Flush::GroupCommit && log.offsets.replicated().is_none();
+        let spacing =
+            Some(options.min_sync_interval).filter(|interval| gathers_groups && !interval.is_zero());
+        // Only the flusher's thread spaces its syncs, and that gathers the producers without a commit delay.
+        let policy = Policy {
+            streak: spacing.is_none().then_some(STREAK),
+            large_bytes: options.overlap_bytes,
+            has_commit_delay: gathers_groups && spacing.is_none(),
+        };
         Self {
+            spacing,
             turns: Turns::new(Arc::clone(&log.offsets), policy),
             producers_pipeline: Mutex::new(Pipeline::new(producers_io, log.clone(), Arc::clone(&writer))),
             log,
@@ -78,7 +88,9 @@ impl Flusher {
     pub fn run(&self, mut io: Io) -> Result<()> {
         let waker = io.waker()?;
         let mut pipeline = Pipeline::new(io, self.log.clone(), Arc::clone(&self.writer));
-        while self.wait_until_due() {
+        let mut last_start = None;
+        while self.wait_until_due(last_start) {
+            last_start = Some(Instant::now());
             let can_overlap = pipeline.can_overlap();
             let Some(group) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
                 continue;
@@ -154,7 +166,7 @@ impl Flusher {
     }
 
     /// Blocks until a sync is due. Returns false if the store stops first.
-    fn wait_until_due(&self) -> bool {
+    fn wait_until_due(&self, last_start: Option<Instant>) -> bool {
         let offsets = self.offsets();
         self.turns.stand_back();
         let durable = offsets.durable().get();
@@ -163,6 +175,8 @@ impl Flusher {
         }
         if !self.syncs_at_once() {
             self.let_bytes_collect(durable);
+        } else if let Some((spacing, last_start)) = self.spacing.zip(last_start) {
+            self.wait_for_bytes(durable, self.options.overlap_bytes, last_start.checked_add(spacing));
         }
         !offsets.is_stopped()
     }
@@ -177,20 +191,24 @@ impl Flusher {
         let offsets = self.offsets();
         let options = &self.options;
         let has_timer = options.flush == Flush::Interval;
-        // Starting at half the bound lets appends go on during the sync.
-        let half_the_bound = options.unsynced_limit().div_ceil(2);
-        let enough = if has_timer { half_the_bound.min(EAGER_BYTES) } else { half_the_bound };
+        let enough = if has_timer { EAGER_BYTES } else { u64::MAX };
         let dirty_since = Instant::now();
         loop {
             let tick = deadline_after(options.flush_interval).filter(|_| has_timer);
-            let waited =
-                wait_any([(offsets.written(), durable + enough), (offsets.requested(), durable + 1)], tick);
-            if waited != Waited::TimedOut
+            if self.wait_for_bytes(durable, enough, tick) != Waited::TimedOut
                 || offsets.written().get() - durable >= options.flush_min_bytes
                 || dirty_since.elapsed() >= options.flush_thorough_interval
             {
                 return;
             }
         }
+    }
+
+    /// Waits until `enough` bytes are unsynced, or someone asks for a sync.
+    fn wait_for_bytes(&self, durable: u64, enough: u64, deadline: Option<Instant>) -> Waited {
+        let offsets = self.offsets();
+        // Starting at half the bound lets appends go on during the sync.
+        let enough = enough.min(self.options.unsynced_limit().div_ceil(2));
+        wait_any([(offsets.written(), durable + enough), (offsets.requested(), durable + 1)], deadline)
     }
 }

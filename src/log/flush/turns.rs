@@ -23,8 +23,9 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// The settings of [`Turns`].
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
-    /// Producers take over after this many syncs in a row for which only blocked producers waited.
-    pub streak: u32,
+    /// Producers take over after this many syncs in a row for which only blocked producers waited. With `None`
+    /// they never do.
+    pub streak: Option<u32>,
     /// With this many unsynced bytes, appending during a sync gains more than saving hand-offs does.
     pub large_bytes: u64,
     pub has_commit_delay: bool,
@@ -179,7 +180,8 @@ impl Turns {
         let producers_synced = self.producers_sync.load(Ordering::Relaxed);
         let suits_producers = is_small && !has_other_waiters && (has_blocked || producers_synced);
         state.streak = if suits_producers { state.streak.saturating_add(1) } else { 0 };
-        let producers_take_over = !producers_synced && state.streak >= self.policy.streak;
+        let is_long_streak = self.policy.streak.is_some_and(|streak| state.streak >= streak);
+        let producers_take_over = !producers_synced && is_long_streak;
         if producers_take_over {
             self.producers_sync.store(true, Ordering::Relaxed);
         }

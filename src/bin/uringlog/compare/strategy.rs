@@ -1,5 +1,7 @@
 //! The strategies that can be compared.
 
+use std::time::Duration;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use uringlog::{Flush, IoBackend, Options, WritePath};
 
@@ -84,8 +86,9 @@ impl Strategy {
 
     /// The flags, and the Rust expression, that choose this strategy.
     pub fn snippets(self, flags: &StoreArgs) -> (String, String) {
-        let StoreArgs { io, write_path, warm, recycle, cache_size, flush_interval, .. } =
-            self.override_flags(flags);
+        let StoreArgs {
+            io, write_path, warm, recycle, cache_size, flush_interval, min_sync_interval, ..
+        } = self.override_flags(flags);
         let mut flags = format!("--flush {}", self.flush);
         let mut rust = format!("Options::default().flush(Flush::{:?})", self.flush);
         if let Some(io) = io {
@@ -111,14 +114,16 @@ impl Strategy {
         if let Some(interval) = flush_interval
             && self.flush == Flush::Interval
         {
-            let micros = interval.as_micros();
-            let (count, unit, constructor) = if micros % 1000 == 0 {
-                (micros / 1000, "ms", "from_millis")
-            } else {
-                (micros, "us", "from_micros")
-            };
-            flags += &format!(" --flush-interval {count}{unit}");
-            rust += &format!(".flush_interval(Duration::{constructor}({count}))");
+            let (word, expression) = duration_snippets(interval);
+            flags += &format!(" --flush-interval {word}");
+            rust += &format!(".flush_interval({expression})");
+        }
+        if let Some(interval) = min_sync_interval
+            && self.flush == Flush::GroupCommit
+        {
+            let (word, expression) = duration_snippets(interval);
+            flags += &format!(" --min-sync-interval {word}");
+            rust += &format!(".min_sync_interval({expression})");
         }
         (flags, rust)
     }
@@ -133,4 +138,15 @@ impl Strategy {
             _ => "nothing acknowledged".to_owned(),
         }
     }
+}
+
+/// A duration as a flag takes it, and as a Rust expression.
+fn duration_snippets(duration: Duration) -> (String, String) {
+    let micros = duration.as_micros();
+    let (count, unit, constructor) = if micros.is_multiple_of(1000) {
+        (micros / 1000, "ms", "from_millis")
+    } else {
+        (micros, "us", "from_micros")
+    };
+    (format!("{count}{unit}"), format!("Duration::{constructor}({count})"))
 }

@@ -45,7 +45,8 @@ pub struct BenchArgs {
     /// Send the load to `uringlog serve` or a RocketMQ broker, in topics named bench-0, bench-1 and so on
     #[cfg(feature = "server")]
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "flush", "io", "write_path", "warm", "segment_size", "queue_file_size", "index_slots", "index_entries",
-        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock", "recycle", "cache_size", "flush_interval"])]
+        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock", "recycle", "cache_size", "flush_interval",
+        "min_sync_interval", "retention_consumed", "segment_age"])]
     connect: Option<String>,
     #[command(flatten)]
     load: LoadArgs,
