@@ -72,7 +72,9 @@ fn flags_that_cannot_apply_are_refused_before_a_store_is_made() {
         let connect = format!("bench --connect {}", listener.local_addr().unwrap());
         fails(&format!("{connect} --batch 2"), "--batch needs a local store");
         fails(&format!("{connect} --backlog 2 --consumers 1"), "--backlog needs a local store");
-        fails(&format!("{connect} --recycle"), "cannot be used with");
+        for flag in ["--recycle", "--retention-consumed", "--segment-age 1s", "--min-sync-interval 1ms"] {
+            fails(&format!("{connect} {flag}"), "cannot be used with");
+        }
     }
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 }

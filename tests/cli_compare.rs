@@ -130,6 +130,23 @@ fn the_loss_window_comes_from_the_settings() {
 }
 
 #[test]
+fn spaced_syncs_are_measured_and_named_for_group_commit_alone() {
+    let dir = on_disk();
+    let flags = "--strategies group-commit,none --in-flight 1 --min-sync-interval 2500us";
+    let results = results(dir.path(), flags);
+    for row in results["strategies"].as_array().unwrap() {
+        let flags = row["flags"].as_str().unwrap();
+        let is_spaced = flags.starts_with("--flush group-commit");
+        assert_eq!(flags.ends_with("--min-sync-interval 2500us"), is_spaced, "{flags}");
+        if is_spaced {
+            let round = &row["rounds"][0];
+            let most = round["seconds"].as_f64().unwrap() * 400.0 + 2.0;
+            assert!(round["messages"].as_f64().unwrap() <= most, "{round}");
+        }
+    }
+}
+
+#[test]
 fn a_missed_rate_and_a_backlog_are_in_every_form() {
     let dir = on_disk();
     let flags = format!("{QUICK} --strategies group-commit --rate 1000M --consumers 1 --backlog 500");

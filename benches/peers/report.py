@@ -14,7 +14,7 @@ INTRODUCTION = """# The current run
 
 Written by `scripts/bench-peers`. [Performance](../docs/performance.md#method) explains it. Each ratio is the median of
 the ratios of single rounds, with their quartiles. "default", "direct", "direct, recycle" and "mmap, recycle" are
-uringlog's write paths; "default" is mmap and the ring."""
+uringlog's write paths; "default" is mmap and the ring. "spaced" adds `--min-sync-interval 1ms`."""
 
 
 def number(value: float) -> str:
