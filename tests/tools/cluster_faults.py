@@ -109,7 +109,15 @@ class Run:
         status: dict[str, Any] = json.loads(answer.stdout) if answer.returncode == 0 else {}
         return status if status.get("role") == "leader" else {}
 
+    def has_group(self, n: int) -> bool:
+        line = [self.uringlog, "cluster", "status", "--json", "--peer", f"10.9.0.{n}:{PORT}"]
+        answer = subprocess.run(line, check=False, capture_output=True)
+        return answer.returncode == 0 and json.loads(answer.stdout)["role"] != "joining"
+
     def is_whole(self, most_lag: int = 1 << 20) -> bool:
+        # Just after a wipe, the leader still reports the node as it was. Once it has a group again, the leader knows.
+        if not all(self.has_group(n) for n in IDS):
+            return False
         nodes = self.status().get("nodes", [])
         fit = [it for it in nodes if it["role"] != "learner" and it["silent_ms"] is not None and it["silent_ms"] < 100]
         return len(fit) == len(IDS) and all(it["lag_bytes"] <= most_lag for it in fit)
