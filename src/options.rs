@@ -177,7 +177,8 @@ impl Options {
         segment_timeout: Duration,
         /// Under [`Flush::GroupCommit`], the least time from the start of one sync to the start of the next.
         /// Acknowledgements come up to this much later, and the disk and the processor have less to do.
-        /// A flush, closing, and a group of 1 MiB do not wait for it, and a replica ignores it. Default: zero.
+        /// A large group does not wait for it, nor does a call that needs the log on disk, such as a flush or saving
+        /// positions. A replica ignores it. Default: zero.
         min_sync_interval: Duration,
         /// Under [`Flush::Interval`], the period of the timer. Default: 500 ms.
         flush_interval: Duration,

@@ -67,6 +67,7 @@ fn flags_that_cannot_apply_are_refused_before_a_store_is_made() {
         fails(&format!("{command} --rate 1001M"), "from 1 to 1000000000");
         fails(&format!("{command} --backlog 1k"), "--backlog needs --consumers");
     }
+    fails("bench --min-sync-interval 1m", "expected at most 1s");
     if cfg!(feature = "server") {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let connect = format!("bench --connect {}", listener.local_addr().unwrap());

@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::group::{Group, Lead, is_established};
 use super::members;
-use super::types::{Appends, Types};
+use super::types::{Appends, LogId, Types};
 use crate::sync::{Waited, any_of, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -17,11 +17,30 @@ use crate::{Error, ErrorKind, Result};
 const SHORT_PAUSE: Duration = Duration::from_millis(10);
 /// Retention waits for a node that is behind for this many election timeouts. Then that gets a snapshot instead.
 const SLOW_NODE_TIMEOUTS: u32 = 20;
+/// Appends fail once entries have waited for this many election timeouts, and none has been acknowledged.
+const STALL_TIMEOUTS: u32 = 20;
 
-/// Has the store take appends exactly while this node leads, and hears from a majority.
+/// Tells how long entries have waited in vain. A node whose disk hangs still answers heartbeats.
+struct Progress {
+    applied: Option<LogId>,
+    since: Instant,
+}
+
+impl Progress {
+    fn stalled_for(&mut self, metrics: &RaftMetrics<Types>) -> Duration {
+        let has_waiting_entries = metrics.last_log_index > metrics.last_applied.map(|applied| applied.index);
+        if !has_waiting_entries || metrics.last_applied != self.applied {
+            *self = Self { applied: metrics.last_applied, since: Instant::now() };
+        }
+        self.since.elapsed()
+    }
+}
+
+/// Has the store take appends exactly while this node leads, and a majority answers it and stores its entries.
 pub async fn follow_role(group: &Group) -> Result<()> {
     let local = &group.local;
     let mut changes = group.raft.server_metrics();
+    let mut progress = Progress { applied: None, since: Instant::now() };
     loop {
         let metrics = group.metrics();
         let log = local.log.replica().log();
@@ -42,7 +61,7 @@ pub async fn follow_role(group: &Group) -> Result<()> {
             continue;
         }
 
-        let lead = find_lead(group, &metrics, is_founding);
+        let lead = find_lead(group, &metrics, is_founding, progress.stalled_for(&metrics));
         adopt(group, &lead);
         let pause =
             if matches!(lead, Lead::Nowhere(_)) { SHORT_PAUSE } else { local.config.election_timeout / 5 };
@@ -53,7 +72,7 @@ pub async fn follow_role(group: &Group) -> Result<()> {
     }
 }
 
-fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool) -> Lead {
+fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool, stalled_for: Duration) -> Lead {
     let local = &group.local;
     let timeout = local.config.election_timeout;
     let nowhere = |problem: &str| Lead::Nowhere(problem.to_owned());
@@ -76,6 +95,10 @@ fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool) -> 
         nowhere("the group is being formed, which needs all of its nodes")
     } else if !has_majority || !is_established(metrics) {
         nowhere("this node has been elected, but no majority of the group answers it")
+    } else if stalled_for > timeout * STALL_TIMEOUTS {
+        nowhere(
+            "this node leads, but the last appends have not been stored by it and a majority; a disk may hang",
+        )
     } else {
         Lead::Here { term: metrics.current_term }
     }

@@ -7,6 +7,8 @@ mod direct;
 mod flushing;
 #[cfg(feature = "server")]
 mod handover;
+#[cfg(feature = "replication")]
+mod hung_disks;
 mod lookups;
 mod model;
 #[cfg(feature = "replication")]

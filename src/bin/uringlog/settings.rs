@@ -64,7 +64,7 @@ pub struct StoreArgs {
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub cache_size: Option<u64>,
     /// The least time between the syncs of --flush group-commit, such as 1ms [default: 0s]
-    #[arg(long, value_name = "D", value_parser = units::duration)]
+    #[arg(long, value_name = "D", value_parser = units::sync_interval)]
     pub min_sync_interval: Option<Duration>,
     /// The timer of --flush interval [default: 500ms]
     #[arg(long, value_name = "D", value_parser = units::positive_duration)]

@@ -52,6 +52,12 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     if duration.is_zero() { Err("expected more than zero".to_owned()) } else { Ok(duration) }
 }
 
+/// It is bounded, since `1m` in place of `1ms` would look like a hang.
+pub fn sync_interval(text: &str) -> Result<Duration, String> {
+    let duration = duration(text)?;
+    if duration > Duration::from_secs(1) { Err("expected at most 1s".to_owned()) } else { Ok(duration) }
+}
+
 /// Unix milliseconds, from that number, a date and time (local, unless it has an offset), or a duration ago.
 pub fn time(text: &str) -> Result<i64, String> {
     if let Ok(millis) = text.parse::<i64>() {

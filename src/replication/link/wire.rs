@@ -142,3 +142,25 @@ pub fn exercise(bytes: &[u8]) {
     }
     assert!(survives::<Hello>(bytes) && survives::<Request>(bytes) && survives::<Answer>(bytes));
 }
+
+#[test]
+fn raft_requests_keep_their_bytes() {
+    let vote = Ballot { term: 7, node: 2, is_granted: true };
+    let id = Id { term: 7, leader: 2, index: 9 };
+    let entries = vec![RawEntry { id, members: None, start: 5, bytes: Bytes::from_static(&[42]) }];
+    let cases: [(RaftRequest, &[u8]); 4] = [
+        (
+            RaftRequest::Append { vote, previous: None, committed: Some(id), entries },
+            &[0, 0, 7, 2, 1, 0, 1, 7, 2, 9, 1, 7, 2, 9, 0, 5, 1, 42],
+        ),
+        (
+            RaftRequest::Vote { vote, last: Some(id), is_trial: false, handed_over_by: Some(vote) },
+            &[0, 1, 7, 2, 1, 1, 7, 2, 9, 0, 1, 7, 2, 1],
+        ),
+        (RaftRequest::TakeLead { vote, to: 3, last: None }, &[0, 2, 7, 2, 1, 3, 0]),
+        (RaftRequest::Snapshot(SnapshotPart::Begin { start: 5 }), &[0, 3, 0, 5]),
+    ];
+    for (request, bytes) in cases {
+        assert_eq!(postcard::from_bytes(bytes), Ok(Request::Raft(request)));
+    }
+}
