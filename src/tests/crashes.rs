@@ -8,29 +8,10 @@ use fastrand::Rng;
 use super::model::{self, Model, assert_sound};
 use super::simulator::{Image, Promise, Seen, Simulator};
 use super::support::*;
-use crate::clock::TimeSource;
 use crate::{ErrorKind, LogOffset, Options, QueueOffset, Result, Store, WritePath};
 
 /// A model for each run of the store so far, from an open to a close or crash. Each starts as what was recovered.
 type Runs = Vec<Model>;
-
-/// The system's clock, which holds up the delivery of timers while its gate is shut.
-struct HeldDeliveries(Gate);
-
-impl std::fmt::Debug for HeldDeliveries {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("HeldDeliveries")
-    }
-}
-
-impl TimeSource for HeldDeliveries {
-    fn now_ms(&self) -> i64 {
-        if std::thread::current().name() == Some("ul-deliver") {
-            self.0.pass();
-        }
-        crate::clock::Clock::default().now_ms()
-    }
-}
 
 /// The part of the model that the store has kept, which must include all that was acknowledged.
 fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
@@ -59,10 +40,7 @@ fn run_store(
     steps: usize,
 ) -> Result<()> {
     let durable_acks = options.flush.is_durable();
-    // A delivery may take the place of a message that recovery has dropped, so it must wait for the new model.
-    let deliveries = Arc::new(HeldDeliveries(Gate::default()));
-    deliveries.0.shut(true);
-    let options = Options { clock: crate::clock::Clock::new(deliveries.clone()), ..options };
+    let earlier_images = disk.state().images.len();
     let store = Store::open(disk.store(), disk.attach(options))?;
     let promise = disk.state().promise;
     runs.push(survivors(&store, &runs[promise.run], promise));
@@ -70,7 +48,11 @@ fn run_store(
     // Readers may have seen whatever recovery kept, so that must survive from now on too.
     disk.state().promise =
         Promise { run, acknowledged: model.log.len(), events: model.state.0.len(), ..promise };
-    deliveries.0.shut(false);
+    // Opening delivers timers, perhaps at the offsets of messages that recovery has dropped. So the images taken
+    // meanwhile belong to this run, although only the earlier promise holds for them.
+    for image in &mut disk.state().images[earlier_images..] {
+        image.promise.run = run;
+    }
 
     let mut step = || -> Result<()> {
         let ticket = model.append_or_change(&store, rng)?;
