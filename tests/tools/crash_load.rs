@@ -179,10 +179,20 @@ fn fill(dir: &Path, options: Options) -> Result<()> {
     }
     drop(store);
 
-    // With the default reserve, the store stops by itself.
-    let store = Store::open(dir, self::options().segment_size(SEGMENT))?;
+    // With the default reserve, a twentieth of this filesystem, the store stops by itself. The ballast leaves it
+    // little to write, so that a busy machine gets there in time.
+    take_all_space();
+    let file = fs::File::options().write(true).open(&ballast).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 24 * SEGMENT).unwrap();
+    file.sync_all().unwrap();
+    let store = Store::open(dir, self::options())?;
     until(&store, 1, Some(ErrorKind::NoSpace));
+    assert!(store.stats().appended > 0, "the store stopped before it reached the reserve");
+    let probe = dir.with_extension("probe");
+    fs::write(&probe, vec![1; 4 << 20]).expect("the store kept no reserve");
+    fs::remove_file(&probe).unwrap();
     store.close()?;
+    fs::remove_file(&ballast).unwrap();
     Store::verify(dir, options, |_, _| {})
         .map(|found| assert!(found.problems.is_empty(), "{:?}", found.problems))
 }
