@@ -29,6 +29,8 @@ import org.apache.rocketmq.common.message.MessageExt;
 final class Clients implements AutoCloseable {
     private static final AtomicInteger INSTANCES = new AtomicInteger();
     private static final long PATIENCE_NANOS = 60_000_000_000L;
+    /** A JVM that has just started on a busy machine can spend the client's default of 3 s on loading classes. */
+    private static final int REQUEST_TIMEOUT_MILLIS = 20_000;
 
     private final String address;
     private final Deque<Runnable> shutdowns = new ArrayDeque<>();
@@ -43,7 +45,7 @@ final class Clients implements AutoCloseable {
 
     <T extends DefaultMQProducer> T start(T producer) throws MQClientException {
         point(producer, producer::shutdown);
-        producer.setSendMsgTimeout(10_000);
+        producer.setSendMsgTimeout(REQUEST_TIMEOUT_MILLIS);
         producer.start();
         return producer;
     }
@@ -161,6 +163,7 @@ final class Clients implements AutoCloseable {
         client.setNamesrvAddr(address);
         client.setClientIP("127.0.0.1");
         client.setInstanceName("client-" + INSTANCES.incrementAndGet());
+        client.setMqClientApiTimeout(REQUEST_TIMEOUT_MILLIS);
         client.setPollNameServerInterval(300);
         client.setHeartbeatBrokerInterval(1000);
         shutdowns.push(shutdown);

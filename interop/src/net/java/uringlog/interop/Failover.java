@@ -95,10 +95,14 @@ public final class Failover {
                 return queueCount(admin, TOPIC) >= groups * QUEUES;
             });
             var producer = new DefaultMQProducer("loaders");
+            // The pauses are those that users see, so these two clients keep their default timeouts.
+            int defaultTimeout = producer.getMqClientApiTimeout();
             clients.point(producer, producer::shutdown);
+            producer.setMqClientApiTimeout(defaultTimeout);
             producer.setPollNameServerInterval(producerPollMillis);
             producer.start();
             var consumer = clients.consumer("rescuers", TOPIC, "*");
+            consumer.setMqClientApiTimeout(defaultTimeout);
             consumer.setPollNameServerInterval(pollMillis);
             Set<String> consumed = ConcurrentHashMap.newKeySet();
             var consuming = new Pause();
