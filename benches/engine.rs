@@ -5,7 +5,7 @@ use std::fs;
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use tempfile::TempDir;
-use uringlog::{Flush, LogOffset, Message, Options, Start, Store, WritePath};
+use uringlog::{Flush, Message, Options, Start, Store, WritePath};
 
 const SIZES: [usize; 2] = [128, 1024];
 const COUNT: u32 = 20_000;
@@ -81,7 +81,5 @@ fn read_by_queue(bencher: Bencher<'_, '_>, size: usize) {
 #[divan::bench(args = SIZES, sample_count = 20)]
 fn scan(bencher: Bencher<'_, '_>, size: usize) {
     let (store, _dir) = filled(size);
-    bencher
-        .counter(ItemsCount::new(COUNT))
-        .bench_local(|| store.scan(LogOffset(0)).map(Result::unwrap).count());
+    bencher.counter(ItemsCount::new(COUNT)).bench_local(|| store.scan_all().map(Result::unwrap).count());
 }

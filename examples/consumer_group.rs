@@ -8,7 +8,7 @@ use uringlog::{Message, Options, Start, Store};
 /// One life of the consumer: it handles four messages, saves its position, and ends.
 fn consume(dir: &Path) -> uringlog::Result<Vec<u64>> {
     let store = Store::open_read_only(dir, Options::default())?;
-    let mut reader = store.group_reader_strict("billing", "orders", 0, Start::Earliest)?;
+    let mut reader = store.group_reader("billing", "orders", 0, Start::Earliest)?;
     let handled = reader.next_batch(4, 1 << 20)?.iter().map(|record| record.queue_offset().0).collect();
     // Saving after the work means that a crash repeats messages, and skips none.
     store.save_position("billing", "orders", 0, reader.position())?;

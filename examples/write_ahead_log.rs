@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // After a restart or a crash, replay what the snapshot lacks.
     let store = Store::open(dir.path(), Options::default())?;
     let mut total = snapshot.total;
-    for record in store.scan_strict(snapshot.applied)? {
+    for record in store.scan(snapshot.applied) {
         total += i64::from_be_bytes(record?.body().try_into()?);
     }
     println!("the total after the replay is {total}");

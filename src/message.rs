@@ -182,7 +182,7 @@ impl<'a> Message<'a> {
 
     /// Keeps the message from consumers until this time, in Unix milliseconds. It then joins the end of its queue.
     ///
-    /// The receipt's offset names it for [`Store::cancel`](crate::Store::cancel), and its queue offset is 0. If the
+    /// The receipt's offset names it for [`Store::cancel`](crate::Store::cancel), and it has no queue offset. If the
     /// time has come already, the message is appended as any other.
     pub fn deliver_at_ms(mut self, time_ms: i64) -> Self {
         self.deliver_at_ms = Some(time_ms);

@@ -25,16 +25,21 @@ const MAX_UNSYNCED_DIRECT: u64 = 32 * MIB;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
-    pub(crate) flush: Flush,
+    /// What [`flush`](Self::flush()) has set.
+    pub flush: Flush,
     pub(crate) io: IoBackend,
-    pub(crate) write_path: WritePath,
-    pub(crate) warm: Warm,
+    /// What [`write_path`](Self::write_path()) has set.
+    pub write_path: WritePath,
+    /// What [`warm`](Self::warm()) has set.
+    pub warm: Warm,
     pub(crate) create: bool,
-    pub(crate) segment_size: u64,
+    /// What [`segment_size`](Self::segment_size()) has set.
+    pub segment_size: u64,
     pub(crate) queue_file_size: u64,
     pub(crate) index_slots: u32,
     pub(crate) index_entries: u32,
-    pub(crate) max_message_size: u64,
+    /// What [`max_message_size`](Self::max_message_size()) has set.
+    pub max_message_size: u64,
     pub(crate) retention_age: Option<Duration>,
     pub(crate) retention_bytes: Option<u64>,
     pub(crate) retention_consumed: bool,
@@ -45,7 +50,8 @@ pub struct Options {
     pub(crate) min_free_bytes: Option<u64>,
     pub(crate) segment_timeout: Duration,
     pub(crate) min_sync_interval: Duration,
-    pub(crate) flush_interval: Duration,
+    /// What [`flush_interval`](Self::flush_interval()) has set.
+    pub flush_interval: Duration,
     pub(crate) flush_min_bytes: u64,
     pub(crate) flush_thorough_interval: Duration,
     pub(crate) mlock: bool,
@@ -202,42 +208,12 @@ impl Options {
         store_host: SocketAddr,
     }
 
-    /// The value of [`flush`](Self::flush).
-    pub fn get_flush(&self) -> Flush {
-        self.flush
-    }
-
-    /// The value of [`write_path`](Self::write_path).
-    pub fn get_write_path(&self) -> WritePath {
-        self.write_path
-    }
-
-    /// The value of [`flush_interval`](Self::flush_interval).
-    pub fn get_flush_interval(&self) -> Duration {
-        self.flush_interval
-    }
-
-    /// The value of [`warm`](Self::warm).
-    pub fn get_warm(&self) -> Warm {
-        self.warm
-    }
-
-    /// The value of [`segment_size`](Self::segment_size).
-    pub fn get_segment_size(&self) -> u64 {
-        self.segment_size
-    }
-
     /// Whether any option lets the store delete segments by itself.
     pub fn has_retention(&self) -> bool {
         self.retention_age.is_some()
             || self.retention_bytes.is_some()
             || self.retention_consumed
             || self.delete_when_full
-    }
-
-    /// The value of [`max_message_size`](Self::max_message_size).
-    pub fn get_max_message_size(&self) -> u64 {
-        self.max_message_size
     }
 
     /// The same, except that the store neither deletes nor rolls a segment by itself.

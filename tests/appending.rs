@@ -27,7 +27,7 @@ fn a_full_segment_gets_a_blank_record_and_the_log_rolls() {
     let store = Store::open(dir.path(), Options::default()).unwrap();
     assert_eq!((store.stats().segment_size, store.recovery().unwrap().clean), (SEGMENT, true));
     assert_eq!(records(&store).iter().map(|record| record.offset().0).collect::<Vec<_>>(), offsets);
-    assert_eq!(put(&store, Message::new("t", "")).queue_offset.0, 4);
+    assert_eq!(put(&store, Message::new("t", "")).queue_offset.unwrap().0, 4);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn produce_concurrently(options: Options, each: usize, max_body: usize) {
         for (at, receipt) in receipts.iter().enumerate() {
             let record = store.read(receipt.offset).unwrap();
             assert!(record.body() == body(producer, at), "{options:?}");
-            assert_eq!((record.queue_offset(), record.id()), (receipt.queue_offset, receipt.id));
+            assert_eq!((Some(record.queue_offset()), record.id()), (receipt.queue_offset, receipt.id));
         }
     }
     let mut next = [0; 3];
@@ -130,7 +130,7 @@ fn bad_input_names_its_cause_and_uses_no_offset() {
     );
 
     let at_limit = put(&store, good.property("p", &long[..32_744]));
-    assert_eq!((at_limit.offset.0, at_limit.queue_offset.0), (116, 1));
+    assert_eq!((at_limit.offset.0, at_limit.queue_offset.unwrap().0), (116, 1));
     assert_eq!(store.read(at_limit.offset).unwrap().property("p"), Some(&long[..32_744]));
     assert_eq!(store.read(put(&store, Message::new(&long[..127], "")).offset).unwrap().topic().len(), 127);
 }
@@ -195,7 +195,7 @@ fn a_log_may_start_at_any_segment_and_strangers_are_left_alone() {
     let store = Store::open(dir.path(), small()).unwrap();
     assert_eq!((store.stats().min_offset.0, records(&store).len()), (SEGMENT, 2));
     assert_eq!(store.read(LogOffset(0)).unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(put(&store, Message::new("t", "")).queue_offset.0, 3);
+    assert_eq!(put(&store, Message::new("t", "")).queue_offset.unwrap().0, 3);
     drop(store);
     assert_eq!(fs::read_dir(log).unwrap().count(), 5);
 }

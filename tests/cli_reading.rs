@@ -88,19 +88,18 @@ fn verify_names_the_damaged_file_and_recover_rebuilds_it() {
 }
 
 #[test]
-fn a_strict_group_does_not_skip_expired_messages() {
+fn a_group_does_not_skip_expired_messages() {
     let dir = filled();
     let get = "get store --topic t --queue 0 --count 1";
-    let strict = format!("{get} --group g --strict");
-    assert_fails(run(dir.path(), &format!("{get} --strict"), ""), 2, "--group");
-    assert_eq!(offsets(dir.path(), &strict), [0]);
+    let grouped = format!("{get} --group g");
+    assert_eq!(offsets(dir.path(), &grouped), [0]);
     assert!(run(dir.path(), "trim store --retention-size 8KiB", "").status.success());
     let first = offsets(dir.path(), get)[0];
     for _ in 0..2 {
-        assert_fails(run(dir.path(), &strict, ""), 1, &format!("min_offset is {first}"));
+        assert_fails(run(dir.path(), &grouped, ""), 1, &format!("min_offset is {first}"));
     }
-    assert_eq!(offsets(dir.path(), &format!("{strict} --from {first}")), [first]);
-    assert_eq!(offsets(dir.path(), &strict), [first + 1]);
+    assert_eq!(offsets(dir.path(), &format!("{grouped} --from {first}")), [first]);
+    assert_eq!(offsets(dir.path(), &grouped), [first + 1]);
 }
 
 #[test]

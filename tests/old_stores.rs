@@ -127,7 +127,7 @@ fn a_store_of_version_1_opens_whole() {
     let store = Store::open(&old, Options::default()).unwrap();
     assert!(!store.recovery().unwrap().rebuilt && !store.recovery().unwrap().clean);
     assert_eq!((records(&store).len(), describe(&store)), (27, expected));
-    assert_eq!(put(&store, Message::new("expired", "")).queue_offset, QueueOffset(1));
+    assert_eq!(put(&store, Message::new("expired", "")).queue_offset, Some(QueueOffset(1)));
 }
 
 #[test]
@@ -150,7 +150,10 @@ fn a_store_of_version_2_opens_whole() {
     check(&Store::open_read_only(dir.path(), Options::default()).unwrap());
     let store = Store::open(dir.path(), Options::default()).unwrap();
     assert!(!store.recovery().unwrap().rebuilt);
-    assert_eq!(put(&store, Message::new("numbered", "one").numbered("p", 1)).queue_offset, QueueOffset(0));
+    assert_eq!(
+        put(&store, Message::new("numbered", "one").numbered("p", 1)).queue_offset,
+        Some(QueueOffset(0))
+    );
     check(&store);
 }
 

@@ -35,7 +35,7 @@ fn a_backup_beside_appends_and_retention_is_sound_and_has_all_that_was_acknowled
         assert!(copy.recovery().unwrap().clean && copy.stats().written == end);
         assert_eq!(copy.find("t", "k", .., 999).unwrap().len(), records(&copy).len());
         assert_eq!(copy.position("g", "expired", 0).unwrap(), Some(QueueOffset(1)));
-        assert_eq!(put(&copy, Message::new("expired", "")).queue_offset, QueueOffset(1));
+        assert_eq!(put(&copy, Message::new("expired", "")).queue_offset, Some(QueueOffset(1)));
     });
 }
 

@@ -200,7 +200,7 @@ fn a_deleted_topic_is_gone_from_every_read_and_can_be_used_again() {
         assert_eq!(store.stats().waiting, 0);
     }
     assert_eq!(store.delete_topic("t").unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(put(&store, Message::new("t", "new").key("k")).queue_offset, QueueOffset(2));
+    assert_eq!(put(&store, Message::new("t", "new").key("k")).queue_offset, Some(QueueOffset(2)));
     assert_eq!(
         (bodies(&beside), beside.find("t", "k", .., 9).unwrap().len()),
         (vec!["kept".into(), "new".into()], 1)
@@ -219,7 +219,7 @@ fn retention_by_consumption_waits_for_every_group_and_queue() {
     let beside = Store::open_read_only(dir.path(), small()).unwrap();
     beside.save_position("slow", "t", 1, QueueOffset(70)).unwrap();
     assert_eq!(first_segment(), 2);
-    assert!(store.group_reader_strict("slow", "t", 1, Start::Latest).unwrap().try_next().unwrap().is_some());
+    assert!(store.group_reader("slow", "t", 1, Start::Latest).unwrap().try_next().unwrap().is_some());
     store.delete_group("slow").unwrap();
     assert_eq!(first_segment(), store.stats().written.0 / SEGMENT);
 }

@@ -74,7 +74,7 @@ pub fn find_by_key(
         // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
             let found =
-                Scan::new(source, 0).filter(is_wanted).take(limit).collect::<Result<Vec<Record>>>()?;
+                Scan::new(source, None).filter(is_wanted).take(limit).collect::<Result<Vec<Record>>>()?;
             source.derived().report_damage(&damage);
             Ok(found)
         }

@@ -14,25 +14,8 @@ pub struct Groups<'a> {
 }
 
 impl Groups<'_> {
-    /// A reader at the group's position, or at the nearest offset that the queue still holds.
-    pub fn reader(self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        let Some(saved) = self.position(group, topic, queue)? else {
-            return Reader::new(self.source, topic, queue, start);
-        };
-        let mut reader = Reader::new(self.source, topic, queue, Start::Earliest)?;
-        let bounds = reader.bounds()?;
-        let position = saved.clamp(bounds.start, bounds.end);
-        if position != saved {
-            tracing::warn!(
-                "group {group} was at offset {saved} of queue {topic}/{queue}, which is gone; it goes on at {position}"
-            );
-        }
-        reader.seek(Start::At(position))?;
-        Ok(reader)
-    }
-
     /// A reader at exactly the group's position.
-    pub fn strict_reader(self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+    pub fn reader(self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
         let saved = self.position(group, topic, queue)?;
         Reader::new(self.source, topic, queue, saved.map_or(start, Start::At))
     }

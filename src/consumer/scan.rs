@@ -6,57 +6,55 @@ use super::Source;
 use crate::log::{self, Cursor};
 use crate::{Error, ErrorKind, Record, Result};
 
-/// The records of the log, in order.
-/// From [`Store::scan_strict`](crate::Store::scan_strict) or [`Store::scan`](crate::Store::scan).
+/// The records of the log, in order. From [`Store::scan`](crate::Store::scan) or
+/// [`Store::scan_all`](crate::Store::scan_all).
 ///
 /// It yields prepared and rolled-back records too, but no timed message that is still waiting. After an error it ends.
 #[derive(Debug)]
 pub struct Scan {
     source: Arc<Source>,
     cursor: Cursor,
-    /// Fixed when a strict scan is made, and otherwise by the first call of `next`.
-    end: Option<u64>,
-    /// Whether an offset outside the log is an error. Otherwise an expired one means the log's start.
-    strict: bool,
+    /// Where it ends, or why it cannot begin.
+    end: Result<u64>,
+    /// True while a scan of all that is left has read nothing, so that retention cannot overtake it.
+    follows_start: bool,
     done: bool,
 }
 
 impl Scan {
-    pub(crate) fn new(source: &Arc<Source>, from: u64) -> Self {
-        Self { source: Arc::clone(source), cursor: Cursor::new(from), end: None, strict: false, done: false }
+    /// Without an offset, it begins at the first record left.
+    pub(crate) fn new(source: &Arc<Source>, from: Option<u64>) -> Self {
+        let cursor = Cursor::new(from.unwrap_or(0));
+        let follows_start = from.is_none();
+        let mut scan = Self { source: Arc::clone(source), cursor, end: Ok(0), follows_start, done: false };
+        scan.end = scan.begin().map_err(|error| scan.explain(error));
+        scan
     }
 
-    pub(crate) fn strict(source: &Arc<Source>, from: u64) -> Result<Self> {
-        let mut scan = Self { strict: true, ..Self::new(source, from) };
-        match scan.begin() {
-            Ok(_) => Ok(scan),
-            Err(error) => Err(scan.explain(error)),
-        }
+    /// Fails now if the scan cannot begin.
+    pub(super) fn checked(self) -> Result<Self> {
+        self.end.clone().map(|_| self)
     }
 
     /// Checks where the scan starts, and returns where it ends.
-    fn begin(&mut self) -> Result<u64> {
+    fn begin(&self) -> Result<u64> {
         let source = &*self.source;
         let end = source.end_with_deletions()?;
-        let start = source.log().segments.start();
-        if !self.strict {
-            self.cursor.offset = self.cursor.offset.max(start);
-        } else if self.cursor.offset > source.log().offsets.written().get() {
+        if self.cursor.offset > source.log().offsets.written().get() {
             return Err(source.damage().unwrap_or_else(|| self.out_of_range()));
         }
-        if self.cursor.offset < end {
+        if self.cursor.offset < end && !self.follows_start {
             log::check_start(&source.log().segments, self.cursor.offset)?;
         }
-        self.end = Some(end);
         Ok(end)
     }
 
     fn step(&mut self) -> Result<Option<Record>> {
-        let end = match self.end {
-            Some(end) => end,
-            None => self.begin()?,
-        };
+        let end = self.end.clone()?;
         let source = &*self.source;
+        if std::mem::take(&mut self.follows_start) {
+            self.cursor.offset = source.log().segments.start();
+        }
         while let Some(found) = self.cursor.next(&source.log().segments, end)? {
             let record = found.record()?;
             if source.derived().topics().is_visible(found.view) {
@@ -71,23 +69,19 @@ impl Scan {
         if let Some(record) = self.step().map_err(|error| self.explain(error))? {
             return Ok(Some(record));
         }
-        self.end = Some(self.source.end_with_deletions()?);
+        self.end = Ok(self.source.end_with_deletions()?);
         self.step().map_err(|error| self.explain(error))
     }
 
     /// Goes on in the store that has taken this one's place.
     pub(super) fn move_to(&mut self, source: &Arc<Source>) {
-        *self = Self { strict: self.strict, ..Self::new(source, self.cursor.offset) };
+        *self = Self::new(source, Some(self.cursor.offset));
     }
 
-    /// A strict scan reports an offset that has expired as out of range.
+    /// An offset that has expired is out of range.
     fn explain(&self, error: Error) -> Error {
         let has_expired = self.cursor.offset < self.source.log().segments.start();
-        if self.strict && has_expired && error.kind() == ErrorKind::NotFound {
-            self.out_of_range()
-        } else {
-            error
-        }
+        if has_expired && error.kind() == ErrorKind::NotFound { self.out_of_range() } else { error }
     }
 
     fn out_of_range(&self) -> Error {

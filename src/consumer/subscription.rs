@@ -67,7 +67,7 @@ impl Subscription {
     }
 
     pub(crate) fn of_log(source: &Arc<Source>, from: u64) -> Result<Self> {
-        Self::new(source, Feed::Log(Scan::strict(source, from)?))
+        Self::new(source, Feed::Log(Scan::new(source, Some(from)).checked()?))
     }
 
     fn new(source: &Arc<Source>, feed: Feed) -> Result<Self> {

@@ -222,7 +222,7 @@ impl TableWriter {
         let mut at = receipt.end.0 - (0..state_records.len()).map(len_of).sum::<u64>();
         for (index, record) in state_records.iter().enumerate() {
             let place = Place { at, end: at + len_of(index), store_ms: receipt.store_ms };
-            tables.apply(record.body, place, |_| Some(receipt.queue_offset.0))?;
+            tables.apply(record.body, place, |_| Some(receipt.queue_offset.unwrap_or_default().0))?;
             at = place.end;
         }
         if tables.timers.next_due_ms() != next_due_ms {
@@ -269,7 +269,7 @@ impl TableWriter {
         Receipt {
             offset: LogOffset(append.offset),
             end: LogOffset(append.offset + u64::from(append.len)),
-            queue_offset: QueueOffset(append.queue_offset),
+            queue_offset: Some(QueueOffset(append.queue_offset)),
             id: MessageId::new(store_host, append.offset),
             store_ms: append.store_ms,
         }

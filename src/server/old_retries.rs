@@ -15,11 +15,13 @@ pub fn upgrade(store: &Store, config: &Config) -> Result<()> {
     }
     let mut settings = saved.settings;
     let delays = Levels(config.retry_delays.clone());
-    for QueueInfo { topic, queue, max_offset, .. } in store.queues()? {
+    for QueueInfo { topic, queue, min_offset, max_offset, .. } in store.queues()? {
         let Some(group) = topic.strip_prefix(RETRY_PREFIX).filter(|group| !group.is_empty()) else {
             continue;
         };
-        let Ok(mut reader) = store.group_reader(group, &topic, queue, Start::Earliest) else { continue };
+        let Ok(position) = store.position(group, &topic, queue) else { continue };
+        let from = position.unwrap_or(min_offset).clamp(min_offset, max_offset);
+        let mut reader = store.reader(&topic, queue, Start::At(from))?;
         while let Some(record) = reader.next_batch_before(max_offset, 1, usize::MAX)?.pop() {
             let due_ms = delays.due_ms(queue as i32 + 1, record.store_ms());
             let retry = record.to_message().queue(0).deliver_at_ms(due_ms);

@@ -21,22 +21,12 @@ impl Store {
         Subscription::of_topic(&self.source(), Some(group), topic, start)
     }
 
-    /// As [`group_reader`](Self::group_reader), but it never skips a message.
-    ///
-    /// # Errors
-    /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, if the saved position has expired.
-    /// To go on from there, save a position within them. Otherwise as `group_reader`.
-    pub fn group_reader_strict(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        Groups { source: &self.source() }.strict_reader(group, topic, queue, start)
-    }
-
     /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
     ///
-    /// If retention has overtaken the group, the reader begins at the first message left, with a warning.
-    /// [`group_reader_strict`](Self::group_reader_strict) gives an error instead.
-    ///
     /// # Errors
-    /// As [`reader`](Self::reader). A group's name follows the rules for a topic's, and may have 255 bytes.
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, if retention has deleted messages that
+    /// the group had not read. To go on, save a position within them. Otherwise as [`reader`](Self::reader). A group's
+    /// name follows the rules for a topic's, and may have 255 bytes.
     pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
         Groups { source: &self.source() }.reader(group, topic, queue, start)
     }

@@ -24,10 +24,10 @@ impl Store {
         Subscription::of_topic(&self.source(), None, topic, start)
     }
 
-    /// As [`scan_strict`](Self::scan_strict), but it goes on with the records that are appended later.
+    /// As [`scan`](Self::scan), but it goes on with the records that are appended later.
     ///
     /// # Errors
-    /// As `scan_strict`.
+    /// Those that `scan` yields.
     pub fn subscribe_log(&self, from: LogOffset) -> Result<Subscription> {
         Subscription::of_log(&self.source(), from.0)
     }
@@ -43,18 +43,16 @@ impl Store {
 
     /// The records from `from`, where one starts, to the log's present end. It never skips a message.
     ///
-    /// # Errors
-    /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with [`Error::log_bounds`](crate::Error::log_bounds), if `from` has expired or lies beyond
-    /// the end. The scan itself gives that if retention overtakes it. [`NotFound`](crate::ErrorKind::NotFound) if
-    /// `from` lies inside a record. The end of a deleted segment's last record counts as expired too.
-    pub fn scan_strict(&self, from: LogOffset) -> Result<Scan> {
-        Scan::strict(&self.source(), from.0)
+    /// It yields [`OutOfRange`](crate::ErrorKind::OutOfRange), with [`Error::log_bounds`](crate::Error::log_bounds), if
+    /// `from` has expired or lies beyond the end, or if retention overtakes the scan. The end of a deleted segment's
+    /// last record counts as expired too. It yields [`NotFound`](crate::ErrorKind::NotFound) if `from` lies inside a record.
+    pub fn scan(&self, from: LogOffset) -> Scan {
+        Scan::new(&self.source(), Some(from.0))
     }
 
-    /// As [`scan_strict`](Self::scan_strict), but an offset that has expired, such as 0, stands for the first
-    /// record left, and one beyond the end gives no records.
-    pub fn scan(&self, from: LogOffset) -> Scan {
-        Scan::new(&self.source(), from.0)
+    /// As [`scan`](Self::scan), from the first record that retention has left.
+    pub fn scan_all(&self) -> Scan {
+        Scan::new(&self.source(), None)
     }
 
     /// The log's bytes from `from`, where an append starts, as far as readers may see. It stops after the append that
@@ -62,7 +60,7 @@ impl Store {
     /// appends them gets the positions, producers' numbers and timed messages too.
     ///
     /// # Errors
-    /// As [`scan_strict`](Self::scan_strict).
+    /// Those that [`scan`](Self::scan) yields.
     pub fn read_raw(&self, from: LogOffset, max_len: usize) -> Result<Raw> {
         let source = self.source();
         let raw = log::read_raw_within(&source.log().segments, from.0, source.visible_end()?, max_len)?;

@@ -4,32 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::Store;
-use crate::format::record::View;
-use crate::format::snapshot::Timer;
-use crate::format::state::{self, Change};
+use crate::format::state::Change;
 use crate::io::Disk;
-use crate::{ErrorKind, LogOffset, Message, MessageId, Options, Record, Result, consumer};
-
-/// A timed message that has not been delivered.
-#[derive(Debug)]
-pub(crate) struct Waiting {
-    timer: Timer,
-    record: Record,
-}
-
-impl Waiting {
-    pub fn id(&self) -> LogOffset {
-        LogOffset(self.timer.id)
-    }
-
-    pub fn due_ms(&self) -> i64 {
-        self.timer.due_ms
-    }
-
-    pub fn message(&self) -> Option<View<'_>> {
-        state::waiting_message(self.record.view())
-    }
-}
+use crate::{LogOffset, Message, MessageId, Options, Record, Result, consumer};
 
 impl Store {
     /// The store's directory, where the server keeps files of its own.
@@ -100,28 +77,5 @@ impl Store {
             return Ok(None);
         };
         Ok(queue.entries(record.queue_offset().0, 1)?.first().map(|entry| entry.code))
-    }
-
-    /// The timed messages that wait now, in the order of the log.
-    pub(crate) fn waiting(&self) -> Result<impl Iterator<Item = Result<Waiting>>> {
-        let writer = self.writer()?;
-        let mut from = 0;
-        Ok(std::iter::from_fn(move || {
-            let writer = writer.appender().table_writer();
-            loop {
-                let timer = writer.next_timer(from)?;
-                from = timer.at + 1;
-                match writer.timer_record(timer) {
-                    // Retention has written it again, further on.
-                    Err(error) if error.kind() == ErrorKind::NotFound => {}
-                    record => return Some(record.map(|record| Waiting { timer, record })),
-                }
-            }
-        }))
-    }
-
-    /// Cancels a timed message and appends another message, as one. It does nothing if that has been delivered.
-    pub(crate) fn replace_waiting(&self, waiting: &Waiting, by: Message<'_>) -> Result<()> {
-        self.writer()?.appender().table_writer().end_timer(waiting.timer, Some(by))
     }
 }

@@ -151,7 +151,7 @@ fn repair_lists_what_is_lost_and_quarantines_it() {
     );
     assert_eq!(store.read(receipts[4].offset).unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(
-        (store.position("g", "t", 1).unwrap(), put(&store, "new").queue_offset.0),
+        (store.position("g", "t", 1).unwrap(), put(&store, "new").queue_offset.unwrap().0),
         (Some(QueueOffset(29)), 30)
     );
     assert_eq!(Store::repair(dir.path(), tiny()).unwrap_err().kind(), ErrorKind::Locked);

@@ -130,7 +130,7 @@ fn an_expired_queue_keeps_its_next_offset_whichever_files_are_lost() {
         let store = Store::open(dir.path(), tiny()).unwrap();
         let bounds = store.reader("t", 0, Start::Earliest).unwrap().bounds().unwrap();
         assert_eq!(
-            (bounds.start.0, bounds.end.0, put(&store, "new").queue_offset.0),
+            (bounds.start.0, bounds.end.0, put(&store, "new").queue_offset.unwrap().0),
             (250, 250, 250),
             "{lost}"
         );

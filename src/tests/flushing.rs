@@ -127,7 +127,7 @@ fn unsynced_bytes_are_bounded() {
             eventually("the append stalls", || store.stats().stalls >= 3);
             assert!(!blocked.is_finished());
             gate.shut(false);
-            assert_eq!(blocked.join().unwrap().queue_offset.0, accepted as u64 + 1);
+            assert_eq!(blocked.join().unwrap().queue_offset.unwrap().0, accepted as u64 + 1);
         });
     }
 }
@@ -216,10 +216,11 @@ fn a_late_segment_gives_an_error_uses_no_offset_and_delays_no_sync() {
     let append = |len: usize| store.append(Message::new("t", &vec![1; len])).and_then(|ticket| ticket.wait());
     eventually("the first segment is ready", || append(10_000).is_ok());
     assert_eq!(append(10_000).unwrap_err().kind(), ErrorKind::SegmentTimeout);
-    assert_eq!(append(10).unwrap().queue_offset.0, 1);
+    assert_eq!(append(10).unwrap().queue_offset.unwrap().0, 1);
     gate.shut(false);
     eventually("the second is", || {
-        append(10_000).is_ok_and(|receipt| (receipt.offset.0, receipt.queue_offset.0) == (SEGMENT, 2))
+        append(10_000)
+            .is_ok_and(|receipt| (receipt.offset.0, receipt.queue_offset.unwrap().0) == (SEGMENT, 2))
     });
 }
 
@@ -236,7 +237,7 @@ fn a_full_disk_at_a_roll_refuses_appends_until_there_is_room() {
     assert_eq!(bodies(&store).len(), stored);
     full.store(false, SeqCst);
     eventually("appends resume", || store.append(message.clone()).is_ok());
-    assert_eq!(put(&store, "last").queue_offset.0, stored as u64 + 1);
+    assert_eq!(put(&store, "last").queue_offset.unwrap().0, stored as u64 + 1);
 }
 
 #[test]

@@ -26,12 +26,12 @@ fn an_offset_inside_a_healthy_record_or_a_blank_is_not_found() {
         let errors = [
             store.read(offset).unwrap_err(),
             store.scan(offset).next().unwrap().unwrap_err(),
-            store.scan_strict(offset).unwrap_err(),
+            store.subscribe_log(offset).unwrap_err(),
         ];
         assert!(errors.iter().all(|error| error.kind() == ErrorKind::NotFound), "{errors:?}");
     }
     assert_eq!(store.read(blank).unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(store.scan_strict(blank).unwrap().next().unwrap().unwrap().offset().0, SEGMENT);
+    assert_eq!(store.scan(blank).next().unwrap().unwrap().offset().0, SEGMENT);
 }
 
 #[test]
@@ -60,31 +60,31 @@ fn a_damaged_record_is_reported_as_damaged_whichever_field_is_hit() {
 }
 
 #[test]
-fn a_strict_scan_or_group_never_skips_a_message() {
+fn a_scan_or_group_never_skips_a_message() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), tiny()).unwrap();
     let receipts = filled(&store);
     let end = receipts[49].end;
     Store::open_read_only(dir.path(), tiny()).unwrap().save_position("g", "t", 0, QueueOffset(2)).unwrap();
-    assert_eq!(store.group_reader_strict("g", "t", 0, Start::Latest).unwrap().position().0, 2);
-    assert_eq!(store.scan_strict(LogOffset(0)).unwrap().count(), 50);
-    assert_eq!(store.scan_strict(end).unwrap().count(), 0);
-    let overtaken = store.scan_strict(LogOffset(0)).unwrap();
+    assert_eq!(store.group_reader("g", "t", 0, Start::Latest).unwrap().position().0, 2);
+    assert_eq!(store.scan(LogOffset(0)).count(), 50);
+    assert_eq!(store.scan(end).count(), 0);
+    let all_that_is_left = store.scan_all();
+    let overtaken = store.scan(LogOffset(0));
 
     let start = store.trim_before(LogOffset(2 * SEGMENT)).unwrap().min_offset;
     let outside = [LogOffset(0), receipts[20].offset, LogOffset(end.0 + 1), LogOffset(u64::MAX)];
-    let errors = outside.into_iter().map(|offset| store.scan_strict(offset).unwrap_err());
+    let errors = outside.into_iter().map(|offset| store.scan(offset).next().unwrap().unwrap_err());
     for error in errors.chain([overtaken.last().unwrap().unwrap_err()]) {
         assert_eq!((error.kind(), error.log_bounds()), (ErrorKind::OutOfRange, Some(start..end)));
     }
-    let error = store.group_reader_strict("g", "t", 0, Start::Earliest).unwrap_err();
+    let error = store.group_reader("g", "t", 0, Start::Earliest).unwrap_err();
     assert_eq!(
         (error.kind(), error.bounds()),
         (ErrorKind::OutOfRange, Some(QueueOffset(28)..QueueOffset(50)))
     );
-    assert_eq!(store.group_reader_strict("new", "t", 0, Start::Earliest).unwrap().position().0, 28);
-    assert_eq!(store.group_reader("g", "t", 0, Start::Earliest).unwrap().position().0, 28);
-    assert_eq!(store.scan(LogOffset(0)).count(), 22);
+    assert_eq!(store.group_reader("new", "t", 0, Start::Earliest).unwrap().position().0, 28);
+    assert_eq!(all_that_is_left.map(Result::unwrap).count(), 22);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_position_beyond_the_end_is_refused_and_one_at_an_unacknowledged_end_is_not(
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), tiny()).unwrap();
     let ticket = store.append(Message::new("t", "a")).unwrap();
-    store.save_position("g", "t", 0, QueueOffset(ticket.queue_offset().0 + 1)).unwrap();
+    store.save_position("g", "t", 0, QueueOffset(ticket.queue_offset().unwrap().0 + 1)).unwrap();
     for store in [&store, &Store::open_read_only(dir.path(), tiny()).unwrap()] {
         for (topic, position) in [("t", 2), ("t", u64::MAX), ("unused", 1)] {
             let error = store.save_position("g", topic, 0, QueueOffset(position)).unwrap_err();

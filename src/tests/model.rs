@@ -229,7 +229,7 @@ impl Model {
     /// Panics unless the store serves exactly the model: by scan, by queue, by tag and by key.
     pub fn check(&self, store: &Store) {
         let scanned: Vec<Record> =
-            store.scan(LogOffset(0)).map(Result::unwrap).filter(|record| record.topic() != TIMED).collect();
+            store.scan_all().map(Result::unwrap).filter(|record| record.topic() != TIMED).collect();
         let log_start = store.stats().min_offset.0;
         let is_live = |sent: &Sent| sent.offset >= log_start.max(self.state.deleted_before(sent.topic));
         let same = |what: &str, records: &[Record], expected: &mut dyn Iterator<Item = &Sent>| {

@@ -114,7 +114,7 @@ fn a_ticket_is_acknowledged_only_by_its_own_bytes() {
     replica.acknowledge(replica.sync().unwrap()).unwrap();
     let in_doubt = replica.store().append(Message::new("t", "in doubt")).unwrap();
     replica.lead(false);
-    assert_eq!(kept.wait().unwrap().queue_offset, QueueOffset(3));
+    assert_eq!(kept.wait().unwrap().queue_offset, Some(QueueOffset(3)));
     assert!(in_doubt.is_ready());
     assert_eq!(in_doubt.wait().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
 }

@@ -265,7 +265,7 @@ fn a_position_can_be_saved_again_after_its_folder_is_removed() {
     let store = Store::open(dir.path(), tiny()).unwrap();
     for removed in ["nothing", "uringlog.groups/g/t", "uringlog.groups/g", "uringlog.groups"] {
         let _ = fs::remove_dir_all(dir.path().join(removed));
-        let position = QueueOffset(append(&store, 0).unwrap().queue_offset.0 + 1);
+        let position = QueueOffset(append(&store, 0).unwrap().queue_offset.unwrap().0 + 1);
         store.save_position("g", "t", 0, position).unwrap();
         assert_eq!(store.position("g", "t", 0).unwrap(), Some(position));
     }

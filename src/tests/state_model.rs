@@ -120,7 +120,7 @@ impl StateModel {
             {
                 let retry = store.append(Message::new("Aa", "again").numbered(producer, sequence)).unwrap();
                 let Receipt { offset: found, queue_offset: found_in_queue, .. } = retry.wait().unwrap();
-                assert_eq!((found.0, found_in_queue.0), (offset, queue_offset));
+                assert_eq!((found.0, found_in_queue.unwrap_or_default().0), (offset, queue_offset));
             }
         }
         self.check_deliveries(store);

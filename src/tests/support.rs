@@ -8,7 +8,7 @@ use std::{fmt, fs, io, thread};
 
 use crate::format::names::parse_offset_name;
 use crate::io::{Faults, Op};
-use crate::{LogOffset, Message, Options, Receipt, Store};
+use crate::{Message, Options, Receipt, Store};
 
 pub const SEGMENT: u64 = 16 << 10;
 
@@ -99,7 +99,7 @@ pub fn put(store: &Store, body: impl AsRef<[u8]>) -> Receipt {
 }
 
 pub fn bodies(store: &Store) -> Vec<Vec<u8>> {
-    store.scan(LogOffset(0)).map(|record| record.unwrap().body().to_vec()).collect()
+    store.scan_all().map(|record| record.unwrap().body().to_vec()).collect()
 }
 
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

@@ -36,7 +36,7 @@ fn a_tail_torn_at_any_sector_or_in_its_last_bytes_is_cut() {
         assert_eq!(bodies(&store), [b"synced"], "zeros at {from}..{to}");
         assert!(store.recovery().unwrap().erased_bytes > 0);
         let next = put(&store, "next");
-        assert_eq!((next.offset, next.queue_offset.0), (torn.offset, 1));
+        assert_eq!((next.offset, next.queue_offset.unwrap().0), (torn.offset, 1));
     }
 }
 
@@ -102,7 +102,7 @@ fn a_flipped_bit_in_durable_data_is_reported_and_nothing_is_cut() {
         overwrite(&segment_path(dir.path(), offset), offset % SEGMENT + 500, &[0xFF]);
         let log = snapshot(&dir.path().join("commitlog"));
 
-        let read = |store: Store| store.scan(LogOffset(0)).try_for_each(|record| record.map(drop));
+        let read = |store: Store| store.scan_all().try_for_each(|record| record.map(drop));
         for open in [Store::open, Store::open_read_only] {
             let error = open(dir.path(), small()).and_then(read).unwrap_err();
             assert_eq!((error.kind(), error.offset()), (ErrorKind::Damaged, Some(LogOffset(offset))));

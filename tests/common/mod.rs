@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
-use uringlog::{IoBackend, LogOffset, Message, Options, Receipt, Record, Store};
+use uringlog::{IoBackend, Message, Options, Receipt, Record, Store};
 
 pub const SEGMENT: u64 = 64 << 10;
 /// `Auto` is the ring wherever the ring works. scripts/check-syscalls proves that it is then used.
@@ -20,7 +20,7 @@ pub fn put(store: &Store, message: Message<'_>) -> Receipt {
 }
 
 pub fn records(store: &Store) -> Vec<Record> {
-    store.scan(LogOffset(0)).map(Result::unwrap).collect()
+    store.scan_all().map(Result::unwrap).collect()
 }
 
 #[cfg(feature = "cli")]

@@ -73,11 +73,11 @@ fn strategies_keep_their_names_and_defaults() {
 #[test]
 fn options_keep_their_defaults_and_can_all_be_set() {
     let default = Options::default();
-    assert_eq!(default.get_flush(), Flush::GroupCommit);
-    assert_eq!(default.get_write_path(), WritePath::Mmap);
-    assert_eq!(default.get_warm(), Warm::Auto);
-    assert_eq!(default.get_segment_size(), 1 << 30);
-    assert_eq!(default.get_max_message_size(), 4 << 20);
+    assert_eq!(default.flush, Flush::GroupCommit);
+    assert_eq!(default.write_path, WritePath::Mmap);
+    assert_eq!(default.warm, Warm::Auto);
+    assert_eq!(default.segment_size, 1 << 30);
+    assert_eq!(default.max_message_size, 4 << 20);
     assert!(!default.has_retention());
 
     let host: SocketAddr = "127.0.0.1:7".parse().unwrap();
@@ -104,11 +104,11 @@ fn options_keep_their_defaults_and_can_all_be_set() {
         .flush_thorough_interval(Duration::from_secs(1))
         .mlock(false)
         .store_host(host);
-    assert_eq!(options.get_flush(), Flush::Interval);
-    assert_eq!(options.get_write_path(), WritePath::Staged);
-    assert_eq!(options.get_warm(), Warm::Off);
-    assert_eq!(options.get_segment_size(), SEGMENT);
-    assert_eq!(options.get_max_message_size(), 100);
+    assert_eq!(options.flush, Flush::Interval);
+    assert_eq!(options.write_path, WritePath::Staged);
+    assert_eq!(options.warm, Warm::Off);
+    assert_eq!(options.segment_size, SEGMENT);
+    assert_eq!(options.max_message_size, 100);
     assert!(options.has_retention());
 
     let dir = tempdir().unwrap();
@@ -185,7 +185,7 @@ fn every_way_to_append_and_to_wait_gives_a_receipt() {
         store.append_batch(&[message("c"), message("d")]).unwrap(),
         store.try_append_batch(&[message("e"), message("f")]).unwrap(),
     ];
-    assert_eq!(tickets.map(|ticket| block_on(ticket).unwrap().queue_offset.0), [1, 2, 4]);
+    assert_eq!(tickets.map(|ticket| block_on(ticket).unwrap().queue_offset.unwrap().0), [1, 2, 4]);
     assert_eq!(bodies(&records(&store)), ["a", "b", "c", "d", "e", "f"]);
 }
 
@@ -310,7 +310,7 @@ fn a_store_is_backed_up_reopened_and_trimmed() {
     assert_eq!(store.trim().unwrap().segments, 0);
     let trimmed = store.trim_before(LogOffset(2 * SEGMENT)).unwrap();
     assert_eq!((trimmed.segments, trimmed.min_offset, trimmed.held_by), (2, LogOffset(2 * SEGMENT), None));
-    assert_eq!(store.scan(LogOffset(0)).next().unwrap().unwrap().offset(), trimmed.min_offset);
+    assert_eq!(store.scan_all().next().unwrap().unwrap().offset(), trimmed.min_offset);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Comparing what the binary offers with a list of promises.
 //!
-//! A list has one line for each flag, field or metric: its name, a colon, and the words that must hold for it,
+//! A list has one line for each flag or field: its name, a colon, and the words that must hold for it,
 //! as in `dump .tag: null string`. A word such as `null|string` holds if either half does. A line that starts
 //! with `#` is a comment.
 

@@ -1,7 +1,6 @@
 //! `uringlog serve` on ports of 127.0.0.1 that the kernel picks.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::Child;
 use std::sync::mpsc;
@@ -16,16 +15,15 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Server {
     child: Child,
     pub address: String,
-    metrics_address: String,
 }
 
 impl Server {
     /// Serves the store in `dir/store`.
     pub fn start(dir: &Path, flags: &str) -> Self {
-        let line = format!("serve store --listen 127.0.0.1:0 --metrics 127.0.0.1:0 {flags}");
+        let line = format!("serve store --listen 127.0.0.1:0 {flags}");
         let mut child = command(dir, &line).spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
-        let mut server = Self { child, address: String::new(), metrics_address: String::new() };
+        let mut server = Self { child, address: String::new() };
 
         let (sender, lines) = mpsc::channel();
         thread::spawn(move || {
@@ -35,25 +33,13 @@ impl Server {
                 let _ = sender.send(line);
             }
         });
-        while server.address.is_empty() || server.metrics_address.is_empty() {
+        while server.address.is_empty() {
             let line = lines.recv_timeout(TIMEOUT).expect("the server did not print its addresses");
             if let Some(address) = address_after(&line, "listening on ") {
                 server.address = address;
-            } else if let Some(address) = address_after(&line, "metrics at http://") {
-                server.metrics_address = address;
             }
         }
         server
-    }
-
-    /// The body of the response to `GET /metrics`.
-    pub fn metrics(&self) -> String {
-        let mut stream = TcpStream::connect(&self.metrics_address).unwrap();
-        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
-        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").unwrap();
-        let response = io::read_to_string(stream).unwrap();
-        assert!(response.starts_with("HTTP/1.1 200"), "{response}");
-        response.split_once("\r\n\r\n").unwrap().1.to_owned()
     }
 }
 

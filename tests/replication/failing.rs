@@ -41,7 +41,10 @@ fn positions_numbers_transactions_and_timers_fail_over() {
     group.kill(old);
     assert_eq!(group.put("numbered"), numbered);
     assert_eq!(group.on_leader(|store| store.position("g", "t", 0)), Some(QueueOffset(1)));
-    assert_eq!(group.on_leader(|store| store.commit(prepared.offset)?.wait()).queue_offset, QueueOffset(1));
+    assert_eq!(
+        group.on_leader(|store| store.commit(prepared.offset)?.wait()).queue_offset,
+        Some(QueueOffset(1))
+    );
     group.start(old);
     let mut reader = group.nodes[&old].store().reader("later", 0, Start::Earliest).unwrap();
     assert_eq!(reader.next_timeout(PATIENCE).unwrap().unwrap().body(), b"timed");
@@ -70,7 +73,7 @@ fn without_a_majority_appends_fail_and_what_the_leader_had_alone_is_taken_back()
 
     group.kill(old);
     others.iter().for_each(|&id| group.start(id));
-    assert_eq!(group.put("in its place").queue_offset, QueueOffset(1));
+    assert_eq!(group.put("in its place").queue_offset, Some(QueueOffset(1)));
     group.start(old);
     let mut reader = group.nodes[&old].store().reader("t", 0, Start::At(QueueOffset(1))).unwrap();
     assert_eq!(reader.next_timeout(PATIENCE).unwrap().unwrap().body(), b"in its place");
@@ -108,7 +111,7 @@ fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
         first
     );
     assert_eq!(
-        group.on_leader(|store| store.append(Message::new("quiet", "next"))?.wait()).queue_offset.0,
+        group.on_leader(|store| store.append(Message::new("quiet", "next"))?.wait()).queue_offset.unwrap().0,
         1
     );
     group.close_and_verify();
@@ -241,5 +244,5 @@ fn closing_the_leader_hands_over_and_fails_no_ticket() {
     assert!(group.nodes.values().any(|node| node.wait_for_leader(Duration::ZERO).is_ok()));
     tickets.into_iter().for_each(|ticket| _ = ticket.wait().unwrap());
     assert_eq!(leader.store().append(Message::new("t", "late")).unwrap_err().kind(), ErrorKind::Closed);
-    assert_eq!(group.put("after").queue_offset, QueueOffset(50));
+    assert_eq!(group.put("after").queue_offset, Some(QueueOffset(50)));
 }

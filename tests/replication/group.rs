@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 use uringlog::replication::{Config, Node, Operator, Role};
-use uringlog::{ErrorKind, LogOffset, Message, Options, Receipt, Store};
+use uringlog::{ErrorKind, Message, Options, Receipt, Store};
 
 pub const SEGMENT: u64 = 64 << 10;
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,7 +32,7 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 pub fn bodies(store: &Store) -> Vec<String> {
-    store.scan(LogOffset(0)).map(|record| String::from_utf8_lossy(record.unwrap().body()).into()).collect()
+    store.scan_all().map(|record| String::from_utf8_lossy(record.unwrap().body()).into()).collect()
 }
 
 impl Group {

@@ -78,7 +78,7 @@ fn a_lone_store_becomes_the_first_node() {
     let mut group = group.started();
     group.settle();
     group.kill(2);
-    assert_eq!(group.put("new").queue_offset, QueueOffset(20));
+    assert_eq!(group.put("new").queue_offset, Some(QueueOffset(20)));
     let store = group.nodes[&group.leader()].store();
     assert_eq!(store.find("t", "old", .., 99).unwrap().len(), 20);
     assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(5)));
@@ -113,7 +113,7 @@ fn a_group_grows_from_one_node_and_shrinks_again() {
     let leader = group.leader();
     operator.remove(leader).unwrap();
     group.nodes.remove(&leader);
-    assert_eq!(group.put("without the first").queue_offset, QueueOffset(22));
+    assert_eq!(group.put("without the first").queue_offset, Some(QueueOffset(22)));
     assert_eq!(group.operator().status().unwrap().members.len(), 2);
     group.close_and_verify();
 }

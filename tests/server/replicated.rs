@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
-use uringlog::{LogOffset, Options, Store};
+use uringlog::{Options, Store};
 
 use crate::common::{assert_fails, lines, run};
 use crate::frame::Frame;
@@ -99,7 +99,7 @@ fn any_node_takes_requests_and_topics_and_positions_fail_over() {
         lines(run(&group.home(follower), "stat store --json", ""))[0]["groups"][0]["position"] == 1
     });
     let copy = Store::open_read_only(group.home(follower).join("store"), Options::default()).unwrap();
-    assert_eq!(copy.scan(LogOffset(0)).next().unwrap().unwrap().born_host(), client_address);
+    assert_eq!(copy.scan_all().next().unwrap().unwrap().born_host(), client_address);
 
     let route = group.route(follower, "t");
     let field = |list: &str, at: &str| -> Vec<Value> {

@@ -67,7 +67,11 @@ fn produce(store: &Store, round: &str, thread: u32) -> Result<()> {
             let (ticket, queue, key) = waiting.remove(0);
             let receipt = ticket.wait()?;
             let late = if CUT.load(Ordering::SeqCst) { "late " } else { "" };
-            let line = format!("{late}{} {queue} {} {key}\n", receipt.offset, receipt.queue_offset);
+            let line = format!(
+                "{late}{} {queue} {} {key}\n",
+                receipt.offset,
+                receipt.queue_offset.expect("the message is in its queue")
+            );
             std::io::stdout().write_all(line.as_bytes()).unwrap();
         }
     }
@@ -85,7 +89,7 @@ fn check(dir: &Path, receipts: &str) -> Result<()> {
     assert!(min == 0 || end - min >= RETAINED - SEGMENT, "retention took too much: {min} to {end} is left");
 
     let (mut stored, mut expected_next) = (HashMap::new(), 0);
-    for record in store.scan(LogOffset(0)) {
+    for record in store.scan_all() {
         let record = record?;
         let key = record.keys().next().unwrap().to_owned();
         let parts: Vec<u32> = key.split('.').map(|part| part.parse().unwrap()).collect();

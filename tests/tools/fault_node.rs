@@ -25,7 +25,12 @@ fn say(line: String) {
 }
 
 fn say_acked(name: &str, queue: u32, receipt: Receipt) {
-    say(format!("acked {name} {queue} {} {} {}", receipt.queue_offset, receipt.offset, receipt.store_ms));
+    say(format!(
+        "acked {name} {queue} {} {} {}",
+        receipt.queue_offset.expect("the message is in its queue"),
+        receipt.offset,
+        receipt.store_ms
+    ));
 }
 
 fn body(name: &str) -> Vec<u8> {

@@ -71,7 +71,7 @@ pub enum Command {
         dir: PathBuf,
     },
     /// Print the messages of one queue
-    #[command(after_help = examples!("get data --topic orders --queue 0 --since 10m --tag 'paid || shipped'", "get data --topic orders --queue 0 --group billing --strict --follow"))]
+    #[command(after_help = examples!("get data --topic orders --queue 0 --since 10m --tag 'paid || shipped'", "get data --topic orders --queue 0 --group billing --follow"))]
     Get(GetArgs),
     /// Print the messages that have a key, or the one that has an id
     #[command(after_help = examples!("find data --topic orders --key order-17", "find data --id 7F00000100002A9F0000000000000061"))]

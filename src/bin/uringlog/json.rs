@@ -41,7 +41,8 @@ pub struct Receipt<'a> {
     pub id: String,
     pub topic: &'a str,
     pub queue: u32,
-    pub queue_offset: u64,
+    /// Null for a message that waits for its time or for a decision.
+    pub queue_offset: Option<u64>,
 }
 
 pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {

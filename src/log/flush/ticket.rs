@@ -41,8 +41,8 @@ impl Ticket {
         self.receipt.id
     }
 
-    /// The message's position in its queue, acknowledged or not.
-    pub fn queue_offset(&self) -> QueueOffset {
+    /// The message's position in its queue, acknowledged or not. As [`Receipt::queue_offset`].
+    pub fn queue_offset(&self) -> Option<QueueOffset> {
         self.receipt.queue_offset
     }
 

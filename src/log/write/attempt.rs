@@ -11,7 +11,8 @@ pub struct Receipt {
     /// Where the last record ends.
     pub end: LogOffset,
     /// The position in the queue. A batch's messages take consecutive ones.
-    pub queue_offset: QueueOffset,
+    /// `None` if the record has none: it waits for its time or for a decision, or is no message.
+    pub queue_offset: Option<QueueOffset>,
     /// RocketMQ's offset message id.
     pub id: MessageId,
     /// The store time, in Unix milliseconds.

@@ -182,7 +182,7 @@ impl Sequencer {
         state.appended += count;
         self.log.offsets.count_append();
         self.log.offsets.written().raise(end);
-        Ok(Attempt::Appended(self.receipt(run.offset..end, 0, state.last_store_ms)))
+        Ok(Attempt::Appended(self.receipt(run.offset..end, None, state.last_store_ms)))
     }
 
     /// Takes account of a record that the log had when it was opened, and that is not acknowledged.
@@ -240,6 +240,7 @@ impl Sequencer {
         drop(guard);
 
         publish(self.log.offsets.written(), end);
+        let queue_offset = messages[0].transaction.is_queued().then_some(QueueOffset(queue_offset));
         Ok(Attempt::Appended(self.receipt(offset..end, queue_offset, store_ms)))
     }
 
@@ -273,11 +274,11 @@ impl Sequencer {
     }
 
     #[inline]
-    fn receipt(&self, offsets: Range<u64>, queue_offset: u64, store_ms: i64) -> Receipt {
+    fn receipt(&self, offsets: Range<u64>, queue_offset: Option<QueueOffset>, store_ms: i64) -> Receipt {
         Receipt {
             offset: LogOffset(offsets.start),
             end: LogOffset(offsets.end),
-            queue_offset: QueueOffset(queue_offset),
+            queue_offset,
             id: MessageId::new(self.store_host, offsets.start),
             store_ms,
         }

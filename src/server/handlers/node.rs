@@ -6,7 +6,7 @@ use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::server::state::traffic::{Flow, Period};
 use crate::server::state::{State, Work};
-use crate::{Flush, LogOffset, Store};
+use crate::{Flush, Store};
 
 /// `clusterList` prints these whether or not a broker has them. It writes `N` itself for others that are missing.
 const NOT_MEASURED: [&str; 5] = [
@@ -20,7 +20,7 @@ const NOT_MEASURED: [&str; 5] = [
 /// It has only the figures that mean something here.
 pub async fn runtime(state: &State) -> Reply {
     let look = |store: &Store| {
-        let first = store.scan(LogOffset(0)).next().transpose()?;
+        let first = store.scan_all().next().transpose()?;
         Ok((store.stats(), first.map(|record| record.store_ms()), store.disk().space(store.disk().root())?))
     };
     let (stats, earliest_ms, space) = state.store.run(Work::List, look).await?;
@@ -66,11 +66,8 @@ pub fn config(state: &State) -> Reply {
     let options = store.options();
     let levels: Vec<String> =
         config.delay_levels.iter().map(|delay| format!("{}s", delay.as_secs_f64())).collect();
-    let flush = if matches!(options.get_flush(), Flush::Interval | Flush::None) {
-        "ASYNC_FLUSH"
-    } else {
-        "SYNC_FLUSH"
-    };
+    let flush =
+        if matches!(options.flush, Flush::Interval | Flush::None) { "ASYNC_FLUSH" } else { "SYNC_FLUSH" };
     let mut settings = vec![
         ("brokerName", state.identity.name.clone()),
         ("brokerClusterName", state.identity.cluster.clone()),
@@ -86,7 +83,7 @@ pub fn config(state: &State) -> Reply {
         ("transactionCheckInterval", config.transaction_check.as_millis().to_string()),
         ("flushDiskType", flush.to_owned()),
         ("mappedFileSizeCommitLog", store.stats().segment_size.to_string()),
-        ("maxMessageSize", options.get_max_message_size().to_string()),
+        ("maxMessageSize", options.max_message_size.to_string()),
     ];
     settings.extend(
         options.retention_age.map(|age| ("fileReservedTime", (age.as_secs_f64() / 3600.0).to_string())),

@@ -46,7 +46,7 @@ pub struct Appended {
 pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     let body = std::mem::take(&mut request.frame.body);
     let request = &*request;
-    let max_body = state.store.direct().options().get_max_message_size();
+    let max_body = state.store.direct().options().max_message_size;
     if body.len() as u64 > max_body {
         let text = format!("the body has {} bytes; the maximum message size is {max_body}", body.len());
         return Err(ErrorResponse::new(status::MESSAGE_ILLEGAL, text));
@@ -182,7 +182,8 @@ impl Appended {
     /// Waits for the store's acknowledgement, and returns the response.
     pub async fn acknowledge(self, state: &State) -> Reply {
         let Self { ticket, queue, ids, unique_key } = self;
-        let queue_offset = ticket.queue_offset();
+        // Clients need a number here, also for a message that waits outside its queue.
+        let queue_offset = ticket.queue_offset().unwrap_or_default();
         let ids: Vec<String> = ids.iter().map(MessageId::to_string).collect();
         let mut response = match timeout(FLUSH_TIMEOUT, state.store.acknowledged(ticket)).await {
             Ok(acknowledged) => {

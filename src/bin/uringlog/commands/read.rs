@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use uringlog::{Filter, LogOffset, MessageId, Options, QueueOffset, Record, Start, Store};
+use uringlog::{Filter, MessageId, Options, QueueOffset, Record, Start, Store};
 
 use crate::{invalid_is_usage, json, terminal, units};
 
@@ -41,9 +41,6 @@ pub struct GetArgs {
     /// Go on where this consumer group stopped, and save its position
     #[arg(long)]
     group: Option<String>,
-    /// Fail if the group's position has expired, rather than skip ahead; --from then moves the group
-    #[arg(long, requires = "group")]
-    strict: bool,
     /// At the queue's end, wait for more
     #[arg(long)]
     follow: bool,
@@ -80,7 +77,7 @@ pub fn open(dir: &Path, options: Options) -> Result<Store> {
 
 pub fn dump(dir: &Path, options: Options) -> Result<()> {
     let store = open(dir, options)?;
-    print_with(store.scan(LogOffset(0)), |out, record| json::write_dumped(out, record, &store))
+    print_with(store.scan_all(), |out, record| json::write_dumped(out, record, &store))
 }
 
 pub fn get(args: &GetArgs, options: Options) -> Result<()> {
@@ -89,7 +86,6 @@ pub fn get(args: &GetArgs, options: Options) -> Result<()> {
     let queue = args.queue;
     let start = args.from.map(|from| Start::At(QueueOffset(from))).or(args.since.map(Start::Time));
     let reader = match (&args.group, start) {
-        (Some(group), None) if args.strict => store.group_reader_strict(group, topic, queue, Start::Earliest),
         (Some(group), None) => store.group_reader(group, topic, queue, Start::Earliest),
         (Some(group), Some(start)) => {
             // The position is not used. Reading it refuses a bad group name before anything is printed.

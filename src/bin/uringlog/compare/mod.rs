@@ -79,7 +79,7 @@ pub fn run(args: &CompareArgs, base: Options) -> Result<()> {
     let host = Host::at(&args.dir)?;
     let base = StoreDir::scratch(&args.dir)?.fit_segment_size(base, SEGMENT_SIZE);
     let options = store.apply(base.clone());
-    let segment_size = options.get_segment_size();
+    let segment_size = options.segment_size;
     if let Some(baseline) = &baseline {
         baseline.warn_if_settings_differ(workload, segment_size);
     }

@@ -132,7 +132,7 @@ impl Strategy {
     pub fn power_cut_loses(self, options: &Options) -> String {
         match self.flush {
             Flush::Interval => {
-                format!("the last {} (more at a trickle)", show_duration(options.get_flush_interval()))
+                format!("the last {} (more at a trickle)", show_duration(options.flush_interval))
             }
             Flush::None => "all since the last flush, up to 256 MiB".to_owned(),
             _ => "nothing acknowledged".to_owned(),

@@ -127,7 +127,7 @@ impl Messages {
 
 /// The longest body that a store with these options takes, with the rest of a generated message.
 fn max_body(options: &Options) -> u64 {
-    let limit = options.get_max_message_size().min(options.get_segment_size().saturating_sub(256));
+    let limit = options.max_message_size.min(options.segment_size.saturating_sub(256));
     // If the options leave no room at all, use the default, so that the store gets to report what is wrong.
     if limit > 0 { limit } else { 4 << 20 }
 }
@@ -138,8 +138,7 @@ fn check_batch_fits(batch: u64, bodies: &Bodies, options: &Options) -> Result<()
         Bodies::Lines(lines) => lines.iter().map(|line| line.len() as u64).max().unwrap_or(0),
     };
     let bytes = batch.saturating_mul(longest + MAX_RECORD_OVERHEAD);
-    let limit =
-        options.get_max_message_size().saturating_add(BATCH_ALLOWANCE).min(options.get_segment_size());
+    let limit = options.max_message_size.saturating_add(BATCH_ALLOWANCE).min(options.segment_size);
     if batch > 1 && bytes > limit {
         return Err(Usage(format!(
             "--batch {batch} can take {bytes} bytes, but --max-message-size and --segment-size allow {limit}"

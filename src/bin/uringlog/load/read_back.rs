@@ -14,7 +14,7 @@ pub fn check(store: &Store, mut messages: Messages, sent: &[u64]) -> Result<()> 
     let nothing_deleted = store.trim()?.min_offset == LogOffset(0);
     // Each producer's next number. After retention it is unknown until the producer's first record is seen.
     let mut next = vec![nothing_deleted.then_some(0); sent.len()];
-    for (at, record) in store.scan(LogOffset(0)).enumerate() {
+    for (at, record) in store.scan_all().enumerate() {
         let record = record?;
         let unknown = || format!("the record at {} is none that was sent", record.offset());
         let (producer, number) = messages.identify(&record).with_context(unknown)?;

@@ -34,7 +34,7 @@ pub fn run(
     let store = Store::open(&store_dir.path, options.clone()).map_err(invalid_is_usage)?;
     let mut run = Run {
         producers: (0..workload.producers)
-            .map(|id| Producer::new(id, messages, workload.batch, options.get_flush().is_durable()))
+            .map(|id| Producer::new(id, messages, workload.batch, options.flush.is_durable()))
             .collect(),
         consumers: (0..workload.consumers)
             .map(|id| Consumer::new(&store, messages, id, workload.consumers))
@@ -73,9 +73,9 @@ pub fn run(
     }
     Ok(Report {
         io: after.io.map_or("none", IoBackend::name),
-        flush: options.get_flush().name(),
-        write_path: options.get_write_path().name(),
-        warm: options.get_warm().name(),
+        flush: options.flush.name(),
+        write_path: options.write_path.name(),
+        warm: options.warm.name(),
         syncs: after.syncs - before.syncs,
         direct_syncs: after.direct_syncs - before.direct_syncs,
         stalls: after.stalls - before.stalls,

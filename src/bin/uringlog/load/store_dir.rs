@@ -59,8 +59,8 @@ impl StoreDir {
     /// Shrinks the segments of a scratch store so that several fit its budget, and none is above `largest`.
     /// If `options` set a segment size of their own, it stays.
     pub fn fit_segment_size(&self, options: Options, largest: u64) -> Options {
-        let size = options.get_segment_size();
-        if !self.is_scratch() || size != Options::default().get_segment_size() {
+        let size = options.segment_size;
+        if !self.is_scratch() || size != Options::default().segment_size {
             return options;
         }
         // An eighth of the budget, rounded down to a power of two, and at least 64 KiB.

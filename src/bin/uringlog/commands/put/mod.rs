@@ -74,7 +74,7 @@ pub fn run(args: PutArgs, base: Options) -> Result<()> {
     let (sender, receiver) = mpsc::sync_channel(IN_FLIGHT);
     let appender = InputAppender {
         store: store.clone(),
-        max_body: options.get_max_message_size(),
+        max_body: options.max_message_size,
         args,
         sender,
         transactions: None,
@@ -103,7 +103,7 @@ fn print_receipts(receiver: &Receiver<Pending>) -> Result<()> {
         let receipt = ticket.wait()?;
         let offset = receipt.offset.0;
         let id = receipt.id.to_string();
-        let queue_offset = receipt.queue_offset.0;
+        let queue_offset = receipt.queue_offset.map(|offset| offset.0);
         // One write for each line, so that a kill cannot cut a receipt in two.
         let mut line = Vec::with_capacity(128);
         json::write_line(&mut line, &json::Receipt { offset, id, topic: &topic, queue, queue_offset })?;

@@ -211,7 +211,7 @@ impl Transactions {
     fn was_prepared_earlier(&mut self, wanted: Fingerprint) -> Result<bool> {
         if self.earlier.is_none() {
             let mut earlier = HashSet::new();
-            for record in self.store.scan(LogOffset(0)) {
+            for record in self.store.scan_all() {
                 let record = record?;
                 if record.offset() >= self.earlier_end {
                     break;
