@@ -50,6 +50,7 @@ pub mod request {
     pub const SEND_REPLY: i32 = 324;
     pub const SEND_REPLY_V2: i32 = 325;
     pub const TOPIC_CONFIG: i32 = 351;
+    pub const GROUP_FORBIDDEN: i32 = 353;
     pub const LITE_PULL: i32 = 361;
     pub const RECALL: i32 = 370;
     pub const QUERY_ASSIGNMENT: i32 = 400;

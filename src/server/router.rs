@@ -52,6 +52,7 @@ async fn handle(state: &State, request: &Request) -> Reply {
         SET_GROUP => group_admin::set(state, request).await,
         DELETE_GROUP => group_admin::delete(state, request).await,
         LIST_GROUPS => group_admin::list(state, request).await,
+        GROUP_FORBIDDEN => group_admin::forbid(state, request).await,
         TOPIC_CONSUMERS => group_admin::of_topic(state, request).await,
         CONSUMER_CONNECTIONS => group_admin::consumers(state, request).await,
         PRODUCER_CONNECTIONS => group_admin::producers(state, request).await,

@@ -6,7 +6,7 @@ use tempfile::tempdir;
 use crate::frame::Frame;
 use crate::harness::*;
 
-fn create(topic: &str, queues: u32) -> Frame {
+pub fn create(topic: &str, queues: u32) -> Frame {
     Frame::new(17)
         .with("topic", topic)
         .with("readQueueNums", queues)
@@ -106,4 +106,48 @@ fn a_groups_settings_bind_it() {
     client.refused(pull("t", 0, 0), 16, "forbid");
     client.ok(Frame::new(36).with("group", "g").with("offset", 0).with("delayLevel", 0));
     client.ok(pull("%DLQ%g", 0, 0).with("consumerGroup", "other"));
+}
+
+#[test]
+fn a_topic_that_is_forbidden_to_a_group_stays_so_until_an_operator_lifts_that() {
+    let dir = tempdir().unwrap();
+    let ask = || Frame::new(353).with("group", "g").with("topic", "t");
+    let server = Server::start(dir.path(), "");
+    let mut operator = with_lag_of_one(&server);
+    let mut waiting = server.connect();
+    waiting.post(pull("t", 3, 60_000));
+    waiting.ok(about_queue(30, "t"));
+    assert!(holds(&operator.ok(ask().with("readable", false)), r#""readable":false"#));
+    operator.ok(send("t", "a"));
+    assert_eq!(waiting.next().unwrap().code, 16);
+    drop(server);
+
+    let server = Server::start(dir.path(), "");
+    let mut client = server.connect();
+    client.refused(pull("t", 0, 0), 16, "group g is forbidden to read topic t");
+    client.ok(pull("t", 0, 0).with("consumerGroup", "other"));
+    assert!(holds(&client.ok(Frame::new(201)), r#""forbiddenTable":{"g":{"t":4}}"#));
+    client.ok(ask().with("readable", true));
+    client.ok(pull("t", 0, 0));
+}
+
+#[test]
+fn a_topics_file_of_version_1_is_read_whole() {
+    let dir = tempdir().unwrap();
+    drop(Server::start(dir.path(), ""));
+    let topic = json!({"read_queues": 3, "write_queues": 2, "perm": 6, "sys_flag": 0, "order": true,
+        "attributes": {"message.type": "FIFO"}, "may_grow": false});
+    let saved = json!({"version": 1, "has_timed_retries": true, "topics": {"t": topic},
+        "groups": {"g": {"groupName": "g", "consumeEnable": false}}});
+    let path = dir.path().join("store/uringlog.topics.json");
+    std::fs::write(&path, saved.to_string()).unwrap();
+
+    let server = Server::start(dir.path(), "");
+    let mut client = server.connect();
+    client.refused(pull("t", 0, 0), 16, "forbid");
+    client.ok(Frame::new(353).with("group", "h").with("topic", "t").with("readable", false));
+    let mut expected = saved;
+    expected["version"] = json!(2);
+    expected["forbidden"] = json!({"h": {"t": 4}});
+    assert_eq!(serde_json::from_slice::<Value>(&std::fs::read(path).unwrap()).unwrap(), expected);
 }

@@ -74,8 +74,8 @@ fn topics_come_from_the_first_format_of_their_file_or_else_from_the_queues() {
     let dir = tempdir().unwrap();
     lines(run(dir.path(), "put store --topic unlisted --queue 11 --segment-size 8MiB", "a\n"));
     let file = dir.path().join("store/uringlog.topics.json");
-    std::fs::write(&file, r#"{"version":2,"topics":{}}"#).unwrap();
-    assert_fails(run(dir.path(), "serve store --listen 127.0.0.1:0", ""), 1, "format version 2");
+    std::fs::write(&file, r#"{"version":3,"topics":{}}"#).unwrap();
+    assert_fails(run(dir.path(), "serve store --listen 127.0.0.1:0", ""), 1, "format version 3");
     std::fs::write(&file, r#"{"version":1,"topics":{"listed":{"read_queues":3,"write_queues":2,"perm":6}}}"#)
         .unwrap();
     let server = Server::start(dir.path(), "");

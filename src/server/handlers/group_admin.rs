@@ -46,6 +46,19 @@ pub async fn delete(state: &State, request: &Request) -> Reply {
     Ok(success())
 }
 
+/// Says whether a group may read a topic. It first changes that, if the request has the field `readable`.
+pub async fn forbid(state: &State, request: &Request) -> Reply {
+    let group: String = request.field("group")?;
+    let topic: String = request.field("topic")?;
+    check_consumer_group(&group)?;
+    if let Some(is_readable) = request.optional("readable") {
+        let edit = Edit::Readable { group: group.clone(), topic: topic.clone(), is_readable };
+        state.topic_saver.edit(edit).await?;
+    }
+    let readable = state.topics.is_readable_by(&group, &topic);
+    Ok(success().with_body(json!({ "group": group, "topic": topic, "readable": readable }).to_string()))
+}
+
 /// The groups that have settings, positions or members.
 pub async fn list(state: &State, request: &Request) -> Reply {
     let _reserved = request.reserve_large_response().await?;
@@ -57,7 +70,9 @@ pub async fn list(state: &State, request: &Request) -> Reply {
         (name, config)
     };
     let table: Map<_, _> = names.into_iter().map(with_config).collect();
-    Ok(success().with_body(json!({ "subscriptionGroupTable": table }).to_string()))
+    let body =
+        json!({ "subscriptionGroupTable": table, "forbiddenTable": state.topics.settings().forbidden });
+    Ok(success().with_body(body.to_string()))
 }
 
 /// The groups that subscribe to a topic, or have a position in it.

@@ -57,7 +57,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
     let mut query = parse_query(state, request, flags)?;
     let deadline = Instant::now() + wait_time(request, flags)?;
     let group = request.frame.text("consumerGroup").unwrap_or_default();
-    check_group(state, request, group)?;
+    check_group(state, request, group, &query.topic)?;
     state.topics.create_if_absent(&query.topic, 0, None);
     let key = GroupQueue { group: group.to_owned(), topic: query.topic.clone(), queue: query.queue };
     if flags & pull::COMMITS != 0 {
@@ -94,16 +94,21 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         if let Some(Ok(Err(error))) = closing.run_until_cancelled(wait).await {
             return Err(state.store.report(error).into());
         }
+        check_group(state, request, group, &query.topic)?;
     }
 }
 
 /// Fails if an operator has not let the group consume, or not in this way.
-fn check_group(state: &State, request: &Request, group: &str) -> Reply<()> {
+fn check_group(state: &State, request: &Request, group: &str, topic: &str) -> Reply<()> {
     if !state.knows_group(group) {
         return Err(ErrorResponse::new(
             status::GROUP_NOT_EXIST,
             format_args!("group {group} does not exist"),
         ));
+    }
+    if !state.topics.is_readable_by(group, topic) {
+        let remark = format_args!("group {group} is forbidden to read topic {topic}");
+        return Err(ErrorResponse::new(status::NO_PERMISSION, remark));
     }
     let broadcasts =
         || state.groups.consumer(request.peer().id, group).is_some_and(|consumer| consumer.broadcasts);

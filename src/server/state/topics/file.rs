@@ -9,7 +9,9 @@ use crate::io::Disk;
 use crate::{Error, ErrorKind, Result};
 
 const NAME: &str = "uringlog.topics.json";
-const VERSION: u32 = 1;
+/// Version 2 adds the topics that groups are forbidden. A file without any is written as version 1, which every
+/// release can use.
+const VERSION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Content {
@@ -23,7 +25,8 @@ pub struct Content {
 
 impl Content {
     pub fn new(settings: Settings) -> Self {
-        Self { version: VERSION, has_timed_retries: true, settings }
+        let version = if settings.forbidden.is_empty() { 1 } else { VERSION };
+        Self { version, has_timed_retries: true, settings }
     }
 }
 
@@ -44,8 +47,8 @@ pub fn read(disk: &Disk) -> Result<Content> {
     let content: Content =
         serde_json::from_slice(&bytes).map_err(|cause| unusable(ErrorKind::Unsupported, &cause))?;
     let version = content.version;
-    if version != VERSION {
-        let cause = format!("it has format version {version}, and this release knows {VERSION}");
+    if !(1..=VERSION).contains(&version) {
+        let cause = format!("it has format version {version}, and this release knows up to {VERSION}");
         return Err(unusable(ErrorKind::Unsupported, &cause));
     }
     Ok(content)

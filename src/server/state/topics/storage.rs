@@ -15,6 +15,7 @@ const COMPLETE: &str = "version";
 const VERSION: &[u8] = b"1";
 const TOPIC: &str = "topic/";
 const GROUP: &str = "group/";
+const FORBIDDEN: &str = "forbidden/";
 
 pub fn is_in_log(store: &Store) -> bool {
     store.settings().contains_key(COMPLETE)
@@ -25,7 +26,11 @@ pub fn read(store: &Store) -> Result<Content> {
     if !saved.contains_key(COMPLETE) {
         return file::read(store.disk());
     }
-    Ok(Content::new(Settings { topics: decode(&saved, TOPIC)?, groups: decode(&saved, GROUP)? }))
+    Ok(Content::new(Settings {
+        topics: decode(&saved, TOPIC)?,
+        groups: decode(&saved, GROUP)?,
+        forbidden: decode(&saved, FORBIDDEN)?,
+    }))
 }
 
 pub fn write(store: &Store, settings: Settings) -> Result<()> {
@@ -35,6 +40,7 @@ pub fn write(store: &Store, settings: Settings) -> Result<()> {
     let saved = store.settings();
     let mut wanted: BTreeMap<String, Vec<u8>> = saved.keys().map(|key| (key.clone(), Vec::new())).collect();
     wanted.extend(encode(&settings.topics, TOPIC).chain(encode(&settings.groups, GROUP)));
+    wanted.extend(encode(&settings.forbidden, FORBIDDEN));
     wanted.insert(COMPLETE.to_owned(), VERSION.to_vec());
     let changes = wanted.iter().filter(|(key, value)| saved.get(*key) != Some(value));
     store.save_settings(changes.map(|(key, value)| (key.as_str(), value.as_slice())))

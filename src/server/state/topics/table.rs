@@ -49,6 +49,12 @@ pub struct Queues {
 pub enum Edit {
     Topic(String, Option<Topic>),
     Group(String, Option<Group>),
+    /// Whether a group may read a topic.
+    Readable {
+        group: String,
+        topic: String,
+        is_readable: bool,
+    },
 }
 
 impl Edit {
@@ -57,7 +63,15 @@ impl Edit {
             Self::Topic(name, Some(topic)) => drop(settings.topics.insert(name, topic)),
             Self::Topic(name, None) => drop(settings.topics.remove(&name)),
             Self::Group(name, Some(group)) => drop(settings.groups.insert(name, group)),
-            Self::Group(name, None) => drop(settings.groups.remove(&name)),
+            Self::Group(name, None) => {
+                settings.groups.remove(&name);
+                settings.forbidden.remove(&name);
+            }
+            Self::Readable { group, topic, is_readable } => {
+                let others = settings.forbidden_bits(&group, &topic) & !(Access::Read as u32);
+                let bits = if is_readable { others } else { others | Access::Read as u32 };
+                settings.set_forbidden_bits(&group, &topic, bits);
+            }
         }
     }
 }
@@ -99,6 +113,11 @@ impl Topics {
     /// A group's settings, or the defaults.
     pub fn group(&self, name: &str) -> Group {
         self.settings().groups.get(name).cloned().unwrap_or_default()
+    }
+
+    /// Whether no operator has forbidden the group to read the topic.
+    pub fn is_readable_by(&self, group: &str, topic: &str) -> bool {
+        self.settings().forbidden_bits(group, topic) & Access::Read as u32 == 0
     }
 
     /// The topic for a route: as it is, or as its first use will create it.
@@ -201,6 +220,16 @@ impl Topics {
                     "group {name} cannot be set up: --max-topics is {}",
                     self.limit
                 )))
+            }
+            Edit::Readable { group, topic, is_readable: false } => {
+                check_name(topic)?;
+                let count: usize = settings.forbidden.values().map(|topics| topics.len()).sum();
+                if count >= self.limit && settings.forbidden_bits(group, topic) == 0 {
+                    let limit = self.limit;
+                    let text = format!("no more topics can be forbidden to groups: --max-topics is {limit}");
+                    return Err(StateError::Other(text));
+                }
+                Ok(())
             }
             _ => Ok(()),
         }

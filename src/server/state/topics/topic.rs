@@ -15,6 +15,29 @@ pub struct Settings {
     /// The groups that an operator has set up. Any other has the defaults.
     #[serde(default)]
     pub groups: BTreeMap<String, Group>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub forbidden: Forbidden,
+}
+
+/// A broker's `forbiddenTable`, and the same JSON: by group and topic, the bits of [`Access`] that the group is denied.
+/// No row is empty or zero.
+pub type Forbidden = BTreeMap<String, BTreeMap<String, u32>>;
+
+impl Settings {
+    /// The bits of [`Access`] that a group is denied in a topic.
+    pub fn forbidden_bits(&self, group: &str, topic: &str) -> u32 {
+        self.forbidden.get(group).and_then(|topics| topics.get(topic)).copied().unwrap_or(0)
+    }
+
+    /// Sets [`forbidden_bits`](Self::forbidden_bits). Zero forbids nothing.
+    pub fn set_forbidden_bits(&mut self, group: &str, topic: &str, bits: u32) {
+        let topics = self.forbidden.entry(group.to_owned()).or_default();
+        topics.insert(topic.to_owned(), bits);
+        topics.retain(|_, bits| *bits != 0);
+        if topics.is_empty() {
+            self.forbidden.remove(group);
+        }
+    }
 }
 
 /// The bits of [`Topic::perm`].
