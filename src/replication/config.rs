@@ -20,6 +20,7 @@ pub struct Config {
     pub(super) peers: Vec<(u64, String)>,
     pub(super) listen: Option<SocketAddr>,
     pub(super) tls: Option<Tls>,
+    pub(super) insecure: bool,
     pub(super) election_timeout: Duration,
 }
 
@@ -30,7 +31,14 @@ impl Config {
     /// this one only to find the group when its directory is empty again.
     pub fn new(id: u64, peers: impl IntoIterator<Item = (u64, impl Into<String>)>) -> Self {
         let peers = peers.into_iter().map(|(id, address)| (id, address.into())).collect();
-        Self { id, peers, listen: None, tls: None, election_timeout: Duration::from_millis(500) }
+        Self {
+            id,
+            peers,
+            listen: None,
+            tls: None,
+            insecure: false,
+            election_timeout: Duration::from_millis(500),
+        }
     }
 
     /// The address to listen on. Default: this node's own in `peers`.
@@ -38,9 +46,16 @@ impl Config {
         Self { listen: Some(address), ..self }
     }
 
-    /// Encrypts the link between nodes, and lets in only those with a certificate. Default: plain, and open to all.
+    /// Encrypts the link between nodes, and lets in only those with a certificate. Default: plain, which is
+    /// refused beyond loopback.
     pub fn tls(self, tls: Tls) -> Self {
         Self { tls: Some(tls), ..self }
+    }
+
+    /// Whether to listen beyond loopback without [`tls`](Self::tls). Whoever can connect can then read and change the
+    /// whole log. Default: false.
+    pub fn insecure(self, insecure: bool) -> Self {
+        Self { insecure, ..self }
     }
 
     /// A new leader is elected after about twice this much silence from the old one. A leader that has heard from no
@@ -96,6 +111,8 @@ pub fn check_member(id: u64, address: &str) -> Result<()> {
 }
 
 /// The files for TLS between nodes, all as PEM. Both ends show a certificate.
+///
+/// The files are read again within a few seconds of a change. If they are then invalid, the old ones stay in force.
 #[derive(Clone, Debug)]
 pub struct Tls {
     pub(super) cert: PathBuf,

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::group::Group;
 use super::link::wire::{Answer, Hello, PROTOCOL, RaftRequest, RawEntry, Request};
-use super::link::{Acceptor, MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
+use super::link::{MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
 use super::types::{Ballot, Content, Entry, Id};
 use super::{members, snapshot};
 use crate::sync::lock;
@@ -28,14 +28,14 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A connection is not read from while this many of its requests are open.
 const MAX_OPEN: usize = 16;
 
-pub async fn listen(group: &Arc<Group>, listener: TcpListener, acceptor: Acceptor) -> Result<()> {
+pub async fn listen(group: &Arc<Group>, listener: TcpListener) -> Result<()> {
     let mut connections = JoinSet::new();
     loop {
         let accepted = listener.accept().await;
         while connections.try_join_next().is_some() {}
         match accepted {
             Ok((stream, address)) if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(serve(Arc::clone(group), acceptor.clone(), stream, address));
+                connections.spawn(serve(Arc::clone(group), stream, address));
             }
             Ok(_) => group
                 .local
@@ -48,10 +48,15 @@ pub async fn listen(group: &Arc<Group>, listener: TcpListener, acceptor: Accepto
     }
 }
 
-async fn serve(group: Arc<Group>, acceptor: Acceptor, stream: TcpStream, address: SocketAddr) {
+async fn serve(group: Arc<Group>, stream: TcpStream, address: SocketAddr) {
     let served = async {
-        let (socket, hello) = timeout(HELLO_TIMEOUT, greet(&group, &acceptor, stream)).await??;
-        answer_all(&group, socket, hello.from.and_then(|from| from.group)).await
+        let (mut socket, distrusted) =
+            timeout(HELLO_TIMEOUT, group.local.dialer.sockets().accept(stream)).await??;
+        let hello = timeout(HELLO_TIMEOUT, greet(&group, &mut socket)).await??;
+        tokio::select! {
+            answered = answer_all(&group, socket, hello.from.and_then(|from| from.group)) => answered,
+            () = distrusted => Err(io::Error::new(io::ErrorKind::InvalidData, "its certificate is no longer trusted")),
+        }
     };
     if let Err(cause) = served.await
         && cause.kind() == io::ErrorKind::InvalidData
@@ -60,10 +65,9 @@ async fn serve(group: Arc<Group>, acceptor: Acceptor, stream: TcpStream, address
     }
 }
 
-async fn greet(group: &Group, acceptor: &Acceptor, stream: TcpStream) -> io::Result<(Socket, Hello)> {
+async fn greet(group: &Group, socket: &mut Socket) -> io::Result<Hello> {
     let local = &group.local;
-    let mut socket = acceptor.accept(stream).await?;
-    let hello: Hello = read_frame(&mut socket, SMALL_FRAME).await?;
+    let hello: Hello = read_frame(socket, SMALL_FRAME).await?;
     let id = local.config.id;
     let checked = match (&hello.from, hello.to) {
         _ if hello.protocol != PROTOCOL => Err(Error::invalid("the two ends speak different protocols")),
@@ -73,12 +77,9 @@ async fn greet(group: &Group, acceptor: &Acceptor, stream: TcpStream) -> io::Res
         (Some(from), _) => local.meet(from),
         (None, _) => Ok(()),
     };
-    write_frame(
-        &mut socket,
-        &checked.clone().map_or_else(Answer::from, |()| Answer::Welcome(local.identity())),
-    )
-    .await?;
-    checked.map(|()| (socket, hello)).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+    write_frame(socket, &checked.clone().map_or_else(Answer::from, |()| Answer::Welcome(local.identity())))
+        .await?;
+    checked.map(|()| hello).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
 /// Appends are started as they come, so that one sync can cover several. All answers go out in order.

@@ -1,7 +1,7 @@
 //! The public handle to one node, and the thread on which its tasks run.
 
 use std::fmt;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
 use super::group::{Group, Lead, Local, Raft};
-use super::link::{Acceptor, Dialer};
+use super::link::Dialer;
 use super::network::Network;
 use super::status::Status;
 use super::storage::{LogStore, Machine, RaftLog};
@@ -46,11 +46,11 @@ impl Node {
     /// If the node cannot go on, such as after a failed sync, its store fails with the reason.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, or the directory of another node.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, for the directory of another node, or for an
+    /// address beyond loopback with neither [`Config::tls`] nor [`Config::insecure`].
     /// [`Io`](ErrorKind::Io) if its address cannot be listened on. Otherwise as [`Replica::open`].
     pub fn start(dir: impl AsRef<Path>, options: Options, config: Config) -> Result<Self> {
         let address = config.validate()?.to_owned();
-        let acceptor = Acceptor::new(config.tls.as_ref())?;
         let dialer = Dialer::new(config.tls.as_ref())?;
         let listener = listen(&config, &address)?;
         let serves_at = options.store_host.to_string();
@@ -60,7 +60,7 @@ impl Node {
         let stopping = CancellationToken::new();
         let (started, start) = mpsc::channel();
         let thread_stopping = stopping.clone();
-        let life = move || live(&local, listener, acceptor, &thread_stopping, &started);
+        let life = move || live(&local, listener, &thread_stopping, &started);
         let thread = thread::Builder::new().name("ul-replicate".into()).spawn(life).map_err(cannot_start)?;
         match start.recv() {
             Ok(group) => {
@@ -103,6 +103,12 @@ impl Node {
             }
             thread::sleep(POLL_INTERVAL);
         }
+    }
+
+    /// Has the files of [`Config::tls`] read again now, and returns at once. The node also does that by itself, within a
+    /// few seconds of a change.
+    pub fn reload_certificates(&self) {
+        self.0.group.local.dialer.sockets().reload();
     }
 
     /// Hands over the lead if this node has it, stops the node's thread and closes the store, for all clones.
@@ -173,13 +179,16 @@ fn listen(config: &Config, address: &str) -> Result<TcpListener> {
     let address = config.listen.map_or_else(|| address.to_owned(), |listen| listen.to_string());
     let failure =
         |cause| Error::new(ErrorKind::Io, format!("cannot listen for other nodes on {address}: {cause}"));
-    let listener = TcpListener::bind(&address).map_err(failure)?;
-    listener.set_nonblocking(true).map_err(failure)?;
-    if config.tls.is_none() && !listener.local_addr().map_err(failure)?.ip().is_loopback() {
-        tracing::warn!(
-            "anyone who can reach {address} can read and change the whole log; give the nodes certificates"
-        );
+    let resolved: Vec<SocketAddr> = address.to_socket_addrs().map_err(failure)?.collect();
+    let is_local = resolved.iter().all(|address| address.ip().to_canonical().is_loopback());
+    if !is_local && config.tls.is_none() && !config.insecure {
+        return Err(Error::invalid(format!(
+            "anyone who can reach {address} could read and change the whole log; give the nodes certificates with \
+             --peer-cert, or --insecure if the network lets in only them"
+        )));
     }
+    let listener = TcpListener::bind(&resolved[..]).map_err(failure)?;
+    listener.set_nonblocking(true).map_err(failure)?;
     Ok(listener)
 }
 
@@ -187,7 +196,6 @@ fn listen(config: &Config, address: &str) -> Result<TcpListener> {
 fn live(
     local: &Arc<Local>,
     listener: TcpListener,
-    acceptor: Acceptor,
     stopping: &CancellationToken,
     started: &mpsc::Sender<Arc<Group>>,
 ) -> Result<()> {
@@ -195,8 +203,7 @@ fn live(
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().thread_name("ul-replicate-io").build();
     let runtime = runtime.map_err(cannot_start)?;
-    let life =
-        std::panic::AssertUnwindSafe(|| runtime.block_on(run(local, listener, acceptor, stopping, started)));
+    let life = std::panic::AssertUnwindSafe(|| runtime.block_on(run(local, listener, stopping, started)));
     let outcome = std::panic::catch_unwind(life).unwrap_or_else(|_| Err(panicked()));
     replica.with_role(|replicated| replicated.give_up_lead(Some(Error::closed())));
     // This waits for a truncation that is under way.
@@ -214,7 +221,6 @@ fn live(
 async fn run(
     local: &Arc<Local>,
     listener: TcpListener,
-    acceptor: Acceptor,
     stopping: &CancellationToken,
     started: &mpsc::Sender<Arc<Group>>,
 ) -> Result<()> {
@@ -229,7 +235,7 @@ async fn run(
 
     let work = async {
         tokio::try_join!(
-            listener::listen(&group, listener, acceptor),
+            listener::listen(&group, listener),
             joining::join(&group),
             duties::follow_role(&group),
             duties::propose(&group),

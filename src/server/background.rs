@@ -3,6 +3,7 @@
 //! Each job is a task of its own, so that one that waits for the disk does not delay the others.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
@@ -27,6 +28,7 @@ pub fn start(tasks: &mut BackgroundTasks, state: &Rc<State>, stopping: &Cancella
 
     tasks.spawn("expires leases", repeat(state, stopping, expire_leases));
     tasks.spawn("checks the store", repeat(state, stopping, check_store));
+    tasks.spawn("follows the accounts", follow_accounts(Rc::clone(state), stopping.clone()));
 }
 
 /// To be called once the tasks and the connections have ended.
@@ -53,6 +55,15 @@ where
                 state.warnings.warn(error);
             }
         }
+    }
+}
+
+async fn follow_accounts(state: Rc<State>, stopping: CancellationToken) {
+    let Some(accounts) = &state.accounts else { return stopping.cancelled().await };
+    while !stopping.is_cancelled() {
+        let applied = accounts.get();
+        state.groups.expel_denied();
+        stopping.run_until_cancelled(accounts.until(|latest| !Arc::ptr_eq(latest, &applied))).await;
     }
 }
 

@@ -30,7 +30,8 @@ pub struct Config {
     pub(super) vip_port: bool,
     pub(super) spread_sends: bool,
     pub(super) leave_behind: bool,
-    pub(super) accounts: Option<PathBuf>,
+    pub(super) insecure: bool,
+    pub(super) accounts: Vec<PathBuf>,
     pub(super) delay_levels: Vec<Duration>,
     pub(super) retry_delays: Vec<Duration>,
     pub(super) transaction_check: Duration,
@@ -57,7 +58,8 @@ impl Default for Config {
             vip_port: true,
             spread_sends: true,
             leave_behind: false,
-            accounts: None,
+            insecure: false,
+            accounts: Vec::new(),
             delay_levels: DELAY_SECONDS.map(Duration::from_secs).into(),
             retry_delays: DELAY_SECONDS.map(Duration::from_secs).into(),
             transaction_check: Duration::from_secs(30),
@@ -74,8 +76,8 @@ impl Default for Config {
 impl Config {
     /// The address to listen on. Port 0 takes a free port. Default: `127.0.0.1:10911`.
     ///
-    /// Without [`accounts`](Self::accounts) or [`Tls::client_ca`], whoever can connect can read, write and delete
-    /// every topic.
+    /// An address beyond loopback needs [`accounts`](Self::accounts), a [`Tls::client_ca`] that every client must
+    /// satisfy, or [`insecure`](Self::insecure).
     pub fn listen(mut self, listen: SocketAddr) -> Self {
         self.listen = listen;
         self
@@ -151,10 +153,21 @@ impl Config {
         self
     }
 
-    /// Takes only requests that an account in this file has signed, and may make. It is RocketMQ's `plain_acl.yml`,
-    /// and is read once, by [`Server::bind`](super::Server::bind). Default: anyone may make any request.
+    /// Whether to listen beyond loopback although anyone who can connect can then read, write and delete every topic.
+    /// Default: false.
+    pub fn insecure(mut self, insecure: bool) -> Self {
+        self.insecure = insecure;
+        self
+    }
+
+    /// Takes only requests that an account at this path has signed, and may make. Each call adds a path.
+    /// Default: anyone may make any request.
+    ///
+    /// The path is a file like RocketMQ's `plain_acl.yml`, or a directory of such. As in a broker, a file of that very
+    /// name brings along the directory `acl` beside it. The files are read again within a few seconds of a change. If
+    /// they are then invalid, the old accounts stay in force.
     pub fn accounts(mut self, accounts: impl Into<PathBuf>) -> Self {
-        self.accounts = Some(accounts.into());
+        self.accounts.push(accounts.into());
         self
     }
 
@@ -223,6 +236,14 @@ impl Config {
             let text = format!("clients cannot connect to {advertised}; advertise an address that they can");
             return Err(Error::invalid(text));
         }
+        let knows_clients = !self.accounts.is_empty() || self.tls.as_ref().is_some_and(Tls::authenticates);
+        if !self.listen.ip().to_canonical().is_loopback() && !knows_clients && !self.insecure {
+            return Err(Error::invalid(format!(
+                "anyone who can reach {} could read, write and delete every topic; give --accounts, demand client \
+                 certificates with --tls-client-ca, or give --insecure if the network lets in only trusted clients",
+                self.listen
+            )));
+        }
         if let Some(name) = &self.name
             && let Err(error) = Message::new(name, b"").validate()
         {
@@ -264,7 +285,9 @@ fn check_duration(what: &str, duration: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Settings for [`Config::tls`]. The files are read once, by [`Server::bind`](super::Server::bind).
+/// Settings for [`Config::tls`].
+///
+/// The files are read again within a few seconds of a change. If they are then invalid, the old ones stay in force.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Tls {
@@ -305,5 +328,10 @@ impl Tls {
     pub fn allow_plain(mut self, allow_plain: bool) -> Self {
         self.allow_plain = allow_plain;
         self
+    }
+
+    /// Whether every client must show a certificate.
+    fn authenticates(&self) -> bool {
+        self.client_ca.is_some() && !self.client_optional && !self.allow_plain
     }
 }

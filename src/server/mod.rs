@@ -63,8 +63,9 @@ use tokio_util::sync::CancellationToken;
 
 pub use config::{Config, Tls};
 pub use handover::{Moved, hand_back, take_over};
-pub use running::{Running, StopHandle};
+pub use running::{ReloadHandle, Running, StopHandle};
 
+use crate::certificates::Watched;
 use crate::{Error, ErrorKind, Result, Store};
 use net::TlsAcceptor;
 use state::access::Accounts;
@@ -86,12 +87,13 @@ impl Server {
     /// Checks the settings, reads the files for TLS and the accounts, and binds the sockets.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, or a certificate, key or accounts file that cannot be used.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, for a certificate, key or accounts file that cannot
+    /// be used, or for an address that would be [open to anyone](Config::listen).
     /// [`Io`](ErrorKind::Io) if an address cannot be listened on.
     pub fn bind(config: Config) -> Result<Self> {
         config.validate()?;
         let tls = TlsAcceptor::load(config.tls.as_ref())?;
-        let accounts = config.accounts.as_deref().map(Accounts::load).transpose()?;
+        let accounts = Accounts::watch(&config.accounts)?;
         let (listener, local_addr) = listen(config.listen)?;
         let (metrics_listener, metrics_addr) = config.metrics.map(listen).transpose()?.unzip();
         let identity = Identity::new(&config, local_addr);
@@ -119,6 +121,12 @@ impl Server {
     /// The broker name. A replicated group has another, unless [`Config::name`] was set.
     pub fn name(&self) -> &str {
         &self.bound.identity.name
+    }
+
+    /// A handle by which any thread can have the accounts and the certificates read again, also after the start.
+    pub fn reload_handle(&self) -> ReloadHandle {
+        let Bound { accounts, tls, .. } = &self.bound;
+        ReloadHandle::new(accounts.iter().map(Watched::reload).chain(tls.reload()).cloned().collect())
     }
 
     /// Starts the server's threads, and returns once they are serving `store`. A store should have only one

@@ -89,7 +89,7 @@ impl Service for Router {
             return;
         }
         self.metrics.requests.inc();
-        let mut request = Request { frame, session: Rc::clone(session), permit, account: None };
+        let mut request = Request { frame, session: Rc::clone(session), permit, signer: None };
         if let Err(denied) = access::admit(&self.state, &mut request) {
             let address = request.peer().address;
             self.state.warnings.warn(format_args!("a request from {address} was denied: {}", denied.remark));

@@ -4,6 +4,7 @@ use std::thread::JoinHandle;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::certificates::Reload;
 use crate::{Error, ErrorKind, Result};
 
 /// A server that is serving. From [`Server::start`](super::Server::start).
@@ -21,6 +22,10 @@ pub struct Running {
 /// Stops a server from any thread. It is cheap to clone, and dropping it does nothing.
 #[derive(Clone, Debug)]
 pub struct StopHandle(CancellationToken);
+
+/// Has a server read its accounts and certificates again. From [`Server::reload_handle`](super::Server::reload_handle).
+#[derive(Clone, Debug)]
+pub struct ReloadHandle(Vec<Reload>);
 
 impl Running {
     pub(super) fn new(
@@ -84,5 +89,17 @@ impl StopHandle {
     /// Makes the server begin to stop, and returns at once. Further calls do nothing.
     pub fn stop(&self) {
         self.0.cancel();
+    }
+}
+
+impl ReloadHandle {
+    pub(super) fn new(reloads: Vec<Reload>) -> Self {
+        Self(reloads)
+    }
+
+    /// Has the files read now, and returns at once. The server also reads them by itself, within a few seconds of a
+    /// change. If they are invalid, it logs a warning and keeps what it has.
+    pub fn reload(&self) {
+        self.0.iter().for_each(Reload::request);
     }
 }

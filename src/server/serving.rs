@@ -16,6 +16,7 @@ use super::state::access::Accounts;
 use super::state::{Identity, Network, State};
 use super::tasks::BackgroundTasks;
 use super::transaction_checks::TransactionChecker;
+use crate::certificates::Watched;
 use crate::{Result, Store};
 
 /// What a server keeps for as long as it runs. A node of a group serves its store anew each time that it leads.
@@ -23,7 +24,7 @@ pub struct Host {
     pub config: Config,
     pub identity: Identity,
     pub tls: TlsAcceptor,
-    pub accounts: Option<Accounts>,
+    pub accounts: Option<Watched<Accounts>>,
     pub on_ring: bool,
     pub metrics: Rc<Metrics>,
     pub warnings: Warnings,

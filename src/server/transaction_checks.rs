@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::net::{Pacer, Peers};
+use super::state::origin::REAL_TOPIC;
 use super::state::topics::{ABANDONED, Access};
 use super::state::{OwnedBatch, State, StateError, StateResult, Work, now_ms};
 use super::tasks::sleep_while_running;
@@ -109,7 +110,7 @@ impl TransactionChecker {
         topics.check(ABANDONED, 0, Access::Write)?;
         let mut with_origin = abandoned_copy(record);
         for message in &mut with_origin.messages {
-            message.set_property_if_absent("REAL_TOPIC", record.topic());
+            message.set_property_if_absent(REAL_TOPIC, record.topic());
         }
         let ticket = match appender.append_batch(&with_origin).await {
             // Its properties have no room for one more.
@@ -132,7 +133,7 @@ fn abandoned_copy(record: &Record) -> OwnedBatch {
     let mut copy =
         OwnedBatch { topic: ABANDONED.into(), queue: 0, transaction, ..OwnedBatch::copy_of(record.view()) };
     for message in &mut copy.messages {
-        message.remove_properties(|name| name == "TRAN_MSG");
+        message.remove_properties(|name| ["TRAN_MSG", REAL_TOPIC].contains(&name));
     }
     copy
 }

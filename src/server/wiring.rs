@@ -13,6 +13,7 @@ use super::net::{Runtime, TlsAcceptor, Warnings, http, listener};
 use super::serving::{Host, Serving};
 use super::state::Identity;
 use super::state::access::Accounts;
+use crate::certificates::Watched;
 use crate::{Error, ErrorKind, IoBackend, Result, Store};
 
 /// What a server has before it has a store.
@@ -21,7 +22,7 @@ pub struct Bound {
     pub config: Config,
     pub identity: Identity,
     pub tls: TlsAcceptor,
-    pub accounts: Option<Accounts>,
+    pub accounts: Option<Watched<Accounts>>,
     pub listener: std::net::TcpListener,
     pub vip_listener: Option<std::net::TcpListener>,
     pub metrics_listener: Option<std::net::TcpListener>,

@@ -10,7 +10,7 @@ use uringlog::replication::{Operator, Tls};
 use crate::group::*;
 
 #[test]
-fn with_tls_only_holders_of_the_groups_certificates_get_in() {
+fn with_tls_only_holders_of_the_groups_latest_certificates_get_in() {
     let mut group = Group::new(&[1, 2, 3]);
     let dir = tempfile::tempdir().unwrap();
     let [ours, foreign] = [(); 2].map(|()| {
@@ -35,6 +35,17 @@ fn with_tls_only_holders_of_the_groups_certificates_get_in() {
     let status = |tls: Option<Tls>| Operator::new(group.address(1), tls.as_ref()).unwrap().status();
     assert_eq!(status(Some(tls("trusted"))).unwrap().members.len(), 3);
     assert!(status(Some(tls("untrusted"))).is_err() && status(None).is_err());
+
+    // The group moves to the other authority while it runs.
+    fs::copy(dir.path().join("trusted"), dir.path().join("former")).unwrap();
+    fs::copy(dir.path().join("untrusted"), dir.path().join("trusted")).unwrap();
+    fs::write(dir.path().join("ca"), foreign.pem()).unwrap();
+    for id in 1..=3 {
+        let operator = Operator::new(group.address(id), Some(&tls("untrusted"))).unwrap();
+        eventually("the node has the new certificates", || operator.status().ok());
+    }
+    assert!(status(Some(tls("former"))).is_err());
+    group.put("after the change");
     group.close_and_verify();
 }
 

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac;
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
+use uringlog::server::{self, Config, Tls};
 
 use crate::common::{assert_fails, lines, run};
 use crate::frame::Frame;
@@ -46,7 +47,7 @@ fn as_admin(frame: Frame) -> Frame {
 fn with_accounts(accounts: &str) -> (TempDir, Server) {
     let dir = tempdir().unwrap();
     fs::write(dir.path().join("acl.yml"), accounts).unwrap();
-    let server = Server::start(dir.path(), "--accounts acl.yml");
+    let server = Server::start(dir.path(), "--accounts acl.yml --retry-delays 1ms");
     (dir, server)
 }
 
@@ -112,8 +113,9 @@ fn access_control_that_cannot_be_honoured_stops_the_start() {
         ("accounts: top-secret", "line 1"),
         (
             "accounts:\n- accessKey: a\n  secretKey: top-secret\n  defaultTopicPerm: ALL",
-            "account 1 has a permission",
+            "line 4: a permission is",
         ),
+        (&ACCOUNTS.replace("topicPerms", "topicPerm"), "acl.yml: line 6: topicPerm is unknown"),
         ("", "no accounts"),
     ] {
         fs::write(dir.path().join("acl.yml"), accounts).unwrap();
@@ -122,4 +124,120 @@ fn access_control_that_cannot_be_honoured_stops_the_start() {
         assert_fails(output, 1, text);
     }
     assert!(!dir.path().join("store").exists());
+}
+
+#[test]
+fn an_address_beyond_loopback_needs_protection() {
+    // Nothing can listen on this address, which is reserved for documentation. So a server that passes the check fails.
+    let config = || Config::default().listen("192.0.2.1:10911".parse().unwrap());
+    let is_refused = |config| server::Server::bind(config).unwrap_err().to_string().contains("--insecure");
+    let tls = || Tls::new("missing", "missing");
+    assert!(is_refused(config()) && is_refused(config().tls(tls())));
+    assert!(is_refused(config().tls(tls().client_ca("missing").client_optional(true))));
+    assert!(is_refused(config().tls(tls().client_ca("missing").allow_plain(true))));
+    assert!(!is_refused(config().tls(tls().client_ca("missing"))));
+    assert!(!is_refused(config().accounts("missing")) && !is_refused(config().insecure(true)));
+
+    let dir = tempdir().unwrap();
+    let mut lines = vec!["serve store --listen 192.0.2.1:10911"];
+    if cfg!(feature = "replication") {
+        lines.push("serve store --listen 127.0.0.1:0 --node-id 1 --peers 1=192.0.2.1:10920");
+    }
+    for line in lines {
+        let output = run(dir.path(), line, "");
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("--insecure"));
+        assert_fails(run(dir.path(), &format!("{line} --insecure"), ""), 1, "cannot listen");
+    }
+    assert!(!dir.path().join("store").exists());
+}
+
+#[test]
+fn changed_accounts_bind_open_connections_and_invalid_ones_change_nothing() {
+    let (dir, server) = with_accounts(ACCOUNTS);
+    let write = |accounts: &str| fs::write(dir.path().join("acl.yml"), accounts).unwrap();
+    let (mut shop, mut waiting, mut admin) = (server.connect(), server.connect(), server.connect());
+    waiting.ok(as_shop(subscribe("t", "CLUSTERING")));
+    waiting.post(as_shop(pull("t", 0, 60_000)));
+
+    for invalid in [ACCOUNTS.replace("topicPerms", "topicPerm"), String::new()] {
+        write(&invalid);
+        server.says("the old accounts stay in force");
+        shop.ok(as_shop(send("outbox", "a")));
+    }
+    // Only the signal makes it read a file again that has not changed.
+    server.hang_up();
+    server.says("the old accounts stay in force");
+
+    write(&ACCOUNTS.replace("t=PUB|SUB", "t=PUB"));
+    assert_eq!(std::iter::from_fn(|| waiting.next()).find(Frame::is_response).unwrap().code, 16);
+    let members = || as_admin(Frame::new(38).with("consumerGroup", "g"));
+    admin.ok(members());
+
+    write(&ACCOUNTS.replace("12345678", "a-new-secret"));
+    eventually(|| admin.call(members()).code != 0);
+    shop.refused(as_shop(send("outbox", "a")), 16, "signature is wrong");
+    shop.ok(signed(send("outbox", "a"), "shop", "a-new-secret"));
+
+    write("accounts: []");
+    eventually(|| admin.call(members()).code == 16);
+}
+
+#[test]
+fn accounts_come_from_a_brokers_files_and_an_administrator_has_every_right() {
+    let dir = tempdir().unwrap();
+    let write = |name: &str, text: &str| fs::write(dir.path().join("conf").join(name), text).unwrap();
+    let account =
+        |name: &str| format!("accounts: [{{accessKey: {name}, secretKey: s, defaultTopicPerm: PUB}}]");
+    fs::create_dir_all(dir.path().join("conf/acl/more")).unwrap();
+    write("plain_acl.yml", "accounts: [{accessKey: admin, secretKey: s, admin: true, topicPerms: [u=SUB]}]");
+    write("tools.yml", "accessKey: admin");
+    write("acl/a.yml", &account("a"));
+    write("acl/empty.yml", "");
+    write("acl/more/b.yaml", &account("b"));
+    write("acl/c.yml.old", &account("c"));
+    for (path, added) in [("conf", "d"), ("conf/plain_acl.yml", "e")] {
+        let server = Server::start(dir.path(), &format!("--accounts {path}"));
+        let mut client = server.connect();
+        let mut gets_in = |name: &str| client.call(signed(send("t", "a"), name, "s")).code == 0;
+        assert_eq!(["admin", "a", "b", "c", added].map(&mut gets_in), [true, true, true, false, false]);
+        write(&format!("acl/{added}.yml"), &account(added));
+        eventually(|| gets_in(added));
+    }
+}
+
+#[test]
+fn no_request_shows_a_copy_of_a_denied_topics_message() {
+    let open = "    defaultTopicPerm: SUB\n    defaultGroupPerm: SUB\n    topicPerms:\n      - secret=DENY";
+    let (dir, server) = with_accounts(&ACCOUNTS.replace("    defaultTopicPerm: DENY\n    topicPerms:", open));
+    let mut client = server.connect();
+    // The denied message names an allowed topic, as one does that a consumer has forwarded from its retries.
+    for (topic, body) in [("secret", "private"), ("t", "public")] {
+        let sent = client.ok(as_admin(send(topic, body).with("properties", "KEYS\x01k\x02RETRY_TOPIC\x01t")));
+        client.ok(as_admin(send_back(offset_of(&sent), "billing", 1)));
+        client.ok(as_admin(send_back(offset_of(&sent), "billing", -1)));
+    }
+    eventually(|| holds(&client.call(as_admin(pull("%RETRY%billing", 0, 0))), "public"));
+
+    for topic in ["%RETRY%billing", "%DLQ%billing"] {
+        let query = Frame::new(12).with("topic", topic).with("key", "k").with("maxNum", 9);
+        for request in [pull(topic, 0, 0), query.with("beginTimestamp", 0).with("endTimestamp", i64::MAX)] {
+            assert!(holds(&client.ok(as_admin(request.clone())), "private"));
+            let shown = client.ok(as_shop(request));
+            assert!(holds(&shown, "public") && !holds(&shown, "private"));
+        }
+        let passed = client.call(as_shop(pull(topic, 0, 0).with("maxMsgNums", 1)));
+        assert_eq!((passed.code, passed.text("nextBeginOffset")), (20, Some("1")));
+    }
+    let records = lines(run(dir.path(), "dump store", ""));
+    let copies = Vec::from_iter(records.iter().filter(|record| record["body"] == "private"));
+    assert_eq!(copies.len(), 3);
+    for offset in copies.iter().map(|copy| copy["offset"].as_u64().unwrap()) {
+        client.refused(as_shop(Frame::new(33).with("offset", offset)), 16, "may not read topic secret");
+        client.refused(as_shop(send_back(offset, "g", 1)), 16, "may not read topic secret");
+    }
+
+    // A group that still subscribes to the topic must not lose its retry.
+    client.ok(as_admin(subscribe("secret", "CLUSTERING")));
+    client.ok(as_admin(send_back(copies[0]["offset"].as_u64().unwrap(), "g", 1)));
+    client.refused(as_shop(pull("%RETRY%g", 0, 30_000)), 16, "may not read topic secret");
 }

@@ -4,7 +4,11 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
+
+use serde_json::json;
 
 use crate::common::{command, signal};
 use crate::frame::Frame;
@@ -14,6 +18,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Server {
     child: Child,
+    said: Mutex<Receiver<String>>,
     pub address: String,
     pub metrics: String,
 }
@@ -40,8 +45,9 @@ impl Server {
                 .unwrap()
         };
         let (metrics, address) = (after("metrics at http://"), after("listening on "));
-        std::thread::spawn(move || said.count());
-        Self { child, address, metrics }
+        let (sender, later) = mpsc::channel();
+        std::thread::spawn(move || said.for_each(|line| drop(sender.send(line))));
+        Self { child, said: later.into(), address, metrics }
     }
 
     pub fn socket(&self) -> TcpStream {
@@ -56,6 +62,17 @@ impl Server {
 
     pub fn terminate(&self) {
         signal(&self.child, "TERM");
+    }
+
+    pub fn hang_up(&self) {
+        signal(&self.child, "HUP");
+    }
+
+    /// Waits for a line on its standard error that has this text, and that no earlier call has passed.
+    #[track_caller]
+    pub fn says(&self, text: &str) {
+        let said = self.said.lock().unwrap();
+        assert!(std::iter::from_fn(|| said.recv_timeout(PATIENCE).ok()).any(|line| line.contains(text)));
     }
 
     pub fn id(&self) -> u32 {
@@ -208,4 +225,21 @@ pub fn pull(topic: &str, from: i64, wait_ms: u32) -> Frame {
 
 pub fn holds(frame: &Frame, text: &str) -> bool {
     String::from_utf8_lossy(&frame.body).contains(text)
+}
+
+/// Makes client `c` a member of group `g`, with one subscription.
+pub fn subscribe(topic: &str, message_model: &str) -> Frame {
+    let subscriptions = json!([{"topic": topic, "subString": "*"}]);
+    let group =
+        json!({"groupName": "g", "messageModel": message_model, "subscriptionDataSet": subscriptions});
+    Frame::new(34).with_body(json!({"clientID": "c", "consumerDataSet": [group]}).to_string())
+}
+
+/// The log offset in the response to a send.
+pub fn offset_of(sent: &Frame) -> u64 {
+    u64::from_str_radix(&sent.text("msgId").unwrap()[16..], 16).unwrap()
+}
+
+pub fn send_back(offset: u64, group: &str, level: i32) -> Frame {
+    Frame::new(36).with("group", group).with("offset", offset).with("delayLevel", level)
 }

@@ -116,7 +116,8 @@ fn main() -> Result<()> {
     let [_, dir, id, peers, path, life] = <[String; 6]>::try_from(Vec::from_iter(env::args())).unwrap();
     let peers =
         peers.split(',').map(|peer| peer.split_once('=').unwrap()).map(|(id, at)| (id.parse().unwrap(), at));
-    let config = Config::new(id.parse().unwrap(), peers).election_timeout(Duration::from_millis(200));
+    let config =
+        Config::new(id.parse().unwrap(), peers).insecure(true).election_timeout(Duration::from_millis(200));
     let sizes = Options::default()
         .segment_size(SEGMENT)
         .queue_file_size(20_000)

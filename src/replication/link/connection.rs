@@ -9,7 +9,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::socket::{Connector, SMALL_FRAME, Socket, read_frame, write_frame};
+use super::socket::{Distrusted, SMALL_FRAME, Socket, Sockets, read_frame, write_frame};
 use super::wire::{Answer, Change, Hello, Identity, PROTOCOL, Request};
 use crate::replication::config::Tls;
 use crate::{Error, ErrorKind, Result};
@@ -21,11 +21,15 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(15);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct Dialer(Connector);
+pub struct Dialer(Sockets);
 
 impl Dialer {
     pub fn new(tls: Option<&Tls>) -> Result<Self> {
-        Connector::new(tls).map(Self)
+        Sockets::new(tls).map(Self)
+    }
+
+    pub fn sockets(&self) -> &Sockets {
+        &self.0
     }
 
     /// Connects, and returns what the other end says of itself.
@@ -36,15 +40,17 @@ impl Dialer {
         to: Option<u64>,
     ) -> Result<(Connection, Identity)> {
         let greet = async {
-            let mut socket = self.0.connect(address).await?;
+            let (mut socket, distrusted) = self.0.connect(address).await?;
             write_frame(&mut socket, &Hello { protocol: PROTOCOL, from, to }).await?;
             let answer: Answer = read_frame(&mut socket, SMALL_FRAME).await?;
-            io::Result::Ok((socket, answer))
+            io::Result::Ok((socket, distrusted, answer))
         };
         let greeted = timeout(CONNECT_TIMEOUT, greet).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
         match greeted.map_err(|cause| unreachable(address, &cause))? {
-            (socket, Answer::Welcome(identity)) => Ok((Connection::new(socket, address), identity)),
-            (_, other) => Err(other.into_error()),
+            (socket, distrusted, Answer::Welcome(identity)) => {
+                Ok((Connection::new(socket, distrusted, address), identity))
+            }
+            (.., other) => Err(other.into_error()),
         }
     }
 
@@ -77,9 +83,9 @@ struct Call {
 }
 
 impl Connection {
-    fn new(socket: Socket, address: &str) -> Self {
+    fn new(socket: Socket, distrusted: Distrusted, address: &str) -> Self {
         let (calls, queued) = unbounded_channel();
-        tokio::spawn(run(socket, queued));
+        tokio::spawn(run(socket, distrusted, queued));
         Self { calls, address: address.to_owned() }
     }
 
@@ -100,7 +106,7 @@ impl Connection {
     }
 }
 
-async fn run(socket: Socket, mut calls: UnboundedReceiver<Call>) {
+async fn run(socket: Socket, distrusted: Distrusted, mut calls: UnboundedReceiver<Call>) {
     let (input, mut output) = tokio::io::split(socket);
     let (sent, mut open) = unbounded_channel();
     let write = async {
@@ -127,6 +133,7 @@ async fn run(socket: Socket, mut calls: UnboundedReceiver<Call>) {
     tokio::select! {
         _ = write => {}
         _ = read => {}
+        () = distrusted => {}
     }
 }
 

@@ -5,4 +5,4 @@ mod socket;
 pub mod wire;
 
 pub use connection::{Connection, Dialer};
-pub use socket::{Acceptor, MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
+pub use socket::{MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use futures::future::{BoxFuture, FutureExt, pending};
 use rustls::pki_types::ServerName;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +12,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::Result;
-use crate::certificates::{client_config, server_config};
+use crate::certificates::{ClientSide, ServerSide, Watched};
 use crate::log::MAX_UNACKNOWLEDGED;
 use crate::replication::config::Tls;
 use crate::replication::types::encode;
@@ -28,40 +29,50 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 pub type Socket = Box<dyn Stream>;
 
-#[derive(Clone)]
-pub struct Acceptor(Option<TlsAcceptor>);
+/// Completes when new certificates no longer trust the other end of a connection, which must then be closed.
+pub type Distrusted = BoxFuture<'static, ()>;
 
-impl Acceptor {
+/// Makes the sockets of both ends, with the latest certificates. It has none if the link is plain.
+#[derive(Clone)]
+pub struct Sockets(Option<Watched<(ServerSide, ClientSide)>>);
+
+impl Sockets {
     pub fn new(tls: Option<&Tls>) -> Result<Self> {
-        let config = tls.map(|tls| server_config(&tls.cert, &tls.key, Some((&tls.ca, false)))).transpose()?;
-        Ok(Self(config.map(|config| Arc::new(config).into())))
+        let Some(Tls { cert, key, ca }) = tls.cloned() else { return Ok(Self(None)) };
+        let files = vec![cert.clone(), key.clone(), ca.clone()];
+        let load = move || {
+            let server = ServerSide::load(&cert, &key, Some((&ca, false)))?;
+            Ok((server, ClientSide::load(&cert, &key, &ca)?))
+        };
+        Ok(Self(Some(Watched::start("certificates for nodes", move || files.clone(), load)?)))
     }
 
-    pub async fn accept(&self, stream: TcpStream) -> io::Result<Socket> {
-        stream.set_nodelay(true)?;
-        match &self.0 {
-            Some(acceptor) => Ok(Box::new(acceptor.accept(stream).await?)),
-            None => Ok(Box::new(stream)),
+    pub fn reload(&self) {
+        if let Some(sides) = &self.0 {
+            sides.reload().request();
         }
     }
-}
 
-#[derive(Clone)]
-pub struct Connector(Option<TlsConnector>);
-
-impl Connector {
-    pub fn new(tls: Option<&Tls>) -> Result<Self> {
-        let config = tls.map(|tls| client_config(&tls.cert, &tls.key, &tls.ca)).transpose()?;
-        Ok(Self(config.map(|config| Arc::new(config).into())))
+    pub async fn accept(&self, stream: TcpStream) -> io::Result<(Socket, Distrusted)> {
+        stream.set_nodelay(true)?;
+        let Some(sides) = self.0.clone() else { return Ok((Box::new(stream), pending().boxed())) };
+        let stream = TlsAcceptor::from(Arc::clone(&sides.get().0.config)).accept(stream).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        let distrusted = async move { sides.until(|sides| !sides.0.trusts(&chain)).await };
+        Ok((Box::new(stream), distrusted.boxed()))
     }
 
-    pub async fn connect(&self, address: &str) -> io::Result<Socket> {
+    pub async fn connect(&self, address: &str) -> io::Result<(Socket, Distrusted)> {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        let Some(connector) = &self.0 else { return Ok(Box::new(stream)) };
+        let Some(sides) = self.0.clone() else { return Ok((Box::new(stream), pending().boxed())) };
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        Ok(Box::new(connector.connect(name, stream).await?))
+        let connector = TlsConnector::from(Arc::clone(&sides.get().1.config));
+        let stream = connector.connect(name.clone(), stream).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        let distrusted = async move { sides.until(|sides| !sides.1.trusts(&chain, &name)).await };
+        Ok((Box::new(stream), distrusted.boxed()))
     }
 }
 

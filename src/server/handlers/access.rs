@@ -4,25 +4,24 @@
 //! is for administrators. A handler checks the topics and groups that only a body or a stored record names.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
+use crate::certificates::Watched;
 use crate::remoting::codes::request::*;
 use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
 use crate::server::state::State;
-use crate::server::state::access::{Account, Accounts, Right};
+use crate::server::state::access::{Accounts, Right, Signer};
 
 const SIGNATURE: &str = "Signature";
 /// Clients up to 4.9.3 add this field after they have signed.
 const UNSIGNED_FIELD: &str = "_UNIQUE_KEY_QUERY";
 
-/// Notes the request's account in it, and checks the rights that its header calls for.
+/// Notes the request's signer in it, and checks the rights that its header calls for.
 pub fn admit(state: &State, request: &mut Request) -> Reply<()> {
     let Some(accounts) = &state.accounts else { return Ok(()) };
-    let account = authenticate(accounts, &request.frame)?;
-    request.account = Some(Arc::clone(&account));
+    request.signer = Some(authenticate(accounts, &request.frame)?);
     let request = &*request;
     let text = |name: &str| request.frame.text(name).unwrap_or_default();
     let topic = |name: &str, right: Right| request.check_topic(text(name), right);
@@ -41,15 +40,14 @@ pub fn admit(state: &State, request: &mut Request) -> Reply<()> {
         HEARTBEAT | LOCK_QUEUES | UNLOCK_QUEUES | END_TRANSACTION | VIEW_BY_ID => Ok(()),
         // They change only the caller's own connection, or tell what any NameServer would.
         UNREGISTER_CLIENT | CHECK_SUBSCRIPTION | ROUTE | CLUSTER_INFO => Ok(()),
-        _ if account.is_admin => Ok(()),
-        code => Err(denied(format_args!(
-            "request code {code} needs an administrator, and {} is none",
-            account.name
-        ))),
+        code => request.check_account(
+            |account| account.is_admin,
+            format_args!("make request {code}, which needs an administrator"),
+        ),
     }
 }
 
-fn authenticate(accounts: &Accounts, frame: &Frame) -> Reply<Arc<Account>> {
+fn authenticate(accounts: &Watched<Accounts>, frame: &Frame) -> Reply<Signer> {
     let Some((access_key, signature)) = frame.text("AccessKey").zip(frame.text(SIGNATURE)) else {
         return Err(denied("the request is not signed, and this server needs an account"));
     };
@@ -59,10 +57,10 @@ fn authenticate(accounts: &Accounts, frame: &Frame) -> Reply<Arc<Account>> {
     let verify = |fields: &BTreeMap<&str, &str>| {
         let parts: Vec<&[u8]> =
             fields.values().map(|value| value.as_bytes()).chain([&frame.body[..]]).collect();
-        accounts.verify(access_key, signature, &parts.concat())
+        Signer::verify(accounts, access_key, signature, &parts.concat())
     };
-    let account = verify(&fields).or_else(|| fields.remove(UNSIGNED_FIELD).and_then(|_| verify(&fields)));
-    account.ok_or_else(|| denied("the access key is unknown, or the signature is wrong"))
+    let signer = verify(&fields).or_else(|| fields.remove(UNSIGNED_FIELD).and_then(|_| verify(&fields)));
+    signer.ok_or_else(|| denied("the access key is unknown, or the signature is wrong"))
 }
 
 fn denied(remark: impl std::fmt::Display) -> ErrorResponse {

@@ -7,7 +7,7 @@ use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::{HEARTBEAT, LIST_CONSUMERS};
 use crate::remoting::lenient::Lenient;
 use crate::server::state::State;
-use crate::server::state::access::Right;
+use crate::server::state::access::{Right, Signer};
 use crate::server::state::groups::{
     Client, Consumer, Roles, Subscription, check_client_id, check_group_count,
 };
@@ -25,8 +25,9 @@ const STARTS: [&str; 6] = [
     "CONSUME_FROM_TIMESTAMP",
 ];
 
-fn parse_consumer(data: &Value) -> Consumer {
+fn parse_consumer(data: &Value, signer: Option<Signer>) -> Consumer {
     Consumer {
+        signer,
         subscriptions: data.list("subscriptionDataSet").iter().map(parse_subscription).collect(),
         is_push: data.one_of("consumeType", &CONSUME_TYPES) != Some(CONSUME_TYPES[0]),
         broadcasts: data.one_of("messageModel", &MESSAGE_MODELS) == Some(MESSAGE_MODELS[0]),
@@ -71,12 +72,12 @@ pub fn heartbeat(state: &State, request: &Request) -> Reply {
     let about =
         Client { id: client.clone(), language: request.frame.language, version: request.frame.version };
     let mut roles = Roles { client: Some(about), ..Roles::default() };
-    roles.accounts.extend(request.account.clone().map(|account| (account.name.clone(), account)));
+    roles.signers.extend(request.signer.clone().map(|signer| (signer.name().to_owned(), signer)));
     let name_of = |data: &Value| data.field::<String>("groupName").unwrap_or_default();
     roles.producer_groups.extend(producer_data_set.iter().map(name_of));
     for data in consumer_data_set {
         let group = name_of(data);
-        let consumer = parse_consumer(data);
+        let consumer = parse_consumer(data, request.signer.clone());
         request.check_group(&group)?;
         consumer.subscriptions.iter().try_for_each(|it| request.check_topic(&it.topic, Right::Subscribe))?;
         roles.consumer_groups.insert(group, consumer);

@@ -5,7 +5,6 @@ use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
 use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
-use crate::server::state::access::Right;
 use crate::server::state::{State, Work, now_ms};
 use crate::{LogOffset, QueueOffset, Start, Store};
 
@@ -59,23 +58,21 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
     let times = request.field::<i64>("beginTimestamp")?..=request.field("endTimestamp")?;
     let limit = request.field::<usize>("maxNum")?.clamp(1, MAX_MATCHES);
     let _reserved = request.reserve_large_response().await?;
-    let find = move |store: &Store| {
-        let mut matches: Vec<&[u8]> = Vec::new();
-        let records = store.find_newest(&topic, &key, times, limit)?;
-        let mut len = 0;
-        for record in &records {
-            len += record.as_bytes().len();
-            if !matches.is_empty() && len > MAX_MATCH_BYTES {
-                break;
-            }
-            matches.push(record.as_bytes());
+    let find =
+        move |store: &Store| Ok((store.find_newest(&topic, &key, times, limit)?, store.stats().dispatched));
+    let (records, indexed) = state.store.run(Work::Lookup, find).await?;
+    let mut matches: Vec<&[u8]> = Vec::new();
+    let mut len = 0;
+    for record in records.iter().filter(|record| request.denied_topic(record).is_none()) {
+        len += record.as_bytes().len();
+        if !matches.is_empty() && len > MAX_MATCH_BYTES {
+            break;
         }
-        // As a broker's, they are in the order of the log.
-        matches.reverse();
-        let body = matches.concat();
-        Ok((body, store.stats().dispatched))
-    };
-    let (body, indexed) = state.store.run(Work::Lookup, find).await?;
+        matches.push(record.as_bytes());
+    }
+    // As a broker's, they are in the order of the log.
+    matches.reverse();
+    let body = matches.concat();
     let code = if body.is_empty() { status::QUERY_NOT_FOUND } else { status::SUCCESS };
     Ok(Frame::new(code)
         .with("indexLastUpdateTimestamp", now_ms())
@@ -88,7 +85,7 @@ pub async fn by_id(state: &State, request: &Request) -> Reply {
     let offset = LogOffset(request.field("offset")?);
     let _reserved = request.reserve_large_response().await?;
     let record = state.store.run(Work::Lookup, move |store| store.read(offset)).await?;
-    request.check_topic(record.topic(), Right::Subscribe)?;
+    request.check_record(&record)?;
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
         return Err(ErrorResponse::system(format_args!("the message at {offset} is of another topic")));
     }

@@ -3,17 +3,18 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use super::positions;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
 use crate::remoting::codes::{pull, status};
 use crate::remoting::frame::Frame;
+use crate::server::state::access::{Account, Right};
 use crate::server::state::groups::{GroupQueue, parse_filter};
-use crate::server::state::topics::Access;
+use crate::server::state::topics::{Access, RETRY_PREFIX};
 use crate::server::state::{State, Work};
-use crate::{Filter, QueueOffset, Reader, Result, Start, Store};
+use crate::{Filter, QueueOffset, Reader, Record, Result, Start, Store};
 
 /// The most messages in one response.
 const MAX_COUNT: usize = 1024;
@@ -42,12 +43,10 @@ struct Query {
 #[derive(Debug)]
 struct Fetched {
     status: i32,
-    /// Whole records, as they are in the log.
-    body: Vec<u8>,
+    records: Vec<Record>,
     /// Where the next read begins.
     next: QueueOffset,
     bounds: Range<QueueOffset>,
-    count: usize,
     reader: Reader,
 }
 
@@ -74,14 +73,18 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         let attempt = query.clone();
         let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
         state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
+        // The accounts may have changed while the pull waited.
+        request.check_topic(&query.topic, Right::Subscribe)?;
+        request.check_group(group)?;
         if let Some(position) = state.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
             let moved =
-                Fetched { status: status::PULL_OFFSET_MOVED, body: Vec::new(), next: position, ..fetched };
+                Fetched { status: status::PULL_OFFSET_MOVED, records: Vec::new(), next: position, ..fetched };
             return Ok(moved.into_response(first_offset));
         }
+        withhold_denied(state, request, &key, &mut fetched)?;
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
-            if fetched.count > 0 {
-                state.traffic.add_pulled(&query.topic, group, fetched.count);
+            if !fetched.records.is_empty() {
+                state.traffic.add_pulled(&query.topic, group, fetched.records.len());
                 state.positions.note_pulled(key, fetched.next);
             }
             return Ok(fetched.into_response(first_offset));
@@ -90,12 +93,54 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
 
         // The long poll, which holds no thread and reads nothing. However it ends, the queue is read once more.
         query.from = fetched.next.0 as i64;
-        let wait = timeout_at(deadline, fetched.reader.arrival());
-        if let Some(Ok(Err(error))) = closing.run_until_cancelled(wait).await {
-            return Err(state.store.report(error).into());
+        tokio::select! {
+            biased;
+            arrived = fetched.reader.arrival() => arrived.map_err(|error| state.store.report(error))?,
+            () = sleep_until(deadline) => {}
+            () = closing.cancelled() => {}
+            () = until_denied(request, &key) => {}
         }
         check_group(state, request, group, &query.topic)?;
     }
+}
+
+/// Returns when new accounts deny the pull.
+async fn until_denied(request: &Request, GroupQueue { group, topic, .. }: &GroupQueue) {
+    let Some(signer) = &request.signer else { return std::future::pending().await };
+    let may_pull =
+        |account: &Account| account.may_use_topic(topic, Right::Subscribe) && account.may_use_group(group);
+    signer.until_denied(may_pull).await;
+}
+
+/// Leaves out the retries and dead letters that have come from a topic which the account may not read.
+///
+/// A group must not lose its own retries of a topic that it still subscribes to. So the pull stops before one of those.
+fn withhold_denied(state: &State, request: &Request, key: &GroupQueue, fetched: &mut Fetched) -> Reply<()> {
+    if fetched.records.iter().all(|record| request.denied_topic(record).is_none()) {
+        return Ok(());
+    }
+    let is_own = key.topic.strip_prefix(RETRY_PREFIX) == Some(&key.group);
+    let subscribed = if is_own { state.groups.topics_of(&key.group) } else { Default::default() };
+    for record in std::mem::take(&mut fetched.records) {
+        match request.denied_topic(&record) {
+            None => fetched.records.push(record),
+            Some(topic) if subscribed.contains(topic) => {
+                if fetched.records.is_empty() {
+                    request.check_record(&record)?;
+                }
+                fetched.next = record.queue_offset();
+                break;
+            }
+            Some(topic) => state.warnings.warn(format_args!(
+                "group {} passes over a message in {}, since its account may not read topic {topic}",
+                key.group, key.topic
+            )),
+        }
+    }
+    if fetched.records.is_empty() {
+        fetched.status = status::PULL_RETRY_IMMEDIATELY;
+    }
+    Ok(())
 }
 
 /// Fails if an operator has not let the group consume, or not in this way.
@@ -195,14 +240,12 @@ impl Query {
         let mut reader = store.reader(&self.topic, self.queue, Start::Latest)?.with_filter(self.filter);
         let mut bounds = reader.bounds()?;
         let start = QueueOffset(self.from.max(0) as u64).clamp(bounds.start, bounds.end);
-        let mut body = Vec::new();
         if start.0 as i64 != self.from {
             return Ok(Fetched {
                 status: status::PULL_OFFSET_MOVED,
-                body,
+                records: Vec::new(),
                 next: start,
                 bounds,
-                count: 0,
                 reader,
             });
         }
@@ -211,17 +254,14 @@ impl Query {
         let records = reader.next_batch_before(scan_end, self.max_count, self.max_bytes)?;
         let next = reader.position();
         bounds.end = bounds.end.max(next);
-        for record in &records {
-            body.extend(record.as_bytes());
-        }
-        let status = if !body.is_empty() {
+        let status = if !records.is_empty() {
             status::SUCCESS
         } else if next >= scan_end {
             status::PULL_RETRY_IMMEDIATELY
         } else {
             status::PULL_NOT_FOUND
         };
-        Ok(Fetched { status, body, next, bounds, count: records.len(), reader })
+        Ok(Fetched { status, records, next, bounds, reader })
     }
 }
 
@@ -236,6 +276,6 @@ impl Fetched {
             .with("minOffset", self.bounds.start)
             .with("maxOffset", self.bounds.end)
             .with("suggestWhichBrokerId", 0)
-            .with_body(self.body)
+            .with_body(Vec::from_iter(self.records.iter().map(Record::as_bytes)).concat())
     }
 }

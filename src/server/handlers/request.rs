@@ -1,17 +1,17 @@
 //! A request as its handler gets it.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::response::{ErrorResponse, Reply};
+use crate::Record;
 use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
 use crate::remoting::lenient::{self, FromField};
 use crate::server::net::{Peer, Permit};
-use crate::server::state::access::{Account, Right};
+use crate::server::state::access::{Account, Right, Signer};
 
 /// JSON takes several times its length once it is parsed.
 const MAX_JSON_BODY: usize = 1 << 20;
@@ -32,7 +32,7 @@ pub struct Request {
     pub session: Rc<Session>,
     pub permit: Permit,
     /// Who has signed it. `None` if the server has no accounts.
-    pub account: Option<Arc<Account>>,
+    pub signer: Option<Signer>,
 }
 
 impl Request {
@@ -61,11 +61,29 @@ impl Request {
         self.check_account(|account| account.may_use_group(group), format_args!("consume in group {group}"))
     }
 
-    fn check_account(&self, may: impl Fn(&Account) -> bool, action: std::fmt::Arguments<'_>) -> Reply<()> {
-        match self.account.as_deref().filter(|account| !may(account)) {
-            Some(Account { name, .. }) => Err(ErrorResponse::new(
+    /// Fails unless the request's account may read the record's topic, and those that its message has come from.
+    pub fn check_record(&self, record: &Record) -> Reply<()> {
+        match self.denied_topic(record) {
+            Some(topic) => self.check_account(|_| false, format_args!("read topic {topic}")),
+            None => Ok(()),
+        }
+    }
+
+    /// The topic for which [`check_record`](Self::check_record) fails.
+    pub fn denied_topic<'a>(&self, record: &'a Record) -> Option<&'a str> {
+        self.signer.as_ref()?.ask(|account| account.denied_topic(record)).unwrap_or(Some(record.topic()))
+    }
+
+    /// `action` completes the sentence "the account may not …".
+    pub fn check_account(
+        &self,
+        may: impl Fn(&Account) -> bool,
+        action: std::fmt::Arguments<'_>,
+    ) -> Reply<()> {
+        match self.signer.as_ref().filter(|signer| !signer.may(may)) {
+            Some(signer) => Err(ErrorResponse::new(
                 status::NO_PERMISSION,
-                format_args!("account {name} may not {action}"),
+                format_args!("account {} may not {action}", signer.name()),
             )),
             None => Ok(()),
         }

@@ -2,9 +2,13 @@
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::server::state::access::Right;
+use crate::server::state::origin::{self, RETRY_TOPIC};
+use crate::server::state::topics::is_system;
 use crate::server::state::{OwnedBatch, State, Work, retries};
 use crate::{LogOffset, Transaction};
+
+/// The id of the record that a consumer first failed on.
+const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
 
 /// Copies the message to the group's retry or dead-letter topic. The consumer moves on only if this succeeds.
 pub async fn send_back(state: &State, request: &Request) -> Reply {
@@ -15,15 +19,20 @@ pub async fn send_back(state: &State, request: &Request) -> Reply {
         return Err(ErrorResponse::system("the connection is closed"));
     }
     let record = state.store.run(Work::Read, move |store| store.read(offset)).await?;
-    if !matches!(record.transaction(), Transaction::None | Transaction::Committed(_)) {
+    let is_for_consumers = matches!(record.transaction(), Transaction::None | Transaction::Committed(_));
+    if !is_for_consumers || is_system(record.topic()) {
         return Err(ErrorResponse::system(format_args!("the record at {offset} was never delivered")));
     }
-    request.check_topic(record.topic(), Right::Subscribe)?;
+    request.check_record(&record)?;
     let mut copy = OwnedBatch::copy_of(record.view());
     for message in &mut copy.messages {
+        if !origin::holds_failures(record.topic()) {
+            // If it has these, they tell of an earlier life, from which a consumer has forwarded it.
+            message.remove_properties(|name| [RETRY_TOPIC, ORIGIN_ID].contains(&name));
+        }
         message.remove_properties(|name| name == "TRAN_MSG");
-        message.set_property_if_absent("RETRY_TOPIC", record.topic());
-        message.set_property_if_absent("ORIGIN_MESSAGE_ID", record.id());
+        message.set_property_if_absent(RETRY_TOPIC, record.topic());
+        message.set_property_if_absent(ORIGIN_ID, record.id());
     }
     copy.redeliveries = copy.redeliveries.saturating_add(1);
     let level = request.field("delayLevel")?;

@@ -115,7 +115,7 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     state.traffic.add_sent(&batch.topic, batch.messages.len());
     // The producer can now be asked about its transaction, even before its first heartbeat.
     if let Some(group) = producer_group {
-        state.groups.add_producer(request.peer().id, group, request.account.clone());
+        state.groups.add_producer(request.peer().id, group, request.signer.clone());
     }
     let ids = match batch.messages.len() {
         1 => vec![ticket.id()],

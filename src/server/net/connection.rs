@@ -67,6 +67,9 @@ pub async fn serve(transport: Rc<Transport>, service: Rc<impl Service>, peer: Rc
     tokio::select! {
         () = connection.read_and_drain() => {}
         () = connection.run_and_report(connection.write_responses()) => {}
+        () = connection.transport.tls.until_distrusted(&connection.tls) => {
+            connection.report("its certificate is no longer trusted");
+        }
     }
     connection.close().await;
 }
@@ -184,6 +187,10 @@ impl<S: Service> Connection<S> {
             Ok(Err(Failure::Protocol(reason))) => reason,
             Err(panic) => panic.to_string(),
         };
+        self.report(&reason);
+    }
+
+    fn report(&self, reason: &str) {
         let address = self.peer.address;
         self.transport.warnings.warn(format_args!("closing the connection from {address}: {reason}"));
     }

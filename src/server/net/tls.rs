@@ -1,13 +1,14 @@
 //! TLS, as a layer of bytes in and bytes out, so that it works on either kind of socket.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-use rustls::{ServerConfig, ServerConnection};
+use rustls::ServerConnection;
 
 use crate::Result;
-use crate::certificates::{explain, server_config};
+use crate::certificates::{Reload, ServerSide, Watched, explain};
 use crate::server::config::Tls;
 
 /// The first byte of a handshake. No plain frame starts with it, since that would claim over 350 MiB.
@@ -17,17 +18,24 @@ const HANDSHAKE: u8 = 0x16;
 #[derive(Clone, Debug)]
 pub struct TlsAcceptor {
     /// `None` if TLS is disabled.
-    config: Option<Arc<ServerConfig>>,
+    certificates: Option<Watched<ServerSide>>,
     allows_plain: bool,
 }
 
 impl TlsAcceptor {
     /// Reads the certificates and the key. Without settings, it accepts plain connections only.
     pub fn load(settings: Option<&Tls>) -> Result<Self> {
-        let Some(settings) = settings else { return Ok(Self { config: None, allows_plain: true }) };
-        let client_ca = settings.client_ca.as_deref().map(|path| (path, settings.client_optional));
-        let config = server_config(&settings.cert, &settings.key, client_ca)?;
-        Ok(Self { config: Some(config.into()), allows_plain: settings.allow_plain })
+        let Some(settings) = settings else { return Ok(Self { certificates: None, allows_plain: true }) };
+        let Tls { cert, key, client_ca, client_optional, allow_plain } = settings.clone();
+        let files = Vec::from_iter([&cert, &key].into_iter().chain(&client_ca).cloned());
+        let load =
+            move || ServerSide::load(&cert, &key, client_ca.as_deref().map(|path| (path, client_optional)));
+        let certificates = Watched::start("certificates", move || files.clone(), load)?;
+        Ok(Self { certificates: Some(certificates), allows_plain: allow_plain })
+    }
+
+    pub fn reload(&self) -> Option<&Reload> {
+        self.certificates.as_ref().map(Watched::reload)
     }
 
     /// The session for a connection that begins with this byte, or `None` for a plain one.
@@ -39,16 +47,31 @@ impl TlsAcceptor {
             }
             return Ok(None);
         }
-        let config = self.config.clone().ok_or("it uses TLS, which is disabled")?;
+        let certificates = self.certificates.as_ref().ok_or("it uses TLS, which is disabled")?;
+        let begun_with = certificates.get();
+        let config = Arc::clone(&begun_with.config);
         let mut session = ServerConnection::new(config).map_err(|cause| cause.to_string())?;
         // The connection has its own bound on unsent bytes.
         session.set_buffer_limit(None);
-        Ok(Some(TlsSession(session)))
+        Ok(Some(TlsSession(session, begun_with)))
+    }
+
+    /// Returns when new certificates would not let in the client of this session.
+    pub(super) async fn until_distrusted(&self, session: &RefCell<Option<TlsSession>>) {
+        let Some(certificates) = &self.certificates else { return std::future::pending().await };
+        let is_distrusted = |new: &Arc<ServerSide>| {
+            session.borrow().as_ref().is_some_and(|TlsSession(session, begun_with)| {
+                // A handshake that is under way would end by the old rules.
+                let chain = session.peer_certificates().unwrap_or_default();
+                !Arc::ptr_eq(new, begun_with) && (session.is_handshaking() || !new.trusts(chain))
+            })
+        };
+        certificates.until(is_distrusted).await;
     }
 }
 
-/// The TLS state of one connection.
-pub(super) struct TlsSession(ServerConnection);
+/// The TLS state of one connection, and the certificates that it began with.
+pub(super) struct TlsSession(ServerConnection, Arc<ServerSide>);
 
 impl TlsSession {
     /// Decrypts `input`, and adds the result to `plain`. Returns false once the peer has ended the session.

@@ -11,6 +11,7 @@ mod error;
 pub mod groups;
 mod identity;
 mod locks;
+pub mod origin;
 mod pool;
 mod positions;
 mod queue_ends;
@@ -36,6 +37,7 @@ pub use store::{AsyncStore, Work};
 
 use super::config::Config;
 use super::net::{Pacer, Peers, Warnings};
+use crate::certificates::Watched;
 use crate::clock::Clock;
 use crate::{Result, Store};
 use access::Accounts;
@@ -50,7 +52,7 @@ pub struct State {
     pub config: Config,
     pub identity: Identity,
     /// `None` if anyone may make any request.
-    pub accounts: Option<Accounts>,
+    pub accounts: Option<Watched<Accounts>>,
     pub peers: Rc<Peers>,
     pub store: Rc<AsyncStore>,
     pub appender: Appender,
@@ -79,7 +81,7 @@ impl State {
     /// Reads the topics and positions from the store, and starts the threads that call it.
     pub fn load(
         config: &Config,
-        accounts: Option<Accounts>,
+        accounts: Option<Watched<Accounts>>,
         network: Network,
         store: &Store,
         stopping: CancellationToken,

@@ -39,7 +39,7 @@ pub struct NodeArgs {
 
 impl NodeArgs {
     /// `None` for a lone server.
-    pub fn to_config(&self) -> Result<Option<Config>> {
+    pub fn to_config(&self, insecure: bool) -> Result<Option<Config>> {
         let tls = self.tls.to_settings();
         let Some(id) = self.node_id else {
             if tls.is_some() {
@@ -47,7 +47,7 @@ impl NodeArgs {
             }
             return Ok(None);
         };
-        let config = Config::new(id, self.peers.clone());
+        let config = Config::new(id, self.peers.clone()).insecure(insecure);
         let config = self.peer_listen.into_iter().fold(config, Config::listen);
         let config = self.election_timeout.into_iter().fold(config, Config::election_timeout);
         Ok(Some(tls.into_iter().fold(config, Config::tls)))

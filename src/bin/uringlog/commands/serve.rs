@@ -8,7 +8,7 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use uringlog::server::{Config, Moved, Running, Server, StopHandle};
 use uringlog::{Options, Store};
@@ -23,7 +23,7 @@ const SPARE_DESCRIPTORS: u64 = 128;
 
 pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     #[cfg(feature = "replication")]
-    let node_config = args.node.to_config()?;
+    let node_config = args.node.to_config(args.insecure)?;
     #[cfg(not(feature = "replication"))]
     let node_config: Option<()> = None;
     // A follower has a second socket for each client, to the leader.
@@ -31,12 +31,8 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     let config =
         args.to_config(broker)?.max_connections(fit_descriptors(args.max_connections, descriptors_each)?);
     let server = Server::bind(config.clone())?;
-    let local = server.local_addr();
-    if !local.ip().is_loopback() && !args.tls.authenticates() && args.accounts.is_none() {
-        tracing::warn!(
-            "anyone who can reach {local} can read and write every topic; --accounts or --tls-client-ca lets in only some clients"
-        );
-    }
+    // A long recovery or take-over must not be ended by the signal that only asks for a reload.
+    let signals = Signals::new([SIGHUP])?;
 
     let options = args.store.apply(base).store_host(server.advertised_addr());
     if handover::is_brokers(&args.dir) {
@@ -46,13 +42,16 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     if let Some((node_config, id)) = node_config.zip(args.node.node_id) {
         let node =
             uringlog::replication::Node::start(&args.dir, options, node_config).map_err(invalid_is_usage)?;
-        let served = serve(server, &format!("node {id}"), |server| server.start_node(node.clone()));
+        let reloaded = node.clone();
+        let reload_node = move || reloaded.reload_certificates();
+        let start = |server: Server| server.start_node(node.clone());
+        let served = serve(server, &format!("node {id}"), signals, reload_node, start);
         node.close()?;
         return served;
     }
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
     let name = server.name().to_owned();
-    let served = serve(server, &name, |server| server.start(store.clone()));
+    let served = serve(server, &name, signals, || (), |server| server.start(store.clone()));
     store.close()?;
     served
 }
@@ -68,13 +67,25 @@ fn take_over(dir: &Path, options: Options, config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn serve(server: Server, name: &str, start: impl FnOnce(Server) -> uringlog::Result<Running>) -> Result<()> {
+fn serve(
+    server: Server,
+    name: &str,
+    signals: Signals,
+    reload_node: impl Fn() + Send + 'static,
+    start: impl FnOnce(Server) -> uringlog::Result<Running>,
+) -> Result<()> {
     let local = server.local_addr();
     let metrics = server.metrics_addr();
     // A signal that comes while the server starts is kept until it can be stopped.
-    let signals = Signals::new([SIGTERM, SIGINT])?;
+    signals.add_signal(SIGTERM)?;
+    signals.add_signal(SIGINT)?;
+    let files = server.reload_handle();
     let running = start(server)?;
-    stop_on_signal(signals, running.stop_handle())?;
+    let reload = move || {
+        files.reload();
+        reload_node();
+    };
+    obey_signals(signals, running.stop_handle(), reload)?;
 
     if let Some(address) = metrics {
         terminal::say(format_args!("metrics at http://{address}/metrics"));
@@ -85,10 +96,10 @@ fn serve(server: Server, name: &str, start: impl FnOnce(Server) -> uringlog::Res
 }
 
 /// Starts a thread that waits for the signals. It ends with the process.
-fn stop_on_signal(mut signals: Signals, server: StopHandle) -> Result<()> {
+fn obey_signals(mut signals: Signals, server: StopHandle, reload: impl Fn() + Send + 'static) -> Result<()> {
     let wait = move || {
-        for _ in signals.forever() {
-            server.stop();
+        for signal in signals.forever() {
+            if signal == SIGHUP { reload() } else { server.stop() }
         }
     };
     thread::Builder::new()

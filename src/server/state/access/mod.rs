@@ -1,46 +1,148 @@
 //! The accounts that may use the server, and checking a signature.
 
-mod accounts;
+mod account;
+mod file;
+mod yaml;
 
 use std::collections::HashMap;
-use std::fs;
-use std::path::Path;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac;
 
-pub use accounts::{Account, Right};
+pub use account::{Account, Right};
 
+use crate::certificates::Watched;
 use crate::{Error, Result};
 
 /// By access key.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Accounts(HashMap<String, Arc<Account>>);
 
 impl Accounts {
-    pub fn load(path: &Path) -> Result<Self> {
-        let unusable =
-            |cause: String| Error::invalid(format!("cannot take accounts from {}: {cause}", path.display()));
-        let bytes = fs::read(path).map_err(|cause| unusable(cause.to_string()))?;
-        let file = accounts::parse(&bytes).map_err(unusable)?;
-        if file.has_white_list {
-            tracing::warn!(
-                "{} lists addresses that need no signature; uringlog demands one of them too",
-                path.display()
-            );
+    /// Reads the accounts at these paths, and follows their changes. `None` if there is no path.
+    pub fn watch(paths: &[PathBuf]) -> Result<Option<Watched<Self>>> {
+        if paths.is_empty() {
+            return Ok(None);
         }
-        Ok(Self(file.accounts.into_iter().map(|account| (account.name.clone(), Arc::new(account))).collect()))
+        let listed = paths.to_vec();
+        let paths = paths.to_vec();
+        let mut may_be_empty = false;
+        let load = move || Self::load(&paths, std::mem::replace(&mut may_be_empty, true));
+        Watched::start("accounts", move || find_files(&listed).unwrap_or_default(), load).map(Some)
     }
 
-    /// The account with this access key, if `signature` is its HMAC-SHA1 of `content` in Base64.
-    pub fn verify(&self, access_key: &str, signature: &str, content: &[u8]) -> Option<Arc<Account>> {
-        let account = self.0.get(access_key);
+    /// An empty list is a slip at the start. Later, it is how the last account is taken out.
+    fn load(paths: &[PathBuf], may_be_empty: bool) -> Result<Self> {
+        let mut content = file::Content::default();
+        for path in find_files(paths)? {
+            let bytes = fs::read(&path).map_err(|cause| unusable(&path, cause))?;
+            content.add_file(&bytes).map_err(|cause| unusable(&path, cause))?;
+        }
+        if content.accounts.is_empty() && !(may_be_empty && content.lists_accounts) {
+            return Err(unusable(&paths[0], "it has no accounts"));
+        }
+        if content.has_white_list {
+            tracing::warn!(
+                "the accounts list addresses that need no signature; uringlog demands one of them too"
+            );
+        }
+        for Account { name, is_admin, topics, groups, .. } in content.accounts.values() {
+            if *is_admin && !(topics.is_empty() && groups.is_empty()) {
+                tracing::warn!(
+                    "account {name} is an administrator, so it has every right, whatever it lists"
+                );
+            }
+        }
+        Ok(Self(content.accounts.into_iter().map(|(name, account)| (name, Arc::new(account))).collect()))
+    }
+
+    /// The account that has taken the place of an earlier one. With another secret, it is another account.
+    fn successor(&self, earlier: &Account) -> Option<&Account> {
+        self.0.get(&earlier.name).map(Arc::as_ref).filter(|account| account.secret == earlier.secret)
+    }
+}
+
+/// Who has signed a request. Its rights are always those in the latest accounts.
+#[derive(Clone, Debug)]
+pub struct Signer {
+    accounts: Watched<Accounts>,
+    signed_as: Arc<Account>,
+}
+
+impl Signer {
+    /// The holder of this access key, if `signature` is its HMAC-SHA1 of `content` in Base64.
+    pub fn verify(
+        accounts: &Watched<Accounts>,
+        access_key: &str,
+        signature: &str,
+        content: &[u8],
+    ) -> Option<Self> {
+        let account = accounts.get().0.get(access_key).cloned();
         // An unknown key costs the same work, so that the time does not tell which keys exist.
-        let secret = account.map_or("", |account| &account.secret);
+        let secret = account.as_ref().map_or("", |account| &account.secret);
         let key = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, secret.as_bytes());
         // This compares in constant time.
         hmac::verify(&key, content, &BASE64_STANDARD.decode(signature).ok()?).ok()?;
-        account.cloned()
+        Some(Self { accounts: accounts.clone(), signed_as: account? })
     }
+
+    pub fn name(&self) -> &str {
+        &self.signed_as.name
+    }
+
+    /// Asks the account as it is now. `None` if it has been taken out.
+    pub fn ask<T>(&self, question: impl FnOnce(&Account) -> T) -> Option<T> {
+        self.accounts.get().successor(&self.signed_as).map(question)
+    }
+
+    pub fn may(&self, is_allowed: impl FnOnce(&Account) -> bool) -> bool {
+        self.ask(is_allowed).unwrap_or(false)
+    }
+
+    /// Returns when [`may`](Self::may) has become false.
+    pub async fn until_denied(&self, is_allowed: impl Fn(&Account) -> bool) {
+        self.accounts.until(|accounts| !accounts.successor(&self.signed_as).is_some_and(&is_allowed)).await;
+    }
+}
+
+fn find_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        let beside = path.with_file_name("acl");
+        if !path.is_dir() {
+            files.push(path.clone());
+        } else {
+            add_files_under(path, &mut files).map_err(|cause| unusable(path, cause))?;
+        }
+        if path.ends_with("plain_acl.yml") && beside.is_dir() {
+            add_files_under(&beside, &mut files).map_err(|cause| unusable(&beside, cause))?;
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+/// A broker's `tools.yml` holds a client's keys. Hidden names are an editor's, or the inner workings of a mounted secret.
+fn add_files_under(dir: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let path = entry.path();
+        if entry.file_name().as_encoded_bytes().starts_with(b".") || path.ends_with("tools.yml") {
+            continue;
+        }
+        if path.is_dir() {
+            add_files_under(&path, files)?;
+        } else if path.extension().is_some_and(|ending| ending == "yml" || ending == "yaml") {
+            files.push(path);
+        }
+    }
+    Ok(())
+}
+
+fn unusable(path: &Path, cause: impl Display) -> Error {
+    Error::invalid(format!("cannot take accounts from {}: {cause}", path.display()))
 }

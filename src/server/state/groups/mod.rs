@@ -12,14 +12,13 @@ mod subscription;
 use std::cell::{Ref, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
-use std::sync::Arc;
 
 pub use members::Members;
 pub use names::{GroupQueue, TAKE_OVER_GROUP, check_client_id, check_consumer_group};
 pub use roles::{Client, Consumer, Roles, check_group_count};
 pub use subscription::{Subscription, parse_filter};
 
-use super::access::{Account, Right};
+use super::access::{Right, Signer};
 use super::error::StateResult;
 use crate::server::net::ConnectionId;
 
@@ -45,7 +44,7 @@ impl Groups {
         }
         roles.producer_groups.extend(added.producer_groups);
         roles.consumer_groups.extend(added.consumer_groups);
-        roles.accounts.extend(added.accounts);
+        roles.signers.extend(added.signers);
         roles.client = added.client;
         Ok(())
     }
@@ -56,11 +55,11 @@ impl Groups {
     }
 
     /// Call [`check_producer`](Self::check_producer) first.
-    pub fn add_producer(&self, connection: ConnectionId, group: String, account: Option<Arc<Account>>) {
+    pub fn add_producer(&self, connection: ConnectionId, group: String, signer: Option<Signer>) {
         let mut all = self.roles.borrow_mut();
         let roles = all.entry(connection).or_default();
         roles.producer_groups.insert(group);
-        roles.accounts.extend(account.map(|account| (account.name.clone(), account)));
+        roles.signers.extend(signer.map(|signer| (signer.name().to_owned(), signer)));
     }
 
     pub fn remove_producer(&self, connection: ConnectionId, group: &str) {
@@ -74,6 +73,20 @@ impl Groups {
         let removed = all.get_mut(&connection).and_then(|roles| roles.consumer_groups.remove(group));
         let was_member = self.members.leave(group, connection);
         debug_assert_eq!(was_member, removed.is_some(), "roles and members agree");
+    }
+
+    /// Takes out the members whose accounts may no longer use their groups. They would keep queues from the others.
+    pub fn expel_denied(&self) {
+        for (&connection, roles) in self.roles.borrow_mut().iter_mut() {
+            roles.consumer_groups.retain(|group, Consumer { signer, .. }| {
+                let may_stay =
+                    signer.as_ref().is_none_or(|it| it.may(|account| account.may_use_group(group)));
+                if !may_stay {
+                    self.members.leave(group, connection);
+                }
+                may_stay
+            });
+        }
     }
 
     /// Forgets a connection.
@@ -98,9 +111,10 @@ impl Groups {
 
     /// Whether one of the connection's accounts may send to a topic. It has none only if the server has none.
     pub fn may_publish(&self, connection: ConnectionId, topic: &str) -> bool {
-        self.roles.borrow().get(&connection).is_some_and(|Roles { accounts, .. }| {
-            accounts.is_empty()
-                || accounts.values().any(|account| account.may_use_topic(topic, Right::Publish))
+        self.roles.borrow().get(&connection).is_some_and(|Roles { signers, .. }| {
+            let may_publish =
+                |signer: &Signer| signer.may(|account| account.may_use_topic(topic, Right::Publish));
+            signers.is_empty() || signers.values().any(may_publish)
         })
     }
 

@@ -1,12 +1,11 @@
 //! The groups that one connection is in, and the limits on them.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use super::names::{check_consumer_group, check_producer_group};
 use super::subscription::Subscription;
 use crate::remoting::frame::Language;
-use crate::server::state::access::Account;
+use crate::server::state::access::Signer;
 use crate::server::state::error::{StateError, StateResult};
 
 /// These two bound the memory that one connection's heartbeats can take.
@@ -20,7 +19,7 @@ pub struct Roles {
     /// What its last heartbeat said of the client.
     pub client: Option<Client>,
     /// The accounts that have signed its heartbeats and transactions, by name.
-    pub accounts: HashMap<String, Arc<Account>>,
+    pub signers: HashMap<String, Signer>,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +39,8 @@ pub struct Consumer {
     pub broadcasts: bool,
     /// RocketMQ's name for where it starts without a position.
     pub starts_from: &'static str,
+    /// Who has signed the heartbeat.
+    pub signer: Option<Signer>,
 }
 
 impl Consumer {

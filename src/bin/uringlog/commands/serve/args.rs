@@ -15,8 +15,6 @@ use crate::config::Broker;
 use crate::settings::StoreArgs;
 use crate::{Usage, units};
 
-const DEFAULT_DELAYS: &str = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
-
 #[derive(Clone, Debug, Args)]
 pub struct ServeArgs {
     /// The store, which is created if need be
@@ -48,23 +46,20 @@ pub struct ServeArgs {
     /// Do not also listen two ports lower, where clients up to 4.4 send
     #[arg(long)]
     pub no_vip_port: bool,
-    /// Take only requests that an account in this plain_acl.yml has signed
-    #[arg(long, value_name = "FILE")]
-    pub accounts: Option<PathBuf>,
+    /// Take only requests that an account in this plain_acl.yml, or in this directory of such files, has signed
+    #[arg(long, value_name = "PATH")]
+    pub accounts: Vec<PathBuf>,
+    /// Listen beyond loopback with neither accounts nor client certificates, or for nodes without certificates
+    #[arg(long)]
+    pub insecure: bool,
     /// Start although a broker has left work that cannot be carried on, such as popped messages
     #[arg(long)]
     pub leave_behind: bool,
     /// The delay of each level that producers can ask for [default: messageDelayLevel in --config, or RocketMQ's]
     #[arg(long, value_name = "D,D", value_delimiter = ',', value_parser = units::duration)]
     pub delay_levels: Vec<Duration>,
-    /// The pauses before a failed message comes again, by delay level. The first retry has level 3
-    #[arg(
-        long,
-        value_name = "D,D",
-        value_delimiter = ',',
-        value_parser = units::duration,
-        default_value = DEFAULT_DELAYS
-    )]
+    /// The pauses before a failed message comes again, by delay level. The first retry has level 3 [default: messageDelayLevel in --config, or RocketMQ's]
+    #[arg(long, value_name = "D,D", value_delimiter = ',', value_parser = units::duration)]
     pub retry_delays: Vec<Duration>,
     /// How often producers are asked about undecided transactions
     #[arg(long, value_name = "D", default_value = "30s", value_parser = units::positive_duration)]
@@ -102,6 +97,7 @@ impl ServeArgs {
             .vip_port(!self.no_vip_port)
             .leave_behind(self.leave_behind)
             .listen(self.listen)
+            .insecure(self.insecure)
             .name_servers(self.name_servers())
             .cluster(&self.cluster)
             .queues(self.queues)
@@ -111,13 +107,7 @@ impl ServeArgs {
             .max_frame_size(self.max_frame_size)
             .max_in_flight(self.max_in_flight)
             .idle_timeout(self.idle_timeout);
-        // As in a broker, messageDelayLevel applies to retries too, unless the flag says something else.
-        if !DEFAULT_DELAYS.split(',').map(|delay| units::duration(delay).ok()).eq(self
-            .retry_delays
-            .iter()
-            .copied()
-            .map(Some))
-        {
+        if !self.retry_delays.is_empty() {
             config = config.retry_delays(self.retry_delays.iter().copied());
         }
         if !self.delay_levels.is_empty() {
@@ -130,9 +120,7 @@ impl ServeArgs {
         if self.no_auto_create {
             config = config.auto_create(false);
         }
-        if let Some(accounts) = &self.accounts {
-            config = config.accounts(accounts);
-        }
+        config = self.accounts.iter().fold(config, Config::accounts);
         if let Some(address) = self.advertise {
             config = config.advertise(address);
         }
@@ -156,7 +144,7 @@ impl ServeArgs {
             )));
         }
         ensure!(
-            !broker.needs_accounts || self.accounts.is_some(),
+            !broker.needs_accounts || !self.accounts.is_empty(),
             Usage("aclEnable is set, so give the broker's plain_acl.yml with --accounts".into())
         );
         Ok(())

@@ -21,7 +21,7 @@ enum Mode {
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "TLS")]
 pub struct TlsArgs {
-    /// Which connections to take [default: enforcing with --tls-client-ca, else permissive with --tls-cert]
+    /// Which connections to take [default: enforcing with --tls-cert]
     #[arg(long, value_name = "MODE")]
     tls: Option<Mode>,
     /// The certificate chain, as PEM
@@ -54,16 +54,10 @@ impl TlsArgs {
         Ok(Some(tls))
     }
 
-    /// Whether every client must show a certificate.
-    pub fn authenticates(&self) -> bool {
-        self.mode() == Mode::Enforcing && self.tls_client_ca.is_some() && !self.tls_client_optional
-    }
-
     fn mode(&self) -> Mode {
         match self.tls {
             Some(mode) => mode,
-            None if self.tls_client_ca.is_some() => Mode::Enforcing,
-            None if self.tls_cert.is_some() => Mode::Permissive,
+            None if self.tls_cert.is_some() => Mode::Enforcing,
             None => Mode::Disabled,
         }
     }

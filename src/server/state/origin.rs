@@ -1,0 +1,33 @@
+//! Which topic a copy of a message has come from.
+//!
+//! A client can send any property, and a consumer that forwards a message sends the old ones along. So these two count
+//! only in the topics that hold copies.
+
+use super::topics::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, is_system};
+use crate::Record;
+
+/// In a retry or a dead letter, the topic in which a consumer failed on the message.
+pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
+/// In a broker's own topics and among the abandoned transactions, the topic that the message was meant for.
+pub const REAL_TOPIC: &str = "REAL_TOPIC";
+
+/// Whether a topic holds the messages that consumers have failed on.
+pub fn holds_failures(topic: &str) -> bool {
+    topic.starts_with(RETRY_PREFIX) || topic.starts_with(DEAD_LETTER_PREFIX)
+}
+
+/// The record's own topic, and then those that its message has been in before.
+pub fn topics_of(record: &Record) -> impl Iterator<Item = &str> {
+    let earlier = |topic: &&str| match *topic {
+        topic if holds_failures(topic) => record.property(RETRY_TOPIC),
+        topic if topic == ABANDONED || is_system(topic) => record.property(REAL_TOPIC),
+        _ => None,
+    };
+    // The two properties could name each other's kind of topic for ever.
+    std::iter::successors(Some(record.topic()), earlier).take(3)
+}
+
+/// Whether the record is an abandoned transaction that had no room to name its topic.
+pub fn is_unknown(record: &Record) -> bool {
+    record.topic() == ABANDONED && record.property(REAL_TOPIC).is_none()
+}
