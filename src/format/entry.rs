@@ -75,7 +75,8 @@ impl Entry {
     }
 }
 
-/// The delay that the level in a record's `DELAY` property stands for. Levels count from 1.
+/// RocketMQ's default delay for the level in a record's `DELAY` property. Levels count from 1. A broker may have had other
+/// levels, so a take-over does not trust a time that comes from here.
 fn delay(view: View<'_>) -> Option<Duration> {
     let level: usize = properties::get(view.properties(), "DELAY")?.parse().ok()?;
     let index = level.checked_sub(1)?.min(DELAY_SECONDS.len() - 1);

@@ -5,15 +5,17 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
 use super::support::*;
 use crate::server::{Config, Moved, Server, hand_back, take_over};
-use crate::{ErrorKind, Message, Options, QueueOffset, Start, Store};
+use crate::{ErrorKind, Message, Options, QueueOffset, Start, Store, Transaction};
 
 const SCHEDULE: &str = "SCHEDULE_TOPIC_XXXX";
+const TIMERS: &str = "rmq_sys_wheel_timer";
 const HALF: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
 const DECISIONS: &str = "RMQ_SYS_TRANS_OP_HALF_TOPIC";
 /// The queue of the two-hour delay level.
@@ -300,4 +302,177 @@ fn a_broker_gets_back_the_queues_that_were_beyond_our_limit() {
     hand_back(&open(&dir), &Config::default(), Some(true)).unwrap();
     let topic = &read_json(&dir.path().join("config/topics.json"))["topicConfigTable"]["t"];
     assert_eq!((&topic["readQueueNums"], &topic["writeQueueNums"]), (&json!(2000), &json!(1500)));
+}
+
+/// Has a message wait in the first delay level, and returns when it was stored.
+fn park_in_first_level(store: &Store) -> i64 {
+    let message = Message::new(SCHEDULE, "x").property("DELAY", "1").property("REAL_TOPIC", "t");
+    store.append(message).unwrap().wait().unwrap().store_ms
+}
+
+/// A broker's directory in which two messages wait in the first delay level, and their store times. Each queue entry
+/// has the tag code that `code` makes of its index and store time, or is lost.
+fn with_delayed(code: impl Fn(usize, i64) -> Option<i64>) -> (TempDir, [i64; 2]) {
+    let dir = tempdir().unwrap();
+    let store = open(&dir);
+    let times = [park_in_first_level(&store), park_in_first_level(&store)];
+    store.close().unwrap();
+    let path = dir.path().join("consumequeue").join(SCHEDULE).join("0/00000000000000000000");
+    let mut entries = fs::read(&path).unwrap();
+    for (at, entry) in entries.chunks_mut(20).take(2).enumerate() {
+        match code(at, times[at]) {
+            Some(code) => entry[12..].copy_from_slice(&code.to_be_bytes()),
+            None => entry.fill(0),
+        }
+    }
+    fs::write(path, entries).unwrap();
+    for own in fs::read_dir(dir.path()).unwrap().map(Result::unwrap) {
+        if own.file_name().to_string_lossy().starts_with("uringlog.") {
+            fs::remove_file(own.path()).unwrap();
+        }
+    }
+    (dir, times)
+}
+
+fn due_times(store: &Store, config: &Config) -> Vec<i64> {
+    take_over(store, config).unwrap();
+    store.waiting().unwrap().map(|waiting| waiting.unwrap().due_ms()).collect()
+}
+
+const HOUR_MS: i64 = 3_600_000;
+
+fn hourly() -> Config {
+    Config::default().delay_levels([Duration::from_secs(3600)])
+}
+
+#[test]
+fn a_delay_that_no_queue_entry_states_is_the_levels_own() {
+    let lost = with_delayed(|_, _| None);
+    let in_extension = with_delayed(|at, _| Some(i64::MIN + 20 * at as i64));
+    for (dir, times) in [lost, in_extension] {
+        assert_eq!(due_times(&open(&dir), &hourly()), times.map(|time| time + HOUR_MS));
+    }
+    // The broker has stored these under other levels than it has now.
+    let (dir, times) = with_delayed(|_, time| Some(time + 77));
+    assert_eq!(due_times(&open(&dir), &hourly()), times.map(|time| time + 77));
+}
+
+#[test]
+fn without_the_brokers_settings_its_files_tell_a_levels_delay() {
+    let (dir, times) = with_delayed(|at, time| (at == 0).then_some(time + HOUR_MS));
+    assert_eq!(due_times(&open(&dir), &Config::default()), times.map(|time| time + HOUR_MS));
+
+    let (dir, times) = with_delayed(|at, _| Some(i64::MIN + 20 * at as i64));
+    let unit =
+        |time: i64| [&[0, 20][..], &(time + HOUR_MS).to_be_bytes(), &time.to_be_bytes(), &[0, 0]].concat();
+    let extension = dir.path().join("consumequeue_ext").join(SCHEDULE).join("0");
+    fs::create_dir_all(&extension).unwrap();
+    fs::write(extension.join("00000000000000000000"), [unit(times[0]), unit(times[1]), vec![0; 99]].concat())
+        .unwrap();
+    assert_eq!(due_times(&open(&dir), &Config::default()), times.map(|time| time + HOUR_MS));
+}
+
+#[test]
+fn a_level_whose_delay_nothing_tells_stops_the_move() {
+    let dir = tempdir().unwrap();
+    let store = open(&dir);
+    let message = Message::new(SCHEDULE, "x").queue(19).property("DELAY", "20").property("REAL_TOPIC", "t");
+    let stored_ms = store.append(message).unwrap().wait().unwrap().store_ms;
+    let error = take_over(&store, &Config::default()).unwrap_err();
+    assert!(error.to_string().contains("delay level 20"), "{error}");
+    let levels = Config::default().delay_levels((1..=20).map(|hours| Duration::from_secs(hours * 3600)));
+    assert_eq!(due_times(&store, &levels), [stored_ms + 20 * HOUR_MS]);
+}
+
+#[test]
+fn a_message_that_was_handed_back_keeps_the_delay_that_it_got_then() {
+    let dir = tempdir().unwrap();
+    let store = open(&dir);
+    drop(store.append(Message::new("t", "overdue").deliver_at_ms(1)).unwrap());
+    hand_back(&store, &hourly(), Some(false)).unwrap();
+    let parked = store.reader(SCHEDULE, 0, Start::Earliest).unwrap().try_next().unwrap().unwrap();
+    assert_eq!(due_times(&store, &hourly()), [parked.store_ms() + 1000]);
+}
+
+fn append_with(store: &Store, topic: &str, body: &str, properties: &[(&str, &str)]) -> String {
+    let message = Message::new(topic, body).property("UNIQ_KEY", body).property("REAL_TOPIC", "t");
+    let message = properties.iter().fold(message, |message, (name, value)| message.property(name, value));
+    store.append(message).unwrap().offset().to_string()
+}
+
+#[test]
+fn timers_in_rocksdb_come_along_unless_the_log_shows_their_end() {
+    let dir = tempdir().unwrap();
+    let store = open(&dir);
+    let (past, later) = (("TIMER_OUT_MS", "1000"), ("TIMER_OUT_MS", FAR_OFF_MS));
+    for body in ["delivered", "overdue", "twin", "twin"] {
+        append_with(&store, TIMERS, body, &[past]);
+    }
+    for body in ["delivered", "twin"] {
+        append_with(&store, "t", body, &[past]);
+    }
+    append_with(&store, TIMERS, "recalled", &[later]);
+    append_with(&store, TIMERS, "rolled", &[later]);
+    append_with(&store, TIMERS, "recall", &[later, ("TIMER_DEL_UNIQKEY", "recalled")]);
+    for body in ["recalled", "rolled", "rolled"] {
+        append_with(&store, TIMERS, body, &[later, ("TIMER_ROLL_LABEL", "R")]);
+    }
+    // The wheel has moved on, although the timers were never its own.
+    fs::create_dir_all(dir.path().join("config")).unwrap();
+    fs::write(dir.path().join("config/timercheck"), [9000, 0, 10, 10].map(i64::to_be_bytes).concat())
+        .unwrap();
+    let database = dir.path().join("rocksdbstore");
+    fs::create_dir(&database).unwrap();
+    for name in ["CURRENT", "000007.sst"] {
+        fs::write(database.join(name), "x").unwrap();
+    }
+    assert_eq!(take(&store), Moved { timers: 3, ..Moved::default() });
+    assert_eq!(in_flight(&store), ["t overdue", "t rolled", "t twin"]);
+
+    hand_back(&store, &Config::default(), None).unwrap();
+    assert_eq!(fs::read_dir(database).unwrap().count(), 0);
+    let parked = store.reader(TIMERS, 0, Start::At(QueueOffset(10))).unwrap().next_batch(9, 1 << 20).unwrap();
+    assert!(parked.len() == 3 && parked.iter().all(|record| record.property("TIMER_ROLL_LABEL").is_none()));
+}
+
+#[test]
+fn transactions_in_rocksdb_come_along_once_and_a_broker_is_told_so() {
+    let (halves, decisions) = ("RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC", "RMQ_SYS_ROCKSDB_TRANS_OP_HALF_TOPIC");
+    let dir = tempdir().unwrap();
+    let store = open(&dir);
+    let [decided, open] =
+        ["decided", "open"].map(|body| append_with(&store, halves, body, &[("PGROUP", "p")]));
+    append_with(&store, decisions, "0", &[("TRANS_OFFSET", &decided)]);
+    assert_eq!(take(&store).transactions, 1);
+    assert_eq!(take(&store), Moved::default());
+    assert_eq!(in_flight(&store), ["t open"]);
+
+    hand_back(&store, &Config::default(), None).unwrap();
+    let told = store.reader(decisions, 0, Start::At(QueueOffset(1))).unwrap().try_next().unwrap().unwrap();
+    assert_eq!(told.property("TRANS_OFFSET"), Some(&*open));
+    take(&store);
+    assert_eq!(in_flight(&store), ["t open"]);
+}
+
+#[test]
+fn a_message_that_is_sent_again_is_not_judged_by_its_old_properties() {
+    let dir = brokers_directory();
+    let store = open(&dir);
+    let commit = Message::new("t", "decided").property("UNIQ_KEY", "decided").born_ms(5);
+    drop(store.append(commit.transaction(Transaction::Committed(Transaction::ELSEWHERE))).unwrap());
+    park(&store, HALF, "decided", "t");
+    let overruled = [("TIMER_OUT_MS", "1000"), ("TIMER_DELAY_MS", "1"), ("TIMER_DELIVER_MS", FAR_OFF_MS)];
+    append_with(&store, TIMERS, "overruled", &overruled);
+    // The mark is from another store. Here, a record that is no broker's work lies at that offset.
+    drop(store.append(Message::new("t", "marked").property("__MOVED#", "0").deliver_at_ms(2000)).unwrap());
+    assert!(due_times(&store, &Config::default()).contains(&1000));
+    let found = in_flight(&store);
+    assert!(found.contains(&"t decided".to_owned()) && found.contains(&"t marked".to_owned()), "{found:?}");
+}
+
+#[test]
+fn messages_in_tiered_storage_are_named_as_left_behind() {
+    let dir = brokers_directory();
+    write_config(dir.path(), "tieredStoreMetadata.json", r#"{"topicMetadataTable":{"t":{"topicId":1}}}"#);
+    assert!(matches!(&take(&open(&dir)).left_behind[..], [what] if what.contains("tiered storage")));
 }

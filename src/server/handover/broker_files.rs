@@ -1,7 +1,7 @@
 //! A broker's tables in `config/`: reading them, and writing them as a broker reads them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::Buf;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,8 @@ pub const TOPICS: &str = "topics.json";
 pub const GROUPS: &str = "subscriptionGroup.json";
 pub const DELAYS: &str = "delayOffset.json";
 pub const TIMERS: &str = "timercheck";
+/// The RocksDB database in which a broker can index the timers and transactions of its log.
+pub const MESSAGE_DATABASE: &str = "rocksdbstore";
 
 /// The positions of one group in one topic, by queue. The key is `TOPIC@GROUP`.
 pub type Positions = BTreeMap<String, BTreeMap<u32, u64>>;
@@ -104,6 +106,18 @@ pub fn read_json(disk: &Disk, name: &str) -> Result<Value> {
             second => first.and(second).map(|_| Value::Null),
         },
     }
+}
+
+/// Whether this directory of the store has a RocksDB database that has been written to.
+pub fn has_database(disk: &Disk, dir: &str) -> Result<bool> {
+    let dir = disk.path(dir);
+    Ok(disk.is_dir(&dir) && disk.list(&dir)?.iter().any(|name| holds_data(disk, &dir.join(name))))
+}
+
+/// Whether a file of a RocksDB database is a table, or a log of writes that is not empty.
+pub fn holds_data(disk: &Disk, path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "sst" || extension == "log")
+        && disk.len(path).is_ok_and(|len| len > Some(0))
 }
 
 fn write_table(disk: &Disk, name: &str, member: &str, table: Value) -> Result<()> {

@@ -7,9 +7,13 @@ use std::time::Duration;
 
 use super::broker_files::{self, Tables, TimerProgress};
 use super::last_seen::LastSeen;
-use super::pending::{CHECKER_GROUP, DECISION_TOPIC, HALF_TOPIC, REAL_QUEUE, REAL_TOPIC, TIMER_TOPIC};
+use super::queues::{
+    CHECKER_GROUP, DECISION_TOPIC, HALF_TOPIC, REAL_QUEUE, REAL_TOPIC, ROCKSDB_DECISION_TOPIC, TIMER_TOPIC,
+};
 use super::report::Moved;
+use super::{timers, transactions};
 use crate::format::entry::{DELAY_SECONDS, SCHEDULE_TOPIC};
+use crate::format::properties::UNIQ_KEY;
 use crate::format::record::View;
 use crate::io::{Disk, Io};
 use crate::server::config::{Config, MAX_QUEUES};
@@ -17,7 +21,7 @@ use crate::server::state::delays::{self, TIMER_OUT};
 use crate::server::state::groups::TAKE_OVER_GROUP;
 use crate::server::state::topics::{self, RETRY_PREFIX, Topics, is_system};
 use crate::server::state::{OwnedBatch, now_ms};
-use crate::{IoBackend, Result, Start, Store, Transaction};
+use crate::{IoBackend, Message, Result, Start, Store, Transaction};
 
 /// A broker's wheel can be this much early, since it rounds times down.
 const WHEEL_PRECISION_MS: i64 = 1000;
@@ -29,6 +33,7 @@ pub fn hand_back(store: &Store, config: &Config, timer_wheel: Option<bool>) -> R
     io.create_dirs(&disk.path(broker_files::DIR))?;
     let mut tables = Tables::read(disk)?;
     let uses_wheel = timer_wheel.unwrap_or(tables.timers.is_some());
+    let had_timers = store.reader(TIMER_TOPIC, 0, Start::Earliest)?.bounds()?.end.0 > 0;
     let mut moved = Moved::default();
     let mut seen = LastSeen::read(disk)?;
     seen.handed_back_before = store.stats().written.0;
@@ -39,9 +44,14 @@ pub fn hand_back(store: &Store, config: &Config, timer_wheel: Option<bool>) -> R
     store.flush()?;
     give_settings(store, config, &mut tables, &mut moved)?;
 
+    seen.handed_back_until = store.stats().written.0;
     seen.write(disk)?;
+    close_rocksdb_transactions(store)?;
     if tables.timers.is_some() {
         clear_wheel(disk, &mut io)?;
+    }
+    if had_timers {
+        clear_database(disk, &mut io)?;
     }
     tables.write(disk)?;
     // The count of messages stays as it was, so that a later take-over looks for the work that has been handed over.
@@ -128,13 +138,31 @@ fn give_transactions(store: &Store, moved: &mut Moved) -> Result<()> {
     Ok(())
 }
 
+/// Notes the transactions that a broker has indexed in RocksDB as decided, since we have taken them.
+fn close_rocksdb_transactions(store: &Store) -> Result<()> {
+    for half in transactions::open_in_rocksdb(store)? {
+        let (Some(topic), Some(key)) = (half.property(REAL_TOPIC), half.property(UNIQ_KEY)) else { continue };
+        let offset = half.offset().to_string();
+        let decision = Message::new(ROCKSDB_DECISION_TOPIC, &[0])
+            .tag("d")
+            .property(transactions::DECIDES, &offset)
+            .property(REAL_TOPIC, topic)
+            .property("__transactionId__", key);
+        drop(store.append(decision)?);
+    }
+    store.flush()
+}
+
 /// A copy of a message for one of a broker's own queues, which notes where it is to go.
 fn park(view: View<'_>, topic: &str, queue: u32, time: Option<(&str, i64)>) -> OwnedBatch {
     let mut copy = OwnedBatch { topic: topic.to_owned(), queue, ..OwnedBatch::copy_of(view) };
     for message in &mut copy.messages {
         delays::remove_requests(message);
+        // A broker would act on these, although they are from an earlier life of the message.
         message.remove_properties(|name| {
-            [REAL_TOPIC, REAL_QUEUE, "TIMER_ROLL_TIMES", "TRAN_PREPARED_QUEUE_OFFSET"].contains(&name)
+            [REAL_TOPIC, REAL_QUEUE, timers::RECALLS].contains(&name)
+                || timers::COPY_MARKS.contains(&name)
+                || transactions::COPY_MARKS.contains(&name)
         });
         message.set_property_if_absent(REAL_TOPIC, view.topic());
         message.set_property_if_absent(REAL_QUEUE, view.queue());
@@ -194,4 +222,19 @@ fn clear_wheel(disk: &Disk, io: &mut Io) -> Result<()> {
         disk.remove(&disk.path(broker_files::DIR).join(name))?;
     }
     io.sync_dir(disk.root())
+}
+
+/// As with the wheel, for a broker that keeps its timers in RocksDB. It builds that database from the log too.
+fn clear_database(disk: &Disk, io: &mut Io) -> Result<()> {
+    if !broker_files::has_database(disk, broker_files::MESSAGE_DATABASE)? {
+        return Ok(());
+    }
+    let dir = disk.path(broker_files::MESSAGE_DATABASE);
+    let mut paths: Vec<_> = disk.list(&dir)?.iter().map(|name| dir.join(name)).collect();
+    // The data goes last, so that a run which is cut short leaves the next one a database to remove.
+    paths.sort_by_key(|path| broker_files::holds_data(disk, path));
+    for path in paths.iter().filter(|path| disk.is_file(path)) {
+        disk.remove(path)?;
+    }
+    io.sync_dir(&dir)
 }

@@ -20,6 +20,9 @@ pub struct LastSeen {
     pub system_messages: u64,
     /// The broker's files say that its work before this log offset is done, only because we wrote that.
     pub handed_back_before: u64,
+    /// From there up to this log offset lies the work that we have put in the broker's queues.
+    #[serde(default)]
+    pub handed_back_until: u64,
     /// What could not be carried on, until a server has been started without it.
     pub left_behind: Vec<String>,
 }

@@ -3,10 +3,15 @@
 mod broker_files;
 mod give;
 mod last_seen;
+mod levels;
 mod pending;
+mod queues;
 mod report;
 mod take;
+mod timers;
+mod transactions;
 mod unsupported;
+mod untaken;
 mod work;
 
 pub use report::Moved;
@@ -18,7 +23,7 @@ use crate::{Error, ErrorKind, Result, Store};
 
 /// Takes over what a broker has left in the store's directory: positions, topics, groups, delayed and timer messages,
 /// retries and undecided transactions. Each is taken once, however often this is called or cut short.
-/// `None` if no broker has left anything.
+/// `None` if no broker has left anything. [`Config::delay_levels`] should be the broker's `messageDelayLevel`.
 ///
 /// [`Server::start`](super::Server::start) does this too. No server may be running on the store. Retention should
 /// be off, since it could delete a waiting message first. So should [`deliver_timed`](crate::Options::deliver_timed),
@@ -32,7 +37,7 @@ pub fn take_over(store: &Store, config: &Config) -> Result<Option<Moved>> {
         // Taking over writes the topics file, which would then no longer show that this is due.
         old_retries::upgrade(store, config)?;
     }
-    take::take_over(store)
+    take::take_over(store, config)
 }
 
 /// Prepares the store's directory for a broker. It writes the positions, topics and groups as a broker reads them, and
@@ -46,14 +51,14 @@ pub fn take_over(store: &Store, config: &Config) -> Result<Option<Moved>> {
 pub fn hand_back(store: &Store, config: &Config, timer_wheel: Option<bool>) -> Result<Moved> {
     store.check_writable()?;
     old_retries::upgrade(store, config)?;
-    take::take_over(store)?;
+    take::take_over(store, config)?;
     give::hand_back(store, config, timer_wheel)
 }
 
 /// Makes a store ready to be served. It fails if a broker's work would be left behind without the user's consent.
 pub(super) fn prepare(store: &Store, config: &Config) -> Result<()> {
     old_retries::upgrade(store, config)?;
-    let Some(moved) = take::take_over(store)?.filter(|moved| !moved.left_behind.is_empty()) else {
+    let Some(moved) = take::take_over(store, config)?.filter(|moved| !moved.left_behind.is_empty()) else {
         return Ok(());
     };
     let list = moved.left_behind.join("; ");

@@ -6,15 +6,17 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::broker_files::{self, Tables};
 use super::last_seen::LastSeen;
+use super::levels::Levels;
+use super::queues::{DECISION_TOPICS, WORK_TOPICS};
 use super::report::Moved;
 use super::{pending, unsupported, work};
 use crate::format::names;
-use crate::server::config::MAX_QUEUES;
+use crate::server::config::{Config, MAX_QUEUES};
 use crate::server::state::topics::{self, is_system};
 use crate::{Position, QueueInfo, QueueOffset, Result, Store};
 
 /// `None` if no broker has left anything in the directory.
-pub fn take_over(store: &Store) -> Result<Option<Moved>> {
+pub fn take_over(store: &Store, config: &Config) -> Result<Option<Moved>> {
     let disk = store.disk();
     store.flush()?;
     let queues = store.queues()?;
@@ -35,7 +37,9 @@ pub fn take_over(store: &Store) -> Result<Option<Moved>> {
     take_settings(store, &tables, &seen, &mut moved)?;
     let pending = pending::find(store, &tables, &queues)?;
     work::withdraw_finished(store, &pending, seen.handed_back_before)?;
-    work::take(store, &pending, &queues, &mut moved)?;
+    let mut levels =
+        Levels::new(store, &config.delay_levels, seen.handed_back_before..seen.handed_back_until);
+    work::take(store, &pending, &queues, &mut levels, &mut moved)?;
     store.flush()?;
     seen.tables = tables;
     seen.system_messages = system_messages;
@@ -46,7 +50,9 @@ pub fn take_over(store: &Store) -> Result<Option<Moved>> {
 
 /// It grows whenever a broker gets work.
 fn count_system_messages(queues: &[QueueInfo]) -> u64 {
-    queues.iter().filter(|queue| is_system(&queue.topic)).map(|queue| queue.max_offset.0).sum()
+    let is_brokers =
+        |topic: &str| is_system(topic) || WORK_TOPICS.contains(&topic) || DECISION_TOPICS.contains(&topic);
+    queues.iter().filter(|queue| is_brokers(&queue.topic)).map(|queue| queue.max_offset.0).sum()
 }
 
 fn take_positions(

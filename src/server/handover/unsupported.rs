@@ -43,6 +43,10 @@ pub fn find(store: &Store, tables: &Tables, queues: &[QueueInfo]) -> Result<Vec<
             table("topicQueueMapping.json", "topicQueueMappingInfoMap")?.members().count() as u64,
             "static topics",
         ),
+        (
+            table("tieredStoreMetadata.json", "topicMetadataTable")?.members().count() as u64,
+            "topics whose older messages may be in tiered storage",
+        ),
     ];
     let mut found: Vec<String> = counts
         .into_iter()
@@ -58,12 +62,7 @@ pub fn find(store: &Store, tables: &Tables, queues: &[QueueInfo]) -> Result<Vec<
         }
     }
     for (dir, what) in IN_ROCKSDB {
-        // A database that has never been written to has neither tables nor a log of writes.
-        let holds_data = |name: &String| {
-            (name.ends_with(".sst") || name.ends_with(".log"))
-                && disk.len(&disk.path(dir).join(name)).is_ok_and(|len| len > Some(0))
-        };
-        if disk.is_dir(&disk.path(dir)) && disk.list(&disk.path(dir))?.iter().any(holds_data) {
+        if broker_files::has_database(disk, dir)? {
             found.push(format!("{what} in RocksDB, in {dir}"));
         }
     }

@@ -3,11 +3,12 @@
 //! Invariant: each record is taken once. A group of our own has a position in each of the broker's queues, which moves
 //! in one append with the copy. A prepared copy cannot share its append, so it is known by its mark until then.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 
-use super::pending::{HALF_TOPIC, REAL_QUEUE, REAL_TOPIC, TIMER_TOPIC};
+use super::levels::Levels;
+use super::queues::{HALF_TOPICS, REAL_QUEUE, REAL_TOPIC, TIMER_TOPIC, WORK_TOPICS};
 use super::report::Moved;
-use crate::format::entry::SCHEDULE_TOPIC;
 use crate::format::properties;
 use crate::format::record::View;
 use crate::server::state::delays::{self, TIMER_DELIVER, TIMER_OUT};
@@ -19,8 +20,37 @@ use crate::{
     Transaction,
 };
 
-pub fn is_work_queue(queue: &QueueInfo) -> bool {
-    [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC].contains(&queue.topic.as_str())
+fn is_work_queue(queue: &QueueInfo) -> bool {
+    WORK_TOPICS.contains(&queue.topic.as_str())
+}
+
+/// The records in a broker's queues that have been taken over.
+pub struct Taken<'a> {
+    /// By topic and queue, the offsets that have not been looked at.
+    left: HashMap<(&'a str, u32), Range<QueueOffset>>,
+    prepared: HashSet<LogOffset>,
+}
+
+impl<'a> Taken<'a> {
+    pub fn read(store: &Store, queues: &'a [QueueInfo]) -> Result<Self> {
+        let prepared = store.undecided()?.iter().filter_map(|record| source_of(record.view())).collect();
+        let mut left = HashMap::new();
+        for queue in queues.iter().filter(|queue| is_work_queue(queue)) {
+            let position = store.position(TAKE_OVER_GROUP, &queue.topic, queue.queue)?.unwrap_or_default();
+            left.insert((queue.topic.as_str(), queue.queue), position..queue.max_offset);
+        }
+        Ok(Self { left, prepared })
+    }
+
+    pub fn is_all(&self) -> bool {
+        self.left.values().all(Range::is_empty)
+    }
+
+    pub fn contains(&self, record: &Record) -> bool {
+        let left = self.left.get(&(record.topic(), record.queue()));
+        left.is_some_and(|left| record.queue_offset() < left.start)
+            || self.prepared.contains(&record.offset())
+    }
 }
 
 /// Takes the records at `pending` that have not been taken before.
@@ -28,24 +58,17 @@ pub fn take(
     store: &Store,
     pending: &BTreeSet<LogOffset>,
     queues: &[QueueInfo],
+    levels: &mut Levels<'_>,
     moved: &mut Moved,
 ) -> Result<()> {
-    let prepared: HashSet<LogOffset> =
-        store.undecided()?.iter().filter_map(|record| source_of(record.view())).collect();
-    let mut taken_before = std::collections::HashMap::new();
-    for queue in queues.iter().filter(|queue| is_work_queue(queue)) {
-        let position = store.position(TAKE_OVER_GROUP, &queue.topic, queue.queue)?.unwrap_or_default();
-        taken_before.insert((queue.topic.as_str(), queue.queue), position);
-    }
+    let taken = Taken::read(store, queues)?;
     let mut unusable = 0;
     for &offset in pending {
         let record = store.read(offset)?;
-        let is_taken =
-            taken_before.get(&(record.topic(), record.queue())).is_some_and(|at| record.queue_offset() < *at);
-        if is_taken || prepared.contains(&offset) {
+        if taken.contains(&record) {
             continue;
         }
-        if let Some(error) = take_one(store, &record, moved)? {
+        if let Some(error) = take_one(store, &record, levels, moved)? {
             tracing::warn!("the broker's message at log offset {offset} cannot be taken over: {error}");
             unusable += 1;
         }
@@ -62,7 +85,12 @@ pub fn take(
 }
 
 /// Returns the rule that the message breaks, if no store could take it. It fails if other options would let this one.
-fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<Option<Error>> {
+fn take_one(
+    store: &Store,
+    record: &Record,
+    levels: &mut Levels<'_>,
+    moved: &mut Moved,
+) -> Result<Option<Error>> {
     let mut copy = OwnedBatch::copy_of(record.view());
     copy.topic = record.property(REAL_TOPIC).unwrap_or_default().to_owned();
     copy.queue = record.property(REAL_QUEUE).and_then(|queue| queue.parse().ok()).unwrap_or(0);
@@ -83,17 +111,15 @@ fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<Option<
         )),
         _ => error,
     };
-    if record.topic() == HALF_TOPIC {
+    if HALF_TOPICS.contains(&record.topic()) {
         drop(store.prepare(message).map_err(explain)?);
         moved.transactions += 1;
         return Ok(None);
     }
-    let time = |name: &str| record.property(name).and_then(|time| time.parse::<i64>().ok());
     let (due_ms, count) = match record.topic() {
-        // The wheel's own time is rounded down.
-        TIMER_TOPIC => (time(TIMER_OUT).max(time(TIMER_DELIVER)), &mut moved.timers),
-        _ if copy.topic.starts_with(RETRY_PREFIX) => (store.tag_code(record)?, &mut moved.retries),
-        _ => (store.tag_code(record)?, &mut moved.delayed),
+        TIMER_TOPIC => (timer_due_ms(record), &mut moved.timers),
+        _ if copy.topic.starts_with(RETRY_PREFIX) => (levels.due_ms(record)?, &mut moved.retries),
+        _ => (levels.due_ms(record)?, &mut moved.delayed),
     };
     let position = Position::new(
         TAKE_OVER_GROUP,
@@ -101,9 +127,17 @@ fn take_one(store: &Store, record: &Record, moved: &mut Moved) -> Result<Option<
         record.queue(),
         QueueOffset(record.queue_offset().0 + 1),
     );
-    drop(store.append_atomic(&[message.deliver_at_ms(due_ms.unwrap_or(0))], &[position]).map_err(explain)?);
+    drop(store.append_atomic(&[message.deliver_at_ms(due_ms)], &[position]).map_err(explain)?);
     *count += 1;
     Ok(None)
+}
+
+/// The wheel's own time is rounded down, so the producer's counts, unless a delay has overruled it.
+fn timer_due_ms(record: &Record) -> i64 {
+    let time = |name: &str| record.property(name).and_then(|time| time.parse::<i64>().ok());
+    let is_overruled =
+        ["TIMER_DELAY_SEC", "TIMER_DELAY_MS"].iter().any(|name| record.property(name).is_some());
+    time(TIMER_OUT).max(time(TIMER_DELIVER).filter(|_| !is_overruled)).unwrap_or(0)
 }
 
 /// Cancels and rolls back our copies of the work that a broker has finished, or stored again, since we took it.
@@ -116,7 +150,9 @@ pub fn withdraw_finished(
 ) -> Result<()> {
     let is_finished = |copy: View<'_>| {
         source_of(copy).is_some_and(|source| {
-            source.0 >= handed_back_before && !pending.contains(&source) && store.read(source).is_ok()
+            source.0 >= handed_back_before
+                && !pending.contains(&source)
+                && store.read(source).is_ok_and(|source| is_copy_of(copy, &source))
         })
     };
     for waiting in store.waiting()? {
@@ -134,6 +170,13 @@ pub fn withdraw_finished(
         drop(store.roll_back(record.offset())?);
     }
     store.flush()
+}
+
+/// A message that has come from another store may still have the mark that it got there.
+fn is_copy_of(copy: View<'_>, source: &Record) -> bool {
+    WORK_TOPICS.contains(&source.topic())
+        && source.born_ms() == copy.born_ms()
+        && source.body() == copy.body()
 }
 
 /// The broker's record that a message is a copy of.
