@@ -31,38 +31,109 @@ fn listing(dir: &Path) -> Vec<u8> {
     Command::new("find").current_dir(dir).args(arguments).output().unwrap().stdout
 }
 
-/// The size of a new store's queue files, and what `put` said.
-fn queue_file_size(settings: &str) -> (u64, String) {
+/// The size of a new store's queue files.
+fn queue_file_size(settings: &str) -> u64 {
     let dir = tempdir().unwrap();
-    let output = run_with(dir.path(), settings, PUT);
-    let said = String::from_utf8(output.stderr.clone()).unwrap();
-    lines(output);
+    lines(run_with(dir.path(), settings, PUT));
     let file = dir.path().join("store/consumequeue/t/0/00000000000000000000");
-    (file.metadata().unwrap().len(), said)
+    file.metadata().unwrap().len()
+}
+
+/// The flush strategy that a store gets from these settings.
+fn flush_strategy(settings: &str) -> String {
+    let dir = tempdir().unwrap();
+    let bench = "bench --json --duration 10ms --warmup 0s --rate 100 --segment-size 1MiB";
+    lines(run_with(dir.path(), settings, bench))[0]["flush"].as_str().unwrap().to_owned()
 }
 
 #[test]
-fn a_misspelt_setting_is_not_applied_and_the_warning_has_the_right_name() {
-    for (wrong, right) in [
-        ("mapedFileSizeConsumeQueue", "mappedFileSizeConsumeQueue"),
-        ("MappedFileSizeConsumeQueue", "mappedFileSizeConsumeQueue"),
-        ("mapedFileSizeCommitLog", "mappedFileSizeCommitLog"),
-        ("warmMappedFileEnable", "warmMapedFileEnable"),
+fn settings_that_count_on_a_replica_get_syncs_in_its_place() {
+    for replica in [
+        "brokerRole=SYNC_MASTER",
+        "BrokerRole=sync_master ",
+        "brokerRole=SLAVE",
+        "inSyncReplicas=2",
+        "minInSyncReplicas=2 ",
+        "allAckInSyncStateSet=true",
+        "enableControllerMode=TRUE ",
     ] {
-        let (size, said) = queue_file_size(&format!("{wrong}=400"));
-        assert_eq!(size, 6_000_000);
-        assert!(said.contains(wrong) && said.contains(&format!("write {right}")), "{said}");
+        assert_eq!(
+            flush_strategy(&format!("{replica}\nflushDiskType=ASYNC_FLUSH")),
+            "group-commit",
+            "{replica}"
+        );
     }
-    assert!(!queue_file_size("warmMapedFileEnable=false").1.contains("warmMaped"));
+    let alone = "flushDiskType=ASYNC_FLUSH\nbrokerRole=ASYNC_MASTER\ninSyncReplicas=1\ntotalReplicas=2";
+    assert_eq!(flush_strategy(alone), "interval");
+}
+
+#[test]
+fn a_setting_with_a_space_or_in_the_wrong_case_is_applied() {
+    let dir = tempdir().unwrap();
+    for line in ["maxMessageSize=4 ", "MaxMessageSize=4", "max_message_size = 4\t"] {
+        fs::write(dir.path().join("conf"), line).unwrap();
+        assert_fails(run(dir.path(), &format!("{PUT} --config conf"), "12345\n"), 1, "message size is 4");
+    }
+    for line in ["flushDiskType=async_flush", "FLUSHDISKTYPE=ASYNC_FLUSH "] {
+        assert_eq!(flush_strategy(line), "interval");
+    }
+    // Without any retention, `trim` would be wrong usage.
+    for line in ["fileReservedTime=168 ", "filereservedtime=72", "CleanFileForciblyEnable=TRUE"] {
+        assert!(run_with(dir.path(), line, "trim store --dry-run").status.success(), "{line}");
+    }
+    assert_eq!(queue_file_size("mapedFileSizeConsumeQueue=6000000 "), 6_000_000);
+}
+
+#[test]
+fn a_slip_is_refused_by_its_line_where_a_broker_has_worked_otherwise() {
+    let dir = tempdir().unwrap();
+    for line in [
+        "mapedFileSizeConsumeQueue=400",
+        "mappedFileSizeConsumeQueue=400 ",
+        "MappedFileSizeCommitLog=65536",
+        "maxIndexNum=200 ",
+        "fileReservedTime=1 ",
+        "FileReservedTime=1",
+        "cleanFileForciblyEnable=true ",
+        "cleanFileForciblyEnable=yes",
+        "autoCreateTopicEnable=true ",
+        "StorePathCommitLog=@/elsewhere",
+        "messagedelaylevel=1h 2h",
+        "FlushDiskType=ASYNC_FLUSH",
+    ] {
+        let name = line.split('=').next().unwrap();
+        let settings = format!("flushDiskType=SYNC_FLUSH\n{line}");
+        assert_fails(run_with(dir.path(), &settings, PUT), 1, &format!("line 2: {name} "));
+    }
+    assert!(!dir.path().join("store").exists());
+}
+
+#[test]
+fn a_name_that_is_near_a_settings_is_refused_and_a_brokers_others_are_not() {
+    let dir = tempdir().unwrap();
+    for (wrong, right) in [
+        ("aclEnabled", "aclEnable"),
+        ("enableAcl", "aclEnable"),
+        ("flushDiskTpye", "flushDiskType"),
+        ("fileReserveTime", "fileReservedTime"),
+        ("brokerRol", "brokerRole"),
+        ("rocketmq.storePathCommitLog", "storePathCommitLog"),
+    ] {
+        let output = run_with(dir.path(), &format!("\n{wrong}=true"), PUT);
+        assert_fails(
+            output,
+            1,
+            &format!("line 2: {wrong} = \"true\": there is no such setting; write {right},"),
+        );
+    }
+    let others = "brokerName=a\nbrokerId=0\ntlsEnable=true\nmappedFileSizeConsumeQueueExt=1\nenableAutoInSyncReplicas=false";
+    lines(run_with(dir.path(), others, PUT));
 }
 
 #[test]
 fn a_number_is_read_as_a_broker_reads_it() {
-    assert_eq!(queue_file_size("# C:\\users\nmappedFileSizeConsumeQueue=+0400\\").0, 400);
-    assert_eq!(queue_file_size("diskSpaceWarningLevelRatio=300\nmappedFileSizeConsumeQueue 400").0, 400);
-    let (size, said) = queue_file_size("mappedFileSizeConsumeQueue=400 \n");
-    assert_eq!(size, 6_000_000);
-    assert!(said.contains("line 1: mappedFileSizeConsumeQueue") && said.contains("white space"), "{said}");
+    assert_eq!(queue_file_size("# C:\\users\nmappedFileSizeConsumeQueue=+0400\\"), 400);
+    assert_eq!(queue_file_size("diskSpaceWarningLevelRatio=300\nmappedFileSizeConsumeQueue 400"), 400);
 
     let dir = tempdir().unwrap();
     for bad in ["2147483648", "-1", "4k", "400 # bytes", "0x10", ""] {
@@ -71,18 +142,6 @@ fn a_number_is_read_as_a_broker_reads_it() {
             1,
             "line 1: maxMessageSize",
         );
-    }
-}
-
-#[test]
-fn only_exactly_true_is_true() {
-    let dir = with_store();
-    let trim =
-        |value| run_with(dir.path(), &format!("cleanFileForciblyEnable={value}"), "trim store --dry-run");
-    assert!(trim("TRUE").status.success());
-    for value in ["true ", "yes", "1"] {
-        // Without any retention, `trim` is wrong usage.
-        assert_fails(trim(value), 2, "for false");
     }
 }
 

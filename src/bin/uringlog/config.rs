@@ -8,6 +8,7 @@ mod properties;
 #[path = "config/value.rs"]
 mod value;
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::time::Duration;
 
@@ -30,6 +31,8 @@ pub struct Config {
     /// The store settings that have no effect.
     pub ignored: Vec<String>,
     pub warnings: Vec<String>,
+    /// The settings by which a broker counts on another broker to have its messages.
+    replica_settings: Vec<String>,
 }
 
 /// The settings that concern the server.
@@ -69,26 +72,68 @@ pub fn parse(input: impl Read) -> Result<Config> {
     if bom.is_some_and(|encoding| encoding != UTF_8) {
         config.warnings.push("it is UTF-16, which uringlog reads and brokers do not".into());
     }
-    for (name, Property { line, value: text }) in properties::parse(&bytes)? {
-        ensure!(!name.contains('\0'), "line {line}: it is not text; UTF-16 needs a byte-order mark");
-        if let Some(right) = names::right_spelling(&name) {
-            config.warnings.push(format!("line {line}: {name:.64} is ignored, as by brokers; write {right}"));
+    let mut properties = Vec::from_iter(properties::parse(&bytes)?);
+    properties.sort_by_key(|(_, property)| property.line);
+    // By its right name, each setting's line and value so far.
+    let mut stated = HashMap::new();
+    for (written, Property { line, value: text }) in &properties {
+        ensure!(!written.contains('\0'), "line {line}: it is not text; UTF-16 needs a byte-order mark");
+        let context = || format!("line {line}: {written:.64} = \"{text:.64}\"");
+        let Some(name) = names::resolve(written).with_context(context)? else { continue };
+        if names::is_honoured(name) {
+            if let Some((first, _)) = stated.insert(name, (line, trim(text))).filter(|it| it.1 != trim(text))
+            {
+                bail!("{}: line {first} gives {name} another value; keep one of them", context());
+            }
+            if bom == Some(UTF_8) && *line == 1 {
+                config
+                    .warnings
+                    .push(format!("line 1: a broker misses {name}, because of the byte-order mark"));
+            }
+        }
+        let mut value = Value::new(text);
+        if !config.set(name, &mut value).with_context(context)? {
+            config.ignored.push(written.clone());
             continue;
         }
-        if bom == Some(UTF_8) && line == 1 && names::is_honoured(&name) {
-            config.warnings.push(format!("line 1: a broker misses {name}, because of the byte-order mark"));
-        }
-        let context = || format!("line {line}: {name} = \"{text:.64}\"");
-        let mut value = Value::new(&text);
-        let has_effect = config.set(&name, &mut value).with_context(context)?;
         if let Some(warning) = value.warning {
             config.warnings.push(format!("{}: {warning}", context()));
         }
-        if !has_effect && names::is_not_honoured(&name) {
-            config.ignored.push(name);
+        if value.is_misread || name != written {
+            let right = format!("{name}={:.64}", trim(text));
+            ensure!(
+                !slip_matters(name, text),
+                "{}: a broker does not take this line as it is written, and has worked otherwise; remove it, or write \
+                 \"{right}\"",
+                context()
+            );
+            config.warnings.push(format!("{}: this is applied, but a broker would misread it", context()));
         }
     }
+    config.sync_without_replica();
     Ok(config)
+}
+
+/// Whether it could do harm to apply a setting that a broker has passed over, or has read as false.
+fn slip_matters(name: &str, text: &str) -> bool {
+    let number = trim(text).parse::<i32>().ok();
+    match name {
+        // The broker's files have its default sizes, and it would not start on others.
+        "mappedFileSizeCommitLog" => number != Some(1 << 30),
+        "mappedFileSizeConsumeQueue" => number != Some(6_000_000),
+        "maxHashSlotNum" => number != Some(5_000_000),
+        "maxIndexNum" => number != Some(20_000_000),
+        // These would delete what the broker has kept, or allow what it has refused.
+        "fileReservedTime" => number < Some(72),
+        "cleanFileForciblyEnable" | "autoCreateTopicEnable" | "autoCreateSubscriptionGroup" => {
+            text != trim(text) && !is_false(trim(text))
+        }
+        // The broker's messages lie elsewhere, or wait for other times.
+        "storePathRootDir" | "storePathCommitLog" | "readOnlyCommitLogStorePaths" | "messageDelayLevel" => {
+            true
+        }
+        _ => false,
+    }
 }
 
 impl Config {
@@ -99,56 +144,59 @@ impl Config {
         let pages = |count: u32| u64::from(count) * 4096;
         let percent_free = |used: i32| 100 - used.clamp(35, 90) as u8;
         match name {
-            "mappedFileSizeCommitLog" => self.apply(Options::segment_size, value.unsigned()?.map(u64::from)),
-            "mappedFileSizeConsumeQueue" => {
-                self.apply(Options::queue_file_size, value.unsigned()?.map(u64::from))
-            }
+            "mappedFileSizeCommitLog" => self.apply(Options::segment_size, value.unsigned()?.into()),
+            "mappedFileSizeConsumeQueue" => self.apply(Options::queue_file_size, value.unsigned()?.into()),
             "maxHashSlotNum" => self.apply(Options::index_slots, value.unsigned()?),
             "maxIndexNum" => self.apply(Options::index_entries, value.unsigned()?),
-            "maxMessageSize" => self.apply(Options::max_message_size, value.unsigned()?.map(u64::from)),
-            "flushDiskType" => match value.string() {
-                "SYNC_FLUSH" => self.apply(Options::flush, Some(Flush::GroupCommit)),
-                "ASYNC_FLUSH" => self.apply(Options::flush, Some(Flush::Interval)),
-                _ => bail!("expected SYNC_FLUSH or ASYNC_FLUSH"),
+            "maxMessageSize" => self.apply(Options::max_message_size, value.unsigned()?.into()),
+            "flushDiskType" => match value.one_of(&["SYNC_FLUSH", "ASYNC_FLUSH"])? {
+                "SYNC_FLUSH" => self.apply(Options::flush, Flush::GroupCommit),
+                _ => self.apply(Options::flush, Flush::Interval),
             },
-            "flushIntervalCommitLog" => self.apply(Options::flush_interval, value.unsigned()?.map(millis)),
-            "flushCommitLogLeastPages" => self.apply(Options::flush_min_bytes, value.unsigned()?.map(pages)),
+            "brokerRole" => {
+                let role = value.one_of(&["ASYNC_MASTER", "SYNC_MASTER", "SLAVE"])?;
+                self.note_replica(name, role != "ASYNC_MASTER");
+            }
+            "inSyncReplicas" | "minInSyncReplicas" => self.note_replica(name, value.integer()? > 1),
+            "allAckInSyncStateSet" | "enableControllerMode" => self.note_replica(name, value.boolean()?),
+            "flushIntervalCommitLog" => self.apply(Options::flush_interval, millis(value.unsigned()?)),
+            "flushCommitLogLeastPages" => self.apply(Options::flush_min_bytes, pages(value.unsigned()?)),
             "flushCommitLogThoroughInterval" => {
-                self.apply(Options::flush_thorough_interval, value.unsigned()?.map(millis))
+                self.apply(Options::flush_thorough_interval, millis(value.unsigned()?))
             }
             "transientStorePoolEnable" | "writeWithoutMmap" => {
-                self.apply(Options::write_path, value.boolean().then_some(WritePath::Staged));
+                if value.boolean()? {
+                    self.apply(Options::write_path, WritePath::Staged);
+                }
             }
-            "warmMapedFileEnable" => self.apply(Options::mlock, Some(value.boolean())),
-            "fileReservedTime" => self.apply(Options::retention_age, value.unsigned()?.map(hours)),
-            "cleanFileForciblyEnable" => self.apply(Options::delete_when_full, Some(value.boolean())),
+            "warmMapedFileEnable" => self.apply(Options::mlock, value.boolean()?),
+            "fileReservedTime" => self.apply(Options::retention_age, hours(value.unsigned()?)),
+            "cleanFileForciblyEnable" => self.apply(Options::delete_when_full, value.boolean()?),
             "diskSpaceWarningLevelRatio" => {
-                self.apply(Options::min_free_percent, value.integer()?.map(percent_free))
+                self.apply(Options::min_free_percent, percent_free(value.integer()?))
             }
             "storePathRootDir" => self.paths.root = Some(value.path()),
             "storePathCommitLog" => self.paths.log = Some(value.path()),
             "readOnlyCommitLogStorePaths" => self.paths.read_only_log = Some(value.path()),
-            "enableDLegerCommitLog" => ensure!(!value.boolean(), "uringlog does not support DLedger stores"),
+            "enableDLegerCommitLog" => ensure!(!value.boolean()?, "uringlog does not support DLedger stores"),
             "rocksdbCQDoubleWriteEnable" => {
-                ensure!(!value.boolean(), "uringlog does not support queues in RocksDB")
+                ensure!(!value.boolean()?, "uringlog does not support queues in RocksDB")
             }
             "storeType" => match value.string().to_ascii_lowercase().as_str() {
-                "default" => {}
-                "defaultrocksdb" => bail!("uringlog does not support queues in RocksDB"),
-                _ => {
-                    value.warning = Some("brokers take an unknown type for \"default\", and so does uringlog")
-                }
+                "default" | "" => {}
+                other if other.contains("rocksdb") => bail!("uringlog does not support queues in RocksDB"),
+                _ => bail!("expected default"),
             },
             // A slip here must not open the server to all, so anything but a plain "false" asks for protection.
             "aclEnable" => self.broker.needs_accounts = !is_false(value.string()),
             "authenticationEnabled" | "authorizationEnabled" if !is_false(value.string()) => {
                 self.broker.unsupported_access.get_or_insert_with(|| name.to_owned());
             }
-            "brokerPermission" if !["6", "7"].contains(&value.string()) => {
+            "brokerPermission" if !matches!(value.string().parse(), Ok(6 | 7)) => {
                 self.broker.unsupported_access.get_or_insert_with(|| name.to_owned());
             }
-            "autoCreateTopicEnable" => self.broker.creates_no_topics = !value.boolean(),
-            "autoCreateSubscriptionGroup" => self.broker.creates_no_groups = !value.boolean(),
+            "autoCreateTopicEnable" => self.broker.creates_no_topics = !value.boolean()?,
+            "autoCreateSubscriptionGroup" => self.broker.creates_no_groups = !value.boolean()?,
             "messageDelayLevel" => {
                 let levels: Option<Vec<Duration>> =
                     value.string().split_whitespace().map(delay_level).collect();
@@ -160,16 +208,33 @@ impl Config {
             | "checkCRCOnRecover"
             | "messageIndexEnable"
             | "enableRunningFlagsInFlush" => {
-                return Ok(value.boolean());
+                return Ok(!is_false(value.string()));
             }
-            _ => return Ok(false),
+            _ => return Ok(names::is_honoured(name)),
         }
         Ok(true)
     }
 
-    fn apply<T>(&mut self, setter: fn(Options, T) -> Options, value: Option<T>) {
-        if let Some(value) = value {
-            self.options = setter(self.options.clone(), value);
+    fn apply<T>(&mut self, setter: fn(Options, T) -> Options, value: T) {
+        self.options = setter(self.options.clone(), value);
+    }
+
+    fn note_replica(&mut self, name: &str, counts_on_replica: bool) {
+        if counts_on_replica {
+            self.replica_settings.push(name.to_owned());
+        }
+    }
+
+    /// A broker that waits for another's copy can do without syncs. These settings give uringlog no such copy.
+    fn sync_without_replica(&mut self) {
+        if self.options.flush == Flush::Interval && !self.replica_settings.is_empty() {
+            self.apply(Options::flush, Flush::GroupCommit);
+            let names = self.replica_settings.join(", ");
+            self.warnings.push(format!(
+                "ASYNC_FLUSH is not applied, since {names} counts on another broker's copy in place of syncs"
+            ));
+        } else {
+            self.ignored.append(&mut self.replica_settings);
         }
     }
 }

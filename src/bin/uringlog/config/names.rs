@@ -1,11 +1,15 @@
-//! The names of the store's settings, and of those that the server honours. Any other name is passed over.
+//! The names of the store's settings, and of those that the server honours. Any other name is passed over,
+//! unless it looks like a slip for one that is honoured.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
+
+use anyhow::{Result, bail};
 
 const HONOURED: &str = "\
     aclEnable authenticationEnabled authorizationEnabled autoCreateSubscriptionGroup autoCreateTopicEnable \
     brokerPermission messageDelayLevel \
+    allAckInSyncStateSet brokerRole enableControllerMode inSyncReplicas minInSyncReplicas \
     cleanFileForciblyEnable diskSpaceWarningLevelRatio enableDLegerCommitLog fileReservedTime \
     flushCommitLogLeastPages flushCommitLogThoroughInterval flushDiskType flushIntervalCommitLog \
     mappedFileSizeCommitLog mappedFileSizeConsumeQueue maxHashSlotNum maxIndexNum maxMessageSize \
@@ -13,13 +17,13 @@ const HONOURED: &str = "\
     transientStorePoolEnable warmMapedFileEnable writeWithoutMmap";
 
 const NOT_HONOURED: &str = "\
-    accessMessageInMemoryMaxRatio autoMessageVersionOnTopicLen brokerRole checkCRCOnRecover \
+    accessMessageInMemoryMaxRatio autoMessageVersionOnTopicLen checkCRCOnRecover \
     cleanResourceInterval commitCommitLogLeastPages commitCommitLogThoroughInterval \
     commitIntervalCommitLog dataReadAheadEnable defaultQueryMaxNum deleteCommitLogFilesInterval \
     deleteConsumeQueueFilesInterval deleteFileBatchMax deleteWhen destroyMapedFileIntervalForcibly \
     diskMaxUsedSpaceRatio diskSpaceCleanForciblyRatio duplicationEnable enableCompaction \
     enableConsumeQueueExt enabledAppendPropCRC enableLmq enableMultiDispatch enableRunningFlagsInFlush \
-    fastFailIfNoBufferInStorePool flushCommitLogTimed flushConsumeQueueLeastPages \
+    enableAutoInSyncReplicas fastFailIfNoBufferInStorePool flushCommitLogTimed flushConsumeQueueLeastPages \
     flushConsumeQueueThoroughInterval flushIntervalConsumeQueue flushLeastPagesWhenWarmMapedFile \
     forceVerifyPropCRC haListenPort haMasterAddress mappedFileSizeConsumeQueueExt maxFilterMessageSize \
     maxMsgsNumBatch maxTransferBytesOnMessageInDisk maxTransferBytesOnMessageInMemory \
@@ -33,16 +37,47 @@ pub fn is_honoured(name: &str) -> bool {
     HONOURED.split(' ').any(|known| known == name)
 }
 
-pub fn is_not_honoured(name: &str) -> bool {
-    NOT_HONOURED.split(' ').any(|known| known == name)
-}
-
-/// The setting that `name` differs from only in case, in punctuation, or as `maped` does from `mapped`.
-pub fn right_spelling(name: &str) -> Option<&'static str> {
-    static SPELLINGS: LazyLock<HashMap<String, &str>> = LazyLock::new(|| {
+/// The setting that a name stands for. They may differ in case, in punctuation, or as `maped` does from `mapped`.
+///
+/// `None` for one of a broker's hundreds of other settings, which change nothing here.
+pub fn resolve(name: &str) -> Result<Option<&'static str>> {
+    static SPELLINGS: LazyLock<BTreeMap<String, &str>> = LazyLock::new(|| {
         HONOURED.split(' ').chain(NOT_HONOURED.split(' ')).map(|known| (simplify(known), known)).collect()
     });
-    SPELLINGS.get(&simplify(name)).copied().filter(|&known| known != name)
+    if let Some(&known) = SPELLINGS.get(&simplify(name)) {
+        return Ok(Some(known));
+    }
+    // A broker knows no prefixes, such as in `rocketmq.flushDiskType`.
+    let simple = simplify(name.rsplit('.').next().unwrap_or(name));
+    let mut similar = SPELLINGS.iter().filter(|(known, _)| is_similar(simple.as_bytes(), known.as_bytes()));
+    match similar.find(|(_, known)| is_honoured(known)) {
+        Some((_, known)) => bail!("there is no such setting; write {known}, or remove the line"),
+        None => Ok(None),
+    }
+}
+
+/// Whether a name is the known one with something after it, with its words in another order, or with two typing slips.
+fn is_similar(name: &[u8], known: &[u8]) -> bool {
+    let sorted = |letters: &[u8]| {
+        let mut letters = letters.to_vec();
+        letters.sort_unstable();
+        letters
+    };
+    name.starts_with(known)
+        || (name.len() == known.len() && sorted(name) == sorted(known))
+        || is_within(name, known, 2)
+}
+
+/// Whether this many letters can be added, dropped or replaced in one text to give the other.
+fn is_within(one: &[u8], other: &[u8], edits: usize) -> bool {
+    let same = one.iter().zip(other).take_while(|(left, right)| left == right).count();
+    match (&one[same..], &other[same..]) {
+        ([], rest) | (rest, []) => rest.len() <= edits,
+        _ if edits == 0 => false,
+        (one, other) => [(1, 0), (0, 1), (1, 1)]
+            .into_iter()
+            .any(|(left, right)| is_within(&one[left..], &other[right..], edits - 1)),
+    }
 }
 
 fn simplify(name: &str) -> String {

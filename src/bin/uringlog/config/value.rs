@@ -1,56 +1,62 @@
 //! A setting's text as a number, a boolean or a string, by the rules of the broker's `properties2Object`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
-/// The text of one setting. Reading it leaves a warning if a broker does not take it as it was likely meant.
+/// The text of one setting, which is read as it was meant.
 pub struct Value<'a> {
     text: &'a str,
+    /// Whether a broker passes over it, or takes it for something else.
+    pub is_misread: bool,
     pub warning: Option<&'static str>,
 }
 
 impl<'a> Value<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, warning: None }
+        Self { text, is_misread: false, warning: None }
     }
 
-    /// A Java `int`. `None` if white space surrounds it, since a broker then keeps its default.
-    pub fn integer(&mut self) -> Result<Option<i32>> {
+    /// A Java `int`. A broker keeps its default if white space surrounds it.
+    pub fn integer(&mut self) -> Result<i32> {
         let digits = trim(self.text);
-        let number = digits.parse().ok().context("expected a whole number, of at most 2147483647")?;
-        if digits != self.text {
-            self.warning = Some("brokers ignore a number with white space around it, and so does uringlog");
-            return Ok(None);
-        }
-        Ok(Some(number))
+        self.is_misread = digits != self.text;
+        digits.parse().ok().context("expected a whole number, of at most 2147483647")
     }
 
     /// As [`integer`](Self::integer), for a size, a count or a time.
-    pub fn unsigned(&mut self) -> Result<Option<u32>> {
-        self.integer()?.map(u32::try_from).transpose().ok().context("expected a number that is not negative")
+    pub fn unsigned(&mut self) -> Result<u32> {
+        self.integer()?.try_into().ok().context("expected a number that is not negative")
     }
 
-    /// Only `true` is true, in upper or lower case.
-    pub fn boolean(&mut self) -> bool {
-        let is_true = self.text.eq_ignore_ascii_case("true");
-        if !is_true && !trim(self.text).eq_ignore_ascii_case("false") {
-            self.warning = Some("brokers take anything but exactly \"true\" for false, and so does uringlog");
+    /// To a broker all is false but `true`, in upper or lower case, with no white space.
+    pub fn boolean(&mut self) -> Result<bool> {
+        match trim(self.text).to_ascii_lowercase().as_str() {
+            "true" => {
+                self.is_misread = trim(self.text) != self.text;
+                Ok(true)
+            }
+            "false" | "no" | "off" | "0" | "" => Ok(false),
+            _ => bail!("expected true or false; a broker takes this for false"),
         }
-        is_true
+    }
+
+    /// One of an enum's constants. A broker keeps its default if the case is wrong.
+    pub fn one_of(&mut self, constants: &[&'static str]) -> Result<&'static str> {
+        let text = trim(self.text);
+        let found = constants.iter().find(|constant| constant.eq_ignore_ascii_case(text));
+        self.is_misread = found != Some(&text);
+        found.copied().with_context(|| format!("expected {}", constants.join(" or ")))
     }
 
     /// The text without surrounding white space.
-    pub fn string(&mut self) -> &'a str {
-        let trimmed = trim(self.text);
-        if trimmed != self.text {
-            self.warning = Some("remove the white space around the value, since only newer brokers drop it");
-        }
-        trimmed
+    pub fn string(&self) -> &'a str {
+        trim(self.text)
     }
 
     /// The text with its white space, which may be part of a directory's name.
     pub fn path(&mut self) -> String {
-        // Only for its warning about white space.
-        self.string();
+        if self.string() != self.text {
+            self.warning = Some("remove the white space around the path, since only newer brokers drop it");
+        }
         if !self.text.is_ascii() {
             self.warning =
                 Some("brokers read the file as ISO 8859-1, where other characters need \\u escapes");
