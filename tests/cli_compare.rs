@@ -177,3 +177,25 @@ fn a_baseline_without_the_newer_fields_is_of_single_messages() {
     assert_eq!(results(dir.path(), flags)["regressions"], json!([]));
     assert_fails(run(dir.path(), &format!("{COMPARE} {flags} --batch 2"), ""), 2, "--batch was 1, and is 2");
 }
+
+#[test]
+fn a_baseline_may_spell_numbers_otherwise_but_not_names() {
+    let dir = on_disk();
+    let baseline = r#"{"seconds_per_round": 0.15, "segment_size": 1048576.0, "interrupted": false,
+        "workload": {"producers": 1.0, "in_flight": 2.56e2, "size": "1024", "arrivals": "steady",
+                     "topics": 1, "queues": 8, "consumers": 0},
+        "strategies": [{"strategy": "group-commit", "msgs_per_sec": {"median": 0, "min": 0, "max": 0},
+                        "ack_p99_us": {"median": 1e12, "min": 1e12, "max": 1e12}}]}"#;
+    let flags = "--baseline old.json --strategies group-commit";
+    fs::write(dir.path().join("old.json"), baseline).unwrap();
+    assert_eq!(results(dir.path(), flags)["regressions"], json!([]));
+    assert_fails(run(dir.path(), &format!("{COMPARE} {flags} --rate 5"), ""), 2, "--rate was null");
+    for (right, wrong, line) in [("topics", "topic", 3), ("group-commit", "groupcommit", 4)] {
+        fs::write(dir.path().join("old.json"), baseline.replace(right, wrong)).unwrap();
+        assert_fails(
+            run(dir.path(), &format!("{COMPARE} {flags}"), ""),
+            1,
+            &format!("line {line}: \"{wrong}\""),
+        );
+    }
+}
