@@ -131,3 +131,52 @@ fn a_closed_pipe_ends_dump_quietly() {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("pipe"));
 }
+
+#[test]
+fn put_stores_all_its_input_although_nobody_reads_the_receipts() {
+    let dir = tempdir().unwrap();
+    fs::write(dir.path().join("input"), "line\n".repeat(10_000)).unwrap();
+    let mut child = command(dir.path(), &format!("{PUT} input")).spawn().unwrap();
+    drop(child.stdout.take());
+    assert!(child.wait().unwrap().success());
+    assert_eq!(lines(run(dir.path(), "stat store --json", ""))[0]["queues"][0]["max_offset"], 10_000);
+}
+
+#[test]
+fn a_json_line_may_spell_values_otherwise_but_not_names() {
+    let dir = tempdir().unwrap();
+    let put = |line: &str| run(dir.path(), &format!("{PUT} --format jsonl"), format!("\n{line}"));
+    lines(put(
+        "\u{feff}{\"queue\":1.0,\"flag\":-2e0,\"born_ms\":1.700000000001E12,\"body_base64\":\"/w\\nA\"}",
+    ));
+    for (field, says) in [
+        (r#""queue":1.5"#, "1.5"),
+        (r#""queue":-1.0"#, "-1"),
+        (r#""producer":"p","sequence":9007199254740993.0"#, "floating point"),
+        (r#""deliver_at":1"#, "unknown field `deliver_at`"),
+        (r#""Queue":1"#, "unknown field `Queue`"),
+        (r#""sys_flag":8,"prepared":{"crc":1}"#, "unknown field `crc`"),
+        (r#""prepared_offset":97"#, "needs the sys_flag 8"),
+    ] {
+        let output = put(&format!(r#"{{"body":"x",{field}}}"#));
+        assert_fails(output.clone(), 1, "line 2");
+        assert_fails(output, 1, says);
+    }
+    let [stored] = &lines(run(dir.path(), "dump store", ""))[..] else { panic!("one message was stored") };
+    let fields = ["queue", "flag", "born_ms", "body_base64"].map(|name| stored[name].clone());
+    assert_eq!(fields, [json!(1), json!(-2), json!(1_700_000_000_001_i64), json!("/wA=")]);
+}
+
+#[test]
+fn a_receipt_has_no_queue_offset_for_a_message_that_is_in_no_queue() {
+    let dir = tempdir().unwrap();
+    let input = r#"{"sys_flag":4,"body":"prepared"}
+        {"sys_flag":12,"prepared_offset":0,"body":""}
+        {"deliver_at_ms":4e12,"body":"timed"}
+        {"deliver_at_ms":1,"body":"overdue"}"#;
+    let receipts = lines(run(dir.path(), &format!("{PUT} --format jsonl"), input));
+    assert_eq!(
+        Value::from_iter(receipts.iter().map(|it| it["queue_offset"].clone())),
+        json!([null, null, null, 0])
+    );
+}

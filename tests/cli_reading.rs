@@ -98,7 +98,8 @@ fn a_group_does_not_skip_expired_messages() {
     for _ in 0..2 {
         assert_fails(run(dir.path(), &grouped, ""), 1, &format!("min_offset is {first}"));
     }
-    assert_eq!(offsets(dir.path(), &format!("{grouped} --from {first}")), [first]);
+    assert_fails(run(dir.path(), &grouped, ""), 1, &format!("messages 1 to {} were deleted", first - 1));
+    assert_eq!(offsets(dir.path(), &format!("{grouped} --skip-expired")), [first]);
     assert_eq!(offsets(dir.path(), &grouped), [first + 1]);
 }
 
@@ -197,4 +198,14 @@ fn repair_only_shows_until_it_is_applied() {
             .all(|line| run(dir.path(), line, "").status.success())
     );
     assert_eq!(offsets(dir.path(), "get store --topic t --queue 0 --count 3"), [0, 2, 3]);
+}
+
+#[test]
+fn stat_leaves_out_what_only_the_writer_knows() {
+    let dir = filled();
+    let page = String::from_utf8(run(dir.path(), "stat store --prometheus", "").stdout).unwrap();
+    assert!(page.contains("uringlog_waiting_messages{store=\"store\"} 0\n"), "{page}");
+    for unknown in ["_total", "sync_seconds", "sync_group", "unsynced", "dispatch_lag", "mapped"] {
+        assert!(!page.contains(unknown), "{page}");
+    }
 }

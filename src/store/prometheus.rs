@@ -6,16 +6,23 @@ use super::{Stats, Store};
 use crate::{Histogram, Result};
 
 impl Stats {
-    /// These statistics in Prometheus's text format. Every name starts with `uringlog_`.
+    /// These statistics in Prometheus's text format. Every name starts with `uringlog_`. A read-only store leaves out
+    /// what only the writer knows, such as the counts of appends and syncs.
     ///
     /// Each sample carries `labels`, which can tell several stores apart. A value may be any text. In a name,
     /// a character that Prometheus does not allow becomes `_`.
     pub fn to_prometheus(&self, labels: &[(&str, &str)]) -> String {
         let mut page = Page { text: String::new(), labels };
-        for (name, help, value) in [
+        page.values(&[
             ("min_offset_bytes", "The first offset that the log holds.", self.min_offset.0),
             ("written_offset_bytes", "The end of the last append.", self.written.0),
             ("durable_offset_bytes", "The end of what survives a power cut.", self.durable.0),
+            ("waiting_messages", "Timed messages that wait to be delivered.", self.waiting),
+        ]);
+        if self.io.is_none() {
+            return page.text;
+        }
+        page.values(&[
             ("unsynced_bytes", "Log that is not yet durable.", self.written.0.saturating_sub(self.durable.0)),
             (
                 "dispatch_lag_bytes",
@@ -24,7 +31,6 @@ impl Stats {
             ),
             ("mapped_files", "Segments that are mapped.", self.mapped_files),
             ("mapped_bytes", "The address space that they take.", self.mapped_bytes),
-            ("waiting_messages", "Timed messages that wait to be delivered.", self.waiting),
             ("appended_messages_total", "Messages appended.", self.appended),
             ("append_stalls_total", "Appends that had to wait.", self.stalls),
             (
@@ -33,10 +39,7 @@ impl Stats {
                 self.direct_syncs,
             ),
             ("synced_bytes_total", "The log that syncs covered.", self.synced_bytes),
-        ] {
-            page.family(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
-            page.sample(name, &[], value);
-        }
+        ]);
         page.histogram("sync_seconds", "The time that each sync of the log took.", &self.sync_micros, 1e6);
         page.histogram("sync_group_appends", "The appends that each sync covered.", &self.group_sizes, 1.0);
         page.text
@@ -80,6 +83,14 @@ impl Page<'_> {
     /// Starts a metric with its `HELP` and `TYPE` lines.
     fn family(&mut self, name: &str, help: &str, kind: &str) {
         self.text += &format!("# HELP uringlog_{name} {help}\n# TYPE uringlog_{name} {kind}\n");
+    }
+
+    /// Adds metrics that have one value each, given with their names and their help.
+    fn values(&mut self, values: &[(&str, &str, u64)]) {
+        for &(name, help, value) in values {
+            self.family(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
+            self.sample(name, &[], value);
+        }
     }
 
     /// Adds a line with one value. Its `own` labels replace any shared ones of the same name.

@@ -5,6 +5,7 @@ use crate::log::Log;
 use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened, or a replica was last truncated.
+/// They are of this process alone, so a read-only store's say nothing about the appends and syncs of a writer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {

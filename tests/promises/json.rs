@@ -98,7 +98,7 @@ fn put_and_read(observed: &mut Observed) {
     note_output(observed, "find", dir, "find store --topic t --key k", "");
     note_output(observed, "stat", dir, "stat store --json", "");
 
-    // `put` ignores a field that it does not know, so a field counts only if it had its effect.
+    // A field counts only if it had its effect.
     for (message, record) in messages.iter().zip(&dumped) {
         for (field, value) in message.as_object().unwrap() {
             let had_effect = match field.as_str() {

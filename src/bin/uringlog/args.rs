@@ -45,8 +45,8 @@ pub enum Command {
     #[cfg(feature = "server")]
     #[command(after_help = examples!(
         "serve data --retention-age 72h --metrics 127.0.0.1:9464",
-        "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --tls-cert cert.pem --tls-key key.pem",
-        "serve data --listen 10.0.0.1:10911 --node-id 1 --peers 1=10.0.0.1:10920,2=10.0.0.2:10920,3=10.0.0.3:10920"
+        "serve data --listen 10.0.0.5:10911 --namesrv 10.0.0.2:9876 --accounts plain_acl.yml --tls-cert cert.pem --tls-key key.pem",
+        "serve data --listen 10.0.0.1:10911 --node-id 1 --peers 1=10.0.0.1:10920,2=10.0.0.2:10920,3=10.0.0.3:10920 --insecure"
     ))]
     Serve(Box<crate::commands::serve::ServeArgs>),
     /// Look at a replicated group, add or remove a node, or hand over the lead
@@ -64,7 +64,7 @@ pub enum Command {
     /// Append messages from a file or standard input, and print a receipt for each
     #[command(after_help = examples!("put data orders.txt --topic orders", "dump old | uringlog put new --format jsonl"))]
     Put(PutArgs),
-    /// Print every record in the log, as JSON lines
+    /// Print every record in the log, and then the timed messages that wait, as JSON lines
     #[command(after_help = examples!("dump data"))]
     Dump {
         /// The store

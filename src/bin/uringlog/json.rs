@@ -1,22 +1,27 @@
 //! The JSON shapes in which messages and receipts are printed.
 
+mod dump;
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::num::NonZeroI32;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
-use uringlog::{LogOffset, Record, Store, Transaction};
+use uringlog::{Record, Transaction};
 
 use crate::fingerprint::Fingerprint;
+pub use dump::write_dump;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Stored<'a> {
     offset: u64,
     size: usize,
     id: String,
     topic: &'a str,
     queue: u32,
-    queue_offset: u64,
+    /// Null for a timed message that waits.
+    queue_offset: Option<u64>,
     tag: Option<&'a str>,
     keys: Vec<&'a str>,
     properties: BTreeMap<&'a str, &'a str>,
@@ -27,6 +32,16 @@ struct Stored<'a> {
     /// Only on a decision in a dump. It is null if the log does not hold the prepared record.
     #[serde(skip_serializing_if = "Option::is_none")]
     prepared: Option<Option<Fingerprint>>,
+    /// Only in a dump, on a record in one of a broker's own queues that asks for nothing any more.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finished: Option<bool>,
+    /// Only in a dump, on such a record whose message has been taken over and still waits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    forward_at_ms: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    redeliveries: Option<NonZeroI32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deliver_at_ms: Option<i64>,
     born_ms: i64,
     store_ms: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -49,27 +64,14 @@ pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
     write_line(out, &stored(record))
 }
 
-/// As [`write_record`], but a commit or rollback also gets the fingerprint of its prepared message, by which
-/// `put` finds that message in another store.
-pub fn write_dumped(out: &mut impl Write, record: &Record, store: &Store) -> io::Result<()> {
-    let mut stored = stored(record);
-    if let Some(offset) = stored.prepared_offset {
-        let prepared = store.read(LogOffset(offset)).ok();
-        let prepared = prepared.filter(|record| record.transaction() == Transaction::Prepared);
-        stored.prepared = Some(prepared.as_ref().map(Fingerprint::of));
-    }
-    write_line(out, &stored)
-}
-
 fn stored(record: &Record) -> Stored<'_> {
-    let body = str::from_utf8(record.body()).ok();
     Stored {
         offset: record.offset().0,
         size: record.as_bytes().len(),
         id: record.id().to_string(),
         topic: record.topic(),
         queue: record.queue(),
-        queue_offset: record.queue_offset().0,
+        queue_offset: Some(record.queue_offset().0),
         tag: record.tag(),
         keys: record.keys().collect(),
         properties: record.properties().collect(),
@@ -83,12 +85,16 @@ fn stored(record: &Record) -> Stored<'_> {
             }
             _ => None,
         },
-        prepared: None,
+        redeliveries: NonZeroI32::new(record.redeliveries()),
         born_ms: record.born_ms(),
         store_ms: record.store_ms(),
-        body,
-        body_base64: body.is_none().then(|| BASE64_STANDARD.encode(record.body())),
+        ..with_body(record.body())
     }
+}
+
+fn with_body(bytes: &[u8]) -> Stored<'_> {
+    let body = str::from_utf8(bytes).ok();
+    Stored { body, body_base64: body.is_none().then(|| BASE64_STANDARD.encode(bytes)), ..Stored::default() }
 }
 
 pub fn write_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {

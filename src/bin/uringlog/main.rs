@@ -40,11 +40,16 @@ pub fn invalid_is_usage(error: uringlog::Error) -> anyhow::Error {
     if error.kind() == ErrorKind::InvalidInput { Usage(error.to_string()).into() } else { error.into() }
 }
 
+/// Whether the reader of standard output has gone.
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
 fn main() -> ExitCode {
     let cli = Cli::parse();
     terminal::show_warnings();
     let Err(error) = run(cli) else { return ExitCode::SUCCESS };
-    if error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
+    if is_broken_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     terminal::say(format_args!("error: {error:#}"));

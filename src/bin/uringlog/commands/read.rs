@@ -1,16 +1,20 @@
 //! `dump`, `get` and `find`: the commands that print messages.
 
+mod group_output;
+mod unread;
+
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use uringlog::{Filter, MessageId, Options, QueueOffset, Record, Start, Store};
+use uringlog::{Filter, MessageId, Options, Position, QueueOffset, Reader, Record, Start, Store};
 
 use crate::{invalid_is_usage, json, terminal, units};
+use group_output::GroupOutput;
 
-/// Messages printed between two saves of a group's position.
+/// The most messages that are printed between two saves of a group's position.
 const BATCH: usize = 4096;
 const BATCH_BYTES: usize = 16 << 20;
 /// While `get --follow` has nothing to print, it checks this often whether its output has been closed.
@@ -41,6 +45,9 @@ pub struct GetArgs {
     /// Go on where this consumer group stopped, and save its position
     #[arg(long)]
     group: Option<String>,
+    /// Go on after messages that retention has deleted before they were read, which is otherwise an error
+    #[arg(long)]
+    skip_expired: bool,
     /// At the queue's end, wait for more
     #[arg(long)]
     follow: bool,
@@ -77,44 +84,54 @@ pub fn open(dir: &Path, options: Options) -> Result<Store> {
 
 pub fn dump(dir: &Path, options: Options) -> Result<()> {
     let store = open(dir, options)?;
-    print_with(store.scan_all(), |out, record| json::write_dumped(out, record, &store))
+    print_with(|out| json::write_dump(out, &store))
 }
 
 pub fn get(args: &GetArgs, options: Options) -> Result<()> {
     let store = open(&args.dir, options)?;
-    let topic = &args.topic;
-    let queue = args.queue;
+    let GetArgs { topic, queue, .. } = args;
     let start = args.from.map(|from| Start::At(QueueOffset(from))).or(args.since.map(Start::Time));
-    let reader = match (&args.group, start) {
-        (Some(group), None) => store.group_reader(group, topic, queue, Start::Earliest),
-        (Some(group), Some(start)) => {
-            // The position is not used. Reading it refuses a bad group name before anything is printed.
-            store.position(group, topic, queue).and_then(|_| store.reader(topic, queue, start))
-        }
-        (None, start) => store.reader(topic, queue, start.unwrap_or(Start::Earliest)),
-    };
-    let mut reader = reader.map_err(invalid_is_usage)?.with_filter(args.tag.clone().unwrap_or_default());
+    // Reading the position also refuses a bad group name before anything is printed.
+    let saved = args.group.as_ref().map(|group| store.position(group, topic, *queue));
+    let saved = saved.transpose().map_err(invalid_is_usage)?.flatten();
+    let reader = store.reader(topic, *queue, Start::Earliest).map_err(invalid_is_usage)?;
+    let mut reader = reader.with_filter(args.tag.clone().unwrap_or_default());
+    // A group that is new need not save its first position. One that is moved must.
+    let saved = saved.or(start.is_none().then(|| reader.position()));
+    let first = start.or(saved.map(Start::At)).unwrap_or(Start::Earliest);
+    if let Err(error) = reader.seek(first) {
+        let Start::At(offset) = first else { return Err(error.into()) };
+        pass_gap(args, &mut reader, offset, error)?;
+    }
+    let Some(group) = &args.group else { return read_queue(args, &mut reader, None) };
+    let mut output = GroupOutput::new(&store, Position::new(group, topic, *queue, reader.position()), saved)?;
+    let result = read_queue(args, &mut reader, Some(&mut output));
+    output.save()?;
+    result
+}
+
+fn read_queue(args: &GetArgs, reader: &mut Reader, mut group: Option<&mut GroupOutput<'_>>) -> Result<()> {
     let end = reader.bounds()?.end;
     let mut left = args.count.unwrap_or(usize::MAX);
-    // The position that need not be saved again. With `--from` or `--since`, the first one is always saved.
-    let mut saved = start.is_none().then(|| reader.position());
-    let mut first = true;
+    let mut at_end = false;
     while left > 0 {
-        let mut batch = reader.next_batch(left.min(BATCH), BATCH_BYTES)?;
-        let at_end = batch.is_empty();
-        // The first pass does not wait, so that a group that is moved has its position saved at once.
-        if at_end && args.follow && !first {
-            batch.extend(reader.next_timeout(IDLE_CHECK)?);
-        }
+        let batch = if at_end {
+            reader.next_timeout(IDLE_CHECK).map(Vec::from_iter)
+        } else {
+            reader.next_batch(left.min(BATCH), BATCH_BYTES)
+        };
+        let batch = match batch {
+            Ok(batch) => batch,
+            Err(error) => {
+                pass_gap(args, reader, reader.position(), error)?;
+                continue;
+            }
+        };
+        at_end = batch.is_empty();
         left -= batch.len();
-        first = false;
-        // Printing comes first, so that a crash repeats messages and skips none.
-        print(batch.into_iter().map(Ok))?;
-        if let Some(group) = &args.group
-            && saved != Some(reader.position())
-        {
-            store.save_position(group, topic, queue, reader.position())?;
-            saved = Some(reader.position());
+        match &mut group {
+            Some(group) => group.print(&batch, reader.position())?,
+            None => print(&batch)?,
         }
         // A busy writer keeps moving the queue's end, so without `--follow`, stop once past the end that the
         // queue had when the command began.
@@ -130,6 +147,23 @@ pub fn get(args: &GetArgs, options: Options) -> Result<()> {
     Ok(())
 }
 
+/// Deals with a failure to read at `offset`. The reader goes on only after expired messages, and only if told to.
+fn pass_gap(args: &GetArgs, reader: &mut Reader, offset: QueueOffset, error: uringlog::Error) -> Result<()> {
+    if error.bounds().is_none_or(|bounds| bounds.start <= offset) {
+        return Err(error.into());
+    }
+    reader.seek(Start::Earliest)?;
+    let gap =
+        format!("the messages {offset} to {} were deleted before they were read", reader.position().0 - 1);
+    if !args.skip_expired {
+        return Err(
+            anyhow::Error::from(error).context(format!("{gap}; give --skip-expired to go on after them"))
+        );
+    }
+    tracing::warn!("{gap}; going on after them");
+    Ok(())
+}
+
 pub fn find(args: &FindArgs, options: Options) -> Result<()> {
     let store = open(&args.dir, options)?;
     let times = args.since.unwrap_or(i64::MIN)..=args.until.unwrap_or(i64::MAX);
@@ -139,20 +173,17 @@ pub fn find(args: &FindArgs, options: Options) -> Result<()> {
         // The argument parser demands an id, or a key with a topic.
         _ => Vec::new(),
     };
-    print(found.into_iter().map(Ok))
+    print(&found)
 }
 
-fn print(records: impl Iterator<Item = uringlog::Result<Record>>) -> Result<()> {
-    print_with(records, json::write_record)
+fn print(records: &[Record]) -> Result<()> {
+    print_with(|out| Ok(records.iter().try_for_each(|record| json::write_record(out, record))?))
 }
 
-/// Prints records up to the first error.
-fn print_with(
-    mut records: impl Iterator<Item = uringlog::Result<Record>>,
-    write: impl Fn(&mut BufWriter<StdoutLock<'static>>, &Record) -> io::Result<()>,
-) -> Result<()> {
+/// What `write` has written is printed even if it then fails.
+fn print_with(write: impl FnOnce(&mut BufWriter<StdoutLock<'static>>) -> Result<()>) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let printed = records.try_for_each(|record| Ok(write(&mut out, &record?)?));
+    let written = write(&mut out);
     out.flush()?;
-    printed
+    written
 }

@@ -1,13 +1,13 @@
 //! `stat`: offsets, files, queues and consumer lag.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
-use uringlog::Options;
+use uringlog::{Options, Store};
 
 use super::read;
 use crate::json;
@@ -19,7 +19,7 @@ struct Stat<'a> {
     min_offset: u64,
     max_offset: u64,
     segment_size: u64,
-    undecided_transactions: usize,
+    undecided_transactions: u64,
     waiting_messages: u64,
     files: [Files; 3],
     queues: Vec<Queue<'a>>,
@@ -52,26 +52,44 @@ struct Group<'a> {
 }
 
 pub fn prometheus(dir: &Path, options: Options) -> Result<()> {
-    let text = read::open(dir, options)?.to_prometheus(&[("store", &dir.to_string_lossy())])?;
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    let store = read::open(dir, options)?;
+    let text = store.to_prometheus(&[("store", &dir.to_string_lossy())])?;
+    let (waiting_for_broker, _) = in_brokers_queues(&store)?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    for line in text.lines() {
+        match line.rsplit_once(' ').filter(|_| line.starts_with("uringlog_waiting_messages{")) {
+            Some((name, ours)) => writeln!(out, "{name} {}", ours.parse::<u64>()? + waiting_for_broker)?,
+            None => writeln!(out, "{line}")?,
+        }
+    }
+    Ok(out.flush()?)
+}
+
+/// How many messages wait for their time, and how many for a decision, in a broker's own queues.
+#[cfg(feature = "server")]
+fn in_brokers_queues(store: &Store) -> Result<(u64, u64)> {
+    Ok(store.brokers_work().count()?)
+}
+
+/// Without the server, those queues are topics like any other.
+#[cfg(not(feature = "server"))]
+fn in_brokers_queues(_: &Store) -> Result<(u64, u64)> {
+    Ok((0, 0))
 }
 
 pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
     let store = read::open(dir, options)?;
     let positions = store.positions()?;
     let queues = store.queues()?;
+    let (waiting_for_broker, undecided_for_broker) = in_brokers_queues(&store)?;
     let stats = store.stats();
     let stat = Stat {
         min_offset: stats.min_offset.0,
         max_offset: stats.written.0,
         segment_size: stats.segment_size,
-        undecided_transactions: store.undecided()?.len(),
-        waiting_messages: stats.waiting,
-        files: ["commitlog", "consumequeue", "index"].map(|name| {
-            let mut files = Files { dir: name, count: 0, disk_bytes: 0 };
-            files.add(&dir.join(name));
-            files
-        }),
+        undecided_transactions: store.undecided()?.len() as u64 + undecided_for_broker,
+        waiting_messages: stats.waiting + waiting_for_broker,
+        files: [Files::of(dir, "commitlog")?, Files::of(dir, "consumequeue")?, Files::of(dir, "index")?],
         queues: queues
             .iter()
             .map(|queue| Queue {
@@ -102,18 +120,36 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
 }
 
 impl Files {
-    /// Counts the files under `dir`. One that cannot be read, or is deleted meanwhile, is left out.
-    fn add(&mut self, dir: &Path) {
-        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-            match entry.metadata() {
-                Ok(meta) if meta.is_dir() => self.add(&entry.path()),
-                Ok(meta) => {
+    fn of(store: &Path, dir: &'static str) -> Result<Self> {
+        let mut files = Self { dir, count: 0, disk_bytes: 0 };
+        let path = store.join(dir);
+        files.add(&path).with_context(|| format!("cannot count the files in {}", path.display()))?;
+        Ok(files)
+    }
+
+    /// Counts the files under `dir`. One that is deleted meanwhile is left out.
+    fn add(&mut self, dir: &Path) -> io::Result<()> {
+        for entry in unless_gone(fs::read_dir(dir))?.into_iter().flatten() {
+            let entry = entry?;
+            match unless_gone(entry.metadata())? {
+                // A log that has a filesystem to itself lies beside this, which only root can read.
+                Some(_) if entry.file_name() == "lost+found" => {}
+                Some(meta) if meta.is_dir() => self.add(&entry.path())?,
+                Some(meta) => {
                     self.count += 1;
                     self.disk_bytes += meta.blocks() * 512;
                 }
-                Err(_) => {}
+                None => {}
             }
         }
+        Ok(())
+    }
+}
+
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }
 

@@ -13,6 +13,8 @@ use serde::de::{Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Vis
 
 /// The most that a record's tag, keys and properties can take together. The store checks the exact sum.
 const MAX_BYTES: usize = i16::MAX as usize;
+/// From here on, a number with a decimal point may have been rounded to another whole number. It is 2⁵³.
+const MAX_EXACT: f64 = 9_007_199_254_740_992.0;
 
 fn check_size<E: Error>(what: &str, bytes: usize) -> Result<(), E> {
     if bytes > MAX_BYTES {
@@ -125,6 +127,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for NotString<T> {
     }
 
     fn visit_f64<E: Error>(self, value: f64) -> Result<Self::Value, E> {
+        // JSON has one kind of number, and some tools write 1 as 1.0.
+        if value.fract() == 0.0 && value.abs() < MAX_EXACT {
+            return self.visit_i64(value as i64);
+        }
         T::deserialize(value.into_deserializer()).map(Some)
     }
 

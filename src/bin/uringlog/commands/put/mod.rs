@@ -15,7 +15,7 @@ use clap::{Args, ValueEnum};
 use uringlog::{Message, Options, Store, Ticket};
 
 use crate::settings::StoreArgs;
-use crate::{Usage, invalid_is_usage, json, text};
+use crate::{Usage, invalid_is_usage, is_broken_pipe, json, text};
 use input::{Input, Line, State};
 use transactions::Transactions;
 
@@ -82,7 +82,13 @@ pub fn run(args: PutArgs, base: Options) -> Result<()> {
     let appending = thread::Builder::new().name("input".into()).spawn(move || appender.run(input));
     let result = appending.context("cannot start a thread to read the input").and_then(|appending| {
         // The thread is not joined on a failure, since it may be blocked on input for ever.
-        print_receipts(&receiver)?;
+        match print_receipts(&receiver) {
+            // That nobody reads the receipts, as after `| head`, is no reason to drop the rest of the input.
+            Err(error) if is_broken_pipe(&error) => {
+                receiver.iter().try_for_each(|pending| pending.ticket.wait().map(drop))?;
+            }
+            other => other?,
+        }
         appending.join().unwrap_or_else(|_| Err(anyhow!("reading failed")))
     });
     store.close()?;

@@ -162,8 +162,10 @@ impl Transactions {
             Prepared::Known(prepared) => (Some(prepared.born_ms), prepared.crc32),
             _ => (line.input.born_ms, line.crc32()),
         };
+        // A message that a consumer has got may be put again any number of times, whatever transaction it came from.
+        let is_delivered = line.input.is_delivered();
         ensure!(
-            self.copied.insert(decision_key(line.input, prepared_offset, crc32)),
+            is_delivered || self.copied.insert(decision_key(line.input, prepared_offset, crc32)),
             already_decided(prepared_offset)
         );
 
@@ -181,12 +183,15 @@ impl Transactions {
                 if let Some(&(_, offset)) = matches.next() {
                     return Ok(offset);
                 }
-                self.was_prepared_earlier(wanted)?
+                !is_delivered && self.was_prepared_earlier(wanted)?
             }
             None => self.store.read(same_place).is_ok_and(|record| {
                 record.transaction() == Transaction::Prepared && Fingerprint::of(&record).crc32 == crc32
             }),
         };
+        if is_delivered {
+            return Ok(Transaction::ELSEWHERE);
+        }
         ensure!(!is_decided, already_decided(prepared_offset));
         // A line that the user wrote, and did not dump, is probably meant for an undecided message of its topic.
         // Storing it would leave that message undecided, so refuse it.
