@@ -6,7 +6,9 @@ use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state;
 use crate::log::Cursor;
-use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Record, Result, Scan};
+use crate::{Error, ErrorKind, LogOffset, MessageId, Result, Scan};
+#[cfg(feature = "server")]
+use crate::{Message, Record};
 
 /// A timed message that waits, as `dump` prints it.
 #[derive(Debug)]
@@ -61,12 +63,14 @@ impl Timed {
 }
 
 /// A timed message that has not been delivered.
+#[cfg(feature = "server")]
 #[derive(Debug)]
 pub(crate) struct Waiting {
     timer: Timer,
     record: Record,
 }
 
+#[cfg(feature = "server")]
 impl Waiting {
     pub fn id(&self) -> LogOffset {
         LogOffset(self.timer.id)
@@ -106,6 +110,7 @@ impl Store {
     }
 
     /// The timed messages that wait now, in the order of the log.
+    #[cfg(feature = "server")]
     pub(crate) fn waiting(&self) -> Result<impl Iterator<Item = Result<Waiting>>> {
         let writer = self.writer()?;
         let mut from = 0;
@@ -124,6 +129,7 @@ impl Store {
     }
 
     /// Cancels a timed message and appends another message, as one. It does nothing if that has been delivered.
+    #[cfg(feature = "server")]
     pub(crate) fn replace_waiting(&self, waiting: &Waiting, by: Message<'_>) -> Result<()> {
         self.writer()?.appender().table_writer().end_timer(waiting.timer, Some(by))
     }
