@@ -11,6 +11,8 @@ use crate::{Error, Message, Result};
 pub const MAX_QUEUES: u32 = 1024;
 /// Each connection needs two places in the ring's completion queue, which has at most 65,536.
 const MAX_CONNECTIONS: u32 = 30_000;
+/// The lowest limit on the connections' memory.
+pub const MIN_MEMORY: u64 = 1 << 20;
 /// Durations are added to the present time, which must not overflow.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -39,6 +41,7 @@ pub struct Config {
     pub(super) max_connections: u32,
     pub(super) max_frame_size: u64,
     pub(super) max_in_flight: u64,
+    pub(super) memory_limit: Option<u64>,
     pub(super) idle_timeout: Duration,
     pub(super) tls: Option<Tls>,
 }
@@ -67,6 +70,7 @@ impl Default for Config {
             max_connections: 1000,
             max_frame_size: 16 << 20,
             max_in_flight: 16 << 20,
+            memory_limit: None,
             idle_timeout: Duration::from_secs(120),
             tls: None,
         }
@@ -218,6 +222,13 @@ impl Config {
         self
     }
 
+    /// The most bytes for all connections together, at least 1 MiB. Requests wait for their turn while it is used up,
+    /// and connections that have stalled are then closed. Default: a quarter of the host's memory, or of the cgroup's.
+    pub fn memory_limit(mut self, memory_limit: u64) -> Self {
+        self.memory_limit = Some(memory_limit);
+        self
+    }
+
     /// A connection is closed if it sends no whole request, or takes no response, for this long. Default: 120 s.
     pub fn idle_timeout(mut self, idle_timeout: Duration) -> Self {
         self.idle_timeout = idle_timeout;
@@ -259,6 +270,9 @@ impl Config {
         }
         check_count("the number of queues", self.queues, MAX_QUEUES)?;
         check_count("the limit on connections", self.max_connections, MAX_CONNECTIONS)?;
+        if self.memory_limit.is_some_and(|limit| limit < MIN_MEMORY) {
+            return Err(Error::invalid("the memory limit must be at least 1 MiB"));
+        }
         check_duration("the time between transaction checks", self.transaction_check)?;
         check_duration("the idle timeout", self.idle_timeout)?;
         if self.retry_delays.iter().any(|delay| *delay > MAX_DURATION) {

@@ -40,6 +40,7 @@ mod config;
 mod discovery;
 mod handlers;
 mod handover;
+mod memory_limit;
 mod metrics;
 mod net;
 mod notify;

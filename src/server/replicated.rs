@@ -182,7 +182,7 @@ impl Front {
                 && let Ok(Ok(server)) = timeout(election_timeout / 2, TcpStream::connect(leader)).await
             {
                 tokio::select! {
-                    _ = relay::relay(stream, address, server) => return,
+                    _ = relay::relay(stream, address, server, self.transport.memory.buffer) => return,
                     _ = lead.wait_for(|lead| *lead != current) => return,
                 }
             }
@@ -217,7 +217,7 @@ impl Service for Refuser {
         };
         if !frame.is_response() && !frame.is_one_way() {
             let response = ErrorResponse::new(status::SERVICE_NOT_AVAILABLE, problem).into_frame();
-            permit.peer().send(&response.answering(&frame));
+            permit.peer().send(response.answering(&frame));
         }
         permit.peer().closing.cancel();
     }

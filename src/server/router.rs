@@ -138,7 +138,7 @@ impl Router {
         }
         if !request.frame.is_one_way() {
             let response = reply.unwrap_or_else(ErrorResponse::into_frame);
-            request.peer().send(&response.answering(&request.frame));
+            request.peer().send(response.answering(&request.frame));
         } else if let Err(ErrorResponse { remark, .. }) = reply {
             let address = request.peer().address;
             self.state.warnings.warn(format_args!("a one-way request from {address} was refused: {remark}"));

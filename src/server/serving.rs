@@ -8,7 +8,7 @@ use super::background;
 use super::config::Config;
 use super::metrics::Metrics;
 use super::net::listener::Connections;
-use super::net::{Pacer, TlsAcceptor, Transport, Warnings};
+use super::net::{Memory, Pacer, TlsAcceptor, Transport, Warnings};
 use super::notify::Notifier;
 use super::registration::Registration;
 use super::router::Router;
@@ -25,6 +25,7 @@ pub struct Host {
     pub identity: Identity,
     pub tls: TlsAcceptor,
     pub accounts: Option<Watched<Accounts>>,
+    pub memory_limit: usize,
     pub on_ring: bool,
     pub metrics: Rc<Metrics>,
     pub warnings: Warnings,
@@ -32,8 +33,10 @@ pub struct Host {
 
 impl Host {
     pub fn transport(&self, stopping: CancellationToken) -> Rc<Transport> {
+        let max_connections = self.config.max_connections as usize;
         Rc::new(Transport {
-            max_connections: self.config.max_connections as usize,
+            max_connections,
+            memory: Memory::new(self.memory_limit, max_connections),
             max_frame_size: self.config.max_frame_size as usize,
             max_in_flight: self.config.max_in_flight as usize,
             idle_timeout: self.config.idle_timeout,

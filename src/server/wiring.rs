@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::background;
 use super::config::Config;
+use super::memory_limit;
 use super::metrics::Metrics;
 use super::net::{Runtime, TlsAcceptor, Warnings, http, listener};
 use super::serving::{Host, Serving};
@@ -41,7 +42,8 @@ pub fn run(
     serve: impl AsyncFnOnce(Host, Listeners) -> Result<()>,
 ) -> Result<()> {
     let runtime = choose_runtime(store, bound.config.max_connections)?;
-    let Bound { config, identity, tls, accounts, listener, vip_listener, metrics_listener } = bound;
+    let Bound { mut config, identity, tls, accounts, listener, vip_listener, metrics_listener } = bound;
+    let memory_limit = memory_limit::settle(&mut config);
     let served = runtime.block_on(async {
         let clients = [listener].into_iter().chain(vip_listener).map(TcpListener::from_std);
         let clients = clients.collect::<io::Result<_>>().map_err(cannot_start_tokio)?;
@@ -50,7 +52,16 @@ pub fn run(
         let metrics = Rc::new(Metrics::new());
         let on_ring = runtime.is_ring();
         serve(
-            Host { config, identity, tls, accounts, on_ring, metrics, warnings: Warnings::default() },
+            Host {
+                config,
+                identity,
+                tls,
+                accounts,
+                memory_limit,
+                on_ring,
+                metrics,
+                warnings: Warnings::default(),
+            },
             listeners,
         )
         .await

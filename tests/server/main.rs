@@ -10,6 +10,7 @@ mod bystanders;
 mod common;
 mod embedded;
 mod harness;
+mod memory;
 mod operating;
 mod positions;
 #[cfg(feature = "replication")]

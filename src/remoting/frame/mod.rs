@@ -48,6 +48,15 @@ pub struct Frame {
     pub body: Vec<u8>,
 }
 
+/// What a frame's first bytes say of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Size {
+    /// All its bytes.
+    pub len: usize,
+    pub header_len: usize,
+    is_binary: bool,
+}
+
 impl Frame {
     pub fn new(code: i32) -> Self {
         Self { code, version: VERSION, ..Self::default() }
@@ -86,8 +95,8 @@ impl Frame {
         self.fields.get(name)
     }
 
-    /// The frame at the start of `input`, and how many bytes it took. `None` until all of it is there.
-    pub fn parse(input: &[u8], max_len: usize) -> Result<Option<(Self, usize)>, String> {
+    /// The size of the frame at the start of `input`. `None` until the bytes that tell it are there.
+    pub fn measure(input: &[u8], max_len: usize) -> Result<Option<Size>, String> {
         let mut rest = input;
         let Ok(len) = rest.try_get_u32().map(|len| len as usize) else { return Ok(None) };
         if !(4..=max_len).contains(&len) {
@@ -101,18 +110,32 @@ impl Frame {
                 "a frame of {len} bytes claims a header of kind {kind} and {header_len} bytes"
             ));
         }
-        let Some(content) = rest.get(..len - 4) else { return Ok(None) };
-        let (header, body) = content.split_at(header_len);
-        let frame = match kind {
+        Ok(Some(Size { len: 4 + len, header_len, is_binary: kind == 1 }))
+    }
+
+    /// The frame at the start of `input`, and how many bytes it took. `None` until all of it is there.
+    pub fn parse(input: &[u8], max_len: usize) -> Result<Option<(Self, usize)>, String> {
+        let Some(size) = Self::measure(input, max_len)? else { return Ok(None) };
+        let Some(content) = input.get(8..size.len) else { return Ok(None) };
+        let (header, body) = content.split_at(size.header_len);
+        let frame = match size.is_binary {
             // What follows the header's object, such as a line end or a C string's zero, is ignored.
-            0 => Self::deserialize(&mut serde_json::Deserializer::from_str(&String::from_utf8_lossy(header)))
-                .map_err(|cause| format!("a JSON header is malformed: {cause}"))?,
-            _ => parse_binary(header).ok_or("a binary header is malformed")?,
+            false => {
+                Self::deserialize(&mut serde_json::Deserializer::from_str(&String::from_utf8_lossy(header)))
+                    .map_err(|cause| format!("a JSON header is malformed: {cause}"))?
+            }
+            true => parse_binary(header).ok_or("a binary header is malformed")?,
         };
-        Ok(Some((frame.with_body(body), 4 + len)))
+        Ok(Some((frame.with_body(body), size.len)))
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_head(out);
+        out.extend(&self.body);
+    }
+
+    /// Encodes all that comes before the body.
+    pub fn encode_head(&self, out: &mut Vec<u8>) {
         let start = out.len();
         out.put_u64(0);
         if self.binary {
@@ -125,7 +148,6 @@ impl Frame {
         let mut lengths = &mut out[start..];
         lengths.put_u32((4 + header_len + self.body.len()) as u32);
         lengths.put_u32(u32::from(self.binary) << 24 | header_len as u32);
-        out.extend(&self.body);
     }
 
     fn encode_binary(&self, out: &mut Vec<u8>) {

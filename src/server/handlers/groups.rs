@@ -13,6 +13,8 @@ use crate::server::state::groups::{
 };
 use crate::server::state::topics::{Access, RETRY_PREFIX};
 
+/// The usual length of a client's id.
+const CLIENT_ID_LEN: usize = 64;
 /// The values of RocketMQ's enums, which some clients give by name and others by number.
 const CONSUME_TYPES: [&str; 2] = ["CONSUME_ACTIVELY", "CONSUME_PASSIVELY"];
 const MESSAGE_MODELS: [&str; 2] = ["BROADCASTING", "CLUSTERING"];
@@ -83,7 +85,7 @@ pub fn heartbeat(state: &State, request: &Request) -> Reply {
         roles.consumer_groups.insert(group, consumer);
     }
     let retry_topics = subscribed_retry_topics(state, &roles);
-    state.groups.join(request.peer().id, &client, roles)?;
+    state.groups.join(request.peer(), &client, roles)?;
 
     // A NameServer should have a retry topic's route before the first retry. If the topic cannot be created, the
     // heartbeat still succeeds, and each retry gets the error.
@@ -119,7 +121,8 @@ pub fn unregister(state: &State, request: &Request) -> Reply {
 
 pub async fn list_consumers(state: &State, request: &Request) -> Reply {
     let group: String = request.field("consumerGroup")?;
-    let _reserved = request.reserve_large_response().await?;
+    let _turn = request.take_turn().await?;
+    request.reserve(state.groups.members().count(&group) * CLIENT_ID_LEN).await?;
     // An empty list would make a client that has just reconnected give up its queues.
     let Some(clients) = state.groups.members().client_list(&group) else {
         return Err(ErrorResponse::system(format_args!("group {group} has no consumer")));

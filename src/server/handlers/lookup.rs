@@ -6,7 +6,7 @@ use crate::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
 use crate::remoting::codes::status;
 use crate::remoting::frame::Frame;
 use crate::server::state::{State, Work, now_ms};
-use crate::{LogOffset, QueueOffset, Start, Store};
+use crate::{LogOffset, QueueOffset, Record, Start, Store};
 
 /// RocketMQ's `maxMsgsNumBatch`.
 const MAX_MATCHES: usize = 64;
@@ -57,22 +57,22 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
     let key: String = request.field("key")?;
     let times = request.field::<i64>("beginTimestamp")?..=request.field("endTimestamp")?;
     let limit = request.field::<usize>("maxNum")?.clamp(1, MAX_MATCHES);
-    let _reserved = request.reserve_large_response().await?;
+    let _turn = request.take_turn().await?;
     let find =
         move |store: &Store| Ok((store.find_newest(&topic, &key, times, limit)?, store.stats().dispatched));
     let (records, indexed) = state.store.run(Work::Lookup, find).await?;
-    let mut matches: Vec<&[u8]> = Vec::new();
+    let mut matches: Vec<Record> = Vec::new();
     let mut len = 0;
-    for record in records.iter().filter(|record| request.denied_topic(record).is_none()) {
+    for record in records.into_iter().filter(|record| request.denied_topic(record).is_none()) {
         len += record.as_bytes().len();
         if !matches.is_empty() && len > MAX_MATCH_BYTES {
             break;
         }
-        matches.push(record.as_bytes());
+        matches.push(record);
     }
     // As a broker's, they are in the order of the log.
     matches.reverse();
-    let body = matches.concat();
+    let body = request.body_of(&matches).await?;
     let code = if body.is_empty() { status::QUERY_NOT_FOUND } else { status::SUCCESS };
     Ok(Frame::new(code)
         .with("indexLastUpdateTimestamp", now_ms())
@@ -83,11 +83,11 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
 /// The client has taken the log offset out of the message's id.
 pub async fn by_id(state: &State, request: &Request) -> Reply {
     let offset = LogOffset(request.field("offset")?);
-    let _reserved = request.reserve_large_response().await?;
+    let _turn = request.take_turn().await?;
     let record = state.store.run(Work::Lookup, move |store| store.read(offset)).await?;
     request.check_record(&record)?;
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
         return Err(ErrorResponse::system(format_args!("the message at {offset} is of another topic")));
     }
-    Ok(success().with_body(record.as_bytes()))
+    Ok(success().with_body(request.body_of(&[record]).await?))
 }

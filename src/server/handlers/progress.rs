@@ -112,7 +112,7 @@ pub async fn reset(state: &State, request: &Request) -> Reply {
         let order = Frame::new(RESET_CLIENT).with("topic", &topic).with("group", &group);
         let order = order.with("timestamp", time_ms).with("isForce", true);
         if let Some(peer) = state.peers.get(member) {
-            peer.send(&order.with_body(if is_cpp { list.clone() } else { table.clone() }).one_way());
+            peer.send(order.with_body(if is_cpp { list.clone() } else { table.clone() }).one_way());
         }
     }
     Ok(success().with_body(table))

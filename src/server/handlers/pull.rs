@@ -54,7 +54,7 @@ struct Fetched {
 pub async fn pull(state: &State, request: &Request) -> Reply {
     let flags: u32 = request.field("sysFlag")?;
     let mut query = parse_query(state, request, flags)?;
-    let deadline = Instant::now() + wait_time(request, flags)?;
+    let mut deadline = Instant::now() + wait_time(request, flags)?;
     let group = request.frame.text("consumerGroup").unwrap_or_default();
     check_group(state, request, group, &query.topic)?;
     state.topics.create_if_absent(&query.topic, 0, None);
@@ -69,7 +69,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
     let closing = &request.peer().closing;
     let first_offset = query.from;
     loop {
-        let reserved = request.reserve_large_response().await?;
+        let turn = request.take_turn().await?;
         let attempt = query.clone();
         let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
         state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
@@ -79,7 +79,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         if let Some(position) = state.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
             let moved =
                 Fetched { status: status::PULL_OFFSET_MOVED, records: Vec::new(), next: position, ..fetched };
-            return Ok(moved.into_response(first_offset));
+            return moved.into_response(request, first_offset).await;
         }
         withhold_denied(state, request, &key, &mut fetched)?;
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
@@ -87,9 +87,9 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
                 state.traffic.add_pulled(&query.topic, group, fetched.records.len());
                 state.positions.note_pulled(key, fetched.next);
             }
-            return Ok(fetched.into_response(first_offset));
+            return fetched.into_response(request, first_offset).await;
         }
-        drop(reserved);
+        drop(turn);
 
         // The long poll, which holds no thread and reads nothing. However it ends, the queue is read once more.
         query.from = fetched.next.0 as i64;
@@ -98,6 +98,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
             arrived = fetched.reader.arrival() => arrived.map_err(|error| state.store.report(error))?,
             () = sleep_until(deadline) => {}
             () = closing.cancelled() => {}
+            () = request.peer().in_the_way.notified() => deadline = Instant::now(),
             () = until_denied(request, &key) => {}
         }
         check_group(state, request, group, &query.topic)?;
@@ -207,7 +208,7 @@ fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> R
     let expression = request.frame.text("subscription").unwrap_or_default();
     let carried = parse_filter(request.frame.text("expressionType"), expression)?;
     if flags & pull::HAS_SUBSCRIPTION != 0 {
-        request.permit.grow(filter_size(expression));
+        count_filter(request, expression)?;
         return Ok(carried);
     }
     let group: String = request.field("consumerGroup")?;
@@ -225,13 +226,17 @@ fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> R
         ));
     }
     let filter = subscription.filter()?;
-    request.permit.grow(filter_size(&subscription.expression));
+    count_filter(request, &subscription.expression)?;
     Ok(filter)
 }
 
-/// The memory for the filter of a waiting pull, which has one copy in its query and one in its reader.
-fn filter_size(expression: &str) -> usize {
-    2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD
+/// Counts the memory for the filter of a waiting pull, which has one copy in its query and one in its reader.
+fn count_filter(request: &Request, expression: &str) -> Reply<()> {
+    let bytes = 2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD;
+    let has_room = request.permit.try_grow(bytes);
+    has_room
+        .then_some(())
+        .ok_or_else(|| ErrorResponse::new(status::SYSTEM_BUSY, "memory is short for so many tags"))
 }
 
 impl Query {
@@ -267,15 +272,15 @@ impl Query {
 
 impl Fetched {
     /// The response to a pull that began at `first_offset`.
-    fn into_response(self, first_offset: i64) -> Frame {
+    async fn into_response(self, request: &Request, first_offset: i64) -> Reply {
         // If the filter has skipped messages, this code makes the consumer move its position past them.
         let only_skipped = self.status == status::PULL_NOT_FOUND && self.next.0 as i64 != first_offset;
         let code = if only_skipped { status::PULL_RETRY_IMMEDIATELY } else { self.status };
-        Frame::new(code)
+        Ok(Frame::new(code)
             .with("nextBeginOffset", self.next)
             .with("minOffset", self.bounds.start)
             .with("maxOffset", self.bounds.end)
             .with("suggestWhichBrokerId", 0)
-            .with_body(Vec::from_iter(self.records.iter().map(Record::as_bytes)).concat())
+            .with_body(request.body_of(&self.records).await?))
     }
 }

@@ -16,6 +16,9 @@ use crate::server::state::access::{Account, Right, Signer};
 /// JSON takes several times its length once it is parsed.
 const MAX_JSON_BODY: usize = 1 << 20;
 
+/// What is reserved for a response of unknown length.
+const LARGE_RESPONSE: usize = 1 << 20;
+
 /// The locks that the requests of one connection share.
 #[derive(Debug, Default)]
 pub struct Session {
@@ -41,10 +44,30 @@ impl Request {
         self.permit.peer()
     }
 
-    /// Call this before reading messages for the response. See [`Peer::reserve_large_response`].
+    /// Call this before building a response that can be large, and whose length cannot be told beforehand.
     pub async fn reserve_large_response(&self) -> Reply<MutexGuard<'_, ()>> {
-        let guard = self.peer().reserve_large_response().await;
-        guard.ok_or_else(|| ErrorResponse::system("the connection is closed"))
+        let turn = self.take_turn().await?;
+        self.reserve(LARGE_RESPONSE).await?;
+        Ok(turn)
+    }
+
+    /// Call this before finding the messages for a response. See [`Peer::take_turn`].
+    pub async fn take_turn(&self) -> Reply<MutexGuard<'_, ()>> {
+        self.peer().take_turn().await.ok_or_else(closed)
+    }
+
+    /// Call this before copying messages. See [`Permit::reserve`].
+    pub async fn reserve(&self, bytes: usize) -> Reply<()> {
+        self.permit.reserve(bytes).await.then_some(()).ok_or_else(closed)
+    }
+
+    /// The records as they are in the log, once there is room for that in a response.
+    pub async fn body_of(&self, records: &[Record]) -> Reply<Vec<u8>> {
+        let parts = Vec::from_iter(records.iter().map(Record::as_bytes));
+        if !parts.is_empty() {
+            self.reserve(parts.iter().map(|part| part.len()).sum()).await?;
+        }
+        Ok(parts.concat())
     }
 
     /// Fails unless the request's account has this right in the topic.
@@ -111,4 +134,8 @@ impl Request {
         lenient::parse(&self.frame.body)
             .map_err(|cause| ErrorResponse::system(format_args!("the body is malformed: {cause}")))
     }
+}
+
+fn closed() -> ErrorResponse {
+    ErrorResponse::system("the connection is closed")
 }

@@ -21,6 +21,8 @@ use crate::server::state::{OwnedBatch, OwnedMessage, State, delays, now_ms, retr
 use crate::{MessageId, Ticket, Transaction};
 
 const MAX_BATCH: usize = 32 << 10;
+/// The memory that a message of a batch takes beyond its bytes, until it is answered.
+const MESSAGE_OVERHEAD: usize = 512;
 /// RocketMQ's `syncFlushTimeout`.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A broker's default region. Clients drop the traces of a message that names none.
@@ -58,7 +60,7 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     let properties = request.frame.text(name("properties", "i")).unwrap_or_default();
     // `outer` is the message that the header describes. In a batch it only wraps the others, and is not stored.
     let (messages, outer_body) =
-        if is_batch { (parse_batch(&body)?, Vec::new()) } else { (Vec::new(), body) };
+        if is_batch { (parse_batch(request, body).await?, Vec::new()) } else { (Vec::new(), body) };
     let mut outer = OwnedMessage::new(request.field(name("flag", "h"))?, outer_body, properties);
     let mut batch = OwnedBatch {
         topic: request.field(name("topic", "b"))?,
@@ -124,29 +126,28 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     Ok(Appended { ticket, queue: batch.queue, ids, unique_key })
 }
 
-fn parse_batch(mut body: &[u8]) -> Reply<Vec<OwnedMessage>> {
-    let mut messages = Vec::new();
-    while !body.is_empty() {
-        match parse_batch_entry(&mut body) {
-            Some(message) if messages.len() < MAX_BATCH => messages.push(message),
-            _ => {
-                let number = messages.len() + 1;
-                let text =
-                    format!("message {number} of the batch is malformed, or there are more than {MAX_BATCH}");
-                return Err(ErrorResponse::new(status::MESSAGE_ILLEGAL, text));
-            }
+async fn parse_batch(request: &Request, body: Vec<u8>) -> Reply<Vec<OwnedMessage>> {
+    let mut rest = &body[..];
+    let mut count = 0;
+    while !rest.is_empty() {
+        count += 1;
+        if parse_batch_entry(&mut rest).is_none() || count > MAX_BATCH {
+            let text =
+                format!("message {count} of the batch is malformed, or there are more than {MAX_BATCH}");
+            return Err(ErrorResponse::new(status::MESSAGE_ILLEGAL, text));
         }
     }
-    Ok(messages)
+    request.reserve(count * MESSAGE_OVERHEAD).await?;
+    let mut rest = &body[..];
+    let entries = std::iter::from_fn(|| parse_batch_entry(&mut rest));
+    Ok(entries.map(|(flag, body, properties)| OwnedMessage::new(flag, body.to_vec(), properties)).collect())
 }
 
-fn parse_batch_entry(input: &mut &[u8]) -> Option<OwnedMessage> {
+/// A message's flag, body and properties.
+fn parse_batch_entry<'a>(input: &mut &'a [u8]) -> Option<(i32, &'a [u8], &'a str)> {
     // The entry's size, and then a magic number and a checksum, which clients leave at zero.
     input.split_off(..12)?;
-    let flag = input.try_get_i32().ok()?;
-    let body = sized(input, 4)?;
-    let properties = sized_text(input, 2)?;
-    Some(OwnedMessage::new(flag, body.to_vec(), properties))
+    Some((input.try_get_i32().ok()?, sized(input, 4)?, sized_text(input, 2)?))
 }
 
 fn check_supported(message: &OwnedMessage) -> Reply<()> {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::panics::catch_panic;
-use super::peer::Peer;
+use super::peer::{Peer, Permit};
 use super::service::Service;
 use super::socket::Socket;
 use super::tls::TlsSession;
@@ -22,8 +22,12 @@ const GRACE: Duration = Duration::from_secs(6);
 /// How long it then waits for the peer to close. Closing with input unread would reset the connection, and
 /// could cost the peer the last responses.
 const LINGER: Duration = Duration::from_secs(1);
-/// An input buffer that a large frame has grown beyond this is shrunk again.
-const KEPT_BUFFER: usize = 256 << 10;
+/// A read asks for at least this much, so that the rest of a TLS record does not come byte by byte.
+const MIN_READ: usize = 4 << 10;
+/// TLS gives out its bytes in whole records, of at most this length.
+const TLS_RECORD: usize = 16 << 10;
+/// Responses are encrypted in pieces of this length, so that there is no second copy of them all.
+const TLS_PIECE: usize = 2 * TLS_RECORD;
 /// A connection with this much input goes through the pacer, so that small requests of others are served first.
 const BULK_INPUT: usize = 32 << 10;
 /// The input that makes one unit of work for the pacer.
@@ -67,11 +71,16 @@ pub async fn serve(transport: Rc<Transport>, service: Rc<impl Service>, peer: Rc
     tokio::select! {
         () = connection.read_and_drain() => {}
         () = connection.run_and_report(connection.write_responses()) => {}
+        () = connection.peer.gone.cancelled() => {}
         () = connection.transport.tls.until_distrusted(&connection.tls) => {
             connection.report("its certificate is no longer trusted");
         }
     }
-    connection.close().await;
+    // A client that has stalled gets no time, since the ring keeps its buffers until the socket is shut down.
+    if !connection.peer.is_gone() {
+        connection.close().await;
+    }
+    connection.leave().await;
 }
 
 impl<S: Service> Connection<S> {
@@ -91,21 +100,33 @@ impl<S: Service> Connection<S> {
         self.peer.hang_up();
         self.service.disconnect(self.peer.id).await;
         self.socket.shut_down_writing();
-        let discard_input = async { while let Ok(1..) = self.socket.read(&mut Vec::new()).await {} };
+        let room = self.transport.memory.buffer;
+        let discard_input = async { while let Ok(1..) = self.socket.read(&mut Vec::new(), room).await {} };
         let _ = timeout(LINGER, discard_input).await;
+    }
+
+    async fn leave(self) {
+        let Self { transport, service, peer, socket, .. } = self;
+        drop(socket);
+        service.disconnect(peer.id).await;
         // Its requests hold memory, so the connection counts against the limit until they are gone.
-        self.peer.all_answered().await;
-        self.transport.peers.remove(self.peer.id);
+        peer.all_answered().await;
+        transport.peers.remove(peer.id);
     }
 
     async fn read_requests(&self) -> Result<(), Failure> {
         let Self { transport, peer, .. } = self;
+        let buffer = transport.memory.buffer;
         let session = Rc::default();
         let mut input = Vec::new();
+        // The permit of a request that is longer than the buffer, and its length, until all of it has come.
+        let mut unfinished: Option<(Permit, usize)> = None;
         let mut is_first = true;
         let mut deadline = Instant::now() + transport.idle_timeout;
         loop {
-            let receive = timeout_at(deadline, self.receive(&mut input, is_first));
+            let wanted = unfinished.as_ref().map_or(buffer, |(_, len)| *len);
+            let room = wanted.saturating_sub(input.len()).max(MIN_READ.min(buffer));
+            let receive = timeout_at(deadline, self.receive(&mut input, room, is_first));
             let Some(Ok(received)) = peer.closing.run_until_cancelled(receive).await else {
                 // The server is stopping, or the client has been idle for too long.
                 return Ok(());
@@ -116,32 +137,55 @@ impl<S: Service> Connection<S> {
                 transport.input_pacer.admit(input.len() / BYTES_PER_UNIT).await;
             }
             let mut used = 0;
-            while let Some((frame, len)) =
-                Frame::parse(&input[used..], transport.max_frame_size).map_err(Failure::Protocol)?
+            let mut has_admitted = false;
+            while let Some(size) =
+                Frame::measure(&input[used..], transport.max_frame_size).map_err(Failure::Protocol)?
             {
-                used += len;
-                let Some(permit) = peer.closing.run_until_cancelled(peer.admit(&frame, len)).await else {
-                    return Ok(());
+                // A long request gets its memory only when it has filled the buffer, so a mere claim costs nothing.
+                let needed = if unfinished.is_some() { size.len } else { size.len.min(buffer) };
+                if input.len() - used < needed {
+                    break;
+                }
+                let admitted = match unfinished.take() {
+                    Some((permit, _)) => Some(permit),
+                    None => peer.closing.run_until_cancelled(peer.admit(size)).await,
                 };
+                let Some(permit) = admitted else { return Ok(()) };
+                has_admitted = true;
+                let Some((frame, len)) = Frame::parse(&input[used..], size.len).map_err(Failure::Protocol)?
+                else {
+                    input.reserve_exact(size.len + MIN_READ + TLS_RECORD - (input.len() - used));
+                    unfinished = Some((permit, size.len));
+                    peer.receiving.start();
+                    break;
+                };
+                used += len;
+                if len > buffer {
+                    // The permit covers the frame, and not a second copy here.
+                    input = input.split_off(std::mem::take(&mut used));
+                    peer.receiving.stop();
+                }
+                permit.settle(size, &frame);
                 self.service.begin(&session, frame, permit).await;
             }
             if !is_open {
                 return Ok(());
             }
-            if used > 0 {
+            if has_admitted {
                 deadline = Instant::now() + transport.idle_timeout;
                 input.drain(..used);
-                input.shrink_to(KEPT_BUFFER);
             }
         }
     }
 
     /// Adds what has arrived to `input`, decrypted if need be. Returns false at the end of the stream.
-    async fn receive(&self, input: &mut Vec<u8>, is_first: bool) -> Result<bool, Failure> {
+    async fn receive(&self, input: &mut Vec<u8>, room: usize, is_first: bool) -> Result<bool, Failure> {
         let before = input.len();
-        if self.socket.read(input).await? == 0 {
+        let len = self.socket.read(input, room).await?;
+        if len == 0 {
             return Ok(false);
         }
+        self.peer.receiving.advance(len);
         let mut tls = self.tls.borrow_mut();
         if is_first {
             *tls = self.transport.tls.accept(input[0]).map_err(Failure::Protocol)?;
@@ -150,34 +194,55 @@ impl<S: Service> Connection<S> {
         // TLS may have something of its own to send now, such as its part of the handshake.
         self.peer.has_output.notify_one();
         let encrypted = input.split_off(before);
+        // Otherwise the buffer would double.
+        input.reserve_exact(len + TLS_RECORD);
         session.decrypt(&encrypted, input).map_err(Failure::Protocol)
     }
 
     async fn write_responses(&self) -> Result<(), Failure> {
         loop {
             self.peer.has_output.notified().await;
-            let mut bytes = self.peer.take_outbox();
-            let plain_len = bytes.len();
             let is_last = self.is_output_complete.get();
-            if let Some(session) = &mut *self.tls.borrow_mut() {
-                bytes = session.encrypt(&bytes)?;
-                if is_last {
-                    bytes.extend(session.close()?);
+            let is_plain = self.tls.borrow().is_none();
+            self.peer.sending.start();
+            for chunk in self.peer.take_outbox() {
+                let len = chunk.len();
+                if is_plain {
+                    self.write(chunk).await?;
+                } else {
+                    for piece in chunk.chunks(TLS_PIECE) {
+                        self.write(self.with_tls(|session| session.encrypt(piece))?).await?;
+                    }
                 }
+                self.peer.mark_written(len);
             }
-            let mut done = 0;
-            while done < bytes.len() {
-                let write = timeout(self.transport.idle_timeout, self.socket.write(&mut bytes, done));
-                let Ok(written) = write.await else {
-                    return Err(Failure::Protocol("it has stopped taking responses".into()));
-                };
-                done += written?;
-            }
-            self.peer.mark_written(plain_len);
+            let own_bytes =
+                self.with_tls(|session| if is_last { session.close() } else { session.encrypt(&[]) })?;
+            self.write(own_bytes).await?;
+            self.peer.sending.stop();
             if is_last {
                 return Ok(());
             }
         }
+    }
+
+    /// The bytes that the TLS session gives. A plain connection has none.
+    fn with_tls(&self, call: impl FnOnce(&mut TlsSession) -> io::Result<Vec<u8>>) -> io::Result<Vec<u8>> {
+        self.tls.borrow_mut().as_mut().map_or(Ok(Vec::new()), call)
+    }
+
+    async fn write(&self, mut bytes: Vec<u8>) -> Result<(), Failure> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let write = timeout(self.transport.idle_timeout, self.socket.write(&mut bytes, done));
+            let Ok(written) = write.await else {
+                return Err(Failure::Protocol("it has stopped taking responses".into()));
+            };
+            let written = written?;
+            self.peer.sending.advance(written);
+            done += written;
+        }
+        Ok(())
     }
 
     /// Runs the reading or the writing half, and logs a broken rule or a panic.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::select_all;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_local};
 use tokio::time::sleep;
 
 use super::connection;
@@ -29,6 +29,7 @@ pub struct Connections<S> {
 
 impl<S: Service> Connections<S> {
     pub fn new(transport: Rc<Transport>, service: Rc<S>) -> Self {
+        spawn_local(Transport::close_stalled(Rc::downgrade(&transport)));
         Self { transport, service, tasks: RefCell::default(), last_id: Cell::new(0) }
     }
 
@@ -49,7 +50,13 @@ impl<S: Service> Connections<S> {
         let address = SocketAddr::new(address.ip().to_canonical(), address.port());
         self.last_id.update(|id| id + 1);
         let closing = transport.stopping.child_token();
-        let peer = Rc::new(Peer::new(self.last_id.get(), address, transport.max_in_flight, closing));
+        let peer = Rc::new(Peer::new(
+            self.last_id.get(),
+            address,
+            transport.max_in_flight,
+            &transport.memory,
+            closing,
+        ));
         transport.peers.insert(Rc::clone(&peer));
         tasks.spawn_local(connection::serve(Rc::clone(transport), Rc::clone(&self.service), peer, socket));
     }

@@ -6,6 +6,8 @@
 mod connection;
 pub mod http;
 pub mod listener;
+mod memory;
+mod pace;
 mod pacer;
 mod panics;
 mod peer;
@@ -18,6 +20,7 @@ mod tls;
 mod transport;
 mod warnings;
 
+pub use memory::Memory;
 pub use pacer::Pacer;
 pub use panics::catch_panic;
 pub use peer::{ConnectionId, Peer, Permit};

@@ -1,21 +1,26 @@
-//! One connection as requests see it: the bytes that wait to be sent, and the bound on its memory.
+//! One connection as requests see it: the bytes that wait to be sent, and the bounds on its memory.
 //!
-//! Invariant: open requests and unsent responses together exceed the limit by at most one request and one large
-//! response, apart from the short responses that open requests have yet to get.
+//! Invariant: open requests and unsent responses together exceed the connection's limit by at most one request and one
+//! large response, apart from the short responses that open requests have yet to get. All count in [`Memory`] too.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
 use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio_util::sync::CancellationToken;
 
-use crate::remoting::frame::Frame;
+use super::memory::{Held, Memory, Share};
+use super::pace::Pace;
+use crate::remoting::frame::{Frame, Size};
 
 /// What a request costs beyond its bytes: its task, and its reader if it is a pull.
 const REQUEST_OVERHEAD: usize = 2 << 10;
-/// What each field of a request's header costs beyond its bytes.
+/// What each field of a request's header costs beyond its bytes, and the fewest bytes that a field has.
 const FIELD_OVERHEAD: usize = 48;
+const MIN_FIELD: usize = 6;
+/// Short frames are gathered into chunks of about this length. A longer body is a chunk of its own, and is not copied.
+const CHUNK: usize = 128 << 10;
 
 /// Names a connection. No two get the same.
 pub type ConnectionId = u64;
@@ -26,27 +31,39 @@ pub struct Peer {
     pub address: SocketAddr,
     /// Cancelled when no more requests will be read.
     pub closing: CancellationToken,
+    /// Cancelled when nothing can be sent any more.
+    pub(super) gone: CancellationToken,
+    /// Notified when others need the memory of the requests that wait for a message.
+    pub in_the_way: Notify,
     /// Wakes the connection's writing half, which is called the writer here.
     pub(super) has_output: Notify,
-    /// Encoded frames that the writer has not taken yet.
-    outbox: RefCell<Vec<u8>>,
-    /// The bound on `request_bytes` and `unsent_bytes` together: the setting `max_in_flight`.
+    /// How a long request comes in, and how responses go out.
+    pub(super) receiving: Pace,
+    pub(super) sending: Pace,
+    /// Encoded frames that the writer has not taken yet, in chunks.
+    outbox: RefCell<Vec<Vec<u8>>>,
+    /// The bound on open requests and unsent responses together: the setting `max_in_flight`.
     limit: usize,
-    /// The sum of all permits.
-    request_bytes: Cell<usize>,
-    /// The outbox, and what the writer has taken from it and not yet written. `None` once nothing can be sent.
-    unsent_bytes: Cell<Option<usize>>,
-    /// Notified when either count falls.
+    /// The length from which a request is a long one.
+    buffer: usize,
+    short_requests: Rc<Share>,
+    long_requests: Rc<Share>,
+    responses: Rc<Share>,
+    /// The outbox, and what the writer has taken from it and not yet written.
+    unsent: Held,
+    memberships: Held,
+    /// Notified when a request has ended, or a response has been written.
     memory_freed: Notify,
-    /// Held by the one request that is building a response with stored messages in it.
+    /// Held by the one request that is building a large response.
     large_response: Mutex<()>,
 }
 
-/// The memory of one open request, which counts against its connection's limit until this is dropped.
+/// The memory of one open request, which counts until this is dropped.
 #[derive(Debug)]
 pub struct Permit {
     peer: Rc<Peer>,
-    bytes: Cell<usize>,
+    request: Held,
+    reserved: RefCell<Option<Held>>,
 }
 
 impl Peer {
@@ -54,91 +71,131 @@ impl Peer {
         id: ConnectionId,
         address: SocketAddr,
         limit: usize,
+        memory: &Memory,
         closing: CancellationToken,
     ) -> Self {
+        let responses = Share::new(&memory.responses);
         Self {
             id,
             address,
             closing,
-            limit: limit.max(1),
+            gone: CancellationToken::new(),
+            in_the_way: Notify::new(),
             has_output: Notify::new(),
+            receiving: Pace::default(),
+            sending: Pace::default(),
             outbox: RefCell::default(),
-            request_bytes: Cell::new(0),
-            unsent_bytes: Cell::new(Some(0)),
+            limit: limit.max(1),
+            buffer: memory.buffer,
+            short_requests: Share::new(&memory.short_requests),
+            long_requests: Share::new(&memory.long_requests),
+            unsent: responses.hold(0),
+            responses,
+            memberships: Share::new(&memory.memberships).hold(0),
             memory_freed: Notify::new(),
             large_response: Mutex::new(()),
         }
     }
 
-    /// Waits until the connection is below its limit, so that a request of `len` bytes on the wire may begin.
-    pub(super) async fn admit(self: &Rc<Self>, request: &Frame, len: usize) -> Permit {
-        self.wait_until(|| self.request_bytes.get() + self.unsent_bytes.get().unwrap_or(0) < self.limit)
-            .await;
-        let permit = Permit { peer: Rc::clone(self), bytes: Cell::new(0) };
-        permit.grow(len + REQUEST_OVERHEAD + request.fields.iter().len() * FIELD_OVERHEAD);
-        permit
+    /// Waits until there is room for a request of this size, however many fields it has, and for a short response.
+    pub(super) async fn admit(self: &Rc<Self>, size: Size) -> Permit {
+        self.wait_until(|| self.request_bytes() + self.unsent.bytes() < self.limit).await;
+        drop(self.responses.take(0).await);
+        let share = if size.len > self.buffer { &self.long_requests } else { &self.short_requests };
+        let request = share.take(cost(size, size.header_len / MIN_FIELD)).await;
+        Permit { peer: Rc::clone(self), request, reserved: RefCell::new(None) }
     }
 
-    /// Waits until a large response may be built. The guard keeps other requests from building one meanwhile.
-    /// `None` if nothing can be sent any more.
-    pub async fn reserve_large_response(&self) -> Option<MutexGuard<'_, ()>> {
+    /// Waits until the client has taken most of its responses. The guard keeps other requests from building a large one
+    /// meanwhile. `None` if nothing can be sent any more.
+    pub async fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
         let guard = self.large_response.lock().await;
         self.wait_until(|| !self.is_backed_up()).await;
         if self.is_gone() { None } else { Some(guard) }
     }
 
+    /// Counts this many bytes for the connection's groups from now on, if there is room. Returns whether there was.
+    pub fn try_keep_memberships(&self, bytes: usize) -> bool {
+        self.memberships.try_resize(bytes)
+    }
+
     /// Waits until no request is open.
     pub(super) async fn all_answered(&self) {
-        self.wait_until(|| self.request_bytes.get() == 0).await;
+        self.wait_until(|| self.request_bytes() == 0).await;
     }
 
     /// Queues a frame for the writer. If the connection is gone, the frame is dropped.
-    pub fn send(&self, frame: &Frame) {
-        let Some(unsent) = self.unsent_bytes.get() else { return };
+    pub fn send(&self, frame: Frame) {
+        if self.is_gone() {
+            return;
+        }
         let mut outbox = self.outbox.borrow_mut();
-        let before = outbox.len();
-        debug_assert!(before <= unsent, "the outbox counts as unsent");
-        frame.encode(&mut outbox);
-        self.unsent_bytes.set(Some(unsent + outbox.len() - before));
+        let mut chunk = outbox.pop_if(|last| last.len() < CHUNK).unwrap_or_default();
+        let before = chunk.len();
+        frame.encode_head(&mut chunk);
+        self.unsent.resize(self.unsent.bytes() + chunk.len() - before + frame.body.len());
+        if frame.body.len() < CHUNK {
+            chunk.extend(&frame.body);
+            outbox.push(chunk);
+        } else {
+            outbox.extend([chunk, frame.body]);
+        }
         self.has_output.notify_one();
     }
 
-    /// Sends a one-way request of our own, unless the client is slow to read or is leaving. Returns whether it did.
+    /// Sends a one-way request of our own, unless the client is slow to read or is leaving, or memory is short.
+    /// Returns whether it did.
     pub fn try_send_one_way(&self, request: Frame) -> bool {
-        if self.is_backed_up() || self.closing.is_cancelled() {
+        let has_room = request.body.is_empty() || self.responses.has_room(request.body.len());
+        if self.is_backed_up() || !has_room || self.closing.is_cancelled() {
             return false;
         }
-        self.send(&request.one_way());
+        self.send(request.one_way());
         true
     }
 
-    pub(super) fn take_outbox(&self) -> Vec<u8> {
+    pub(super) fn take_outbox(&self) -> Vec<Vec<u8>> {
         self.outbox.take()
     }
 
     /// Records that `len` bytes from the outbox have been written to the socket.
     pub(super) fn mark_written(&self, len: usize) {
-        if let Some(unsent) = self.unsent_bytes.get() {
-            self.unsent_bytes.set(Some(unsent - len));
-        }
+        self.unsent.resize(self.unsent.bytes().saturating_sub(len));
         self.memory_freed.notify_waiters();
     }
 
     /// Drops what is unsent, and all that would be sent from now on.
     pub(super) fn hang_up(&self) {
         self.closing.cancel();
-        self.unsent_bytes.set(None);
+        self.gone.cancel();
         self.outbox.take();
-        self.memory_freed.notify_waiters();
+        self.mark_written(usize::MAX);
+    }
+
+    /// Gives up memory that others wait for. Returns true if that takes closing the connection, whose client has stalled.
+    pub(super) fn make_way(&self) -> bool {
+        let holds_up_long = self.long_requests.is_in_the_way();
+        let holds_up_requests = holds_up_long || self.short_requests.is_in_the_way();
+        if holds_up_requests {
+            self.in_the_way.notify_waiters();
+        }
+        // A request stays open for as long as its response finds no room.
+        let holds_up_any = holds_up_requests || self.responses.is_in_the_way();
+        !self.is_gone()
+            && (holds_up_long && self.receiving.has_stalled() || holds_up_any && self.sending.has_stalled())
     }
 
     pub fn is_gone(&self) -> bool {
-        self.unsent_bytes.get().is_none()
+        self.gone.is_cancelled()
+    }
+
+    fn request_bytes(&self) -> usize {
+        self.short_requests.held() + self.long_requests.held()
     }
 
     /// Whether the client is so slow to read that unsent bytes take over a quarter of the limit.
     fn is_backed_up(&self) -> bool {
-        self.unsent_bytes.get().is_some_and(|unsent| unsent > self.limit / 4)
+        self.unsent.bytes() > self.limit / 4
     }
 
     async fn wait_until(&self, condition: impl Fn() -> bool) {
@@ -148,21 +205,41 @@ impl Peer {
     }
 }
 
+fn cost(size: Size, fields: usize) -> usize {
+    size.len + REQUEST_OVERHEAD + fields * FIELD_OVERHEAD
+}
+
 impl Permit {
     pub fn peer(&self) -> &Peer {
         &self.peer
     }
 
-    /// Counts more memory for this request. It does not wait.
-    pub fn grow(&self, more: usize) {
-        self.bytes.update(|bytes| bytes + more);
-        self.peer.request_bytes.update(|bytes| bytes + more);
+    /// Gives back what the request does not need, now that its fields are known.
+    pub(super) fn settle(&self, size: Size, request: &Frame) {
+        self.request.resize(cost(size, request.fields.iter().len()));
+    }
+
+    /// Counts more memory for this request if there is room, or if it is little. Returns whether it did.
+    pub fn try_grow(&self, more: usize) -> bool {
+        let bytes = self.request.bytes() + more;
+        if more <= REQUEST_OVERHEAD {
+            self.request.resize(bytes);
+        }
+        self.request.try_resize(bytes)
+    }
+
+    /// Waits for room for a response, or for a copy, of this length. That replaces what the request had reserved.
+    /// Returns false if nothing can be sent any more.
+    pub async fn reserve(&self, bytes: usize) -> bool {
+        self.reserved.take();
+        let held = self.peer.gone.run_until_cancelled(self.peer.responses.take(bytes)).await;
+        self.reserved.replace(held);
+        !self.peer.is_gone()
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.peer.request_bytes.update(|bytes| bytes - self.bytes.get());
         self.peer.memory_freed.notify_waiters();
     }
 }

@@ -12,17 +12,21 @@ use tokio::net::TcpStream;
 /// No frame and no TLS handshake starts with this byte.
 const FIRST_BYTE: u8 = b'P';
 const MAX_LINE: usize = 107;
-const BUFFER: usize = 128 << 10;
 
-/// Returns when either end has closed its connection.
-pub async fn relay(mut client: TcpStream, from: SocketAddr, mut server: TcpStream) -> io::Result<()> {
+/// Each direction gets a buffer of this length. Returns when either end has closed its connection.
+pub async fn relay(
+    mut client: TcpStream,
+    from: SocketAddr,
+    mut server: TcpStream,
+    buffer: usize,
+) -> io::Result<()> {
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let to = client.local_addr()?;
     let family = if from.is_ipv4() { "TCP4" } else { "TCP6" };
     let line = format!("PROXY {family} {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port());
     server.write_all(line.as_bytes()).await?;
-    copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER, BUFFER).await.map(drop)
+    copy_bidirectional_with_sizes(&mut client, &mut server, buffer, buffer).await.map(drop)
 }
 
 /// Waits for a connection's first bytes. If it has been passed on, this takes its line, and returns the client's address.

@@ -3,10 +3,9 @@
 use std::io;
 use std::net::Shutdown;
 
+use bytes::BufMut;
 use tokio::net::TcpStream;
 use tokio_uring::buf::BoundedBuf;
-
-const READ_SIZE: usize = 64 << 10;
 
 pub enum Socket {
     Ring(tokio_uring::net::TcpStream),
@@ -25,22 +24,22 @@ impl Socket {
         Ok(Self::Ring(tokio_uring::net::TcpStream::from_std(stream)))
     }
 
-    /// Adds to `buffer` what has arrived, and returns how much. The ring owns the buffer during a read, so dropping
-    /// the future may leave `buffer` empty.
-    pub async fn read(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+    /// Adds to `buffer` up to `room` bytes that have arrived, and returns how many. The ring owns the buffer during a
+    /// read, so dropping the future may leave `buffer` empty.
+    pub async fn read(&self, buffer: &mut Vec<u8>, room: usize) -> io::Result<usize> {
         // A socket that always has data would otherwise keep the thread to itself.
         tokio::task::coop::consume_budget().await;
-        buffer.reserve(READ_SIZE);
+        buffer.reserve_exact(room);
         match self {
             Self::Ring(stream) => {
                 let len = buffer.len();
-                let (read, slice) = stream.read(std::mem::take(buffer).slice(len..)).await;
+                let (read, slice) = stream.read(std::mem::take(buffer).slice(len..len + room)).await;
                 *buffer = slice.into_inner();
                 read
             }
             Self::Epoll(stream) => loop {
                 stream.readable().await?;
-                match stream.try_read_buf(buffer) {
+                match stream.try_read_buf(&mut buffer.limit(room)) {
                     Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
                     read => return read,
                 }

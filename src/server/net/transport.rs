@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::memory::Memory;
 use super::pacer::Pacer;
 use super::peer::{ConnectionId, Peer};
 use super::tls::TlsAcceptor;
@@ -17,6 +18,7 @@ pub struct Transport {
     pub max_connections: usize,
     pub max_frame_size: usize,
     pub max_in_flight: usize,
+    pub memory: Memory,
     pub idle_timeout: Duration,
     pub tls: TlsAcceptor,
     /// Whether sockets use io_uring, not epoll.
@@ -26,6 +28,28 @@ pub struct Transport {
     pub input_pacer: Rc<Pacer>,
     pub stopping: CancellationToken,
     pub warnings: Warnings,
+}
+
+/// How often connections are asked to make way while memory is short.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+
+impl Transport {
+    /// Keeps stalled clients from starving the others of memory, for as long as the transport is there.
+    pub(super) async fn close_stalled(this: Weak<Self>) {
+        while let Some(transport) = this.upgrade() {
+            if transport.memory.is_short() {
+                for peer in transport.peers.0.borrow().values().filter(|peer| peer.make_way()) {
+                    let address = peer.address;
+                    transport.warnings.warn(format_args!(
+                        "closing the connection from {address}: it has stalled, and others need its memory"
+                    ));
+                    peer.hang_up();
+                }
+            }
+            drop(transport);
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+        }
+    }
 }
 
 /// The open connections.

@@ -19,8 +19,8 @@ pub use roles::{Client, Consumer, Roles, check_group_count};
 pub use subscription::{Subscription, parse_filter};
 
 use super::access::{Right, Signer};
-use super::error::StateResult;
-use crate::server::net::ConnectionId;
+use super::error::{StateError, StateResult};
+use crate::server::net::{ConnectionId, Peer};
 
 #[derive(Debug, Default)]
 pub struct Groups {
@@ -34,10 +34,15 @@ impl Groups {
     }
 
     /// Adds the connection to all the groups in `added`, or after an error to none.
-    pub fn join(&self, connection: ConnectionId, client: &str, added: Roles) -> StateResult<()> {
+    pub fn join(&self, peer: &Peer, client: &str, added: Roles) -> StateResult<()> {
+        let connection = peer.id;
         let mut all = self.roles.borrow_mut();
         let roles = all.entry(connection).or_default();
-        roles.check_addition(&added)?;
+        if !peer.try_keep_memberships(roles.check_addition(&added)?) {
+            return Err(StateError::Other(
+                "--memory-limit leaves no room for more groups and subscriptions".into(),
+            ));
+        }
         let client = Rc::from(client);
         for group in added.consumer_groups.keys() {
             self.members.join(group, connection, &client);

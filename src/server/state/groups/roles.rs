@@ -11,6 +11,8 @@ use crate::server::state::error::{StateError, StateResult};
 /// These two bound the memory that one connection's heartbeats can take.
 const MAX_GROUPS: usize = 1024;
 const MAX_SUBSCRIPTION_BYTES: usize = 1 << 20;
+/// About what one membership takes, without its subscriptions.
+const GROUP_BYTES: usize = 256;
 
 #[derive(Debug, Default)]
 pub struct Roles {
@@ -60,7 +62,8 @@ impl Roles {
     }
 
     /// Checks that all of `added` can be taken in. Its subscriptions replace those of the same group.
-    pub(super) fn check_addition(&self, added: &Self) -> StateResult<()> {
+    /// Returns the bytes of memory that the connection's groups would then take.
+    pub(super) fn check_addition(&self, added: &Self) -> StateResult<usize> {
         let mut new_groups = 0;
         for group in added.producer_groups.difference(&self.producer_groups) {
             check_producer_group(group)?;
@@ -76,12 +79,13 @@ impl Roles {
             self.consumer_groups.iter().filter(|(group, _)| !added.consumer_groups.contains_key(*group));
         let subscriptions =
             kept.chain(&added.consumer_groups).flat_map(|(_, consumer)| &consumer.subscriptions);
-        if subscriptions.map(Subscription::size).sum::<usize>() > MAX_SUBSCRIPTION_BYTES {
+        let subscription_bytes: usize = subscriptions.map(Subscription::size).sum();
+        if subscription_bytes > MAX_SUBSCRIPTION_BYTES {
             return Err(StateError::Other(format!(
                 "a connection's subscriptions may take {MAX_SUBSCRIPTION_BYTES} bytes"
             )));
         }
-        Ok(())
+        Ok(subscription_bytes + (self.group_count() + new_groups) * GROUP_BYTES)
     }
 
     fn group_count(&self) -> usize {

@@ -76,6 +76,9 @@ pub struct ServeArgs {
     /// A connection is not read from while its open requests and unsent responses take this much
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = units::size, help_heading = "Limits")]
     pub max_in_flight: u64,
+    /// The most memory for all connections together [default: a quarter of the host's, or of the cgroup's]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = "Limits")]
+    pub memory_limit: Option<u64>,
     /// Close a connection that sends no whole request, or takes no response, for this long
     #[arg(long, value_name = "D", default_value = "120s", value_parser = units::positive_duration, help_heading = "Limits")]
     pub idle_timeout: Duration,
@@ -121,6 +124,9 @@ impl ServeArgs {
             config = config.auto_create(false);
         }
         config = self.accounts.iter().fold(config, Config::accounts);
+        if let Some(limit) = self.memory_limit {
+            config = config.memory_limit(limit);
+        }
         if let Some(address) = self.advertise {
             config = config.advertise(address);
         }
