@@ -1,7 +1,7 @@
-//! Finds the topics that the embedding program creates by appending to the store itself.
+//! Finds the topics and queues that get messages from the embedding program, or from a timer, and are in no route.
 //!
-//! Listing the store's queues takes time if there are many. So it is done only after appends that were not the
-//! server's, or were timed. Otherwise a server that has the store to itself never does it.
+//! Listing the store's queues takes time if there are many. So it is done only after such appends, and after a topic has
+//! lost queues.
 
 use std::cell::Cell;
 
@@ -10,7 +10,7 @@ use crate::{LogOffset, Store};
 
 #[derive(Debug, Default)]
 pub struct TopicDiscovery {
-    /// How many messages the program had appended at the last look.
+    /// How many messages the program and the timers had appended at the last look.
     appended_by_program: Cell<u64>,
     /// Whether that count had changed at the last look.
     had_changed: Cell<bool>,
@@ -21,10 +21,12 @@ pub struct TopicDiscovery {
 impl TopicDiscovery {
     pub async fn run_once(&self, state: &State) -> StateResult<()> {
         let store = state.store.direct();
-        let by_program = store.stats().appended.wrapping_sub(state.appender.appended());
+        let by_server = state.appender.appended() - state.appender.timed();
+        let by_program = store.stats().appended.wrapping_sub(by_server);
         let has_changed = self.appended_by_program.replace(by_program) != by_program;
+        let has_shrunk = state.topics.has_shrunk.take();
         // An append is counted just before the written offset covers it, so each change is looked at twice.
-        if self.had_changed.replace(has_changed) || has_changed {
+        if self.had_changed.replace(has_changed) || has_changed || has_shrunk {
             self.unlisted_until.set(Some(store.stats().written));
         }
         let Some(unlisted_until) = self.unlisted_until.get() else { return Ok(()) };
@@ -34,7 +36,7 @@ impl TopicDiscovery {
             Ok((dispatched, store.queues()?))
         };
         let (dispatched, queues) = state.store.run(Work::List, list).await?;
-        state.topics.adopt(&queues);
+        state.route_to(&queues);
         // A message that had not been dispatched may be missing from the listing. Then the next call lists again.
         if dispatched >= unlisted_until {
             self.unlisted_until.set(None);

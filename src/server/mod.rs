@@ -24,18 +24,17 @@
 //! # Sharing the store with clients
 //!
 //! - **Messages** pass both ways at once.
-//! - **A topic** that the program creates can be pulled at once, and is listed and registered with NameServers
-//!   within about a second. Its queue count does not grow afterwards, so keep to the queues below
-//!   [`Config::queues`]. Permissions and [`Config::max_topics`] bind clients only.
-//! - **A position** that the program saves is served to clients, unless the server has one for that group and queue
-//!   in memory: one that the store had at the start, or that a client has sent. Clients' positions reach the store
-//!   within about a second. The program is no member of a group, so it must not share one with running clients.
+//! - **A topic** or a queue that the program creates is in the routes, and registered with NameServers, within about a
+//!   second. Permissions and [`Config::max_topics`] bind clients only.
+//! - **A position** that the program saves is served to the clients that start afterwards. Clients' positions reach the
+//!   store within about a second. The program is no member of a group, so it must not share one with running clients.
 //! - **A transaction** that the program prepares is the program's to decide, unless its `PGROUP` property names a
 //!   producer group. The server then checks it with that group, as it does a client's.
 
 // Each of `net`, `state`, `handlers` and `router` uses only those before it. `serving` and `wiring` put them together,
 // `replicated` does so for a node of a group, and the other files are settings and background tasks.
 mod background;
+mod claim;
 mod config;
 mod discovery;
 mod handlers;
@@ -62,11 +61,13 @@ use std::sync::mpsc;
 
 use tokio_util::sync::CancellationToken;
 
+pub use claim::is_served;
 pub use config::{Config, Tls};
 pub use handover::{Moved, hand_back, take_over};
 pub use running::{ReloadHandle, Running, StopHandle};
 
 use crate::certificates::Watched;
+use crate::io::Claim;
 use crate::{Error, ErrorKind, Result, Store};
 use net::TlsAcceptor;
 use state::access::Accounts;
@@ -130,8 +131,7 @@ impl Server {
         ReloadHandle::new(accounts.iter().map(Watched::reload).chain(tls.reload()).cloned().collect())
     }
 
-    /// Starts the server's threads, and returns once they are serving `store`. A store should have only one
-    /// server at a time, since each would overwrite the other's topics and positions.
+    /// Starts the server's threads, and returns once they are serving `store`.
     ///
     /// It first does what [`take_over`] does.
     /// The server never closes the store; it only drops this clone when it stops. It stops by itself if the store
@@ -141,17 +141,18 @@ impl Server {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the store's [`store_host`](crate::Options::store_host) is not
     /// the [advertised address](Self::advertised_addr): a client finds a message by the address in its id.
     /// [`ReadOnly`](ErrorKind::ReadOnly), [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) if the
-    /// store cannot be written. [`Unsupported`](ErrorKind::Unsupported) if the topics file is in no format that
+    /// store cannot be written, and [`Locked`](ErrorKind::Locked) if it has a server already.
+    /// [`Unsupported`](ErrorKind::Unsupported) if the topics file is in no format that
     /// this release knows, if a broker's work would be [left behind](Config::leave_behind),
     /// or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
     /// cannot use it. [`Io`](ErrorKind::Io) if a thread cannot be started. Otherwise as [`Store::positions`].
     pub fn start(self, store: Store) -> Result<Running> {
-        self.check_store(&store)?;
+        let claim = self.claim(&store)?;
         if store.is_replica() {
             return Err(Error::invalid("the store is a replica, which only `Server::start_node` can serve"));
         }
         handover::prepare(&store, &self.bound.config)?;
-        launch(move |stopping, on_ready| {
+        launch(claim, move |stopping, on_ready| {
             let serve = async |host, listeners| {
                 wiring::serve_alone(host, listeners, &store, stopping, on_ready).await
             };
@@ -167,8 +168,8 @@ impl Server {
     #[cfg(feature = "replication")]
     pub fn start_node(self, node: crate::replication::Node) -> Result<Running> {
         let store = node.store().clone();
-        self.check_store(&store)?;
-        launch(move |stopping, on_ready| {
+        let claim = self.claim(&store)?;
+        launch(claim, move |stopping, on_ready| {
             let serve = async |host, listeners| {
                 replicated::serve_node(host, listeners, node, stopping, on_ready).await
             };
@@ -176,7 +177,7 @@ impl Server {
         })
     }
 
-    fn check_store(&self, store: &Store) -> Result<()> {
+    fn claim(&self, store: &Store) -> Result<Option<Claim>> {
         store.check_writable()?;
         let store_host = store.options().store_host;
         let advertised = self.advertised_addr();
@@ -185,12 +186,13 @@ impl Server {
                 "the store's store_host is {store_host}; for message ids to work it must be the advertised address, {advertised}"
             )));
         }
-        Ok(())
+        claim::take(store)
     }
 }
 
 /// Starts the network thread, and waits until it says that it is ready, and whether its sockets use io_uring.
 fn launch(
+    claim: Option<Claim>,
     run: impl FnOnce(CancellationToken, Box<dyn FnOnce(bool)>) -> Result<()> + Send + 'static,
 ) -> Result<Running> {
     let stopping = CancellationToken::new();
@@ -200,7 +202,10 @@ fn launch(
         let _ = ready_sender.send(uses_io_uring);
     };
     let thread_stopping = stopping.clone();
-    let thread = start_thread("net", move || run(thread_stopping, Box::new(on_ready)))?;
+    let thread = start_thread("net", move || {
+        let _claim = claim;
+        run(thread_stopping, Box::new(on_ready))
+    })?;
     match ready.recv() {
         Ok(uses_io_uring) => Ok(Running::new(thread, stopping, uses_io_uring)),
         // The thread ended before it was ready, and its result says why.

@@ -9,12 +9,12 @@ use tokio_util::sync::CancellationToken;
 use super::net::{Pacer, Peers};
 use super::state::origin::REAL_TOPIC;
 use super::state::topics::{ABANDONED, Access};
-use super::state::{OwnedBatch, State, StateError, StateResult, Work, now_ms};
+use super::state::{OwnedBatch, State, StateError, StateResult, Work, now_ms, transactions};
 use super::tasks::sleep_while_running;
 use crate::format::properties::UNIQ_KEY;
 use crate::remoting::codes::request::CHECK_TRANSACTION;
 use crate::remoting::frame::Frame;
-use crate::{ErrorKind, LogOffset, Record, Transaction};
+use crate::{ErrorKind, LogOffset, Record};
 
 /// A producer has this long to decide by itself.
 const FIRST_CHECK: Duration = Duration::from_secs(6);
@@ -55,7 +55,7 @@ impl TransactionChecker {
                 break;
             }
             // A message without a group was prepared through the library, and that program must decide it.
-            let Some(group) = record.property("PGROUP") else { continue };
+            let Some(group) = record.property(transactions::GROUP) else { continue };
             let offset = record.offset();
             let count = checks.entry(offset).or_default();
             let age_ms = now_ms() - record.store_ms();
@@ -75,7 +75,7 @@ impl TransactionChecker {
     }
 
     fn time_to_first_check(&self, record: &Record) -> Duration {
-        match record.property("CHECK_IMMUNITY_TIME_IN_SECONDS").map(str::parse) {
+        match record.property(transactions::IMMUNITY).map(str::parse) {
             Some(Ok(seconds)) => Duration::from_secs(seconds),
             _ => FIRST_CHECK.min(self.interval),
         }
@@ -129,11 +129,9 @@ impl TransactionChecker {
 }
 
 fn abandoned_copy(record: &Record) -> OwnedBatch {
-    let transaction = Transaction::Committed(record.offset());
-    let mut copy =
-        OwnedBatch { topic: ABANDONED.into(), queue: 0, transaction, ..OwnedBatch::copy_of(record.view()) };
+    let mut copy = OwnedBatch { topic: ABANDONED.into(), queue: 0, ..transactions::committed_copy(record) };
     for message in &mut copy.messages {
-        message.remove_properties(|name| ["TRAN_MSG", REAL_TOPIC].contains(&name));
+        message.remove_properties(|name| name == REAL_TOPIC);
     }
     copy
 }

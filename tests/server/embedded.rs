@@ -234,3 +234,23 @@ fn a_store_that_cannot_be_served_is_refused_and_stays_open() {
     assert_eq!(start_on(&store, config().advertise(advertised)).kind(), ErrorKind::Unsupported);
     put(&store, Message::new("t", "a"));
 }
+
+#[test]
+fn a_store_has_one_server_at_a_time_and_its_clients_follow_the_program() {
+    let dir = tempdir().unwrap();
+    let Embedded { running, store, address, .. } = start(dir.path(), config(), IoBackend::Auto);
+    let second = || Server::bind(config().advertise(address)).unwrap().start(store.clone());
+    assert_eq!(second().unwrap_err().kind(), ErrorKind::Locked);
+
+    let mut client = connect(address);
+    client.ok(send("t", "a"));
+    client.ok(about_queue(15, "t").with("commitOffset", 1));
+    eventually(|| store.position("g", "t", 0).unwrap() == Some(QueueOffset(1)));
+    store.move_group("g", "t", Start::Earliest).unwrap();
+    eventually(|| client.ok(about_queue(14, "t")).text("offset") == Some("0"));
+    store.append(Message::new("t", b"far out").queue(20)).unwrap().wait().unwrap();
+    eventually(|| holds(&client.call(pull("t", 0, 0).with("queueId", 20)), "far out"));
+
+    running.stop().unwrap();
+    second().unwrap().stop().unwrap();
+}

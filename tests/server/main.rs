@@ -9,6 +9,7 @@ mod bystanders;
 #[path = "../common/mod.rs"]
 mod common;
 mod embedded;
+mod forwarding;
 mod harness;
 mod memory;
 mod operating;
@@ -17,6 +18,7 @@ mod positions;
 mod replicated;
 mod requests;
 mod slow_disk;
+mod stranding;
 mod tls;
 
 use uringlog::remoting::frame;

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::request::{HEARTBEAT, LIST_CONSUMERS};
+use crate::remoting::codes::status;
 use crate::remoting::lenient::Lenient;
 use crate::server::state::State;
 use crate::server::state::access::{Right, Signer};
@@ -84,6 +85,7 @@ pub fn heartbeat(state: &State, request: &Request) -> Reply {
         consumer.subscriptions.iter().try_for_each(|it| request.check_topic(&it.topic, Right::Subscribe))?;
         roles.consumer_groups.insert(group, consumer);
     }
+    let broadcasts = roles.consumer_groups.values().any(|consumer| consumer.broadcasts);
     let retry_topics = subscribed_retry_topics(state, &roles);
     state.groups.join(request.peer(), &client, roles)?;
 
@@ -94,7 +96,21 @@ pub fn heartbeat(state: &State, request: &Request) -> Reply {
             state.topics.create_if_absent(&topic, 0, None);
         }
     }
+    // The client has joined all the same. So its other groups go on, and its pulls can be told the reason too.
+    if broadcasts {
+        check_broadcasting(state)?;
+    }
     Ok(success())
+}
+
+/// A broadcasting consumer keeps its positions to itself, so retention by consumption would delete what it has not read.
+pub fn check_broadcasting(state: &State) -> Reply<()> {
+    if state.store.direct().options().retention_consumed {
+        let remark = "a broadcasting consumer cannot be served under --retention-consumed, which does not see its \
+                      positions; use retention by age or size";
+        return Err(ErrorResponse::new(status::NO_PERMISSION, remark));
+    }
+    Ok(())
 }
 
 fn subscribed_retry_topics(state: &State, roles: &Roles) -> Vec<String> {
@@ -122,7 +138,7 @@ pub fn unregister(state: &State, request: &Request) -> Reply {
 pub async fn list_consumers(state: &State, request: &Request) -> Reply {
     let group: String = request.field("consumerGroup")?;
     let _turn = request.take_turn().await?;
-    request.reserve(state.groups.members().count(&group) * CLIENT_ID_LEN).await?;
+    request.permit.reserve(state.groups.members().count(&group) * CLIENT_ID_LEN).await;
     // An empty list would make a client that has just reconnected give up its queues.
     let Some(clients) = state.groups.members().client_list(&group) else {
         return Err(ErrorResponse::system(format_args!("group {group} has no consumer")));

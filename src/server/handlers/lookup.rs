@@ -72,7 +72,7 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
     }
     // As a broker's, they are in the order of the log.
     matches.reverse();
-    let body = request.body_of(&matches).await?;
+    let body = request.body_of(&matches).await;
     let code = if body.is_empty() { status::QUERY_NOT_FOUND } else { status::SUCCESS };
     Ok(Frame::new(code)
         .with("indexLastUpdateTimestamp", now_ms())
@@ -89,5 +89,5 @@ pub async fn by_id(state: &State, request: &Request) -> Reply {
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
         return Err(ErrorResponse::system(format_args!("the message at {offset} is of another topic")));
     }
-    Ok(success().with_body(request.body_of(&[record]).await?))
+    Ok(success().with_body(request.body_of(&[record]).await))
 }

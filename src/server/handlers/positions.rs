@@ -10,13 +10,10 @@ use crate::server::state::groups::GroupQueue;
 
 pub async fn query(state: &State, request: &Request) -> Reply {
     let key = group_queue(request)?;
-    let in_order = request.session.position_order.lock().await;
-    let mut position = state.positions.get(&key);
-    drop(in_order);
-    if position.is_none() {
-        let zero_if_young = request.optional("setZeroIfNotFound").unwrap_or(true);
-        position = state.positions.initial(key, zero_if_young).await?;
-    }
+    let starts_if_young = request.optional("setZeroIfNotFound").unwrap_or(true);
+    // Only the updates that came earlier must be done. Later ones need not wait for the disk.
+    drop(request.session.position_order.lock().await);
+    let position = state.positions.look_up(key, starts_if_young).await?;
     Ok(match position {
         Some(position) => success().with("offset", position),
         None => Frame::new(status::QUERY_NOT_FOUND),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::positions;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
+use super::{groups, positions};
 use crate::remoting::codes::{pull, status};
 use crate::remoting::frame::Frame;
 use crate::server::state::access::{Account, Right};
@@ -65,6 +65,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
             state.warnings.warn(format_args!("a position is not kept: {}", error.remark));
         }
     }
+    hold_retention_back(state, request, &key, query.from).await;
 
     let closing = &request.peer().closing;
     let first_offset = query.from;
@@ -79,7 +80,15 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         if let Some(position) = state.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
             let moved =
                 Fetched { status: status::PULL_OFFSET_MOVED, records: Vec::new(), next: position, ..fetched };
-            return moved.into_response(request, first_offset).await;
+            return Ok(moved.into_response(request, first_offset).await);
+        }
+        if fetched.status == status::PULL_OFFSET_MOVED
+            && state.positions.get(&key).is_some_and(|at| at < fetched.next)
+        {
+            let (topic, queue, next) = (&key.topic, key.queue, fetched.next);
+            state.warnings.warn(format_args!(
+                "group {group} was at {first_offset}, which queue {topic}/{queue} no longer has; it goes on at {next}"
+            ));
         }
         withhold_denied(state, request, &key, &mut fetched)?;
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
@@ -87,7 +96,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
                 state.traffic.add_pulled(&query.topic, group, fetched.records.len());
                 state.positions.note_pulled(key, fetched.next);
             }
-            return fetched.into_response(request, first_offset).await;
+            return Ok(fetched.into_response(request, first_offset).await);
         }
         drop(turn);
 
@@ -102,6 +111,24 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
             () = until_denied(request, &key) => {}
         }
         check_group(state, request, group, &query.topic)?;
+    }
+}
+
+/// Retention by consumption knows a group only by its positions, and a client sends its first after seconds. So a
+/// member's first pull saves one.
+async fn hold_retention_back(state: &State, request: &Request, key: &GroupQueue, from: i64) {
+    let is_needed = state.store.direct().options().retention_consumed
+        && state.positions.get(key).is_none()
+        && state.groups.consumer(request.peer().id, &key.group).is_some();
+    if !is_needed {
+        return;
+    }
+    let save = async {
+        state.positions.update(key.clone(), QueueOffset(from.max(0) as u64)).await?;
+        state.positions.save().await
+    };
+    if let Err(error) = save.await {
+        state.warnings.warn(format_args!("a position is not kept: {error}"));
     }
 }
 
@@ -158,6 +185,9 @@ fn check_group(state: &State, request: &Request, group: &str, topic: &str) -> Re
     }
     let broadcasts =
         || state.groups.consumer(request.peer().id, group).is_some_and(|consumer| consumer.broadcasts);
+    if state.store.direct().options().retention_consumed && broadcasts() {
+        groups::check_broadcasting(state)?;
+    }
     match state.topics.settings().groups.get(group) {
         Some(settings) if !settings.may_consume() || (!settings.may_broadcast() && broadcasts()) => {
             Err(ErrorResponse::new(
@@ -272,15 +302,15 @@ impl Query {
 
 impl Fetched {
     /// The response to a pull that began at `first_offset`.
-    async fn into_response(self, request: &Request, first_offset: i64) -> Reply {
+    async fn into_response(self, request: &Request, first_offset: i64) -> Frame {
         // If the filter has skipped messages, this code makes the consumer move its position past them.
         let only_skipped = self.status == status::PULL_NOT_FOUND && self.next.0 as i64 != first_offset;
         let code = if only_skipped { status::PULL_RETRY_IMMEDIATELY } else { self.status };
-        Ok(Frame::new(code)
+        Frame::new(code)
             .with("nextBeginOffset", self.next)
             .with("minOffset", self.bounds.start)
             .with("maxOffset", self.bounds.end)
             .with("suggestWhichBrokerId", 0)
-            .with_body(request.body_of(&self.records).await?))
+            .with_body(request.body_of(&self.records).await)
     }
 }

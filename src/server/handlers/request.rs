@@ -47,27 +47,22 @@ impl Request {
     /// Call this before building a response that can be large, and whose length cannot be told beforehand.
     pub async fn reserve_large_response(&self) -> Reply<MutexGuard<'_, ()>> {
         let turn = self.take_turn().await?;
-        self.reserve(LARGE_RESPONSE).await?;
+        self.permit.reserve(LARGE_RESPONSE).await;
         Ok(turn)
     }
 
     /// Call this before finding the messages for a response. See [`Peer::take_turn`].
     pub async fn take_turn(&self) -> Reply<MutexGuard<'_, ()>> {
-        self.peer().take_turn().await.ok_or_else(closed)
-    }
-
-    /// Call this before copying messages. See [`Permit::reserve`].
-    pub async fn reserve(&self, bytes: usize) -> Reply<()> {
-        self.permit.reserve(bytes).await.then_some(()).ok_or_else(closed)
+        self.peer().take_turn().await.ok_or_else(|| ErrorResponse::system("the connection is closed"))
     }
 
     /// The records as they are in the log, once there is room for that in a response.
-    pub async fn body_of(&self, records: &[Record]) -> Reply<Vec<u8>> {
+    pub async fn body_of(&self, records: &[Record]) -> Vec<u8> {
         let parts = Vec::from_iter(records.iter().map(Record::as_bytes));
         if !parts.is_empty() {
-            self.reserve(parts.iter().map(|part| part.len()).sum()).await?;
+            self.permit.reserve(parts.iter().map(|part| part.len()).sum()).await;
         }
-        Ok(parts.concat())
+        parts.concat()
     }
 
     /// Fails unless the request's account has this right in the topic.
@@ -134,8 +129,4 @@ impl Request {
         lenient::parse(&self.frame.body)
             .map_err(|cause| ErrorResponse::system(format_args!("the body is malformed: {cause}")))
     }
-}
-
-fn closed() -> ErrorResponse {
-    ErrorResponse::system("the connection is closed")
 }

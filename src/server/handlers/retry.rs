@@ -15,20 +15,22 @@ pub async fn send_back(state: &State, request: &Request) -> Reply {
     let group: String = request.field("group")?;
     let offset = LogOffset(request.field("offset")?);
     let copy_guard = request.session.message_copy.lock().await;
+    if request.peer().is_gone() {
+        return Err(ErrorResponse::system("the connection is closed"));
+    }
     let record = state.store.run(Work::Read, move |store| store.read(offset)).await?;
     let is_for_consumers = matches!(record.transaction(), Transaction::None | Transaction::Committed(_));
     if !is_for_consumers || is_system(record.topic()) {
         return Err(ErrorResponse::system(format_args!("the record at {offset} was never delivered")));
     }
     request.check_record(&record)?;
-    request.reserve(record.as_bytes().len()).await?;
+    request.permit.reserve(record.as_bytes().len()).await;
     let mut copy = OwnedBatch::copy_of(record.view());
     for message in &mut copy.messages {
         if !origin::holds_failures(record.topic()) {
             // If it has these, they tell of an earlier life, from which a consumer has forwarded it.
             message.remove_properties(|name| [RETRY_TOPIC, ORIGIN_ID].contains(&name));
         }
-        message.remove_properties(|name| name == "TRAN_MSG");
         message.set_property_if_absent(RETRY_TOPIC, record.topic());
         message.set_property_if_absent(ORIGIN_ID, record.id());
     }

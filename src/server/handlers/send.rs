@@ -17,7 +17,7 @@ use crate::remoting::codes::request::{SEND, SEND_BATCH};
 use crate::remoting::codes::status;
 use crate::remoting::frame::{Frame, sized, sized_text};
 use crate::server::state::topics::{Access, RETRY_PREFIX};
-use crate::server::state::{OwnedBatch, OwnedMessage, State, delays, now_ms, retries};
+use crate::server::state::{OwnedBatch, OwnedMessage, State, delays, now_ms, retries, transactions};
 use crate::{MessageId, Ticket, Transaction};
 
 const MAX_BATCH: usize = 32 << 10;
@@ -81,7 +81,15 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     let mut producer_group = None;
     if retry_group.is_none() {
         batch.messages.iter().chain([&outer]).try_for_each(check_supported)?;
-        producer_group = transaction_group(&outer, is_batch)?.map(str::to_owned);
+        let now_ms = now_ms();
+        let sender = request.frame.text(name("producerGroup", "a"));
+        producer_group = transaction_group(&outer, sender, is_batch)?.map(str::to_owned);
+        for message in batch.messages.iter_mut().chain([&mut outer]) {
+            delays::forget_served(message, now_ms);
+            if producer_group.is_none() {
+                transactions::remove_request(message);
+            }
+        }
         if (is_batch || producer_group.is_some())
             && batch.messages.iter().chain([&outer]).any(delays::is_delayed)
         {
@@ -90,7 +98,7 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
                 "a batch or a transaction cannot be delayed",
             ));
         }
-        batch.deliver_at_ms = state.delay_levels.schedule(&mut outer, now_ms())?;
+        batch.deliver_at_ms = state.delay_levels.schedule(&mut outer, now_ms)?;
         batch.queue = choose_queue(state, &batch, request.field(name("queueId", "e"))?)?;
     }
     if let Some(group) = &producer_group {
@@ -137,7 +145,7 @@ async fn parse_batch(request: &Request, body: Vec<u8>) -> Reply<Vec<OwnedMessage
             return Err(ErrorResponse::new(status::MESSAGE_ILLEGAL, text));
         }
     }
-    request.reserve(count * MESSAGE_OVERHEAD).await?;
+    request.permit.reserve(count * MESSAGE_OVERHEAD).await;
     let mut rest = &body[..];
     let entries = std::iter::from_fn(|| parse_batch_entry(&mut rest));
     Ok(entries.map(|(flag, body, properties)| OwnedMessage::new(flag, body.to_vec(), properties)).collect())
@@ -166,11 +174,15 @@ fn choose_queue(state: &State, batch: &OwnedBatch, asked: i32) -> Reply<u32> {
 }
 
 /// The producer group, if the message begins a transaction.
-fn transaction_group(message: &OwnedMessage, is_batch: bool) -> Reply<Option<&str>> {
-    if !message.property("TRAN_MSG").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+fn transaction_group<'a>(
+    message: &'a OwnedMessage,
+    sender: Option<&str>,
+    is_batch: bool,
+) -> Reply<Option<&'a str>> {
+    if !transactions::is_requested(message, sender) {
         return Ok(None);
     }
-    match message.property("PGROUP") {
+    match message.property(transactions::GROUP) {
         Some(group) if !is_batch => Ok(Some(group)),
         _ => Err(ErrorResponse::new(
             status::MESSAGE_ILLEGAL,

@@ -7,6 +7,7 @@ use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
 use crate::remoting::codes::status;
 use crate::server::config::MAX_QUEUES;
+use crate::server::state::groups::GroupQueue;
 use crate::server::state::topics::{Edit, Topic, check_deletable};
 use crate::server::state::traffic::{Flow, Period};
 use crate::server::state::{State, Work};
@@ -45,9 +46,38 @@ pub async fn create(state: &State, request: &Request) -> Reply {
             format_args!("a topic with {attribute}"),
         ));
     }
+    check_drained(state, &name, topic.read_queues).await?;
     attributes.append(&mut topic.attributes);
     state.topic_saver.edit(Edit::Topic(name, Some(Topic { attributes, ..topic }))).await?;
     Ok(success())
+}
+
+/// Fails if the topic's queues from `kept` on, which are to leave its route, have a message that a group has yet to read.
+async fn check_drained(state: &State, name: &str, kept: u32) -> Reply<()> {
+    let count = state.topics.get(name).map_or(0, |old| old.read_queues);
+    if kept >= count {
+        return Ok(());
+    }
+    let mut groups = state.positions.groups(|key| key.topic == name);
+    groups.extend(state.groups.consumer_groups(|consumer| consumer.subscribes_to(name)));
+    let cut = (kept..count).map(|queue| (name.to_owned(), queue, None)).collect();
+    for found in examine(state, cut).await?.into_iter().filter(|found| found.start < found.end) {
+        let is_behind = |group: &&String| {
+            let key = GroupQueue { group: (*group).clone(), topic: name.to_owned(), queue: found.queue };
+            state.positions.get(&key).is_none_or(|position| position.0 < found.end)
+        };
+        let reader = match groups.iter().find(is_behind) {
+            Some(group) => format!("group {group} has not"),
+            None if groups.is_empty() => "no group has".to_owned(),
+            None => continue,
+        };
+        return Err(ErrorResponse::system(format_args!(
+            "queue {} of topic {name} has messages that {reader} read; lower only the write queues, and the read \
+             queues once those are drained",
+            found.queue
+        )));
+    }
+    Ok(())
 }
 
 /// Deletes a topic with its messages and positions. As in a broker, one that does not exist is no error.

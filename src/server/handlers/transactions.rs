@@ -5,7 +5,7 @@ use super::response::{ErrorResponse, Reply, success};
 use crate::LogOffset;
 use crate::format::properties::UNIQ_KEY;
 use crate::server::state::access::Right;
-use crate::server::state::{State, Work};
+use crate::server::state::{State, Work, transactions};
 use crate::store::{commit_message, roll_back_message};
 
 const UNDECIDED: u32 = 0;
@@ -14,9 +14,9 @@ const ROLL_BACK: u32 = 12;
 
 pub async fn end(state: &State, request: &Request) -> Reply {
     let offset = LogOffset(request.field("commitLogOffset")?);
-    let decide = match request.field("commitOrRollback")? {
-        COMMIT => commit_message,
-        ROLL_BACK => roll_back_message,
+    let commits = match request.field("commitOrRollback")? {
+        COMMIT => true,
+        ROLL_BACK => false,
         UNDECIDED => return Ok(success()),
         other => return Err(ErrorResponse::system(format_args!("{other} is no decision"))),
     };
@@ -27,13 +27,24 @@ pub async fn end(state: &State, request: &Request) -> Reply {
         (Some(stored), Some(named)) => stored != named,
         _ => false,
     };
-    if is_another_message || record.property("PGROUP") != Some(&request.field::<String>("producerGroup")?) {
+    if is_another_message
+        || record.property(transactions::GROUP) != Some(&request.field::<String>("producerGroup")?)
+    {
         return Err(ErrorResponse::system(format_args!(
             "the record at {offset} is not this producer's transaction"
         )));
     }
     // `Store::commit` and `Store::roll_back` would block this thread under back-pressure.
-    let ticket = state.appender.append(&[decide(&record)]).await?;
+    let ticket = if !commits {
+        state.appender.append(&[roll_back_message(&record)]).await?
+    } else if record.property(transactions::IS_PREPARED).is_some() {
+        request.permit.reserve(record.as_bytes().len()).await;
+        state.appender.append_batch(&transactions::committed_copy(&record)).await?
+    } else {
+        // The library has prepared it, so it has no property to lose and needs no copy.
+        state.topics.uncover(record.topic(), record.queue());
+        state.appender.append(&[commit_message(&record)]).await?
+    };
     state.store.acknowledged(ticket).await?;
     Ok(success())
 }

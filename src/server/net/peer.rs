@@ -229,12 +229,10 @@ impl Permit {
     }
 
     /// Waits for room for a response, or for a copy, of this length. That replaces what the request had reserved.
-    /// Returns false if nothing can be sent any more.
-    pub async fn reserve(&self, bytes: usize) -> bool {
+    pub async fn reserve(&self, bytes: usize) {
         self.reserved.take();
-        let held = self.peer.gone.run_until_cancelled(self.peer.responses.take(bytes)).await;
-        self.reserved.replace(held);
-        !self.peer.is_gone()
+        let held = self.peer.responses.take(bytes).await;
+        self.reserved.replace(Some(held));
     }
 }
 

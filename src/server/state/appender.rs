@@ -30,12 +30,21 @@ pub struct Appender {
     /// Held by the first of the appends that wait for room.
     waiting: Mutex<()>,
     appended: Cell<u64>,
+    timed: Cell<u64>,
 }
 
 impl Appender {
     pub fn new(store: Rc<AsyncStore>, topics: Rc<Topics>, pacer: Rc<Pacer>) -> Self {
         let last_success = Cell::new(Instant::now());
-        Self { store, topics, pacer, last_success, waiting: Mutex::new(()), appended: Cell::new(0) }
+        Self {
+            store,
+            topics,
+            pacer,
+            last_success,
+            waiting: Mutex::new(()),
+            appended: Cell::new(0),
+            timed: Cell::new(0),
+        }
     }
 
     /// How many messages the server has appended.
@@ -43,10 +52,19 @@ impl Appender {
         self.appended.get()
     }
 
-    /// As [`append`](Self::append). If that succeeds and the topic is new, it is created.
+    /// How many of those are in no queue at first, since they wait for their time.
+    pub fn timed(&self) -> u64 {
+        self.timed.get()
+    }
+
+    /// As [`append`](Self::append). If that succeeds, the topic is created or widened so that it has the queue.
     pub async fn append_batch(&self, batch: &OwnedBatch) -> StateResult<Ticket> {
         let ticket = self.append(&batch.to_messages()).await?;
         self.topics.create_if_absent(&batch.topic, batch.queue, batch.proposed_queues);
+        self.topics.uncover(&batch.topic, batch.queue);
+        if batch.deliver_at_ms.is_some() {
+            self.timed.update(|count| count + batch.messages.len() as u64);
+        }
         Ok(ticket)
     }
 

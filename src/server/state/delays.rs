@@ -7,7 +7,7 @@ use super::error::{StateError, StateResult};
 
 /// The delay level that a message asks for.
 pub const LEVEL: &str = "DELAY";
-/// The time of delivery that a timer message has got. One that has it is not delayed again.
+/// The time of delivery that a timer message has got.
 pub const TIMER_OUT: &str = "TIMER_OUT_MS";
 pub const TIMER_DELIVER: &str = "TIMER_DELIVER_MS";
 /// The properties that ask for a timer, in a broker's order of precedence. Each has the milliseconds in its unit if
@@ -18,6 +18,8 @@ const TIMERS: [(&str, Option<i64>); 4] = [
     (TIMER_DELIVER, None),
     ("__STARTDELIVERTIME", None),
 ];
+/// A broker's timer wheel marks the messages that it delivers with these, and leaves them the delay that they asked for.
+const WHEELS_MARKS: [&str; 3] = ["TIMER_ENQUEUE_MS", "TIMER_DEQUEUE_MS", "TIMER_ROLL_TIMES"];
 
 /// The delay of each level. Level 1 is the first, and a level beyond the last counts as that.
 #[derive(Clone, Debug)]
@@ -30,7 +32,10 @@ impl Levels {
         from_ms.saturating_add(delay.as_millis() as i64)
     }
 
-    /// The time that a message asks for, if any. Its properties become those that its consumers get.
+    /// The time that a message asks for, if any. Call [`forget_served`] first.
+    ///
+    /// Its properties become those that its consumers get. They hold no delay, since nobody could tell that from a new
+    /// one if a consumer sends the message again.
     pub fn schedule(&self, message: &mut OwnedMessage, now_ms: i64) -> StateResult<Option<i64>> {
         let level = message.property(LEVEL).map(|text| number(LEVEL, text)).transpose()?;
         if let Some(level @ 1..) = level {
@@ -38,11 +43,13 @@ impl Levels {
             return Ok(Some(self.due_ms(level.try_into().unwrap_or(i32::MAX), now_ms)));
         }
         let asked = TIMERS.iter().find_map(|&(name, unit)| Some((name, message.property(name)?, unit)));
-        let Some((name, text, unit)) = asked.filter(|_| message.property(TIMER_OUT).is_none()) else {
-            return Ok(None);
-        };
+        let Some((name, text, unit)) = asked else { return Ok(None) };
         let value = number(name, text)?;
         let due_ms = unit.map_or(value, |unit| now_ms.saturating_add(value.saturating_mul(unit)));
+        remove_requests(message);
+        if unit.is_none() {
+            message.set_property_if_absent(name, due_ms);
+        }
         message.set_property_if_absent(TIMER_OUT, due_ms);
         Ok(Some(due_ms))
     }
@@ -52,9 +59,21 @@ impl Levels {
 pub fn is_delayed(message: &OwnedMessage) -> bool {
     let has_level =
         message.property(LEVEL).is_some_and(|level| !level.parse().is_ok_and(|level: i64| level <= 0));
-    has_level
-        || (message.property(TIMER_OUT).is_none()
-            && TIMERS.iter().any(|(name, _)| message.property(name).is_some()))
+    has_level || TIMERS.iter().any(|(name, _)| message.property(name).is_some())
+}
+
+/// If a timer has delivered the message before, removes what asked for that timer and what tells of it.
+pub fn forget_served(message: &mut OwnedMessage, now_ms: i64) {
+    if message.property(TIMER_OUT).is_none() {
+        return;
+    }
+    let is_from_wheel = WHEELS_MARKS.iter().any(|mark| message.property(mark).is_some());
+    let has_passed =
+        |name| message.property(name).and_then(|time| time.parse().ok()).is_some_and(|time| now_ms >= time);
+    let served =
+        TIMERS.iter().filter(|(name, unit)| if unit.is_some() { is_from_wheel } else { has_passed(name) });
+    let old = Vec::from_iter(served.map(|timer| timer.0).chain(WHEELS_MARKS).chain([TIMER_OUT]));
+    message.remove_properties(|name| old.contains(&name));
 }
 
 /// Removes all properties that ask for a delay, or tell of one.

@@ -19,6 +19,7 @@ pub mod retries;
 mod store;
 pub mod topics;
 pub mod traffic;
+pub mod transactions;
 
 use std::rc::Rc;
 
@@ -39,7 +40,7 @@ use super::config::Config;
 use super::net::{Pacer, Peers, Warnings};
 use crate::certificates::Watched;
 use crate::clock::Clock;
-use crate::{Result, Store};
+use crate::{QueueInfo, Result, Store};
 use access::Accounts;
 use delays::Levels;
 use groups::Groups;
@@ -92,9 +93,8 @@ impl State {
         let positions = store.positions()?;
         let queues = store.queues()?;
         let topics = Rc::new(Topics::new(config, store.clone(), topics::storage::read(store)?.settings));
-        topics.adopt(&queues);
         let async_store = Rc::new(AsyncStore::start(store.clone(), stopping, warnings.clone())?);
-        Ok(Self {
+        let state = Self {
             config: config.clone(),
             identity,
             accounts,
@@ -111,7 +111,22 @@ impl State {
             store: async_store,
             topics,
             warnings,
-        })
+        };
+        state.route_to(&queues);
+        Ok(state)
+    }
+
+    /// Adds to the routes the store's topics, and those of its queues that no group has read to the end.
+    pub fn route_to(&self, queues: &[QueueInfo]) {
+        self.topics.adopt(queues);
+        for QueueInfo { topic, queue, min_offset, max_offset, .. } in queues.iter().rev() {
+            if min_offset < max_offset
+                && self.topics.hides(topic, *queue)
+                && self.positions.furthest(topic, *queue) < *max_offset
+            {
+                self.topics.uncover(topic, *queue);
+            }
+        }
     }
 
     /// Whether a consumer group exists, or comes into being by its first use. Tools have groups of their own.

@@ -29,6 +29,8 @@ pub struct Positions {
     /// Those that the store had at the start, and those that clients have sent since.
     known: RefCell<HashMap<GroupQueue, QueueOffset>>,
     unsaved: RefCell<HashSet<GroupQueue>>,
+    /// Those that the present round is saving.
+    being_saved: RefCell<HashSet<GroupQueue>>,
     /// Where each group's last pull ended.
     pulled: RefCell<HashMap<GroupQueue, QueueOffset>>,
     /// The positions that an operator has set, and that no pull has been moved to yet. Clients cannot change them.
@@ -73,6 +75,7 @@ impl Positions {
             topics,
             known: RefCell::new(known),
             unsaved: RefCell::new(unsaved),
+            being_saved: RefCell::default(),
             pulled: RefCell::default(),
             resets: RefCell::default(),
             saving: Mutex::new(()),
@@ -96,6 +99,13 @@ impl Positions {
     /// The topics in which a group has a position.
     pub fn topics_of(&self, group: &str) -> BTreeSet<String> {
         self.known.borrow().keys().filter(|key| key.group == group).map(|key| key.topic.clone()).collect()
+    }
+
+    /// The position of the group that has got furthest in a queue.
+    pub fn furthest(&self, topic: &str, queue: u32) -> QueueOffset {
+        let known = self.known.borrow();
+        let in_queue = known.iter().filter(|(key, _)| key.queue == queue && key.topic == topic);
+        in_queue.map(|(_, &position)| position).max().unwrap_or_default()
     }
 
     pub fn pulled(&self, key: &GroupQueue) -> Option<QueueOffset> {
@@ -123,6 +133,8 @@ impl Positions {
     pub async fn reset(&self, key: GroupQueue, position: QueueOffset, moves_pulls: bool) -> StateResult<()> {
         self.resets.borrow_mut().remove(&key);
         self.update(key.clone(), position).await?;
+        // The store may have another position than memory had.
+        self.unsaved.borrow_mut().insert(key.clone());
         self.pulled.borrow_mut().remove(&key);
         if moves_pulls {
             self.resets.borrow_mut().insert(key);
@@ -135,17 +147,34 @@ impl Positions {
         self.resets.borrow_mut().take(key).and_then(|key| self.get(&key))
     }
 
-    /// Where a group starts whose position is not in memory. That is a position which has been saved through the
-    /// store since the server started. Failing that it is 0, if `zero_if_young` is set and the queue is young.
-    pub async fn initial(&self, key: GroupQueue, zero_if_young: bool) -> StateResult<Option<QueueOffset>> {
-        let find = move |store: &Store| {
-            if let Some(position) = read_saved(store, &key)? {
-                return Ok(Some(position));
-            }
-            let starts_at_zero = zero_if_young && is_young(store, &key.topic, key.queue)?;
-            Ok(starts_at_zero.then_some(QueueOffset(0)))
+    /// Where a group goes on in a queue. Without a position that is the queue's start, if `starts_if_young` is set and
+    /// the queue is young.
+    ///
+    /// The embedding program or another process may have moved the group. So the store is asked, unless a client has sent
+    /// a position that is not saved yet.
+    pub async fn look_up(&self, key: GroupQueue, starts_if_young: bool) -> StateResult<Option<QueueOffset>> {
+        let is_unsaved = || self.unsaved.borrow().contains(&key) || self.being_saved.borrow().contains(&key);
+        let known = self.get(&key);
+        if known.is_some() && is_unsaved() {
+            return Ok(known);
+        }
+        let asked = key.clone();
+        let find = move |store: &Store| match read_saved(store, &asked)? {
+            None if starts_if_young => Ok((None, young_start(store, &asked.topic, asked.queue)?)),
+            saved => Ok((saved, None)),
         };
-        self.store.run(Work::Read, find).await
+        let (saved, start) = self.store.run(Work::Read, find).await?;
+        if self.get(&key) != known {
+            // A client or an operator has changed it meanwhile.
+            return Ok(self.get(&key).or(start));
+        }
+        if let Some(position) = saved.filter(|_| known.is_some()) {
+            self.ends.advance(&key.topic, key.queue, position);
+            self.known.borrow_mut().insert(key, position);
+        } else if known.is_some() {
+            self.known.borrow_mut().remove(&key);
+        }
+        Ok(saved.or(start))
     }
 
     /// Sets a position in memory. The next round saves it.
@@ -191,7 +220,10 @@ impl Positions {
                 changed.iter().map(|(key, at)| Position::new(&key.group, &key.topic, key.queue, *at));
             store.save_positions(&Vec::from_iter(positions))
         };
-        self.store.run(Work::Save, save_all).await.inspect_err(|_| self.unsaved.borrow_mut().extend(keys))
+        self.being_saved.replace(keys);
+        let saved = self.store.run(Work::Save, save_all).await;
+        let keys = self.being_saved.take();
+        saved.inspect_err(|_| self.unsaved.borrow_mut().extend(keys))
     }
 
     /// A consumer's position usually lies within what it has pulled, and then the store need not be asked.
@@ -227,11 +259,13 @@ fn queue_end(store: &Store, topic: &str, queue: u32) -> Result<QueueOffset> {
     Ok(store.reader(topic, queue, Start::Latest)?.position())
 }
 
-fn is_young(store: &Store, topic: &str, queue: u32) -> Result<bool> {
+/// The queue's first offset, if the queue is young. That is above 0 in a topic that was deleted and made anew.
+fn young_start(store: &Store, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
     let mut reader = store.reader(topic, queue, Start::Earliest)?;
-    if reader.position() != QueueOffset(0) {
-        return Ok(false);
+    let start = reader.position();
+    if start != QueueOffset(0) && !store.was_deleted(topic) {
+        return Ok(None);
     }
-    let Some(first) = reader.try_next()? else { return Ok(true) };
-    Ok(store.stats().written.0 - first.offset().0 < YOUNG)
+    let is_young = reader.try_next()?.is_none_or(|first| store.stats().written.0 - first.offset().0 < YOUNG);
+    Ok(is_young.then_some(start))
 }

@@ -4,6 +4,7 @@ use super::batch::OwnedBatch;
 use super::delays::{self, Levels};
 use super::error::StateResult;
 use super::topics::{Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, Topics};
+use super::transactions;
 use crate::clock::Clock;
 
 /// The delay level that asks for the dead-letter topic.
@@ -31,6 +32,9 @@ pub fn redirect(
     batch.queue = fastrand::u32(..queues.write.min(queues.read).max(1));
     let level = if level == 0 { batch.redeliveries.saturating_add(FIRST_LEVEL - 1) } else { level };
     batch.deliver_at_ms = (!is_dead).then(|| delays.due_ms(level, Clock::default().now_ms()));
-    batch.messages.iter_mut().for_each(delays::remove_requests);
+    for message in &mut batch.messages {
+        delays::remove_requests(message);
+        transactions::remove_request(message);
+    }
     Ok(())
 }

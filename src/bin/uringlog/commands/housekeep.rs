@@ -56,9 +56,15 @@ pub fn delete(args: &DeleteArgs, base: Options) -> Result<()> {
     Ok(writeln!(io::stdout(), "deleted {deleted}")?)
 }
 
-/// It opens the store read-only, so that it works beside a writer.
+/// It opens the store read-only, so that it works beside a writer that is no server.
 pub fn seek(args: &SeekArgs, options: Options) -> Result<()> {
     let store = read::open(&args.dir, options)?;
+    #[cfg(feature = "server")]
+    anyhow::ensure!(
+        !uringlog::server::is_served(&store)?,
+        "a server is running on {}, and its clients would undo the move; use mqadmin resetOffsetByTime, or stop the server",
+        args.dir.display()
+    );
     let mut out = io::stdout().lock();
     for moved in store.move_group(&args.group, &args.topic, args.to).map_err(invalid_is_usage)? {
         writeln!(out, "queue {}: position {}, lag {}", moved.queue, moved.position, moved.lag)?;

@@ -20,8 +20,10 @@ const MAX_OFFERED: usize = 4096;
 pub struct Topics {
     settings: RefCell<Settings>,
     version: watch::Sender<Version>,
-    /// Whether a topic has been created by its first use since the file was written.
+    /// Whether a topic has been created or widened by its use since the file was written.
     pub(super) is_dirty: Cell<bool>,
+    /// Whether a topic has lost queues since the store's were listed. A message may have come meanwhile.
+    pub has_shrunk: Cell<bool>,
     /// The topics whose route clients have got before they existed. They must get as many queues as that had.
     offered: RefCell<HashSet<String>>,
     store: Store,
@@ -82,6 +84,7 @@ impl Topics {
             settings: RefCell::new(saved),
             version: watch::Sender::new(Version { counter: 0, time_ms: Clock::default().now_ms() }),
             is_dirty: Cell::new(false),
+            has_shrunk: Cell::new(false),
             offered: RefCell::default(),
             store,
             default_queues: config.queues,
@@ -182,6 +185,25 @@ impl Topics {
         self.is_dirty.set(true);
     }
 
+    /// Whether the topic exists, and its route does not let consumers read this queue.
+    pub fn hides(&self, name: &str, queue: u32) -> bool {
+        self.settings().topics.get(name).is_some_and(|topic| (topic.read_queues..MAX_QUEUES).contains(&queue))
+    }
+
+    /// Raises a topic's count of read queues if need be, since consumers must find the messages in this one.
+    pub fn uncover(&self, name: &str, queue: u32) {
+        if self.hides(name, queue)
+            && let Ok(topic) = self.get(name)
+        {
+            let read_queues = queue + 1;
+            tracing::warn!(
+                "topic {name} now has {read_queues} read queues, since queue {queue} has unread messages"
+            );
+            self.apply(Edit::Topic(name.to_owned(), Some(Topic { read_queues, ..topic })));
+            self.is_dirty.set(true);
+        }
+    }
+
     /// Adds the topics that have queues in the store and are not known yet. Each gets enough read queues to cover
     /// them. The limit on topics does not apply, since the messages are there already.
     pub fn adopt(&self, queues: &[QueueInfo]) {
@@ -200,6 +222,11 @@ impl Topics {
     pub(super) fn apply(&self, edit: Edit) {
         let changes_topic =
             matches!(&edit, Edit::Topic(name, topic) if self.settings().topics.get(name) != topic.as_ref());
+        if let Edit::Topic(name, topic) = &edit {
+            let count = |topic: Option<&Topic>| topic.map(|topic| topic.read_queues);
+            self.has_shrunk
+                .update(|had| had || count(topic.as_ref()) < count(self.settings().topics.get(name)));
+        }
         edit.apply(&mut self.settings.borrow_mut());
         if changes_topic {
             let time_ms = Clock::default().now_ms();
