@@ -4,7 +4,16 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::io::local_time;
+
+/// The monotonic clock in milliseconds. It is a tick behind at most, and takes a few nanoseconds to read.
+#[inline]
+pub fn coarse_ms() -> i64 {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    now.tv_sec * 1000 + now.tv_nsec / 1_000_000
+}
 
 /// A clock that a test sets.
 pub trait TimeSource: Debug + Send + Sync {

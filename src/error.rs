@@ -43,7 +43,8 @@ pub enum ErrorKind {
     ReadOnly,
     /// Any other failure of the operating system.
     Io,
-    /// A queue is not at the expected offset, or a sequence number is out of order. Nothing was written.
+    /// A queue is not at the expected offset, a group is not at the expected position, or a sequence number is out of
+    /// order or has another message. Nothing was written.
     Conflict,
     /// The store is a replica that takes no appends now. Nothing was written. See [`Error::leader`].
     NotLeader,

@@ -39,6 +39,7 @@ mod mapped;
 mod message;
 mod offset;
 mod options;
+mod position;
 // Public only for this package's binary and tests. It is not part of the API, and may change in any release.
 #[cfg(feature = "server")]
 #[doc(hidden)]
@@ -61,8 +62,9 @@ pub use format::id::MessageId;
 pub use fuzzing::exercise;
 pub use log::{Histogram, Raw, Receipt, Record, Recovery, Ticket};
 pub use maintenance::{Repair, Trimmed, Verification};
-pub use message::{Message, Position, Transaction};
+pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
+pub use position::Position;
 pub use store::{QueueInfo, Replica, Stats, Store};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

@@ -1,4 +1,4 @@
-//! What an append is given: messages and positions. They borrow everything, so building one copies nothing.
+//! The message that an append is given. It borrows everything, so building one copies nothing.
 
 use std::net::SocketAddr;
 use std::ops::Deref;
@@ -29,27 +29,6 @@ pub struct Message<'a> {
     pub(crate) deliver_at_ms: Option<i64>,
     /// Whether this is one of the store's own state records.
     pub(crate) is_state: bool,
-}
-
-/// A consumer group's position in one queue, to be saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Position<'a> {
-    /// The group's name. It follows the rules for a topic's, and may have 255 bytes.
-    pub group: &'a str,
-    /// The topic.
-    pub topic: &'a str,
-    /// The queue within the topic.
-    pub queue: u32,
-    /// The next message for the group to read.
-    pub offset: QueueOffset,
-}
-
-impl<'a> Position<'a> {
-    /// Says that `group` goes on at `offset` in this queue.
-    pub fn new(group: &'a str, topic: &'a str, queue: u32, offset: QueueOffset) -> Self {
-        Self { group, topic, queue, offset }
-    }
 }
 
 /// A record's part in a transaction.
@@ -166,9 +145,13 @@ impl<'a> Message<'a> {
     /// Numbers the message, so that it is stored once however often it is appended. A retry gets the first
     /// append's receipt. On the first message of a batch or an atomic append, the number stands for all of it.
     ///
-    /// `producer` is any text of 1 to 255 bytes. Its numbers must rise, and may have gaps. The store remembers the
-    /// last number of the 65,536 producers that appended last, and the receipts of the last 131,072 appends besides.
-    /// Any other number below a producer's last gives [`Conflict`](crate::ErrorKind::Conflict).
+    /// `producer` is any text of 1 to 255 bytes. Its numbers must rise, and may have gaps. The store knows a producer
+    /// while its last append is in the log, and beyond that, the 65,536 that appended last. It has the receipts of each
+    /// one's last append, and of the last 131,072 besides.
+    ///
+    /// Any other number below a producer's last gives [`Conflict`](crate::ErrorKind::Conflict). So does a number that
+    /// was used for another topic, queue, tag, keys, properties, flag or body, and the retry of a message that has been
+    /// cancelled, or deleted with its topic.
     pub fn numbered(mut self, producer: &'a str, sequence: u64) -> Self {
         self.number = Some((producer, sequence));
         self

@@ -158,6 +158,9 @@ impl Options {
         /// Delete a segment once all its records are older than this. Default: never.
         retention_age: Duration,
         /// Delete the oldest segments while the log is longer than this. Default: never.
+        ///
+        /// Appends wait for that if need be, so the log's files exceed it by at most four segments, and by what must
+        /// stay: twice the timed messages and other state, and the log since the oldest undecided transaction.
         retention_bytes: u64,
         /// Delete the oldest segments once all consumer groups have passed their messages. Default: false.
         ///

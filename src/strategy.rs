@@ -84,11 +84,12 @@ choice! {
 choice! {
     /// How appended bytes get into the log's files.
     WritePath "write path" {
-        /// Copy straight into the mapped file.
+        /// Copy straight into the mapped file. On a copy-on-write filesystem, such as btrfs or ZFS, a full disk would
+        /// then raise SIGBUS, so `Staged` is used there.
         #[default]
         Mmap = "mmap",
         /// Collect appends in a bounded pool of buffers, and write those through the I/O backend.
-        /// Nothing is stored through a mapping, so this is the choice for btrfs and ZFS.
+        /// Nothing is stored through a mapping.
         Staged = "staged",
         /// Collect appends in memory, and write them to the device past the page cache, with `O_DIRECT`.
         /// It gives the most durable throughput for the least processor time.

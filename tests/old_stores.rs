@@ -2,7 +2,8 @@
 //!
 //! `stores/v1` has what [`write`] leaves when it is copied while still open: rolled segments, one of them
 //! expired, a batch, transactions, a consumer position, and a tail that no checkpoint has covered. `stores/v2` has what
-//! [`add_state`] makes of that: every kind of state record, a snapshot, and a position in files.
+//! [`add_state`] makes of that: every kind of state record, a snapshot, and a position in files. `stores/v3`
+//! has the same. `stores/v1.txt` is what [`describe`] gives for the first.
 
 mod common;
 
@@ -10,7 +11,7 @@ use std::fs;
 use std::path::Path;
 
 use common::*;
-use uringlog::{LogOffset, Message, Options, Position, QueueOffset, Start, Store};
+use uringlog::{ErrorKind, LogOffset, Message, Options, Position, QueueOffset, Start, Store};
 
 fn write(dir: &Path) -> Store {
     let options = Options::default().segment_size(4096).queue_file_size(200).index_slots(8).index_entries(16);
@@ -119,7 +120,7 @@ fn describe(store: &Store) -> String {
 #[test]
 fn a_store_of_version_1_opens_whole() {
     let dir = tempfile::tempdir().unwrap();
-    let (old, expected) = (dir.path().join("old"), describe(&write(&dir.path().join("new"))));
+    let (old, expected) = (dir.path().join("old"), include_str!("stores/v1.txt").to_owned());
     copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v1"), &old);
     assert!(Store::verify(&old, Options::default(), |_, _| {}).unwrap().problems.is_empty());
     assert_eq!(describe(&Store::open_read_only(&old, Options::default()).unwrap()), expected);
@@ -131,9 +132,14 @@ fn a_store_of_version_1_opens_whole() {
 }
 
 #[test]
-fn a_store_of_version_2_opens_whole() {
+fn stores_of_versions_2_and_3_open_whole() {
+    opens_with_its_state("v2");
+    opens_with_its_state("v3");
+}
+
+fn opens_with_its_state(version: &str) {
     let dir = tempfile::tempdir().unwrap();
-    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v2"), dir.path());
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores").join(version), dir.path());
     assert!(Store::verify(dir.path(), Options::default(), |_, _| {}).unwrap().problems.is_empty());
     let check = |store: &Store| {
         let positions =
@@ -154,7 +160,13 @@ fn a_store_of_version_2_opens_whole() {
         put(&store, Message::new("numbered", "one").numbered("p", 1)).queue_offset,
         Some(QueueOffset(0))
     );
+    let retry =
+        |body| [Message::new("numbered", body).numbered("q", 2), Message::new("batch", "again").key("k0")];
+    assert_eq!(store.append_atomic(&retry("two"), &[]).unwrap().queue_offset(), Some(QueueOffset(1)));
+    assert_eq!(store.append_atomic(&retry("other"), &[]).unwrap_err().kind(), ErrorKind::Conflict);
     check(&store);
+    store.close().unwrap();
+    check(&Store::open(dir.path(), Options::default()).unwrap());
 }
 
 #[test]

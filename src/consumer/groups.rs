@@ -25,9 +25,9 @@ impl Groups<'_> {
         Ok(self.source.derived().position(group, topic, queue)?.map(QueueOffset))
     }
 
-    /// Fails unless a position has legal names, and is not past its queue's end.
+    /// Fails unless a position has legal names, is not past its queue's end, and meets its condition.
     pub fn check(self, position: Position<'_>) -> Result<()> {
-        let Position { group, topic, queue, offset } = position;
+        let Position { group, topic, queue, offset, .. } = position;
         let offsets = &self.source.log().offsets;
         names::check_position(group, topic, queue)?;
         let mut reader = Reader::new(self.source, topic, queue, Start::Latest)?;
@@ -35,6 +35,9 @@ impl Groups<'_> {
             // The caller may know of messages that are appended and not yet acknowledged.
             offsets.flush_to(offsets.written().get())?;
             reader.seek(Start::At(offset))?;
+        }
+        if position.expected.is_some() {
+            position.check_expected(self.source.derived().position(group, topic, queue)?, false)?;
         }
         Ok(())
     }
@@ -49,9 +52,10 @@ impl Groups<'_> {
         // The messages before a position must be durable first. Otherwise a power cut could free their offsets
         // for new messages, which the group would then skip.
         log.offsets.flush_to(seen)?;
-        for &Position { group, topic, queue, offset } in positions {
+        for position @ &Position { group, topic, queue, offset, .. } in positions {
             let saved = FilePosition { position: offset.0, seen };
             self.source.derived().position_files().save(group, topic, queue, saved)?;
+            position.note_accepted();
         }
         Ok(())
     }

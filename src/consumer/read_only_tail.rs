@@ -70,8 +70,40 @@ impl ReadOnlyTail {
 
     /// Takes in what the writer has appended and deleted.
     pub fn refresh(&self) -> Result<()> {
-        let derived = &*self.derived;
         let mut state = lock(&self.state);
+        let end = self.derived.log().visible();
+        let before = end.get();
+        self.take_in(&mut state)?;
+        if end.get() > before || state.damage.is_some() {
+            return Ok(());
+        }
+        let Err(cause) = self.check_in_place(before) else { return Ok(()) };
+        // A writer that has gone on meanwhile may have deleted the segment itself.
+        self.take_in(&mut state)?;
+        if end.get() == before && state.damage.is_none() {
+            if cause.kind() != ErrorKind::Failed {
+                return Err(cause);
+            }
+            let root = self.derived.disk().root().display();
+            let text =
+                format!("the log of {root} was deleted or replaced while it was being read; reopen it");
+            state.damage = Some(Error::new(ErrorKind::NotFound, text));
+        }
+        Ok(())
+    }
+
+    /// Fails if the log that has been read up to `end` is no longer the store's, so that nothing can be added to it.
+    fn check_in_place(&self, end: u64) -> Result<()> {
+        let disk = self.derived.disk();
+        let segments = &self.derived.log().segments;
+        match end.checked_sub(1).and_then(|last| segments.get(last)) {
+            Some(file) => file.check_in_place(disk),
+            None => disk.check_held(segments.dir()),
+        }
+    }
+
+    fn take_in(&self, state: &mut State) -> Result<()> {
+        let derived = &*self.derived;
         let Log { segments, offsets, .. } = derived.log();
         if state.damage.is_some() {
             return Ok(());
@@ -96,7 +128,7 @@ impl ReadOnlyTail {
         offsets.durable().advance(walk.end);
 
         let is_gone = |offset: u64| derived.disk().len(&segments.path(offset)).map(|len| len.is_none());
-        if walk.end < hint {
+        if walk.end < hint || walk.is_unreadable {
             let overtaken = walk.end == segments.end() && is_gone(walk.end.saturating_sub(1))?;
             let text = format!(
                 "the writer has deleted log offset {}, which this reader had not reached; reopen it",

@@ -343,6 +343,7 @@ impl Reader {
 
     /// Fills `buffered`, and says whether it got any entries. At the queue's end it first catches dispatch up.
     fn refill(&mut self) -> Result<bool> {
+        self.check_process()?;
         self.follow_source();
         let mut failure = None;
         if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
@@ -371,6 +372,7 @@ impl Reader {
 
     /// Catches dispatch up, and returns the offsets that the queue then holds.
     fn current_bounds(&mut self) -> Result<Range<u64>> {
+        self.check_process()?;
         self.follow_source();
         // What lies before damage can still be read. The read that gets there reports it.
         if let Err(error) = self.catch_up()
@@ -401,6 +403,11 @@ impl Reader {
         self.buffered.clear();
         self.resolver = Resolver::default();
         self.tailing = None;
+    }
+
+    /// In a forked child, a lock that another thread held is never released. So this comes before any is taken.
+    fn check_process(&self) -> Result<()> {
+        self.source.log().offsets.process().check()
     }
 
     fn out_of_range(&self, offset: u64, bounds: Range<u64>) -> Error {

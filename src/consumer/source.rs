@@ -43,6 +43,11 @@ impl Source {
         &self.derived
     }
 
+    /// Whether this process writes to the store.
+    pub fn is_writer(&self) -> bool {
+        self.tail().is_none()
+    }
+
     /// Sends this one's readers on to another. Call it before the log has ended.
     pub fn pass_on_to(&self, successor: &Arc<Self>) {
         self.successor.get_or_init(|| Arc::clone(successor));
@@ -55,7 +60,8 @@ impl Source {
 
     /// Whether no more records can come.
     pub fn has_ended(&self) -> bool {
-        self.log().offsets.ended().get() > 0 && self.successor.get().is_none()
+        let offsets = &self.log().offsets;
+        offsets.ended().get() > 0 && self.successor.get().is_none() || !offsets.process().is_current()
     }
 
     /// The error for a reader that finds that no more records can come.
@@ -66,6 +72,7 @@ impl Source {
     /// The end of what readers may see. It covers every append whose ticket was ready before this call.
     pub fn visible_end(&self) -> Result<u64> {
         let log = self.log();
+        log.offsets.process().check()?;
         if let Some(tail) = self.tail() {
             tail.refresh()?;
         } else if !log.waits_for_sync {
@@ -103,6 +110,7 @@ impl Source {
 
     /// Makes sure that new records are noticed without a read. A reader calls it before it waits.
     pub fn watch(&self) -> Result<()> {
+        self.log().offsets.process().check()?;
         self.tail().map_or(Ok(()), ReadOnlyTail::watch)
     }
 
@@ -123,7 +131,12 @@ impl Source {
 
 impl Drop for Source {
     fn drop(&mut self) {
-        self.stop_watching();
+        if self.log().offsets.process().is_current() {
+            self.stop_watching();
+        } else {
+            // A forked child has no thread to join.
+            std::mem::forget(self.tail().cloned());
+        }
     }
 }
 

@@ -86,7 +86,12 @@ impl Subscription {
         self
     }
 
-    /// Where the subscription stands in each queue of its topic, to be saved for `group`.
+    /// Where the subscription stands, to be saved for `group`: at first in each queue of its topic, and after a save in
+    /// those where it has moved.
+    ///
+    /// The positions are conditional. If another consumer has moved the group since this one began or last saved, the
+    /// save or the atomic append fails with [`Conflict`](ErrorKind::Conflict) and writes nothing. Subscribe again then.
+    /// After any other refusal, the same positions can be given again.
     ///
     /// One to the whole log has none. It resumes at the end of its last record.
     pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {
@@ -156,6 +161,7 @@ impl Subscription {
 
     /// Goes on in the store that has taken this one's place, if a replica has been reopened.
     fn follow_source(&mut self) -> Result<()> {
+        self.source.log().offsets.process().check()?;
         let Some(successor) = self.source.successor() else { return Ok(()) };
         self.cancel_watches();
         self.source = successor;
@@ -191,6 +197,9 @@ impl Subscription {
     }
 
     fn cancel_watches(&mut self) {
+        if !self.source.log().offsets.process().is_current() {
+            return;
+        }
         let [more, stop] = &mut self.watches;
         self.feed.watermark(&self.source).cancel(more);
         self.source.log().offsets.ended().cancel(stop);

@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Filter, Reader, Source, Start};
 use crate::derived::{TailingReader, Topic};
 use crate::format::names;
+use crate::position::Ledger;
 use crate::sync::{Watermark, lock};
 use crate::{Error, ErrorKind, Position, QueueOffset, Record, Result};
 
@@ -27,6 +29,8 @@ pub struct TopicReader {
     topic: Arc<Topic>,
     /// Where a queue begins that gets a reader from now on, unless it is in `saved`.
     start: Start,
+    /// Whether such a queue has appeared since the reading began, so that all of its messages are wanted.
+    has_begun: bool,
     filter: Filter,
     /// Where queues begin that get a reader: at first, the group's positions.
     saved: HashMap<u32, QueueOffset>,
@@ -37,6 +41,9 @@ pub struct TopicReader {
     /// How many more messages are read before the next look at all queues.
     round_left: usize,
     tailing: TailingReader,
+    ledger: Ledger,
+    /// The topic's last deletion that the ledger has taken into account. The ledger's lock guards it.
+    deleted_before: AtomicU64,
 }
 
 impl TopicReader {
@@ -48,13 +55,16 @@ impl TopicReader {
         let tailing = TailingReader::new(source.derived());
         source.catch_up()?;
         let topic = source.derived().topics().get_or_add(name);
+        let deleted_before = AtomicU64::new(topic.deleted_before());
         let mut saved = HashMap::new();
+        let ledger = Ledger::default();
         if let Some(group) = group {
             names::check_position(group, name, 0)?;
             let ids = lock(&topic.queues).clone();
             for id in ids.into_iter().chain([0]) {
                 saved.extend(source.derived().position(group, name, id)?.map(|at| (id, QueueOffset(at))));
             }
+            lock(&ledger.0).insert(group.to_owned(), saved.iter().map(|(&id, at)| (id, at.0)).collect());
         }
         // Whatever comes after a group has begun is new to it, so it must not skip that.
         let later_start = if start == Start::Latest { Start::Earliest } else { start };
@@ -63,15 +73,19 @@ impl TopicReader {
             name: name.to_owned(),
             topic,
             start: if saved.is_empty() { start } else { later_start },
+            has_begun: !saved.is_empty(),
             filter: Filter::default(),
             saved,
             readers: Vec::new(),
             turns: VecDeque::new(),
             round_left: 0,
             tailing,
+            ledger,
+            deleted_before,
         };
         reader.add_readers()?;
         reader.start = later_start;
+        reader.has_begun = true;
         Ok(reader)
     }
 
@@ -96,13 +110,37 @@ impl TopicReader {
         }
     }
 
+    /// The positions that are not saved as they are now, each with what this reader knows to be saved.
     pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {
-        let position = |id: u32, at: QueueOffset| Position::new(group, &self.name, id, at);
-        if self.readers.is_empty() {
+        let mut current: Vec<(u32, QueueOffset)> =
+            self.readers.iter().map(|(id, reader)| (*id, reader.position())).collect();
+        if current.is_empty() {
             // This records that the group has begun, so that it does not skip the topic's first messages.
-            return vec![position(0, QueueOffset(0))];
+            current.push((0, QueueOffset(0)));
         }
-        self.readers.iter().map(|(id, reader)| position(*id, reader.position())).collect()
+        if !self.source.log().offsets.process().is_current() {
+            // A forked child may find the tables locked for good, and can save nothing anyway.
+            return Vec::new();
+        }
+        let source = self.source.successor().unwrap_or_else(|| Arc::clone(&self.source));
+        let tables = source.derived().tables();
+        let mut ledger = lock(&self.ledger.0);
+        let deleted_before = self.topic.deleted_before();
+        if self.deleted_before.swap(deleted_before, Ordering::Relaxed) != deleted_before {
+            // Deleting the topic has deleted its positions.
+            ledger.values_mut().for_each(HashMap::clear);
+        }
+        let known = ledger.get(group);
+        let unsaved = current.into_iter().filter_map(|(id, at)| {
+            let saved = known.and_then(|queues| queues.get(&id).copied());
+            // A save that was accepted can be lost with the lead. The next must then fail, whichever queue it is for.
+            let in_log = tables.positions.get(group, &self.name, id).map(|saved| saved.position);
+            let expected = known.map(|_| saved.unwrap_or(0));
+            let position =
+                Position { expected, ledger: Some(&self.ledger), ..Position::new(group, &self.name, id, at) };
+            (saved != Some(at.0) || (in_log != saved && source.is_writer())).then_some(position)
+        });
+        unsaved.collect()
     }
 
     /// Looks in the queue whose turn it is.
@@ -145,9 +183,11 @@ impl TopicReader {
         for id in new_ids {
             let mut reader =
                 Reader::new(&self.source, &self.name, id, self.start)?.with_filter(self.filter.clone());
+            // If either position has expired, the first read says so.
             if let Some(&saved) = self.saved.get(&id) {
-                // If that has expired, the first read says so.
                 reader.jump_to(saved);
+            } else if self.has_begun && reader.position() <= reader.bounds()?.start {
+                reader.jump_to(QueueOffset(0));
             }
             self.readers.push((id, reader));
         }

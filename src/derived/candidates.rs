@@ -42,7 +42,6 @@ impl Derived {
     }
 
     /// As [`candidates`](Self::candidates), newest first.
-    #[cfg(feature = "server")]
     pub fn newest_candidates(
         &self,
         mut query: Query,

@@ -157,6 +157,10 @@ impl Derived {
                     cursor.offset = offset;
                     return Err(error);
                 }
+                // The record that ends a numbered append has its producer's key.
+                for key in Lookup::of(view.properties()).indexed_keys() {
+                    keys.push(Key { hash: key_hash(state::TOPIC, key), offset, store_ms: view.store_ms() });
+                }
                 continue;
             }
             let topic = view.topic();

@@ -8,6 +8,7 @@ mod checkpoint;
 mod dispatch;
 pub mod index;
 mod load;
+mod numbered;
 mod position_files;
 mod positions;
 pub mod queue;

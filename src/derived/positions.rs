@@ -79,7 +79,7 @@ impl Derived {
     }
 }
 
-fn later(in_log: Option<Saved>, in_file: Option<FilePosition>) -> Option<u64> {
+pub(super) fn later(in_log: Option<Saved>, in_file: Option<FilePosition>) -> Option<u64> {
     let in_file = in_file.filter(|in_file| in_log.is_none_or(|in_log| in_file.seen > in_log.saved_at));
     in_file.map(|saved| saved.position).or(in_log.map(|saved| saved.position))
 }

@@ -6,12 +6,15 @@
 use std::sync::{Arc, MutexGuard};
 
 use super::Derived;
-use super::tables::{Place, Tables};
+use super::numbered::{digest, producer_key};
+use super::position_files::FilePosition;
+use super::positions::later;
+use super::tables::{FirstRecord, Place, Tables};
 use crate::clock::Clock;
 use crate::format::snapshot::Timer;
-use crate::format::state::{self, Change, NumberedAppend};
+use crate::format::state::{self, Change, Content, NumberedAppend};
 use crate::format::{encode, names};
-use crate::log::{Attempt, Cursor, Record, Run, Sequencer};
+use crate::log::{Attempt, Cursor, Record, Run, Sequencer, Stall};
 use crate::sync::Watermark;
 use crate::{
     Error, ErrorKind, LogOffset, Message, MessageId, Options, Position, QueueOffset, Receipt, Result,
@@ -27,6 +30,15 @@ pub struct TableWriter {
     delivers: bool,
     /// Counts the times that the earliest timer has changed.
     timer_wakeups: Watermark,
+}
+
+/// What is known of a producer's number.
+enum Number<'a> {
+    /// It stays so while the tables are locked.
+    New(MutexGuard<'a, Tables>),
+    Used(NumberedAppend),
+    /// The appends that could tell have not been dispatched.
+    Unsure(Attempt),
 }
 
 impl TableWriter {
@@ -67,25 +79,80 @@ impl TableWriter {
         let mut body = Vec::new();
         for &position in positions {
             self.check_position(position)?;
-            let Position { group, topic, queue, offset } = position;
+            let Position { group, topic, queue, offset, .. } = position;
             Change::Position { group, topic, queue, position: offset.0, saved_at: None }.encode(&mut body);
         }
+        let digest = number.map_or(0, |_| digest(messages));
         if let Some((producer, sequence)) = number {
             let back = records.iter().map(|record| self.sequencer.record_len(record, true)).sum();
-            Change::Numbered { producer, sequence, back }.encode(&mut body);
+            Change::Numbered { producer, sequence, back, content: Content::Digest(digest) }.encode(&mut body);
         }
+        let key = number.map(|(producer, _)| producer_key(producer));
         if !body.is_empty() {
-            records.push(state::message(&body));
+            records.push(key.iter().fold(state::message(&body), |record, key| record.key(key)));
+        }
+        if let Some(stalled) = self.sequencer.oversize() {
+            return Ok(stalled);
         }
 
-        let tables = self.derived.tables();
-        if let Some((producer, sequence)) = number
-            && let Some(first) = tables.producers.find(producer, sequence)?
-        {
-            self.derived.log().offsets.check()?;
-            return Ok(Attempt::Appended(self.receipt(first)));
+        let in_files = self.load_expected(positions)?;
+        let tables = match number {
+            None => self.derived.tables(),
+            Some((producer, sequence)) => match self.look_up(producer, sequence)? {
+                Number::New(tables) => tables,
+                Number::Unsure(stalled) => return Ok(stalled),
+                Number::Used(first) => {
+                    self.derived.log().offsets.check()?;
+                    self.derived.check_retry(messages, digest, first)?;
+                    return Ok(Attempt::Appended(self.receipt(first)));
+                }
+            },
+        };
+        check_expected(&tables, &in_files, !messages.is_empty())?;
+        let attempt = self.try_records(tables, &records)?;
+        if matches!(attempt, Attempt::Appended(_)) {
+            positions.iter().for_each(|position| position.note_accepted());
         }
-        self.try_records(tables, &records)
+        Ok(attempt)
+    }
+
+    /// Fails if one of these positions, saved alone, would not meet its condition now.
+    pub fn check_expected(&self, positions: &[Position<'_>]) -> Result<()> {
+        let in_files = self.load_expected(positions)?;
+        check_expected(&self.derived.tables(), &in_files, false)
+    }
+
+    /// The conditional positions, each with what a read-only store has saved for it.
+    fn load_expected<'a>(
+        &self,
+        positions: &[Position<'a>],
+    ) -> Result<Vec<(Position<'a>, Option<FilePosition>)>> {
+        let files = self.derived.position_files();
+        let conditional = positions.iter().filter(|position| position.expected.is_some());
+        conditional.map(|&it| Ok((it, files.load(it.group, it.topic, it.queue)?))).collect()
+    }
+
+    /// Finds out whether a producer has used a number. The index is searched outside the tables' lock.
+    fn look_up(&self, producer: &str, sequence: u64) -> Result<Number<'_>> {
+        let log = self.derived.log();
+        let mut recalled = Vec::new();
+        let mut searched_before = 0;
+        loop {
+            let tables = self.derived.tables();
+            let forgotten_before = tables.producers.forgotten_before();
+            if forgotten_before <= searched_before || tables.producers.last_sequence(producer).is_some() {
+                let first = tables.producers.find(producer, sequence, &recalled)?;
+                return Ok(first.map_or(Number::New(tables), Number::Used));
+            }
+            drop(tables);
+            if log.visible().get() < forgotten_before {
+                log.offsets.requested().advance(forgotten_before);
+                return Ok(Number::Unsure(Attempt::Stalled(Stall::Unacknowledged(forgotten_before))));
+            }
+            self.derived.catch_up(forgotten_before)?;
+            recalled = self.derived.recall(producer, sequence)?;
+            searched_before = forgotten_before;
+        }
     }
 
     /// Tries to append another log's records, and applies the state records among them.
@@ -97,12 +164,13 @@ impl TableWriter {
             return Ok(attempt);
         }
         let next_due_ms = tables.timers.next_due_ms();
-        let queue_offset_at = |offset: u64| {
-            let first = run.records[run.records.binary_search_by_key(&offset, |view| view.offset()).ok()?];
-            (!first.is_filler()).then(|| first.queue_offset())
+        let first_at = |offset: u64| {
+            FirstRecord::of(
+                run.records[run.records.binary_search_by_key(&offset, |view| view.offset()).ok()?],
+            )
         };
         for &view in run.records.iter().filter(|&&view| state::is_state(view)) {
-            tables.apply(view.body(), Place::of(view), queue_offset_at)?;
+            tables.apply(view.body(), Place::of(view), first_at)?;
         }
         if tables.timers.next_due_ms() != next_due_ms {
             self.timer_wakeups.bump();
@@ -120,7 +188,7 @@ impl TableWriter {
         self.derived.log().offsets.check_leads()?;
         let tables = self.derived.tables();
         let timer = tables.timers.by_id(id.0).ok_or_else(|| not_waiting(id.0))?;
-        let body = state::encode(&[Change::TimerDone { at: timer.at }]);
+        let body = state::encode(&[Change::TimerCancelled { at: timer.at }]);
         self.try_records(tables, &[state::message(&body)])
     }
 
@@ -219,10 +287,11 @@ impl TableWriter {
         let len_of =
             |index: usize| self.sequencer.record_len(&state_records[index], index + 1 < state_records.len());
         let next_due_ms = tables.timers.next_due_ms();
+        let first = FirstRecord { queue_offset: receipt.queue_offset.map(|offset| offset.0) };
         let mut at = receipt.end.0 - (0..state_records.len()).map(len_of).sum::<u64>();
         for (index, record) in state_records.iter().enumerate() {
             let place = Place { at, end: at + len_of(index), store_ms: receipt.store_ms };
-            tables.apply(record.body, place, |_| Some(receipt.queue_offset.unwrap_or_default().0))?;
+            tables.apply(record.body, place, |_| Some(first))?;
             at = place.end;
         }
         if tables.timers.next_due_ms() != next_due_ms {
@@ -246,7 +315,7 @@ impl TableWriter {
 
     /// Fails unless a position has legal names, and is not past its queue's end.
     pub fn check_position(&self, position: Position<'_>) -> Result<()> {
-        let Position { group, topic, queue, offset: QueueOffset(position) } = position;
+        let Position { group, topic, queue, offset: QueueOffset(position), .. } = position;
         names::check_position(group, topic, queue)?;
         // A queue's end only grows, so this still holds when the position is appended.
         let end = self.sequencer.queue_end(topic, queue);
@@ -262,14 +331,15 @@ impl TableWriter {
         // Another node may have led when it was stored, and an id names that one.
         let log = self.derived.log();
         let mut cursor = Cursor::default();
-        let stored =
-            (append.offset < log.visible().get()).then(|| cursor.at(&log.segments, append.offset).ok());
-        let store_host =
-            stored.flatten().map_or(self.sequencer.store_host(), |found| found.view.store_host());
+        let is_visible = append.offset < log.visible().get();
+        let stored = is_visible.then(|| cursor.at(&log.segments, append.offset).ok()).flatten();
+        let store_host = stored.map_or(self.sequencer.store_host(), |found| found.view.store_host());
+        // Format 2 has the queue offset 0 for a timed message.
+        let is_timed = stored.is_some_and(|found| state::is_state(found.view));
         Receipt {
             offset: LogOffset(append.offset),
             end: LogOffset(append.offset + u64::from(append.len)),
-            queue_offset: Some(QueueOffset(append.queue_offset)),
+            queue_offset: append.queue_offset.filter(|_| !is_timed).map(QueueOffset),
             id: MessageId::new(store_host, append.offset),
             store_ms: append.store_ms,
         }
@@ -287,6 +357,17 @@ fn check_number<'a>(messages: &[Message<'a>]) -> Result<Option<(&'a str, u64)>> 
     let Some(first) = messages.first().filter(|first| first.number.is_some()) else { return Ok(None) };
     encode::validate(first, u64::MAX)?;
     Ok(first.number)
+}
+
+fn check_expected(
+    tables: &Tables,
+    positions: &[(Position<'_>, Option<FilePosition>)],
+    has_output: bool,
+) -> Result<()> {
+    positions.iter().try_for_each(|&(position, in_file)| {
+        let in_log = tables.positions.get(position.group, position.topic, position.queue);
+        position.check_expected(later(in_log, in_file), has_output)
+    })
 }
 
 fn check_combination(message: &Message<'_>) -> Result<()> {

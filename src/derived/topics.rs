@@ -34,6 +34,10 @@ pub struct Topics {
 }
 
 impl Topics {
+    pub fn get(&self, name: &str) -> Option<Arc<Topic>> {
+        lock(&self.by_name).get(name).cloned()
+    }
+
     /// The topic, or an empty one to wait on.
     pub fn get_or_add(&self, name: &str) -> Arc<Topic> {
         let mut by_name = lock(&self.by_name);

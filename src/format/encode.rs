@@ -6,9 +6,9 @@ use bytes::BufMut;
 use crc32fast::Hasher;
 
 use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
-use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, TAGS};
+use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, SYNC, TAGS};
 use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
-use super::{record_crc, state};
+use super::{record_crc, state, sync_stamp};
 use crate::error::excerpt;
 use crate::{Error, Message, Result, Transaction};
 
@@ -23,6 +23,7 @@ pub struct RecordEncoder<'a> {
     store_host: SocketAddr,
     /// Whether another record of the same batch follows this one.
     continues_batch: bool,
+    has_stamp: bool,
     properties_len: usize,
     /// The length of the whole record.
     pub size: usize,
@@ -34,6 +35,8 @@ pub struct Placement {
     pub offset: u64,
     pub queue_offset: u64,
     pub store_ms: i64,
+    /// How far the log is durable.
+    pub durable: u64,
 }
 
 impl Message<'_> {
@@ -100,7 +103,7 @@ pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
                 excerpt(name)
             )));
         }
-        if [TAGS, KEYS, CRC, BATCH, MULTI_DISPATCH].contains(&name) {
+        if [TAGS, KEYS, CRC, BATCH, SYNC, MULTI_DISPATCH].contains(&name) {
             return Err(Error::invalid(format!("the property name {name} is reserved")));
         }
     }
@@ -119,11 +122,22 @@ fn check_separators(what: &str, text: &str) -> Result<()> {
 impl<'a> RecordEncoder<'a> {
     /// `message` must have passed [`validate`].
     pub fn new(message: &'a Message<'a>, store_host: SocketAddr, continues_batch: bool) -> Self {
-        let mut encoder =
-            Self { message, store_host, continues_batch, properties_len: record_crc::LEN, size: 0 };
+        let mut encoder = Self {
+            message,
+            store_host,
+            continues_batch,
+            has_stamp: false,
+            properties_len: record_crc::LEN,
+            size: 0,
+        };
         let mut len = 0;
         encoder.emit_properties(|piece| len += piece.len());
         encoder.properties_len += len;
+        // The stamp gives way to the message's own properties.
+        if !continues_batch && encoder.properties_len + sync_stamp::LEN <= properties::MAX_LEN {
+            encoder.has_stamp = true;
+            encoder.properties_len += sync_stamp::LEN;
+        }
         encoder.size = FIXED_LEN
             + usize::from(message.topic.len() > MAX_TOPIC)
             + IPV6_EXTRA * (usize::from(encoder.born_host().is_ipv6()) + usize::from(store_host.is_ipv6()))
@@ -190,6 +204,9 @@ impl<'a> RecordEncoder<'a> {
         out.put_slice(message.topic.as_bytes());
         out.put_u16(self.properties_len as u16);
         self.emit_properties(|piece| out.put_slice(piece));
+        if self.has_stamp {
+            out.put_slice(&sync_stamp::encode(place.offset, place.durable));
+        }
         debug_assert!(out.is_empty(), "a record is as long as it was measured");
 
         let mut crc = Hasher::new();
@@ -207,7 +224,7 @@ impl<'a> RecordEncoder<'a> {
         self.message.born_host.unwrap_or(self.store_host)
     }
 
-    /// Passes the encoded properties to `put` piece by piece, all but the record CRC.
+    /// Passes the encoded properties to `put` piece by piece, all but the sync stamp and the record CRC.
     #[inline]
     fn emit_properties(&self, mut put: impl FnMut(&[u8])) {
         let message = self.message;
@@ -258,15 +275,20 @@ pub fn blank(room: usize) -> [u8; BLANK_LEN] {
 /// It has a record CRC if there is room for one.
 pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
     let (flag, topic, transaction) = record::FILLER;
+    let own_len = sync_stamp::LEN + record_crc::LEN;
     let spare = len.saturating_sub(FIXED_LEN + topic.len());
-    let body = vec![0; spare.checked_sub(record_crc::LEN).unwrap_or(spare)];
+    let body = vec![0; spare.checked_sub(own_len).unwrap_or(spare)];
     let message = Message::new(topic, &body).flag(flag).transaction(transaction);
     let encoder = RecordEncoder::new(&message, ([0; 4], 0).into(), false);
     let mut bytes = vec![0; encoder.size];
-    encoder.write(&mut bytes, Placement { offset, queue_offset: 0, store_ms }, encoder.body_crc());
+    encoder.write(
+        &mut bytes,
+        Placement { offset, queue_offset: 0, store_ms, durable: 0 },
+        encoder.body_crc(),
+    );
     if encoder.size > len {
-        // The record CRC does not fit. Cut it off, and correct the properties' length and the record's size.
-        bytes.truncate(encoder.size - record_crc::LEN - 2);
+        // The properties do not fit. Cut them off, and correct their length and the record's size.
+        bytes.truncate(encoder.size - own_len - 2);
         bytes.extend([0; 2]);
         bytes[..4].copy_from_slice(&(len as u32).to_be_bytes());
     }

@@ -5,7 +5,7 @@ use bytes::Buf;
 use super::record::SEGMENT_SIZES;
 
 /// The format version that this build writes, and the newest that it reads.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 const MAGIC: [u8; 8] = *b"uringlog";
 
 /// The frame around each of our files. Later versions keep it, so that this one can refuse them by number.

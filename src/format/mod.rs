@@ -2,6 +2,7 @@
 //!
 //! Parsers take any bytes: they never panic, and never allocate by a length that they read.
 
+pub mod broker_topics;
 pub mod catalog;
 pub mod encode;
 pub mod entry;
@@ -14,6 +15,7 @@ pub mod record;
 pub mod record_crc;
 pub mod snapshot;
 pub mod state;
+pub mod sync_stamp;
 mod varint;
 
 #[cfg(test)]

@@ -13,6 +13,8 @@ pub const UNIQ_KEY: &str = "UNIQ_KEY";
 pub const CRC: &str = "__CRC32#";
 /// Says that the next record belongs to the same batch.
 pub const BATCH: &str = "__BATCH#";
+/// Says how far the log was durable when the record was written.
+pub const SYNC: &str = "__SYNC#";
 /// Has a RocketMQ broker list the record in further, "light" queues.
 pub const MULTI_DISPATCH: &str = "INNER_MULTI_DISPATCH";
 
@@ -38,7 +40,7 @@ pub fn pairs(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
 pub fn of_user(properties: &[u8]) -> impl Iterator<Item = (&str, &str)> {
     pairs(properties)
         .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
-        .filter(|(name, _)| ![TAGS, KEYS, CRC, BATCH].contains(name))
+        .filter(|(name, _)| ![TAGS, KEYS, CRC, BATCH, SYNC].contains(name))
 }
 
 /// The value of `name`. The last duplicate wins.

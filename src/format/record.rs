@@ -27,6 +27,8 @@ pub const FIXED_LEN: usize = 91;
 pub const IPV6_EXTRA: usize = 12;
 /// The fields before the body take at most this much.
 pub const HEAD_LEN: usize = 88 + 2 * IPV6_EXTRA;
+/// The longest head, topic and properties.
+const MAX_OVERHEAD: u32 = 3 << 16;
 /// The first byte of both [`MAGIC_V1`] and [`MAGIC_V2`]. A search for the start of a record looks for it.
 pub const MAGIC_LEAD: u8 = MAGIC_V1.to_be_bytes()[0];
 /// The position of the magic number in a record.
@@ -59,6 +61,7 @@ pub enum Defect {
     Text,
     BodyCrc,
     RecordCrc,
+    Unreadable,
 }
 
 impl fmt::Display for Defect {
@@ -72,6 +75,7 @@ impl fmt::Display for Defect {
             Self::Text => "the record's topic or properties are not valid text",
             Self::BodyCrc => "the body's checksum does not match",
             Self::RecordCrc => "the whole-record checksum does not match",
+            Self::Unreadable => "the disk cannot read a block there",
         })
     }
 }
@@ -128,13 +132,17 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
     Ok(Some(view))
 }
 
+/// Whether these bytes start as a record does, and not as a blank.
+#[inline]
+pub fn has_magic(head: &[u8]) -> bool {
+    matches!(head.get(MAGIC_AT..).unwrap_or_default().try_get_u32().ok(), Some(MAGIC_V1 | MAGIC_V2))
+}
+
 /// How many bytes [`parse`] needs. `head` is the record's first [`HEAD_LEN`] bytes, or all that are left.
 /// A size that disagrees with the rest of the head is refused, so that garbage does not lead to a huge copy.
 pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
-    /// The longest head, topic and properties.
-    const MAX_OVERHEAD: u32 = 3 << 16;
     let field = |at: usize| head.get(at..).unwrap_or_default();
-    if !matches!(field(4).try_get_u32().ok(), Some(MAGIC_V1 | MAGIC_V2)) {
+    if !has_magic(head) {
         return Ok(head.len());
     }
     let sys_flag = field(36).try_get_u32().unwrap_or(0);
@@ -148,6 +156,22 @@ pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {
         return Err(Defect::Offset);
     }
     Ok(size as usize)
+}
+
+/// The most bytes that a record with this head can have, if it looks as if it was written at `offset` no earlier
+/// than `since_ms`. Any one field may be damaged. `None` is for the stale bytes of a recycled segment.
+pub fn fresh_len(head: &[u8], offset: u64, since_ms: i64) -> Option<u64> {
+    let field = |at: usize| head.get(at..).unwrap_or_default();
+    let sys_flag = field(36).try_get_u32().ok()?;
+    let born_extra = if sys_flag & BORN_V6 == 0 { 0 } else { IPV6_EXTRA };
+    let is_recent = field(56 + born_extra).try_get_i64().ok()? >= since_ms;
+    if field(28).try_get_u64().ok()? != offset && !(has_magic(head) && is_recent) {
+        return None;
+    }
+    let size = field(0).try_get_u32().ok()?;
+    let v6_hosts = (sys_flag & (BORN_V6 | STORE_V6)).count_ones() as usize;
+    let body_len = field(84 + IPV6_EXTRA * v6_hosts).try_get_u32().ok()?;
+    Some(u64::from(size.max(body_len)) + u64::from(MAX_OVERHEAD))
 }
 
 /// Finds where the record's parts start. `None` if their lengths do not add up to that of `bytes`.

@@ -1,7 +1,7 @@
 //! State records: the changes to positions, producers' numbers, deletions and timers, kept in the log itself.
 //!
-//! A state record is a rolled-back message of a reserved topic, so neither we nor a broker put it in a queue or in
-//! the index. Its body is a run of changes. Each is a tag byte and then the fields of its [`Change`], in order:
+//! A state record is a rolled-back message of a reserved topic, so neither we nor a broker put it in a queue.
+//! Its body is a run of changes. Each is a tag byte and then the fields of its [`Change`], in order:
 //! numbers as in `varint.rs`, and names and bytes after their length.
 
 use super::record::{BLANK_LEN, View};
@@ -40,6 +40,7 @@ pub enum Change<'a> {
         producer: &'a str,
         sequence: u64,
         back: u64,
+        content: Content,
     },
     /// A producer's last appends, written again.
     Producer {
@@ -52,8 +53,12 @@ pub enum Change<'a> {
         id: Option<u64>,
         message: &'a [u8],
     },
-    /// The timer whose record is at this log offset has been delivered, cancelled or written again.
+    /// The timer whose record is at this log offset has been delivered or written again.
     TimerDone {
+        at: u64,
+    },
+    /// The timer whose record is at this log offset has been cancelled. Format 2 has `TimerDone` for that.
+    TimerCancelled {
         at: u64,
     },
     /// The segment before this record was closed early. A record or its blank starts at `last`, near its end.
@@ -77,8 +82,20 @@ pub struct NumberedAppend {
     pub sequence: u64,
     pub offset: u64,
     pub len: u32,
-    pub queue_offset: u64,
+    /// `None` if all its messages are timed.
+    pub queue_offset: Option<u64>,
     pub store_ms: i64,
+    pub content: Content,
+}
+
+/// What a numbered append held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Format 2 does not say.
+    Unknown,
+    /// It had a timed message that has been cancelled.
+    Cancelled,
+    Digest(u32),
 }
 
 /// The message of a state record with this body.
@@ -134,14 +151,15 @@ impl<'a> Change<'a> {
                 put_bytes(out, topic.as_bytes());
                 put_optional(out, before);
             }
-            Self::Numbered { producer, sequence, back } => {
-                out.push(4);
+            Self::Numbered { producer, sequence, back, content } => {
+                out.push(12);
                 put_bytes(out, producer.as_bytes());
                 varint::put(out, sequence);
                 varint::put(out, back);
+                content.encode(out);
             }
             Self::Producer { producer, ref appends } => {
-                out.push(5);
+                out.push(13);
                 put_bytes(out, producer.as_bytes());
                 varint::put(out, appends.len() as u64);
                 for append in appends {
@@ -156,6 +174,10 @@ impl<'a> Change<'a> {
             }
             Self::TimerDone { at } => {
                 out.push(7);
+                varint::put(out, at);
+            }
+            Self::TimerCancelled { at } => {
+                out.push(14);
                 varint::put(out, at);
             }
             Self::Rolled { last } => {
@@ -179,7 +201,8 @@ impl<'a> Change<'a> {
     }
 
     pub fn decode(reader: &mut &'a [u8]) -> Option<Self> {
-        Some(match reader.split_off_first()? {
+        // The tags 4 and 5 are format 2's forms of 12 and 13.
+        Some(match *reader.split_off_first()? {
             1 => Self::Position {
                 group: get_name(reader)?,
                 topic: get_name(reader)?,
@@ -189,16 +212,17 @@ impl<'a> Change<'a> {
             },
             2 => Self::GroupDeleted { group: get_name(reader)? },
             3 => Self::TopicDeleted { topic: get_name(reader)?, before: get_offset(reader)?.checked_sub(1) },
-            4 => Self::Numbered {
+            tag @ (4 | 12) => Self::Numbered {
                 producer: get_name(reader)?,
                 sequence: varint::get(reader)?,
                 back: get_offset(reader)?,
+                content: if tag == 4 { Content::Unknown } else { Content::decode(reader)? },
             },
-            5 => {
+            tag @ (5 | 13) => {
                 let producer = get_name(reader)?;
                 let mut appends = Vec::new();
                 for _ in 0..varint::get(reader)? {
-                    appends.push(NumberedAppend::decode(reader)?);
+                    appends.push(NumberedAppend::decode(reader, tag == 5)?);
                 }
                 Self::Producer { producer, appends }
             }
@@ -212,6 +236,7 @@ impl<'a> Change<'a> {
             9 => Self::Padding(get_bytes(reader)?),
             10 => Self::Setting { key: get_name(reader)?, value: get_bytes(reader)? },
             11 => Self::Note(get_bytes(reader)?),
+            14 => Self::TimerCancelled { at: get_offset(reader)? },
             _ => return None,
         })
     }
@@ -219,19 +244,41 @@ impl<'a> Change<'a> {
 
 impl NumberedAppend {
     fn encode(self, out: &mut Vec<u8>) {
-        for number in [self.sequence, self.offset, self.len.into(), self.queue_offset] {
+        for number in [self.sequence, self.offset, self.len.into()] {
             varint::put(out, number);
         }
+        put_optional(out, self.queue_offset);
         varint::put_signed(out, self.store_ms);
+        self.content.encode(out);
     }
 
-    fn decode(reader: &mut &[u8]) -> Option<Self> {
+    fn decode(reader: &mut &[u8], is_format_2: bool) -> Option<Self> {
         Some(Self {
             sequence: varint::get(reader)?,
             offset: get_offset(reader)?,
             len: varint::get(reader)?.try_into().ok()?,
-            queue_offset: varint::get(reader)?,
+            queue_offset: get_offset(reader)?.checked_sub(u64::from(!is_format_2)),
             store_ms: varint::get_signed(reader)?,
+            content: if is_format_2 { Content::Unknown } else { Content::decode(reader)? },
+        })
+    }
+}
+
+impl Content {
+    fn encode(self, out: &mut Vec<u8>) {
+        let number = match self {
+            Self::Unknown => 0,
+            Self::Cancelled => 1,
+            Self::Digest(digest) => u64::from(digest) + 2,
+        };
+        varint::put(out, number);
+    }
+
+    fn decode(reader: &mut &[u8]) -> Option<Self> {
+        Some(match varint::get(reader)? {
+            0 => Self::Unknown,
+            1 => Self::Cancelled,
+            number => Self::Digest((number - 2).try_into().ok()?),
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use super::file::pieces;
 use super::ring::DEPTH;
 use super::{Access, Data, File, Io, Request, Span};
 use crate::{IoBackend, Result};
@@ -51,10 +52,7 @@ impl Io {
 
     /// Writes zeros over a range, in aligned pieces of `step` bytes, which is at most 2 MiB.
     pub fn fill(&mut self, file: &File, range: Range<u64>, step: u64) -> Result<()> {
-        let first = range.start - range.start % step;
-        let pieces = (first..range.end).step_by(step as usize);
-        let pieces = pieces.map(|start| start.max(range.start)..range.end.min(start + step));
-        self.run_all(pieces.filter(|piece| !piece.is_empty()).map(|piece| Request::Write {
+        self.run_all(pieces(range, step).map(|piece| Request::Write {
             file: file.clone(),
             offset: piece.start,
             data: Data::Zeros((piece.end - piece.start) as usize),

@@ -6,8 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
 use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, Stat, fstatvfs, mkdirat, openat, renameat_with,
-    statat, unlinkat,
+    AtFlags, Dir, FileType, Mode, OFlags, Stat, fstatvfs, mkdirat, openat, renameat, statat, unlinkat,
 };
 use rustix::io::{Errno, retry_on_intr};
 
@@ -113,6 +112,13 @@ impl Disk {
         Err(Error::changed_while_open(path, what))
     }
 
+    /// Fails if a directory that is held has been deleted, or if its name in the store now means another.
+    pub fn check_held(&self, path: &Path) -> Result<()> {
+        let Some(dir) = self.held.get(path) else { return Ok(()) };
+        let metadata = dir.metadata().map_err(|cause| Error::io("examine", path, &cause))?;
+        self.check_in_place(path, Identity::of(&metadata))
+    }
+
     pub fn open(&self, path: &Path, access: Access) -> Result<File> {
         let place = self.held.resolve(path);
         let file = match access {
@@ -175,12 +181,24 @@ impl Disk {
         missing_is_none(removed).map(drop)
     }
 
+    /// Removes a directory if it is empty. Nothing depends on that, so it cannot fail.
+    pub fn remove_empty_dir(&self, path: &Path) {
+        let place = self.held.resolve(path);
+        let _ =
+            self.seam.run(Op::Remove(path), || Ok(unlinkat(place.dir(), place.name, AtFlags::REMOVEDIR)?));
+    }
+
     /// Renames a file within its directory. It fails if the new name is taken.
     pub fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         let old = self.held.resolve(from);
         let new = self.held.resolve(to);
         self.seam.run(Op::Rename(from, to), || {
-            Ok(renameat_with(old.dir(), old.name, new.dir(), new.name, RenameFlags::NOREPLACE)?)
+            // NFS and older ZFS lack `RENAME_NOREPLACE`. Only the writer renames, so nobody takes the name meanwhile.
+            match statat(new.dir(), new.name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(_) => Err(Errno::EXIST.into()),
+                Err(Errno::NOENT) => Ok(renameat(old.dir(), old.name, new.dir(), new.name)?),
+                Err(cause) => Err(cause.into()),
+            }
         })
     }
 
@@ -200,6 +218,12 @@ impl Disk {
     /// A file's length, or `None` if it is missing.
     pub fn len(&self, path: &Path) -> Result<Option<u64>> {
         Ok(missing_is_none(self.stat(path))?.map(|stat| stat.st_size as u64))
+    }
+
+    /// When a file was last written, in Unix milliseconds.
+    pub fn modified_ms(&self, path: &Path) -> Result<i64> {
+        let stat = self.stat(path)?;
+        Ok(stat.st_mtime.saturating_mul(1000).saturating_add(stat.st_mtime_nsec as i64 / 1_000_000))
     }
 
     pub fn is_dir(&self, path: &Path) -> bool {
@@ -265,7 +289,7 @@ impl Disk {
             }
             io::Write::write_all(&mut file, bytes)?;
             sync(&file)?;
-            Ok(rustix::fs::renameat(temporary.dir(), temporary.name, target.dir(), target.name)?)
+            Ok(renameat(temporary.dir(), temporary.name, target.dir(), target.name)?)
         };
         self.seam.run(Op::Replace(path), || {
             // A crash may have left one. If it cannot be removed, creating it fails.

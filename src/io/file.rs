@@ -10,9 +10,9 @@ use std::{fs, io};
 
 use memmap2::MmapOptions;
 use rustix::fs::{
-    Advice, AtFlags, FallocateFlags, SeekFrom, StatxFlags, fadvise, fallocate, fstatvfs, seek, statx,
+    Advice, AtFlags, FallocateFlags, SeekFrom, StatxFlags, fadvise, fallocate, fstatfs, fstatvfs, seek, statx,
 };
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::param::page_size;
 
 use super::{Identity, Op, Seam, sys};
@@ -29,6 +29,16 @@ pub enum Access {
     Create,
     /// As `Write`, past the page cache, and each write is durable when it completes.
     Direct,
+}
+
+/// What a filesystem does when a block that has been allocated is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overwrites {
+    InPlace,
+    /// It takes a new block if a copy of the file shares the old one.
+    InPlaceUnlessShared,
+    /// It always takes a new block.
+    ByCopy,
 }
 
 /// Clones share the descriptor.
@@ -79,6 +89,38 @@ impl File {
             }
             // Before Linux 6.1, and on some filesystems, the kernel does not say.
             _ => Some(least),
+        })
+    }
+
+    pub fn overwrites(&self) -> Result<Overwrites> {
+        const BCACHEFS: u32 = 0xCA45_1A4E;
+        const BTRFS: u32 = 0x9123_683E;
+        const NILFS: u32 = 0x3434;
+        const OCFS2: u32 = 0x7461_636F;
+        const OVERLAY: u32 = 0x794C_7630;
+        const XFS: u32 = 0x5846_5342;
+        const ZFS: u32 = 0x2FC1_2FC1;
+        let stat = fstatfs(&self.file).map_err(|cause| Error::io("examine", &self.path, &cause.into()))?;
+        Ok(match stat.f_type as u32 {
+            BCACHEFS | BTRFS | NILFS | ZFS => Overwrites::ByCopy,
+            // An overlay hides the type of the filesystem under it, but not that btrfs counts no inodes.
+            OVERLAY if stat.f_files == 0 => Overwrites::ByCopy,
+            OCFS2 | OVERLAY | XFS => Overwrites::InPlaceUnlessShared,
+            _ => Overwrites::InPlace,
+        })
+    }
+
+    /// Gives a range blocks of its own, if it shares any with another file.
+    pub fn unshare(&self, range: Range<u64>) -> Result<()> {
+        if !sys::has_shared_blocks(&self.file, range.clone()) {
+            return Ok(());
+        }
+        let flags = FallocateFlags::UNSHARE_RANGE | FallocateFlags::KEEP_SIZE;
+        self.seam.run(Op::Allocate(&self.path), || {
+            match retry_on_intr(|| fallocate(&self.file, flags, range.start, range.end - range.start)) {
+                Err(Errno::OPNOTSUPP) => Ok(()),
+                unshared => Ok(unshared?),
+            }
         })
     }
 
@@ -140,6 +182,26 @@ impl File {
         Ok(bytes)
     }
 
+    /// As [`read_vec`](Self::read_vec), with zeros for the pages that the disk cannot read. Says whether there were any.
+    pub fn salvage(&self, range: Range<u64>) -> Result<(Vec<u8>, bool)> {
+        let is_unreadable = |error: &Error| error.raw_os_error() == Some(libc::EIO);
+        match self.read_vec(range.clone()) {
+            Err(error) if is_unreadable(&error) => {}
+            read => return Ok((read?, false)),
+        }
+        let mut bytes = Vec::new();
+        let mut at = range.start;
+        while at < range.end {
+            let end = (at + 1).next_multiple_of(page_size() as u64).min(range.end);
+            match self.read_vec(at..end) {
+                Err(error) if is_unreadable(&error) => bytes.resize((end - range.start) as usize, 0),
+                page => bytes.extend(page?),
+            }
+            at = end;
+        }
+        Ok((bytes, true))
+    }
+
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.seam.run(Op::Write(&self.path, offset..offset + bytes.len() as u64), || {
             self.file.write_all_at(bytes, offset)
@@ -157,8 +219,9 @@ impl File {
     }
 
     pub fn write_zeros(&self, range: Range<u64>) -> Result<()> {
-        let mut starts = range.clone().step_by(ZEROS.len());
-        starts.try_for_each(|at| self.write_at(at, &ZEROS[..ZEROS.len().min((range.end - at) as usize)]))
+        // The pieces meet between pages, since writing a part of a page means reading the rest.
+        pieces(range, ZEROS.len() as u64)
+            .try_for_each(|piece| self.write_at(piece.start, &ZEROS[..(piece.end - piece.start) as usize]))
     }
 
     /// Zeroes a range, and returns how far into it there was anything else.
@@ -168,11 +231,11 @@ impl File {
     pub fn erase(&self, range: Range<u64>, trusted: bool) -> Result<u64> {
         let mut reach = 0;
         for piece in self.data_within(range.clone())? {
-            let bytes = self.read_vec(piece.clone())?;
+            let (bytes, has_unreadable) = self.salvage(piece.clone())?;
             let last =
                 (*bytes != ZEROS[..bytes.len()]).then(|| bytes.iter().rposition(|&byte| byte != 0)).flatten();
             reach = last.map_or(reach, |last| piece.start + last as u64 + 1 - range.start);
-            if last.is_some() || !trusted {
+            if last.is_some() || has_unreadable || !trusted {
                 self.write_zeros(piece)?;
             }
         }
@@ -205,14 +268,14 @@ impl File {
 
     /// The parts of `range` that may hold anything but zeros, in pieces of at most 1 MiB.
     pub fn data_within(&self, range: Range<u64>) -> Result<Vec<Range<u64>>> {
-        let mut pieces = Vec::new();
+        let mut found = Vec::new();
         let mut at = range.start;
         let fail = |cause: io::Error| Error::io("seek in", &self.path, &cause);
         while let Some(data) = self.next_data(at).map_err(fail)?.filter(|data| data.start < range.end) {
             at = data.end.min(range.end);
-            pieces.extend((data.start..at).step_by(1 << 20).map(|start| start..at.min(start + (1 << 20))));
+            found.extend(pieces(data.start..at, 1 << 20));
         }
-        Ok(pieces)
+        Ok(found)
     }
 
     /// Has reads fetch only what they ask for. Only advice, so it cannot fail.
@@ -245,4 +308,12 @@ impl File {
     fn metadata(&self) -> Result<fs::Metadata> {
         self.file.metadata().map_err(|cause| Error::io("examine", &self.path, &cause))
     }
+}
+
+/// Cuts a range at the multiples of `step`.
+pub(super) fn pieces(range: Range<u64>, step: u64) -> impl Iterator<Item = Range<u64>> {
+    let starts = (range.start - range.start % step..range.end).step_by(step as usize);
+    starts
+        .map(move |start| start.max(range.start)..range.end.min(start + step))
+        .filter(|piece| !piece.is_empty())
 }

@@ -95,6 +95,12 @@ impl Claim {
         Self::new(disk.open(path, Access::Read)?.into_raw(), disk.root(), path)
     }
 
+    /// Whether a writer has claimed this file.
+    pub fn is_held(disk: &Disk, path: &Path) -> Result<bool> {
+        let Some(file) = disk.open_if_exists(path, Access::Read)? else { return Ok(false) };
+        sys::is_locked_by_another(file.raw(), CLAIM_BYTE).map_err(|cause| Error::io("examine", path, &cause))
+    }
+
     fn new(file: Arc<fs::File>, root: &Path, path: &Path) -> Result<Self> {
         let failed = |cause| Error::io("lock", path, &cause);
         let identity = Identity::of(&file.metadata().map_err(failed)?);

@@ -184,9 +184,26 @@ fn outcome(request: &Request, result: i32) -> io::Result<()> {
     match request {
         // We cancel and link nothing. So the kernel could not start a worker, and never ran the request.
         _ if result == -libc::ECANCELED => request.run_directly(),
+        // These say that the request was not carried out, and not that the disk has failed.
+        _ if result == -libc::EAGAIN || result == -libc::EINTR => request.run_directly(),
         _ if result < 0 => Err(io::Error::from_raw_os_error(-result)),
         // Writing the same bytes again does no harm, and the syscall goes on until all are written.
         Request::Write { data, .. } if (result as usize) < data.len() => request.run_directly(),
         _ => Ok(()),
     }
+}
+
+#[test]
+fn a_request_that_the_kernel_did_not_carry_out_is_made_by_a_syscall() {
+    let dir = tempfile::tempdir().unwrap();
+    let disk = super::Disk::new(dir.path(), None).unwrap();
+    let file = disk.open(&disk.path("file"), super::Access::Create).unwrap();
+    let sync = Request::SyncData { file: file.clone(), span: super::Span::WHOLE_FILE };
+    for (offset, errno) in (0..).zip([libc::EAGAIN, libc::EINTR, libc::ECANCELED]) {
+        let write = Request::Write { file: file.clone(), offset, data: super::Data::Zeros(1) };
+        outcome(&write, -errno).unwrap();
+        assert_eq!(file.len().unwrap(), offset + 1);
+        outcome(&sync, -errno).unwrap();
+    }
+    assert_eq!(outcome(&sync, -libc::EIO).unwrap_err().raw_os_error(), Some(libc::EIO));
 }

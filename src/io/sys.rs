@@ -6,9 +6,71 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::retry_on_intr;
+
+/// How many forks lie between the first store's process and this one. It changes only while a process has one thread.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+pub fn start_counting_forks() {
+    extern "C" fn count() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    static STARTED: Once = Once::new();
+    // SAFETY: the handler only changes an atomic, which is allowed in a forked child.
+    STARTED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+}
+
+#[inline]
+pub fn forks() -> u64 {
+    FORKS.load(Ordering::Relaxed)
+}
+
+/// Whether another file has any of the blocks of a range too. A filesystem that cannot say shares none.
+pub fn has_shared_blocks(file: &File, mut range: Range<u64>) -> bool {
+    /// These three are from `<linux/fiemap.h>`.
+    const FS_IOC_FIEMAP: u32 = 0xC020_660B;
+    const FIEMAP_EXTENT_SHARED: u32 = 0x2000;
+    #[derive(Clone, Copy, Default)]
+    #[repr(C)]
+    struct Extent {
+        logical: u64,
+        physical: u64,
+        length: u64,
+        reserved64: [u64; 2],
+        flags: u32,
+        reserved: [u32; 3],
+    }
+    #[derive(Default)]
+    #[repr(C)]
+    struct Query {
+        start: u64,
+        length: u64,
+        flags: u32,
+        found: u32,
+        room: u32,
+        reserved: u32,
+        extents: [Extent; 16],
+    }
+    while !range.is_empty() {
+        let mut query = Query { start: range.start, length: range.end - range.start, ..Query::default() };
+        query.room = query.extents.len() as u32;
+        // SAFETY: the descriptor is open, and `query` is a `fiemap` with as many extents after it as it announces.
+        if unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &mut query) } != 0 {
+            return false;
+        }
+        let extents = &query.extents[..query.found.min(query.room) as usize];
+        if extents.iter().any(|extent| extent.flags & FIEMAP_EXTENT_SHARED != 0) {
+            return true;
+        }
+        let Some(last) = extents.last().filter(|_| query.found == query.room) else { return false };
+        range.start = last.logical + last.length;
+    }
+    false
+}
 
 pub fn fallocate(file: &File, range: Range<u64>) -> io::Result<()> {
     let len = range.end - range.start;

@@ -1,9 +1,12 @@
 //! Finding where records start, from an offset that may lie anywhere in the settled log.
 
+use std::ops::Range;
+
 use super::Cursor;
 use super::cursor::{damage, missing, parse_at};
-use crate::format::record::{BLANK_LEN, MAGIC_AT, MAGIC_LEAD};
+use crate::format::record::{BLANK_LEN, Defect, MAGIC_AT, MAGIC_LEAD};
 use crate::format::state::{self, Change};
+use crate::io::page_size;
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
@@ -32,6 +35,15 @@ pub fn check_in_use(segments: &Segments, offset: u64) -> Result<()> {
         Some(blank) if offset > blank => Err(no_record_at(offset)),
         _ => Ok(()),
     }
+}
+
+/// Fails, and names the first bad block, unless the disk can give a range of a segment's log offsets.
+pub fn check_readable(file: &MappedFile, offsets: Range<u64>) -> Result<()> {
+    if file.can_read(offsets.clone()) {
+        return Ok(());
+    }
+    let unreadable = offsets.step_by(page_size()).find(|&at| !file.can_read(at..at + 1));
+    unreadable.map_or(Ok(()), |at| Err(damage(file, at, Defect::Unreadable)))
 }
 
 /// The error for an offset at which no record starts.
@@ -102,9 +114,16 @@ fn cursor_near_end(segments: &Segments, file: &MappedFile, margin: u64) -> Curso
 
 /// The start of the last intact record that starts before `offset`, or else of the segment.
 fn start_before(file: &MappedFile, offset: u64) -> u64 {
-    let bytes = file.bytes_from(file.start()).get(MAGIC_AT..).unwrap_or_default();
-    let before = &bytes[..bytes.len().min((offset - file.start()) as usize)];
+    const STEP: usize = 4096;
+    let bytes = file.bytes_from(file.start());
+    let end = bytes.len().min((offset - file.start()) as usize + MAGIC_AT);
     let is_intact = |start: &u64| matches!(parse_at(file, *start), Ok(Some(view)) if view.check().is_ok());
-    let mut candidates = memchr::memrchr_iter(MAGIC_LEAD, before).map(|at| file.start() + at as u64);
+    let pieces = (0..end).step_by(STEP).rev().map(|at| at..end.min(at + STEP));
+    let readable = pieces
+        .filter(|piece| file.can_read(file.start() + piece.start as u64..file.start() + piece.end as u64));
+    let hits = readable.flat_map(|piece| {
+        memchr::memrchr_iter(MAGIC_LEAD, &bytes[piece.clone()]).map(move |at| piece.start + at)
+    });
+    let mut candidates = hits.filter_map(|hit| Some(file.start() + hit.checked_sub(MAGIC_AT)? as u64));
     candidates.find(is_intact).unwrap_or(file.start())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Record;
-use crate::format::record::{self, Defect, View};
+use crate::format::record::{self, BLANK_LEN, Defect, View};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
@@ -101,8 +101,20 @@ impl Cursor {
 }
 
 /// Parses the settled bytes at `offset`. `None` is a blank.
+#[inline]
 pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Defect> {
-    record::parse(file.bytes_from(offset), offset, (file.end() - offset) as usize)
+    let rest = file.bytes_from(offset);
+    let can_read = |len: usize| file.can_read(offset..offset + len.min(rest.len()) as u64);
+    if !can_read(BLANK_LEN) {
+        return Err(Defect::Unreadable);
+    }
+    if let Some(&size) = rest.first_chunk().filter(|_| record::has_magic(rest)) {
+        let size = u32::from_be_bytes(size) as usize;
+        if size <= rest.len() && !can_read(size) {
+            return Err(Defect::Unreadable);
+        }
+    }
+    record::parse(rest, offset, (file.end() - offset) as usize)
 }
 
 /// The error for a defect in the record at `offset`.

@@ -17,6 +17,6 @@ pub fn mark_in(file: Option<&MappedFile>, offset: u64) -> Mark {
     let mut buffer = Vec::new();
     let bytes = file
         .filter(|file| offset < file.end())
-        .map(|file| file.copy(offset.saturating_sub(ANCHOR_LEN)..offset, &mut buffer));
+        .and_then(|file| file.copy(offset.saturating_sub(ANCHOR_LEN)..offset, &mut buffer));
     Mark { offset, anchor: crc32fast::hash(bytes.unwrap_or_default()) }
 }

@@ -21,7 +21,8 @@ mod replicated;
 mod write;
 
 pub use boundary::{
-    blank_offset, check_in_use, check_start, early_blank, last_store_ms, no_record_at, used_len,
+    blank_offset, check_in_use, check_readable, check_start, early_blank, last_store_ms, no_record_at,
+    used_len,
 };
 pub use cursor::Cursor;
 pub use file_pair::FilePair;
@@ -37,13 +38,13 @@ pub use raw::{Raw, Run, check_raw, read_raw_within};
 pub use raw::{blanks, read_raw};
 pub use record::Record;
 pub use recovery::{
-    Holes, Recovery, RecoveryScan, check_supported, erase_stale, fill_hole, find_holes, recover,
-    release_spares, release_unused_blocks, spares, walk,
+    Holes, PendingCut, Quarantine, Recovery, RecoveryScan, check_supported, erase_stale, fill_hole,
+    find_holes, recover, release_spares, release_unused_blocks, spares, walk,
 };
 pub use replicated::{Replicated, takes_no_appends};
 #[cfg(feature = "replication")]
 pub use write::MAX_UNACKNOWLEDGED;
-pub use write::{Attempt, Receipt, Sequencer};
+pub use write::{Attempt, Receipt, Sequencer, Stall};
 
 /// The log's directory within the store.
 pub const DIR: &str = "commitlog";

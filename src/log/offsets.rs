@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::replicated::{Replicated, unacknowledged};
+use crate::io::Process;
 use crate::mapped::LogProgress;
 use crate::sync::{Stoppable, Waited, Watermark, any_of, deadline_after, wait_any};
 use crate::{Error, Result};
@@ -30,6 +31,7 @@ pub struct Offsets {
     durable: Watermark,
     requested: Watermark,
     lag_limit: Watermark,
+    size_limit: Watermark,
     stopped: Watermark,
     /// A moving average of the bytes that one sync covers. It only steers warming, so `Relaxed` is enough.
     group_bytes: AtomicU64,
@@ -37,6 +39,7 @@ pub struct Offsets {
     appends: AtomicU64,
     failure: OnceLock<Error>,
     replicated: Option<Replicated>,
+    process: Process,
 }
 
 impl Offsets {
@@ -48,11 +51,13 @@ impl Offsets {
             durable: Watermark::new(end),
             requested: Watermark::new(end),
             lag_limit: Watermark::new(0),
+            size_limit: Watermark::new(0),
             stopped: Watermark::new(0),
             group_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
             failure: OnceLock::new(),
             replicated: None,
+            process: Process::current(),
         }
     }
 
@@ -92,6 +97,16 @@ impl Offsets {
         &self.lag_limit
     }
 
+    /// Appends wait rather than take the log beyond this. Retention raises it.
+    pub fn size_limit(&self) -> &Watermark {
+        &self.size_limit
+    }
+
+    /// The process that has opened the store.
+    pub fn process(&self) -> Process {
+        self.process
+    }
+
     /// Reaches 1 when the background threads must end.
     pub fn stopped(&self) -> &Watermark {
         &self.stopped
@@ -129,6 +144,7 @@ impl Offsets {
 
     /// Blocks until the log is durable up to `offset`, and asks for a sync if none is due.
     pub fn sync_to(&self, offset: u64) -> Result<()> {
+        self.process.check()?;
         self.requested.advance(offset);
         match self.durable.wait(offset, None) {
             Waited::Reached => Ok(()),
@@ -185,6 +201,7 @@ impl Offsets {
 
     /// Gives the error that stopped the log, if one has.
     pub fn check(&self) -> Result<()> {
+        self.process.check()?;
         self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
@@ -197,7 +214,7 @@ impl Offsets {
 impl Stoppable for Offsets {
     fn stop(&self) {
         self.stopped.advance(1);
-        for watermark in [&self.written, self.in_file(), &self.durable, &self.lag_limit] {
+        for watermark in [&self.written, self.in_file(), &self.durable, &self.lag_limit, &self.size_limit] {
             watermark.close();
         }
         if let Some(replicated) = self.replicated().filter(|replicated| !replicated.is_reopening()) {

@@ -21,9 +21,13 @@ impl RecordCopy {
 
     /// Copies and parses the record at `offset`, in a segment that should end at `end`. `None` is a blank.
     pub fn parse(&mut self, file: &MappedFile, offset: u64, end: u64) -> Result<Option<View<'_>>, Defect> {
-        let head = file.copy(offset..offset + HEAD_LEN as u64, &mut self.bytes);
+        // Nothing past a blank or the log's end is touched, since that may have no blocks.
+        let start =
+            file.copy(offset..offset + BLANK_LEN as u64, &mut self.bytes).ok_or(Defect::Unreadable)?;
+        let head_len = if record::has_magic(start) { HEAD_LEN } else { BLANK_LEN };
+        let head = file.copy(offset..offset + head_len as u64, &mut self.bytes).ok_or(Defect::Unreadable)?;
         let len = record::needed_len(head, offset)?;
-        let bytes = file.copy(offset..offset + len as u64, &mut self.bytes);
+        let bytes = file.copy(offset..offset + len as u64, &mut self.bytes).ok_or(Defect::Unreadable)?;
         record::parse(bytes, offset, (end - offset) as usize)
     }
 
@@ -33,7 +37,7 @@ impl RecordCopy {
             return self.parse(file, offset, end)?.map(View::check).transpose();
         }
         // Stale bytes in a body could look like a blank. But zeros follow ours, to the end of the segment.
-        let head = file.copy(offset..offset + BLANK_LEN as u64, &mut self.bytes);
+        let head = file.copy(offset..offset + BLANK_LEN as u64, &mut self.bytes).ok_or(Defect::Unreadable)?;
         if head == encode::blank((end - offset) as usize) {
             return if self.is_zeros(file, offset + BLANK_LEN as u64..end) {
                 Ok(None)
@@ -49,6 +53,8 @@ impl RecordCopy {
     fn is_zeros(&mut self, file: &MappedFile, offsets: Range<u64>) -> bool {
         const STEP: u64 = 64 << 10;
         let mut pieces = offsets.clone().step_by(STEP as usize).map(|at| at..offsets.end.min(at + STEP));
-        pieces.all(|piece| file.copy(piece, &mut self.bytes).iter().all(|&byte| byte == 0))
+        pieces.all(|piece| {
+            file.copy(piece, &mut self.bytes).is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0))
+        })
     }
 }

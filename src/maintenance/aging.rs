@@ -14,11 +14,18 @@ pub struct Aging {
     max_age_ms: i64,
     /// The last segment holds only state records before this log offset. They alone do not make it old.
     searched: u64,
+    /// The offset of the last segment's first message, and the earliest time at which that is known to have been there.
+    first: Option<(u64, i64)>,
 }
 
 impl Aging {
     pub fn new(clock: Clock, max_age: Duration) -> Self {
-        Self { clock, max_age_ms: max_age.as_millis().try_into().unwrap_or(i64::MAX), searched: 0 }
+        Self {
+            clock,
+            max_age_ms: max_age.as_millis().try_into().unwrap_or(i64::MAX),
+            searched: 0,
+            first: None,
+        }
     }
 
     /// Rolls the last segment if its first message is too old.
@@ -32,8 +39,13 @@ impl Aging {
                 self.searched = found.view.end();
                 continue;
             }
-            let is_old = self.clock.now_ms().saturating_sub(found.view.store_ms()) >= self.max_age_ms;
-            if is_old {
+            // A store time lies in the future after a clock that was ahead has been set right.
+            let now_ms = self.clock.now_ms();
+            let store_ms = found.view.store_ms();
+            let known = self.first.filter(|&(offset, _)| offset == found.view.offset() && store_ms > now_ms);
+            let since_ms = known.map_or(store_ms, |(_, seen_ms)| seen_ms).min(now_ms);
+            self.first = Some((found.view.offset(), since_ms));
+            if now_ms.saturating_sub(since_ms) >= self.max_age_ms {
                 writer.roll(start)?;
                 // Retention keeps the segment of the last acknowledged record, so the roll must be that.
                 log.offsets.flush_to(log.offsets.written().get())?;

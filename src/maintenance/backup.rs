@@ -75,6 +75,7 @@ fn copy_log(
         for (at, chunk) in (0..).step_by(CHUNK).zip(bytes[..len].chunks(CHUNK)) {
             progress(segment.start() + at - start, end - start);
             segments.expect_run(segment.start() + at);
+            log::check_readable(&segment, segment.start() + at..segment.start() + at + chunk.len() as u64)?;
             copy.write_at(at, chunk)?;
         }
         io.sync_file(&copy)?;

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::verify;
 use crate::clock::Clock;
@@ -14,11 +14,9 @@ use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
-use crate::log::{self, Holes, Manifest, RecoveryScan};
+use crate::log::{self, Holes, Manifest, Quarantine, RecoveryScan};
 use crate::mapped::end_recycling;
 use crate::{Error, LogOffset, Options, QueueOffset, Result};
-
-const QUARANTINE: &str = "uringlog.quarantine";
 
 /// What a repair did, or would do.
 #[derive(Clone, Debug, Default)]
@@ -115,29 +113,23 @@ impl RepairPlan {
     fn quarantine(&mut self, io: &mut Io, clock: &Clock) -> Result<()> {
         let disk = io.disk().clone();
         let segments = &self.scan.segments;
-        let dir = disk.path(QUARANTINE).join(clock.now_as_digits().to_string());
-        io.create_dirs(&dir)?;
+        let mut quarantine = Quarantine::new(io, clock);
         for &start in &self.scan.listed {
-            let path = segments.path(start);
             let interior = self.holes.interior.iter().map(|(hole, _)| hole.clone());
             for hole in interior.chain(iter::once(self.holes.end..u64::MAX)) {
-                let part = hole.start.max(start)..hole.end.min(start + segments.size());
-                if !part.is_empty() {
-                    let target = dir.join(format!("log-{}", offset_name(part.start)));
-                    copy_range(io, &path, part.start - start..part.end - start, &target)?;
-                }
+                quarantine.keep_log(io, segments, start, hole)?;
             }
-            let target = dir.join(format!("excess-{}", offset_name(start)));
-            copy_range(io, &path, segments.size()..u64::MAX, &target)?;
+            let name = format!("excess-{}", offset_name(start));
+            quarantine.keep(io, &segments.path(start), segments.size()..u64::MAX, &name)?;
         }
         for path in self.report.problems.iter().filter_map(Error::path) {
             if !path.starts_with(segments.dir()) {
                 let name = path.strip_prefix(disk.root()).unwrap_or(path).to_string_lossy().replace('/', "-");
-                copy_range(io, path, 0..u64::MAX, &dir.join(name))?;
+                quarantine.keep(io, path, 0..u64::MAX, &name)?;
             }
         }
-        io.sync_dir(&dir)?;
-        self.report.quarantine = Some(dir);
+        io.create_dirs(quarantine.dir())?;
+        self.report.quarantine = Some(quarantine.dir().to_owned());
         Ok(())
     }
 
@@ -186,24 +178,6 @@ fn lost_log(manifest: &Manifest, scan: &RecoveryScan, holes: &Holes) -> Vec<Rang
         lost.push(LogOffset(holes.end)..LogOffset(known_end.max(holes.end + 1)));
     }
     lost
-}
-
-/// Copies a range of `source` to a new file, and syncs that. It makes no file if there is no data to copy.
-fn copy_range(io: &mut Io, source: &Path, range: Range<u64>, target: &Path) -> Result<()> {
-    let disk = io.disk();
-    let Some(from) = disk.open_if_exists(source, Access::Read)? else { return Ok(()) };
-    if !disk.is_file(source) {
-        return Ok(());
-    }
-    let pieces = from.data_within(range.clone())?;
-    if pieces.is_empty() {
-        return Ok(());
-    }
-    let to = disk.open(target, Access::Create)?;
-    for piece in pieces {
-        to.write_at(piece.start - range.start, &from.read_vec(piece)?)?;
-    }
-    io.sync_file(&to)
 }
 
 /// A queue's first offset that has not expired, if the files or the log's start tell it.

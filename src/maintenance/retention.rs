@@ -1,7 +1,7 @@
 //! Deciding which of the oldest segments may go, and deleting them.
 //!
-//! Invariant: a segment never goes while it holds the last acknowledged record, an undecided transaction or
-//! a message that waits for its time.
+//! Invariant: a segment never goes while it holds the last acknowledged record, an undecided transaction, a
+//! message that waits for its time, or a broker's work in flight that has not been taken over.
 //! Each deletion is durable before the next, so no crash leaves a gap.
 
 use std::path::PathBuf;
@@ -11,10 +11,16 @@ use std::time::Duration;
 use super::consumed::consumed_before;
 use crate::clock::Clock;
 use crate::derived::Derived;
+use crate::format::broker_topics::{TAKE_OVER_GROUP, WORK_TOPICS};
 use crate::io::Io;
 use crate::log::{self, Cursor};
 use crate::mapped::{FIRST_STEP, FreeSpace, Recycler};
+use crate::sync::lock;
 use crate::{ErrorKind, LogOffset, Options, Result};
+
+/// Under a bound on its size, the log may grow this many segments beyond the start of the one at which retention was
+/// last applied. One more is kept ready.
+const SEGMENTS_AHEAD: u64 = 3;
 
 /// What a deletion did, or would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +30,8 @@ pub struct Trimmed {
     pub segments: u64,
     /// The first offset that the log then holds.
     pub min_offset: LogOffset,
-    /// The undecided transaction that kept more from being deleted, if one did.
+    /// The record that kept more from being deleted, if one did. It is an undecided transaction, or a message that
+    /// waits in one of a RocketMQ broker's own queues and has not been taken over.
     pub held_by: Option<LogOffset>,
 }
 
@@ -63,6 +70,12 @@ impl Retention {
         // Neither the free space nor a position that another process saves raises an event.
         let is_polled = self.keeps_free.is_some() || self.deletes_consumed;
         by_age.chain(is_polled.then_some(Duration::from_secs(1))).min()
+    }
+
+    /// How far the log may grow, once retention has been applied while it was acknowledged up to `end`.
+    pub fn size_limit(&self, end: u64) -> u64 {
+        let segments = &self.derived.log().segments;
+        self.max_bytes.map_or(u64::MAX, |_| segments.floor(end) + SEGMENTS_AHEAD * segments.size())
     }
 
     /// The offset before which the options let the log go, when it is acknowledged up to `end`.
@@ -121,13 +134,15 @@ impl Retention {
     fn too_old_before(&self, from: u64, end: u64) -> u64 {
         let Some(max_age) = self.max_age else { return from };
         let size = self.derived.log().segments.size();
-        let cutoff = self.clock.now_ms().saturating_sub(max_age.as_millis().try_into().unwrap_or(i64::MAX));
+        let now_ms = self.clock.now_ms();
+        let cutoff = now_ms.saturating_sub(max_age.as_millis().try_into().unwrap_or(i64::MAX));
         let mut before = from;
         for next in (from.saturating_add(size)..end).step_by(size as usize) {
-            match self.is_older(next - size, cutoff, end) {
-                Ok(true) => before = next,
-                Ok(false) => break,
-                // If a later segment has expired, this one has too.
+            // If a later segment has expired, one that cannot be dated has too.
+            match self.newest_ms(next - size, now_ms, cutoff, end) {
+                Ok(newest_ms) if newest_ms <= cutoff => before = next,
+                Ok(newest_ms) if newest_ms <= now_ms => break,
+                Ok(_) => {}
                 Err(error) => tracing::debug!("retention cannot date a segment: {error}"),
             }
         }
@@ -135,19 +150,20 @@ impl Retention {
     }
 
     /// How much of the log before `wanted` may go, when it is acknowledged and dispatched up to `end`.
-    pub fn plan(&self, wanted: u64, end: u64) -> Trimmed {
+    pub fn plan(&self, wanted: u64, end: u64) -> Result<Trimmed> {
         let segments = &self.derived.log().segments;
         let start = segments.start();
         let last_byte = end.saturating_sub(1);
         let wanted = segments.floor(wanted.min(last_byte)).max(start);
         let oldest_undecided = self.derived.undecided_before(end).first().copied();
-        let held_by = oldest_undecided.filter(|&prepared| prepared < wanted);
-        let before = held_by.map_or(wanted, |prepared| segments.floor(prepared));
-        Trimmed {
+        let oldest_work = if wanted > start { self.oldest_brokers_work()? } else { None };
+        let held_by = oldest_undecided.into_iter().chain(oldest_work).min().filter(|&oldest| oldest < wanted);
+        let before = held_by.map_or(wanted, |oldest| segments.floor(oldest).max(start));
+        Ok(Trimmed {
             segments: (before - start) / segments.size(),
             min_offset: LogOffset(before),
             held_by: held_by.map(LogOffset),
-        }
+        })
     }
 
     /// Deletes the segments of a plan, or hands them to the recycler. The catalog must no longer need them.
@@ -185,14 +201,34 @@ impl Retention {
         Ok((recycler.set_aside(io, &segments.path(start))?, blank - start))
     }
 
-    /// Whether no record in the full segment at `start` is newer than `cutoff`.
-    fn is_older(&self, start: u64, cutoff: i64, end: u64) -> Result<bool> {
+    /// A time after which nothing was appended to the full segment at `start`. It is exact unless it is before `cutoff`.
+    fn newest_ms(&self, start: u64, now_ms: i64, cutoff: i64, end: u64) -> Result<i64> {
         let segments = &self.derived.log().segments;
         // The next segment's first record is quick to read, and no record before it is newer.
         let mut next = Cursor::new(start + segments.size());
         if matches!(next.next_checked(segments, end), Ok(Some(first)) if first.store_ms() <= cutoff) {
-            return Ok(true);
+            return Ok(cutoff);
         }
-        Ok(log::last_store_ms(segments, start)? <= cutoff)
+        let last_store_ms = log::last_store_ms(segments, start)?;
+        if last_store_ms <= now_ms {
+            return Ok(last_store_ms);
+        }
+        // Store times never fall, so they stay in the future after a clock that was ahead has been set right.
+        self.derived.disk().modified_ms(&segments.path(start))
+    }
+
+    /// The log offset of the first message in a broker's own queues that has not been taken over.
+    fn oldest_brokers_work(&self) -> Result<Option<u64>> {
+        let derived = &self.derived;
+        let mut offsets = Vec::new();
+        for topic in WORK_TOPICS {
+            let ids = derived.topics().get(topic).map(|topic| lock(&topic.queues).clone());
+            for queue in ids.into_iter().flatten().filter_map(|id| derived.queue(topic, id)) {
+                let taken = derived.position(TAKE_OVER_GROUP, topic, queue.id)?.unwrap_or(0);
+                let first = taken.max(queue.bounds(derived.log().segments.start())?.start);
+                offsets.extend(queue.entries(first, 1)?.first().map(|entry| entry.offset));
+            }
+        }
+        Ok(offsets.into_iter().min())
     }
 }

@@ -9,7 +9,7 @@ use super::aging::Aging;
 use super::{Retention, Trimmed};
 use crate::derived::{Checkpointer, Derived, TableWriter};
 use crate::io::Io;
-use crate::log::{self, Manifest, Replicated};
+use crate::log::{self, Manifest, PendingCut, Replicated};
 use crate::mapped::{FreeSpace, Recycler};
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
@@ -26,6 +26,7 @@ pub struct Maintenance {
     checkpointer: Checkpointer,
     retention: Retention,
     recycler: Option<Arc<Recycler>>,
+    cut: PendingCut,
     derived: Arc<Derived>,
     writer: Arc<TableWriter>,
     aging: Option<Aging>,
@@ -34,7 +35,7 @@ pub struct Maintenance {
     checkpoint_interval: Duration,
     /// When the next checkpoint is due, if the log has grown since the last.
     checkpoint_at: Option<Instant>,
-    /// The undecided transaction that retention was last reported to wait for.
+    /// The record that retention was last reported to wait for.
     held_by: Option<LogOffset>,
     /// The last timed message that retention has warned of.
     stuck_timer: Option<u64>,
@@ -62,6 +63,7 @@ impl Maintenance {
         checkpointer: Checkpointer,
         writer: Arc<TableWriter>,
         recycler: Option<Arc<Recycler>>,
+        cut: PendingCut,
         options: &Options,
     ) -> Result<Self> {
         let derived = Arc::clone(writer.derived());
@@ -71,12 +73,16 @@ impl Maintenance {
             }
             other => other?,
         }
+        let retention = Retention::new(Arc::clone(&derived), options);
+        let offsets = &derived.log().offsets;
+        offsets.size_limit().advance(retention.size_limit(offsets.written().get()));
         Ok(Self {
             io,
             manifest,
             checkpointer,
-            retention: Retention::new(Arc::clone(&derived), options),
+            retention,
             recycler,
+            cut,
             expiry_due: derived.log().segments.start() > 0,
             derived,
             writer,
@@ -150,12 +156,12 @@ impl Maintenance {
     pub fn trim_before(&mut self, wanted: u64) -> Result<Trimmed> {
         let end = self.acknowledged();
         self.derived.catch_up(end)?;
-        let mut plan = self.retention.plan(wanted, end);
+        let mut plan = self.retention.plan(wanted, end)?;
         if let Some(replicated) = self.derived.log().offsets.replicated() {
             // The owner lets go in its own time. What was asked for now is deleted in a later round.
             replicated.expired().advance(plan.min_offset.0);
             let allowed = replicated.expired().get().min(replicated.released().get());
-            plan = Trimmed { held_by: plan.held_by, ..self.retention.plan(allowed, end) };
+            plan = Trimmed { held_by: plan.held_by, ..self.retention.plan(allowed, end)? };
         }
         let mut obstacle = None;
         if plan.segments > 0 || self.rewrite_due {
@@ -167,7 +173,7 @@ impl Maintenance {
         }
         if let Some(timer) = self.writer.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
             // The snapshot keeps the other entries until there is room. It does not have a timer's message.
-            plan = self.retention.plan(timer.at, end);
+            plan = self.retention.plan(timer.at, end)?;
             if let Some(why) = obstacle.filter(|_| self.stuck_timer.replace(timer.id) != Some(timer.id)) {
                 let id = timer.id;
                 tracing::warn!(
@@ -175,8 +181,11 @@ impl Maintenance {
                 );
             }
         }
-        if let Some(prepared) = plan.held_by.filter(|_| plan.held_by != self.held_by) {
-            tracing::warn!("retention waits for the undecided transaction at log offset {prepared}");
+        if let Some(offset) = plan.held_by.filter(|_| plan.held_by != self.held_by) {
+            tracing::warn!(
+                "retention waits for the record at log offset {offset}: an undecided transaction, or a broker's \
+                 waiting message that has not been taken over"
+            );
         }
         self.held_by = plan.held_by;
         if plan.segments > 0 {
@@ -206,6 +215,10 @@ impl Maintenance {
         if end < self.derived.log().offsets.written().get() {
             // The rest of a replica's log is in doubt, so the next open treats it as after a crash.
             return mark_replica(&mut self.manifest, &self.writer, &mut self.io);
+        }
+        if self.cut.is_pending() {
+            // The next open treats the log as after a crash too, and makes the cut.
+            return Ok(());
         }
         for start in log::spares(self.io.disk(), &segments, end)? {
             segments.check_unused(self.io.disk(), start)?;
@@ -251,6 +264,8 @@ impl Maintenance {
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
             trimmed => trimmed,
         };
+        // What retention could not delete must stay, and waiting would not change that.
+        self.derived.log().offsets.size_limit().advance(self.retention.size_limit(acknowledged));
         let is_due = self.checkpoint_at.is_some_and(|at| at <= now);
         let has_grown = acknowledged >= self.checkpointer.offset() + self.checkpoint_bytes;
         if self.derived.needs_checkpoint() {

@@ -3,6 +3,7 @@
 //!
 //! Invariant: a segment enters the pool only once its first blocks are reserved and its name is durable.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,11 @@ use crate::{ErrorKind, Options, Result};
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
+/// What must be cleared away before the first segment is prepared.
+pub trait Obstacle: Debug + Send {
+    fn clear(&self, io: &mut Io) -> Result<()>;
+}
+
 #[derive(Debug)]
 pub struct Allocator {
     io: Io,
@@ -26,6 +32,7 @@ pub struct Allocator {
     pool: Arc<SegmentPool>,
     log: Arc<dyn LogProgress>,
     recycler: Option<Arc<Recycler>>,
+    obstacle: Option<Box<dyn Obstacle>>,
     warmer: Warmer,
     retirer: Retirer,
     reserver: Reserver,
@@ -64,12 +71,18 @@ impl Allocator {
             next_is_recycled: false,
             backoff: FIRST_BACKOFF,
             retry_at: None,
+            obstacle: None,
             io,
             segments,
             pool,
             log,
             recycler,
         }
+    }
+
+    pub fn after(mut self, obstacle: impl Obstacle + 'static) -> Self {
+        self.obstacle = Some(Box::new(obstacle));
+        self
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -137,6 +150,10 @@ impl Allocator {
     }
 
     fn prepare_next(&mut self, written: u64) -> Result<()> {
+        if let Some(obstacle) = &self.obstacle {
+            obstacle.clear(&mut self.io)?;
+            self.obstacle = None;
+        }
         let is_filling = (self.prepare_at()..self.next).contains(&written) && written > self.opened_at;
         let tail = self.prepare()?;
         if is_filling {
@@ -187,8 +204,7 @@ impl Allocator {
         }
         let prepared =
             Prepared { file: file.clone(), lanes, start, position: position as usize, reserved, is_recycled };
-        let tail =
-            Tail::open(prepared, self.layout.backing, self.layout.block, self.segments.mapping_count())?;
+        let tail = Tail::open(prepared, self.layout, self.segments.mapping_count())?;
         self.reserver.add(tail.file(), file);
         self.retirer.keep_locks(tail.file().end(), claim, write_locks);
         tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));

@@ -18,7 +18,10 @@ use std::{io, slice};
 
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
+use super::Layout;
 use super::count::{Counted, MappingCount};
+use super::probes::Probes;
+use super::unshare::Unsharer;
 use crate::io::{Access, Data, Disk, File, Identity, Io, Op, Populate, Request, page_size};
 use crate::sync::lock;
 use crate::{Error, IoBackend, Result};
@@ -60,6 +63,9 @@ pub struct MappedFile {
     reserved: AtomicUsize,
     claims: Mutex<Claims>,
     is_recycled: bool,
+    probes: Probes,
+    /// The bytes from this position on are being written by this process, and need no probe until it is retired.
+    probes_end: AtomicUsize,
     /// The store time of the last record, once the segment is full and retention has looked for it.
     pub last_store_ms: OnceLock<i64>,
     /// Where the blank is if the segment was closed before it was full, once someone has looked.
@@ -83,6 +89,8 @@ impl MappedFile {
 
     fn new(file: &File, map: MmapRaw, backing: Backing, start: u64, count: &MappingCount) -> Result<Self> {
         Ok(Self {
+            probes: Probes::new(map.len()),
+            probes_end: AtomicUsize::new(map.len()),
             map: Arc::new(map),
             backing,
             start,
@@ -147,7 +155,14 @@ impl MappedFile {
         self.reserved_end() >= self.end().min(end + page_size() as u64)
     }
 
-    /// The settled bytes from a log offset on.
+    /// Whether the disk can give the bytes at these log offsets. Where it cannot, reading them raises SIGBUS.
+    #[inline]
+    pub fn can_read(&self, offsets: Range<u64>) -> bool {
+        let range = self.positions(offsets);
+        self.probes.can_read(&self.map, range.start..range.end.min(self.probes_end.load(Ordering::Relaxed)))
+    }
+
+    /// The settled bytes from a log offset on. Ask [`can_read`](Self::can_read) before looking at any.
     pub fn bytes_from(&self, offset: u64) -> &[u8] {
         // SAFETY: `readable` is within the mapping, which lives as long as `self`. The bytes below it are
         // settled: the tail has passed them, and recovery keeps every whole append as it is.
@@ -157,9 +172,12 @@ impl MappedFile {
     }
 
     /// Copies a range of log offsets that a writer may be changing, as far as it lies in this file.
-    /// The copy can be torn, so only a checksum can vouch for it.
-    pub fn copy<'a>(&self, offsets: Range<u64>, buffer: &'a mut Vec<u8>) -> &'a [u8] {
+    /// The copy can be torn, so only a checksum can vouch for it. `None` if the disk cannot give the bytes.
+    pub fn copy<'a>(&self, offsets: Range<u64>, buffer: &'a mut Vec<u8>) -> Option<&'a [u8]> {
         const WORD: usize = size_of::<u64>();
+        if !self.can_read(offsets.clone()) {
+            return None;
+        }
         let range = self.positions(offsets);
         let first_word = range.start / WORD;
         buffer.resize((range.end.div_ceil(WORD) - first_word) * WORD, 0);
@@ -169,7 +187,7 @@ impl MappedFile {
             // in it. The read is volatile and makes no reference, so it assumes nothing about other writers.
             *bytes = unsafe { words.add(word).read_volatile() }.to_ne_bytes();
         }
-        &buffer[range.start % WORD..][..range.len()]
+        Some(&buffer[range.start % WORD..][..range.len()])
     }
 
     /// Writes the first `len` bytes of a buffer after the settled bytes, and settles them. Returns the buffer.
@@ -336,6 +354,7 @@ impl MappedFile {
         let files = lock(&self.files).take();
         drop(files);
         let _ = self.map.unlock();
+        self.probes_end.store(self.len(), Ordering::Relaxed);
         self.allow_readahead(self.end());
     }
 
@@ -388,11 +407,13 @@ pub struct Tail {
     /// The written position.
     position: usize,
     claimed: usize,
+    unsharer: Option<Unsharer>,
 }
 
 impl Tail {
     /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
-    pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
+    pub fn open(prepared: Prepared, layout: Layout, count: &MappingCount) -> Result<Self> {
+        let Layout { backing, block, may_share } = layout;
         let Prepared { file, lanes, start, position, reserved, is_recycled } = prepared;
         let map = map(&lanes[0], backing, file.len()? as usize)?;
         let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
@@ -411,9 +432,11 @@ impl Tail {
         mapped.is_recycled = is_recycled;
         mapped.set_reserved(reserved);
         *mapped.readable.get_mut() = position;
+        *mapped.probes_end.get_mut() = position;
         lock(&mapped.claims).tail_end = position;
+        let unsharer = may_share.then(|| Unsharer::new(lanes[0].clone(), mapped.len() as u64));
         *lock(&mapped.files) = Some(lanes);
-        Ok(Self { file: Arc::new(mapped), position, claimed: position })
+        Ok(Self { file: Arc::new(mapped), position, claimed: position, unsharer })
     }
 
     pub fn file(&self) -> &Arc<MappedFile> {
@@ -427,6 +450,13 @@ impl Tail {
 
     pub fn room(&self) -> usize {
         self.file.len() - self.position
+    }
+
+    /// Makes sure that storing the next `len` bytes takes no new block.
+    #[inline]
+    pub fn unshare(&mut self, len: usize) -> Result<()> {
+        let range = self.position as u64..(self.position + len) as u64;
+        self.unsharer.as_mut().map_or(Ok(()), |unsharer| unsharer.unshare(range))
     }
 
     /// Claims the next `len` bytes, which must fit and be reserved. False means that the warmer is filling them just now.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::file::Backing;
-use crate::io::{Access, Disk, page_size};
+use crate::io::{Access, Disk, Overwrites, page_size};
 use crate::{Error, ErrorKind, Options, Result, WritePath};
 
 #[derive(Clone, Copy, Debug)]
@@ -11,18 +11,24 @@ pub struct Layout {
     pub(super) backing: Backing,
     /// The unit of a direct write. On other write paths it is a page.
     pub block: usize,
+    /// Whether appends are stored through a mapping into blocks that a copy of the file may come to share.
+    pub(super) may_share: bool,
 }
 
 impl Layout {
     /// Checks that the write path can be used. `sample` is an existing file on the log's filesystem.
     pub fn new(disk: &Disk, sample: &Path, options: &Options) -> Result<Self> {
+        let overwrites = disk.open(sample, Access::Read)?.overwrites()?;
         let backing = match options.write_path {
+            // No block can be reserved there, so a store through a mapping would raise SIGBUS once the disk is full.
+            WritePath::Mmap if overwrites == Overwrites::ByCopy => Backing::ReadOnly,
             WritePath::Mmap => Backing::File,
             WritePath::Staged => Backing::ReadOnly,
             WritePath::Direct => Backing::Memory,
         };
+        let may_share = backing == Backing::File && overwrites == Overwrites::InPlaceUnlessShared;
         if backing != Backing::Memory {
-            return Ok(Self { backing, block: page_size() });
+            return Ok(Self { backing, block: page_size(), may_share });
         }
         let block = match disk.open(sample, Access::Direct) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => None,
@@ -39,7 +45,16 @@ impl Layout {
                 "the direct write path needs a segment size that is a multiple of {block} here, and {size} is not"
             )));
         }
-        Ok(Self { backing, block })
+        Ok(Self { backing, block, may_share })
+    }
+
+    /// The write path that is really used.
+    pub fn write_path(self) -> WritePath {
+        match self.backing {
+            Backing::File => WritePath::Mmap,
+            Backing::ReadOnly => WritePath::Staged,
+            Backing::Memory => WritePath::Direct,
+        }
     }
 
     /// Whether appends wait in buffers, where readers cannot see them.

@@ -89,9 +89,7 @@ impl Recycler {
     /// Deletes all the files that have been set aside, to give their space back.
     pub fn discard(&self, disk: &Disk) -> Result<()> {
         lock(&self.state).ready.clear();
-        let names = disk.list(&self.dir)?;
-        let mut freed = names.iter().filter(|name| name.starts_with(FREED_PREFIX));
-        freed.try_for_each(|name| disk.remove(&self.dir.join(name)))
+        remove_freed(disk, &self.dir)
     }
 
     /// Moves a ready file to a new segment's path, if there is one. The caller syncs the directory.
@@ -128,6 +126,13 @@ pub fn read_marker(disk: &Disk, dir: &Path) -> Result<Option<u64>> {
     let mut bytes = [0; 8];
     marker.read_at(0, &mut bytes)?;
     Ok(Some(u64::from_be_bytes(bytes)).filter(|&offset| offset > 0))
+}
+
+/// Removes the segments that wait for their turn.
+pub fn remove_freed(disk: &Disk, dir: &Path) -> Result<()> {
+    let names = disk.list(dir)?;
+    let mut freed = names.iter().filter(|name| name.starts_with(FREED_PREFIX));
+    freed.try_for_each(|name| disk.remove(&dir.join(name)))
 }
 
 /// Removes the freed segments and the marker. The log must durably hold nothing beyond its end.

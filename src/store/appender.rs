@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use rustix::time::{ClockId, clock_gettime};
-
 use super::undecided::Undecided;
+use crate::clock::coarse_ms;
 use crate::derived::TableWriter;
 use crate::format::state;
 use crate::io::Disk;
@@ -143,9 +142,7 @@ impl Appender {
 
     /// Whether the record's segment file has been neither deleted nor replaced. Between checks, it says yes.
     fn is_in_place(&self, receipt: &Receipt) -> bool {
-        // The coarse clock is a tick behind at most, and takes a few nanoseconds to read.
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        let now_ms = now.tv_sec * 1000 + now.tv_nsec / 1_000_000;
+        let now_ms = coarse_ms();
         if now_ms < self.check_due_ms.load(Ordering::Relaxed) {
             return true;
         }

@@ -68,7 +68,9 @@ impl Store {
     ///
     /// # Errors
     /// As [`append_batch`](Self::append_batch), where each position counts with its names and up to 22 bytes.
-    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond its queue's end.
+    /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond its queue's end, and
+    /// [`Conflict`](crate::ErrorKind::Conflict) for a [subscription's](crate::Subscription::positions) that another
+    /// has moved.
     pub fn append_atomic(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Ticket> {
         self.writer()?.appender().blocking(|appender| appender.attempt(messages, positions))
     }
@@ -88,10 +90,20 @@ impl Store {
     /// The highest number that a producer's [numbered](Message::numbered) appends have, acknowledged or not.
     ///
     /// # Errors
-    /// In a read-only store, an I/O error.
+    /// An I/O error, from reading a read-only store or the index.
     pub fn last_sequence(&self, producer: &str) -> Result<Option<u64>> {
-        self.source().end_with_deletions()?;
-        Ok(self.source().derived().tables().producers.last_sequence(producer))
+        let source = self.source();
+        source.end_with_deletions()?;
+        let tables = source.derived().tables();
+        let last = tables.producers.last_sequence(producer);
+        if last.is_some() || tables.producers.forgotten_before() == 0 {
+            return Ok(last);
+        }
+        let tables_end = tables.end();
+        drop(tables);
+        source.log().offsets.flush_to(tables_end)?;
+        source.catch_up()?;
+        Ok(source.derived().recall(producer, u64::MAX)?.first().map(|last| last.sequence))
     }
 
     /// Cancels the [timed](Message::deliver_at_ms) message whose receipt has this offset.

@@ -45,7 +45,8 @@ impl Store {
     ///
     /// # Errors
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange) for a position beyond the queue's end, from which the group
-    /// would skip messages. Otherwise as [`position`](Self::position).
+    /// would skip messages. [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) once the store has stopped.
+    /// Otherwise as [`position`](Self::position).
     pub fn save_position(&self, group: &str, topic: &str, queue: u32, position: QueueOffset) -> Result<()> {
         self.save_positions(&[Position::new(group, topic, queue, position)])
     }
@@ -56,21 +57,31 @@ impl Store {
     /// A crash may keep only some. [`append_atomic`](Self::append_atomic) keeps all or none.
     ///
     /// # Errors
-    /// As `save_position`. If one is refused, none is saved.
+    /// As `save_position`, and [`Conflict`](ErrorKind::Conflict) for a [subscription's](Subscription::positions) that
+    /// another has moved. If one is refused, none is saved.
     pub fn save_positions(&self, positions: &[Position<'_>]) -> Result<()> {
         match self.append_positions(positions) {
             Ok(last) => self.await_durable(last),
             // A position in a file would stay on this node.
             Err(error) if self.is_replica() => Err(error),
-            Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfRange) => {
-                Err(error)
+            // Consumers must be able to go on while the log cannot grow, since that is what lets retention make room.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NoSpace | ErrorKind::SegmentTimeout | ErrorKind::Io) =>
+            {
+                self.save_in_files(positions)
             }
-            // The store is read-only or closed, or its disk is full. Consumers must still be able to go on.
-            Err(_) => {
-                open::check_is_lone(&self.0.disk)?;
-                Groups { source: &self.source() }.save_in_files(positions)
-            }
+            Err(error) if error.kind() == ErrorKind::ReadOnly => self.save_in_files(positions),
+            Err(error) => Err(error),
         }
+    }
+
+    fn save_in_files(&self, positions: &[Position<'_>]) -> Result<()> {
+        let source = self.source();
+        if source.has_ended() {
+            return Err(source.end_error());
+        }
+        open::check_is_lone(&self.0.disk)?;
+        Groups { source: &source }.save_in_files(positions)
     }
 
     /// Moves a group in every queue of a topic: to either end, or to a time. Returns the new positions.
@@ -148,9 +159,12 @@ impl Store {
     fn append_positions(&self, mut positions: &[Position<'_>]) -> Result<Option<Ticket>> {
         let writer = self.writer()?;
         writer.derived().log().offsets.check_leads()?;
-        positions
-            .iter()
-            .try_for_each(|&position| writer.appender().table_writer().check_position(position))?;
+        if self.source().has_ended() {
+            return Err(self.source().end_error());
+        }
+        let table_writer = writer.appender().table_writer();
+        positions.iter().try_for_each(|&position| table_writer.check_position(position))?;
+        table_writer.check_expected(positions)?;
         let max_len = writer.sequencer().max_append().saturating_sub(state::OVERHEAD);
         let mut last = None;
         while !positions.is_empty() {

@@ -105,7 +105,7 @@ impl Store {
         let end = self.source().catch_up()?;
         let retention = Retention::new(Arc::clone(self.source().derived()), &self.0.options);
         let wanted = retention.expired_before(end)?;
-        Ok(retention.plan(wanted, end))
+        retention.plan(wanted, end)
     }
 
     /// Makes a closed, consistent copy in `to`, with every message acknowledged before this call.

@@ -32,15 +32,18 @@ pub use stats::{QueueInfo, Stats};
 use writer::{CloseOnDrop, Writer};
 
 use crate::consumer::Source;
-use crate::io::Disk;
+use crate::io::{Disk, Process};
 use crate::sync::lock;
-use crate::{Error, ErrorKind, Options, Recovery, Result};
+use crate::{Error, ErrorKind, Options, Recovery, Result, WritePath};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
 ///
 /// Dropping the last clone, [`Reader`](crate::Reader) or [`Scan`](crate::Scan) closes it as [`close`](Self::close)
 /// does, but can only log an error. If a waker drops it on one of the store's own threads, it is closed in the
 /// background.
+///
+/// A store belongs to the process that opened it. In a child that `fork` makes, every call that reads or writes gives
+/// [`Failed`](ErrorKind::Failed), and dropping a handle changes nothing.
 #[derive(Clone)]
 pub struct Store(Arc<Inner>);
 
@@ -50,6 +53,7 @@ struct Inner {
     disk: Disk,
     /// `None` in a read-only store.
     recovery: Option<Recovery>,
+    process: Process,
 }
 
 enum Current {
@@ -131,6 +135,12 @@ impl Store {
         self.0.recovery.as_ref()
     }
 
+    /// The write path in use. On a copy-on-write filesystem, the staged one stands in for the mapping. `None` for a
+    /// read-only store.
+    pub fn write_path(&self) -> Option<WritePath> {
+        self.writer().ok().map(|writer| writer.write_path())
+    }
+
     /// Makes everything durable, joins the store's threads and releases its lock, for all clones.
     /// Records that were read stay valid.
     ///
@@ -138,6 +148,7 @@ impl Store {
     /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier. After any error the store is closed
     /// all the same, and the next open recovers it as after a crash.
     pub fn close(&self) -> Result<()> {
+        self.0.process.check()?;
         self.source().stop_watching();
         self.writer().map_or(Ok(()), |writer| writer.close())
     }
@@ -161,7 +172,7 @@ impl Store {
         };
         let disk = first.source.derived().disk().clone();
         let recovery = first.writer.map(|writer| writer.recovery().clone());
-        Self(Arc::new(Inner { parts, options, disk, recovery }))
+        Self(Arc::new(Inner { parts, options, disk, recovery, process: Process::current() }))
     }
 
     /// Fails if the store is read-only, has failed or has been closed. It never waits.
@@ -186,6 +197,7 @@ impl Store {
 
     #[inline]
     fn writer(&self) -> Result<Cow<'_, Arc<Writer>>> {
+        self.0.process.check()?;
         let writer = match &self.0.parts {
             Current::Fixed(parts) => parts.writer.as_ref().map(Cow::Borrowed),
             Current::Replica(parts) => lock(parts).writer.clone().map(Cow::Owned),

@@ -80,7 +80,7 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
         // This comes before recovery, which removes the signs that a rebuild is needed.
         checkpointer.save_next_offsets(&mut io, 0)?;
     }
-    let mut recovery = log::recover(&mut io, &mut manifest, &scan)?;
+    let (mut recovery, cut) = log::recover(&mut io, &mut manifest, &scan, &options.clock)?;
     recovery.rebuilt = rebuilds;
     recovery.dispatched_bytes = scan.acknowledged - derived.dispatched().get();
     checkpointer.replay(&mut io)?;
@@ -91,7 +91,7 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
     if rebuilds || !recovery.clean {
         derived.pull_back_positions()?;
     }
-    Writer::start(Recovered { io, lock, manifest, checkpointer, derived, recovery, layout }, &options)
+    Writer::start(Recovered { io, lock, manifest, checkpointer, derived, recovery, cut, layout }, &options)
 }
 
 pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {

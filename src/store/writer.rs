@@ -6,11 +6,11 @@ use std::thread::{self, ThreadId};
 use super::appender::Appender;
 use crate::derived::{Checkpointer, Derived, TableWriter};
 use crate::io::{Io, Lock};
-use crate::log::{Flusher, HintPublisher, Manifest, QueueMap, Sequencer};
+use crate::log::{Flusher, HintPublisher, Manifest, PendingCut, QueueMap, Sequencer};
 use crate::maintenance::{Delivery, Maintenance};
 use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
 use crate::sync::{Stoppable, Watermark, Workers, any_of, lock};
-use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result};
+use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result, WritePath};
 
 /// A store whose log has been recovered and dispatched, and whose threads have not been started.
 pub struct Recovered {
@@ -20,6 +20,7 @@ pub struct Recovered {
     pub checkpointer: Checkpointer,
     pub derived: Arc<Derived>,
     pub recovery: Recovery,
+    pub cut: PendingCut,
     pub layout: Layout,
 }
 
@@ -32,6 +33,7 @@ pub struct Writer {
     /// `None` once the store is closed.
     maintenance: Arc<Mutex<Option<Maintenance>>>,
     backend: IoBackend,
+    write_path: WritePath,
     recovery: Recovery,
     threads: Vec<ThreadId>,
     state: Mutex<State>,
@@ -46,7 +48,7 @@ enum State {
 
 impl Writer {
     pub fn start(recovered: Recovered, options: &Options) -> Result<Self> {
-        let Recovered { io, lock, manifest, checkpointer, derived, recovery, layout } = recovered;
+        let Recovered { io, lock, manifest, checkpointer, derived, recovery, cut, layout } = recovered;
         let log = derived.log();
         let mut next_offsets = QueueMap::default();
         for queue in derived.queues() {
@@ -86,11 +88,12 @@ impl Writer {
             recycler.clone(),
             layout,
             options,
-        );
+        )
+        .after(cut.clone());
         let clock = &options.clock;
         let table_writer = Arc::new(TableWriter::new(Arc::clone(&derived), Arc::clone(&sequencer), options));
         let maintenance =
-            Maintenance::new(io, manifest, checkpointer, Arc::clone(&table_writer), recycler, options)?;
+            Maintenance::new(io, manifest, checkpointer, Arc::clone(&table_writer), recycler, cut, options)?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
         let publisher = HintPublisher::new(derived.disk(), log.clone())?;
         let appender = Appender::new(Arc::clone(&table_writer), Arc::clone(&flusher));
@@ -127,6 +130,7 @@ impl Writer {
             flusher,
             maintenance,
             backend,
+            write_path: layout.write_path(),
             recovery,
         })
     }
@@ -150,6 +154,10 @@ impl Writer {
     /// The backend that really syncs the log.
     pub fn backend(&self) -> IoBackend {
         self.backend
+    }
+
+    pub fn write_path(&self) -> WritePath {
+        self.write_path
     }
 
     pub fn recovery(&self) -> &Recovery {
@@ -232,6 +240,10 @@ pub struct CloseOnDrop(pub Arc<Writer>);
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         let writer = Arc::clone(&self.0);
+        if !writer.derived.log().offsets.process().is_current() {
+            // A forked child shares the locks, the rings and the files with the process that still uses them.
+            return std::mem::forget(writer);
+        }
         if matches!(*lock(&writer.state), State::Closed(_)) {
             return;
         }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 
+use super::flipped_bits::check_with_a_flipped_bit;
 use super::model::{self, Model, assert_sound};
 use super::simulator::{Image, Promise, Seen, Simulator};
 use super::support::*;
@@ -129,6 +130,7 @@ fn assert_not_damage(outcome: Result<()>) {
 #[test]
 fn power_cuts_lose_nothing_acknowledged() {
     let tallies = Mutex::new(BTreeMap::<_, (usize, Seen)>::new());
+    let flips = Mutex::new([0, 0]);
     let ways: Vec<_> = WritePath::ALL.iter().flat_map(|&path| [(path, false), (path, true)]).collect();
     for_seeds("URINGLOG_CRASH_RUNS", 12, |rng| {
         let (path, recycle) = ways[rng.get_seed() as usize % ways.len()];
@@ -147,7 +149,12 @@ fn power_cuts_lose_nothing_acknowledged() {
             }
             disk.cut_power();
             let mut taken = std::mem::take(&mut disk.state().images);
-            taken.iter().for_each(|image| check(image, &runs));
+            for image in &taken {
+                check(image, &runs);
+                if let Some(is_error) = check_with_a_flipped_bit(&image.files, rng) {
+                    flips.lock().unwrap()[usize::from(is_error)] += 1;
+                }
+            }
             let seen = disk.state().seen;
             let mut tallies = tallies.lock().unwrap();
             let (images, total) = tallies.entry(format!("{path}, recycle {recycle}")).or_default();
@@ -160,6 +167,10 @@ fn power_cuts_lose_nothing_acknowledged() {
     for (way, (images, seen)) in tallies.into_inner().unwrap() {
         println!("{way}: {images} simulated power cuts, {seen:?}");
     }
+    let [kept, reported] = flips.into_inner().unwrap();
+    println!(
+        "bits flipped beyond the mark: {reported} reported as damage, {kept} cut off and kept in quarantine"
+    );
 }
 
 /// Fails each operation in turn. The store is then reopened without a reboot and used, before the power fails.

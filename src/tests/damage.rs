@@ -174,7 +174,7 @@ fn a_store_of_a_newer_version_is_refused_untouched() {
         assert!(errors.iter().all(|error| {
             error
                 .as_ref()
-                .is_some_and(|it| it.kind() == ErrorKind::Unsupported && it.to_string().contains("version 3"))
+                .is_some_and(|it| it.kind() == ErrorKind::Unsupported && it.to_string().contains("version 4"))
         }));
         assert!(snapshot(dir.path()) == files);
     }

@@ -1,9 +1,11 @@
 //! Tests of whole stores that need the fault seam. Those that need only the public API are in `tests/`.
 
+mod bounds;
 mod crashes;
 mod damage;
 mod derived_files;
 mod direct;
+mod flipped_bits;
 mod flushing;
 #[cfg(feature = "server")]
 mod handover;

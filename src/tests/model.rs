@@ -283,7 +283,11 @@ impl Model {
         let undecided: BTreeSet<u64> =
             store.undecided().unwrap().iter().map(|record| record.offset().0).collect();
         assert_eq!(undecided, self.undecided());
-        self.state.check(store);
+        self.state.check(store, |offset| {
+            let from = &self.log[self.log.partition_point(|sent| sent.offset < offset)..];
+            let count = from.iter().position(|sent| !sent.batch_goes_on).unwrap() + 1;
+            from[..count].iter().map(Sent::message).collect()
+        });
     }
 }
 

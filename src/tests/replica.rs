@@ -201,7 +201,7 @@ fn a_replica_is_written_only_as_one_until_it_is_detached() {
     let store = Store::open(dir.path(), tiny()).unwrap();
     put(&store, "old");
     store.close().unwrap();
-    store.save_position("g", "t", 0, QueueOffset(1)).unwrap();
+    Store::open_read_only(dir.path(), tiny()).unwrap().save_position("g", "t", 0, QueueOffset(1)).unwrap();
 
     let replica = open(dir.path());
     assert!(!snapshot(dir.path()).keys().any(|path| path.starts_with("uringlog.groups")));

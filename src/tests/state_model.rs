@@ -95,7 +95,8 @@ impl StateModel {
         Ok(ticket)
     }
 
-    pub fn check(&self, store: &Store) {
+    /// `append_at` gives the messages of the append at a log offset.
+    pub fn check<'a>(&self, store: &Store, append_at: impl Fn(u64) -> Vec<Message<'a>>) {
         let mut positions = BTreeMap::new();
         for (_, event) in &self.0 {
             match *event {
@@ -118,9 +119,22 @@ impl StateModel {
             if let Some((sequence, offset, queue_offset)) =
                 last.filter(|_| store.recovery().is_some() && !store.is_replica())
             {
-                let retry = store.append(Message::new("Aa", "again").numbered(producer, sequence)).unwrap();
-                let Receipt { offset: found, queue_offset: found_in_queue, .. } = retry.wait().unwrap();
-                assert_eq!((found.0, found_in_queue.unwrap_or_default().0), (offset, queue_offset));
+                let other = store.append(Message::new("Aa", "other").numbered(producer, sequence));
+                assert_eq!(other.unwrap_err().kind(), crate::ErrorKind::Conflict);
+                let mut messages = append_at(offset);
+                messages[0] = messages[0].clone().numbered(producer, sequence);
+                let is_deleted = self.0.iter().any(|(at, event)| {
+                    *at > offset
+                        && messages
+                            .iter()
+                            .any(|it| matches!(event, Event::TopicDeleted(topic) if *topic == it.topic))
+                });
+                let retry = store.append_atomic(&messages, &[]).and_then(Ticket::wait);
+                let found =
+                    retry.map(|Receipt { offset, queue_offset, .. }| (offset.0, queue_offset.unwrap().0));
+                let expected =
+                    if is_deleted { Err(crate::ErrorKind::Conflict) } else { Ok((offset, queue_offset)) };
+                assert_eq!(found.map_err(|error| error.kind()), expected);
             }
         }
         self.check_deliveries(store);

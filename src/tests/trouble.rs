@@ -171,7 +171,7 @@ fn an_appender_touches_no_file_and_is_not_held_up_by_a_deletion() {
     let dir = tempdir().unwrap();
     let (threads, gate) = (Arc::new(Mutex::new(Vec::new())), Arc::new(Gate::default()));
     let (seen, held) = (threads.clone(), gate.clone());
-    let options = hooked(tiny().retention_bytes(SEGMENT), move |op| {
+    let options = hooked(tiny().retention_consumed(true), move |op| {
         // Waiting for a ticket may make its sync.
         if !is_log_sync(op) {
             seen.lock().unwrap().push(thread::current().id());
@@ -183,6 +183,9 @@ fn an_appender_touches_no_file_and_is_not_held_up_by_a_deletion() {
     });
     let store = Store::open(dir.path(), options).unwrap();
     gate.shut(true);
+    // Under a bound on the log's size, appends would have to wait for the deletion.
+    (0..100).for_each(|_| _ = put(&store, [1; 200]));
+    store.move_group("g", "t", crate::Start::Latest).unwrap();
     let appender = thread::scope(|scope| {
         scope
             .spawn(|| (0..200).try_for_each(|_| keyed(&store).map(drop)).map(|()| thread::current().id()))
@@ -216,7 +219,7 @@ fn a_record_whose_checksums_are_zero_survives_recovery() {
     let (options, _) = Clock::attach(tiny(), 5);
     // CRC-32 is linear, so each bit of the flag changes the record's in a fixed way. Solve for zero.
     let crc = |flag: u32| {
-        let place = crate::format::encode::Placement { offset: 0, queue_offset: 0, store_ms: 5 };
+        let place = crate::format::encode::Placement { offset: 0, queue_offset: 0, store_ms: 5, durable: 0 };
         let bytes = crate::format::tests::encoded(
             &Message::new("t", "").flag(flag as i32),
             options.store_host,

@@ -15,6 +15,21 @@ mod replicated;
 mod sync;
 #[path = "../../src/log/flush/turns.rs"]
 mod turns;
+mod io {
+    /// The model does not fork.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Process;
+
+    impl Process {
+        pub fn current() -> Self {
+            Self
+        }
+
+        pub fn check(self) -> crate::Result<()> {
+            Ok(())
+        }
+    }
+}
 mod log {
     pub use crate::offsets::Offsets;
 }

@@ -95,7 +95,6 @@ impl IndexDir {
     }
 
     /// As [`lookup`](Self::lookup), newest first. That is the order of the chain, so it only follows that.
-    #[cfg(feature = "server")]
     pub fn lookup_newest(
         &self,
         known: &IndexFile,

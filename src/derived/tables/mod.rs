@@ -22,7 +22,7 @@ use self::timers::Timers;
 use super::topics::Topics;
 use crate::format::record::View;
 use crate::format::snapshot::{self, Snapshot, Timer};
-use crate::format::state::{self, Change, NumberedAppend};
+use crate::format::state::{self, Change, Content, NumberedAppend};
 use crate::log::Cursor;
 use crate::mapped::Segments;
 use crate::{Error, ErrorKind, Result};
@@ -70,6 +70,38 @@ impl Place {
     pub fn of(view: View<'_>) -> Self {
         Self { at: view.offset(), end: view.end(), store_ms: view.store_ms() }
     }
+
+    /// The numbered append that this record ends, which starts `back` bytes before it.
+    pub fn numbered(self, sequence: u64, back: u64, content: Content, first: FirstRecord) -> NumberedAppend {
+        let offset = self.at.saturating_sub(back);
+        let len = (self.end - offset) as u32;
+        NumberedAppend {
+            sequence,
+            offset,
+            len,
+            queue_offset: first.queue_offset,
+            store_ms: self.store_ms,
+            content,
+        }
+    }
+}
+
+/// What a receipt needs of an append's first record.
+#[derive(Clone, Copy, Debug)]
+pub struct FirstRecord {
+    pub queue_offset: Option<u64>,
+}
+
+impl FirstRecord {
+    /// `None` if a repair has lost the record.
+    pub fn of(view: View<'_>) -> Option<Self> {
+        let queue_offset = view.transaction().is_queued().then(|| view.queue_offset());
+        (!view.is_filler()).then_some(Self { queue_offset })
+    }
+
+    pub fn at(segments: &Segments, offset: u64) -> Option<Self> {
+        Self::of(Cursor::default().at(segments, offset).ok()?.view)
+    }
 }
 
 impl Tables {
@@ -87,6 +119,7 @@ impl Tables {
         for (at, change) in snapshot.entries {
             tables.restore(&change, at);
         }
+        tables.producers.note_restored(tables.end);
         tables
     }
 
@@ -113,22 +146,18 @@ impl Tables {
         if view.offset() < self.end {
             return Ok(());
         }
-        self.apply(view.body(), Place::of(view), |offset| {
-            let mut cursor = Cursor::default();
-            let first = cursor.at(segments, offset).ok()?.view;
-            (!first.is_filler()).then(|| first.queue_offset())
-        })
+        self.apply(view.body(), Place::of(view), |offset| FirstRecord::at(segments, offset))
     }
 
-    /// Applies a state record's body. `queue_offset_at` is asked about the first record of a numbered append, and
+    /// Applies a state record's body. `first_at` is asked about the first record of a numbered append, and
     /// gives `None` if a repair has lost that.
     pub fn apply(
         &mut self,
         body: &[u8],
         place: Place,
-        queue_offset_at: impl Fn(u64) -> Option<u64>,
+        first_at: impl Fn(u64) -> Option<FirstRecord>,
     ) -> Result<()> {
-        let Place { at, end, store_ms } = place;
+        let Place { at, end, .. } = place;
         debug_assert!(at >= self.end, "state records are applied in order");
         let changes = decode(body, at)?;
         if matches!(changes[..], [Change::Note(_)]) {
@@ -136,12 +165,9 @@ impl Tables {
         }
         for change in changes {
             match change {
-                Change::Numbered { producer, sequence, back } => {
-                    let offset = at.saturating_sub(back);
-                    if let Some(queue_offset) = queue_offset_at(offset) {
-                        let len = (end - offset) as u32;
-                        let append = NumberedAppend { sequence, offset, len, queue_offset, store_ms };
-                        self.producers.add(producer, append, at);
+                Change::Numbered { producer, sequence, back, content } => {
+                    if let Some(first) = first_at(at.saturating_sub(back)) {
+                        self.producers.add(producer, place.numbered(sequence, back, content, first), at);
                     }
                 }
                 Change::Timer { due_ms, id, .. } if self.timers.at(at).is_none() => {
@@ -149,6 +175,12 @@ impl Tables {
                     self.timers.add(Timer { at, id, due_ms, len: (end - at) as u32 });
                 }
                 Change::TimerDone { at } => self.timers.remove(at),
+                Change::TimerCancelled { at } => {
+                    if let Some(timer) = self.timers.at(at) {
+                        self.producers.note_cancelled(timer.id);
+                    }
+                    self.timers.remove(at);
+                }
                 Change::GroupDeleted { group } => self.positions.remove_group(group),
                 other => self.restore(&other, at),
             }
@@ -182,7 +214,7 @@ impl Tables {
     /// The appends that are lost are forgotten, so that their producers can send them again.
     pub fn truncate(&mut self, end: u64) {
         self.timers.retain(|timer| timer.at < end);
-        self.producers.retain(|append| append.offset + u64::from(append.len) <= end);
+        self.producers.truncate(end);
         for saved in self.positions.values_mut() {
             saved.saved_at = saved.saved_at.min(end);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::format::state::{Change, NumberedAppend};
+use crate::format::state::{Change, Content, NumberedAppend};
 use crate::{Error, ErrorKind, Result};
 
 /// The producers that appended last are remembered, at least this many.
@@ -15,6 +15,8 @@ pub struct Producers {
     by_name: BTreeMap<Box<str>, Producer>,
     /// How many appends all producers hold together.
     appends: usize,
+    /// The last appends of the producers that may have been forgotten lie before this log offset.
+    forgotten_before: u64,
 }
 
 #[derive(Debug, Default)]
@@ -36,9 +38,29 @@ impl Producers {
         self.by_name.get(name)?.appends.back().map(|last| last.sequence)
     }
 
-    /// The append that has this number already. `None` if the number is new.
-    pub fn find(&self, name: &str, sequence: u64) -> Result<Option<NumberedAppend>> {
-        let Some(Producer { appends, .. }) = self.by_name.get(name) else { return Ok(None) };
+    /// It is 0 if no producer has been forgotten.
+    pub fn forgotten_before(&self) -> u64 {
+        self.forgotten_before
+    }
+
+    /// A snapshot does not say whether producers were forgotten. Call this once its entries have been added.
+    pub fn note_restored(&mut self, end: u64) {
+        // A repair may have removed some of those that made the table full.
+        if self.by_name.len() >= MAX_PRODUCERS / 2 {
+            self.forgotten_before = end;
+        }
+    }
+
+    /// The append that has this number already. `None` if the number is new. `recalled` is what the log has of a
+    /// producer that this table lacks, newest first.
+    pub fn find(
+        &self,
+        name: &str,
+        sequence: u64,
+        recalled: &[NumberedAppend],
+    ) -> Result<Option<NumberedAppend>> {
+        let recalled: VecDeque<NumberedAppend> = recalled.iter().rev().copied().collect();
+        let appends = self.by_name.get(name).map_or(&recalled, |producer| &producer.appends);
         let Some(last) = appends.back().map(|last| last.sequence).filter(|&last| sequence <= last) else {
             return Ok(None);
         };
@@ -49,6 +71,17 @@ impl Producers {
         };
         let text = format!("producer {name:?} has reached sequence number {last}, and {sequence} {why}");
         Err(Error::new(ErrorKind::Conflict, text))
+    }
+
+    /// Notes that the timed message which was appended at this log offset has been cancelled.
+    pub fn note_cancelled(&mut self, offset: u64) {
+        for Producer { appends, .. } in self.by_name.values_mut() {
+            let index = appends.partition_point(|append| append.offset + u64::from(append.len) <= offset);
+            if let Some(append) = appends.get_mut(index).filter(|append| append.offset <= offset) {
+                append.content = Content::Cancelled;
+                return;
+            }
+        }
     }
 
     /// Adds an append whose state record is at `at`. One that is the producer's last already only moves there.
@@ -81,6 +114,12 @@ impl Producers {
         }
     }
 
+    /// For a log that now ends at `end`.
+    pub fn truncate(&mut self, end: u64) {
+        self.retain(|append| append.offset + u64::from(append.len) <= end);
+        self.forgotten_before = self.forgotten_before.min(end);
+    }
+
     /// Forgets the appends that `is_kept` refuses, and the producers that have no other.
     pub fn retain(&mut self, mut is_kept: impl FnMut(&NumberedAppend) -> bool) {
         self.by_name.retain(|_, producer| {
@@ -108,6 +147,7 @@ impl Producers {
             let oldest_kept =
                 oldest_of_latest(self.by_name.values().map(Producer::last_offset), MAX_PRODUCERS);
             self.by_name.retain(|_, producer| producer.last_offset() >= oldest_kept);
+            self.forgotten_before = self.forgotten_before.max(oldest_kept);
             self.count_appends();
         }
         if self.appends - self.by_name.len() > MAX_EARLIER + MAX_EARLIER / 8 {

@@ -48,8 +48,16 @@ impl Ticket {
 
     /// Whether waiting would return at once, with the receipt or with an error.
     pub fn is_ready(&self) -> bool {
+        if self.check_process().is_err() {
+            return true;
+        }
         let has_lost_lead = self.lead.as_deref().is_some_and(Watermark::is_closed);
         has_lost_lead || self.pending().is_none_or(|flusher| flusher.offsets().is_stopped())
+    }
+
+    /// A forked child must neither sync nor wake anyone, and no thread there would end its wait.
+    fn check_process(&self) -> Result<()> {
+        self.flusher.as_ref().map_or(Ok(()), |flusher| flusher.offsets().process().check())
     }
 
     /// The flusher, while the sync is still to come.
@@ -71,6 +79,7 @@ impl Ticket {
     /// # Errors
     /// [`ErrorKind::OutcomeUnknown`], with the record's offset, when the time runs out. Otherwise as `wait`.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Receipt> {
+        self.check_process()?;
         if let Some(flusher) = self.pending() {
             flusher.wake();
         }
@@ -79,6 +88,7 @@ impl Ticket {
 
     fn wait_until(&self, deadline: Option<Instant>) -> Result<Receipt> {
         let Some(flusher) = self.pending() else { return Ok(self.receipt) };
+        self.check_process()?;
         let offsets = flusher.offsets();
         let target = self.watch.target();
         let offset = self.receipt.offset.0;
@@ -103,6 +113,7 @@ impl Future for Ticket {
     type Output = Result<Receipt>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.check_process()?;
         let Self { receipt, flusher, lead, watch } = self.get_mut();
         let Some(flusher) = flusher else { return Poll::Ready(Ok(*receipt)) };
         flusher.wake();
@@ -118,6 +129,9 @@ fn outcome(flusher: &Flusher, receipt: Receipt) -> Result<Receipt> {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        if self.check_process().is_err() {
+            return;
+        }
         if let Some(flusher) = self.pending() {
             flusher.wake();
         }

@@ -36,7 +36,7 @@ pub fn find_holes(
 ) -> Result<Holes> {
     let segments = &scan.segments;
     let size = segments.size();
-    // From here on, what is not whole is a torn tail, and what follows it was never acknowledged.
+    // From here on, what is not whole is a torn tail, unless a later record shows that it had been synced.
     let torn_from = if scan.damage.is_none() {
         scan.end
     } else if let Some(mark) = manifest.mark()
@@ -75,8 +75,14 @@ pub fn find_holes(
                 at = start + size;
                 holes.end = at;
             }
-            Err(_) if at >= torn_from => return Ok(holes),
-            Err(_) => {
+            Err(defect) => {
+                let is_damage = at < torn_from
+                    || scan.damage.is_some()
+                        && (defect == Defect::Unreadable
+                            || scan.was_synced(disk, at, at, holes.last_store_ms)?);
+                if !is_damage {
+                    return Ok(holes);
+                }
                 // The lost record was longer than its fixed part, so the next cannot start within that.
                 let from = (at + FIXED_LEN as u64 + 1).min(start + size);
                 let Some(next) = end_of_hole(disk, scan, from, holes.last_store_ms)? else {
@@ -105,8 +111,9 @@ fn end_of_hole(disk: &Disk, scan: &RecoveryScan, mut from: u64, last_store_ms: i
 /// Fills a hole that lies within the segment at `segment`.
 pub fn fill_hole(file: &File, segment: Range<u64>, hole: Range<u64>, store_ms: i64) -> Result<()> {
     let position = |offset: u64| offset - segment.start;
+    // This also replaces the blocks that cannot be read. A filler that ended within one would have to read it.
+    file.erase(position(hole.start)..position(hole.end), true)?;
     if hole.end == segment.end {
-        file.erase(position(hole.start)..position(hole.end), true)?;
         return file.write_at(position(hole.start), &encode::blank((hole.end - hole.start) as usize));
     }
     let mut at = hole.start;

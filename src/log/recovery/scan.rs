@@ -3,6 +3,8 @@
 //! | The first bytes that are no whole record lie… | Verdict |
 //! |---|---|
 //! | below the durable mark | damage |
+//! | in a block that the disk cannot read | damage |
+//! | before a record whose stamp shows that their sync had ended | damage |
 //! | in a file that is missing or cut short, with records in it or after it | damage |
 //! | before a later record, in a store that was closed | damage |
 //! | before a later record that a broker's checkpoint says was flushed | damage |
@@ -13,8 +15,8 @@ use std::sync::Arc;
 
 use super::walk::{Walk, walk};
 use crate::format::names;
-use crate::format::record::{self, SEGMENT_SIZES};
-use crate::io::{Access, Disk};
+use crate::format::record::SEGMENT_SIZES;
+use crate::io::{Claim, Disk};
 use crate::log::record_copy::RecordCopy;
 use crate::log::{DIR, Manifest, mark_at};
 use crate::mapped::{Segments, is_recycling_file};
@@ -40,6 +42,8 @@ pub struct RecoveryScan {
     pub clean: bool,
     /// Whether another program may have written to the store since we did.
     pub externally_modified: bool,
+    /// Where the first bytes lie that are no record. `None` if the scan was told to end before that.
+    pub fault: Option<u64>,
     /// What is wrong at or just after `end`, if that is no torn tail.
     pub damage: Option<Error>,
 }
@@ -100,6 +104,7 @@ impl RecoveryScan {
             last_store_ms: walk.last_store_ms.max(manifest.last_store_ms()),
             externally_modified: trusted_mark.is_none() || has_foreign_record || grew_while_closed,
             clean: manifest.is_clean(),
+            fault: walk.fault.offset().map(|offset| offset.0).filter(|_| walk.end < until),
             damage: None,
         };
         if walk.end < until && scan.is_damage(disk, manifest, &walk)? {
@@ -110,10 +115,16 @@ impl RecoveryScan {
 
     /// Whether the walk stopped at damage, and not at a torn tail. See the table at the top of this file.
     fn is_damage(&self, disk: &Disk, manifest: &Manifest, walk: &Walk) -> Result<bool> {
-        if manifest.mark().is_some_and(|mark| walk.end < mark.offset) {
+        if walk.is_unreadable || manifest.mark().is_some_and(|mark| walk.end < mark.offset) {
             return Ok(true);
         }
         let mut at = walk.fault.offset().map_or(walk.end, |offset| offset.0);
+        if !manifest.is_clean()
+            && !manifest.shows_external_change()
+            && self.stamps_show_damage(disk, walk, at)?
+        {
+            return Ok(true);
+        }
         let file_is_whole = disk.len(&self.segments.path(at))? == Some(self.segments.size());
         if file_is_whole && !manifest.is_clean() && manifest.broker_checkpoint().log_ms <= 0 {
             return Ok(false);
@@ -144,30 +155,18 @@ impl RecoveryScan {
         Ok(false)
     }
 
-    /// The offset and store time of the first intact record at or after `from`, in any listed file.
-    pub fn next_intact(&self, disk: &Disk, from: u64) -> Result<Option<(u64, i64)>> {
-        let size = self.segments.size();
-        let mut buffer = Vec::new();
-        let mut copy = RecordCopy::default();
-        for &start in self.listed.iter().filter(|&&start| start + size > from) {
-            let file = disk.open_if_exists(&self.segments.path(start), Access::Read)?;
-            let map = self.segments.map(disk, start)?;
-            let (Some(file), Some(map)) = (file, map) else { continue };
-            for piece in file.data_within(from.saturating_sub(start)..size)? {
-                map.prefetch(start + piece.start..start + piece.end);
-                let bytes = map.copy(start + piece.start..start + piece.end, &mut buffer);
-                for hit in memchr::memchr_iter(record::MAGIC_LEAD, bytes) {
-                    let position = (piece.start + hit as u64).checked_sub(record::MAGIC_AT as u64);
-                    if let Some(offset) = position.map(|position| start + position)
-                        && offset >= from
-                        && let Ok(Some(view)) = copy.checked(&map, offset, start + size)
-                    {
-                        return Ok(Some((offset, view.store_ms())));
-                    }
-                }
-            }
+    /// Whether a later record shows that the walk has stopped within what a sync had made durable.
+    fn stamps_show_damage(&self, disk: &Disk, walk: &Walk, fault: u64) -> Result<bool> {
+        // A writer has recovered the log that it appends to. Beside one, there is no need to search.
+        if Claim::is_held(disk, &self.segments.path(fault))?
+            || !self.was_synced(disk, walk.end, fault, walk.last_store_ms)?
+        {
+            return Ok(false);
         }
-        Ok(None)
+        // A writer that has started meanwhile has written the records in between.
+        let segments = Segments::new(self.segments.dir().to_owned(), self.segments.size(), walk.end);
+        while segments.extend(disk)? {}
+        Ok(super::walk(disk, &segments, walk.end, walk.end + 1)?.end == walk.end)
     }
 }
 

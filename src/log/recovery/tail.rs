@@ -4,14 +4,17 @@
 //! discarded cannot come back behind a new one of the same size. Every step can be repeated after a crash.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
-use super::RecoveryScan;
+use super::{Cut, RecoveryScan};
+use crate::clock::Clock;
 use crate::format::names::parse_offset_name;
 use crate::io::{Access, Disk, File, Io};
 use crate::log::{Manifest, mark_at};
-use crate::mapped::{Segments, end_recycling};
-use crate::{LogOffset, Result};
+use crate::mapped::{Obstacle, Segments, end_recycling, remove_freed};
+use crate::sync::lock;
+use crate::{ErrorKind, LogOffset, Result};
 
 /// The size of the page cache's largest folios.
 const MAX_FOLIO: u64 = 2 << 20;
@@ -28,6 +31,9 @@ pub struct Recovery {
     pub checked_bytes: u64,
     /// How far the remains of unfinished appends reached past the end, in its segment. They were erased.
     pub erased_bytes: u64,
+    /// The directory that keeps what was cut off, if there was anything. Most likely it was never acknowledged, but
+    /// damage to the last syncs before a crash looks the same.
+    pub quarantine: Option<PathBuf>,
     /// Segment files past the end, which were removed.
     pub removed_segments: u64,
     /// Bytes of log whose queue entries and keys were made again.
@@ -36,15 +42,50 @@ pub struct Recovery {
     pub rebuilt: bool,
 }
 
-/// Removes and erases what lies past the scan's end, syncs the tail, and records that in the manifest.
-pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Result<Recovery> {
+/// The cut that a full disk has kept recovery from making, if there is one. Nothing is appended before it is made.
+#[derive(Clone, Debug, Default)]
+pub struct PendingCut(Arc<Mutex<Option<Cut>>>);
+
+impl PendingCut {
+    pub fn is_pending(&self) -> bool {
+        lock(&self.0).is_some()
+    }
+}
+
+impl Obstacle for PendingCut {
+    fn clear(&self, io: &mut Io) -> Result<()> {
+        let mut pending = lock(&self.0);
+        pending.as_mut().map_or(Ok(()), |cut| cut.carry_out(io))?;
+        *pending = None;
+        Ok(())
+    }
+}
+
+/// Cuts off what lies past the scan's end, syncs the tail, and records that in the manifest.
+pub fn recover(
+    io: &mut Io,
+    manifest: &mut Manifest,
+    scan: &RecoveryScan,
+    clock: &Clock,
+) -> Result<(Recovery, PendingCut)> {
     let &RecoveryScan { ref segments, end, clean, .. } = scan;
     debug_assert!(scan.damage.is_none(), "only a repair discards damaged data");
     manifest.begin(io, scan.externally_modified)?;
     io.create_dirs(segments.dir())?;
-    let removed_segments = release_spares(io, segments, end)?;
+    // The quarantine may need their space.
+    remove_freed(io.disk(), segments.dir())?;
+    let mut cut = Cut::new(io.disk(), scan, clock)?;
+    let is_cut = match cut.keep(io) {
+        Err(error) if error.kind() == ErrorKind::NoSpace => {
+            tracing::warn!(
+                "the log is not whole after offset {end}, and the disk has no room to keep the rest in quarantine; \
+                 the store can be read and trimmed, and takes appends once there is room"
+            );
+            false
+        }
+        kept => kept.and_then(|()| cut.carry_out(io)).map(|()| true)?,
+    };
 
-    let mut erased_bytes = 0;
     for start in (segments.floor(scan.start)..=end).step_by(segments.size() as usize) {
         let Some(file) = io.disk().open_if_exists(&segments.path(start), Access::Write)? else { continue };
         file.no_readahead();
@@ -52,9 +93,6 @@ pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Res
         // After a failed sync, the page cache can show bytes that are not on the disk and are not dirty.
         if !clean && !scan.externally_modified {
             rewrite(&file, position(scan.start)..position(end))?;
-        }
-        if start == segments.floor(end) {
-            erased_bytes = file.erase(position(end)..segments.size(), clean)?;
         }
         io.sync_file(&file)?;
         if start == segments.floor(end) {
@@ -69,16 +107,20 @@ pub fn recover(io: &mut Io, manifest: &mut Manifest, scan: &RecoveryScan) -> Res
             }
         }
     }
-    end_recycling(io, segments.dir())?;
+    if is_cut {
+        end_recycling(io, segments.dir())?;
+    }
     manifest.opened(io, segments.size(), mark_at(segments, scan.acknowledged), scan.last_store_ms)?;
-    Ok(Recovery {
+    let recovery = Recovery {
         clean,
         end: LogOffset(end),
         checked_bytes: end - scan.start,
-        erased_bytes,
-        removed_segments,
+        erased_bytes: cut.erased_bytes,
+        quarantine: cut.quarantine.clone(),
+        removed_segments: cut.removed_segments,
         ..Recovery::default()
-    })
+    };
+    Ok((recovery, PendingCut(Arc::new(Mutex::new((!is_cut).then_some(cut))))))
 }
 
 /// Durably removes the segments after the one that holds `end`, and counts them.

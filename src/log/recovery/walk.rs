@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::format::catalog::MAX_QUEUE_OFFSET;
 use crate::format::names;
 use crate::format::properties::{self, MULTI_DISPATCH};
-use crate::format::record::{self, View};
+use crate::format::record::{self, Defect, View};
 use crate::format::record_crc::{self, Presence};
 use crate::io::Disk;
 use crate::log::cursor::{damage, missing};
@@ -26,6 +26,8 @@ pub struct Walk {
     pub saw_record_without_crc: bool,
     /// Why the walk stopped, at or after `end`.
     pub fault: Error,
+    /// Whether that was a block which the disk cannot read.
+    pub is_unreadable: bool,
 }
 
 /// Reads and checks records from `start`, the start of an append, until one is not whole or an append ends at or
@@ -38,6 +40,7 @@ pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<
     let mut last_store_ms = 0;
     let mut saw_record_without_crc = false;
     let mut in_batch = false;
+    let mut is_unreadable = false;
     let mut prefetched = start;
     let fault = loop {
         if offset >= until && !in_batch {
@@ -58,7 +61,10 @@ pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<
                 offset = file.end();
                 continue;
             }
-            Err(defect) => break damage(file, offset, defect),
+            Err(defect) => {
+                is_unreadable = defect == Defect::Unreadable;
+                break damage(file, offset, defect);
+            }
         };
         offset = view.end();
         check_supported(view)?;
@@ -78,7 +84,7 @@ pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<
         end = stopped_at.0;
     }
     debug_assert!(start <= end && end <= offset, "the log ends within what was read");
-    Ok(Walk { end, last_store_ms, saw_record_without_crc, fault })
+    Ok(Walk { end, last_store_ms, saw_record_without_crc, fault, is_unreadable })
 }
 
 /// Fails for a record that a broker can write, but that uringlog cannot put in a queue.

@@ -35,6 +35,8 @@ pub enum Stall {
     Unacknowledged(u64),
     /// Dispatch is too far behind. It waits for the lag limit.
     Lagging(u64),
+    /// The log would outgrow its size before retention has caught up. It waits for the size limit.
+    Oversize(u64),
     /// No buffer of the write path is free. It waits for the in-file offset.
     Staging(u64),
     /// The next segment, or the next step of blocks, is not ready. It waits for the segment pool's next notification.

@@ -135,6 +135,7 @@ impl HeldBack<'_> {
             Stall::Unsynced(_) => "too much of the log is unsynced",
             Stall::Unacknowledged(_) => "too much of the log is not on a majority yet",
             Stall::Lagging(_) => "dispatch, or the checkpoint that it waits for, is too far behind",
+            Stall::Oversize(_) => "retention has yet to make room",
             Stall::Staging(_) => "the staging buffers are full",
             Stall::Segment(_) => "the next segment is not ready",
             Stall::Warming(_) => "the pages at the tail are being prepared",
@@ -183,6 +184,7 @@ impl HeldBack<'_> {
             Stall::Unsynced(target) => (offsets.durable(), target),
             Stall::Unacknowledged(target) => (offsets.acknowledged(), target),
             Stall::Lagging(target) => (offsets.lag_limit(), target),
+            Stall::Oversize(target) => (offsets.size_limit(), target),
             Stall::Staging(target) => (offsets.in_file(), target),
             Stall::Segment(target) | Stall::Warming(target) => (pool.notifications(), target),
         };

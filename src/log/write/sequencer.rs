@@ -83,7 +83,7 @@ impl Sequencer {
             State { tail: None, next: None, end, next_offsets, last_store_ms, appended: 0, closed: false };
         Self {
             state: Mutex::new(state),
-            writer: writer_for(options.write_path, &log, layout, max_append),
+            writer: writer_for(layout.write_path(), &log, layout, max_append),
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
                 Arc::clone(&pool),
@@ -127,13 +127,24 @@ impl Sequencer {
         // It is delivered as part of a batch, whose mark takes room among the properties.
         RecordEncoder::new(message, self.store_host, true).check_properties_len()?;
         let mut record = vec![0; size];
-        encoder.write(&mut record, Placement { offset: 0, queue_offset: 0, store_ms }, encoder.body_crc());
+        encoder.write(
+            &mut record,
+            Placement { offset: 0, queue_offset: 0, store_ms, durable: 0 },
+            encoder.body_crc(),
+        );
         Ok(record)
     }
 
     /// The offset that a queue's next message gets.
     pub fn queue_end(&self, topic: &str, queue: u32) -> u64 {
         lock(&self.state).next_offsets.get(topic, queue).copied().unwrap_or(0)
+    }
+
+    /// What a user's append of state records has to wait for, if the log has outgrown its size. Retention's own
+    /// records must not wait for retention, so the other calls hold back only messages.
+    pub fn oversize(&self) -> Option<Attempt> {
+        let reach = self.log.offsets.written().get() + (self.max_append + BLANK_LEN) as u64;
+        (reach > self.log.offsets.size_limit().get()).then(|| self.stalled(Stall::Oversize(reach)))
     }
 
     /// Appends messages as adjacent records, unless that would have to wait.
@@ -217,11 +228,12 @@ impl Sequencer {
         let offset = tail.offset();
         debug_assert!(offset == state.end || offset == tail.file().start(), "appends are adjacent");
 
+        let durable = self.log.offsets.durable().get();
         let next_offsets = &mut state.next_offsets;
         let mut queue_offset = 0;
         self.writer.append(tail, size, &mut |out| {
             queue_offset = take_queue_offset(next_offsets, &messages[0]);
-            let mut place = Placement { offset, queue_offset, store_ms };
+            let mut place = Placement { offset, queue_offset, store_ms, durable };
             first_encoder.write(out, place, first_body_crc);
             let mut done = first_encoder.size;
             for (at, message) in messages.iter().enumerate().skip(1) {
@@ -267,8 +279,12 @@ impl Sequencer {
 
     /// Call it outside the lock.
     fn stalled(&self, stall: Stall) -> Attempt {
-        if let Stall::Unsynced(target) = stall {
-            self.log.offsets.requested().advance(target);
+        let offsets = &self.log.offsets;
+        match stall {
+            Stall::Unsynced(target) => offsets.requested().advance(target),
+            // Retention follows only what is durable.
+            Stall::Oversize(_) => offsets.requested().advance(offsets.written().get()),
+            _ => {}
         }
         Attempt::Stalled(stall)
     }
@@ -342,6 +358,11 @@ impl Sequencer {
             return Ok(Some(Stall::Lagging(dispatchable + 1)));
         }
 
+        let reach = state.end + (needs.size + BLANK_LEN) as u64;
+        if needs.has_messages && needs.origin == Origin::Store && reach > offsets.size_limit().get() {
+            return Ok(Some(Stall::Oversize(reach)));
+        }
+
         // The count is read before the pool is, so that a notification which comes in between is not missed.
         let next_notification = self.pool.notifications().get() + 1;
         if state.tail.is_none() {
@@ -364,8 +385,8 @@ impl Sequencer {
         }
         let is_claimed = match &mut state.next {
             // The page after the last append is always reserved, so the blank has its blocks.
-            Some(next) if rolls => tail.claim(blank_len(tail)) && next.claim(size),
-            _ => tail.claim(size),
+            Some(next) if rolls => claim(tail, blank_len(tail))? && claim(next, size)?,
+            _ => claim(tail, size)?,
         };
         if !is_claimed {
             return Ok(Some(Stall::Warming(next_notification)));
@@ -420,6 +441,13 @@ impl Sequencer {
     pub fn appended(&self) -> u64 {
         lock(&self.state).appended
     }
+}
+
+/// Readies the next `len` bytes of a segment for an append. False means that the warmer is filling them just now.
+#[inline]
+fn claim(tail: &mut Tail, len: usize) -> Result<bool> {
+    tail.unshare(len)?;
+    Ok(tail.claim(len))
 }
 
 /// How many bytes closing a segment writes. In a recycled one, zeros replace the stale bytes after the blank.

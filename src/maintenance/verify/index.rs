@@ -10,6 +10,7 @@ use crate::format::catalog::IndexFile;
 use crate::format::index::{Link, key_hash};
 use crate::format::properties::Lookup;
 use crate::format::record::View;
+use crate::format::state;
 use crate::io::{Access, File};
 use crate::{Error, Result, Transaction};
 
@@ -21,6 +22,7 @@ pub struct IndexCheck<'a> {
     log_start: u64,
     /// The keys of all records before this offset must be there.
     covered: u64,
+    is_ours: bool,
     /// The files still to read, each with the number of its entries if the catalog gives that.
     files: VecDeque<(u64, Option<u32>)>,
     current: Option<OpenFile>,
@@ -46,6 +48,7 @@ impl<'a> IndexCheck<'a> {
     pub fn new(derived: &'a Derived, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
         let dir = derived.index();
         let log_start = derived.log().segments.start();
+        let is_ours = known.is_some();
         let (files, covered): (VecDeque<(u64, Option<u32>)>, u64) = match known {
             Some(known) => {
                 let live = known.iter().filter(|file| file.header.last_offset >= log_start);
@@ -62,6 +65,7 @@ impl<'a> IndexCheck<'a> {
             dir,
             log_start,
             covered,
+            is_ours,
             files,
             current: None,
             path: derived.disk().path(index::DIR),
@@ -73,7 +77,8 @@ impl<'a> IndexCheck<'a> {
     pub fn check(&mut self, view: View<'_>, lookup: Lookup<'_>, report: &mut Verification) -> Result<()> {
         let topic = view.topic();
         let offset = view.offset();
-        let indexed = !matches!(view.transaction(), Transaction::RolledBack(_));
+        let is_state = state::is_state(view);
+        let indexed = is_state || !matches!(view.transaction(), Transaction::RolledBack(_));
         let keys: Vec<u32> =
             lookup.indexed_keys().filter(|_| indexed).map(|key| key_hash(topic, key)).collect();
         let mut missing = keys.clone();
@@ -82,12 +87,13 @@ impl<'a> IndexCheck<'a> {
             let is_tag = || lookup.tag.is_some_and(|tag| key_hash(topic, &format!("T#{tag}")) == link.hash);
             if link.offset == offset && (keys.contains(&link.hash) || is_tag()) {
                 missing.retain(|&hash| hash != link.hash);
-                report.index_entries += 1;
+                report.index_entries += u64::from(!is_state);
             } else if link.offset >= self.log_start {
                 report.note(Err(self.stray_entry(link)))?;
             }
         }
-        if offset < self.covered && !missing.is_empty() {
+        // A broker that builds the index leaves out the keys of state records.
+        if offset < self.covered && !missing.is_empty() && (self.is_ours || !is_state) {
             report.note(Err(Error::damaged(
                 &self.path,
                 format_args!("it lacks a key of the record at log offset {offset}"),

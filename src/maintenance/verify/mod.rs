@@ -70,6 +70,7 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
         };
         if state::is_state(view) {
             tables::decode(view.body(), view.offset())?;
+            index.check(view, Lookup::of(view.properties()), &mut report)?;
             continue;
         }
         report.records += 1;

@@ -199,6 +199,7 @@ impl Replica {
 
     /// Calls `read`, which may look at the part of the log that is not acknowledged.
     pub(crate) fn with_log<T>(&self, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
+        self.store.0.process.check()?;
         let _held = self.reopening.read().unwrap_or_else(PoisonError::into_inner);
         let source = self.store.source();
         // If reopening has failed, the bytes may have been erased.
@@ -218,7 +219,7 @@ impl Replica {
         for Run { after, offset, bytes, .. } in &runs {
             let why = if offset - after >= segments.size() && offset != after {
                 "it follows a segment that a repair has emptied"
-            } else if bytes.len() > max_append && self.store.0.options.write_path == WritePath::Staged {
+            } else if bytes.len() > max_append && writer.write_path() == WritePath::Staged {
                 "it exceeds the maximum message size"
             } else {
                 continue;
@@ -235,6 +236,7 @@ impl Replica {
         check: impl FnOnce(&Log) -> Result<()>,
         change: impl FnOnce(&mut Io) -> Result<()>,
     ) -> Result<()> {
+        self.store.0.process.check()?;
         let _held = self.reopening.write().unwrap_or_else(PoisonError::into_inner);
         let Current::Replica(current) = &self.store.0.parts else { return Ok(()) };
         let old_source = self.store.source().into_owned();

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use uringlog::{Options, Store};
+use uringlog::{Options, Store, Transaction};
 
 #[cfg(feature = "server")]
 use super::handover;
@@ -57,6 +57,9 @@ pub fn recover(dir: &Path, options: Options, broker: &Broker) -> Result<()> {
     writeln!(out, "log               offsets {} to {}", store.stats().min_offset, recovery.end)?;
     writeln!(out, "checked           {}", show_size(recovery.checked_bytes))?;
     writeln!(out, "erased past end   {}", show_size(recovery.erased_bytes))?;
+    if let Some(quarantine) = &recovery.quarantine {
+        writeln!(out, "quarantine        {}", plain(quarantine.display()))?;
+    }
     writeln!(out, "removed segments  {}", recovery.removed_segments)?;
     let how = if recovery.rebuilt { "rebuilt from" } else { "caught up with" };
     writeln!(out, "queues and index  {how} {} of log", show_size(recovery.dispatched_bytes))?;
@@ -80,7 +83,7 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         before.plan_trim()?
     } else {
         drop(before);
-        let store = Store::open(dir, options.create(false)).map_err(invalid_is_usage)?;
+        let store = Store::open(dir, options.clone().create(false)).map_err(invalid_is_usage)?;
         let trimmed = store.trim()?;
         store.close()?;
         trimmed
@@ -97,8 +100,16 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         bytes / segment_size,
         show_size(bytes)
     )?;
-    if let Some(prepared) = trimmed.held_by {
-        writeln!(out, "more is kept for the undecided transaction at offset {prepared}")?;
+    if let Some(offset) = trimmed.held_by {
+        let record = read::open(dir, options)?.read(offset)?;
+        if record.transaction() == Transaction::Prepared {
+            writeln!(out, "more is kept for the undecided transaction at offset {offset}")?;
+        } else {
+            writeln!(
+                out,
+                "more is kept for a broker's waiting message at offset {offset}, until `recover` takes it over"
+            )?;
+        }
     }
     Ok(())
 }

@@ -74,7 +74,7 @@ pub fn run(
     Ok(Report {
         io: after.io.map_or("none", IoBackend::name),
         flush: options.flush.name(),
-        write_path: options.write_path.name(),
+        write_path: store.write_path().unwrap_or(options.write_path).name(),
         warm: options.warm.name(),
         syncs: after.syncs - before.syncs,
         direct_syncs: after.direct_syncs - before.direct_syncs,

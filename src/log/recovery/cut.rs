@@ -1,0 +1,109 @@
+//! Cutting off what lies beyond the log's end.
+//!
+//! That is most likely a torn tail, which was never acknowledged. But no later record vouches for the last syncs, so
+//! damage to them looks the same. Invariant: the bytes are durably in the quarantine before they are erased.
+
+use std::ops::{ControlFlow, Range};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Quarantine, RecoveryScan, release_spares};
+use crate::Result;
+use crate::clock::Clock;
+use crate::format::record::{self, HEAD_LEN};
+use crate::io::{Access, Disk, Io};
+use crate::mapped::{Segments, read_marker};
+
+/// What has to be cut off before the log can be appended to.
+#[derive(Debug)]
+pub struct Cut {
+    segments: Arc<Segments>,
+    end: u64,
+    /// The starts of the segment files.
+    listed: Vec<u64>,
+    /// What may hold acknowledged records. It is emptied once it is in the quarantine.
+    in_doubt: Range<u64>,
+    /// Whether the page cache shows what the disk holds.
+    clean: bool,
+    clock: Clock,
+    pub quarantine: Option<PathBuf>,
+    pub erased_bytes: u64,
+    pub removed_segments: u64,
+}
+
+impl Cut {
+    pub(super) fn new(disk: &Disk, scan: &RecoveryScan, clock: &Clock) -> Result<Self> {
+        let doubt_end = match scan.fault {
+            // A replica's owner has chosen this end.
+            None => scan.end,
+            Some(fault) if read_marker(disk, scan.segments.dir())?.is_some() => {
+                end_of_fresh(disk, scan, fault)?
+            }
+            Some(_) => u64::MAX,
+        };
+        Ok(Self {
+            segments: Arc::clone(&scan.segments),
+            end: scan.end,
+            listed: scan.listed.clone(),
+            in_doubt: scan.end..doubt_end,
+            clean: scan.clean,
+            clock: clock.clone(),
+            quarantine: None,
+            erased_bytes: 0,
+            removed_segments: 0,
+        })
+    }
+
+    /// Copies what is in doubt to the quarantine, unless that has been done.
+    pub(super) fn keep(&mut self, io: &mut Io) -> Result<()> {
+        let mut quarantine = Quarantine::new(io, &self.clock);
+        for &start in &self.listed {
+            quarantine.keep_log(io, &self.segments, start, self.in_doubt.clone())?;
+        }
+        self.in_doubt = self.end..self.end;
+        if !quarantine.is_empty() {
+            tracing::warn!(
+                "the log is not whole after offset {}, and is cut off there. That is a write which a crash has \
+                 interrupted, or else damage to the last writes before it. The bytes are kept in {}",
+                self.end,
+                quarantine.dir().display()
+            );
+            self.quarantine = Some(quarantine.dir().to_owned());
+        }
+        Ok(())
+    }
+
+    /// Durably removes and erases all beyond the end. After an error it can be called again.
+    pub fn carry_out(&mut self, io: &mut Io) -> Result<()> {
+        self.keep(io)?;
+        let segments = &self.segments;
+        self.removed_segments += release_spares(io, segments, self.end)?;
+        let Some(file) = io.disk().open_if_exists(&segments.path(self.end), Access::Write)? else {
+            return Ok(());
+        };
+        file.no_readahead();
+        self.erased_bytes = file.erase(self.end - segments.floor(self.end)..segments.size(), self.clean)?;
+        io.sync_file(&file)
+    }
+}
+
+/// In a log with recycled segments, where the bytes end that are not stale. The first that are no record lie at `fault`.
+fn end_of_fresh(disk: &Disk, scan: &RecoveryScan, fault: u64) -> Result<u64> {
+    let mut end = fault;
+    scan.visit_intact(disk, fault, |view| {
+        end = view.end();
+        ControlFlow::<()>::Continue(())
+    })?;
+    // One more record may follow that is not intact, here or at the start of the next segment.
+    let segments = &scan.segments;
+    for at in [end, segments.floor(end) + segments.size()] {
+        let Some(file) = disk.open_if_exists(&segments.path(at), Access::Read)? else { continue };
+        let position = at - segments.floor(at);
+        file.no_readahead();
+        let (head, _) = file.salvage(position..position + HEAD_LEN as u64)?;
+        if let Some(len) = record::fresh_len(&head, at, scan.last_store_ms) {
+            end = end.max(at + len);
+        }
+    }
+    Ok(end)
+}
