@@ -61,7 +61,7 @@ need_disk() {
     (($(df --output=avail -BG "$2" | tail -1 | tr -dc 0-9) >= $1)) || fail "it needs $1 GiB of free disk"
 }
 
-# make_filesystem KIND IMAGE SIZE: a new ext4 (with a journal) or XFS in a sparse file.
+# make_filesystem KIND IMAGE SIZE: a new ext4 (with a journal), XFS or btrfs in a sparse file.
 make_filesystem() {
     need mkfs.ext4:e2fsprogs mkfs.xfs:xfsprogs
     rm -f "$2"
@@ -69,5 +69,6 @@ make_filesystem() {
     case $1 in
     ext4) mkfs.ext4 -q -m 0 -b 4096 -O has_journal -E lazy_itable_init=0,lazy_journal_init=0 "$2" ;;
     xfs) mkfs.xfs -q "$2" ;;
+    btrfs) mkfs.btrfs -q "$2" >/dev/null ;;
     esac
 }

@@ -251,7 +251,7 @@ fn the_command_line_numbers_times_moves_and_deletes() {
         {"producer":"p","sequence":2,"body":"b","queue":1}
         {"producer":"p","sequence":3,"body":"c","deliver_at_ms":99999999999999}"#;
     assert_eq!(lines(put(numbered)), lines(put(numbered)));
-    assert_eq!((lines(run("dump s", "")).len(), &stat()["waiting_messages"]), (2, &1.into()));
+    assert_eq!((lines(run("dump s", "")).len(), &stat()["waiting_messages"]), (3, &1.into()));
     assert_fails(put(r#"{"producer":"p","body":"a"}"#), 1, "must be given together");
 
     for (to, position) in [("latest", 1), ("1h", 0), ("2999-01-01T00:00:00Z", 1), ("earliest", 0)] {

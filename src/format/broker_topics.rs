@@ -5,7 +5,9 @@ use super::entry::SCHEDULE_TOPIC;
 pub const TIMER_TOPIC: &str = "rmq_sys_wheel_timer";
 /// Holds the prepared messages of transactions.
 pub const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
+/// Takes its place under `transRocksDBEnable`.
+pub const ROCKSDB_HALF_TOPIC: &str = "RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC";
 /// The topics whose messages wait for a time or for a decision.
-pub const WORK_TOPICS: [&str; 3] = [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC];
+pub const WORK_TOPICS: [&str; 4] = [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC, ROCKSDB_HALF_TOPIC];
 /// This group's positions in those say how far their messages have been taken over.
 pub const TAKE_OVER_GROUP: &str = "CID_RMQ_SYS_URINGLOG";

@@ -15,6 +15,10 @@ pub const CRC: &str = "__CRC32#";
 pub const BATCH: &str = "__BATCH#";
 /// Says how far the log was durable when the record was written.
 pub const SYNC: &str = "__SYNC#";
+/// Names the record in a broker's own queue from which a message was taken over.
+pub const MOVED: &str = "__MOVED#";
+/// The store's own bookkeeping. It is true of one record, and never goes with a message that is stored again.
+pub const STORES_OWN: [&str; 4] = [CRC, BATCH, SYNC, MOVED];
 /// Has a RocketMQ broker list the record in further, "light" queues.
 pub const MULTI_DISPATCH: &str = "INNER_MULTI_DISPATCH";
 
@@ -40,7 +44,7 @@ pub fn pairs(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
 pub fn of_user(properties: &[u8]) -> impl Iterator<Item = (&str, &str)> {
     pairs(properties)
         .filter_map(|(name, value)| str::from_utf8(name).ok().zip(str::from_utf8(value).ok()))
-        .filter(|(name, _)| ![TAGS, KEYS, CRC, BATCH, SYNC].contains(name))
+        .filter(|(name, _)| ![TAGS, KEYS].contains(name) && !STORES_OWN.contains(name))
 }
 
 /// The value of `name`. The last duplicate wins.

@@ -13,7 +13,6 @@ mod replica;
 #[cfg(feature = "server")]
 mod serving;
 mod stats;
-#[cfg(feature = "server")]
 mod timed;
 mod undecided;
 mod writer;

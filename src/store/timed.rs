@@ -42,7 +42,7 @@ impl Timed {
             size: message.bytes().len(),
             id: MessageId::new(message.store_host(), timer.id),
             deliver_at_ms: timer.due_ms,
-            moved_from: properties::get(stored, "__MOVED#")
+            moved_from: properties::get(stored, properties::MOVED)
                 .and_then(|offset| offset.parse().ok())
                 .map(LogOffset),
             topic: message.topic().to_owned(),

@@ -476,3 +476,22 @@ fn messages_in_tiered_storage_are_named_as_left_behind() {
     write_config(dir.path(), "tieredStoreMetadata.json", r#"{"topicMetadataTable":{"t":{"topicId":1}}}"#);
     assert!(matches!(&take(&open(&dir)).left_behind[..], [what] if what.contains("tiered storage")));
 }
+
+#[test]
+fn what_a_group_is_forbidden_comes_along_and_goes_back() {
+    let dir = brokers_directory();
+    let forbid = |table: Value| {
+        let groups =
+            json!({ "subscriptionGroupTable": { "g": { "groupName": "g" } }, "forbiddenTable": table });
+        write_config(dir.path(), "subscriptionGroup.json", &groups.to_string());
+    };
+    let store = open(&dir);
+    let file = dir.path().join("config/subscriptionGroup.json");
+    for table in [json!({ "g": { "a": 4, "b": 4 } }), json!({ "g": { "b": 4 }, "h": { "a": 6 } })] {
+        forbid(table.clone());
+        take(&store);
+        fs::remove_file(&file).unwrap();
+        hand_back(&store, &Config::default(), None).unwrap();
+        assert_eq!(read_json(&file)["forbiddenTable"], table);
+    }
+}

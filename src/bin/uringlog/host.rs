@@ -45,7 +45,8 @@ pub fn sysctl(name: &str) -> Option<String> {
 
 /// The name of the filesystem with this `statfs` magic number, and what to beware of on it.
 pub fn filesystem(magic: u32) -> (String, Option<&'static str>) {
-    const COPY_ON_WRITE: &str = "A full disk can raise SIGBUS here. Use --write-path staged.";
+    const COPY_ON_WRITE: &str =
+        "It copies on write, so the store takes the staged write path. A full disk stops it.";
     let (name, risk) = match magic {
         0xEF53 => ("ext4", None),
         0x5846_5342 => ("XFS", None),

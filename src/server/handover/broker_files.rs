@@ -31,6 +31,9 @@ pub struct Tables {
     pub positions: Positions,
     pub topics: BTreeMap<String, Topic>,
     pub groups: BTreeMap<String, Group>,
+    /// By group and topic, the bits of the access that the group is denied.
+    #[serde(default)]
+    pub forbidden: BTreeMap<String, BTreeMap<String, u32>>,
     /// By delay level, the offset of the first message that it has not delivered.
     pub delays: BTreeMap<u32, u64>,
     /// `None` if it has never run a timer wheel.
@@ -59,8 +62,16 @@ impl Tables {
                 tables.topics.insert(name.to_owned(), Topic::from_config(config).ok_or_else(lacks)?);
             }
         }
-        for (name, config) in read_json(disk, GROUPS)?.member("subscriptionGroupTable").members() {
+        let groups = read_json(disk, GROUPS)?;
+        for (name, config) in groups.member("subscriptionGroupTable").members() {
             tables.groups.insert(name.to_owned(), Group(config.clone()));
+        }
+        for (group, topics) in groups.member("forbiddenTable").members() {
+            for (topic, bits) in topics.members() {
+                let what = format!("what group {group:.255} is forbidden in topic {topic:.255} is no number");
+                let bits = bits.convert().ok_or_else(|| unreadable(disk, GROUPS, what))?;
+                tables.forbidden.entry(group.to_owned()).or_default().insert(topic.to_owned(), bits);
+            }
         }
         tables.delays = by_number(read_json(disk, DELAYS)?.member("offsetTable"));
         if let Some(bytes) = read(disk, TIMERS)? {
@@ -83,6 +94,7 @@ impl Tables {
             self.groups.iter().map(|(name, group)| (name.clone(), group.to_config(name))).collect();
         write_table(disk, TOPICS, "topicConfigTable", topics.into())?;
         write_table(disk, GROUPS, "subscriptionGroupTable", groups.into())?;
+        write_table(disk, GROUPS, "forbiddenTable", json!(self.forbidden))?;
         write_table(disk, POSITIONS, "offsetTable", json!(self.positions))?;
         write_table(disk, DELAYS, "offsetTable", json!(self.delays))?;
         let Some(TimerProgress { read_ms, enqueued }) = self.timers else { return Ok(()) };

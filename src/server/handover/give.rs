@@ -191,6 +191,7 @@ fn give_settings(store: &Store, config: &Config, tables: &mut Tables, moved: &mu
     tables.topics.retain(|name, _| is_system(name));
     tables.topics.extend(settings.topics);
     tables.groups = settings.groups;
+    tables.forbidden = settings.forbidden;
     tables.positions.retain(|key, _| key.split_once('@').is_some_and(|(topic, _)| is_system(topic)));
     for saved in store.positions()?.into_iter().filter(|saved| saved.group != TAKE_OVER_GROUP) {
         let offsets = tables.positions.entry(format!("{}@{}", saved.topic, saved.group)).or_default();

@@ -1,24 +1,18 @@
 //! A broker's own queues: their names, and reading them.
 
-use crate::format::entry::SCHEDULE_TOPIC;
+pub use crate::format::broker_topics::{HALF_TOPIC, ROCKSDB_HALF_TOPIC, TIMER_TOPIC, WORK_TOPICS};
 use crate::server::state::MOVED_FROM;
 use crate::{QueueOffset, Record, Result, Start, Store};
 
-pub const TIMER_TOPIC: &str = "rmq_sys_wheel_timer";
-/// Holds the prepared messages of transactions.
-pub const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
 /// Each of its messages lists queue offsets in [`HALF_TOPIC`] that have been decided.
 pub const DECISION_TOPIC: &str = "RMQ_SYS_TRANS_OP_HALF_TOPIC";
 /// The group under which a broker keeps its place in those two.
 pub const CHECKER_GROUP: &str = "CID_RMQ_SYS_TRANS";
-/// These two take the place of those under `transRocksDBEnable`.
-pub const ROCKSDB_HALF_TOPIC: &str = "RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC";
+/// Lists what has been decided in [`ROCKSDB_HALF_TOPIC`].
 pub const ROCKSDB_DECISION_TOPIC: &str = "RMQ_SYS_ROCKSDB_TRANS_OP_HALF_TOPIC";
 
 pub const HALF_TOPICS: [&str; 2] = [HALF_TOPIC, ROCKSDB_HALF_TOPIC];
 pub const DECISION_TOPICS: [&str; 2] = [DECISION_TOPIC, ROCKSDB_DECISION_TOPIC];
-/// The topics in which messages wait.
-pub const WORK_TOPICS: [&str; 4] = [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC, ROCKSDB_HALF_TOPIC];
 /// Where a message in one of these topics is to go.
 pub const REAL_TOPIC: &str = "REAL_TOPIC";
 pub const REAL_QUEUE: &str = "REAL_QID";

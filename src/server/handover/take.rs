@@ -109,6 +109,16 @@ fn take_settings(store: &Store, now: &Tables, seen: &LastSeen, moved: &mut Moved
         settings.groups.insert(name.clone(), group.clone());
         moved.groups += 1;
     }
+    // A broker that lists no group at all has lost its file, which lifts nothing.
+    let lifted = before.forbidden.iter().filter(|_| !now.groups.is_empty());
+    for (group, topics) in lifted.chain(&now.forbidden) {
+        for topic in topics.keys() {
+            let bits = |tables: &Tables| tables.forbidden.get(group)?.get(topic).copied();
+            if bits(now) != bits(before) {
+                settings.set_forbidden_bits(group, topic, bits(now).unwrap_or(0));
+            }
+        }
+    }
     // The broker may have deleted these, or it may have lost its file. So they stay, with their messages.
     for name in before.topics.keys().filter(|name| !now.topics.contains_key(*name) && !is_system(name)) {
         if settings.topics.contains_key(name) {

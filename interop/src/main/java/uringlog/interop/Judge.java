@@ -222,7 +222,7 @@ public final class Judge {
         }
         end(store.put(numbered.formatted(1, 19) + numbered.formatted(0, 20)), false);
         store.run("verify");
-        require(store.json("dump").size() == 171, "a message is missing, doubled, or back from its deletion");
+        require(store.json("dump").size() == 172, "a message is missing, doubled, or back from its deletion");
         require(stat(store).get("groups").toString().equals(groups), "the positions have changed");
         require(stat(store).get("waiting_messages").getAsInt() == 1, "the timed message is lost");
     }

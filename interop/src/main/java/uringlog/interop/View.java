@@ -36,7 +36,7 @@ final class View {
             if (bytes.getInt(4) != BLANK_MAGIC && !decode(bytes).getTopic().equals(STATE_TOPIC)) {
                 MessageExt it = decode(bytes);
                 var properties = new TreeMap<>(it.getProperties());
-                properties.keySet().removeAll(Set.of("TAGS", "KEYS", "__CRC32#", "__BATCH#"));
+                properties.keySet().removeAll(Set.of("TAGS", "KEYS", "__CRC32#", "__BATCH#", "__SYNC#"));
                 lines.add(line("record", it.getCommitLogOffset(), it.getStoreSize(), it.getMsgId(), it.getTopic(), it.getQueueId(),
                         it.getQueueOffset(), it.getTags(), split(it.getKeys()), properties, it.getFlag(), it.getSysFlag(),
                         it.getBornTimestamp(), it.getStoreTimestamp(), Arrays.hashCode(it.getBody() == null ? new byte[0] : it.getBody())));
