@@ -44,7 +44,7 @@ fn an_old_timer_neither_delays_a_message_again_nor_overrides_a_new_one() {
     let now_ms = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis();
     let soon = ["DELAY=1", "TIMER_DELAY_MS=100", "TIMER_DELAY_SEC=1"].map(str::to_owned);
     let at_a_time = ["TIMER_DELIVER_MS", "__STARTDELIVERTIME"].map(|name| format!("{name}={}", now_ms + 500));
-    let mut olds = vec!["TIMER_DELAY_SEC=9999 TIMER_OUT_MS=1000 TIMER_DEQUEUE_MS=1001".to_owned()];
+    let mut olds = vec!["TIMER_DELAY_SEC=9999 TIMER_OUT_MS=1000 CLUSTER=a_brokers".to_owned()];
     for (number, asked) in at_a_time.iter().chain(&soon).enumerate() {
         let topic = format!("t{number}");
         client.ok(sending(&topic, asked));

@@ -57,6 +57,11 @@ impl OwnedMessage {
         Some(value)
     }
 
+    /// Whether a consumer got it from a server, and is sending it again. Servers and consumers add these properties.
+    pub fn was_pulled(&self) -> bool {
+        self.properties().any(|(name, _)| ["CLUSTER", "MIN_OFFSET"].contains(&name))
+    }
+
     pub fn set_property_if_absent(&mut self, name: &str, value: impl Display) {
         if self.property(name).is_none() {
             self.properties += &format!("{PAIR_END}{name}{NAME_END}{value}");

@@ -18,8 +18,9 @@ const TIMERS: [(&str, Option<i64>); 4] = [
     (TIMER_DELIVER, None),
     ("__STARTDELIVERTIME", None),
 ];
-/// A broker's timer wheel marks the messages that it delivers with these, and leaves them the delay that they asked for.
-const WHEELS_MARKS: [&str; 3] = ["TIMER_ENQUEUE_MS", "TIMER_DEQUEUE_MS", "TIMER_ROLL_TIMES"];
+/// Marks a timer message from which the delay that it asked for has been removed. A broker leaves that in, as an earlier
+/// release did.
+const DELAY_REMOVED: &str = "__TIMER#";
 
 /// The delay of each level. Level 1 is the first, and a level beyond the last counts as that.
 #[derive(Clone, Debug)]
@@ -51,6 +52,7 @@ impl Levels {
             message.set_property_if_absent(name, due_ms);
         }
         message.set_property_if_absent(TIMER_OUT, due_ms);
+        message.set_property_if_absent(DELAY_REMOVED, 1);
         Ok(Some(due_ms))
     }
 }
@@ -67,19 +69,19 @@ pub fn forget_served(message: &mut OwnedMessage, now_ms: i64) {
     if message.property(TIMER_OUT).is_none() {
         return;
     }
-    let is_from_wheel = WHEELS_MARKS.iter().any(|mark| message.property(mark).is_some());
+    let has_old_delay = message.was_pulled() && message.property(DELAY_REMOVED).is_none();
     let has_passed =
         |name| message.property(name).and_then(|time| time.parse().ok()).is_some_and(|time| now_ms >= time);
     let served =
-        TIMERS.iter().filter(|(name, unit)| if unit.is_some() { is_from_wheel } else { has_passed(name) });
-    let old = Vec::from_iter(served.map(|timer| timer.0).chain(WHEELS_MARKS).chain([TIMER_OUT]));
+        TIMERS.iter().filter(|(name, unit)| if unit.is_some() { has_old_delay } else { has_passed(name) });
+    let old = Vec::from_iter(served.map(|timer| timer.0).chain([TIMER_OUT, DELAY_REMOVED]));
     message.remove_properties(|name| old.contains(&name));
 }
 
 /// Removes all properties that ask for a delay, or tell of one.
 pub fn remove_requests(message: &mut OwnedMessage) {
     message.remove_properties(|name| {
-        [LEVEL, TIMER_OUT].contains(&name) || TIMERS.iter().any(|timer| timer.0 == name)
+        [LEVEL, TIMER_OUT, DELAY_REMOVED].contains(&name) || TIMERS.iter().any(|timer| timer.0 == name)
     });
 }
 

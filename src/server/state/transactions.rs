@@ -23,11 +23,10 @@ pub fn is_requested(message: &OwnedMessage, sender: Option<&str>) -> bool {
     if !message.property(IS_PREPARED).is_some_and(|value| value.eq_ignore_ascii_case("true")) {
         return false;
     }
-    // A record that the library has committed keeps its properties. A client adds the first of these to what it pulls.
-    let was_pulled = ["MIN_OFFSET", "MSG_REGION"].iter().any(|name| message.property(name).is_some());
-    // A producer that begins a transaction names its own group.
+    // A record that the library or an earlier release has committed keeps its properties. But a producer that begins a
+    // transaction names its own group.
     let is_anothers = sender.is_some_and(|sender| message.property(GROUP) != Some(sender));
-    !(was_pulled && is_anothers)
+    !(message.was_pulled() && is_anothers)
 }
 
 pub fn remove_request(message: &mut OwnedMessage) {
