@@ -4,11 +4,12 @@
 //! once its record is durable on a majority, and readers on every node see only such records.
 //!
 //! ```no_run
-//! use uringlog::replication::{Config, Node};
+//! use uringlog::replication::{Config, Node, Tls};
 //! use uringlog::{ErrorKind, Message, Options};
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let peers = [(1, "10.0.0.1:10920"), (2, "10.0.0.2:10920"), (3, "10.0.0.3:10920")];
-//! let node = Node::start("data", Options::default(), Config::new(1, peers))?;
+//! let tls = Tls::new("node1.pem", "node1.key", "group-ca.pem");
+//! let node = Node::start("data", Options::default(), Config::new(1, peers).tls(tls))?;
 //!
 //! match node.store().append(Message::new("orders", b"two coffees")) {
 //!     Ok(ticket) => println!("a majority has it at {}", ticket.wait()?.offset),
