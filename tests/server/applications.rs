@@ -26,7 +26,7 @@ fn a_delayed_message_comes_at_its_time_and_survives_a_kill() {
     let server = Server::start(dir.path(), flags);
     server.connect().ok(pull("t", 0, 30_000));
     server.connect().ok(pull("t", 1, 30_000));
-    let delivered = lines(run(dir.path(), "dump store", ""));
+    let delivered = lines(run(dir.path(), "get store --topic t --queue 0", ""));
     assert_eq!(Vec::from_iter(delivered.iter().map(|it| &it["body"])), ["DELAY=1", "TIMER_DELAY_MS=200"]);
     let due_ms: i64 = delivered[1]["properties"]["TIMER_OUT_MS"].as_str().unwrap().parse().unwrap();
     assert!(delivered[1]["store_ms"].as_i64().unwrap() >= due_ms);

@@ -57,7 +57,7 @@ fn each_mode_lets_in_exactly_the_clients_that_it_should() {
         ("--tls disabled", [true, false, false, false]),
         ("--tls permissive", [true, true, true, true]),
         ("", [false, true, true, true]),
-        ("--tls enforcing", [false, true, true, true]),
+        ("--tls enforcing --memory-limit 1MiB", [false, true, true, true]),
         ("--tls-client-ca ca", [false, false, true, false]),
         ("--tls-client-ca ca --tls-client-optional", [false, true, true, false]),
     ];
