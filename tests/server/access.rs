@@ -241,3 +241,25 @@ fn no_request_shows_a_copy_of_a_denied_topics_message() {
     client.ok(as_admin(send_back(copies[0]["offset"].as_u64().unwrap(), "g", 1)));
     client.refused(as_shop(pull("%RETRY%g", 0, 30_000)), 16, "may not read topic secret");
 }
+
+#[test]
+fn a_brokers_own_queues_show_no_message_of_a_denied_topic() {
+    let dir = tempdir().unwrap();
+    let topics = ["SCHEDULE_TOPIC_XXXX", "RMQ_SYS_TRANS_HALF_TOPIC", "RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC"];
+    let line =
+        |topic| json!({"topic": topic, "body": "a", "properties": {"REAL_TOPIC": "outbox"}}).to_string();
+    let stored =
+        lines(run(dir.path(), "put store --format jsonl --segment-size 8MiB", topics.map(line).join("\n")));
+    fs::write(dir.path().join("acl.yml"), ACCOUNTS.replace("Perm: DENY", "Perm: SUB")).unwrap();
+    let server = Server::start(dir.path(), "--accounts acl.yml --leave-behind");
+    let mut client = server.connect();
+    assert_eq!(stored.len(), topics.len());
+    for (topic, receipt) in topics.iter().zip(stored) {
+        client.refused(as_shop(pull(topic, 0, 0)), 16, "system topic");
+        client.refused(
+            as_shop(Frame::new(33).with("offset", &receipt["offset"])),
+            16,
+            "may not read topic outbox",
+        );
+    }
+}

@@ -13,7 +13,7 @@ pub const ABANDONED: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
 pub const TRACES: &str = "RMQ_SYS_TRACE_TOPIC";
 /// A broker keeps these for its own use, so a store that it may take over must not have them.
 const SYSTEM_TOPICS: [&str; 2] = [TEMPLATE, "SCHEDULE_TOPIC_XXXX"];
-const SYSTEM_PREFIXES: [&str; 2] = ["RMQ_SYS_TRANS_", "rmq_sys_"];
+const SYSTEM_PREFIXES: [&str; 3] = ["RMQ_SYS_TRANS_", "RMQ_SYS_ROCKSDB_TRANS_", "rmq_sys_"];
 
 /// Whether this is one of a broker's own topics, which clients here never see.
 pub fn is_system(name: &str) -> bool {
