@@ -12,9 +12,9 @@ use uringlog::{ErrorKind, Flush, LogOffset, Message, Options, Store, Warm, Write
 fn a_full_segment_gets_a_blank_record_and_the_log_rolls() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), small()).unwrap();
-    // A record of this topic takes 112 bytes more than its body. The first leaves exactly room for a blank.
-    let sizes = [SEGMENT - 8, SEGMENT - 207, 200, 112];
-    let offsets = sizes.map(|size| put(&store, Message::new("t", &vec![1; size as usize - 112])).offset.0);
+    // A record of this topic takes 126 bytes more than its body. The first leaves exactly room for a blank.
+    let sizes = [SEGMENT - 8, SEGMENT - 207, 200, 126];
+    let offsets = sizes.map(|size| put(&store, Message::new("t", &vec![1; size as usize - 126])).offset.0);
     assert_eq!(offsets, [0, SEGMENT, 2 * SEGMENT, 2 * SEGMENT + 200]);
     store.close().unwrap();
 
@@ -104,6 +104,7 @@ fn bad_input_names_its_cause_and_uses_no_offset() {
         (good.clone().key("two words"), "space"),
         (good.clone().property("a", ""), "empty"),
         (good.clone().property("__CRC32#", "1"), "reserved"),
+        (good.clone().property("__SYNC#", "1"), "reserved"),
         (good.clone().sys_flag(0x80), "inner batch"),
     ];
     // The checksum takes 20 bytes, and this pair 3 more than its value.
@@ -130,7 +131,7 @@ fn bad_input_names_its_cause_and_uses_no_offset() {
     );
 
     let at_limit = put(&store, good.property("p", &long[..32_744]));
-    assert_eq!((at_limit.offset.0, at_limit.queue_offset.unwrap().0), (116, 1));
+    assert_eq!((at_limit.offset.0, at_limit.queue_offset.unwrap().0), (130, 1));
     assert_eq!(store.read(at_limit.offset).unwrap().property("p"), Some(&long[..32_744]));
     assert_eq!(store.read(put(&store, Message::new(&long[..127], "")).offset).unwrap().topic().len(), 127);
 }

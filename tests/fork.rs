@@ -114,3 +114,29 @@ fn a_child_leaves_a_read_only_store_and_a_replica_alone_and_can_open_its_own() {
     replica.truncate(LogOffset(0)).unwrap();
     assert_eq!(common::records(&Store::open(own.path(), options()).unwrap()).len(), 1);
 }
+
+#[cfg(all(feature = "server", feature = "replication"))]
+#[test]
+fn a_child_stops_neither_a_server_nor_a_node() {
+    use uringlog::{replication, server};
+
+    let [dir, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let server = server::Server::bind(server::Config::default().listen(([127, 0, 0, 1], 0).into())).unwrap();
+    let address = server.advertised_addr();
+    let store = Store::open(dir.path(), options().store_host(address)).unwrap();
+    let running = server.start(store).unwrap();
+    let peer = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let node =
+        replication::Node::start(other.path(), options(), replication::Config::new(1, [(1, peer)])).unwrap();
+    node.wait_for_leader(Duration::from_secs(30)).unwrap();
+
+    let (running, node) = in_child((running, node), |(_running, node)| {
+        assert_refused(node.store().append(Message::new("t", "child")));
+        assert_refused(node.close());
+    });
+
+    node.store().append(Message::new("t", "parent")).unwrap().wait().unwrap();
+    std::net::TcpStream::connect(address).unwrap();
+    running.stop().unwrap();
+    node.close().unwrap();
+}

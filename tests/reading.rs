@@ -105,7 +105,7 @@ fn a_follower_keeps_up_through_the_writers_restarts_and_retention() {
 }
 
 #[test]
-fn a_group_resumes_where_it_saved_and_after_expiry_at_the_first_message_left() {
+fn a_group_resumes_where_it_saved_and_is_told_of_what_has_expired() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), small().flush(Flush::None)).unwrap();
     let last = [0; 4].map(|_| put(&store, Message::new("t", &[0; 30_000])))[3];
@@ -122,7 +122,8 @@ fn a_group_resumes_where_it_saved_and_after_expiry_at_the_first_message_left() {
     let position = |group| outside.group_reader(group, "t", 0, Start::Latest).unwrap().position().0;
     assert_eq!([position("billing"), position("other")], [1, 4]);
     store.trim_before(last.offset).unwrap();
-    assert_eq!(position("billing"), 2);
+    let overtaken = outside.group_reader("billing", "t", 0, Start::Latest).unwrap_err();
+    assert_eq!(overtaken.bounds(), Some(QueueOffset(2)..QueueOffset(4)));
     assert_eq!(
         store
             .positions()

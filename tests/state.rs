@@ -151,6 +151,8 @@ fn the_table_of_producers_keeps_to_its_bounds() {
     assert_eq!(send("busy", 150_000 - 131_072).unwrap().offset(), offsets[150_000 - 131_072]);
     (0..75_000).for_each(|number| _ = send(&format!("p{number}"), 1).unwrap());
     let last = |producer: &str| store.last_sequence(producer).unwrap();
+    assert_eq!(last("busy"), Some(149_999));
+    store.trim_before(LogOffset(u64::MAX)).unwrap();
     assert_eq!((last("busy"), last(&format!("p{}", 75_000 - 65_536))), (None, Some(1)));
 }
 

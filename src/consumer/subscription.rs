@@ -33,7 +33,7 @@ pub struct Subscription {
 
 #[derive(Debug)]
 enum Feed {
-    Topic(TopicReader),
+    Topic(Box<TopicReader>),
     Log(Scan),
 }
 
@@ -63,7 +63,7 @@ impl Subscription {
         topic: &str,
         start: Start,
     ) -> Result<Self> {
-        Self::new(source, Feed::Topic(TopicReader::new(source, group, topic, start)?))
+        Self::new(source, Feed::Topic(Box::new(TopicReader::new(source, group, topic, start)?)))
     }
 
     pub(crate) fn of_log(source: &Arc<Source>, from: u64) -> Result<Self> {

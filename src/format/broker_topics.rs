@@ -9,5 +9,5 @@ pub const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
 pub const ROCKSDB_HALF_TOPIC: &str = "RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC";
 /// The topics whose messages wait for a time or for a decision.
 pub const WORK_TOPICS: [&str; 4] = [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC, ROCKSDB_HALF_TOPIC];
-/// This group's positions in those say how far their messages have been taken over.
+/// This group's positions in those say how far their messages have been taken over. No client may see or use it.
 pub const TAKE_OVER_GROUP: &str = "CID_RMQ_SYS_URINGLOG";

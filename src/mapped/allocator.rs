@@ -202,9 +202,17 @@ impl Allocator {
             // A direct write must first remove the cached pages that it covers, which takes a kernel thread.
             file.drop_cache_from(0);
         }
-        let prepared =
-            Prepared { file: file.clone(), lanes, start, position: position as usize, reserved, is_recycled };
-        let tail = Tail::open(prepared, self.layout, self.segments.mapping_count())?;
+        let prepared = Prepared {
+            file: file.clone(),
+            lanes,
+            start,
+            position: position as usize,
+            reserved,
+            is_recycled,
+            may_share: self.layout.may_share,
+        };
+        let tail =
+            Tail::open(prepared, self.layout.backing, self.layout.block, self.segments.mapping_count())?;
         self.reserver.add(tail.file(), file);
         self.retirer.keep_locks(tail.file().end(), claim, write_locks);
         tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));

@@ -18,7 +18,6 @@ use std::{io, slice};
 
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
-use super::Layout;
 use super::count::{Counted, MappingCount};
 use super::probes::Probes;
 use super::unshare::Unsharer;
@@ -398,6 +397,8 @@ pub struct Prepared {
     /// The end of the reserved blocks.
     pub reserved: usize,
     pub is_recycled: bool,
+    /// Whether a copy of the file may come to share the blocks that the mapping stores into.
+    pub may_share: bool,
 }
 
 /// The sole right to append to a mapped file.
@@ -412,9 +413,8 @@ pub struct Tail {
 
 impl Tail {
     /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
-    pub fn open(prepared: Prepared, layout: Layout, count: &MappingCount) -> Result<Self> {
-        let Layout { backing, block, may_share } = layout;
-        let Prepared { file, lanes, start, position, reserved, is_recycled } = prepared;
+    pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
+        let Prepared { file, lanes, start, position, reserved, is_recycled, may_share } = prepared;
         let map = map(&lanes[0], backing, file.len()? as usize)?;
         let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
         let position = position.min(mapped.len());

@@ -17,6 +17,7 @@ use super::network::Network;
 use super::status::Status;
 use super::storage::{LogStore, Machine, RaftLog};
 use super::{duties, joining, listener, members};
+use crate::io::Process;
 use crate::sync::{Stoppable, deadline_after, lock};
 use crate::{Error, ErrorKind, Options, Replica, Result, Store};
 
@@ -30,6 +31,7 @@ struct Inner {
     group: Arc<Group>,
     stopping: CancellationToken,
     state: Mutex<State>,
+    process: Process,
 }
 
 enum State {
@@ -64,7 +66,8 @@ impl Node {
         let thread = thread::Builder::new().name("ul-replicate".into()).spawn(life).map_err(cannot_start)?;
         match start.recv() {
             Ok(group) => {
-                Ok(Self(Arc::new(Inner { group, stopping, state: Mutex::new(State::Running(thread)) })))
+                let state = Mutex::new(State::Running(thread));
+                Ok(Self(Arc::new(Inner { group, stopping, state, process: Process::current() })))
             }
             // The thread ended before it was ready, and its result says why.
             Err(_) => Err(join(thread).err().unwrap_or_else(Error::closed)),
@@ -143,6 +146,7 @@ impl Node {
 
 impl Inner {
     fn close(&self) -> Result<()> {
+        self.process.check()?;
         self.stopping.cancel();
         let mut state = lock(&self.state);
         let result = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
@@ -156,6 +160,10 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            // A forked child has no thread to join.
+            return std::mem::forget(std::mem::replace(&mut self.state, Mutex::new(State::Closed(Ok(())))));
+        }
         self.stopping.cancel();
         // The node's thread may run a waker that holds the last handle, and it cannot join itself.
         let is_others = |thread: &JoinHandle<_>| thread.thread().id() != thread::current().id();

@@ -5,6 +5,7 @@ use std::thread::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::certificates::Reload;
+use crate::io::Process;
 use crate::{Error, ErrorKind, Result};
 
 /// A server that is serving. From [`Server::start`](super::Server::start).
@@ -17,6 +18,7 @@ pub struct Running {
     thread: Option<JoinHandle<Result<()>>>,
     stopping: CancellationToken,
     uses_io_uring: bool,
+    process: Process,
 }
 
 /// Stops a server from any thread. It is cheap to clone, and dropping it does nothing.
@@ -33,7 +35,7 @@ impl Running {
         stopping: CancellationToken,
         uses_io_uring: bool,
     ) -> Self {
-        Self { thread: Some(thread), stopping, uses_io_uring }
+        Self { thread: Some(thread), stopping, uses_io_uring, process: Process::current() }
     }
 
     /// Whether the sockets use io_uring. Otherwise they use epoll.
@@ -52,6 +54,7 @@ impl Running {
     /// # Errors
     /// As [`wait`](Self::wait).
     pub fn stop(self) -> Result<()> {
+        self.process.check()?;
         self.stopping.cancel();
         self.wait()
     }
@@ -63,6 +66,7 @@ impl Running {
     /// [`Closed`](ErrorKind::Closed) if the store was closed first. [`Io`](ErrorKind::Io) if the last topics or
     /// positions could not be saved.
     pub fn wait(mut self) -> Result<()> {
+        self.process.check()?;
         self.thread.take().map_or(Ok(()), join)
     }
 }
@@ -76,6 +80,10 @@ pub fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            // A forked child has no thread to join.
+            return std::mem::forget(self.thread.take());
+        }
         self.stopping.cancel();
         if let Some(thread) = self.thread.take()
             && let Err(error) = join(thread)

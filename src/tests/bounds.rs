@@ -103,7 +103,7 @@ fn messages_expire_by_age_after_a_clock_that_was_a_year_ahead() {
             store.close().unwrap();
             store = Store::open(dir.path(), options).unwrap();
         }
-        let last = (0..60).map(|_| put(&store, [1; 1000])).last().unwrap();
+        let [.., last] = [(); 60].map(|()| put(&store, [1; 1000]));
         // This is the file's time if the segment was closed under the wrong clock.
         let first = fs::File::options().write(true).open(segment_path(dir.path(), 0)).unwrap();
         first.set_modified(SystemTime::now() + Duration::from_millis(YEAR_MS as u64)).unwrap();

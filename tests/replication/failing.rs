@@ -107,7 +107,7 @@ fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
     let store = group.nodes[&behind].store();
     assert_eq!(store.position("g", "quiet", 0).unwrap(), Some(QueueOffset(1)));
     assert_eq!(
-        group.on_leader(|store| store.append(Message::new("quiet", "again").numbered("p", 7))?.wait()),
+        group.on_leader(|store| store.append(Message::new("quiet", "expires").numbered("p", 7))?.wait()),
         first
     );
     assert_eq!(

@@ -5,14 +5,16 @@
 
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use super::{Quarantine, RecoveryScan, release_spares};
+use super::{Quarantine, RecoveryScan};
 use crate::Result;
 use crate::clock::Clock;
+use crate::format::names::parse_offset_name;
 use crate::format::record::{self, HEAD_LEN};
 use crate::io::{Access, Disk, Io};
-use crate::mapped::{Segments, read_marker};
+use crate::mapped::{Obstacle, Segments, read_marker};
+use crate::sync::lock;
 
 /// What has to be cut off before the log can be appended to.
 #[derive(Debug)]
@@ -106,4 +108,47 @@ fn end_of_fresh(disk: &Disk, scan: &RecoveryScan, fault: u64) -> Result<u64> {
         }
     }
     Ok(end)
+}
+
+/// The cut that a full disk has kept recovery from making, if there is one. Nothing is appended before it is made.
+#[derive(Clone, Debug)]
+pub struct PendingCut(Arc<Mutex<Option<Cut>>>);
+
+impl PendingCut {
+    pub(super) fn new(cut: Option<Cut>) -> Self {
+        Self(Arc::new(Mutex::new(cut)))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        lock(&self.0).is_some()
+    }
+}
+
+impl Obstacle for PendingCut {
+    fn clear(&self, io: &mut Io) -> Result<()> {
+        let mut pending = lock(&self.0);
+        pending.as_mut().map_or(Ok(()), |cut| cut.carry_out(io))?;
+        *pending = None;
+        Ok(())
+    }
+}
+
+/// Durably removes the segments after the one that holds `end`, and counts them.
+pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64> {
+    segments.forget_from(end + 1);
+    let spares = spares(io.disk(), segments, end)?;
+    for &start in spares.iter().rev() {
+        io.disk().remove(&segments.path(start))?;
+        // They are removed one at a time and from the back, so that no crash leaves a gap.
+        io.sync_dir(segments.dir())?;
+    }
+    // An earlier attempt may have removed one and crashed before it synced the directory.
+    io.sync_dir(segments.dir())?;
+    Ok(spares.len() as u64)
+}
+
+/// The starts of the segment files after the one that holds `end`.
+pub fn spares(disk: &Disk, segments: &Segments, end: u64) -> Result<Vec<u64>> {
+    let names = disk.list(segments.dir())?;
+    Ok(names.iter().filter_map(|name| parse_offset_name(name)).filter(|&start| start > end).collect())
 }

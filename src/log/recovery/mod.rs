@@ -9,8 +9,9 @@ mod tail;
 mod walk;
 
 use cut::Cut;
+pub use cut::{PendingCut, release_spares, spares};
 pub use holes::{Holes, fill_hole, find_holes};
 pub use quarantine::Quarantine;
 pub use scan::RecoveryScan;
-pub use tail::{PendingCut, Recovery, erase_stale, recover, release_spares, release_unused_blocks, spares};
+pub use tail::{Recovery, erase_stale, recover, release_unused_blocks};
 pub use walk::{check_supported, walk};

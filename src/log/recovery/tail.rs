@@ -5,15 +5,13 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::{Cut, RecoveryScan};
+use super::{Cut, PendingCut, RecoveryScan};
 use crate::clock::Clock;
-use crate::format::names::parse_offset_name;
 use crate::io::{Access, Disk, File, Io};
 use crate::log::{Manifest, mark_at};
-use crate::mapped::{Obstacle, Segments, end_recycling, remove_freed};
-use crate::sync::lock;
+use crate::mapped::{Segments, end_recycling, remove_freed};
 use crate::{ErrorKind, LogOffset, Result};
 
 /// The size of the page cache's largest folios.
@@ -40,25 +38,6 @@ pub struct Recovery {
     pub dispatched_bytes: u64,
     /// Whether that was the whole log, because the files were damaged or a broker had written to the store.
     pub rebuilt: bool,
-}
-
-/// The cut that a full disk has kept recovery from making, if there is one. Nothing is appended before it is made.
-#[derive(Clone, Debug, Default)]
-pub struct PendingCut(Arc<Mutex<Option<Cut>>>);
-
-impl PendingCut {
-    pub fn is_pending(&self) -> bool {
-        lock(&self.0).is_some()
-    }
-}
-
-impl Obstacle for PendingCut {
-    fn clear(&self, io: &mut Io) -> Result<()> {
-        let mut pending = lock(&self.0);
-        pending.as_mut().map_or(Ok(()), |cut| cut.carry_out(io))?;
-        *pending = None;
-        Ok(())
-    }
 }
 
 /// Cuts off what lies past the scan's end, syncs the tail, and records that in the manifest.
@@ -120,21 +99,7 @@ pub fn recover(
         removed_segments: cut.removed_segments,
         ..Recovery::default()
     };
-    Ok((recovery, PendingCut(Arc::new(Mutex::new((!is_cut).then_some(cut))))))
-}
-
-/// Durably removes the segments after the one that holds `end`, and counts them.
-pub fn release_spares(io: &mut Io, segments: &Segments, end: u64) -> Result<u64> {
-    segments.forget_from(end + 1);
-    let spares = spares(io.disk(), segments, end)?;
-    for &start in spares.iter().rev() {
-        io.disk().remove(&segments.path(start))?;
-        // They are removed one at a time and from the back, so that no crash leaves a gap.
-        io.sync_dir(segments.dir())?;
-    }
-    // An earlier attempt may have removed one and crashed before it synced the directory.
-    io.sync_dir(segments.dir())?;
-    Ok(spares.len() as u64)
+    Ok((recovery, PendingCut::new((!is_cut).then_some(cut))))
 }
 
 /// Leaves nothing stale in a log that is durable up to `end`, and whose spare segments are gone.
@@ -154,12 +119,6 @@ pub fn release_unused_blocks(disk: &Disk, segments: &Segments, end: u64) -> Resu
         file.release_blocks(end - segments.floor(end), segments.size());
     }
     Ok(())
-}
-
-/// The starts of the segment files after the one that holds `end`.
-pub fn spares(disk: &Disk, segments: &Segments, end: u64) -> Result<Vec<u64>> {
-    let names = disk.list(segments.dir())?;
-    Ok(names.iter().filter_map(|name| parse_offset_name(name)).filter(|&start| start > end).collect())
 }
 
 /// Writes the same bytes again, which makes their pages dirty, so that the next sync writes them.

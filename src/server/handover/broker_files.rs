@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::format::names;
 use crate::io::Disk;
 use crate::remoting::lenient::{self, Lenient};
-use crate::server::state::topics::{Group, Topic};
+use crate::server::state::topics::{Forbidden, Group, Topic};
 use crate::{Error, ErrorKind, Result};
 
 pub const DIR: &str = "config";
@@ -31,9 +31,8 @@ pub struct Tables {
     pub positions: Positions,
     pub topics: BTreeMap<String, Topic>,
     pub groups: BTreeMap<String, Group>,
-    /// By group and topic, the bits of the access that the group is denied.
     #[serde(default)]
-    pub forbidden: BTreeMap<String, BTreeMap<String, u32>>,
+    pub forbidden: Forbidden,
     /// By delay level, the offset of the first message that it has not delivered.
     pub delays: BTreeMap<u32, u64>,
     /// `None` if it has never run a timer wheel.

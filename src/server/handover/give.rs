@@ -12,13 +12,13 @@ use super::queues::{
 };
 use super::report::Moved;
 use super::{timers, transactions};
+use crate::format::broker_topics::TAKE_OVER_GROUP;
 use crate::format::entry::{DELAY_SECONDS, SCHEDULE_TOPIC};
 use crate::format::properties::UNIQ_KEY;
 use crate::format::record::View;
 use crate::io::{Disk, Io};
 use crate::server::config::{Config, MAX_QUEUES};
 use crate::server::state::delays::{self, TIMER_OUT};
-use crate::server::state::groups::TAKE_OVER_GROUP;
 use crate::server::state::topics::{self, RETRY_PREFIX, Topics, is_system};
 use crate::server::state::{OwnedBatch, now_ms};
 use crate::{IoBackend, Message, Result, Start, Store, Transaction};

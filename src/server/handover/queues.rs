@@ -1,7 +1,7 @@
 //! A broker's own queues: their names, and reading them.
 
 pub use crate::format::broker_topics::{HALF_TOPIC, ROCKSDB_HALF_TOPIC, TIMER_TOPIC, WORK_TOPICS};
-use crate::server::state::MOVED_FROM;
+use crate::format::properties::MOVED;
 use crate::{QueueOffset, Record, Result, Start, Store};
 
 /// Each of its messages lists queue offsets in [`HALF_TOPIC`] that have been decided.
@@ -31,7 +31,7 @@ pub fn for_each(
     let bounds = reader.bounds()?;
     reader.seek(Start::At(QueueOffset(from).clamp(bounds.start, bounds.end)))?;
     while let Some(record) = reader.try_next()? {
-        if record.property(MOVED_FROM) != Some("finished") {
+        if record.property(MOVED) != Some("finished") {
             visit(record)?;
         }
     }

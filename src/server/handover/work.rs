@@ -9,12 +9,12 @@ use std::ops::Range;
 use super::levels::Levels;
 use super::queues::{HALF_TOPICS, REAL_QUEUE, REAL_TOPIC, TIMER_TOPIC, WORK_TOPICS};
 use super::report::Moved;
+use crate::format::broker_topics::TAKE_OVER_GROUP;
 use crate::format::properties;
 use crate::format::record::View;
+use crate::server::state::OwnedBatch;
 use crate::server::state::delays::{self, TIMER_DELIVER, TIMER_OUT};
-use crate::server::state::groups::TAKE_OVER_GROUP;
 use crate::server::state::topics::RETRY_PREFIX;
-use crate::server::state::{MOVED_FROM, OwnedBatch};
 use crate::{
     Error, ErrorKind, LogOffset, Message, Position, QueueInfo, QueueOffset, Record, Result, Store,
     Transaction,
@@ -99,7 +99,7 @@ fn take_one(
     }
     let mark = record.offset().to_string();
     let messages: Vec<Message<'_>> =
-        copy.to_messages().into_iter().map(|it| it.property(MOVED_FROM, &mark)).collect();
+        copy.to_messages().into_iter().map(|it| it.property(properties::MOVED, &mark)).collect();
     let Some(message) = messages.into_iter().next() else { return Ok(None) };
     if let Err(error) = message.validate() {
         return Ok(Some(error));
@@ -181,5 +181,5 @@ fn is_copy_of(copy: View<'_>, source: &Record) -> bool {
 
 /// The broker's record that a message is a copy of.
 fn source_of(copy: View<'_>) -> Option<LogOffset> {
-    properties::get(copy.properties(), MOVED_FROM)?.parse().ok().map(LogOffset)
+    properties::get(copy.properties(), properties::MOVED)?.parse().ok().map(LogOffset)
 }

@@ -3,16 +3,12 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 
-use crate::format::properties::{self, BATCH, CRC, KEYS, TAGS};
+use crate::format::properties::{self, KEYS, STORES_OWN, TAGS};
 use crate::format::record::View;
 use crate::{Message, Transaction};
 
 const NAME_END: char = properties::NAME_END as char;
 const PAIR_END: char = properties::PAIR_END as char;
-/// On a message that was taken over from a broker's own queue, the log offset of the record there.
-pub const MOVED_FROM: &str = "__MOVED#";
-/// These hold for one record only. A consumer that forwards a message sends the old record's along.
-const STORES_OWN: [&str; 3] = [CRC, BATCH, MOVED_FROM];
 /// The properties that the store adds take at most this many bytes.
 const STORES_OWN_LEN: usize = 64;
 

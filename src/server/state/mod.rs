@@ -26,7 +26,7 @@ use std::rc::Rc;
 use tokio_util::sync::CancellationToken;
 
 pub use appender::Appender;
-pub use batch::{MOVED_FROM, OwnedBatch, OwnedMessage};
+pub use batch::{OwnedBatch, OwnedMessage};
 pub use error::{StateError, StateResult};
 pub use identity::Identity;
 #[cfg(feature = "replication")]

@@ -11,10 +11,11 @@ use std::rc::Rc;
 use tokio::sync::Mutex;
 
 use super::error::{StateError, StateResult};
-use super::groups::{GroupQueue, TAKE_OVER_GROUP, check_consumer_group};
+use super::groups::{GroupQueue, check_consumer_group};
 use super::queue_ends::QueueEnds;
 use super::store::{AsyncStore, Work};
 use super::topics::{Access, Topics};
+use crate::format::broker_topics::TAKE_OVER_GROUP;
 use crate::{ErrorKind, GroupPosition, Position, QueueInfo, QueueOffset, Result, Start, Store};
 
 const MAX_POSITIONS: usize = 1 << 18;

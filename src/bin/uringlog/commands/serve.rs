@@ -36,7 +36,12 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
 
     let options = args.store.apply(base).store_host(server.advertised_addr());
     if handover::is_brokers(&args.dir) {
-        take_over(&args.dir, options.clone(), &config)?;
+        // What waits was delayed by the broker's levels, whatever `--delay-levels` sets for the future.
+        let brokers = match &broker.delay_levels {
+            Some(levels) => config.clone().delay_levels(levels.iter().copied()),
+            None => config.clone(),
+        };
+        take_over(&args.dir, options.clone(), &brokers)?;
     }
     #[cfg(feature = "replication")]
     if let Some((node_config, id)) = node_config.zip(args.node.node_id) {
@@ -56,7 +61,7 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     served
 }
 
-/// The server would do this too, but by then retention could have deleted messages that are waiting.
+/// The server would do this too, but by then the store could have delivered a message that a broker has delivered.
 fn take_over(dir: &Path, options: Options, config: &Config) -> Result<()> {
     let store = Store::open(dir, handover::for_moving(options)).map_err(invalid_is_usage)?;
     let moved = uringlog::server::take_over(&store, config)?;

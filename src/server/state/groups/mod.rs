@@ -14,7 +14,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 pub use members::Members;
-pub use names::{GroupQueue, TAKE_OVER_GROUP, check_client_id, check_consumer_group};
+pub use names::{GroupQueue, check_client_id, check_consumer_group};
 pub use roles::{Client, Consumer, Roles, check_group_count};
 pub use subscription::{Subscription, parse_filter};
 

@@ -2,11 +2,10 @@
 
 use crate::Message;
 use crate::error::excerpt;
+use crate::format::broker_topics::TAKE_OVER_GROUP;
 use crate::server::state::error::{StateError, StateResult};
 use crate::server::state::topics::DEAD_LETTER_PREFIX;
 
-/// Its positions say how far each of a broker's own queues has been taken over. No client may see or use it.
-pub const TAKE_OVER_GROUP: &str = "CID_RMQ_SYS_URINGLOG";
 const MAX_CLIENT_ID: usize = 512;
 const MAX_PRODUCER_GROUP: usize = 255;
 

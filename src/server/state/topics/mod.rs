@@ -13,4 +13,4 @@ mod topic;
 pub use names::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE, check_deletable, is_system};
 pub use saver::TopicSaver;
 pub use table::{Edit, Topics, Version};
-pub use topic::{Access, Group, Topic};
+pub use topic::{Access, Forbidden, Group, Topic};
