@@ -153,6 +153,12 @@ impl Error {
             .edit(|details| details.path = Some(path.to_owned()))
     }
 
+    /// Reading a file at this position has given `EIO`.
+    pub(crate) fn unreadable(path: &Path, position: u64) -> Self {
+        Self::damaged(path, format_args!("the disk cannot read it at byte {position}"))
+            .edit(|details| details.os_error = Some(libc::EIO))
+    }
+
     /// A file of an open store was changed from outside, so the store must stop writing.
     /// `changed` says how, as in "deleted".
     pub(crate) fn changed_while_open(path: &Path, changed: &str) -> Self {

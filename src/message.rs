@@ -150,8 +150,8 @@ impl<'a> Message<'a> {
     /// one's last append, and of the last 131,072 besides.
     ///
     /// Any other number below a producer's last gives [`Conflict`](crate::ErrorKind::Conflict). So does a number that
-    /// was used for another topic, queue, tag, keys, properties, flag or body, and the retry of a message that has been
-    /// cancelled, or deleted with its topic.
+    /// was used for another topic, queue, tag, keys, properties, flag or body, and the retry of a message that the store
+    /// knows to have been cancelled, deleted with its topic, or lost in part.
     pub fn numbered(mut self, producer: &'a str, sequence: u64) -> Self {
         self.number = Some((producer, sequence));
         self

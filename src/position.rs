@@ -39,7 +39,7 @@ impl<'a> Position<'a> {
         let Self { group, topic, queue, offset, .. } = self;
         let saved = saved.unwrap_or(0);
         let Some(expected) = self.expected.filter(|&expected| expected != saved) else { return Ok(()) };
-        let own = self.ledger.and_then(|ledger| lock(&ledger.0).get(group)?.get(&queue).copied());
+        let own = self.ledger.and_then(|ledger| lock(&ledger.0).get(group)?.queues.get(&queue).copied());
         if !has_output && saved == offset.0 && own == Some(saved) {
             return Ok(());
         }
@@ -53,7 +53,10 @@ impl<'a> Position<'a> {
     /// Call it once the store has accepted the position.
     pub(crate) fn note_accepted(self) {
         let Some(ledger) = self.ledger else { return };
-        lock(&ledger.0).entry(self.group.to_owned()).or_default().insert(self.queue, self.offset.0);
+        if let Some(known) = lock(&ledger.0).get_mut(self.group) {
+            known.queues.insert(self.queue, self.offset.0);
+            known.has_saved = true;
+        }
     }
 }
 
@@ -66,7 +69,13 @@ impl PartialEq for Position<'_> {
 
 impl Eq for Position<'_> {}
 
-/// What one subscription knows to be saved in its topic, by group and queue. It knows nothing of a group that it has
-/// neither begun from nor saved for.
+/// What one subscription knows to be saved in its topic, by group.
 #[derive(Debug, Default)]
-pub(crate) struct Ledger(pub Mutex<HashMap<String, HashMap<u32, u64>>>);
+pub(crate) struct Ledger(pub Mutex<HashMap<String, Known>>);
+
+#[derive(Debug, Default)]
+pub(crate) struct Known {
+    /// The group's positions, as they were when the subscription began, or as it has saved them since.
+    pub queues: HashMap<u32, u64>,
+    pub has_saved: bool,
+}

@@ -282,3 +282,28 @@ fn a_producer_is_known_while_its_last_append_is_in_the_log() {
     store.close().unwrap();
     assert!(Store::verify(dir.path(), options, |_, _| {}).unwrap().problems.is_empty());
 }
+
+#[test]
+fn a_subscription_without_a_group_overwrites_only_what_was_saved_before_it_began() {
+    let (_dir, store) = with_input(2, 3);
+    process(&store, &mut subscribe(&store)).unwrap();
+    assert_eq!(subscribe(&store).positions("g").len(), 2);
+    let [mut first, mut second] = [(); 2].map(|()| store.subscribe("in", Start::Earliest).unwrap());
+    (0..3).for_each(|_| assert!(process(&store, &mut first).unwrap()));
+    assert_eq!(kind(process(&store, &mut second)), ErrorKind::Conflict);
+}
+
+#[test]
+fn the_retry_of_a_batch_that_a_repair_has_lost_in_part_is_refused() {
+    let (dir, store) = with_input(0, 0);
+    let batch = [Message::new("t", "one").numbered("p", 1), Message::new("t", "two")];
+    store.append_batch(&batch).unwrap().wait().unwrap();
+    store.close().unwrap();
+    let segment = dir.path().join(format!("commitlog/{:020}", 0));
+    let mut bytes = std::fs::read(&segment).unwrap();
+    let at = bytes.windows(3).position(|it| it == b"two").unwrap();
+    bytes[at] ^= 1;
+    std::fs::write(&segment, bytes).unwrap();
+    Store::repair(dir.path(), options()).unwrap();
+    assert_eq!(kind(Store::open(dir.path(), options()).unwrap().append_batch(&batch)), ErrorKind::Conflict);
+}

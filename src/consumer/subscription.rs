@@ -91,7 +91,8 @@ impl Subscription {
     ///
     /// The positions are conditional. If another consumer has moved the group since this one began or last saved, the
     /// save or the atomic append fails with [`Conflict`](ErrorKind::Conflict) and writes nothing. Subscribe again then.
-    /// After any other refusal, the same positions can be given again.
+    /// After any other refusal, the same positions can be given again. But never repeat an append that has given a
+    /// ticket. If that fails, subscribe again too.
     ///
     /// One to the whole log has none. It resumes at the end of its last record.
     pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {

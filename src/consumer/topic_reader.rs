@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Filter, Reader, Source, Start};
-use crate::derived::{TailingReader, Topic};
+use crate::derived::{TailingReader, Topic, later_position};
 use crate::format::names;
-use crate::position::Ledger;
+use crate::position::{Known, Ledger};
 use crate::sync::{Watermark, lock};
 use crate::{Error, ErrorKind, Position, QueueOffset, Record, Result};
 
@@ -42,6 +42,8 @@ pub struct TopicReader {
     round_left: usize,
     tailing: TailingReader,
     ledger: Ledger,
+    /// Where the log ended when the reading began.
+    began_at: u64,
     /// The topic's last deletion that the ledger has taken into account. The ledger's lock guards it.
     deleted_before: AtomicU64,
 }
@@ -54,6 +56,7 @@ impl TopicReader {
         }
         let tailing = TailingReader::new(source.derived());
         source.catch_up()?;
+        let began_at = source.log().offsets.written().get();
         let topic = source.derived().topics().get_or_add(name);
         let deleted_before = AtomicU64::new(topic.deleted_before());
         let mut saved = HashMap::new();
@@ -64,7 +67,8 @@ impl TopicReader {
             for id in ids.into_iter().chain([0]) {
                 saved.extend(source.derived().position(group, name, id)?.map(|at| (id, QueueOffset(at))));
             }
-            lock(&ledger.0).insert(group.to_owned(), saved.iter().map(|(&id, at)| (id, at.0)).collect());
+            let queues = saved.iter().map(|(&id, at)| (id, at.0)).collect();
+            lock(&ledger.0).insert(group.to_owned(), Known { queues, has_saved: false });
         }
         // Whatever comes after a group has begun is new to it, so it must not skip that.
         let later_start = if start == Start::Latest { Start::Earliest } else { start };
@@ -81,6 +85,7 @@ impl TopicReader {
             round_left: 0,
             tailing,
             ledger,
+            began_at,
             deleted_before,
         };
         reader.add_readers()?;
@@ -110,7 +115,7 @@ impl TopicReader {
         }
     }
 
-    /// The positions that are not saved as they are now, each with what this reader knows to be saved.
+    /// The positions that this reader has not saved as they are now, each with what it knows to be saved.
     pub fn positions<'a>(&'a self, group: &'a str) -> Vec<Position<'a>> {
         let mut current: Vec<(u32, QueueOffset)> =
             self.readers.iter().map(|(id, reader)| (*id, reader.position())).collect();
@@ -128,17 +133,33 @@ impl TopicReader {
         let deleted_before = self.topic.deleted_before();
         if self.deleted_before.swap(deleted_before, Ordering::Relaxed) != deleted_before {
             // Deleting the topic has deleted its positions.
-            ledger.values_mut().for_each(HashMap::clear);
+            ledger.values_mut().for_each(|known| *known = Known::default());
         }
-        let known = ledger.get(group);
+        let known = ledger.entry(group.to_owned()).or_insert_with(|| {
+            let files = source.derived().position_files();
+            // A position that has been saved since the reading began is another's move, and is left out.
+            let at_first = |id: u32| {
+                let in_log = tables
+                    .positions
+                    .get(group, &self.name, id)
+                    .filter(|saved| saved.saved_at < self.began_at);
+                let in_file =
+                    files.load(group, &self.name, id).ok()?.filter(|saved| saved.seen <= self.began_at);
+                Some((id, later_position(in_log, in_file)?))
+            };
+            Known { queues: current.iter().filter_map(|&(id, _)| at_first(id)).collect(), has_saved: false }
+        });
         let unsaved = current.into_iter().filter_map(|(id, at)| {
-            let saved = known.and_then(|queues| queues.get(&id).copied());
+            let saved = known.queues.get(&id).copied();
             // A save that was accepted can be lost with the lead. The next must then fail, whichever queue it is for.
             let in_log = tables.positions.get(group, &self.name, id).map(|saved| saved.position);
-            let expected = known.map(|_| saved.unwrap_or(0));
-            let position =
-                Position { expected, ledger: Some(&self.ledger), ..Position::new(group, &self.name, id, at) };
-            (saved != Some(at.0) || (in_log != saved && source.is_writer())).then_some(position)
+            let is_saved = known.has_saved && saved == Some(at.0) && (in_log == saved || !source.is_writer());
+            let position = Position::new(group, &self.name, id, at);
+            (!is_saved).then_some(Position {
+                expected: Some(saved.unwrap_or(0)),
+                ledger: Some(&self.ledger),
+                ..position
+            })
         });
         unsaved.collect()
     }

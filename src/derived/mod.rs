@@ -24,7 +24,7 @@ pub use checkpoint::Checkpointer;
 pub use dispatch::TailingReader;
 pub use load::{CATALOG, Checkpoint, TABLES, read_catalog};
 pub use position_files::{FilePosition, PositionFiles};
-pub use positions::GroupPosition;
+pub use positions::{GroupPosition, later_position};
 pub use table_writer::TableWriter;
 pub use topics::{Topic, Topics};
 

@@ -98,6 +98,8 @@ impl Derived {
             "was used for a different message".to_owned()
         } else if let Some(message) = deleted {
             format!("was stored, but the topic {} has been deleted since", message.topic)
+        } else if self.has_lost_a_part(first) {
+            "was stored, but a repair has lost a part of that append".to_owned()
         } else if first.content == Content::Cancelled {
             "was stored, but the timed message has been cancelled since".to_owned()
         } else {
@@ -106,6 +108,17 @@ impl Derived {
         let (producer, sequence) = messages.first().and_then(|first| first.number).unwrap_or_default();
         let text = format!("sequence number {sequence} of producer {producer:?} {why}");
         Err(Error::new(ErrorKind::Conflict, text).at(first.offset))
+    }
+
+    fn has_lost_a_part(&self, append: NumberedAppend) -> bool {
+        let end = self.log.visible().get().min(append.offset + u64::from(append.len));
+        let mut cursor = Cursor::new(append.offset);
+        while let Ok(Some(found)) = cursor.next(&self.log.segments, end) {
+            if found.view.is_filler() {
+                return true;
+            }
+        }
+        false
     }
 
     /// The digest of an append that a store of format 2 made, if its records can still be read.

@@ -31,7 +31,7 @@ impl Derived {
         let in_file = self.position_files.load(group, topic, queue)?;
         let in_log = self.tables().positions.get(group, topic, queue);
         self.await_saved(in_log.map(|saved| saved.saved_at))?;
-        Ok(later(in_log, in_file))
+        Ok(later_position(in_log, in_file))
     }
 
     /// Every position, in order of group, topic and queue. Its lag is left at 0.
@@ -45,7 +45,7 @@ impl Derived {
         }
         self.await_saved(found.values().filter_map(|(in_log, _)| Some(in_log.as_ref()?.saved_at)).max())?;
         let positions = found.into_iter().filter_map(|((group, topic, queue), (in_log, in_file))| {
-            let position = QueueOffset(later(in_log, in_file)?);
+            let position = QueueOffset(later_position(in_log, in_file)?);
             Some(GroupPosition { group, topic, queue, position, lag: 0 })
         });
         Ok(positions.collect())
@@ -79,7 +79,8 @@ impl Derived {
     }
 }
 
-pub(super) fn later(in_log: Option<Saved>, in_file: Option<FilePosition>) -> Option<u64> {
+/// Of a position in the log and one in a file, the one that counts.
+pub fn later_position(in_log: Option<Saved>, in_file: Option<FilePosition>) -> Option<u64> {
     let in_file = in_file.filter(|in_file| in_log.is_none_or(|in_log| in_file.seen > in_log.saved_at));
     in_file.map(|saved| saved.position).or(in_log.map(|saved| saved.position))
 }

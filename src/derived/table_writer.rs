@@ -8,7 +8,7 @@ use std::sync::{Arc, MutexGuard};
 use super::Derived;
 use super::numbered::{digest, producer_key};
 use super::position_files::FilePosition;
-use super::positions::later;
+use super::positions::later_position;
 use super::tables::{FirstRecord, Place, Tables};
 use crate::clock::Clock;
 use crate::format::snapshot::Timer;
@@ -366,7 +366,7 @@ fn check_expected(
 ) -> Result<()> {
     positions.iter().try_for_each(|&(position, in_file)| {
         let in_log = tables.positions.get(position.group, position.topic, position.queue);
-        position.check_expected(later(in_log, in_file), has_output)
+        position.check_expected(later_position(in_log, in_file), has_output)
     })
 }
 

@@ -18,6 +18,9 @@ use rustix::param::page_size;
 use super::{Identity, Op, Seam, sys};
 use crate::{Error, Result};
 
+/// The size of the page cache's largest folios.
+pub const MAX_FOLIO: u64 = 2 << 20;
+
 /// Zeros to write from. The pages are never touched, so they take no memory.
 pub static ZEROS: LazyLock<Box<[u8]>> = LazyLock::new(|| vec![0; 2 << 20].into());
 
@@ -169,6 +172,9 @@ impl File {
                 Ok(0) => break,
                 Ok(read) => (buffer, offset) = (&mut buffer[read..], offset + read as u64),
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) if cause.raw_os_error() == Some(libc::EIO) => {
+                    return Err(Error::unreadable(&self.path, offset));
+                }
                 Err(cause) => return Err(Error::io("read", &self.path, &cause)),
             }
         }

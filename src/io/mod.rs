@@ -20,7 +20,7 @@ mod watcher;
 pub use backend::{Completion, Io};
 pub use disk::Disk;
 pub use fault::{Faults, Op, Seam};
-pub use file::{Access, File, Overwrites, ZEROS};
+pub use file::{Access, File, MAX_FOLIO, Overwrites, ZEROS};
 pub use held_dirs::Identity;
 pub use lock::{Claim, Lock, WriteLock};
 pub use owner::Owner;

@@ -19,7 +19,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 
 pub fn read_hint(disk: &Disk) -> Result<Option<Mark>> {
     let Some(file) = disk.open_if_exists(&disk.path(HINT), Access::Read)? else { return Ok(None) };
-    let bytes = file.read_vec(0..MAX_LEN)?;
+    let (bytes, _) = file.salvage(0..MAX_LEN)?;
     Ok(Envelope::decode(&bytes).and_then(|mut envelope| Mark::decode(&mut envelope.payload)))
 }
 

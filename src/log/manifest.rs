@@ -33,7 +33,7 @@ impl Manifest {
     pub fn read(disk: &Disk) -> Result<Self> {
         let (files, state) = FilePair::load(disk, &disk.path(STATE))?;
         let checkpoint = match disk.open_if_exists(&disk.path(CHECKPOINT), Access::Read)? {
-            Some(file) => file.read_vec(0..BrokerCheckpoint::FILE_LEN)?,
+            Some(file) => file.salvage(0..BrokerCheckpoint::FILE_LEN)?.0,
             None => Vec::new(),
         };
         Ok(Self {

@@ -10,7 +10,7 @@ use super::{Retention, Trimmed};
 use crate::derived::{Checkpointer, Derived, TableWriter};
 use crate::io::Io;
 use crate::log::{self, Manifest, PendingCut, Replicated};
-use crate::mapped::{FreeSpace, Recycler};
+use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
 
@@ -230,7 +230,9 @@ impl Maintenance {
         // RocketMQ looks for a queue's first message only in its first file, so that must not have expired.
         self.checkpointer.expire(&mut self.io)?;
         let broker = self.checkpointer.broker_checkpoint(self.writer.sequencer().last_store_ms());
-        self.manifest.close(&mut self.io, broker)
+        self.manifest.close(&mut self.io, broker)?;
+        self.adjust_ballast();
+        Ok(())
     }
 
     /// Does what is due, and refuses or accepts appends by how that went.
@@ -259,6 +261,7 @@ impl Maintenance {
     }
 
     fn work(&mut self, now: Instant, acknowledged: u64) -> Result<()> {
+        self.adjust_ballast();
         // Retention comes first, since it may make the room that a checkpoint needs.
         let trimmed = match self.trim() {
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
@@ -317,6 +320,15 @@ impl Maintenance {
     fn check_files_are_ours(&self) -> Result<()> {
         self.derived.log().segments.check_in_place(self.io.disk(), self.acknowledged())?;
         self.manifest.check_unchanged()
+    }
+
+    /// Holds the ballast for as long as the disk has room.
+    fn adjust_ballast(&self) {
+        let disk = self.io.disk();
+        let has_room = self.free_space.check(disk, disk.root(), 0).is_ok();
+        if let Err(error) = if has_room { take_ballast(disk) } else { release_ballast(disk) } {
+            tracing::debug!("the ballast stays as it is: {error}");
+        }
     }
 
     /// Whether freed segments may stay on the disk for reuse. A round that has failed may have lacked space.

@@ -16,9 +16,11 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Checks that the write path can be used. `sample` is an existing file on the log's filesystem.
-    pub fn new(disk: &Disk, sample: &Path, options: &Options) -> Result<Self> {
-        let overwrites = disk.open(sample, Access::Read)?.overwrites()?;
+    /// Checks that the write path can be used. `dir` is the log's directory, which need not exist, and `sample` an
+    /// existing file of the store.
+    pub fn new(disk: &Disk, dir: &Path, sample: &Path, options: &Options) -> Result<Self> {
+        let overwrites =
+            disk.open(if disk.is_dir(dir) { dir } else { sample }, Access::Read)?.overwrites()?;
         let backing = match options.write_path {
             // No block can be reserved there, so a store through a mapping would raise SIGBUS once the disk is full.
             WritePath::Mmap if overwrites == Overwrites::ByCopy => Backing::ReadOnly,

@@ -1,6 +1,7 @@
 //! The log's segments as mapped files, and the thread that keeps the next one ready and warm.
 
 mod allocator;
+mod ballast;
 mod count;
 mod file;
 mod free_space;
@@ -16,6 +17,7 @@ mod unshare;
 mod warm;
 
 pub use allocator::{Allocator, Obstacle};
+pub use ballast::{release_ballast, take_ballast};
 pub use file::{LANES, MappedFile, Tail};
 pub use free_space::FreeSpace;
 pub use layout::Layout;

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::clock::coarse_ms;
-use crate::io::{File, page_size};
+use crate::io::{File, MAX_FOLIO};
 
 /// What has been found is trusted for this long,
 const TRUSTED_MS: i64 = 10;
@@ -33,9 +33,9 @@ impl Unsharer {
         if now_ms < self.trusted_until_ms && range.end <= self.trusted_end {
             return Ok(());
         }
-        let page = page_size() as u64;
-        let start = range.start - range.start % page;
-        let end = (range.end + AHEAD).next_multiple_of(page).min(self.len);
+        // One store makes a whole folio writable.
+        let start = range.start - range.start % MAX_FOLIO;
+        let end = (range.end + AHEAD).next_multiple_of(MAX_FOLIO).min(self.len);
         self.file.unshare(start..end)?;
         self.trusted_until_ms = now_ms + TRUSTED_MS;
         self.trusted_end = end;

@@ -116,6 +116,7 @@ impl Store {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `to` is not empty or lies within the store,
     /// [`Damaged`](crate::ErrorKind::Damaged) if this store is, or an I/O error. `to` is then of no use.
     pub fn backup(&self, to: impl AsRef<Path>, progress: impl FnMut(u64, u64)) -> Result<LogOffset> {
+        self.0.process.check()?;
         let options = &self.0.options;
         let mut io = locate::for_backup(self.source().derived().disk(), to.as_ref(), options)?;
         let lock = locate::lock(io.disk())?;

@@ -9,7 +9,7 @@ use crate::derived::{Checkpoint, Checkpointer, Derived, index, queue};
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
 use crate::maintenance::check_not_installing;
-use crate::mapped::Layout;
+use crate::mapped::{Layout, release_ballast};
 use crate::{Error, ErrorKind, Options, Result};
 
 /// Recovers the store that `io` holds and `lock` is for, and starts its threads. It must not be a replica.
@@ -48,7 +48,8 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
     }
     options.segment_size = scan.segments.size();
     let last_segment = scan.listed.last().map(|&start| scan.segments.path(start));
-    let layout = Layout::new(&disk, &last_segment.unwrap_or_else(|| lock.path().to_owned()), &options)?;
+    let sample = last_segment.unwrap_or_else(|| lock.path().to_owned());
+    let layout = Layout::new(&disk, scan.segments.dir(), &sample, &options)?;
     let offsets = Offsets::new(scan.end, layout.has_buffers());
     let log = Log {
         segments: Arc::clone(&scan.segments),
@@ -60,6 +61,7 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
     let derived = Arc::new(loaded.derived);
 
     // The store is usable, and from here on it is changed.
+    release_ballast(&disk)?;
     lock.label();
     checkpoint_files.iter().try_for_each(|files| files.sync_loaded(&mut io))?;
     let clock = options.clock.clone();

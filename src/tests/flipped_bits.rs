@@ -248,3 +248,23 @@ fn bytes_that_a_mapping_cannot_give_are_an_error_and_no_signal() {
     }
     assert_eq!(store.read(receipts[25].offset).unwrap().body().len(), 50_000);
 }
+
+#[test]
+fn stamps_count_without_the_stores_own_files() {
+    let (mut files, receipts) = without_marks(small(), |store| in_syncs(store, 20, 1));
+    files.retain(|path, _| !path.to_string_lossy().starts_with("uringlog"));
+    let dir = flipped(&files, receipts[1].offset.0 + 150, 0);
+    assert_eq!(Store::open(dir.path(), small()).unwrap_err().kind(), ErrorKind::Damaged);
+}
+
+#[test]
+fn another_nodes_stamps_do_not_make_a_torn_tail_damage() {
+    let [original, copy] = [(); 2].map(|()| tempdir().unwrap());
+    let store = Store::open(original.path(), small()).unwrap();
+    let torn = in_syncs(&store, 20, 1)[5].offset;
+    let replica = crate::Replica::open(copy.path(), small()).unwrap();
+    replica.append_raw(LogOffset(0), &store.read_raw(LogOffset(0), usize::MAX).unwrap().bytes).unwrap();
+    let dir = flipped(&snapshot(copy.path()), torn.0 + 150, 0);
+    crate::Replica::detach(dir.path(), small()).unwrap();
+    assert_eq!(Store::open(dir.path(), small()).unwrap().recovery().unwrap().end, torn);
+}

@@ -17,6 +17,8 @@ pub struct Producers {
     appends: usize,
     /// The last appends of the producers that may have been forgotten lie before this log offset.
     forgotten_before: u64,
+    /// How many producers the last pass over the table has kept beyond its bound.
+    unindexed: usize,
 }
 
 #[derive(Debug, Default)]
@@ -30,6 +32,11 @@ struct Producer {
 impl Producer {
     fn last_offset(&self) -> u64 {
         self.appends.back().map_or(0, |last| last.offset)
+    }
+
+    /// Whether the index can find its last append. Format 2 has no keys for that.
+    fn is_indexed(&self) -> bool {
+        self.appends.back().is_some_and(|last| last.content != Content::Unknown)
     }
 }
 
@@ -143,10 +150,12 @@ impl Producers {
 
     /// A table may grow an eighth beyond its bound, so that a pass over it is rare.
     fn keep_within_bounds(&mut self) {
-        if self.by_name.len() > MAX_PRODUCERS + MAX_PRODUCERS / 8 {
+        if self.by_name.len() > MAX_PRODUCERS + MAX_PRODUCERS / 8 + self.unindexed {
             let oldest_kept =
                 oldest_of_latest(self.by_name.values().map(Producer::last_offset), MAX_PRODUCERS);
-            self.by_name.retain(|_, producer| producer.last_offset() >= oldest_kept);
+            self.by_name
+                .retain(|_, producer| producer.last_offset() >= oldest_kept || !producer.is_indexed());
+            self.unindexed = self.by_name.len().saturating_sub(MAX_PRODUCERS);
             self.forgotten_before = self.forgotten_before.max(oldest_kept);
             self.count_appends();
         }
@@ -166,4 +175,16 @@ fn oldest_of_latest(offsets: impl Iterator<Item = u64>, count: usize) -> u64 {
     let mut offsets: Vec<u64> = offsets.collect();
     let index = offsets.len() - count;
     *offsets.select_nth_unstable(index).1
+}
+
+#[test]
+fn a_producer_that_the_index_cannot_find_is_never_forgotten() {
+    let mut producers = Producers::default();
+    for offset in 0..3 * MAX_PRODUCERS as u64 {
+        let content = if offset == 1 { Content::Unknown } else { Content::Digest(0) };
+        let append = NumberedAppend { sequence: 1, offset, len: 1, queue_offset: None, store_ms: 0, content };
+        producers.add(&offset.to_string(), append, offset);
+    }
+    assert_eq!(["1", "2"].map(|name| producers.last_sequence(name)), [Some(1), None]);
+    assert!(producers.by_name.len() < 2 * MAX_PRODUCERS);
 }

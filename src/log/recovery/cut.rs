@@ -57,7 +57,7 @@ impl Cut {
     }
 
     /// Copies what is in doubt to the quarantine, unless that has been done.
-    pub(super) fn keep(&mut self, io: &mut Io) -> Result<()> {
+    fn keep(&mut self, io: &mut Io) -> Result<()> {
         let mut quarantine = Quarantine::new(io, &self.clock);
         for &start in &self.listed {
             quarantine.keep_log(io, &self.segments, start, self.in_doubt.clone())?;

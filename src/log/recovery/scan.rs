@@ -119,10 +119,7 @@ impl RecoveryScan {
             return Ok(true);
         }
         let mut at = walk.fault.offset().map_or(walk.end, |offset| offset.0);
-        if !manifest.is_clean()
-            && !manifest.shows_external_change()
-            && self.stamps_show_damage(disk, walk, at)?
-        {
+        if !manifest.is_clean() && self.stamps_show_damage(disk, walk, at)? {
             return Ok(true);
         }
         let file_is_whole = disk.len(&self.segments.path(at))? == Some(self.segments.size());

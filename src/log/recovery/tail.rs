@@ -9,13 +9,10 @@ use std::sync::Arc;
 
 use super::{Cut, PendingCut, RecoveryScan};
 use crate::clock::Clock;
-use crate::io::{Access, Disk, File, Io};
+use crate::io::{Access, Disk, File, Io, MAX_FOLIO};
 use crate::log::{Manifest, mark_at};
 use crate::mapped::{Segments, end_recycling, remove_freed};
 use crate::{ErrorKind, LogOffset, Result};
-
-/// The size of the page cache's largest folios.
-const MAX_FOLIO: u64 = 2 << 20;
 
 /// What opening a store for writing found and did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,15 +51,15 @@ pub fn recover(
     // The quarantine may need their space.
     remove_freed(io.disk(), segments.dir())?;
     let mut cut = Cut::new(io.disk(), scan, clock)?;
-    let is_cut = match cut.keep(io) {
+    let is_cut = match cut.carry_out(io) {
         Err(error) if error.kind() == ErrorKind::NoSpace => {
             tracing::warn!(
-                "the log is not whole after offset {end}, and the disk has no room to keep the rest in quarantine; \
+                "the log is not whole after offset {end}, and the disk has no room to set the rest aside; \
                  the store can be read and trimmed, and takes appends once there is room"
             );
             false
         }
-        kept => kept.and_then(|()| cut.carry_out(io)).map(|()| true)?,
+        outcome => outcome.map(|()| true)?,
     };
 
     for start in (segments.floor(scan.start)..=end).step_by(segments.size() as usize) {

@@ -279,12 +279,9 @@ impl Sequencer {
 
     /// Call it outside the lock.
     fn stalled(&self, stall: Stall) -> Attempt {
-        let offsets = &self.log.offsets;
-        match stall {
-            Stall::Unsynced(target) => offsets.requested().advance(target),
-            // Retention follows only what is durable.
-            Stall::Oversize(_) => offsets.requested().advance(offsets.written().get()),
-            _ => {}
+        // Retention, too, follows only what is durable.
+        if let Stall::Unsynced(target) | Stall::Oversize(target) = stall {
+            self.log.offsets.requested().advance(target);
         }
         Attempt::Stalled(stall)
     }

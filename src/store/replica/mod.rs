@@ -77,14 +77,23 @@ impl Replica {
     /// [`NotFound`](ErrorKind::NotFound) if it is no replica, [`Locked`](ErrorKind::Locked) if it is open, or an
     /// I/O error.
     pub fn detach(dir: impl AsRef<Path>, options: Options) -> Result<()> {
-        let mut io = locate::for_writing(dir.as_ref(), &options.create(false))?;
+        let options = Options { create: false, deliver_timed: false, ..options.without_retention() };
+        let mut io = locate::for_writing(dir.as_ref(), &options)?;
         let disk = io.disk().clone();
-        let _lock = locate::lock(&disk)?;
+        let lock = locate::lock(&disk)?;
         if !Manifest::marks_replica(&disk) {
             return Err(Error::new(ErrorKind::NotFound, format!("{} is no replica", disk.root().display())));
         }
         maintenance::finish_install(&mut io)?;
         maintenance::discard_incoming(&disk)?;
+        // A torn tail is cut now. A lone store would believe the stamps in it, which speak of another node's disk.
+        let options = options.flush(Flush::GroupCommit).recycle(false);
+        let _lock = match open::recover(io.another(options.io)?, lock, options, u64::MAX) {
+            Ok(writer) => writer.close_to_reopen()?,
+            // Only a lone store can be repaired.
+            Err(error) if error.kind() == ErrorKind::Damaged => locate::lock(&disk)?,
+            Err(error) => return Err(error),
+        };
         FilePair::load(&disk, &disk.path(log::REPLICA))?.0.remove(&disk)?;
         io.sync_dir(disk.root())
     }
