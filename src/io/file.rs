@@ -208,6 +208,16 @@ impl File {
         Ok((bytes, true))
     }
 
+    /// Writes zeros over the pages that the disk cannot read. Until then, a write to a part of one fails.
+    pub fn overwrite_unreadable(&self) -> Result<()> {
+        for piece in self.data_within(0..self.len()?)? {
+            if let (bytes, true) = self.salvage(piece.clone())? {
+                self.write_at(piece.start, &bytes)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.seam.run(Op::Write(&self.path, offset..offset + bytes.len() as u64), || {
             self.file.write_all_at(bytes, offset)

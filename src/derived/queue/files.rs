@@ -76,13 +76,14 @@ impl QueueDir {
             .collect())
     }
 
-    /// Up to `max` entries from `from` on, all from one file. Those that are missing are zeros.
+    /// Up to `max` entries from `from` on, all from one file. Those that are missing or cannot be read are zeros.
     pub fn read(&self, from: u64, max: u64) -> Result<Vec<Entry>> {
         let position = from % self.entries_per_file;
-        let mut bytes = vec![0; (max.min(self.entries_per_file - position) * ENTRY_LEN) as usize];
-        if let Some(file) = self.disk.open_if_exists(&self.file_of(from), Access::Read)? {
-            file.read_at(position * ENTRY_LEN, &mut bytes)?;
-        }
+        let len = max.min(self.entries_per_file - position) * ENTRY_LEN;
+        let bytes = match self.disk.open_if_exists(&self.file_of(from), Access::Read)? {
+            Some(file) => file.salvage(position * ENTRY_LEN..position * ENTRY_LEN + len)?.0,
+            None => vec![0; len as usize],
+        };
         Ok(Entry::decode_all(&bytes).collect())
     }
 
@@ -137,6 +138,9 @@ impl QueueDir {
             let file_start = at - at % self.entries_per_file;
             let file = self.disk.open(&self.file_of(at), Access::Create)?;
             file.set_len(self.file_size())?;
+            if rebuilding {
+                file.overwrite_unreadable()?;
+            }
             let existing = stored.end - file_start;
             let known = stored.files.pop_if(|_| existing > 0);
             if known.is_none() {
