@@ -80,6 +80,9 @@ final class View {
         var lines = new TreeSet<String>();
         var keys = new TreeSet<String>();
         for (JsonObject it : store.json("dump")) {
+            if (it.has("deliver_at_ms")) {
+                continue; // It still waits, so RocketMQ sees no such message.
+            }
             Map<String, String> properties = new TreeMap<>();
             it.getAsJsonObject("properties").asMap().forEach((name, value) -> properties.put(name, value.getAsString()));
             List<String> own = it.getAsJsonArray("keys").asList().stream().map(JsonElement::getAsString).toList();
