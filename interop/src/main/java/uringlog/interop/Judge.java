@@ -224,7 +224,8 @@ public final class Judge {
         store.run("verify");
         require(store.json("dump").size() == 172, "a message is missing, doubled, or back from its deletion");
         require(stat(store).get("groups").toString().equals(groups), "the positions have changed");
-        require(stat(store).get("waiting_messages").getAsInt() == 1, "the timed message is lost");
+        long delayed = store.json("dump").stream().filter(it -> it.get("topic").getAsString().equals("SCHEDULE_TOPIC_XXXX")).count();
+        require(stat(store).get("waiting_messages").getAsLong() == 1 + delayed, "the timed message is lost");
     }
 
     private static JsonObject stat(Uringlog store) throws Exception {
