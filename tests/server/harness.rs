@@ -68,6 +68,12 @@ impl Server {
         signal(&self.child, "HUP");
     }
 
+    pub fn pause(&self, time: Duration) {
+        signal(&self.child, "STOP");
+        std::thread::sleep(time);
+        signal(&self.child, "CONT");
+    }
+
     /// Waits for a line on its standard error that has this text, and that no earlier call has passed.
     #[track_caller]
     pub fn says(&self, text: &str) {

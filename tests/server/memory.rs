@@ -1,8 +1,10 @@
 //! The bound on the memory of all connections together.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use serde_json::json;
 use tempfile::tempdir;
@@ -27,7 +29,7 @@ fn within_the_limit(load: impl Fn(&Server) + Sync) {
             let running = scope.spawn(|| load(&server));
             while !running.is_finished() {
                 most = most.max(server.anonymous_kib());
-                thread::sleep(std::time::Duration::from_millis(5));
+                thread::sleep(Duration::from_millis(5));
             }
         });
         assert!(most < before + MAX_GROWTH_KIB, "{transport}: from {before} to {most} KiB");
@@ -109,4 +111,68 @@ fn subscriptions_count_until_their_connection_is_closed() {
     second.refused(heartbeat(), 1, "--memory-limit");
     drop(first);
     eventually(|| second.call(heartbeat()).code == 0);
+}
+
+/// Sends a request at 1 MiB/s until it is whole, or `is_over`. Returns how much it has sent.
+fn trickle(client: &mut Client, request: &[u8], is_over: impl Fn() -> bool) -> usize {
+    let pieces = request.chunks(32 << 10).take_while(|_| !is_over());
+    let write = |piece: &[u8]| {
+        client.stream.write_all(piece).unwrap();
+        thread::sleep(Duration::from_millis(30));
+        piece.len()
+    };
+    pieces.map(write).sum()
+}
+
+#[test]
+fn a_steady_reader_is_not_closed_while_others_wait() {
+    for transport in TRANSPORTS {
+        let dir = tempdir().unwrap();
+        let server = Server::start(dir.path(), &format!("{transport} --memory-limit 8MiB"));
+        let mut reader = server.connect();
+        reader.ok(send("t", vec![7; 3 * MIB]));
+        // Each of these pulls waits for the memory of the one before it.
+        (0..4).for_each(|_| reader.post(pull("t", 0, 0)));
+        for _ in 0..100 {
+            reader.stream.read_exact(&mut [0; 16 << 10]).unwrap();
+            thread::sleep(Duration::from_millis(25));
+        }
+        reader.stream.read_exact(&mut vec![0; 10 * MIB]).unwrap();
+    }
+}
+
+#[test]
+fn a_pause_of_the_server_closes_no_client() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "--memory-limit 4MiB");
+    let request = encoded(&send("t", vec![7; MIB]));
+    thread::scope(|scope| {
+        for mut client in (0..3).map(|_| server.connect()) {
+            let request = &request;
+            scope.spawn(move || {
+                trickle(&mut client, request, || false);
+                assert_eq!(client.next().unwrap().code, 0);
+            });
+        }
+        thread::sleep(Duration::from_millis(300));
+        server.pause(Duration::from_millis(1500));
+    });
+}
+
+#[test]
+fn a_small_request_does_not_wait_behind_a_slow_long_one() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "--memory-limit 8MiB");
+    let request = encoded(&send("t", vec![7; 15 * MIB]));
+    let mut slow = server.connect();
+    slow.stream.write_all(&request[..MIB]).unwrap();
+    let is_answered = AtomicBool::new(false);
+    let sent = thread::scope(|scope| {
+        scope.spawn(|| {
+            server.connect().ok(send("t", vec![7; 100 << 10]));
+            is_answered.store(true, Ordering::Relaxed);
+        });
+        MIB + trickle(&mut slow, &request[MIB..], || is_answered.load(Ordering::Relaxed))
+    });
+    assert!(sent < request.len());
 }

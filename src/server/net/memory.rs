@@ -14,6 +14,8 @@ use tokio::sync::{Notify, oneshot};
 
 /// Reads gain nothing from a longer buffer.
 const MAX_BUFFER: usize = 128 << 10;
+/// A request of up to this length arrives within seconds, or has stalled. So it does not wait behind longer ones.
+pub(super) const MAX_MEDIUM: usize = 256 << 10;
 
 #[derive(Debug)]
 pub struct Memory {
@@ -21,7 +23,9 @@ pub struct Memory {
     pub buffer: usize,
     /// For open requests that fit that buffer.
     pub(super) short_requests: Rc<Budget>,
-    /// For the others, from when they have filled the buffer.
+    /// For the others of up to [`MAX_MEDIUM`] bytes, from when they have filled the buffer.
+    pub(super) medium_requests: Rc<Budget>,
+    /// The same for those that are longer still.
     pub(super) long_requests: Rc<Budget>,
     /// For responses, and for what a handler builds on the way to one.
     pub(super) responses: Rc<Budget>,
@@ -42,7 +46,8 @@ impl Memory {
         Self {
             buffer: (3 * sixteenth / connections).min(MAX_BUFFER),
             short_requests: budget(1, 2),
-            long_requests: budget(0, 4),
+            medium_requests: budget(0, 1),
+            long_requests: budget(0, 3),
             responses: budget(1, 3),
             memberships: budget(1, 1),
         }
@@ -50,7 +55,7 @@ impl Memory {
 
     /// Whether anything waits for memory.
     pub(super) fn is_short(&self) -> bool {
-        let budgets = [&self.short_requests, &self.long_requests, &self.responses];
+        let budgets = [&self.short_requests, &self.medium_requests, &self.long_requests, &self.responses];
         budgets.map(|budget| budget.is_awaited()).contains(&true)
     }
 }

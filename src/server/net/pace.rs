@@ -27,6 +27,11 @@ impl Pace {
         }
     }
 
+    /// Leaves out a time in which the server itself has stood still.
+    pub fn excuse(&self, pause: Duration) {
+        self.since.update(|since| since.map(|since| Instant::now().min(since + pause)));
+    }
+
     pub fn stop(&self) {
         self.since.set(None);
     }

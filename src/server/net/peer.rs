@@ -10,7 +10,7 @@ use std::rc::Rc;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio_util::sync::CancellationToken;
 
-use super::memory::{Held, Memory, Share};
+use super::memory::{Held, MAX_MEDIUM, Memory, Share};
 use super::pace::Pace;
 use crate::remoting::frame::{Frame, Size};
 
@@ -44,9 +44,10 @@ pub struct Peer {
     outbox: RefCell<Vec<Vec<u8>>>,
     /// The bound on open requests and unsent responses together: the setting `max_in_flight`.
     limit: usize,
-    /// The length from which a request is a long one.
+    /// The length up to which a request is a short one.
     buffer: usize,
     short_requests: Rc<Share>,
+    medium_requests: Rc<Share>,
     long_requests: Rc<Share>,
     responses: Rc<Share>,
     /// The outbox, and what the writer has taken from it and not yet written.
@@ -88,6 +89,7 @@ impl Peer {
             limit: limit.max(1),
             buffer: memory.buffer,
             short_requests: Share::new(&memory.short_requests),
+            medium_requests: Share::new(&memory.medium_requests),
             long_requests: Share::new(&memory.long_requests),
             unsent: responses.hold(0),
             responses,
@@ -101,7 +103,11 @@ impl Peer {
     pub(super) async fn admit(self: &Rc<Self>, size: Size) -> Permit {
         self.wait_until(|| self.request_bytes() + self.unsent.bytes() < self.limit).await;
         drop(self.responses.take(0).await);
-        let share = if size.len > self.buffer { &self.long_requests } else { &self.short_requests };
+        let share = match size.len {
+            len if len <= self.buffer => &self.short_requests,
+            ..=MAX_MEDIUM => &self.medium_requests,
+            _ => &self.long_requests,
+        };
         let request = share.take(cost(size, size.header_len / MIN_FIELD)).await;
         Permit { peer: Rc::clone(self), request, reserved: RefCell::new(None) }
     }
@@ -174,7 +180,7 @@ impl Peer {
 
     /// Gives up memory that others wait for. Returns true if that takes closing the connection, whose client has stalled.
     pub(super) fn make_way(&self) -> bool {
-        let holds_up_long = self.long_requests.is_in_the_way();
+        let holds_up_long = self.medium_requests.is_in_the_way() || self.long_requests.is_in_the_way();
         let holds_up_requests = holds_up_long || self.short_requests.is_in_the_way();
         if holds_up_requests {
             self.in_the_way.notify_waiters();
@@ -190,7 +196,7 @@ impl Peer {
     }
 
     fn request_bytes(&self) -> usize {
-        self.short_requests.held() + self.long_requests.held()
+        self.short_requests.held() + self.medium_requests.held() + self.long_requests.held()
     }
 
     /// Whether the client is so slow to read that unsent bytes take over a quarter of the limit.

@@ -20,7 +20,7 @@ pub async fn relay(
     mut server: TcpStream,
     buffer: usize,
 ) -> io::Result<()> {
-    client.set_nodelay(true)?;
+    super::socket::tune(&client)?;
     server.set_nodelay(true)?;
     let to = client.local_addr()?;
     let family = if from.is_ipv4() { "TCP4" } else { "TCP6" };

@@ -4,8 +4,20 @@ use std::io;
 use std::net::Shutdown;
 
 use bytes::BufMut;
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio_uring::buf::BoundedBuf;
+
+/// The most that the kernel takes beyond what is on its way to the client. Without this bound it wakes a writer only
+/// once a third of its buffer of several MiB has drained, and a steady reader would seem to have stalled.
+const MAX_UNSENT: u32 = 128 << 10;
+
+/// Sets the options of a connection that carries responses.
+pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
+    // A kernel that lacks this option can still serve.
+    let _ = SockRef::from(stream).set_tcp_notsent_lowat(MAX_UNSENT);
+    stream.set_nodelay(true)
+}
 
 pub enum Socket {
     Ring(tokio_uring::net::TcpStream),
@@ -14,7 +26,7 @@ pub enum Socket {
 
 impl Socket {
     pub fn new(stream: TcpStream, on_ring: bool) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
+        tune(&stream)?;
         if !on_ring {
             return Ok(Self::Epoll(stream));
         }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::{Rc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
@@ -36,7 +36,15 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 impl Transport {
     /// Keeps stalled clients from starving the others of memory, for as long as the transport is there.
     pub(super) async fn close_stalled(this: Weak<Self>) {
+        let mut due = Instant::now();
         while let Some(transport) = this.upgrade() {
+            // A sweep is late if this thread has not run, and then no client could get on either.
+            let pause = due.elapsed();
+            due += pause + SWEEP_INTERVAL;
+            for peer in transport.peers.0.borrow().values() {
+                peer.receiving.excuse(pause);
+                peer.sending.excuse(pause);
+            }
             if transport.memory.is_short() {
                 for peer in transport.peers.0.borrow().values().filter(|peer| peer.make_way()) {
                     let address = peer.address;
