@@ -131,6 +131,17 @@ fn a_name_that_is_near_a_settings_is_refused_and_a_brokers_others_are_not() {
 }
 
 #[test]
+fn a_setting_behind_another_word_is_refused() {
+    let dir = tempdir().unwrap();
+    for line in ["export aclEnable=true\nexport other=1", "- aclEnable=true", "declare -x aclEnable : true"] {
+        let output = run_with(dir.path(), line, PUT);
+        assert!(String::from_utf8_lossy(&output.stderr).contains("line 1: "));
+        assert_fails(output, 1, "a broker does not see aclEnable here");
+    }
+    lines(run_with(dir.path(), "; aclEnable=true\nnamesrvAddr=a:9876\nexport other=1", PUT));
+}
+
+#[test]
 fn a_number_is_read_as_a_broker_reads_it() {
     assert_eq!(queue_file_size("# C:\\users\nmappedFileSizeConsumeQueue=+0400\\"), 400);
     assert_eq!(queue_file_size("diskSpaceWarningLevelRatio=300\nmappedFileSizeConsumeQueue 400"), 400);

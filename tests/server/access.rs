@@ -183,7 +183,7 @@ fn changed_accounts_bind_open_connections_and_invalid_ones_change_nothing() {
 }
 
 #[test]
-fn accounts_come_from_a_brokers_files_and_an_administrator_has_every_right() {
+fn accounts_come_from_a_brokers_files_and_an_administrator_needs_no_grant() {
     let dir = tempdir().unwrap();
     let write = |name: &str, text: &str| fs::write(dir.path().join("conf").join(name), text).unwrap();
     let account =
@@ -261,5 +261,78 @@ fn a_brokers_own_queues_show_no_message_of_a_denied_topic() {
             16,
             "may not read topic outbox",
         );
+    }
+}
+
+#[test]
+fn a_reload_during_a_pull_skips_no_message() {
+    let dir = tempdir().unwrap();
+    lines(run(dir.path(), "put store --topic t --segment-size 8MiB", "a\n".repeat(1024)));
+    let write = |accounts: &str| fs::write(dir.path().join("acl.yml"), accounts).unwrap();
+    write(ACCOUNTS);
+    let server = Server::start(dir.path(), "--accounts acl.yml");
+    let mut client = server.connect();
+    let whole = client.ok(as_shop(pull("t", 0, 0))).body.len();
+    for (secret, code) in [("another", 16), ("12345678", 0)].repeat(100) {
+        write(&ACCOUNTS.replace("12345678", secret));
+        std::thread::scope(|scope| {
+            scope.spawn(|| server.hang_up());
+            let deadline = std::time::Instant::now() + PATIENCE;
+            loop {
+                let pulled = client.call(as_shop(pull("t", 0, 0)));
+                assert!(pulled.code == 16 || pulled.body.len() == whole, "code {}", pulled.code);
+                assert!(std::time::Instant::now() < deadline, "the accounts were not read again");
+                if pulled.code == code {
+                    break;
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_group_that_connects_while_it_is_denied_keeps_its_retries() {
+    let (_dir, server) = with_accounts(ACCOUNTS);
+    let mut client = server.connect();
+    let sent = client.ok(as_admin(send("secret", "private")));
+    client.ok(as_admin(send_back(offset_of(&sent), "g", 1)));
+    client.ok(as_admin(about_queue(15, "secret").with("commitOffset", 1)));
+    client.refused(as_shop(subscribe("secret", "CLUSTERING")), 16, "may not read topic secret");
+    client.refused(as_shop(pull("%RETRY%g", 0, 30_000)), 16, "may not read topic secret");
+}
+
+#[test]
+fn what_an_administrator_lists_by_name_binds_it() {
+    let listed = "    topicPerms: [secret=DENY, t=SUB]\n    groupPerms: [h=DENY]";
+    let (_dir, server) = with_accounts(&format!("{ACCOUNTS}{listed}"));
+    let mut client = server.connect();
+    client.ok(as_admin(send("other", "a")));
+    client.ok(as_admin(pull("other", 0, 0)));
+    client.refused(as_admin(pull("secret", 0, 0)), 16, "may not read topic secret");
+    client.refused(as_admin(send("t", "a")), 16, "may not send to topic t");
+    client.refused(as_admin(pull("other", 0, 0).with("consumerGroup", "h")), 16, "in group h");
+}
+
+#[test]
+fn a_pop_consumers_retry_shows_no_message_of_a_denied_topic() {
+    let dir = tempdir().unwrap();
+    let topics = ["%RETRY%my_g_outbox", "%RETRY%my_g_t"];
+    let line =
+        |topic| json!({"topic": topic, "body": "copy", "properties": {"1ST_POP_TIME": "1"}}).to_string();
+    lines(run(dir.path(), "put store --format jsonl --segment-size 8MiB", topics.map(line).join("\n")));
+    let accounts = ACCOUNTS.replace("Perm: DENY", "Perm: SUB\n    defaultGroupPerm: SUB");
+    fs::write(dir.path().join("acl.yml"), accounts).unwrap();
+    let server = Server::start(dir.path(), "--accounts acl.yml --leave-behind");
+    let mut client = server.connect();
+    assert_eq!(topics.map(|topic| holds(&client.call(as_shop(pull(topic, 0, 0))), "copy")), [false, true]);
+    client.refused(as_shop(Frame::new(33).with("offset", 0)), 16, "may not read topic outbox");
+}
+
+#[test]
+fn every_spelling_of_false_turns_a_brokers_access_control_off() {
+    let dir = tempdir().unwrap();
+    for settings in ["aclEnable=no\nauthenticationEnabled=off", "aclEnable=0\nauthorizationEnabled=NO"] {
+        fs::write(dir.path().join("broker.conf"), settings).unwrap();
+        Server::start(dir.path(), "--config broker.conf").connect().ok(send("t", "a"));
     }
 }

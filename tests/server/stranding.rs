@@ -104,9 +104,23 @@ fn retention_by_consumption_refuses_a_broadcaster_and_knows_a_group_from_its_fir
 
     client.ok(subscribe("t", "CLUSTERING"));
     client.ok(pull("t", 0, 0));
-    client.ok(pull("t", 0, 0).with("consumerGroup", "a_tool"));
+    client.ok(pull("t", 0, 0).with("consumerGroup", "TOOLS_CONSUMER"));
+    client.ok(pull("t", 0, 0).with("consumerGroup", "no_heartbeat"));
     let groups = &lines(run(dir.path(), "stat store --json", ""))[0]["groups"];
-    assert_eq!(Vec::from_iter(groups.as_array().unwrap().iter().map(|it| &it["group"])), ["g"]);
+    assert_eq!(
+        Vec::from_iter(groups.as_array().unwrap().iter().map(|it| &it["group"])),
+        ["g", "no_heartbeat"]
+    );
+}
+
+#[test]
+fn an_overtaken_pull_is_logged_even_if_its_group_has_no_position() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "--retention-size 16MiB --flush none");
+    let mut client = server.connect();
+    (0..16).for_each(|_| drop(client.ok(send("t", vec![7; 3 << 20]))));
+    eventually(|| client.call(pull("t", 0, 0)).code == 21);
+    server.says("group g was at 0, which queue t/0 no longer has");
 }
 
 #[test]

@@ -18,8 +18,8 @@ use uringlog::{Flush, Options, WritePath};
 
 use crate::text;
 use properties::Property;
-use value::Value;
 pub use value::trim;
+use value::{Value, is_false};
 
 const MAX_LEN: u64 = 1 << 20;
 
@@ -72,14 +72,21 @@ pub fn parse(input: impl Read) -> Result<Config> {
     if bom.is_some_and(|encoding| encoding != UTF_8) {
         config.warnings.push("it is UTF-16, which uringlog reads and brokers do not".into());
     }
-    let mut properties = Vec::from_iter(properties::parse(&bytes)?);
-    properties.sort_by_key(|(_, property)| property.line);
+    let properties = properties::parse(&bytes)?;
+    // As in Java, only the last line for a name counts.
+    let last_lines: HashMap<_, _> = properties.iter().map(|(name, property)| (name, property.line)).collect();
     // By its right name, each setting's line and value so far.
     let mut stated = HashMap::new();
     for (written, Property { line, value: text }) in &properties {
         ensure!(!written.contains('\0'), "line {line}: it is not text; UTF-16 needs a byte-order mark");
         let context = || format!("line {line}: {written:.64} = \"{text:.64}\"");
-        let Some(name) = names::resolve(written).with_context(context)? else { continue };
+        let Some(name) = names::resolve(written).with_context(context)? else {
+            names::check_unknown(written, text).with_context(context)?;
+            continue;
+        };
+        if last_lines[written] != *line {
+            continue;
+        }
         if names::is_honoured(name) {
             if let Some((first, _)) = stated.insert(name, (line, trim(text))).filter(|it| it.1 != trim(text))
             {
@@ -187,9 +194,8 @@ impl Config {
                 other if other.contains("rocksdb") => bail!("uringlog does not support queues in RocksDB"),
                 _ => bail!("expected default"),
             },
-            // A slip here must not open the server to all, so anything but a plain "false" asks for protection.
-            "aclEnable" => self.broker.needs_accounts = !is_false(value.string()),
-            "authenticationEnabled" | "authorizationEnabled" if !is_false(value.string()) => {
+            "aclEnable" => self.broker.needs_accounts = value.boolean()?,
+            "authenticationEnabled" | "authorizationEnabled" if value.boolean()? => {
                 self.broker.unsupported_access.get_or_insert_with(|| name.to_owned());
             }
             "brokerPermission" if !matches!(value.string().parse(), Ok(6 | 7)) => {
@@ -237,10 +243,6 @@ impl Config {
             self.ignored.append(&mut self.replica_settings);
         }
     }
-}
-
-fn is_false(text: &str) -> bool {
-    text.is_empty() || text.eq_ignore_ascii_case("false")
 }
 
 fn delay_level(text: &str) -> Option<Duration> {

@@ -1,5 +1,6 @@
 //! Pulls, which wait at a queue's end for the next message: RocketMQ's PullMessageProcessor.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ const MAX_SCAN: u64 = 16 << 10;
 const TAG_OVERHEAD: usize = 128;
 /// The longest that a pull waits for a message, whatever it asks for.
 const MAX_WAIT: Duration = Duration::from_secs(60);
+/// The group in which `mqadmin` and the dashboard look at messages. It consumes none, and never moves a position on.
+const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 
 /// What a pull asks for.
 #[derive(Clone, Debug)]
@@ -65,7 +68,7 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
             state.warnings.warn(format_args!("a position is not kept: {}", error.remark));
         }
     }
-    hold_retention_back(state, request, &key, query.from).await;
+    hold_retention_back(state, &key, query.from).await;
 
     let closing = &request.peer().closing;
     let first_offset = query.from;
@@ -75,22 +78,26 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
         state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
         // The accounts may have changed while the pull waited.
-        request.check_topic(&query.topic, Right::Subscribe)?;
-        request.check_group(group)?;
+        let account = request.account_that(
+            |account| may_pull(account, &key),
+            format_args!("read topic {} in group {group}", key.topic),
+        )?;
         if let Some(position) = state.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
             let moved =
                 Fetched { status: status::PULL_OFFSET_MOVED, records: Vec::new(), next: position, ..fetched };
             return Ok(moved.into_response(request, first_offset).await);
         }
         if fetched.status == status::PULL_OFFSET_MOVED
-            && state.positions.get(&key).is_some_and(|at| at < fetched.next)
+            && state.positions.get(&key).map_or(query.from, |at| at.0 as i64) < fetched.next.0 as i64
         {
             let (topic, queue, next) = (&key.topic, key.queue, fetched.next);
             state.warnings.warn(format_args!(
                 "group {group} was at {first_offset}, which queue {topic}/{queue} no longer has; it goes on at {next}"
             ));
         }
-        withhold_denied(state, request, &key, &mut fetched)?;
+        if let Some(account) = account {
+            withhold_denied(state, &account, &key, &mut fetched)?;
+        }
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
             if !fetched.records.is_empty() {
                 state.traffic.add_pulled(&query.topic, group, fetched.records.len());
@@ -115,11 +122,11 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
 }
 
 /// Retention by consumption knows a group only by its positions, and a client sends its first after seconds. So a
-/// member's first pull saves one.
-async fn hold_retention_back(state: &State, request: &Request, key: &GroupQueue, from: i64) {
+/// group's first pull saves one.
+async fn hold_retention_back(state: &State, key: &GroupQueue, from: i64) {
     let is_needed = state.store.direct().options().retention_consumed
         && state.positions.get(key).is_none()
-        && state.groups.consumer(request.peer().id, &key.group).is_some();
+        && key.group != TOOLS_GROUP;
     if !is_needed {
         return;
     }
@@ -132,29 +139,36 @@ async fn hold_retention_back(state: &State, request: &Request, key: &GroupQueue,
     }
 }
 
-/// Returns when new accounts deny the pull.
-async fn until_denied(request: &Request, GroupQueue { group, topic, .. }: &GroupQueue) {
-    let Some(signer) = &request.signer else { return std::future::pending().await };
-    let may_pull =
-        |account: &Account| account.may_use_topic(topic, Right::Subscribe) && account.may_use_group(group);
-    signer.until_denied(may_pull).await;
+fn may_pull(account: &Account, key: &GroupQueue) -> bool {
+    account.may_use_topic(&key.topic, Right::Subscribe) && account.may_use_group(&key.group)
 }
 
-/// Leaves out the retries and dead letters that have come from a topic which the account may not read.
+/// Returns when new accounts deny the pull.
+async fn until_denied(request: &Request, key: &GroupQueue) {
+    let Some(signer) = &request.signer else { return std::future::pending().await };
+    signer.until_denied(|account| may_pull(account, key)).await;
+}
+
+/// Leaves out the copies that have come from a topic which the account may not read.
 ///
-/// A group must not lose its own retries of a topic that it still subscribes to. So the pull stops before one of those.
-fn withhold_denied(state: &State, request: &Request, key: &GroupQueue, fetched: &mut Fetched) -> Reply<()> {
-    if fetched.records.iter().all(|record| request.denied_topic(record).is_none()) {
+/// A group must not lose its own retries of a topic that it consumes. So the pull stops before one of those. Its
+/// positions count too, since the heartbeat of a consumer that connects while it is denied is refused.
+fn withhold_denied(state: &State, account: &Account, key: &GroupQueue, fetched: &mut Fetched) -> Reply<()> {
+    debug_assert!(may_pull(account, key), "no record is passed over for the topic that is pulled");
+    if fetched.records.iter().all(|record| account.denied_topic(record).is_none()) {
         return Ok(());
     }
-    let is_own = key.topic.strip_prefix(RETRY_PREFIX) == Some(&key.group);
-    let subscribed = if is_own { state.groups.topics_of(&key.group) } else { Default::default() };
+    let mut consumed = BTreeSet::new();
+    if key.topic.strip_prefix(RETRY_PREFIX) == Some(&key.group) {
+        consumed = &state.groups.topics_of(&key.group) | &state.positions.topics_of(&key.group);
+    }
     for record in std::mem::take(&mut fetched.records) {
-        match request.denied_topic(&record) {
+        match account.denied_topic(&record) {
             None => fetched.records.push(record),
-            Some(topic) if subscribed.contains(topic) => {
+            Some(topic) if consumed.contains(topic) => {
                 if fetched.records.is_empty() {
-                    request.check_record(&record)?;
+                    let remark = format!("account {} may not read topic {topic}", account.name);
+                    return Err(ErrorResponse::new(status::NO_PERMISSION, remark));
                 }
                 fetched.next = record.queue_offset();
                 break;

@@ -1,6 +1,7 @@
 //! A request as its handler gets it.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
@@ -89,7 +90,7 @@ impl Request {
 
     /// The topic for which [`check_record`](Self::check_record) fails.
     pub fn denied_topic<'a>(&self, record: &'a Record) -> Option<&'a str> {
-        self.signer.as_ref()?.ask(|account| account.denied_topic(record)).unwrap_or(Some(record.topic()))
+        self.signer.as_ref()?.account().map_or(Some(record.topic()), |account| account.denied_topic(record))
     }
 
     /// `action` completes the sentence "the account may not …".
@@ -98,12 +99,23 @@ impl Request {
         may: impl Fn(&Account) -> bool,
         action: std::fmt::Arguments<'_>,
     ) -> Reply<()> {
-        match self.signer.as_ref().filter(|signer| !signer.may(may)) {
-            Some(signer) => Err(ErrorResponse::new(
+        self.account_that(may, action).map(drop)
+    }
+
+    /// As [`check_account`](Self::check_account), and gives the account that has passed, which no reload changes.
+    /// `None` if the server has no accounts.
+    pub fn account_that(
+        &self,
+        may: impl Fn(&Account) -> bool,
+        action: std::fmt::Arguments<'_>,
+    ) -> Reply<Option<Arc<Account>>> {
+        let Some(signer) = &self.signer else { return Ok(None) };
+        match signer.account().filter(|account| may(account)) {
+            None => Err(ErrorResponse::new(
                 status::NO_PERMISSION,
                 format_args!("account {} may not {action}", signer.name()),
             )),
-            None => Ok(()),
+            account => Ok(account),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Which topic a copy of a message has come from.
 //!
-//! A client can send any property, and a consumer that forwards a message sends the old ones along. So these two count
+//! A client can send any property, and a consumer that forwards a message sends the old ones along. So these count
 //! only in the topics that hold copies.
 
 use super::topics::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, is_system};
@@ -10,6 +10,8 @@ use crate::Record;
 pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
 /// In a broker's own topics and among the abandoned transactions, the topic that the message was meant for.
 pub const REAL_TOPIC: &str = "REAL_TOPIC";
+/// A broker sets this in the retries of its pop consumers.
+const FIRST_POP_TIME: &str = "1ST_POP_TIME";
 
 /// Whether a topic holds the messages that consumers have failed on.
 pub fn holds_failures(topic: &str) -> bool {
@@ -24,7 +26,20 @@ pub fn topics_of(record: &Record) -> impl Iterator<Item = &str> {
         _ => None,
     };
     // The two properties could name each other's kind of topic for ever.
-    std::iter::successors(Some(record.topic()), earlier).take(3)
+    let named = std::iter::successors(Some(record.topic()), earlier).take(3);
+    named.flat_map(|topic| std::iter::once(topic).chain(popped_from(record, topic)))
+}
+
+/// A pop consumer's retry names its topic only in that of the copy: `%RETRY%GROUP+TOPIC` or `%RETRY%GROUP_TOPIC`. Both
+/// names may have underscores, so the second form gives every topic that it could mean.
+fn popped_from<'a>(record: &Record, topic: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
+    let is_popped = |_: &&str| {
+        record.property(FIRST_POP_TIME).is_some()
+            && record.property(RETRY_TOPIC).is_none_or(|named| named == topic)
+    };
+    let names = topic.strip_prefix(RETRY_PREFIX).filter(is_popped).unwrap_or_default();
+    let separator = if names.contains('+') { '+' } else { '_' };
+    names.match_indices(separator).map(move |(at, _)| &names[at + 1..])
 }
 
 /// Whether the record is an abandoned transaction that had no room to name its topic.

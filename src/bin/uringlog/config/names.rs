@@ -56,6 +56,18 @@ pub fn resolve(name: &str) -> Result<Option<&'static str>> {
     }
 }
 
+/// Refuses a line such as `export aclEnable=true`, which Java reads as a value for the unknown name `export`.
+pub fn check_unknown(name: &str, value: &str) -> Result<()> {
+    let is_meant_as_comment = name.starts_with(';') || name.starts_with("//");
+    let hidden = value.split_once(['=', ':']).and_then(|(words, _)| words.split_whitespace().last());
+    match hidden.and_then(|hidden| resolve(hidden).ok()?) {
+        Some(known) if is_honoured(known) && !is_meant_as_comment => {
+            bail!("a broker does not see {known} here; begin the line with that name, or remove it")
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Whether a name is the known one with something after it, with its words in another order, or with two typing slips.
 fn is_similar(name: &[u8], known: &[u8]) -> bool {
     let sorted = |letters: &[u8]| {

@@ -3,8 +3,6 @@
 //! The `java-properties` crate does not agree with Java: it fails on a comment such as `# C:\users` and on
 //! surrogate pairs, and drops a last line that ends in a backslash.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 
 const BLANKS: [char; 3] = [' ', '\t', '\x0c'];
@@ -16,17 +14,17 @@ pub struct Property {
     pub value: String,
 }
 
-/// The properties by name. The last line for a name counts.
-pub fn parse(bytes: &[u8]) -> Result<BTreeMap<String, Property>> {
+/// The properties with their names, in the order of their lines. A name may come more than once.
+pub fn parse(bytes: &[u8]) -> Result<Vec<(String, Property)>> {
     // Java takes each byte for one character, which is ISO 8859-1.
     let text: String = bytes.iter().copied().map(char::from).collect();
-    let mut properties = BTreeMap::new();
+    let mut properties = Vec::new();
     for (line, content) in logical_lines(&text) {
         let (name, value) = split(&content);
         let bad_escape = || format!("line {line}: \\u needs four hex digits; write a backslash as \\\\");
         let name = unescape(name).with_context(bad_escape)?;
         let value = unescape(value).with_context(bad_escape)?;
-        properties.insert(name, Property { line, value });
+        properties.push((name, Property { line, value }));
     }
     Ok(properties)
 }
@@ -123,7 +121,8 @@ mod tests {
         ];
         for (bytes, expected) in cases {
             let properties = parse(bytes).unwrap();
-            let value = properties.get("a").map(|property| property.value.as_str());
+            let value =
+                properties.iter().rfind(|(name, _)| name == "a").map(|(_, property)| property.value.as_str());
             assert_eq!(value, expected, "{}", bytes.escape_ascii());
         }
     }

@@ -1,6 +1,6 @@
 //! A setting's text as a number, a boolean or a string, by the rules of the broker's `properties2Object`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 /// The text of one setting, which is read as it was meant.
 pub struct Value<'a> {
@@ -29,14 +29,11 @@ impl<'a> Value<'a> {
 
     /// To a broker all is false but `true`, in upper or lower case, with no white space.
     pub fn boolean(&mut self) -> Result<bool> {
-        match trim(self.text).to_ascii_lowercase().as_str() {
-            "true" => {
-                self.is_misread = trim(self.text) != self.text;
-                Ok(true)
-            }
-            "false" | "no" | "off" | "0" | "" => Ok(false),
-            _ => bail!("expected true or false; a broker takes this for false"),
-        }
+        let text = trim(self.text);
+        let is_true = text.eq_ignore_ascii_case("true");
+        ensure!(is_true || is_false(text), "expected true or false; a broker takes this for false");
+        self.is_misread = is_true && text != self.text;
+        Ok(is_true)
     }
 
     /// One of an enum's constants. A broker keeps its default if the case is wrong.
@@ -63,6 +60,10 @@ impl<'a> Value<'a> {
         }
         self.text.to_owned()
     }
+}
+
+pub fn is_false(text: &str) -> bool {
+    ["false", "no", "off", "0", ""].iter().any(|word| text.eq_ignore_ascii_case(word))
 }
 
 /// Java's `String.trim`.

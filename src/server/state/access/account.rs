@@ -17,6 +17,12 @@ pub enum Right {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Rights(pub u8);
 
+impl Rights {
+    pub fn include(self, right: Right) -> bool {
+        self.0 & right as u8 != 0
+    }
+}
+
 #[derive(PartialEq)]
 pub struct Account {
     pub name: String,
@@ -39,15 +45,14 @@ impl Account {
     pub fn may_use_topic(&self, topic: &str, right: Right) -> bool {
         match topic.strip_prefix(RETRY_PREFIX) {
             Some(group) => self.may_use_group(group),
-            None => self.has(self.topics.get(topic).unwrap_or(&self.default_topic), right),
+            None => self.has(self.topics.get(topic), self.default_topic, right),
         }
     }
 
     /// As in a broker, a permission that names the group's retry topic goes before the group's own.
     pub fn may_use_group(&self, group: &str) -> bool {
         let of_retry_topic = || self.topics.get(&[RETRY_PREFIX, group].concat());
-        let rights = of_retry_topic().or(self.groups.get(group)).unwrap_or(&self.default_group);
-        self.has(rights, Right::Subscribe)
+        self.has(of_retry_topic().or(self.groups.get(group)), self.default_group, Right::Subscribe)
     }
 
     /// The first topic that keeps the account from seeing a record: its own, or one that it was copied from.
@@ -56,8 +61,8 @@ impl Account {
         denied.or((origin::is_unknown(record) && !self.is_admin).then_some(record.topic()))
     }
 
-    /// As in a broker from RocketMQ 5 on, an administrator has every right.
-    fn has(&self, rights: &Rights, right: Right) -> bool {
-        self.is_admin || rights.0 & right as u8 != 0
+    /// An administrator has every right by default. What it lists by name binds it like any other account.
+    fn has(&self, listed: Option<&Rights>, default: Rights, right: Right) -> bool {
+        listed.map_or(self.is_admin || default.include(right), |listed| listed.include(right))
     }
 }

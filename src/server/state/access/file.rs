@@ -4,13 +4,14 @@
 
 use std::collections::HashMap;
 
-use serde::de::{IgnoredAny, MapAccess};
-use serde_yaml_ng::Value;
+use serde::de::MapAccess;
 
 use super::account::{Account, Right, Rights};
 use super::yaml::{Fault, Items, List, Scalar};
+use crate::server::state::topics::RETRY_PREFIX;
 
 const FILE_KEYS: [&str; 3] = ["accounts", "globalWhiteRemoteAddresses", "dataVersion"];
+const VERSION_KEYS: [&str; 3] = ["counter", "timestamp", "stateVersion"];
 /// The last is YAML's own, which takes in the values of another map.
 const ACCOUNT_KEYS: [&str; 9] = [
     "accessKey",
@@ -48,11 +49,36 @@ impl Items for Content {
         while let Some(key) = fault.next_key(&mut map, &FILE_KEYS, &mut seen)? {
             match key {
                 "accounts" => map.next_value_seed(List(fault, &mut AccountList(self)))?,
-                "globalWhiteRemoteAddresses" => self.has_white_list |= has_any(&map.next_value()?),
-                _ => drop(map.next_value::<IgnoredAny>()?),
+                "globalWhiteRemoteAddresses" => {
+                    map.next_value_seed(List(fault, &mut Addresses(&mut self.has_white_list)))?
+                }
+                _ => map.next_value_seed(List(fault, &mut DataVersion))?,
             }
         }
         self.lists_accounts |= seen.contains(&"accounts");
+        Ok(())
+    }
+}
+
+/// Addresses have no effect, and are read to find what has slipped under them. The flag says that there is one.
+struct Addresses<'a>(&'a mut bool);
+
+impl Items for Addresses<'_> {
+    fn scalar(&mut self, address: &str) -> Result<(), String> {
+        *self.0 |= !address.is_empty();
+        no_permission(address)
+    }
+}
+
+/// A broker's count of its changes to the file, which is read for the same reason.
+struct DataVersion;
+
+impl Items for DataVersion {
+    fn map<'de, M: MapAccess<'de>>(&mut self, mut map: M, fault: &Fault) -> Result<(), M::Error> {
+        let mut seen = Vec::new();
+        while fault.next_key(&mut map, &VERSION_KEYS, &mut seen)?.is_some() {
+            map.next_value_seed(Scalar(fault, no_permission))?;
+        }
         Ok(())
     }
 }
@@ -104,7 +130,9 @@ impl Items for Entry {
                 }
                 "topicPerms" => fill(&mut self.topics, Permissions::read(&mut map, fault)?),
                 "groupPerms" => fill(&mut self.groups, Permissions::read(&mut map, fault)?),
-                "whiteRemoteAddress" => self.has_white_list |= has_any(&map.next_value()?),
+                "whiteRemoteAddress" => {
+                    map.next_value_seed(List(fault, &mut Addresses(&mut self.has_white_list)))?
+                }
                 _ => map.next_value_seed(List(fault, &mut merged))?,
             }
         }
@@ -122,14 +150,24 @@ impl Items for Entry {
 impl Entry {
     fn into_account(self) -> Result<Account, String> {
         let given = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let topics = self.topics.unwrap_or_default().0;
+        let groups = self.groups.unwrap_or_default().0;
+        for (group, _) in groups.iter().filter(|(_, rights)| !rights.include(Right::Subscribe)) {
+            let retry_topic = [RETRY_PREFIX, group].concat();
+            if topics.get(&retry_topic).is_some_and(|rights| rights.include(Right::Subscribe)) {
+                return Err(format!(
+                    "this account is denied group {group:.64}, but {retry_topic:.71} grants it"
+                ));
+            }
+        }
         Ok(Account {
             name: given(self.name).ok_or("this account has no accessKey")?,
             secret: given(self.secret).ok_or("this account has no secretKey")?,
             is_admin: self.is_admin.unwrap_or(false),
             default_topic: self.default_topic.unwrap_or_default(),
             default_group: self.default_group.unwrap_or_default(),
-            topics: self.topics.unwrap_or_default().0,
-            groups: self.groups.unwrap_or_default().0,
+            topics,
+            groups,
         })
     }
 }
@@ -149,6 +187,10 @@ impl Permissions {
 impl Items for Permissions {
     fn scalar(&mut self, item: &str) -> Result<(), String> {
         let (name, granted) = item.split_once('=').ok_or("a permission has the form NAME=PUB|SUB")?;
+        if name.starts_with('-') {
+            return Err("a list's dash needs a space after it; if it is part of the name, write ' -NAME=…'"
+                .to_owned());
+        }
         let name = name.trim();
         let granted = rights(granted)?;
         // A broker's own topics may have a dot.
@@ -169,8 +211,11 @@ fn fill<T>(field: &mut Option<T>, value: T) {
     field.get_or_insert(value);
 }
 
-fn has_any(addresses: &Value) -> bool {
-    !addresses.is_null() && addresses != "" && !addresses.as_sequence().is_some_and(Vec::is_empty)
+fn no_permission(text: &str) -> Result<(), String> {
+    if text.contains('=') {
+        return Err("a permission belongs under topicPerms or groupPerms".to_owned());
+    }
+    Ok(())
 }
 
 fn is_null(text: &str) -> bool {
@@ -234,6 +279,8 @@ mod tests {
             ("\n", "  \n\n"),
             ("\n", " # a note\n"),
             ("accounts:", "\u{FEFF}---\nglobalWhiteRemoteAddresses:\naccounts:"),
+            ("accounts:", "globalWhiteRemoteAddresses:\n- 10.10.103.*\n- 192.168.0.{1,2}\naccounts:"),
+            ("admin: false", "whiteRemoteAddress: 192.168.1.*"),
             ("accounts:", "dataVersion:\n- {counter: 1, timestamp: 2}\naccounts:"),
             ("0012345678", "'0012345678'\n    whiteRemoteAddress:\n    groupPerms:"),
             ("false", "No"),
@@ -257,6 +304,10 @@ mod tests {
         for yes in ["True", "yes", "ON", "'true'"] {
             assert!(parse(CLEAN.replace("false", yes)).unwrap()["shop"].is_admin);
         }
+        assert!(
+            parse(CLEAN.replace("t=PUB|SUB", "' -t=PUB'")).unwrap()["shop"]
+                .may_use_topic("-t", Right::Publish)
+        );
         let anchored =
             CLEAN.replace("- accessKey", "- &shop\n    accessKey") + "  - {<<: *shop, accessKey: twin}";
         assert!(parse(anchored).unwrap()["twin"].may_use_topic("t", Right::Publish));
@@ -273,6 +324,16 @@ mod tests {
             ("false", "maybe", "line 4: admin is true or false"),
             ("PUB|SUB", "pub|sub", "line 8: a permission is DENY, PUB"),
             ("t=", "t*=", "line 8: no topic or group can be named \"t*\""),
+            ("- t=", "-t=", "line 8: a list's dash needs a space"),
+            ("topicPerms", "whiteRemoteAddress", "line 8: a permission belongs under"),
+            ("topicPerms", "whiteRemoteAddress:\n      topicPerms", "line 8: no name with a colon"),
+            ("    topicPerms", "globalWhiteRemoteAddresses", "line 8: a permission belongs under"),
+            ("    topicPerms", "dataVersion:\n    topicPerms", "line 8: topicPerms is unknown"),
+            (
+                "t=PUB|SUB",
+                "'%RETRY%g=SUB'\n    groupPerms: [g=DENY]",
+                "line 2: this account is denied group g",
+            ),
             ("t=", "t: ", "line 8: no name with a colon"),
             ("t=", "t=DENY\n      - t=", "line 9: t has another permission"),
             ("    secretKey: 0012345678\n", "", "line 2: this account has no secretKey"),

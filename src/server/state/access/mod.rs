@@ -50,19 +50,12 @@ impl Accounts {
                 "the accounts list addresses that need no signature; uringlog demands one of them too"
             );
         }
-        for Account { name, is_admin, topics, groups, .. } in content.accounts.values() {
-            if *is_admin && !(topics.is_empty() && groups.is_empty()) {
-                tracing::warn!(
-                    "account {name} is an administrator, so it has every right, whatever it lists"
-                );
-            }
-        }
         Ok(Self(content.accounts.into_iter().map(|(name, account)| (name, Arc::new(account))).collect()))
     }
 
     /// The account that has taken the place of an earlier one. With another secret, it is another account.
-    fn successor(&self, earlier: &Account) -> Option<&Account> {
-        self.0.get(&earlier.name).map(Arc::as_ref).filter(|account| account.secret == earlier.secret)
+    fn successor(&self, earlier: &Account) -> Option<&Arc<Account>> {
+        self.0.get(&earlier.name).filter(|account| account.secret == earlier.secret)
     }
 }
 
@@ -94,18 +87,20 @@ impl Signer {
         &self.signed_as.name
     }
 
-    /// Asks the account as it is now. `None` if it has been taken out.
-    pub fn ask<T>(&self, question: impl FnOnce(&Account) -> T) -> Option<T> {
-        self.accounts.get().successor(&self.signed_as).map(question)
+    /// The account as it is now. `None` if it has been taken out.
+    pub fn account(&self) -> Option<Arc<Account>> {
+        self.accounts.get().successor(&self.signed_as).cloned()
     }
 
     pub fn may(&self, is_allowed: impl FnOnce(&Account) -> bool) -> bool {
-        self.ask(is_allowed).unwrap_or(false)
+        self.account().is_some_and(|account| is_allowed(&account))
     }
 
     /// Returns when [`may`](Self::may) has become false.
     pub async fn until_denied(&self, is_allowed: impl Fn(&Account) -> bool) {
-        self.accounts.until(|accounts| !accounts.successor(&self.signed_as).is_some_and(&is_allowed)).await;
+        let is_denied =
+            |accounts: &Arc<Accounts>| !accounts.successor(&self.signed_as).is_some_and(|it| is_allowed(it));
+        self.accounts.until(is_denied).await;
     }
 }
 
