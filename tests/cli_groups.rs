@@ -108,3 +108,47 @@ fn skipping_what_has_expired_is_saved_even_if_nothing_is_printed() {
     assert!(lines(run(dir.path(), &format!("{GET} --skip-expired"), "")).is_empty());
     assert_eq!(position(dir.path()), 200);
 }
+
+/// Fills a queue of `t`, and has retention delete all of it.
+fn expire(dir: &Path, queue: u32) {
+    lines(run(dir, &format!("put store --topic t --queue {queue}"), "line\n".repeat(200)));
+    lines(run(dir, "put store --topic other", "line\n".repeat(200)));
+    assert!(run(dir, "trim store --retention-size 8KiB", "").status.success());
+}
+
+#[test]
+fn a_group_whose_first_run_found_nothing_is_told_what_has_expired() {
+    let dir = tempdir().unwrap();
+    lines(run(dir.path(), "put store --topic other --segment-size 4KiB", "a\n"));
+    assert!(lines(run(dir.path(), GET, "")).is_empty());
+    expire(dir.path(), 0);
+    assert_fails(run(dir.path(), GET, ""), 1, "messages 0 to 199 were deleted");
+}
+
+#[test]
+fn a_group_has_missed_what_expired_in_any_queue_since_it_began_in_the_topic() {
+    let dir = filled();
+    let get = |queue: u32| run(dir.path(), &format!("get store --topic t --queue {queue} --group g"), "");
+    expire(dir.path(), 1);
+    assert!(lines(get(0)).is_empty() && lines(get(1)).is_empty());
+    expire(dir.path(), 2);
+    assert_fails(get(2), 1, "messages 0 to 199 were deleted");
+}
+
+#[test]
+#[ignore = "needs unshare, and the right to make a user namespace"]
+fn a_socket_from_another_network_namespace_takes_the_output() {
+    let dir = filled();
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let mut child = Command::new("unshare")
+        .args(["--map-root-user", "--net", env!("CARGO_BIN_EXE_uringlog")])
+        .args(GET.split(' '))
+        .current_dir(dir.path())
+        .stdout(OwnedFd::from(theirs))
+        .spawn()
+        .unwrap();
+    take_lines(&mut &ours, 3);
+    drop(ours);
+    assert!(child.wait().unwrap().success());
+    assert_eq!(position(dir.path()), 3);
+}

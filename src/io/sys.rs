@@ -143,6 +143,17 @@ fn lock_call(file: &File, command: i32, byte: i64, kind: i32) -> io::Result<i32>
     }
 }
 
+/// The memory that a Unix socket's output takes until its peer has read it.
+#[allow(dead_code, reason = "only the command calls it")]
+pub fn unread_output(socket: &File) -> io::Result<i32> {
+    let mut bytes = 0;
+    // SAFETY: the descriptor is open, and this request, which is SIOCOUTQ for a socket, writes one `int`.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(bytes),
+    }
+}
+
 /// The calendar time in the local zone. All fields are zero if it cannot be worked out.
 pub fn local_time(unix_seconds: i64) -> libc::tm {
     let mut time: MaybeUninit<libc::tm> = MaybeUninit::zeroed();

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use uringlog::{Filter, MessageId, Options, Position, QueueOffset, Reader, Record, Start, Store};
+use uringlog::{ErrorKind, Filter, MessageId, Options, Position, QueueOffset, Reader, Record, Start, Store};
 
 use crate::{invalid_is_usage, json, terminal, units};
 use group_output::GroupOutput;
@@ -92,12 +92,10 @@ pub fn get(args: &GetArgs, options: Options) -> Result<()> {
     let GetArgs { topic, queue, .. } = args;
     let start = args.from.map(|from| Start::At(QueueOffset(from))).or(args.since.map(Start::Time));
     // Reading the position also refuses a bad group name before anything is printed.
-    let saved = args.group.as_ref().map(|group| store.position(group, topic, *queue));
+    let saved = args.group.as_ref().map(|group| join_group(&store, group, topic, *queue));
     let saved = saved.transpose().map_err(invalid_is_usage)?.flatten();
     let reader = store.reader(topic, *queue, Start::Earliest).map_err(invalid_is_usage)?;
     let mut reader = reader.with_filter(args.tag.clone().unwrap_or_default());
-    // A group that is new need not save its first position. One that is moved must.
-    let saved = saved.or(start.is_none().then(|| reader.position()));
     let first = start.or(saved.map(Start::At)).unwrap_or(Start::Earliest);
     if let Err(error) = reader.seek(first) {
         let Start::At(offset) = first else { return Err(error.into()) };
@@ -108,6 +106,22 @@ pub fn get(args: &GetArgs, options: Options) -> Result<()> {
     let result = read_queue(args, &mut reader, Some(&mut output));
     output.save()?;
     result
+}
+
+/// The group's position in the queue. If it has none, it first gets one in each queue of the topic, where a subscription
+/// would begin: a new group at the first message that is left, and any other at offset 0, since it has missed all.
+fn join_group(store: &Store, group: &str, topic: &str, queue: u32) -> uringlog::Result<Option<QueueOffset>> {
+    if store.position(group, topic, queue)?.is_none() {
+        let subscription = store.subscribe_group(group, topic, Start::Earliest)?;
+        let mut first = subscription.positions(group);
+        first.retain(|first| matches!(store.position(group, topic, first.queue), Ok(None)));
+        match store.save_positions(&first) {
+            // A run for another queue has saved them meanwhile.
+            Err(error) if error.kind() == ErrorKind::Conflict => {}
+            saved => saved?,
+        }
+    }
+    store.position(group, topic, queue)
 }
 
 fn read_queue(args: &GetArgs, reader: &mut Reader, mut group: Option<&mut GroupOutput<'_>>) -> Result<()> {
