@@ -60,6 +60,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use format::id::MessageId;
 #[cfg(fuzzing)]
 pub use fuzzing::exercise;
+// Public only for this package's binary. It is not part of the API, and may change in any release.
+#[doc(hidden)]
+pub use io::unread_output;
 pub use log::{Histogram, Raw, Receipt, Record, Recovery, Ticket};
 pub use maintenance::{Repair, Trimmed, Verification};
 pub use message::{Message, Transaction};

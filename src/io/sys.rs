@@ -144,7 +144,9 @@ fn lock_call(file: &File, command: i32, byte: i64, kind: i32) -> io::Result<i32>
 }
 
 /// The memory that a Unix socket's output takes until its peer has read it.
-#[allow(dead_code, reason = "only the command calls it")]
+///
+/// # Errors
+/// Those of the `SIOCOUTQ` ioctl.
 pub fn unread_output(socket: &File) -> io::Result<i32> {
     let mut bytes = 0;
     // SAFETY: the descriptor is open, and this request, which is SIOCOUTQ for a socket, writes one `int`.

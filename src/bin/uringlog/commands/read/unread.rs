@@ -1,10 +1,5 @@
 //! Asking the kernel whether what was written to a pipe or a Unix socket has been read.
 
-// The library's safe forms of system calls are not part of its API.
-#[allow(dead_code, reason = "the command needs only one of them")]
-#[path = "../../../../io/sys.rs"]
-mod sys;
-
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
@@ -36,7 +31,7 @@ impl Channel {
         if let Self::Pipe = self {
             return Ok(rustix::io::ioctl_fionread(out)? == 0);
         }
-        let unread = sys::unread_output(out)?;
+        let unread = uringlog::unread_output(out)?;
         // A reader that closes its socket empties it too. If it had not read all, it first leaves us an error.
         match sockopt::socket_error(out)? {
             Ok(()) => Ok(unread == 0),
