@@ -23,10 +23,10 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uringlog needs 64-bit Linux");
 
+mod admin;
 #[cfg(any(feature = "replication", feature = "server"))]
 mod certificates;
 mod clock;
-mod consumer;
 mod derived;
 mod error;
 mod format;
@@ -34,7 +34,6 @@ mod format;
 mod fuzzing;
 mod io;
 mod log;
-mod maintenance;
 mod mapped;
 mod message;
 mod offset;
@@ -54,7 +53,7 @@ mod sync;
 #[cfg(test)]
 mod tests;
 
-pub use consumer::{BlockingIter, Filter, Reader, Scan, Start, Subscription};
+pub use admin::{Repair, Verification};
 pub use derived::GroupPosition;
 pub use error::{Error, ErrorKind, Result};
 pub use format::id::MessageId;
@@ -64,10 +63,10 @@ pub use fuzzing::exercise;
 #[doc(hidden)]
 pub use io::unread_output;
 pub use log::{Histogram, Raw, Receipt, Record, Recovery, Ticket};
-pub use maintenance::{Repair, Trimmed, Verification};
 pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
 pub use position::Position;
-pub use store::{QueueInfo, Replica, Stats, Store};
+pub use store::read::{BlockingIter, Filter, Reader, Scan, Start, Subscription};
+pub use store::{QueueInfo, Replica, Stats, Store, Trimmed};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

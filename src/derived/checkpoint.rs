@@ -152,7 +152,7 @@ impl Checkpointer {
         self.tables_end = tables.end();
         let snapshot = tables.snapshot();
         drop(tables);
-        // A writer's tables are ahead of its syncs, and a snapshot must hold nothing that a crash can take back.
+        // Under `interval` and `none` the tables are ahead of the syncs, and no snapshot may be.
         self.derived.log.offsets.flush_to(self.tables_end)?;
         before(io)?;
         self.table_files.save(io, &snapshot)?;

@@ -14,6 +14,7 @@ use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
 use crate::format::index::key_hash;
 use crate::format::properties::Lookup;
+use crate::format::record::View;
 use crate::format::state;
 use crate::log::Cursor;
 use crate::sync::{deadline_after, lock, wait_any};
@@ -60,18 +61,22 @@ impl Derived {
             let before = self.dispatched.get();
             self.catch_up(visible.get())?;
             let is_busy = self.dispatched.get() - before >= BUSY_BYTES;
+            let urgent = self.urgent.get();
             // The next round begins when there are `enough` new bytes, or at the deadline.
             let (enough, deadline) = if self.tailing_readers.load(Ordering::Relaxed) > 0 {
                 (1, None)
             } else if is_busy {
                 (MAX_LAG / 2, deadline_after(POLL_INTERVAL))
+            } else if urgent > self.dispatched.get() {
+                (1, None)
             } else {
                 (STEP, None)
             };
             // Appends stop at the lag limit, and only dispatch can raise it. So the thread must wake there too.
             let dispatched = self.dispatched.get();
             let target = self.log.offsets.lag_limit().get().clamp(dispatched + 1, dispatched + enough);
-            wait_any([(visible, target), (&self.wakeups, wakeups + 1), (stopped, 1)], deadline);
+            let more_urgent = if enough == STEP { (&self.urgent, urgent + 1) } else { (stopped, 1) };
+            wait_any([(visible, target), (&self.wakeups, wakeups + 1), more_urgent, (stopped, 1)], deadline);
         }
         Ok(())
     }
@@ -106,9 +111,19 @@ impl Derived {
         while let Ok(Some(found)) = cursor.next(segments, end) {
             if state::is_state(found.view) {
                 let Ok(view) = found.checked() else { break };
-                self.tables().replay(segments, view)?;
+                self.apply_changes(view)?;
             }
             *seen = found.view.end();
+        }
+        Ok(())
+    }
+
+    fn apply_changes(&self, view: View<'_>) -> Result<()> {
+        let mut tables = self.tables();
+        let next_due_ms = tables.timers.next_due_ms();
+        tables.apply(&self.log.segments, view)?;
+        if tables.timers.next_due_ms() != next_due_ms {
+            self.timer_wakeups.bump();
         }
         Ok(())
     }
@@ -153,7 +168,7 @@ impl Derived {
                 return Err(error);
             }
             if state::is_state(view) {
-                if let Err(error) = self.tables().replay(&self.log.segments, view) {
+                if let Err(error) = self.apply_changes(view) {
                     cursor.offset = offset;
                     return Err(error);
                 }

@@ -133,6 +133,8 @@ impl Derived {
             dispatched: Watermark::new(start),
             checkpoint_requests: Watermark::new(0),
             wakeups: Watermark::new(0),
+            urgent: Watermark::new(0),
+            timer_wakeups: Watermark::new(0),
             tailing_readers: AtomicUsize::new(0),
             found_damage: AtomicBool::new(false),
             pending_limit: options.pending_limit,

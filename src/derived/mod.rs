@@ -12,7 +12,6 @@ mod numbered;
 mod position_files;
 mod positions;
 pub mod queue;
-mod table_writer;
 pub mod tables;
 mod topics;
 
@@ -23,19 +22,20 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub use checkpoint::Checkpointer;
 pub use dispatch::TailingReader;
 pub use load::{CATALOG, Checkpoint, TABLES, read_catalog};
+pub use numbered::{digest, producer_key};
 pub use position_files::{FilePosition, PositionFiles};
 pub use positions::{GroupPosition, later_position};
-pub use table_writer::TableWriter;
 pub use topics::{Topic, Topics};
 
 use self::index::{IndexDir, Key};
 use self::queue::{Queue, QueueDir};
 use self::tables::Tables;
-use crate::Error;
 use crate::format::catalog::{IndexFile, QueueFiles};
+use crate::format::snapshot::Timer;
 use crate::io::Disk;
 use crate::log::{Cursor, Log, QueueMap};
 use crate::sync::{Watermark, lock};
+use crate::{Error, Record, Result};
 
 /// A store's queues, index and undecided transactions. Dispatch adds to them, and checkpoints save them.
 #[derive(Debug)]
@@ -49,6 +49,10 @@ pub struct Derived {
     checkpoint_requests: Watermark,
     /// Counts the times that a first tailing reader has appeared, which wakes the dispatch thread.
     wakeups: Watermark,
+    /// The log before this offset is dispatched as soon as readers may see it.
+    urgent: Watermark,
+    /// Counts the times that the earliest timer has changed.
+    timer_wakeups: Watermark,
     /// Readers that want to hear of each new message at once. `wakeups` publishes a rise from zero.
     tailing_readers: AtomicUsize,
     /// Set once a read has found a queue or index file damaged. It guards no other data, so `Relaxed` is enough.
@@ -59,7 +63,7 @@ pub struct Derived {
     pending_limit: usize,
     position_files: PositionFiles,
     topics: Arc<Topics>,
-    /// It is locked after `state` and before the sequencer.
+    /// It is locked after `state`.
     tables: Mutex<Tables>,
     /// A read-only store's tables can be ahead of dispatch. They have seen the log up to here.
     tables_seen: Mutex<u64>,
@@ -156,6 +160,25 @@ impl Derived {
     /// Counts the times that dispatch has asked for a checkpoint, to free memory.
     pub fn checkpoint_requests(&self) -> &Watermark {
         &self.checkpoint_requests
+    }
+
+    /// Raise it to have dispatch apply a record as soon as readers may see it.
+    pub fn urgent(&self) -> &Watermark {
+        &self.urgent
+    }
+
+    pub fn timer_wakeups(&self) -> &Watermark {
+        &self.timer_wakeups
+    }
+
+    /// The first timer whose record is at or after a log offset.
+    pub fn next_timer(&self, from: u64) -> Option<Timer> {
+        self.tables().timers.iter_from(from).next()
+    }
+
+    /// A timer's state record.
+    pub fn timer_record(&self, timer: Timer) -> Result<Record> {
+        Cursor::default().at(&self.log.segments, timer.at)?.record()
     }
 
     /// The directory of a queue, which need not exist.

@@ -11,9 +11,9 @@ use super::Derived;
 use super::index::Query;
 use super::tables::{self, FirstRecord, Place};
 use crate::format::index::key_hash;
-use crate::format::state::{self, Change, Content, NumberedAppend};
+use crate::format::state::{self, Change, NumberedAppend};
 use crate::log::Cursor;
-use crate::{Error, ErrorKind, Message, Result};
+use crate::{ErrorKind, Message, Result};
 
 /// The key of a producer's state records. Its name itself may hold what a key cannot.
 pub fn producer_key(producer: &str) -> String {
@@ -81,36 +81,8 @@ impl Derived {
         outcome.map(|()| found)
     }
 
-    /// Fails unless a receipt for the `first` append with their number would be true of these messages.
-    pub(super) fn check_retry(
-        &self,
-        messages: &[Message<'_>],
-        digest: u32,
-        first: NumberedAppend,
-    ) -> Result<()> {
-        let stored = match first.content {
-            Content::Digest(stored) => Some(stored),
-            Content::Unknown => self.digest_in_log(first),
-            Content::Cancelled => None,
-        };
-        let deleted = messages.iter().find(|message| self.topics.is_deleted(message.topic, first.offset));
-        let why = if stored.is_some_and(|stored| stored != digest) {
-            "was used for a different message".to_owned()
-        } else if let Some(message) = deleted {
-            format!("was stored, but the topic {} has been deleted since", message.topic)
-        } else if self.has_lost_a_part(first) {
-            "was stored, but a repair has lost a part of that append".to_owned()
-        } else if first.content == Content::Cancelled {
-            "was stored, but the timed message has been cancelled since".to_owned()
-        } else {
-            return Ok(());
-        };
-        let (producer, sequence) = messages.first().and_then(|first| first.number).unwrap_or_default();
-        let text = format!("sequence number {sequence} of producer {producer:?} {why}");
-        Err(Error::new(ErrorKind::Conflict, text).at(first.offset))
-    }
-
-    fn has_lost_a_part(&self, append: NumberedAppend) -> bool {
+    /// Whether a repair has replaced one of its records.
+    pub fn has_lost_a_part(&self, append: NumberedAppend) -> bool {
         let end = self.log.visible().get().min(append.offset + u64::from(append.len));
         let mut cursor = Cursor::new(append.offset);
         while let Ok(Some(found)) = cursor.next(&self.log.segments, end) {
@@ -122,7 +94,7 @@ impl Derived {
     }
 
     /// The digest of an append that a store of format 2 made, if its records can still be read.
-    fn digest_in_log(&self, append: NumberedAppend) -> Option<u32> {
+    pub fn digest_in_log(&self, append: NumberedAppend) -> Option<u32> {
         let end = append.offset + u64::from(append.len);
         let mut cursor = Cursor::new(append.offset);
         let mut sum: u32 = 0;

@@ -30,7 +30,6 @@ impl Derived {
     pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
         let in_file = self.position_files.load(group, topic, queue)?;
         let in_log = self.tables().positions.get(group, topic, queue);
-        self.await_saved(in_log.map(|saved| saved.saved_at))?;
         Ok(later_position(in_log, in_file))
     }
 
@@ -43,7 +42,6 @@ impl Derived {
         for (group, topic, queue, in_log) in self.tables().positions.iter() {
             found.entry((group.to_owned(), topic.to_owned(), queue)).or_default().0 = Some(in_log);
         }
-        self.await_saved(found.values().filter_map(|(in_log, _)| Some(in_log.as_ref()?.saved_at)).max())?;
         let positions = found.into_iter().filter_map(|((group, topic, queue), (in_log, in_file))| {
             let position = QueueOffset(later_position(in_log, in_file)?);
             Some(GroupPosition { group, topic, queue, position, lag: 0 })
@@ -67,15 +65,6 @@ impl Derived {
             self.tables().pull_back(&group, &topic, queue, end);
         }
         Ok(())
-    }
-
-    /// A writer's tables are ahead of its syncs. Like a message, a position is not shown before it is acknowledged.
-    fn await_saved(&self, saved_at: Option<u64>) -> Result<()> {
-        let offsets = &self.log.offsets;
-        match saved_at.filter(|_| self.log.waits_for_sync) {
-            Some(saved_at) => offsets.flush_to((saved_at + 1).min(offsets.written().get())),
-            None => Ok(()),
-        }
     }
 }
 

@@ -25,6 +25,15 @@ impl Log {
         if self.waits_for_sync { self.offsets.acknowledged() } else { self.offsets.in_file() }
     }
 
+    /// Blocks until readers may see the log up to `end`, which has been written.
+    pub fn await_visible(&self, end: u64) -> Result<()> {
+        if self.waits_for_sync {
+            return self.offsets.flush_to(end);
+        }
+        self.offsets.in_file().wait(end, None);
+        Ok(())
+    }
+
     /// Blocks until the writer may borrow the record at `offset`. A replica may yet discard what is not acknowledged.
     pub fn await_readable(&self, offset: u64) -> Result<()> {
         if self.offsets.replicated().is_some() {

@@ -44,7 +44,7 @@ pub use recovery::{
 pub use replicated::{Replicated, takes_no_appends};
 #[cfg(feature = "replication")]
 pub use write::MAX_UNACKNOWLEDGED;
-pub use write::{Attempt, Receipt, Sequencer, Stall};
+pub use write::{Attempt, Receipt, Sequencer};
 
 /// The log's directory within the store.
 pub const DIR: &str = "commitlog";

@@ -4,8 +4,6 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::{Cursor, check_start, check_supported};
 use crate::format::encode;
 use crate::format::record::{self, BLANK_LEN, View};
@@ -29,7 +27,7 @@ pub struct Run<'a> {
     pub after: u64,
     pub offset: u64,
     pub bytes: &'a [u8],
-    pub records: SmallVec<[View<'a>; 2]>,
+    pub records: Vec<View<'a>>,
 }
 
 /// Checks and copies the appends that start in `range`, and stops after the one that brings it to `max_len` bytes.
@@ -95,7 +93,7 @@ pub fn check_raw(at: u64, bytes: &[u8], segment_size: u64, max_run: usize) -> Re
 
 /// Takes any blanks, and then the records of one append.
 fn next_append<'a>(after: u64, rest: &mut &'a [u8], segment_size: u64) -> Result<Run<'a>> {
-    let mut append = Run { after, offset: after, bytes: rest, records: SmallVec::new() };
+    let mut append = Run { after, offset: after, bytes: rest, records: Vec::new() };
     let mut offset = after;
     loop {
         let refuse = |why: &dyn std::fmt::Display| {

@@ -14,8 +14,8 @@ use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
 use super::storage::{Received, Seal};
 use super::types::{Ballot, StoredMembership, Types, blocking};
 use crate::format::meta::Mark;
-use crate::maintenance::Seed;
 use crate::store::Outgoing;
+use crate::store::Seed;
 use crate::{Error, ErrorKind, Result};
 
 const PART_BYTES: usize = 4 << 20;

@@ -95,7 +95,7 @@ impl Front {
     async fn lead(&self, term: u64) -> Result<()> {
         let Host { config, identity, .. } = &self.host;
         let store = self.node.store();
-        if !storage::is_in_log(store) {
+        if !storage::is_in_log(store)? {
             // The group's first leader has what a lone store or a broker has left in its directory.
             handover::prepare(store, config)?;
             storage::write(store, storage::read(store)?.settings)?;

@@ -1,9 +1,10 @@
-//! The store's calls for appending. `appender.rs` does the work.
+//! The store's calls for appending. `write/` does the work.
 
 use std::slice;
 
 use super::Store;
-use crate::{LogOffset, Message, Position, Record, Result, Ticket, Transaction};
+use super::write::Batch;
+use crate::{Error, LogOffset, Message, Position, Record, Result, Ticket, Transaction};
 
 impl Store {
     /// Appends a message. It blocks only under back-pressure; the ticket waits for the acknowledgement.
@@ -41,7 +42,7 @@ impl Store {
     /// # Errors
     /// As [`append`](Self::append). The whole batch counts against the limit on one record's size.
     pub fn append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().blocking(|appender| appender.attempt_batch(messages))
+        self.write(of_one_queue(messages)?)
     }
 
     /// As [`append_batch`](Self::append_batch), but it never waits.
@@ -49,7 +50,7 @@ impl Store {
     /// # Errors
     /// As [`try_append`](Self::try_append).
     pub fn try_append_batch(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().once(|appender| appender.attempt_batch(messages))
+        self.try_write(of_one_queue(messages)?)
     }
 
     /// As [`append_batch`](Self::append_batch), but it awaits room as [`append_async`](Self::append_async) does.
@@ -57,7 +58,7 @@ impl Store {
     /// # Errors
     /// As `append_batch`.
     pub async fn append_batch_async(&self, messages: &[Message<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().awaiting(|appender| appender.attempt_batch(messages)).await
+        self.write_async(of_one_queue(messages)?).await
     }
 
     /// Appends messages of any topics and queues, and saves positions. A crash keeps all of that or none, and
@@ -72,7 +73,15 @@ impl Store {
     /// [`Conflict`](crate::ErrorKind::Conflict) for a [subscription's](crate::Subscription::positions) that another
     /// has moved.
     pub fn append_atomic(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Ticket> {
-        self.writer()?.appender().blocking(|appender| appender.attempt(messages, positions))
+        self.write(Batch::Messages(messages, positions))
+    }
+
+    /// As [`append_atomic`](Self::append_atomic), but it never waits.
+    ///
+    /// # Errors
+    /// As [`try_append`](Self::try_append) and `append_atomic`.
+    pub fn try_append_atomic(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Ticket> {
+        self.try_write(Batch::Messages(messages, positions))
     }
 
     /// As [`append_atomic`](Self::append_atomic), but it awaits room as [`append_async`](Self::append_async) does.
@@ -84,24 +93,22 @@ impl Store {
         messages: &[Message<'_>],
         positions: &[Position<'_>],
     ) -> Result<Ticket> {
-        self.writer()?.appender().awaiting(|appender| appender.attempt(messages, positions)).await
+        self.write_async(Batch::Messages(messages, positions)).await
     }
 
-    /// The highest number that a producer's [numbered](Message::numbered) appends have, acknowledged or not.
+    /// The highest number that a producer's acknowledged [numbered](Message::numbered) appends have.
     ///
     /// # Errors
     /// An I/O error, from reading a read-only store or the index.
     pub fn last_sequence(&self, producer: &str) -> Result<Option<u64>> {
         let source = self.source();
-        source.end_with_deletions()?;
+        source.end_with_tables()?;
         let tables = source.derived().tables();
         let last = tables.producers.last_sequence(producer);
         if last.is_some() || tables.producers.forgotten_before() == 0 {
             return Ok(last);
         }
-        let tables_end = tables.end();
         drop(tables);
-        source.log().offsets.flush_to(tables_end)?;
         source.catch_up()?;
         Ok(source.derived().recall(producer, u64::MAX)?.first().map(|last| last.sequence))
     }
@@ -112,7 +119,7 @@ impl Store {
     /// [`NotFound`](crate::ErrorKind::NotFound) if it is not waiting, as when it has been delivered. Otherwise as
     /// [`append`](Self::append).
     pub fn cancel(&self, timed: LogOffset) -> Result<Ticket> {
-        self.writer()?.appender().blocking(|appender| appender.table_writer().try_cancel(timed))
+        self.write(Batch::Cancel(timed))
     }
 
     /// As [`cancel`](Self::cancel), but it awaits room.
@@ -120,7 +127,7 @@ impl Store {
     /// # Errors
     /// As `cancel`.
     pub async fn cancel_async(&self, timed: LogOffset) -> Result<Ticket> {
-        self.writer()?.appender().awaiting(|appender| appender.table_writer().try_cancel(timed)).await
+        self.write_async(Batch::Cancel(timed)).await
     }
 
     /// Appends a message that consumers do not see until it is committed. The receipt's offset names it.
@@ -169,6 +176,31 @@ impl Store {
         let record = self.writer()?.appender().prepared_async(prepared).await?;
         self.append_async(roll_back_message(&record)).await
     }
+
+    #[inline]
+    pub(super) fn write(&self, batch: Batch<'_>) -> Result<Ticket> {
+        let writer = self.writer()?;
+        Ok(writer.appender().ticket(writer.appender().write(batch)?))
+    }
+
+    fn try_write(&self, batch: Batch<'_>) -> Result<Ticket> {
+        let writer = self.writer()?;
+        Ok(writer.appender().ticket(writer.appender().try_write(batch)?))
+    }
+
+    async fn write_async(&self, batch: Batch<'_>) -> Result<Ticket> {
+        let writer = self.writer()?;
+        Ok(writer.appender().ticket(writer.appender().write_async(batch).await?))
+    }
+}
+
+#[inline]
+fn of_one_queue<'a>(messages: &'a [Message<'a>]) -> Result<Batch<'a>> {
+    if messages.windows(2).any(|pair| pair[0].topic != pair[1].topic || pair[0].queue != pair[1].queue) {
+        messages.iter().try_for_each(Message::validate)?;
+        return Err(Error::invalid("all messages of a batch must have the same topic and queue"));
+    }
+    Ok(Batch::Messages(messages, &[]))
 }
 
 /// The message that commits a prepared record. It carries the content again, and this copy is what consumers get.

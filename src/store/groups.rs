@@ -1,9 +1,9 @@
 //! The store's calls for consumer groups and their positions.
 
 use super::{Store, open};
-use crate::consumer::Groups;
 use crate::format::names::{self, MAX_GROUP};
 use crate::format::state::{self, Change};
+use crate::store::read::Groups;
 use crate::{
     Error, ErrorKind, GroupPosition, Position, QueueOffset, Reader, Result, Start, Subscription, Ticket,
 };
@@ -18,6 +18,7 @@ impl Store {
     /// # Errors
     /// As `subscribe`, also for an illegal group.
     pub fn subscribe_group(&self, group: &str, topic: &str, start: Start) -> Result<Subscription> {
+        self.await_group(group)?;
         Subscription::of_topic(&self.source(), Some(group), topic, start)
     }
 
@@ -28,10 +29,11 @@ impl Store {
     /// the group had not read. To go on, save a position within them. Otherwise as [`reader`](Self::reader). A group's
     /// name follows the rules for a topic's, and may have 255 bytes.
     pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
+        self.await_group(group)?;
         Groups { source: &self.source() }.reader(group, topic, queue, start)
     }
 
-    /// The position that the group last saved in this queue.
+    /// The position that the group last saved in this queue, of those that are acknowledged.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal name, or an I/O error.
@@ -62,20 +64,33 @@ impl Store {
     pub fn save_positions(&self, positions: &[Position<'_>]) -> Result<()> {
         match self.append_positions(positions) {
             Ok(last) => self.await_durable(last),
-            // A position in a file would stay on this node.
-            Err(error) if self.is_replica() => Err(error),
-            // Consumers must be able to go on while the log cannot grow, since that is what lets retention make room.
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NoSpace | ErrorKind::SegmentTimeout | ErrorKind::Io) =>
-            {
-                self.save_in_files(positions)
-            }
-            Err(error) if error.kind() == ErrorKind::ReadOnly => self.save_in_files(positions),
-            Err(error) => Err(error),
+            Err(error) => self.save_in_files(positions, error),
         }
     }
 
-    fn save_in_files(&self, positions: &[Position<'_>]) -> Result<()> {
+    /// As [`save_positions`](Self::save_positions), awaited on any executor. Only where that saves them in files, in a
+    /// read-only store or on a full disk, does it block.
+    ///
+    /// # Errors
+    /// As `save_positions`.
+    pub async fn save_positions_async(&self, positions: &[Position<'_>]) -> Result<()> {
+        let append = async {
+            for part in self.parts_of(positions)? {
+                self.append_atomic_async(&[], part).await?.await?;
+            }
+            if self.is_replica() { Ok(()) } else { self.flush_async().await }
+        };
+        append.await.or_else(|error| self.save_in_files(positions, error))
+    }
+
+    /// Saves positions without the log, if the reason why that has refused them allows it.
+    fn save_in_files(&self, positions: &[Position<'_>], refusal: Error) -> Result<()> {
+        // Consumers must be able to go on while the log cannot grow, since that is what lets retention make room.
+        let reasons = [ErrorKind::ReadOnly, ErrorKind::NoSpace, ErrorKind::SegmentTimeout, ErrorKind::Io];
+        // A position in a file would stay on this node.
+        if self.is_replica() || !reasons.contains(&refusal.kind()) {
+            return Err(refusal);
+        }
         let source = self.source();
         if source.has_ended() {
             return Err(source.end_error());
@@ -121,6 +136,7 @@ impl Store {
         names::check_name("group", group, MAX_GROUP)?;
         let writer = self.writer()?;
         let derived = writer.derived();
+        self.settle()?;
         if !derived.positions()?.iter().any(|saved| saved.group == group) {
             return Err(Error::new(ErrorKind::NotFound, format!("there is no group {group}")));
         }
@@ -133,6 +149,7 @@ impl Store {
     pub(super) fn move_positions_to_log(&self, matches: impl Fn(&str, &str) -> bool) -> Result<()> {
         let writer = self.writer()?;
         let derived = writer.derived();
+        self.settle()?;
         let mut in_files = Vec::new();
         for ((group, topic, queue), _) in derived.position_files().list()? {
             if matches(&group, &topic)
@@ -155,18 +172,29 @@ impl Store {
         Groups { source: &self.source() }.list()
     }
 
-    /// Appends positions in as few records as they fit. Returns the ticket of the last.
-    fn append_positions(&self, mut positions: &[Position<'_>]) -> Result<Option<Ticket>> {
+    /// Returns the ticket of the last record.
+    fn append_positions(&self, positions: &[Position<'_>]) -> Result<Option<Ticket>> {
+        let mut last = None;
+        for part in self.parts_of(positions)? {
+            let ticket = self.append_atomic(&[], part)?;
+            // A replica could lose the lead, and the earlier record with it, and get the lead back.
+            if let Some(earlier) = last.replace(ticket).filter(|_| self.is_replica()) {
+                earlier.wait()?;
+            }
+        }
+        Ok(last)
+    }
+
+    /// Checks positions, and divides them among as few records as they fit.
+    fn parts_of<'a>(&self, mut positions: &'a [Position<'a>]) -> Result<Vec<&'a [Position<'a>]>> {
         let writer = self.writer()?;
         writer.derived().log().offsets.check_leads()?;
         if self.source().has_ended() {
             return Err(self.source().end_error());
         }
-        let table_writer = writer.appender().table_writer();
-        positions.iter().try_for_each(|&position| table_writer.check_position(position))?;
-        table_writer.check_expected(positions)?;
+        writer.appender().check_positions(positions)?;
         let max_len = writer.sequencer().max_append().saturating_sub(state::OVERHEAD);
-        let mut last = None;
+        let mut parts = Vec::new();
         while !positions.is_empty() {
             let mut len = 0;
             let fitting = positions.iter().take_while(|position| {
@@ -174,14 +202,20 @@ impl Store {
                 len <= max_len
             });
             let (now, later) = positions.split_at(fitting.count().max(1));
-            let ticket = self.append_atomic(&[], now)?;
-            // A replica could lose the lead, and the earlier record with it, and get the lead back.
-            if let Some(earlier) = last.replace(ticket).filter(|_| self.is_replica()) {
-                earlier.wait()?;
-            }
+            parts.push(now);
             positions = later;
         }
-        Ok(last)
+        Ok(parts)
+    }
+
+    /// A consumer that begins while its last save is under way would read those messages again.
+    fn await_group(&self, group: &str) -> Result<()> {
+        match self.writer() {
+            Ok(writer) if self.source().log().offsets.check_leads().is_ok() => {
+                writer.appender().await_group(group)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Blocks until an append is durable, whatever the flush strategy.

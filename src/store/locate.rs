@@ -8,10 +8,11 @@ use crate::derived::{self, index, queue};
 use crate::format::names::parse_offset_name;
 use crate::io::{Access, Claim, Disk, Io, Lock, Owner, WriteLock};
 use crate::log::{self, RecoveryScan};
-use crate::maintenance::UNFINISHED_BACKUP;
 use crate::options::MAX_UNSYNCED_SEGMENTS;
 use crate::{Error, ErrorKind, Options, Result};
 
+/// This file is in a backup until all else is there, and keeps it from passing for a store.
+pub const UNFINISHED_BACKUP: &str = "uringlog.unfinished-backup";
 const DATA_DIRS: [&str; 3] = [log::DIR, queue::DIR, index::DIR];
 const BROKERS_NAMES: [&str; 4] = ["abort", "checkpoint", "config", "lock"];
 /// Only this many of the newest segments can have writes under way: those that may be unsynced, and the spares.

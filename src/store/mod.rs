@@ -1,20 +1,23 @@
-//! The public handle. This file opens, flushes and closes. The other calls are in `appending`, `reading`, `groups`,
-//! `maintaining` and `stats`.
+//! The public handle. This file opens, flushes and closes, and the files beside it have the other calls. `write/` is the
+//! way to the log, `read/` has the readers, and `background/` the work that a store does by itself.
 
-mod appender;
 mod appending;
+mod background;
 mod groups;
-mod locate;
+mod install;
+pub mod locate;
 mod maintaining;
-mod open;
+pub mod open;
 mod prometheus;
+pub mod read;
 mod reading;
 mod replica;
+mod seed;
 #[cfg(feature = "server")]
 mod serving;
 mod stats;
 mod timed;
-mod undecided;
+mod write;
 mod writer;
 
 use std::borrow::Cow;
@@ -24,13 +27,16 @@ use std::sync::{Arc, Mutex};
 
 #[cfg(feature = "server")]
 pub(crate) use appending::{commit_message, roll_back_message};
+pub use background::Trimmed;
+pub use install::check_not_installing;
+use read::Source;
 pub use replica::Replica;
 #[cfg(feature = "replication")]
 pub(crate) use replica::{Incoming, Outgoing, StateFile};
+pub use seed::{Pinned, Seed, pin_log};
 pub use stats::{QueueInfo, Stats};
 use writer::{CloseOnDrop, Writer};
 
-use crate::consumer::Source;
 use crate::io::{Disk, Process};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Options, Recovery, Result, WritePath};
@@ -147,7 +153,7 @@ impl Store {
     /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier. After any error the store is closed
     /// all the same, and the next open recovers it as after a crash.
     pub fn close(&self) -> Result<()> {
-        self.0.process.check()?;
+        self.check_process()?;
         self.source().stop_watching();
         self.writer().map_or(Ok(()), |writer| writer.close())
     }
@@ -182,12 +188,22 @@ impl Store {
         if source.has_ended() { Err(source.end_error()) } else { Ok(()) }
     }
 
+    /// The options that the store was opened with.
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.0.process.check()
+    }
+
     pub(crate) fn is_replica(&self) -> bool {
         matches!(self.0.parts, Current::Replica(_))
     }
 
     #[inline]
-    fn source(&self) -> Cow<'_, Arc<Source>> {
+    pub(crate) fn source(&self) -> Cow<'_, Arc<Source>> {
         match &self.0.parts {
             Current::Fixed(parts) => Cow::Borrowed(&parts.source),
             Current::Replica(parts) => Cow::Owned(Arc::clone(&lock(parts).source)),
@@ -196,7 +212,7 @@ impl Store {
 
     #[inline]
     fn writer(&self) -> Result<Cow<'_, Arc<Writer>>> {
-        self.0.process.check()?;
+        self.check_process()?;
         let writer = match &self.0.parts {
             Current::Fixed(parts) => parts.writer.as_ref().map(Cow::Borrowed),
             Current::Replica(parts) => lock(parts).writer.clone().map(Cow::Owned),

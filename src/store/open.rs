@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
+use super::install::check_not_installing;
 use super::locate;
 use super::writer::{Recovered, Writer};
-use crate::consumer::{ReadOnlyTail, Source};
 use crate::derived::{Checkpoint, Checkpointer, Derived, index, queue};
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
-use crate::maintenance::check_not_installing;
 use crate::mapped::{Layout, release_ballast};
+use crate::store::read::{ReadOnlyTail, Source};
 use crate::{Error, ErrorKind, Options, Result};
 
 /// Recovers the store that `io` holds and `lock` is for, and starts its threads. It must not be a replica.

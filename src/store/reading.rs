@@ -1,10 +1,10 @@
-//! The store's calls for reading. `consumer` does the work.
+//! The store's calls for reading. `read/` does the work.
 
 use std::ops::RangeBounds;
 
-use super::Store;
+use super::{Store, read};
+use crate::log;
 use crate::{LogOffset, MessageId, Raw, Reader, Record, Result, Scan, Start, Subscription};
-use crate::{consumer, log};
 
 impl Store {
     /// A reader of one queue. A queue that has never been written to is empty.
@@ -38,7 +38,7 @@ impl Store {
     /// [`NotFound`](crate::ErrorKind::NotFound) if no record starts there, and [`Damaged`](crate::ErrorKind::Damaged) if one
     /// should, but cannot be read.
     pub fn read(&self, offset: LogOffset) -> Result<Record> {
-        consumer::read(&self.source(), offset.0)
+        read::read(&self.source(), offset.0)
     }
 
     /// The records from `from`, where one starts, to the log's present end. It never skips a message.
@@ -84,7 +84,21 @@ impl Store {
         store_ms: impl RangeBounds<i64>,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        consumer::find_by_key(&self.source(), topic, key, store_ms, limit)
+        read::find_by_key(&self.source(), topic, key, store_ms, limit)
+    }
+
+    /// As [`find`](Self::find), but the last `limit` such messages, newest first.
+    ///
+    /// # Errors
+    /// As `find`.
+    pub fn find_newest(
+        &self,
+        topic: &str,
+        key: &str,
+        store_ms: impl RangeBounds<i64>,
+        limit: usize,
+    ) -> Result<Vec<Record>> {
+        read::find_newest(&self.source(), topic, key, store_ms, limit, |_| true)
     }
 
     /// The message that has this id.
@@ -92,7 +106,7 @@ impl Store {
     /// # Errors
     /// As [`read`](Self::read). An id with another store's address is not found.
     pub fn find_id(&self, id: MessageId) -> Result<Record> {
-        consumer::find_by_id(&self.source(), id)
+        read::find_by_id(&self.source(), id)
     }
 
     /// The prepared messages that no acknowledged record has decided, oldest first.
@@ -100,6 +114,6 @@ impl Store {
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if one cannot be read.
     pub fn undecided(&self) -> Result<Vec<Record>> {
-        consumer::undecided(&self.source())
+        read::undecided(&self.source())
     }
 }

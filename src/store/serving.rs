@@ -3,20 +3,15 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::Store;
+use super::{Store, read};
 use crate::format::state::Change;
 use crate::io::Disk;
-use crate::{LogOffset, Message, MessageId, Options, Record, Result, consumer};
+use crate::{LogOffset, Message, MessageId, Record, Result, Transaction};
 
 impl Store {
     /// The store's directory, where the server keeps files of its own.
     pub(crate) fn disk(&self) -> &Disk {
         &self.0.disk
-    }
-
-    /// The options that the store was opened with.
-    pub(crate) fn options(&self) -> &Options {
-        &self.0.options
     }
 
     /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
@@ -37,15 +32,16 @@ impl Store {
         Ok(ids.collect())
     }
 
-    /// The last `limit` messages that [`find`](Self::find) would give, newest first, without the prepared ones.
-    pub(crate) fn find_newest(
+    /// As [`find_newest`](Self::find_newest), without the prepared messages.
+    pub(crate) fn find_delivered(
         &self,
         topic: &str,
         key: &str,
         store_ms: RangeInclusive<i64>,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        consumer::find_newest(&self.source(), topic, key, store_ms, limit)
+        let is_kept = |record: &Record| record.transaction() != Transaction::Prepared;
+        read::find_newest(&self.source(), topic, key, store_ms, limit, is_kept)
     }
 
     /// Whether the topic has ever been deleted. It never waits.
@@ -54,21 +50,19 @@ impl Store {
     }
 
     /// The server's settings that are in the log.
-    pub(crate) fn settings(&self) -> BTreeMap<String, Vec<u8>> {
+    pub(crate) fn settings(&self) -> Result<BTreeMap<String, Vec<u8>>> {
         let source = self.source();
+        source.end_with_tables()?;
         let tables = source.derived().tables();
-        tables.settings().map(|(key, value)| (key.to_owned(), value.to_vec())).collect()
+        Ok(tables.settings().map(|(key, value)| (key.to_owned(), value.to_vec())).collect())
     }
 
     /// Durably changes settings, in order. An empty value removes one.
     pub(crate) fn save_settings<'a>(&self, changes: impl Iterator<Item = (&'a str, &'a [u8])>) -> Result<()> {
-        let writer = self.writer()?;
-        let appender = writer.appender();
         for (key, value) in changes {
-            drop(appender.blocking(|it| it.table_writer().try_change(Change::Setting { key, value }))?);
+            drop(self.append_change(Change::Setting { key, value })?);
         }
-        let offsets = &writer.derived().log().offsets;
-        offsets.flush_to(offsets.written().get())
+        self.writer()?.appender().settle()
     }
 
     /// The tag code in a record's queue entry. For a broker's delayed message, it is the time of delivery.

@@ -42,7 +42,7 @@ pub struct Stats {
     pub mapped_files: u64,
     /// The address space that those take.
     pub mapped_bytes: u64,
-    /// Timed messages that wait to be delivered.
+    /// Acknowledged timed messages that wait to be delivered.
     pub waiting: u64,
 }
 
@@ -91,6 +91,10 @@ impl Store {
         let writer = self.writer().ok();
         let writer = writer.as_ref();
         let appended = writer.map_or(0, |writer| writer.sequencer().appended());
+        if writer.is_some() && source.derived().urgent().get() > source.derived().dispatched().get() {
+            // If this fails, the count of timers is a little older.
+            let _ = source.catch_up();
+        }
         // The offsets are read from the lowest up, so that they are in order.
         let dispatched = source.derived().dispatched().get();
         let acknowledged = offsets.acknowledged().get();

@@ -5,7 +5,6 @@ use crate::format::properties::{self, KEYS, TAGS};
 use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state;
-use crate::log::Cursor;
 use crate::{Error, ErrorKind, LogOffset, MessageId, Result, Scan};
 #[cfg(feature = "server")]
 use crate::{Message, Record};
@@ -97,7 +96,7 @@ impl Store {
         let mut timers: Vec<Timer> = source.derived().tables().timers.iter().collect();
         timers.sort_by_key(|timer| (timer.due_ms, timer.id));
         let read = move |timer: Timer| {
-            let record = Cursor::default().at(&source.log().segments, timer.at)?.record()?;
+            let record = source.derived().timer_record(timer)?;
             let message = state::waiting_message(record.view());
             let message = message.ok_or_else(|| {
                 let text = format!("the timed message at log offset {} cannot be read", { timer.at });
@@ -112,14 +111,15 @@ impl Store {
     /// The timed messages that wait now, in the order of the log.
     #[cfg(feature = "server")]
     pub(crate) fn waiting(&self) -> Result<impl Iterator<Item = Result<Waiting>>> {
-        let writer = self.writer()?;
+        self.settle()?;
+        let source = self.source();
         let mut from = 0;
         Ok(std::iter::from_fn(move || {
-            let writer = writer.appender().table_writer();
+            let derived = source.derived();
             loop {
-                let timer = writer.next_timer(from)?;
+                let timer = derived.next_timer(from)?;
                 from = timer.at + 1;
-                match writer.timer_record(timer) {
+                match derived.timer_record(timer) {
                     // Retention has written it again, further on.
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     record => return Some(record.map(|record| Waiting { timer, record })),
@@ -131,6 +131,6 @@ impl Store {
     /// Cancels a timed message and appends another message, as one. It does nothing if that has been delivered.
     #[cfg(feature = "server")]
     pub(crate) fn replace_waiting(&self, waiting: &Waiting, by: Message<'_>) -> Result<()> {
-        self.writer()?.appender().table_writer().end_timer(waiting.timer, Some(by))
+        self.writer()?.appender().write_if_due(super::write::Batch::EndTimer(waiting.timer, Some(&by)))
     }
 }

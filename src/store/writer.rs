@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
-use super::appender::Appender;
-use crate::derived::{Checkpointer, Derived, TableWriter};
+use super::background::{Delivery, Maintenance};
+use super::write::Appender;
+use crate::derived::{Checkpointer, Derived};
 use crate::io::{Io, Lock};
 use crate::log::{Flusher, HintPublisher, Manifest, PendingCut, QueueMap, Sequencer};
-use crate::maintenance::{Delivery, Maintenance};
 use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
 use crate::sync::{Stoppable, Watermark, Workers, any_of, lock};
 use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result, WritePath};
@@ -27,7 +27,7 @@ pub struct Recovered {
 /// The parts and threads that only a store open for writing has.
 pub struct Writer {
     derived: Arc<Derived>,
-    appender: Appender,
+    appender: Arc<Appender>,
     sequencer: Arc<Sequencer>,
     flusher: Arc<Flusher>,
     /// `None` once the store is closed.
@@ -91,13 +91,13 @@ impl Writer {
         )
         .after(cut.clone());
         let clock = &options.clock;
-        let table_writer = Arc::new(TableWriter::new(Arc::clone(&derived), Arc::clone(&sequencer), options));
+        let appender =
+            Appender::new(Arc::clone(&derived), Arc::clone(&sequencer), Arc::clone(&flusher), options)?;
+        let appender = Arc::new(appender);
         let maintenance =
-            Maintenance::new(io, manifest, checkpointer, Arc::clone(&table_writer), recycler, cut, options)?;
+            Maintenance::new(io, manifest, checkpointer, Arc::clone(&appender), recycler, cut, options)?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
         let publisher = HintPublisher::new(derived.disk(), log.clone())?;
-        let appender = Appender::new(Arc::clone(&table_writer), Arc::clone(&flusher));
-        appender.take_in_tail()?;
 
         let mut workers = Workers::new(log.offsets.clone());
         workers.spawn("allocate", move || allocator.run())?;
@@ -116,7 +116,7 @@ impl Writer {
         if options.deliver_timed {
             // The first round is made here, so that a store which is opened only briefly delivers too.
             // After an error, the thread tries again.
-            let mut delivery = Delivery::new(Arc::clone(&table_writer), clock.clone());
+            let mut delivery = Delivery::new(Arc::clone(&appender), clock.clone());
             let _ = delivery.round();
             workers.spawn("deliver", move || delivery.run())?;
         }

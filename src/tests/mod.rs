@@ -1,5 +1,6 @@
 //! Tests of whole stores that need the fault seam. Those that need only the public API are in `tests/`.
 
+mod acknowledged;
 mod bounds;
 mod crashes;
 mod damage;

@@ -15,7 +15,7 @@ use crate::{
 // `Aa` and `BB` have the same hash, as topics, tags and keys.
 const TOPICS: [&str; 3] = ["Aa", "BB", "rare"];
 const TAGS: [&str; 4] = ["", "Aa", "BB", "paid"];
-const KEYS: [&str; 5] = ["Aa", "BB", "k1", "k2", "键"];
+pub const KEYS: [&str; 5] = ["Aa", "BB", "k1", "k2", "键"];
 
 /// A message that was appended, and where it went.
 #[derive(Clone, Debug, PartialEq)]

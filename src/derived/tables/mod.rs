@@ -1,8 +1,7 @@
 //! The tables: state that is not a message. They hold positions, producers' numbers, deletions, timers and settings.
 //!
 //! Every change is a state record in the log (`format/state.rs`), so it shares the log's syncs and can be part of an
-//! atomic append. The writer applies a record as it appends it, since the next append is checked against it.
-//! Recovery and read-only stores apply it when dispatch gets there. A checkpoint saves a snapshot.
+//! atomic append. Dispatch applies it once it is acknowledged. A checkpoint saves a snapshot.
 //!
 //! Invariant: the tables are what the state records before `end` add up to. Each entry knows the last record that
 //! has it, and is written again before retention deletes that. So the log alone is enough to rebuild them.
@@ -14,9 +13,8 @@ mod timers;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use positions::Saved;
+pub use positions::{PositionTable, Saved};
 
-use self::positions::PositionTable;
 use self::producers::Producers;
 use self::timers::Timers;
 use super::topics::Topics;
@@ -69,6 +67,16 @@ pub struct Place {
 impl Place {
     pub fn of(view: View<'_>) -> Self {
         Self { at: view.offset(), end: view.end(), store_ms: view.store_ms() }
+    }
+
+    /// The timer that this record holds. It has an `id` if it is written again.
+    pub fn timer(self, due_ms: i64, id: Option<u64>) -> Timer {
+        Timer {
+            at: self.at,
+            id: id.unwrap_or(self.at).min(self.at),
+            due_ms,
+            len: (self.end - self.at) as u32,
+        }
     }
 
     /// The numbered append that this record ends, which starts `back` bytes before it.
@@ -141,38 +149,25 @@ impl Tables {
         snapshot::encode(self.end, self.timers.len(), self.timers.iter(), self.entries(usize::MAX))
     }
 
-    /// Applies a state record that is read from the log, unless it has been applied already.
-    pub fn replay(&mut self, segments: &Segments, view: View<'_>) -> Result<()> {
-        if view.offset() < self.end {
+    /// Applies a state record, unless it has been applied already.
+    pub fn apply(&mut self, segments: &Segments, view: View<'_>) -> Result<()> {
+        let place @ Place { at, end, .. } = Place::of(view);
+        if at < self.end {
             return Ok(());
         }
-        self.apply(view.body(), Place::of(view), |offset| FirstRecord::at(segments, offset))
-    }
-
-    /// Applies a state record's body. `first_at` is asked about the first record of a numbered append, and
-    /// gives `None` if a repair has lost that.
-    pub fn apply(
-        &mut self,
-        body: &[u8],
-        place: Place,
-        first_at: impl Fn(u64) -> Option<FirstRecord>,
-    ) -> Result<()> {
-        let Place { at, end, .. } = place;
-        debug_assert!(at >= self.end, "state records are applied in order");
-        let changes = decode(body, at)?;
+        let changes = decode(view.body(), at)?;
         if matches!(changes[..], [Change::Note(_)]) {
             return Ok(());
         }
         for change in changes {
             match change {
                 Change::Numbered { producer, sequence, back, content } => {
-                    if let Some(first) = first_at(at.saturating_sub(back)) {
+                    if let Some(first) = FirstRecord::at(segments, at.saturating_sub(back)) {
                         self.producers.add(producer, place.numbered(sequence, back, content, first), at);
                     }
                 }
                 Change::Timer { due_ms, id, .. } if self.timers.at(at).is_none() => {
-                    let id = id.unwrap_or(at).min(at);
-                    self.timers.add(Timer { at, id, due_ms, len: (end - at) as u32 });
+                    self.timers.add(place.timer(due_ms, id))
                 }
                 Change::TimerDone { at } => self.timers.remove(at),
                 Change::TimerCancelled { at } => {
@@ -192,9 +187,15 @@ impl Tables {
 
     /// The body of a state record of up to `max_len` bytes, which writes again entries that lie before a log offset
     /// or are lost. It is empty if there are none. Timers are left out, since each needs a record of its own.
-    pub fn rewrite_before(&self, offset: u64, max_len: usize) -> Vec<u8> {
+    pub fn rewrite_before(
+        &self,
+        offset: u64,
+        max_len: usize,
+        is_wanted: impl Fn(&Change<'_>) -> bool,
+    ) -> Vec<u8> {
         let mut body = Vec::new();
-        for (_, change) in self.entries(1).filter(|(at, _)| *at < offset || *at == LOST) {
+        for (_, change) in self.entries(1).filter(|(at, row)| (*at < offset || *at == LOST) && is_wanted(row))
+        {
             let len = body.len();
             change.encode(&mut body);
             if body.len() > max_len && len > 0 {
@@ -207,7 +208,7 @@ impl Tables {
 
     /// About how much log it takes to write all entries again.
     pub fn live_bytes(&self) -> u64 {
-        self.timers.bytes() + self.rewrite_before(LOST, usize::MAX).len() as u64
+        self.timers.bytes() + self.rewrite_before(LOST, usize::MAX, |_| true).len() as u64
     }
 
     /// For a log that ends before these tables do, which a repair can cause. What was saved and deleted stays so.

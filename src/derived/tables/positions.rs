@@ -48,6 +48,20 @@ impl PositionTable {
         });
     }
 
+    pub fn retain(&mut self, mut is_kept: impl FnMut(&Saved) -> bool) {
+        self.0.retain(|_, topics| {
+            topics.retain(|_, queues| {
+                queues.retain(|_, saved| is_kept(saved));
+                !queues.is_empty()
+            });
+            !topics.is_empty()
+        });
+    }
+
+    pub fn of_group(&self, group: &str) -> impl Iterator<Item = &Saved> {
+        self.0.get(group).into_iter().flat_map(BTreeMap::values).flat_map(BTreeMap::values)
+    }
+
     /// Each position with its group, topic and queue, in the order of those.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str, u32, Saved)> {
         self.0.iter().flat_map(|(group, topics)| {

@@ -59,22 +59,29 @@ impl Producers {
     }
 
     /// The append that has this number already. `None` if the number is new. `recalled` is what the log has of a
-    /// producer that this table lacks, newest first.
+    /// producer that this table lacks, newest first, and `later` are its appends that may not have been applied.
     pub fn find(
         &self,
         name: &str,
         sequence: u64,
         recalled: &[NumberedAppend],
+        later: Option<&VecDeque<NumberedAppend>>,
     ) -> Result<Option<NumberedAppend>> {
         let recalled: VecDeque<NumberedAppend> = recalled.iter().rev().copied().collect();
-        let appends = self.by_name.get(name).map_or(&recalled, |producer| &producer.appends);
-        let Some(last) = appends.back().map(|last| last.sequence).filter(|&last| sequence <= last) else {
-            return Ok(None);
-        };
-        let why = match appends.binary_search_by_key(&sequence, |append| append.sequence) {
-            Ok(index) => return Ok(Some(appends[index])),
-            Err(0) => "was either skipped, or stored too long ago to have a receipt",
-            Err(_) => "was skipped",
+        let applied = self.by_name.get(name).map_or(&recalled, |producer| &producer.appends);
+        let runs = || [applied].into_iter().chain(later);
+        let last = runs().filter_map(VecDeque::back).map(|last| last.sequence).max();
+        let Some(last) = last.filter(|&last| sequence <= last) else { return Ok(None) };
+        for appends in runs() {
+            if let Ok(index) = appends.binary_search_by_key(&sequence, |append| append.sequence) {
+                return Ok(Some(appends[index]));
+            }
+        }
+        let why = match applied.front() {
+            Some(first) if sequence < first.sequence => {
+                "was either skipped, or stored too long ago to have a receipt"
+            }
+            _ => "was skipped",
         };
         let text = format!("producer {name:?} has reached sequence number {last}, and {sequence} {why}");
         Err(Error::new(ErrorKind::Conflict, text))

@@ -12,7 +12,7 @@ mod staged;
 
 use std::sync::Arc;
 
-pub use attempt::{Attempt, Receipt, Stall};
+pub use attempt::{Attempt, Receipt};
 pub use path::SegmentWriter;
 #[cfg(feature = "replication")]
 pub use sequencer::MAX_UNACKNOWLEDGED;

@@ -13,9 +13,9 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::store::{LogStore, to_io};
 use crate::Result;
-use crate::maintenance::Seed;
 use crate::replication::types::{Content, LogId, Members, StoredMembership, Types};
 use crate::store::Incoming;
+use crate::store::Seed;
 
 /// The files of a snapshot that another node has sent.
 #[derive(Debug)]

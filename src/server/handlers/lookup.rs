@@ -58,8 +58,9 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
     let times = request.field::<i64>("beginTimestamp")?..=request.field("endTimestamp")?;
     let limit = request.field::<usize>("maxNum")?.clamp(1, MAX_MATCHES);
     let _turn = request.take_turn().await?;
-    let find =
-        move |store: &Store| Ok((store.find_newest(&topic, &key, times, limit)?, store.stats().dispatched));
+    let find = move |store: &Store| {
+        Ok((store.find_delivered(&topic, &key, times, limit)?, store.stats().dispatched))
+    };
     let (records, indexed) = state.store.run(Work::Lookup, find).await?;
     let mut matches: Vec<Record> = Vec::new();
     let mut len = 0;

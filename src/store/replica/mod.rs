@@ -17,12 +17,13 @@ pub(crate) use owning::StateFile;
 #[cfg(feature = "replication")]
 pub(crate) use transfer::{Incoming, Outgoing};
 
+use super::write::Batch;
 use super::writer::Writer;
-use super::{Current, Parts, Store, locate, open};
+use super::{Current, Parts, Store, install, locate, open};
 use crate::io::{Io, Lock};
 use crate::log::{self, Cursor, FilePair, Log, Manifest, Replicated, Run};
 use crate::sync::{Stoppable, lock};
-use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath, maintenance};
+use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath};
 
 /// A store whose log is a copy of another, for a warm standby or a consensus log of your own.
 ///
@@ -62,8 +63,8 @@ impl Replica {
         if !Manifest::marks_replica(io.disk()) {
             lock = convert(&mut io, lock, &options)?;
         }
-        maintenance::finish_install(&mut io)?;
-        maintenance::discard_incoming(io.disk())?;
+        install::finish_install(&mut io)?;
+        install::discard_incoming(io.disk())?;
         let parts = Parts::of_writer(open::recover(io, lock, options.clone(), u64::MAX)?);
         Ok(Self {
             store: Store::new(Current::Replica(Mutex::new(parts)), options),
@@ -84,8 +85,8 @@ impl Replica {
         if !Manifest::marks_replica(&disk) {
             return Err(Error::new(ErrorKind::NotFound, format!("{} is no replica", disk.root().display())));
         }
-        maintenance::finish_install(&mut io)?;
-        maintenance::discard_incoming(&disk)?;
+        install::finish_install(&mut io)?;
+        install::discard_incoming(&disk)?;
         // A torn tail is cut now. A lone store would believe the stamps in it, which speak of another node's disk.
         let options = options.flush(Flush::GroupCommit).recycle(false);
         let _lock = match open::recover(io.another(options.io)?, lock, options, u64::MAX) {
@@ -132,7 +133,7 @@ impl Replica {
         let writer = self.store.writer()?;
         let mut end = at;
         for run in self.check_raw(&writer, at.0, bytes)? {
-            end = writer.sequencer().back_pressure().retry(|| writer.appender().attempt_copy(&run))?.end;
+            end = writer.appender().write(Batch::Copy(&run))?.end;
         }
         Ok(end)
     }
@@ -208,7 +209,7 @@ impl Replica {
 
     /// Calls `read`, which may look at the part of the log that is not acknowledged.
     pub(crate) fn with_log<T>(&self, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
-        self.store.0.process.check()?;
+        self.store.check_process()?;
         let _held = self.reopening.read().unwrap_or_else(PoisonError::into_inner);
         let source = self.store.source();
         // If reopening has failed, the bytes may have been erased.
@@ -245,7 +246,7 @@ impl Replica {
         check: impl FnOnce(&Log) -> Result<()>,
         change: impl FnOnce(&mut Io) -> Result<()>,
     ) -> Result<()> {
-        self.store.0.process.check()?;
+        self.store.check_process()?;
         let _held = self.reopening.write().unwrap_or_else(PoisonError::into_inner);
         let Current::Replica(current) = &self.store.0.parts else { return Ok(()) };
         let old_source = self.store.source().into_owned();

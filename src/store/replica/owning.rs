@@ -1,9 +1,9 @@
 //! What replication needs of a replica beyond the public API.
 
 use super::Replica;
-use crate::format::state::{self, Change};
 use crate::io::Io;
 use crate::log::{self, FilePair, Log};
+use crate::store::write::Batch;
 use crate::{IoBackend, Result};
 
 /// The state can grow by this much on a full disk.
@@ -44,19 +44,14 @@ impl Replica {
         let writer = self.store.writer()?;
         let mut end = at;
         for run in self.check_raw(&writer, at, bytes)? {
-            let attempt = || writer.appender().attempt_copy(&run);
-            end = writer.sequencer().back_pressure().retry_async(attempt).await?.end.0;
+            end = writer.appender().write_async(Batch::Copy(&run)).await?.end.0;
         }
         Ok(end)
     }
 
     /// Appends a state record that only holds these bytes, whatever the role. Returns where it lies.
     pub(crate) async fn append_note(&self, note: &[u8]) -> Result<std::ops::Range<u64>> {
-        let writer = self.store.writer()?;
-        let sequencer = writer.sequencer();
-        let body = state::encode(&[Change::Note(note)]);
-        let attempt = || sequencer.try_append_for_owner(&state::message(&body));
-        let receipt = sequencer.back_pressure().retry_async(attempt).await?;
+        let receipt = self.store.writer()?.appender().write_async(Batch::Note(note)).await?;
         Ok(receipt.offset.0..receipt.end.0)
     }
 }

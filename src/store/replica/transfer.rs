@@ -5,8 +5,9 @@ use std::ops::Range;
 use super::Replica;
 use crate::io::{Access, Disk, File, Io};
 use crate::log;
-use crate::maintenance::{self, Pinned, Plan, Seed};
 use crate::mapped::{FreeSpace, Segments};
+use crate::store::install::{self, Plan};
+use crate::store::{Pinned, Seed, pin_log};
 use crate::{Error, IoBackend, Raw, Result};
 
 /// A segment that is being received is synced each time that it has grown by this much, so that no sync takes long.
@@ -79,7 +80,7 @@ impl Incoming {
         }
         self.sync()?;
         let disk = self.io.disk();
-        let file = disk.open(&disk.path(log::DIR).join(maintenance::incoming_name(start)), Access::Create)?;
+        let file = disk.open(&disk.path(log::DIR).join(install::incoming_name(start)), Access::Create)?;
         file.set_len(self.segment_size)?;
         self.last.insert((file, start)).0.write_at(offset - start, bytes)
     }
@@ -99,7 +100,7 @@ impl Drop for Incoming {
 }
 
 fn discard(disk: &Disk) {
-    if let Err(error) = maintenance::discard_incoming(disk) {
+    if let Err(error) = install::discard_incoming(disk) {
         tracing::warn!("an unfinished copy of the log stays until the next one begins: {error}");
     }
 }
@@ -107,7 +108,7 @@ fn discard(disk: &Disk) {
 impl Replica {
     pub(crate) fn send_log(&self) -> Result<Outgoing> {
         let source = self.store.source();
-        let Pinned { seed, files } = maintenance::pin_log(&source, &self.store.0.options)?;
+        let Pinned { seed, files } = pin_log(&source, &self.store.0.options)?;
         let own = &source.log().segments;
         let start = files.first().map_or(seed.mark.offset, |first| first.start());
         let segments = Segments::new(own.dir().to_owned(), own.size(), start);
@@ -122,7 +123,7 @@ impl Replica {
         if !start.is_multiple_of(segment_size) || start >= 1 << 62 {
             return Err(Error::invalid(format!("no segment of {segment_size} bytes starts at {start}")));
         }
-        maintenance::discard_incoming(disk)?;
+        install::discard_incoming(disk)?;
         Ok(Incoming {
             io: Io::new(disk.clone(), IoBackend::Syscall)?,
             free_space: FreeSpace::new(&self.store.0.options),
@@ -138,11 +139,11 @@ impl Replica {
     pub(crate) fn install_log(&self, mut incoming: Incoming, seed: Seed, state: Vec<u8>) -> Result<()> {
         let plan = Plan { segment_size: incoming.segment_size, start: incoming.received.start, seed, state };
         incoming.last = None;
-        let install = |io: &mut Io| {
+        let change = |io: &mut Io| {
             incoming.is_planned = true;
             plan.save(io)?;
-            maintenance::finish_install(io)
+            install::finish_install(io)
         };
-        self.reopen(u64::MAX, |_| Ok(()), install)
+        self.reopen(u64::MAX, |_| Ok(()), change)
     }
 }

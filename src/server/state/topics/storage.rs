@@ -17,12 +17,12 @@ const TOPIC: &str = "topic/";
 const GROUP: &str = "group/";
 const FORBIDDEN: &str = "forbidden/";
 
-pub fn is_in_log(store: &Store) -> bool {
-    store.settings().contains_key(COMPLETE)
+pub fn is_in_log(store: &Store) -> Result<bool> {
+    Ok(store.settings()?.contains_key(COMPLETE))
 }
 
 pub fn read(store: &Store) -> Result<Content> {
-    let saved = store.settings();
+    let saved = store.settings()?;
     if !saved.contains_key(COMPLETE) {
         return file::read(store.disk());
     }
@@ -34,10 +34,10 @@ pub fn read(store: &Store) -> Result<Content> {
 }
 
 pub fn write(store: &Store, settings: Settings) -> Result<()> {
-    if !store.is_replica() && !is_in_log(store) {
+    if !store.is_replica() && !is_in_log(store)? {
         return file::write(store.disk(), settings);
     }
-    let saved = store.settings();
+    let saved = store.settings()?;
     let mut wanted: BTreeMap<String, Vec<u8>> = saved.keys().map(|key| (key.clone(), Vec::new())).collect();
     wanted.extend(encode(&settings.topics, TOPIC).chain(encode(&settings.groups, GROUP)));
     wanted.extend(encode(&settings.forbidden, FORBIDDEN));

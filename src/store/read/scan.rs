@@ -39,7 +39,7 @@ impl Scan {
     /// Checks where the scan starts, and returns where it ends.
     fn begin(&self) -> Result<u64> {
         let source = &*self.source;
-        let end = source.end_with_deletions()?;
+        let end = source.end_with_tables()?;
         if self.cursor.offset > source.log().offsets.written().get() {
             return Err(source.damage().unwrap_or_else(|| self.out_of_range()));
         }
@@ -69,7 +69,7 @@ impl Scan {
         if let Some(record) = self.step().map_err(|error| self.explain(error))? {
             return Ok(Some(record));
         }
-        self.end = Ok(self.source.end_with_deletions()?);
+        self.end = Ok(self.source.end_with_tables()?);
         self.step().map_err(|error| self.explain(error))
     }
 

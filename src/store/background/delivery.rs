@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::clock::Clock;
-use crate::derived::TableWriter;
 use crate::format::snapshot::Timer;
 use crate::format::state;
+use crate::store::write::{Appender, Batch};
 use crate::sync::{deadline_after, wait_any};
 use crate::{ErrorKind, Result};
 
@@ -20,23 +20,24 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 pub struct Delivery {
-    writer: Arc<TableWriter>,
+    appender: Arc<Appender>,
     clock: Clock,
     /// The log offsets of the timers that have been taken from the schedule, in the order of delivery.
     due: VecDeque<u64>,
 }
 
 impl Delivery {
-    pub fn new(writer: Arc<TableWriter>, clock: Clock) -> Self {
-        Self { writer, clock, due: VecDeque::new() }
+    pub fn new(appender: Arc<Appender>, clock: Clock) -> Self {
+        Self { appender, clock, due: VecDeque::new() }
     }
 
     pub fn run(mut self) -> Result<()> {
-        let writer = Arc::clone(&self.writer);
-        let stopped = writer.derived().log().offsets.stopped();
+        let appender = Arc::clone(&self.appender);
+        let stopped = appender.derived().log().offsets.stopped();
+        let wakeups = appender.derived().timer_wakeups();
         while stopped.get() == 0 {
             // The count is read first, so that a timer which is added after the look is not missed.
-            let next_wakeup = (writer.timer_wakeups(), writer.timer_wakeups().get() + 1);
+            let next_wakeup = (wakeups, wakeups.get() + 1);
             match self.round() {
                 Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
                     return Err(error);
@@ -46,7 +47,7 @@ impl Delivery {
                     stopped.wait(1, deadline_after(RETRY_PAUSE));
                 }
                 Ok(()) => {
-                    let next_due_ms = writer.derived().tables().timers.next_due_ms();
+                    let next_due_ms = appender.derived().tables().timers.next_due_ms();
                     let sleep_ms = next_due_ms.map(|due_ms| due_ms.saturating_sub(self.clock.now_ms()));
                     let sleep = sleep_ms.map(|ms| Duration::from_millis(ms.clamp(0, MAX_SLEEP_MS) as u64));
                     wait_any([next_wakeup, (stopped, 1)], sleep.and_then(deadline_after));
@@ -58,7 +59,7 @@ impl Delivery {
 
     /// Delivers the earliest of the messages that are due.
     pub fn round(&mut self) -> Result<()> {
-        let derived = Arc::clone(self.writer.derived());
+        let derived = Arc::clone(self.appender.derived());
         if self.due.is_empty() && derived.tables().timers.next_due_ms().is_some() {
             let now_ms = self.clock.now_ms();
             self.due = derived.tables().timers.take_due(now_ms).into();
@@ -80,11 +81,9 @@ impl Delivery {
     }
 
     fn deliver(&self, timer: Timer) -> Result<()> {
-        self.writer.derived().log().offsets.check_leads()?;
-        let record = self.writer.timer_record(timer)?;
-        let topics = self.writer.derived().topics();
-        let waiting = state::waiting_message(record.view());
-        let waiting = waiting.filter(|waiting| !topics.is_deleted(waiting.topic(), timer.id));
-        self.writer.end_timer(timer, waiting.map(|waiting| waiting.to_message()))
+        self.appender.derived().log().offsets.check_leads()?;
+        let record = self.appender.derived().timer_record(timer)?;
+        let message = state::waiting_message(record.view()).map(|waiting| waiting.to_message());
+        self.appender.write_if_due(Batch::EndTimer(timer, message.as_ref()))
     }
 }

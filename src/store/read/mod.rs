@@ -12,9 +12,7 @@ mod subscription;
 mod topic_reader;
 
 pub use filter::Filter;
-#[cfg(feature = "server")]
-pub use find::find_newest;
-pub use find::{find_by_id, find_by_key, read, undecided};
+pub use find::{find_by_id, find_by_key, find_newest, read, undecided};
 pub use groups::Groups;
 pub use read_only_tail::ReadOnlyTail;
 pub use reader::{Reader, Start};

@@ -6,11 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::aging::Aging;
+use super::carry::carry_forward;
 use super::{Retention, Trimmed};
-use crate::derived::{Checkpointer, Derived, TableWriter};
+use crate::derived::{Checkpointer, Derived};
 use crate::io::Io;
 use crate::log::{self, Manifest, PendingCut, Replicated};
 use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
+use crate::store::write::Appender;
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
 
@@ -28,7 +30,7 @@ pub struct Maintenance {
     recycler: Option<Arc<Recycler>>,
     cut: PendingCut,
     derived: Arc<Derived>,
-    writer: Arc<TableWriter>,
+    appender: Arc<Appender>,
     aging: Option<Aging>,
     free_space: FreeSpace,
     checkpoint_bytes: u64,
@@ -61,15 +63,15 @@ impl Maintenance {
         mut io: Io,
         mut manifest: Manifest,
         checkpointer: Checkpointer,
-        writer: Arc<TableWriter>,
+        appender: Arc<Appender>,
         recycler: Option<Arc<Recycler>>,
         cut: PendingCut,
         options: &Options,
     ) -> Result<Self> {
-        let derived = Arc::clone(writer.derived());
+        let derived = Arc::clone(appender.derived());
         match manifest.create_abort(&mut io) {
             Err(error) if error.kind() == ErrorKind::NoSpace => {
-                writer.sequencer().back_pressure().refuse(Some(error))
+                appender.sequencer().back_pressure().refuse(Some(error))
             }
             other => other?,
         }
@@ -85,7 +87,7 @@ impl Maintenance {
             cut,
             expiry_due: derived.log().segments.start() > 0,
             derived,
-            writer,
+            appender,
             aging: options.segment_age.map(|age| Aging::new(options.clock.clone(), age)),
             rewrite_due: true,
             free_space: FreeSpace::new(options),
@@ -130,9 +132,9 @@ impl Maintenance {
         self.check_files_are_ours()?;
         let mark = self.derived.log().acknowledged_mark();
         self.derived.catch_up(mark.offset)?;
-        self.manifest.advance(&mut self.io, mark, self.writer.sequencer().last_store_ms())?;
+        self.manifest.advance(&mut self.io, mark, self.appender.sequencer().last_store_ms())?;
         if self.checkpointer.is_behind(mark.offset) {
-            let before_tables = |io: &mut Io| mark_replica(&mut self.manifest, &self.writer, io);
+            let before_tables = |io: &mut Io| mark_replica(&mut self.manifest, &self.appender, io);
             self.checkpointer.checkpoint(&mut self.io, mark.offset, before_tables)?;
         }
         self.checkpoint_at = None;
@@ -145,7 +147,7 @@ impl Maintenance {
             recycler.discard(self.io.disk())?;
         }
         if let Some(aging) = &mut self.aging {
-            let rolled = aging.roll_if_old(&self.writer);
+            let rolled = aging.roll_if_old(&self.appender);
             survive(rolled, "an old segment is not rolled")?;
         }
         let wanted = self.retention.expired_before(self.acknowledged())?;
@@ -165,13 +167,14 @@ impl Maintenance {
         }
         let mut obstacle = None;
         if plan.segments > 0 || self.rewrite_due {
-            let rewritten = self.writer.rewrite_before(plan.min_offset.0);
+            let rewritten = carry_forward(&self.appender, plan.min_offset.0);
             // On a follower, the leader's records will move the timer.
             obstacle =
                 rewritten.as_ref().err().filter(|error| !lacks_majority(error)).map(ToString::to_string);
             self.rewrite_due = !survive(rewritten, "state records are not written again")?;
         }
-        if let Some(timer) = self.writer.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
+        self.derived.catch_up(self.derived.log().visible().get())?;
+        if let Some(timer) = self.derived.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
             // The snapshot keeps the other entries until there is room. It does not have a timer's message.
             plan = self.retention.plan(timer.at, end)?;
             if let Some(why) = obstacle.filter(|_| self.stuck_timer.replace(timer.id) != Some(timer.id)) {
@@ -214,7 +217,7 @@ impl Maintenance {
         self.check_files_are_ours()?;
         if end < self.derived.log().offsets.written().get() {
             // The rest of a replica's log is in doubt, so the next open treats it as after a crash.
-            return mark_replica(&mut self.manifest, &self.writer, &mut self.io);
+            return mark_replica(&mut self.manifest, &self.appender, &mut self.io);
         }
         if self.cut.is_pending() {
             // The next open treats the log as after a crash too, and makes the cut.
@@ -229,7 +232,7 @@ impl Maintenance {
         self.checkpoint()?;
         // RocketMQ looks for a queue's first message only in its first file, so that must not have expired.
         self.checkpointer.expire(&mut self.io)?;
-        let broker = self.checkpointer.broker_checkpoint(self.writer.sequencer().last_store_ms());
+        let broker = self.checkpointer.broker_checkpoint(self.appender.sequencer().last_store_ms());
         self.manifest.close(&mut self.io, broker)?;
         self.adjust_ballast();
         Ok(())
@@ -253,7 +256,7 @@ impl Maintenance {
         }
         let pause = self.backoff.map_or(FIRST_BACKOFF, |pause| MAX_BACKOFF.min(pause * 2));
         self.backoff = failure.is_some().then_some(pause);
-        self.writer.sequencer().back_pressure().refuse(failure);
+        self.appender.sequencer().back_pressure().refuse(failure);
         match self.backoff {
             Some(pause) => Ok(NextRound::RetryAt(Instant::now() + pause)),
             None => Ok(self.schedule(now, acknowledged)),
@@ -303,7 +306,7 @@ impl Maintenance {
             // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
             // but not the next offset of a queue whose records are all deleted.
             Err(error) if error.kind() == ErrorKind::NoSpace => {
-                let before = |io: &mut Io| mark_replica(&mut self.manifest, &self.writer, io);
+                let before = |io: &mut Io| mark_replica(&mut self.manifest, &self.appender, io);
                 match self.checkpointer.save_tables(&mut self.io, before) {
                     // The log has every entry.
                     Err(error) if error.kind() == ErrorKind::NoSpace && !self.rewrite_due => {}
@@ -354,10 +357,10 @@ fn lacks_majority(error: &Error) -> bool {
 }
 
 /// Saves a replica's acknowledged offset. After a crash its log cannot tell that, and no file may be ahead of it.
-fn mark_replica(manifest: &mut Manifest, writer: &TableWriter, io: &mut Io) -> Result<()> {
-    let log = writer.derived().log();
+fn mark_replica(manifest: &mut Manifest, appender: &Appender, io: &mut Io) -> Result<()> {
+    let log = appender.derived().log();
     match log.offsets.replicated() {
-        Some(_) => manifest.advance(io, log.acknowledged_mark(), writer.sequencer().last_store_ms()),
+        Some(_) => manifest.advance(io, log.acknowledged_mark(), appender.sequencer().last_store_ms()),
         None => Ok(()),
     }
 }

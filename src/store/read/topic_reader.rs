@@ -98,6 +98,8 @@ impl TopicReader {
     pub fn move_to(&mut self, source: &Arc<Source>) -> Result<()> {
         self.saved.extend(self.readers.drain(..).map(|(id, reader)| (id, reader.position())));
         self.turns.clear();
+        // A save that was accepted may have been lost with the lead. The next must then fail, so it covers every queue.
+        lock(&self.ledger.0).values_mut().for_each(|known| known.has_saved = false);
         self.source = Arc::clone(source);
         self.topic = source.derived().topics().get_or_add(&self.name);
         self.tailing = TailingReader::new(source.derived());
@@ -127,7 +129,8 @@ impl TopicReader {
             // A forked child may find the tables locked for good, and can save nothing anyway.
             return Vec::new();
         }
-        let source = self.source.successor().unwrap_or_else(|| Arc::clone(&self.source));
+        let successor = self.source.successor();
+        let source = successor.as_ref().unwrap_or(&self.source);
         let tables = source.derived().tables();
         let mut ledger = lock(&self.ledger.0);
         let deleted_before = self.topic.deleted_before();
@@ -151,9 +154,7 @@ impl TopicReader {
         });
         let unsaved = current.into_iter().filter_map(|(id, at)| {
             let saved = known.queues.get(&id).copied();
-            // A save that was accepted can be lost with the lead. The next must then fail, whichever queue it is for.
-            let in_log = tables.positions.get(group, &self.name, id).map(|saved| saved.position);
-            let is_saved = known.has_saved && saved == Some(at.0) && (in_log == saved || !source.is_writer());
+            let is_saved = known.has_saved && saved == Some(at.0) && successor.is_none();
             let position = Position::new(group, &self.name, id, at);
             (!is_saved).then_some(Position {
                 expected: Some(saved.unwrap_or(0)),

@@ -21,19 +21,16 @@ impl Groups<'_> {
     }
 
     pub fn position(self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
-        self.source.end_with_deletions()?;
+        self.source.end_with_tables()?;
         Ok(self.source.derived().position(group, topic, queue)?.map(QueueOffset))
     }
 
     /// Fails unless a position has legal names, is not past its queue's end, and meets its condition.
-    pub fn check(self, position: Position<'_>) -> Result<()> {
+    fn check(self, position: Position<'_>) -> Result<()> {
         let Position { group, topic, queue, offset, .. } = position;
-        let offsets = &self.source.log().offsets;
         names::check_position(group, topic, queue)?;
         let mut reader = Reader::new(self.source, topic, queue, Start::Latest)?;
         if offset > reader.position() {
-            // The caller may know of messages that are appended and not yet acknowledged.
-            offsets.flush_to(offsets.written().get())?;
             reader.seek(Start::At(offset))?;
         }
         if position.expected.is_some() {
@@ -44,10 +41,10 @@ impl Groups<'_> {
 
     /// Durably saves positions without the log, each in files of its own. It checks them all first.
     pub fn save_in_files(self, positions: &[Position<'_>]) -> Result<()> {
-        positions.iter().try_for_each(|&position| self.check(position))?;
         let log = self.source.log();
         // These positions must count as later than any in the log. If the sync fails, those are never shown.
         let _ = log.offsets.flush_to(log.offsets.written().get());
+        positions.iter().try_for_each(|&position| self.check(position))?;
         let seen = log.visible().get();
         // The messages before a position must be durable first. Otherwise a power cut could free their offsets
         // for new messages, which the group would then skip.

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::consumer::Source;
 use crate::derived::{CATALOG, Checkpoint, Checkpointer, TABLES};
 use crate::format::catalog::Catalog;
 use crate::format::meta::Mark;
 use crate::io::Io;
 use crate::log::{self, FilePair};
 use crate::mapped::MappedFile;
+use crate::store::read::Source;
 use crate::{Options, Result};
 
 /// What a copy cannot tell from its log. From this and the log, it builds all else when it is first opened.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::clock::Clock;
-use crate::derived::TableWriter;
-use crate::format::state;
+use crate::format::state::{self, Change};
 use crate::log::Cursor;
+use crate::store::write::{Appender, Batch};
 
 #[derive(Debug)]
 pub struct Aging {
@@ -29,8 +29,8 @@ impl Aging {
     }
 
     /// Rolls the last segment if its first message is too old.
-    pub fn roll_if_old(&mut self, writer: &TableWriter) -> Result<()> {
-        let log = writer.derived().log();
+    pub fn roll_if_old(&mut self, appender: &Appender) -> Result<()> {
+        let log = appender.derived().log();
         let end = log.visible().get();
         let start = log.segments.floor(end);
         let mut cursor = Cursor::new(self.searched.max(start));
@@ -46,7 +46,7 @@ impl Aging {
             let since_ms = known.map_or(store_ms, |(_, seen_ms)| seen_ms).min(now_ms);
             self.first = Some((found.view.offset(), since_ms));
             if now_ms.saturating_sub(since_ms) >= self.max_age_ms {
-                writer.roll(start)?;
+                roll(appender, start)?;
                 // Retention keeps the segment of the last acknowledged record, so the roll must be that.
                 log.offsets.flush_to(log.offsets.written().get())?;
             }
@@ -54,4 +54,18 @@ impl Aging {
         }
         Ok(())
     }
+}
+
+/// Closes the segment that starts at `start` although it is not full, unless it has been closed meanwhile.
+fn roll(appender: &Appender, start: u64) -> Result<()> {
+    let log = appender.derived().log();
+    let end = start + log.segments.size();
+    let max_append = appender.sequencer().max_append();
+    let is_recycled = log.segments.get(start).is_some_and(|file| file.is_recycled());
+    // The rest of a recycled segment must be overwritten, and one append can do only so much of that.
+    while is_recycled && log.offsets.written().get() + (max_append as u64) < end {
+        let zeros = vec![0; max_append.saturating_sub(state::OVERHEAD)];
+        appender.write(Batch::Change(&Change::Padding(&zeros)))?;
+    }
+    appender.write(Batch::Roll(end)).map(drop)
 }

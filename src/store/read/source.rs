@@ -43,11 +43,6 @@ impl Source {
         &self.derived
     }
 
-    /// Whether this process writes to the store.
-    pub fn is_writer(&self) -> bool {
-        self.tail().is_none()
-    }
-
     /// Sends this one's readers on to another. Call it before the log has ended.
     pub fn pass_on_to(&self, successor: &Arc<Self>) {
         self.successor.get_or_init(|| Arc::clone(successor));
@@ -82,13 +77,13 @@ impl Source {
         Ok(log.visible().get())
     }
 
-    /// As [`visible_end`](Self::visible_end), and every deletion before it is then known.
-    pub fn end_with_deletions(&self) -> Result<u64> {
-        let end = self.visible_end()?;
-        if self.tail().is_some() {
-            self.derived.catch_up_tables(end)?;
+    /// As [`visible_end`](Self::visible_end), and the tables have then got there.
+    pub fn end_with_tables(&self) -> Result<u64> {
+        if self.tail().is_none() {
+            return self.catch_up();
         }
-        Ok(end)
+        let end = self.visible_end()?;
+        self.derived.catch_up_tables(end).map(|()| end)
     }
 
     /// Dispatches up to the visible end, and returns that.

@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, MessageId, Record, Result, Transaction};
 /// The record that starts at `offset`.
 pub fn read(source: &Source, offset: u64) -> Result<Record> {
     let segments = &source.log().segments;
-    let end = source.end_with_deletions()?;
+    let end = source.end_with_tables()?;
     let start = segments.start();
     if offset >= end {
         source.check_end()?;
@@ -82,27 +82,30 @@ pub fn find_by_key(
     }
 }
 
-/// The last `limit` such messages that are not prepared ones, newest first.
-#[cfg(feature = "server")]
+/// The last `limit` such messages that `is_kept` accepts, newest first.
 pub fn find_newest(
     source: &Arc<Source>,
     topic: &str,
     key: &str,
-    store_ms: RangeInclusive<i64>,
+    store_ms: impl RangeBounds<i64>,
     limit: usize,
+    is_kept: impl Fn(&Record) -> bool,
 ) -> Result<Vec<Record>> {
     source.catch_up()?;
-    let is_prepared = |record: &Record| record.transaction() == Transaction::Prepared;
+    source.check_end()?;
+    if limit == 0 {
+        return Ok(Vec::new());
+    }
     let is_wanted = |record: &Result<Record>| {
-        is_match(record, topic, key, &store_ms) && !record.as_ref().is_ok_and(is_prepared)
+        is_match(record, topic, key, &store_ms) && record.as_ref().map_or(true, &is_kept)
     };
     let from = source.derived().topics().deleted_before(topic);
-    let query = Query { hash: key_hash(topic, key), from, store_ms: store_ms.clone() };
+    let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
     match search_index(source, |visit| source.derived().newest_candidates(query, visit), is_wanted, limit) {
         // This search can do without the index.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
             let all = find_by_key(source, topic, key, store_ms, usize::MAX)?;
-            Ok(all.into_iter().rev().filter(|record| !is_prepared(record)).take(limit).collect())
+            Ok(all.into_iter().rev().filter(is_kept).take(limit).collect())
         }
         found => found,
     }

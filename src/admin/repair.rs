@@ -7,7 +7,7 @@ use std::iter;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use super::verify;
+use super::verify::verify;
 use crate::clock::Clock;
 use crate::derived;
 use crate::derived::queue::{self, QueueDir};

@@ -6,17 +6,16 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::seed::{Pinned, Seed, pin_log};
-use crate::consumer::Source;
 use crate::derived::PositionFiles;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
 use crate::log::{self, Manifest};
 use crate::mapped::MappedFile;
+use crate::store::locate::UNFINISHED_BACKUP;
+use crate::store::read::Source;
+use crate::store::{Pinned, Seed, pin_log};
 use crate::{Options, Result};
 
-/// This file is in a backup until all else is there, and keeps it from passing for a store.
-pub const UNFINISHED_BACKUP: &str = "uringlog.unfinished-backup";
 /// The directory where a broker keeps its tables.
 const BROKER_TABLES: &str = "config";
 /// Progress is reported once for this many bytes.

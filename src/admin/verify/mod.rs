@@ -22,7 +22,7 @@ const PROGRESS_STEP: u64 = 4096;
 /// `progress` is told how many of how many bytes of log have been checked.
 pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)) -> Result<Verification> {
     options.validate()?;
-    super::install::check_not_installing(disk)?;
+    crate::store::check_not_installing(disk)?;
     let (checkpoint, _) = Checkpoint::read(disk)?;
     let catalog = &checkpoint.catalog;
     let manifest = Manifest::read(disk)?;

@@ -1,0 +1,403 @@
+//! From a batch to its place in the log. An attempt never waits, and is made once or until it goes in.
+//!
+//! Invariant: the overlay's lock is held from the check of a batch until its effect is noted. So a number is used once,
+//! a transaction is decided once, and a timer is delivered or cancelled once. Plain messages need no check, and skip it.
+
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::Batch;
+use super::checks::{Conditions, check_retry, receipt_of};
+use super::pending::Pending;
+use super::records::Records;
+use super::undecided::Undecided;
+use crate::clock::{Clock, coarse_ms};
+use crate::derived::Derived;
+use crate::derived::tables::{FirstRecord, Place};
+use crate::format::record::View;
+use crate::format::snapshot::Timer;
+use crate::format::state::{self, Change, NumberedAppend};
+use crate::log::{Attempt, Cursor, Flusher, Log, Run, Sequencer};
+use crate::sync::{any_of, lock};
+use crate::{
+    Error, ErrorKind, LogOffset, Message, Options, Position, Receipt, Record, Result, Ticket, Transaction,
+};
+
+/// Where a ticket waits for no sync, an append checks this often that the log has not been deleted.
+const CHECK_IN_PLACE_MS: i64 = 40;
+/// Rows are written again in records of at most this size.
+const MAX_ROWS_LEN: usize = 1 << 20;
+
+/// Takes all appends of one store to the sequencer, and makes their tickets.
+#[derive(Debug)]
+pub struct Appender {
+    derived: Arc<Derived>,
+    sequencer: Arc<Sequencer>,
+    flusher: Arc<Flusher>,
+    /// It is locked before the state's tables and the sequencer.
+    overlay: Mutex<Overlay>,
+    clock: Clock,
+    /// Whether a timed message whose time has passed goes straight to its queue.
+    delivers: bool,
+    /// When the next such check is due, on the monotonic clock. It guards no other data, so `Relaxed` is enough.
+    check_due_ms: AtomicI64,
+}
+
+#[derive(Debug)]
+struct Overlay {
+    pending: Pending,
+    undecided: Undecided,
+}
+
+impl Appender {
+    /// The state must have caught up with the acknowledged offset. What the log has beyond that becomes pending.
+    pub fn new(
+        derived: Arc<Derived>,
+        sequencer: Arc<Sequencer>,
+        flusher: Arc<Flusher>,
+        options: &Options,
+    ) -> Result<Self> {
+        let undecided = Undecided(derived.undecided_before(u64::MAX));
+        let appender = Self {
+            overlay: Mutex::new(Overlay { pending: Pending::default(), undecided }),
+            derived,
+            sequencer,
+            flusher,
+            clock: options.clock.clone(),
+            delivers: options.deliver_timed,
+            check_due_ms: AtomicI64::new(0),
+        };
+        let Log { segments, offsets, .. } = appender.log();
+        let mut cursor = Cursor::new(offsets.acknowledged().get());
+        while let Some(found) = cursor.next(segments, offsets.written().get())? {
+            appender.sequencer.take_in(found.view);
+            appender.note(&mut lock(&appender.overlay), found.view, |at| FirstRecord::at(segments, at))?;
+        }
+        Ok(appender)
+    }
+
+    pub fn derived(&self) -> &Arc<Derived> {
+        &self.derived
+    }
+
+    pub fn sequencer(&self) -> &Sequencer {
+        &self.sequencer
+    }
+
+    /// Blocks under back-pressure.
+    #[inline]
+    pub fn write(&self, batch: Batch<'_>) -> Result<Receipt> {
+        self.sequencer.back_pressure().retry(|| self.attempt(batch))
+    }
+
+    /// Fails under back-pressure.
+    pub fn try_write(&self, batch: Batch<'_>) -> Result<Receipt> {
+        self.sequencer.back_pressure().without_retry(self.attempt(batch)?)
+    }
+
+    /// Awaits room under back-pressure.
+    pub async fn write_async(&self, batch: Batch<'_>) -> Result<Receipt> {
+        self.sequencer.back_pressure().retry_async(|| self.attempt(batch)).await
+    }
+
+    /// As [`write`](Self::write), for a batch that gives `Conflict` when nothing is left for it to do.
+    pub fn write_if_due(&self, batch: Batch<'_>) -> Result<()> {
+        match self.write(batch) {
+            Err(error) if error.kind() != ErrorKind::Conflict => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn ticket(&self, receipt: Receipt) -> Ticket {
+        // If the log has gone, the store has now failed, so waiting for the sync gives that error.
+        let waits_for_sync = self.log().waits_for_sync || !self.is_in_place(&receipt);
+        Ticket::new(receipt, waits_for_sync.then(|| Arc::clone(&self.flusher)))
+    }
+
+    /// Blocks until all that has been appended is acknowledged and applied.
+    pub fn settle(&self) -> Result<()> {
+        let log = self.log();
+        log.offsets.flush_to(log.offsets.written().get())?;
+        self.derived.catch_up(log.visible().get())
+    }
+
+    /// Blocks until readers may see all that has been appended to change a group's positions.
+    pub fn await_group(&self, group: &str) -> Result<()> {
+        let last = lock(&self.overlay).pending.last_of_group(group);
+        last.map_or(Ok(()), |at| self.log().await_visible(at + 1))
+    }
+
+    /// Fails if one of these positions, saved alone, would be refused now.
+    pub fn check_positions(&self, positions: &[Position<'_>]) -> Result<()> {
+        let conditions = Conditions::of(&self.derived, &self.sequencer, positions)?;
+        conditions.check(&self.derived, &lock(&self.overlay).pending, false)
+    }
+
+    /// The record of an undecided transaction, which need not be acknowledged yet.
+    pub fn prepared(&self, offset: LogOffset) -> Result<Record> {
+        let log = self.log();
+        log.offsets.check_leads()?;
+        lock(&self.overlay).undecided.check(offset)?;
+        log.await_readable(offset.0)?;
+        Cursor::default().at(&log.segments, offset.0)?.record()
+    }
+
+    /// As [`prepared`](Self::prepared), for a task.
+    pub async fn prepared_async(&self, offset: LogOffset) -> Result<Record> {
+        let offsets = &self.log().offsets;
+        offsets.check_leads()?;
+        lock(&self.overlay).undecided.check(offset)?;
+        match offsets.replicated() {
+            Some(_) => offsets.flush_to_async(offset.0 + 1).await?,
+            None => _ = any_of([(offsets.in_file(), offset.0 + 1)]).await,
+        }
+        self.prepared(offset)
+    }
+
+    fn log(&self) -> &Log {
+        self.derived.log()
+    }
+
+    #[inline]
+    fn attempt(&self, batch: Batch<'_>) -> Result<Attempt> {
+        let is_plain =
+            |message: &Message<'_>| !has_state(message) && message.transaction == Transaction::None;
+        match batch {
+            Batch::Messages(messages, []) if messages.iter().all(is_plain) => {
+                self.sequencer.try_append(messages)
+            }
+            _ => self.attempt_checked(batch),
+        }
+    }
+
+    fn attempt_checked(&self, batch: Batch<'_>) -> Result<Attempt> {
+        match batch {
+            Batch::Messages(messages, []) if !messages.iter().any(has_state) => {
+                self.try_transaction(messages)
+            }
+            Batch::Messages(messages, positions) => self.try_messages(messages, positions),
+            Batch::Change(change) => self.try_changes(self.lock()?, None, std::slice::from_ref(change)),
+            Batch::Cancel(id) => {
+                let overlay = self.lock()?;
+                let timer = overlay
+                    .pending
+                    .timer_by_id(&self.derived.tables(), id.0)
+                    .ok_or_else(|| not_waiting(id))?;
+                self.try_changes(overlay, None, &[Change::TimerCancelled { at: timer.at }])
+            }
+            Batch::EndTimer(timer, message) => {
+                let overlay = self.lock_while_waiting(timer)?;
+                let is_deleted = |topic: &str| {
+                    overlay.pending.deletes(topic, timer.id)
+                        || self.derived.topics().is_deleted(topic, timer.id)
+                };
+                let message = message.filter(|message| !is_deleted(message.topic));
+                self.try_changes(overlay, message, &[Change::TimerDone { at: timer.at }])
+            }
+            Batch::MoveTimer(timer, message) => {
+                let moved = Change::Timer { due_ms: timer.due_ms, id: Some(timer.id), message };
+                self.try_changes(
+                    self.lock_while_waiting(timer)?,
+                    None,
+                    &[Change::TimerDone { at: timer.at }, moved],
+                )
+            }
+            Batch::MoveRows(before) => self.try_moving_rows(before),
+            Batch::Roll(end) => {
+                let body = state::encode(&[Change::Rolled { last: self.log().offsets.written().get() }]);
+                self.sequencer.try_append_from(&[state::message(&body)], end)
+            }
+            #[cfg(feature = "replication")]
+            Batch::Note(note) => {
+                self.sequencer.try_append_for_owner(&state::message(&state::encode(&[Change::Note(note)])))
+            }
+            Batch::Copy(run) => self.try_copy(run),
+        }
+    }
+
+    fn try_transaction(&self, messages: &[Message<'_>]) -> Result<Attempt> {
+        let [message] = messages else {
+            return Err(Error::invalid("a batch cannot hold a message of a transaction"));
+        };
+        let overlay = self.lock()?;
+        overlay.undecided.check_decision(message.transaction)?;
+        self.try_records(overlay, messages)
+    }
+
+    fn try_messages(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Attempt> {
+        self.log().offsets.check_leads()?;
+        let now_ms = self.clock.now_ms();
+        let records =
+            Records::new(&self.sequencer, messages, positions, now_ms, self.delivers.then_some(now_ms))?;
+        let conditions = Conditions::of(&self.derived, &self.sequencer, positions)?;
+        if let Some(stalled) = self.sequencer.oversize() {
+            return Ok(stalled);
+        }
+        let overlay = match records.number {
+            None => self.lock()?,
+            Some((producer, sequence, digest)) => match self.lock_with_number(producer, sequence)? {
+                (overlay, None) => overlay,
+                (overlay, Some(first)) => {
+                    self.log().offsets.check()?;
+                    check_retry(&self.derived, &overlay.pending, messages, digest, first)?;
+                    return Ok(Attempt::Appended(receipt_of(&self.derived, &self.sequencer, first)));
+                }
+            },
+        };
+        conditions.check(&self.derived, &overlay.pending, !messages.is_empty())?;
+        let attempt = self.try_records(overlay, &records.to_messages())?;
+        if matches!(attempt, Attempt::Appended(_)) {
+            positions.iter().for_each(|position| position.note_accepted());
+        }
+        Ok(attempt)
+    }
+
+    fn try_moving_rows(&self, before: u64) -> Result<Attempt> {
+        let max_len = self.sequencer.max_append().saturating_sub(state::OVERHEAD).min(MAX_ROWS_LEN);
+        let mut overlay = self.lock()?;
+        let tables = self.derived.tables();
+        overlay.pending.prune(&tables);
+        let body = tables.rewrite_before(before, max_len, |row| !overlay.pending.alters(row));
+        drop(tables);
+        if body.is_empty() {
+            return Err(Error::new(ErrorKind::Conflict, "each row has a change pending"));
+        }
+        self.try_records(overlay, &[state::message(&body)])
+    }
+
+    fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
+        let mut overlay = lock(&self.overlay);
+        let attempt = self.sequencer.try_copy(run)?;
+        let Attempt::Appended(receipt) = attempt else { return Ok(attempt) };
+        let first_at = |offset: u64| {
+            FirstRecord::of(
+                run.records[run.records.binary_search_by_key(&offset, |view| view.offset()).ok()?],
+            )
+        };
+        let noted = run.records.iter().try_for_each(|&view| self.note(&mut overlay, view, first_at));
+        self.publish(overlay, receipt);
+        noted.map(|()| attempt)
+    }
+
+    /// Tries to append a state record with these changes, after a message if there is one.
+    fn try_changes(
+        &self,
+        overlay: MutexGuard<'_, Overlay>,
+        message: Option<&Message<'_>>,
+        changes: &[Change<'_>],
+    ) -> Result<Attempt> {
+        let body = state::encode(changes);
+        let records: Vec<Message<'_>> = message.cloned().into_iter().chain([state::message(&body)]).collect();
+        self.try_records(overlay, &records)
+    }
+
+    /// Tries the sequencer, and notes what the records will do. The state records must be the last of them.
+    fn try_records(&self, mut overlay: MutexGuard<'_, Overlay>, records: &[Message<'_>]) -> Result<Attempt> {
+        let attempt = self.sequencer.try_append_without_waking(records)?;
+        let Attempt::Appended(receipt) = attempt else { return Ok(attempt) };
+        overlay.undecided.note(receipt.offset.0, records[0].transaction);
+        let state_records = &records[records.partition_point(|record| !record.is_state)..];
+        let len_of =
+            |index: usize| self.sequencer.record_len(&state_records[index], index + 1 < state_records.len());
+        let first = FirstRecord { queue_offset: receipt.queue_offset.map(|offset| offset.0) };
+        let mut at = receipt.end.0 - (0..state_records.len()).map(len_of).sum::<u64>();
+        let noted = state_records.iter().enumerate().try_for_each(|(index, record)| {
+            let place = Place { at, end: at + len_of(index), store_ms: receipt.store_ms };
+            at = place.end;
+            self.note_changes(&mut overlay, record.body, place, |_| Some(first))
+        });
+        self.publish(overlay, receipt);
+        noted.map(|()| attempt)
+    }
+
+    /// Notes what a record that was not made here will do.
+    fn note(
+        &self,
+        overlay: &mut Overlay,
+        view: View<'_>,
+        first_at: impl Fn(u64) -> Option<FirstRecord>,
+    ) -> Result<()> {
+        overlay.undecided.note(view.offset(), view.transaction());
+        if state::is_state(view) {
+            self.note_changes(overlay, view.body(), Place::of(view), first_at)?;
+        }
+        Ok(())
+    }
+
+    fn note_changes(
+        &self,
+        overlay: &mut Overlay,
+        body: &[u8],
+        place: Place,
+        first_at: impl Fn(u64) -> Option<FirstRecord>,
+    ) -> Result<()> {
+        if overlay.pending.note(&self.derived.tables(), body, place, first_at)? {
+            self.derived.urgent().advance(place.end);
+        }
+        Ok(())
+    }
+
+    /// Wakes those who wait for an append. A reader's waker may call the store, so the lock is released first.
+    fn publish(&self, overlay: MutexGuard<'_, Overlay>, receipt: Receipt) {
+        drop(overlay);
+        self.log().offsets.written().advance(receipt.end.0);
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, Overlay>> {
+        self.log().offsets.check_leads()?;
+        Ok(lock(&self.overlay))
+    }
+
+    fn lock_while_waiting(&self, timer: Timer) -> Result<MutexGuard<'_, Overlay>> {
+        let overlay = self.lock()?;
+        let waiting = overlay.pending.timer_at(&self.derived.tables(), timer.at);
+        waiting.map(|_| overlay).ok_or_else(|| Error::new(ErrorKind::Conflict, "the timer has ended"))
+    }
+
+    /// Also gives the append that has this number already. The index is searched outside the lock.
+    fn lock_with_number(
+        &self,
+        producer: &str,
+        sequence: u64,
+    ) -> Result<(MutexGuard<'_, Overlay>, Option<NumberedAppend>)> {
+        let mut recalled = Vec::new();
+        let mut searched_before = 0;
+        loop {
+            let overlay = self.lock()?;
+            let tables = self.derived.tables();
+            let forgotten_before = tables.producers.forgotten_before();
+            if forgotten_before <= searched_before || tables.producers.last_sequence(producer).is_some() {
+                let first = overlay.pending.numbered(&tables, producer, sequence, &recalled)?;
+                return Ok((overlay, first));
+            }
+            drop((tables, overlay));
+            recalled = self.derived.recall(producer, sequence)?;
+            searched_before = forgotten_before;
+        }
+    }
+
+    /// Whether the record's segment file has been neither deleted nor replaced. Between checks, it says yes.
+    fn is_in_place(&self, receipt: &Receipt) -> bool {
+        let now_ms = coarse_ms();
+        if now_ms < self.check_due_ms.load(Ordering::Relaxed) {
+            return true;
+        }
+        let is_in_place = self.log().check_in_place(self.derived.disk(), receipt.offset.0).is_ok();
+        if is_in_place {
+            self.check_due_ms.store(now_ms + CHECK_IN_PLACE_MS, Ordering::Relaxed);
+        }
+        is_in_place
+    }
+}
+
+fn has_state(message: &Message<'_>) -> bool {
+    message.number.is_some() || message.deliver_at_ms.is_some()
+}
+
+fn not_waiting(offset: LogOffset) -> Error {
+    let text = format!(
+        "no message that was appended at log offset {offset} is waiting; it may have been delivered or cancelled"
+    );
+    Error::new(ErrorKind::NotFound, text).at(offset.0)
+}
