@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytes::Buf;
 
-use crate::derived::tables::Tables;
 use crate::format::catalog::Catalog;
 use crate::format::entry::Entry;
 use crate::format::index::{Header, Link, key_hash};
@@ -13,6 +12,7 @@ use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark};
 use crate::format::properties::Lookup;
 use crate::format::snapshot::Snapshot;
 use crate::format::{names, record, state};
+use crate::state::tables::Tables;
 use crate::{Filter, MessageId};
 
 /// Panics if a parser does, or if what it accepted does not encode to the same value.

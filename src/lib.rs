@@ -27,7 +27,6 @@ mod admin;
 #[cfg(any(feature = "replication", feature = "server"))]
 mod certificates;
 mod clock;
-mod derived;
 mod error;
 mod format;
 #[cfg(any(test, fuzzing))]
@@ -39,6 +38,7 @@ mod message;
 mod offset;
 mod options;
 mod position;
+mod state;
 // Public only for this package's binary and tests. It is not part of the API, and may change in any release.
 #[cfg(feature = "server")]
 #[doc(hidden)]
@@ -54,11 +54,11 @@ mod sync;
 mod tests;
 
 pub use admin::{Repair, Verification};
-pub use derived::GroupPosition;
 pub use error::{Error, ErrorKind, Result};
 pub use format::id::MessageId;
 #[cfg(fuzzing)]
 pub use fuzzing::exercise;
+pub use state::GroupPosition;
 // Public only for this package's binary. It is not part of the API, and may change in any release.
 #[doc(hidden)]
 pub use io::unread_output;

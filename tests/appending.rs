@@ -32,6 +32,9 @@ fn a_full_segment_gets_a_blank_record_and_the_log_rolls() {
 
 #[test]
 fn concurrent_producers_lose_nothing_in_any_combination_of_settings() {
+    let dir = tempdir().unwrap();
+    let on_auto = Store::open(dir.path(), small()).unwrap().stats().io;
+    assert_eq!(on_auto, Some(uringlog::IoBackend::Uring), "this test needs io_uring");
     for (io, &path) in BACKENDS.into_iter().flat_map(|io| WritePath::ALL.iter().map(move |path| (io, path))) {
         for (&flush, &warm) in
             Flush::ALL.iter().flat_map(|flush| Warm::ALL.iter().map(move |warm| (flush, warm)))

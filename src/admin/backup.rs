@@ -6,11 +6,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::derived::PositionFiles;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
 use crate::log::{self, Manifest};
 use crate::mapped::MappedFile;
+use crate::state::PositionFiles;
 use crate::store::locate::UNFINISHED_BACKUP;
 use crate::store::read::Source;
 use crate::store::{Pinned, Seed, pin_log};
@@ -37,10 +37,10 @@ pub fn copy_store(
     manifest.begin(io, true)?;
 
     // The positions are read before the log's end is, so that none lies beyond it.
-    let saved_positions = source.derived().position_files().list()?;
-    copy_tables(source.derived().disk(), io)?;
+    let saved_positions = source.state().position_files().list()?;
+    copy_tables(source.state().disk(), io)?;
     let Pinned { seed, files } = pin_log(source, options)?;
-    seed.save_derived(io)?;
+    seed.save_state(io)?;
     let Seed { mark, .. } = seed;
     let end = mark.offset;
     manifest.opened(io, source.log().segments.size(), mark, 1)?;

@@ -24,7 +24,7 @@ impl Store {
     pub fn backup(&self, to: impl AsRef<Path>, progress: impl FnMut(u64, u64)) -> Result<LogOffset> {
         self.check_process()?;
         let options = self.options();
-        let mut io = locate::for_backup(self.source().derived().disk(), to.as_ref(), options)?;
+        let mut io = locate::for_backup(self.source().state().disk(), to.as_ref(), options)?;
         let lock = locate::lock(io.disk())?;
         let end = backup::copy_store(&self.source(), &mut io, options, progress)?;
         // Opening the copy builds its queues and its index.

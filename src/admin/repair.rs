@@ -9,13 +9,13 @@ use std::path::PathBuf;
 
 use super::verify::verify;
 use crate::clock::Clock;
-use crate::derived;
-use crate::derived::queue::{self, QueueDir};
 use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
 use crate::log::{self, Holes, Manifest, Quarantine, RecoveryScan};
 use crate::mapped::end_recycling;
+use crate::state;
+use crate::state::queue::{self, QueueDir};
 use crate::{Error, LogOffset, Options, QueueOffset, Result};
 
 /// What a repair did, or would do.
@@ -52,7 +52,7 @@ impl RepairPlan {
         }
 
         let log_start = scan.segments.start();
-        let (_, catalog) = derived::read_catalog(disk)?;
+        let (_, catalog) = state::read_catalog(disk)?;
         // For each queue, the offset after the last intact record so far.
         let mut next: BTreeMap<(String, u32), u64> = BTreeMap::new();
         // Reports as lost the messages from the offset that was `expected` in a queue to the one that was `found`.
@@ -139,7 +139,7 @@ impl RepairPlan {
         let segments = &self.scan.segments;
         let size = segments.size();
         let end = self.holes.end;
-        if let (mut catalog_files, Some(catalog)) = derived::read_catalog(io.disk())? {
+        if let (mut catalog_files, Some(catalog)) = state::read_catalog(io.disk())? {
             catalog_files.save(io, &Catalog { complete: false, ..catalog }.encode())?;
         }
         self.manifest.begin(io, true)?;

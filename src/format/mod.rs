@@ -10,6 +10,7 @@ pub mod id;
 pub mod index;
 pub mod meta;
 pub mod names;
+pub mod prometheus;
 pub mod properties;
 pub mod record;
 pub mod record_crc;

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::{Offsets, mark_at};
-use crate::Result;
 use crate::format::meta::Mark;
 use crate::io::Disk;
 use crate::mapped::Segments;
 use crate::sync::{Stoppable, Watermark};
+use crate::{Error, ErrorKind, Result};
 
 /// The log's segments and offsets. Clones share them.
 #[derive(Clone, Debug)]
@@ -41,6 +41,16 @@ impl Log {
         }
         self.offsets.in_file().wait(offset + 1, None);
         self.offsets.check()
+    }
+
+    /// Checks an invariant whose breach would lose data. If it does not hold, the store stops.
+    #[inline]
+    pub fn ensure(&self, holds: bool, invariant: &str) -> Result<()> {
+        if holds {
+            return Ok(());
+        }
+        let text = format!("uringlog has broken its own rule that {invariant}; please report this");
+        Err(self.offsets.fail(Error::new(ErrorKind::Io, text)))
     }
 
     /// The mark for the acknowledged offset.

@@ -1,13 +1,15 @@
 //! One mapped segment. Whoever holds an `Arc` of it keeps the mapping alive, through deletion and close.
 //!
-//! Invariant: bytes below `readable` are settled: they never change again, so they can be borrowed. Above it,
+//! Invariant: bytes below `readable` are settled: no store changes them again, so they are borrowed. Above it,
 //! the one [`Tail`] writes, here or in another process, and everyone else takes copies.
 //!
 //! The warmer, on the allocator's thread, writes zeros ahead of the tail. So the tail first **claims** the bytes that
 //! it is about to write, which keeps the warmer off them.
 //!
-//! Like every mapping, this trusts other programs not to truncate or overwrite the file. A repair overwrites
-//! only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
+//! Another program can break that invariant, and no lock can stop it. If it overwrites the file, borrowed bytes change
+//! after their checksum was tested, and text among them may no longer be UTF-8. If it truncates the file, a load raises
+//! SIGBUS. So the library is sound only while nothing else writes to a segment, as is every use of a mapped file. A
+//! repair overwrites only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -163,8 +165,9 @@ impl MappedFile {
 
     /// The settled bytes from a log offset on. Ask [`can_read`](Self::can_read) before looking at any.
     pub fn bytes_from(&self, offset: u64) -> &[u8] {
-        // SAFETY: `readable` is within the mapping, which lives as long as `self`. The bytes below it are
-        // settled: the tail has passed them, and recovery keeps every whole append as it is.
+        // SAFETY: `readable` is within the mapping, which lives as long as `self`. No store changes the bytes
+        // below it: the tail has passed them, and recovery keeps every whole append as it is. That no other program
+        // does is an assumption, which the top of this file explains.
         let bytes =
             unsafe { slice::from_raw_parts(self.map.as_ptr(), self.readable.load(Ordering::Acquire)) };
         offset.checked_sub(self.start).and_then(|at| bytes.get(at as usize..)).unwrap_or_default()

@@ -9,13 +9,13 @@ use crate::{Error, Result};
 
 #[derive(Debug)]
 pub struct SegmentPool {
-    state: Mutex<State>,
+    stock: Mutex<Stock>,
     notifications: Watermark,
     wanted: Watermark,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct Stock {
     /// In the order of the log.
     ready: VecDeque<Tail>,
     /// Why the last attempt to prepare a segment, or to reserve more of one, failed.
@@ -24,7 +24,7 @@ struct State {
 
 impl SegmentPool {
     pub fn new() -> Self {
-        Self { state: Mutex::default(), notifications: Watermark::new(0), wanted: Watermark::new(0) }
+        Self { stock: Mutex::default(), notifications: Watermark::new(0), wanted: Watermark::new(0) }
     }
 
     /// Grows whenever an append that waits for a segment, or for the warmer, should try again.
@@ -34,11 +34,11 @@ impl SegmentPool {
 
     /// The next segment if it is ready, or the error if the last attempt to prepare it failed.
     pub fn take(&self) -> Result<Option<Tail>> {
-        let mut state = lock(&self.state);
-        if let Some(tail) = state.ready.pop_front() {
+        let mut stock = lock(&self.stock);
+        if let Some(tail) = stock.ready.pop_front() {
             return Ok(Some(tail));
         }
-        state.failure.clone().map_or(Ok(None), Err)
+        stock.failure.clone().map_or(Ok(None), Err)
     }
 
     /// An append waits until the log's blocks are reserved up to this offset.
@@ -48,21 +48,21 @@ impl SegmentPool {
 
     /// Gives the error if the allocator's last attempt failed.
     pub fn check(&self) -> Result<()> {
-        lock(&self.state).failure.clone().map_or(Ok(()), Err)
+        lock(&self.stock).failure.clone().map_or(Ok(()), Err)
     }
 
     pub(super) fn add(&self, tail: Tail) {
-        let mut state = lock(&self.state);
-        debug_assert!(state.ready.back().is_none_or(|last| last.file().end() == tail.offset()));
-        state.failure = None;
-        state.ready.push_back(tail);
-        drop(state);
+        let mut stock = lock(&self.stock);
+        debug_assert!(stock.ready.back().is_none_or(|last| last.file().end() == tail.offset()));
+        stock.failure = None;
+        stock.ready.push_back(tail);
+        drop(stock);
         self.notifications.bump();
     }
 
     /// Says how an attempt went that adds no segment.
     pub(super) fn report(&self, outcome: Result<()>) {
-        lock(&self.state).failure = outcome.err();
+        lock(&self.stock).failure = outcome.err();
         self.notifications.bump();
     }
 }

@@ -33,11 +33,11 @@ pub struct Recycler {
     dir: PathBuf,
     /// Where the log ended when the store was opened.
     own_from: u64,
-    state: Mutex<State>,
+    stock: Mutex<Stock>,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct Stock {
     is_marked: bool,
     ready: Vec<PathBuf>,
 }
@@ -45,7 +45,7 @@ struct State {
 impl Recycler {
     pub fn new(dir: &Path, end: u64) -> Self {
         // In the marker, 0 means that it is not yet complete.
-        Self { dir: dir.to_owned(), own_from: end.max(1), state: Mutex::default() }
+        Self { dir: dir.to_owned(), own_from: end.max(1), stock: Mutex::default() }
     }
 
     /// The records from this offset on have been appended since the store was opened.
@@ -54,18 +54,18 @@ impl Recycler {
     }
 
     pub fn has_room(&self) -> bool {
-        lock(&self.state).ready.len() < MAX_READY
+        lock(&self.stock).ready.len() < MAX_READY
     }
 
     /// Takes a segment out of the log by renaming it, and returns its new path.
     /// The caller syncs the directory, lets go of its own mapping, and calls [`offer`](Self::offer).
     pub fn set_aside(&self, io: &mut Io, segment: &Path) -> Result<PathBuf> {
-        if !lock(&self.state).is_marked {
+        if !lock(&self.stock).is_marked {
             let marker = io.disk().open(&self.dir.join(MARKER), Access::Create)?;
             marker.write_at(0, &self.own_from.to_be_bytes())?;
             io.sync_file(&marker)?;
             io.sync_dir(&self.dir)?;
-            lock(&self.state).is_marked = true;
+            lock(&self.stock).is_marked = true;
         }
         let name = segment.file_name().unwrap_or_default().to_string_lossy();
         let freed = self.dir.join(format!("{FREED_PREFIX}{name}"));
@@ -76,7 +76,7 @@ impl Recycler {
     /// Makes a file that was set aside ready for reuse, or else deletes it. `blank` is where its blank starts.
     pub fn offer(&self, io: &mut Io, freed: PathBuf, blank: u64) -> Result<()> {
         match erase_head_and_blank(io, &freed, blank) {
-            Ok(()) => lock(&self.state).ready.push(freed),
+            Ok(()) => lock(&self.stock).ready.push(freed),
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
             Err(error) => {
                 tracing::debug!("a segment is not recycled: {error}");
@@ -88,13 +88,13 @@ impl Recycler {
 
     /// Deletes all the files that have been set aside, to give their space back.
     pub fn discard(&self, disk: &Disk) -> Result<()> {
-        lock(&self.state).ready.clear();
+        lock(&self.stock).ready.clear();
         remove_freed(disk, &self.dir)
     }
 
     /// Moves a ready file to a new segment's path, if there is one. The caller syncs the directory.
     pub(super) fn reuse_as(&self, disk: &Disk, segment: &Path) -> bool {
-        let Some(freed) = lock(&self.state).ready.pop() else { return false };
+        let Some(freed) = lock(&self.stock).ready.pop() else { return false };
         let Err(error) = disk.rename(&freed, segment) else { return true };
         tracing::debug!("a segment is not recycled: {error}");
         // If this fails too, closing or the next recovery removes the file.

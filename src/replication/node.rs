@@ -30,11 +30,11 @@ pub struct Node(Arc<Inner>);
 struct Inner {
     group: Arc<Group>,
     stopping: CancellationToken,
-    state: Mutex<State>,
+    phase: Mutex<Phase>,
     process: Process,
 }
 
-enum State {
+enum Phase {
     Running(JoinHandle<Result<()>>),
     Closed(Result<()>),
 }
@@ -66,8 +66,8 @@ impl Node {
         let thread = thread::Builder::new().name("ul-replicate".into()).spawn(life).map_err(cannot_start)?;
         match start.recv() {
             Ok(group) => {
-                let state = Mutex::new(State::Running(thread));
-                Ok(Self(Arc::new(Inner { group, stopping, state, process: Process::current() })))
+                let phase = Mutex::new(Phase::Running(thread));
+                Ok(Self(Arc::new(Inner { group, stopping, phase, process: Process::current() })))
             }
             // The thread ended before it was ready, and its result says why.
             Err(_) => Err(join(thread).err().unwrap_or_else(Error::closed)),
@@ -148,12 +148,12 @@ impl Inner {
     fn close(&self) -> Result<()> {
         self.process.check()?;
         self.stopping.cancel();
-        let mut state = lock(&self.state);
-        let result = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
-            State::Running(thread) => join(thread),
-            State::Closed(result) => result,
+        let mut phase = lock(&self.phase);
+        let result = match std::mem::replace(&mut *phase, Phase::Closed(Ok(()))) {
+            Phase::Running(thread) => join(thread),
+            Phase::Closed(result) => result,
         };
-        *state = State::Closed(result.clone());
+        *phase = Phase::Closed(result.clone());
         result
     }
 }
@@ -162,12 +162,12 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if !self.process.is_current() {
             // A forked child has no thread to join.
-            return std::mem::forget(std::mem::replace(&mut self.state, Mutex::new(State::Closed(Ok(())))));
+            return std::mem::forget(std::mem::replace(&mut self.phase, Mutex::new(Phase::Closed(Ok(())))));
         }
         self.stopping.cancel();
         // The node's thread may run a waker that holds the last handle, and it cannot join itself.
         let is_others = |thread: &JoinHandle<_>| thread.thread().id() != thread::current().id();
-        let must_join = matches!(&*lock(&self.state), State::Running(thread) if is_others(thread));
+        let must_join = matches!(&*lock(&self.phase), Phase::Running(thread) if is_others(thread));
         if must_join && let Err(error) = self.close() {
             tracing::error!("the node did not stop cleanly: {error}");
         }

@@ -1,9 +1,11 @@
 //! What a node knows of its group.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::format::prometheus::Page;
 
 /// What a node does in its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,27 +80,30 @@ pub struct Member {
 impl Status {
     /// The role, the term and each follower's lag, in Prometheus's text format.
     pub fn to_prometheus(&self) -> String {
-        let roles = Role::ALL.map(|role| (format!("{{role=\"{role}\"}}"), u64::from(role == self.role)));
-        let followers = self.members.iter().filter(|member| member.id != self.node);
-        let lags =
-            followers.filter_map(|member| Some((format!("{{node=\"{}\"}}", member.id), member.lag_bytes?)));
-        let one = |value: u64| vec![(String::new(), value)];
-        let gauges = [
-            ("role", "It is 1 for this node's role.", roles.to_vec()),
-            ("term", "The number of the last election.", one(self.term)),
-            ("leader", "The id of the node that takes appends, or 0.", one(self.leader.unwrap_or(0))),
-            ("acknowledged_offset", "The end of what a majority is known to have.", one(self.acknowledged)),
-            ("lag_bytes", "On the leader, the bytes of log that a follower lacks.", lags.collect()),
-        ];
-        let mut page = String::new();
-        for (name, help, samples) in gauges {
-            let name = format!("uringlog_replication_{name}");
-            // Writing to a `String` cannot fail.
-            let _ = writeln!(page, "# HELP {name} {help}\n# TYPE {name} gauge");
-            for (labels, value) in samples {
-                let _ = writeln!(page, "{name}{labels} {value}");
+        let mut page = Page { text: String::new(), labels: &[] };
+        page.family("replication_role", "It is 1 for this node's role.", "gauge");
+        for role in Role::ALL {
+            page.sample("replication_role", &[("role", &role.to_string())], u64::from(role == self.role));
+        }
+        page.values(&[
+            ("replication_term", "The number of the last election.", self.term),
+            ("replication_leader", "The id of the node that takes appends, or 0.", self.leader.unwrap_or(0)),
+            (
+                "replication_acknowledged_offset",
+                "The end of what a majority is known to have.",
+                self.acknowledged,
+            ),
+        ]);
+        page.family(
+            "replication_lag_bytes",
+            "On the leader, the bytes of log that a follower lacks.",
+            "gauge",
+        );
+        for member in self.members.iter().filter(|member| member.id != self.node) {
+            if let Some(lag) = member.lag_bytes {
+                page.sample("replication_lag_bytes", &[("node", &member.id.to_string())], lag);
             }
         }
-        page
+        page.text
     }
 }

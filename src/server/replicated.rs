@@ -199,7 +199,7 @@ impl Front {
         let serving = self.serving.borrow();
         let served = serving.as_ref().map_or(0, |serving| serving.state.peers.count());
         let topics = serving.as_ref().map_or(0, |serving| serving.state.topics.settings().topics.len());
-        self.host.metrics.add_to(page, served + self.passing.get(), topics)
+        Ok(self.host.metrics.add_to(page, served + self.passing.get(), topics))
     }
 }
 

@@ -88,7 +88,7 @@ impl Service for Router {
         if frame.is_response() {
             return;
         }
-        self.metrics.requests.inc();
+        self.metrics.count_request();
         let mut request = Request { frame, session: Rc::clone(session), permit, signer: None };
         if let Err(denied) = access::admit(&self.state, &mut request) {
             let address = request.peer().address;
@@ -134,7 +134,7 @@ impl Router {
 
     fn respond(&self, request: &Request, reply: Reply) {
         if reply.is_err() {
-            self.metrics.errors.inc();
+            self.metrics.count_refusal();
         }
         if !request.frame.is_one_way() {
             let response = reply.unwrap_or_else(ErrorResponse::into_frame);

@@ -49,7 +49,7 @@ pub fn run(
         let clients = clients.collect::<io::Result<_>>().map_err(cannot_start_tokio)?;
         let metrics = metrics_listener.map(TcpListener::from_std).transpose().map_err(cannot_start_tokio)?;
         let listeners = Listeners { clients, metrics };
-        let metrics = Rc::new(Metrics::new());
+        let metrics = Rc::new(Metrics::default());
         let on_ring = runtime.is_ring();
         serve(
             Host {

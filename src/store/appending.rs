@@ -103,14 +103,14 @@ impl Store {
     pub fn last_sequence(&self, producer: &str) -> Result<Option<u64>> {
         let source = self.source();
         source.end_with_tables()?;
-        let tables = source.derived().tables();
+        let tables = source.state().tables();
         let last = tables.producers.last_sequence(producer);
         if last.is_some() || tables.producers.forgotten_before() == 0 {
             return Ok(last);
         }
         drop(tables);
         source.catch_up()?;
-        Ok(source.derived().recall(producer, u64::MAX)?.first().map(|last| last.sequence))
+        Ok(source.state().recall(producer, u64::MAX)?.first().map(|last| last.sequence))
     }
 
     /// Cancels the [timed](Message::deliver_at_ms) message whose receipt has this offset.

@@ -135,9 +135,9 @@ impl Store {
     pub fn delete_group(&self, group: &str) -> Result<()> {
         names::check_name("group", group, MAX_GROUP)?;
         let writer = self.writer()?;
-        let derived = writer.derived();
+        let state = writer.state();
         self.settle()?;
-        if !derived.positions()?.iter().any(|saved| saved.group == group) {
+        if !state.positions()?.iter().any(|saved| saved.group == group) {
             return Err(Error::new(ErrorKind::NotFound, format!("there is no group {group}")));
         }
         self.move_positions_to_log(|found, _| found == group)?;
@@ -148,12 +148,12 @@ impl Store {
     /// so that no crash brings back an old position from a file.
     pub(super) fn move_positions_to_log(&self, matches: impl Fn(&str, &str) -> bool) -> Result<()> {
         let writer = self.writer()?;
-        let derived = writer.derived();
+        let state = writer.state();
         self.settle()?;
         let mut in_files = Vec::new();
-        for ((group, topic, queue), _) in derived.position_files().list()? {
+        for ((group, topic, queue), _) in state.position_files().list()? {
             if matches(&group, &topic)
-                && let Some(offset) = derived.position(&group, &topic, queue)?
+                && let Some(offset) = state.position(&group, &topic, queue)?
             {
                 in_files.push((group, topic, queue, QueueOffset(offset)));
             }
@@ -161,7 +161,7 @@ impl Store {
         let positions =
             in_files.iter().map(|(group, topic, queue, offset)| Position::new(group, topic, *queue, *offset));
         self.await_durable(self.append_positions(&Vec::from_iter(positions))?)?;
-        derived.position_files().remove(matches)
+        state.position_files().remove(matches)
     }
 
     /// Every saved position, in order of group, topic and queue.
@@ -188,7 +188,7 @@ impl Store {
     /// Checks positions, and divides them among as few records as they fit.
     fn parts_of<'a>(&self, mut positions: &'a [Position<'a>]) -> Result<Vec<&'a [Position<'a>]>> {
         let writer = self.writer()?;
-        writer.derived().log().offsets.check_leads()?;
+        writer.state().log().offsets.check_leads()?;
         if self.source().has_ended() {
             return Err(self.source().end_error());
         }

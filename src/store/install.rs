@@ -9,11 +9,11 @@ use std::path::Path;
 use bytes::Buf;
 
 use super::seed::Seed;
-use crate::derived::{index, queue};
 use crate::format::meta::Mark;
 use crate::format::names::{INCOMING_PREFIX, offset_name, parse_offset_name};
 use crate::io::{Disk, Io};
 use crate::log::{self, FilePair, Manifest};
+use crate::state::{index, queue};
 use crate::{Error, Result};
 
 const PLAN: &str = "uringlog.incoming";
@@ -88,7 +88,7 @@ pub fn finish_install(io: &mut Io) -> Result<()> {
     for dir in [queue::DIR, index::DIR] {
         remove_files(io, &disk.path(dir))?;
     }
-    plan.seed.save_derived(io)?;
+    plan.seed.save_state(io)?;
     manifest.opened(io, plan.segment_size, plan.seed.mark, manifest.last_store_ms())?;
     FilePair::load(&disk, &disk.path(log::REPLICA))?.0.save(io, &plan.state)?;
     files.remove(&disk)?;

@@ -4,11 +4,11 @@ use std::path::{Component, Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::derived::{self, index, queue};
 use crate::format::names::parse_offset_name;
 use crate::io::{Access, Claim, Disk, Io, Lock, Owner, WriteLock};
 use crate::log::{self, RecoveryScan};
 use crate::options::MAX_UNSYNCED_SEGMENTS;
+use crate::state::{self, index, queue};
 use crate::{Error, ErrorKind, Options, Result};
 
 /// This file is in a backup until all else is there, and keeps it from passing for a store.
@@ -142,7 +142,7 @@ fn claim_existing(disk: &Disk, lock: &mut Lock) -> Result<()> {
         lock.claim(&disk.path(dir))?;
     }
     // These are overwritten in place, so a copy made of hard links shares them for good.
-    for pair in [log::STATE, derived::CATALOG, derived::TABLES] {
+    for pair in [log::STATE, state::CATALOG, state::TABLES] {
         lock.claim(&disk.path(format!("{pair}.0")))?;
     }
     Ok(())

@@ -20,11 +20,11 @@ impl Store {
     pub fn delete_topic(&self, topic: &str) -> Result<()> {
         names::check_stored_topic(topic)?;
         let writer = self.writer()?;
-        let derived = writer.derived();
+        let state = writer.state();
         self.settle()?;
         let had_unfinished = self.discard_unfinished(topic)?;
-        let has_queues = derived.queues().iter().any(|queue| queue.topic == topic && queue.exists());
-        if !had_unfinished && !has_queues && !derived.positions()?.iter().any(|saved| saved.topic == topic) {
+        let has_queues = state.queues().iter().any(|queue| queue.topic == topic && queue.exists());
+        if !had_unfinished && !has_queues && !state.positions()?.iter().any(|saved| saved.topic == topic) {
             return Err(Error::no_topic(topic));
         }
         self.record_deletion(topic)
@@ -53,10 +53,10 @@ impl Store {
             count += unless_gone(self.roll_back(prepared.offset()))?.map_or(0, |_| 1);
         }
         let writer = self.writer()?;
-        let derived = writer.derived();
+        let state = writer.state();
         let mut from = 0;
-        while let Some(timer) = derived.next_timer(from) {
-            let record = match derived.timer_record(timer) {
+        while let Some(timer) = state.next_timer(from) {
+            let record = match state.timer_record(timer) {
                 // Its topic cannot be told, and it is never delivered.
                 Err(error) if error.kind() == ErrorKind::Damaged => None,
                 record => unless_gone(record)?,
@@ -111,7 +111,7 @@ impl Store {
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log cannot be read.
     pub fn plan_trim(&self) -> Result<Trimmed> {
         let end = self.source().catch_up()?;
-        let retention = Retention::new(Arc::clone(self.source().derived()), &self.0.options);
+        let retention = Retention::new(Arc::clone(self.source().state()), &self.0.options);
         let wanted = retention.expired_before(end)?;
         retention.plan(wanted, end)
     }

@@ -78,7 +78,7 @@ impl Parts {
     fn of_writer(writer: Writer) -> Self {
         let writer = Arc::new(writer);
         let close_on_drop = Box::new(CloseOnDrop(Arc::clone(&writer)));
-        let source = Source::of_writer(Arc::clone(writer.derived()), close_on_drop);
+        let source = Source::of_writer(Arc::clone(writer.state()), close_on_drop);
         Self { source: Arc::new(source), writer: Some(writer) }
     }
 }
@@ -175,7 +175,7 @@ impl Store {
             Current::Fixed(parts) => parts.clone(),
             Current::Replica(parts) => lock(parts).clone(),
         };
-        let disk = first.source.derived().disk().clone();
+        let disk = first.source.state().disk().clone();
         let recovery = first.writer.map(|writer| writer.recovery().clone());
         Self(Arc::new(Inner { parts, options, disk, recovery, process: Process::current() }))
     }

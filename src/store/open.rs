@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::install::check_not_installing;
 use super::locate;
 use super::writer::{Recovered, Writer};
-use crate::derived::{Checkpoint, Checkpointer, Derived, index, queue};
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
 use crate::mapped::{Layout, release_ballast};
+use crate::state::{Checkpoint, Checkpointer, State, index, queue};
 use crate::store::read::{ReadOnlyTail, Source};
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -56,17 +56,16 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
         offsets: Arc::new(if scan.is_replica { offsets.of_replica(scan.acknowledged) } else { offsets }),
         waits_for_sync: options.flush.is_durable(),
     };
-    let loaded = Derived::load(log, disk.clone(), &scan, checkpoint, &options)?;
+    let loaded = State::load(log, disk.clone(), &scan, checkpoint, &options)?;
     loaded.unknown_shape.map_or(Ok(()), Err)?;
-    let derived = Arc::new(loaded.derived);
+    let state = Arc::new(loaded.state);
 
     // The store is usable, and from here on it is changed.
     release_ballast(&disk)?;
     lock.label();
     checkpoint_files.iter().try_for_each(|files| files.sync_loaded(&mut io))?;
     let clock = options.clock.clone();
-    let mut checkpointer =
-        Checkpointer::new(Arc::clone(&derived), checkpoint_files, clock, loaded.rebuilding);
+    let mut checkpointer = Checkpointer::new(Arc::clone(&state), checkpoint_files, clock, loaded.rebuilding);
     let rebuilds = loaded.rebuilding && !scan.listed.is_empty();
     if loaded.rebuilding || !scan.clean {
         match checkpointer.replace_snapshot(&mut io) {
@@ -84,16 +83,16 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
     }
     let (mut recovery, cut) = log::recover(&mut io, &mut manifest, &scan, &options.clock)?;
     recovery.rebuilt = rebuilds;
-    recovery.dispatched_bytes = scan.acknowledged - derived.dispatched().get();
+    recovery.dispatched_bytes = scan.acknowledged - state.dispatched().get();
     checkpointer.replay(&mut io)?;
     locate::claim_all(&mut io, &mut lock)?;
     if rebuilds {
-        derived.tables().check_records(&derived.log().segments);
+        state.tables().check_records(&state.log().segments);
     }
     if rebuilds || !recovery.clean {
-        derived.pull_back_positions()?;
+        state.pull_back_positions()?;
     }
-    Writer::start(Recovered { io, lock, manifest, checkpointer, derived, recovery, cut, layout }, &options)
+    Writer::start(Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout }, &options)
 }
 
 pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {
@@ -113,9 +112,9 @@ pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {
         }
         (checkpoint, scan) = look(disk, options)?;
     }
-    let derived = Arc::new(Derived::load_read_only(disk, &scan, checkpoint, options)?.derived);
-    let tail = ReadOnlyTail::new(Arc::clone(&derived), &scan)?;
-    Ok(Source::read_only(derived, tail))
+    let state = Arc::new(State::load_read_only(disk, &scan, checkpoint, options)?.state);
+    let tail = ReadOnlyTail::new(Arc::clone(&state), &scan)?;
+    Ok(Source::read_only(state, tail))
 }
 
 fn look(disk: &Disk, options: &Options) -> Result<(Checkpoint, RecoveryScan)> {

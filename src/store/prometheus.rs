@@ -1,8 +1,7 @@
 //! Statistics in Prometheus's text format.
 
-use std::fmt::Display;
-
 use super::{Stats, Store};
+use crate::format::prometheus::Page;
 use crate::{Histogram, Result};
 
 impl Stats {
@@ -40,8 +39,20 @@ impl Stats {
             ),
             ("synced_bytes_total", "The log that syncs covered.", self.synced_bytes),
         ]);
-        page.histogram("sync_seconds", "The time that each sync of the log took.", &self.sync_micros, 1e6);
-        page.histogram("sync_group_appends", "The appends that each sync covered.", &self.group_sizes, 1.0);
+        add_histogram(
+            &mut page,
+            "sync_seconds",
+            "The time that each sync of the log took.",
+            &self.sync_micros,
+            1e6,
+        );
+        add_histogram(
+            &mut page,
+            "sync_group_appends",
+            "The appends that each sync covered.",
+            &self.group_sizes,
+            1.0,
+        );
         page.text
     }
 }
@@ -73,51 +84,15 @@ impl Store {
     }
 }
 
-/// The text that is being built, and the labels that all its samples carry.
-struct Page<'a> {
-    text: String,
-    labels: &'a [(&'a str, &'a str)],
-}
-
-impl Page<'_> {
-    /// Starts a metric with its `HELP` and `TYPE` lines.
-    fn family(&mut self, name: &str, help: &str, kind: &str) {
-        self.text += &format!("# HELP uringlog_{name} {help}\n# TYPE uringlog_{name} {kind}\n");
+/// Adds a histogram whose values are divided by `per_unit`, as from microseconds to seconds.
+fn add_histogram(page: &mut Page<'_>, name: &str, help: &str, histogram: &Histogram, per_unit: f64) {
+    page.family(name, help, "histogram");
+    let mut total = 0;
+    for (bound, count) in histogram.buckets() {
+        total += count;
+        let bound = if bound == u64::MAX { "+Inf".into() } else { (bound as f64 / per_unit).to_string() };
+        page.sample(&format!("{name}_bucket"), &[("le", &bound)], total);
     }
-
-    /// Adds metrics that have one value each, given with their names and their help.
-    fn values(&mut self, values: &[(&str, &str, u64)]) {
-        for &(name, help, value) in values {
-            self.family(name, help, if name.ends_with("_total") { "counter" } else { "gauge" });
-            self.sample(name, &[], value);
-        }
-    }
-
-    /// Adds a line with one value. Its `own` labels replace any shared ones of the same name.
-    fn sample(&mut self, name: &str, own: &[(&str, &str)], value: impl Display) {
-        let shared = self.labels.iter().filter(|(name, _)| own.iter().all(|(taken, _)| taken != name));
-        let labels: Vec<String> = shared.chain(own).map(|(name, value)| label(name, value)).collect();
-        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-        self.text += &format!("uringlog_{name}{labels} {value}\n");
-    }
-
-    /// Adds a histogram whose values are divided by `per_unit`, as from microseconds to seconds.
-    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram, per_unit: f64) {
-        self.family(name, help, "histogram");
-        let mut total = 0;
-        for (bound, count) in histogram.buckets() {
-            total += count;
-            let bound = if bound == u64::MAX { "+Inf".into() } else { (bound as f64 / per_unit).to_string() };
-            self.sample(&format!("{name}_bucket"), &[("le", &bound)], total);
-        }
-        self.sample(&format!("{name}_sum"), &[], histogram.sum() as f64 / per_unit);
-        self.sample(&format!("{name}_count"), &[], total);
-    }
-}
-
-/// Formats `name="value"`, with the name made legal and the value escaped.
-fn label(name: &str, value: &str) -> String {
-    let prefix = if name.starts_with(|first: char| !first.is_ascii_digit()) { "" } else { "_" };
-    let name = name.replace(|character: char| !character.is_ascii_alphanumeric(), "_");
-    format!("{prefix}{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+    page.sample(&format!("{name}_sum"), &[], histogram.sum() as f64 / per_unit);
+    page.sample(&format!("{name}_count"), &[], total);
 }

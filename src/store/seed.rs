@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::derived::{CATALOG, Checkpoint, Checkpointer, TABLES};
 use crate::format::catalog::Catalog;
 use crate::format::meta::Mark;
 use crate::io::Io;
 use crate::log::{self, FilePair};
 use crate::mapped::MappedFile;
+use crate::state::{CATALOG, Checkpoint, Checkpointer, TABLES};
 use crate::store::read::Source;
 use crate::{Options, Result};
 
@@ -32,7 +32,7 @@ pub struct Pinned {
 
 impl Seed {
     /// Saves the catalog and the tables, in place of any that the directory has.
-    pub fn save_derived(&self, io: &mut Io) -> Result<()> {
+    pub fn save_state(&self, io: &mut Io) -> Result<()> {
         for (name, payload) in [(TABLES, &self.tables), (CATALOG, &self.catalog)] {
             let (mut files, _) = FilePair::load(io.disk(), &io.disk().path(name))?;
             if files.has_value() || !payload.is_empty() {
@@ -46,13 +46,13 @@ impl Seed {
 pub fn pin_log(source: &Source, options: &Options) -> Result<Pinned> {
     let segments = &source.log().segments;
     let unused = [CATALOG, TABLES].map(|name| FilePair::new(name.as_ref()));
-    let checkpointer = Checkpointer::new(Arc::clone(source.derived()), unused, options.clock.clone(), true);
+    let checkpointer = Checkpointer::new(Arc::clone(source.state()), unused, options.clock.clone(), true);
     loop {
         // The saved snapshot holds only what is acknowledged, which a writer's own tables may not for a long time.
         // It is read first, so that the copy has every state record that follows it.
         source.catch_up()?;
         let needed_from = segments.start();
-        let (Checkpoint { catalog: saved, snapshot }, _) = Checkpoint::read(source.derived().disk())?;
+        let (Checkpoint { catalog: saved, snapshot }, _) = Checkpoint::read(source.state().disk())?;
         let end = source.catch_up()?;
         source.check_end()?;
         // They are taken newest first, so that retention can only shorten the run, and leaves no gap in it.
@@ -62,8 +62,8 @@ pub fn pin_log(source: &Source, options: &Options) -> Result<Pinned> {
         let tables_end = saved.map_or(0, |saved| saved.tables_end);
         let catalog = Catalog { tables_end, ..checkpointer.next_offsets(end) }.encode();
         // If a checkpoint has passed `end` meanwhile, the offsets in the catalog are too high.
-        let queues = source.derived().queues();
-        let is_exact = queues.iter().all(|queue| queue.state().stored.last_offset < end.max(1));
+        let queues = source.state().queues();
+        let is_exact = queues.iter().all(|queue| queue.contents().stored.last_offset < end.max(1));
         if is_exact && (end <= needed_from || files.first().is_some_and(|first| first.start() <= needed_from))
         {
             let mark = log::mark_in(files.last().map(Arc::as_ref), end);

@@ -46,14 +46,14 @@ impl Store {
 
     /// Whether the topic has ever been deleted. It never waits.
     pub(crate) fn was_deleted(&self, topic: &str) -> bool {
-        self.source().derived().topics().deleted_before(topic) > 0
+        self.source().state().topics().deleted_before(topic) > 0
     }
 
     /// The server's settings that are in the log.
     pub(crate) fn settings(&self) -> Result<BTreeMap<String, Vec<u8>>> {
         let source = self.source();
         source.end_with_tables()?;
-        let tables = source.derived().tables();
+        let tables = source.state().tables();
         Ok(tables.settings().map(|(key, value)| (key.to_owned(), value.to_vec())).collect())
     }
 
@@ -67,7 +67,7 @@ impl Store {
 
     /// The tag code in a record's queue entry. For a broker's delayed message, it is the time of delivery.
     pub(crate) fn tag_code(&self, record: &Record) -> Result<Option<i64>> {
-        let Some(queue) = self.source().derived().queue(record.topic(), record.queue()) else {
+        let Some(queue) = self.source().state().queue(record.topic(), record.queue()) else {
             return Ok(None);
         };
         Ok(queue.entries(record.queue_offset().0, 1)?.first().map(|entry| entry.code))

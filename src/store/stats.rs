@@ -70,7 +70,7 @@ impl Store {
         source.catch_up()?;
         source.check_end()?;
         let mut queues = Vec::new();
-        for queue in source.derived().queues() {
+        for queue in source.state().queues() {
             let bounds = queue.bounds(source.log().segments.start())?;
             if queue.exists() {
                 queues.push(QueueInfo {
@@ -91,12 +91,12 @@ impl Store {
         let writer = self.writer().ok();
         let writer = writer.as_ref();
         let appended = writer.map_or(0, |writer| writer.sequencer().appended());
-        if writer.is_some() && source.derived().urgent().get() > source.derived().dispatched().get() {
+        if writer.is_some() && source.state().urgent().get() > source.state().dispatched().get() {
             // If this fails, the count of timers is a little older.
             let _ = source.catch_up();
         }
         // The offsets are read from the lowest up, so that they are in order.
-        let dispatched = source.derived().dispatched().get();
+        let dispatched = source.state().dispatched().get();
         let acknowledged = offsets.acknowledged().get();
         let durable = offsets.durable().get();
         let in_file = offsets.in_file().get();
@@ -119,7 +119,7 @@ impl Store {
             sync_micros: syncs.micros,
             group_sizes: syncs.appends,
             mapped_files,
-            waiting: source.derived().tables().timers.len() as u64,
+            waiting: source.state().tables().timers.len() as u64,
             mapped_bytes: mapped_files * segments.size(),
         }
     }

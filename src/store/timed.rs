@@ -93,16 +93,16 @@ impl Store {
         // This brings the tables to the scan's end, where they stay until the next read.
         let scan = self.scan_all();
         let source = self.source().into_owned();
-        let mut timers: Vec<Timer> = source.derived().tables().timers.iter().collect();
+        let mut timers: Vec<Timer> = source.state().tables().timers.iter().collect();
         timers.sort_by_key(|timer| (timer.due_ms, timer.id));
         let read = move |timer: Timer| {
-            let record = source.derived().timer_record(timer)?;
+            let record = source.state().timer_record(timer)?;
             let message = state::waiting_message(record.view());
             let message = message.ok_or_else(|| {
                 let text = format!("the timed message at log offset {} cannot be read", { timer.at });
                 Error::new(ErrorKind::Damaged, text)
             })?;
-            let is_deleted = source.derived().topics().is_deleted(message.topic(), timer.id);
+            let is_deleted = source.state().topics().is_deleted(message.topic(), timer.id);
             Ok((!is_deleted).then(|| Timed::new(timer, message)))
         };
         (scan, timers.into_iter().map(read).filter_map(Result::transpose))
@@ -115,11 +115,11 @@ impl Store {
         let source = self.source();
         let mut from = 0;
         Ok(std::iter::from_fn(move || {
-            let derived = source.derived();
+            let state = source.state();
             loop {
-                let timer = derived.next_timer(from)?;
+                let timer = state.next_timer(from)?;
                 from = timer.at + 1;
-                match derived.timer_record(timer) {
+                match state.timer_record(timer) {
                     // Retention has written it again, further on.
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     record => return Some(record.map(|record| Waiting { timer, record })),

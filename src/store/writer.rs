@@ -5,10 +5,10 @@ use std::thread::{self, ThreadId};
 
 use super::background::{Delivery, Maintenance};
 use super::write::Appender;
-use crate::derived::{Checkpointer, Derived};
 use crate::io::{Io, Lock};
 use crate::log::{Flusher, HintPublisher, Manifest, PendingCut, QueueMap, Sequencer};
 use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
+use crate::state::{Checkpointer, State};
 use crate::sync::{Stoppable, Watermark, Workers, any_of, lock};
 use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result, WritePath};
 
@@ -18,7 +18,7 @@ pub struct Recovered {
     pub lock: Lock,
     pub manifest: Manifest,
     pub checkpointer: Checkpointer,
-    pub derived: Arc<Derived>,
+    pub state: Arc<State>,
     pub recovery: Recovery,
     pub cut: PendingCut,
     pub layout: Layout,
@@ -26,7 +26,7 @@ pub struct Recovered {
 
 /// The parts and threads that only a store open for writing has.
 pub struct Writer {
-    derived: Arc<Derived>,
+    state: Arc<State>,
     appender: Arc<Appender>,
     sequencer: Arc<Sequencer>,
     flusher: Arc<Flusher>,
@@ -36,10 +36,10 @@ pub struct Writer {
     write_path: WritePath,
     recovery: Recovery,
     threads: Vec<ThreadId>,
-    state: Mutex<State>,
+    phase: Mutex<Phase>,
 }
 
-enum State {
+enum Phase {
     /// The threads end before the lock is released.
     Open(Workers, Lock),
     /// With how closing went.
@@ -48,11 +48,11 @@ enum State {
 
 impl Writer {
     pub fn start(recovered: Recovered, options: &Options) -> Result<Self> {
-        let Recovered { io, lock, manifest, checkpointer, derived, recovery, cut, layout } = recovered;
-        let log = derived.log();
+        let Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout } = recovered;
+        let log = state.log();
         let mut next_offsets = QueueMap::default();
-        for queue in derived.queues() {
-            next_offsets.insert(&queue.topic, queue.id, queue.state().end());
+        for queue in state.queues() {
+            next_offsets.insert(&queue.topic, queue.id, queue.contents().end());
         }
         let pool = Arc::new(SegmentPool::new());
         let last_store_ms = manifest.last_store_ms();
@@ -92,12 +92,12 @@ impl Writer {
         .after(cut.clone());
         let clock = &options.clock;
         let appender =
-            Appender::new(Arc::clone(&derived), Arc::clone(&sequencer), Arc::clone(&flusher), options)?;
+            Appender::new(Arc::clone(&state), Arc::clone(&sequencer), Arc::clone(&flusher), options)?;
         let appender = Arc::new(appender);
         let maintenance =
             Maintenance::new(io, manifest, checkpointer, Arc::clone(&appender), recycler, cut, options)?;
         let maintenance = Arc::new(Mutex::new(Some(maintenance)));
-        let publisher = HintPublisher::new(derived.disk(), log.clone())?;
+        let publisher = HintPublisher::new(state.disk(), log.clone())?;
 
         let mut workers = Workers::new(log.offsets.clone());
         workers.spawn("allocate", move || allocator.run())?;
@@ -108,10 +108,10 @@ impl Writer {
             workers.spawn("drain", move || shared.run_drain(io))?;
         }
         workers.spawn("publish", move || publisher.run())?;
-        let shared = Arc::clone(&derived);
+        let shared = Arc::clone(&state);
         workers.spawn("dispatch", move || shared.run())?;
         let shared = Arc::clone(&maintenance);
-        let watched = Arc::clone(&derived);
+        let watched = Arc::clone(&state);
         workers.spawn("maintain", move || Maintenance::run(&shared, &watched))?;
         if options.deliver_timed {
             // The first round is made here, so that a store which is opened only briefly delivers too.
@@ -124,8 +124,8 @@ impl Writer {
         Ok(Self {
             appender,
             threads: workers.thread_ids(),
-            state: Mutex::new(State::Open(workers, lock)),
-            derived,
+            phase: Mutex::new(Phase::Open(workers, lock)),
+            state,
             sequencer,
             flusher,
             maintenance,
@@ -135,8 +135,8 @@ impl Writer {
         })
     }
 
-    pub fn derived(&self) -> &Arc<Derived> {
-        &self.derived
+    pub fn state(&self) -> &Arc<State> {
+        &self.state
     }
 
     pub fn appender(&self) -> &Appender {
@@ -166,7 +166,7 @@ impl Writer {
 
     /// Runs `work` on the caller's thread, between two rounds of the maintenance thread.
     pub fn with_maintenance<T>(&self, work: impl FnOnce(&mut Maintenance) -> Result<T>) -> Result<T> {
-        let offsets = &self.derived.log().offsets;
+        let offsets = &self.state.log().offsets;
         let mut maintenance = lock(&self.maintenance);
         offsets.check()?;
         let maintenance = maintenance.as_mut().ok_or_else(Error::closed)?;
@@ -195,33 +195,33 @@ impl Writer {
 
     /// Closes the store, or says again how that went.
     pub fn close(&self) -> Result<()> {
-        let mut state = lock(&self.state);
-        let result = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
-            State::Open(workers, _lock) => self.shut_down(workers),
-            State::Closed(result) => result,
+        let mut phase = lock(&self.phase);
+        let result = match std::mem::replace(&mut *phase, Phase::Closed(Ok(()))) {
+            Phase::Open(workers, _lock) => self.shut_down(workers),
+            Phase::Closed(result) => result,
         };
-        *state = State::Closed(result.clone());
+        *phase = Phase::Closed(result.clone());
         result
     }
 
     /// Closes a replica, and keeps its lock for the next writer. Its readers wait until its log is ended.
     pub fn close_to_reopen(&self) -> Result<Lock> {
-        let mut state = lock(&self.state);
-        let (workers, lock) = match std::mem::replace(&mut *state, State::Closed(Ok(()))) {
-            State::Open(workers, lock) => (workers, lock),
-            State::Closed(result) => {
-                *state = State::Closed(result);
+        let mut phase = lock(&self.phase);
+        let (workers, lock) = match std::mem::replace(&mut *phase, Phase::Closed(Ok(()))) {
+            Phase::Open(workers, lock) => (workers, lock),
+            Phase::Closed(result) => {
+                *phase = Phase::Closed(result);
                 return Err(Error::closed());
             }
         };
-        self.derived.log().offsets.replicated().inspect(|replicated| replicated.begin_reopening());
+        self.state.log().offsets.replicated().inspect(|replicated| replicated.begin_reopening());
         let result = self.shut_down(workers);
-        *state = State::Closed(result.clone());
+        *phase = Phase::Closed(result.clone());
         result.map(|()| lock)
     }
 
     fn shut_down(&self, workers: Workers) -> Result<()> {
-        let offsets = &self.derived.log().offsets;
+        let offsets = &self.state.log().offsets;
         let flushed = self.sequencer.close().and_then(|end| offsets.sync_to(end));
         drop(workers);
         // After a failure, a producer may still be writing. The next writer must not meet that.
@@ -240,11 +240,11 @@ pub struct CloseOnDrop(pub Arc<Writer>);
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         let writer = Arc::clone(&self.0);
-        if !writer.derived.log().offsets.process().is_current() {
+        if !writer.state.log().offsets.process().is_current() {
             // A forked child shares the locks, the rings and the files with the process that still uses them.
             return std::mem::forget(writer);
         }
-        if matches!(*lock(&writer.state), State::Closed(_)) {
+        if matches!(*lock(&writer.phase), Phase::Closed(_)) {
             return;
         }
         let is_own_thread = writer.threads.contains(&thread::current().id());

@@ -43,6 +43,11 @@ fn run_store(
     let durable_acks = options.flush.is_durable();
     let earlier_images = disk.state().images.len();
     let store = Store::open(disk.store(), disk.attach(options))?;
+    assert_eq!(
+        store.stats().io,
+        Some(crate::IoBackend::Uring),
+        "only a ring completes requests out of order"
+    );
     let promise = disk.state().promise;
     runs.push(survivors(&store, &runs[promise.run], promise));
     let (run, model) = (runs.len() - 1, runs.last_mut().unwrap());

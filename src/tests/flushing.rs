@@ -31,6 +31,7 @@ fn a_failed_sync_fails_every_waiter_and_stops_writing() {
             fault.lock().unwrap().take().map_or(Ok(()), Err)
         });
         let store = Store::open(dir.path(), options).unwrap();
+        assert_eq!(store.stats().io, Some(if io == IoBackend::Auto { IoBackend::Uring } else { io }));
         let kept = put(&store, "kept");
 
         gate.shut(true);

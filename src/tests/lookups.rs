@@ -167,6 +167,6 @@ fn lookups_of_hot_and_rare_keys_are_exact_for_every_limit_and_time_range() {
     assert_eq!(store.find("t", "hot", .., 5).unwrap().len(), 5);
     store.close().unwrap();
     let catalog =
-        crate::derived::read_catalog(&crate::io::Disk::new(dir.path(), None).unwrap()).unwrap().1.unwrap();
+        crate::state::read_catalog(&crate::io::Disk::new(dir.path(), None).unwrap()).unwrap().1.unwrap();
     assert!(catalog.complete, "the lookup met the break");
 }

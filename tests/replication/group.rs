@@ -39,7 +39,7 @@ impl Group {
     pub fn new(peers: &[u64]) -> Self {
         Self {
             nodes: BTreeMap::new(),
-            options: Options::for_tests().segment_size(SEGMENT),
+            options: Options::default().index_slots(1 << 12).index_entries(1 << 20).segment_size(SEGMENT),
             peers: peers.to_vec(),
             network: [fastrand::u8(1..), fastrand::u8(..)],
             dir: tempfile::tempdir().unwrap(),

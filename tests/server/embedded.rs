@@ -57,7 +57,7 @@ fn messages_pass_both_ways_and_their_ids_lead_to_the_server() {
     for io in [IoBackend::Auto, IoBackend::Syscall] {
         let dir = tempdir().unwrap();
         let Embedded { running, store, address, .. } = start(dir.path(), config(), io);
-        assert!(io == IoBackend::Auto || !running.uses_io_uring());
+        assert_eq!(running.uses_io_uring(), io == IoBackend::Auto);
         let mut client = connect(address);
 
         let sent = client.ok(send("in", "from the client"));

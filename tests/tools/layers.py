@@ -14,7 +14,7 @@ from pathlib import Path
 
 # A part may use only those before it. Within a part that is split here, the same holds for its sections.
 PARTS = [
-    "offset", "error", "strategy", "message", "format", "sync", "io", "clock", "position", "options", "mapped", "log", "derived",
+    "offset", "error", "strategy", "message", "format", "sync", "io", "clock", "position", "options", "mapped", "log", "state",
     "store", "admin", "certificates", "replication", "remoting", "server/net", "server/state",
     "server/handlers", "server/router", "fuzzing",
 ]  # fmt: skip

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use super::Verification;
-use crate::derived::Derived;
-use crate::derived::index::{self, IndexDir};
 use crate::format::catalog::IndexFile;
 use crate::format::index::{Link, key_hash};
 use crate::format::properties::Lookup;
 use crate::format::record::View;
 use crate::format::state;
 use crate::io::{Access, File};
+use crate::state::State;
+use crate::state::index::{self, IndexDir};
 use crate::{Error, Result, Transaction};
 
 /// How many entries are read at a time.
@@ -45,9 +45,9 @@ struct OpenFile {
 
 impl<'a> IndexCheck<'a> {
     /// `known` is the catalog's list of files. Without it, the files in the directory are checked.
-    pub fn new(derived: &'a Derived, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
-        let dir = derived.index();
-        let log_start = derived.log().segments.start();
+    pub fn new(state: &'a State, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
+        let dir = state.index();
+        let log_start = state.log().segments.start();
         let is_ours = known.is_some();
         let (files, covered): (VecDeque<(u64, Option<u32>)>, u64) = match known {
             Some(known) => {
@@ -68,7 +68,7 @@ impl<'a> IndexCheck<'a> {
             is_ours,
             files,
             current: None,
-            path: derived.disk().path(index::DIR),
+            path: state.disk().path(index::DIR),
             buffered: VecDeque::new(),
         })
     }

@@ -9,11 +9,11 @@ pub use report::Verification;
 use index::IndexCheck;
 use queues::QueueCheck;
 
-use crate::derived::{Checkpoint, Derived, tables};
 use crate::format::properties::Lookup;
 use crate::format::state;
 use crate::io::Disk;
 use crate::log::{Cursor, Manifest, RecoveryScan};
+use crate::state::{Checkpoint, State, tables};
 use crate::{Error, Options, Result};
 
 /// Progress is reported once for this many records.
@@ -30,7 +30,7 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     let trusted = catalog.clone().filter(|catalog| catalog.complete && !scan.externally_modified);
     // If a crash interrupted a rebuild, the files mean nothing: the next open starts the rebuild again.
     let is_half_built = !scan.clean && catalog.as_ref().is_some_and(|catalog| !catalog.complete);
-    let loaded = Derived::load_read_only(disk, &scan, checkpoint, options)?;
+    let loaded = State::load_read_only(disk, &scan, checkpoint, options)?;
     if let Some(error) = loaded.unknown_shape {
         return Err(error);
     }
@@ -42,13 +42,13 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
         None => 0,
     };
     let mut report = Verification::default();
-    let mut queues = QueueCheck::new(&loaded.derived, covered, trusted.is_none() && !is_half_built);
+    let mut queues = QueueCheck::new(&loaded.state, covered, trusted.is_none() && !is_half_built);
     let index_files = match trusted {
         Some(catalog) => Some(catalog.index),
         None if is_half_built => Some(Vec::new()),
         None => None,
     };
-    let mut index = IndexCheck::new(&loaded.derived, index_files, covered)?;
+    let mut index = IndexCheck::new(&loaded.state, index_files, covered)?;
 
     let segments = &scan.segments;
     let start = segments.start();

@@ -1,19 +1,19 @@
 //! The queues' part of a verification: each record must have its entry.
 
 use super::Verification;
-use crate::derived::Derived;
-use crate::derived::queue::{self, QueueDir};
 use crate::format::entry::Entry;
 use crate::format::properties::Lookup;
 use crate::format::record::View;
 use crate::log::{Cursor, QueueMap};
+use crate::state::State;
+use crate::state::queue::{self, QueueDir};
 use crate::{Error, Result};
 
 /// How many entries are read at a time.
 const READ_AHEAD: u64 = 64;
 
 pub struct QueueCheck<'a> {
-    derived: &'a Derived,
+    state: &'a State,
     /// The files must have the entries of all records before this offset.
     covered: u64,
     /// Whether entries beyond `covered` must be right if they are there. Our own may be torn by a crash.
@@ -43,8 +43,8 @@ impl EntryReader {
 }
 
 impl<'a> QueueCheck<'a> {
-    pub fn new(derived: &'a Derived, covered: u64, strict: bool) -> Self {
-        Self { derived, covered, strict, queues: QueueMap::default() }
+    pub fn new(state: &'a State, covered: u64, strict: bool) -> Self {
+        Self { state, covered, strict, queues: QueueMap::default() }
     }
 
     /// Checks the entry for this record.
@@ -58,7 +58,7 @@ impl<'a> QueueCheck<'a> {
         }
         crate::log::check_supported(view)?;
         if self.queues.get(topic, id).is_none() {
-            let dir = self.derived.queue_dir(topic, id);
+            let dir = self.state.queue_dir(topic, id);
             self.queues.insert(topic, id, EntryReader { dir, next: at, entries: Vec::new() });
         }
         let Some(reader) = self.queues.get_mut(topic, id) else { return Ok(()) };
@@ -78,11 +78,11 @@ impl<'a> QueueCheck<'a> {
     /// Says why the entry for a record is not the right one.
     fn describe(&self, view: View<'_>, found: Entry) -> Result<Error> {
         let at = view.queue_offset();
-        let dir = self.derived.queue_dir(view.topic(), view.queue());
+        let dir = self.state.queue_dir(view.topic(), view.queue());
         let path = dir.file_of(at);
         let record = format!("the record at log offset {}", view.offset());
         let size = dir.file_size();
-        let what = match self.derived.disk().len(&path)? {
+        let what = match self.state.disk().len(&path)? {
             None => format!("it is missing, and should list {record}"),
             Some(len) if len != size => format!("it has {len} bytes, and should have {size}"),
             Some(_) if found == Entry::default() => format!("entry {at} is empty, and should list {record}"),
@@ -97,13 +97,13 @@ impl<'a> QueueCheck<'a> {
         let mut cursor = Cursor::default();
         entry.offset > view.offset()
             && cursor
-                .at(&self.derived.log().segments, entry.offset)
+                .at(&self.state.log().segments, entry.offset)
                 .is_ok_and(|later| address(later.view) == address(view))
     }
 
     /// In a closed store, nothing may follow a queue's last entry.
     pub fn check_ends(&self, report: &mut Verification) -> Result<()> {
-        for (topic, id) in queue::addresses(self.derived.disk())? {
+        for (topic, id) in queue::addresses(self.state.disk())? {
             let Some(EntryReader { dir, next, .. }) = self.queues.get(&topic, id) else { continue };
             if dir.read(*next, 1)?.first().is_some_and(|entry| entry.is_present()) {
                 report.note(Err(Error::damaged(

@@ -58,8 +58,10 @@ impl Pipeline {
     /// Submits the requests for a group, which follows the last one.
     pub fn start(&mut self, range: Range<u64>) -> Result<()> {
         let Log { segments, offsets, .. } = &self.log;
-        debug_assert_eq!(range.start, self.end().unwrap_or(offsets.durable().get()), "groups are adjacent");
         offsets.check()?;
+        self.log
+            .ensure(range.start == self.end().unwrap_or(offsets.durable().get()), "syncs leave no gap")?;
+        self.log.ensure(range.end <= offsets.written().get(), "a sync covers only what is written")?;
         let lane = self.groups.back().map_or(0, |last| (last.lane + 1) % LANES);
         let appends = offsets.appends();
         let mut group =
@@ -119,6 +121,8 @@ impl Pipeline {
             segments.get(start).ok_or_else(Error::closed)?.check_in_place(self.io.disk())?;
         }
         offsets.check()?;
+        self.log.ensure(start == offsets.durable().get(), "syncs finish in order")?;
+        self.log.ensure(end <= offsets.in_file().get(), "only what is in the file becomes durable")?;
         Ok(Synced { end, bytes: end - start, appends: group.appends, took: group.began.elapsed() })
     }
 }

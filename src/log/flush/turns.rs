@@ -35,7 +35,7 @@ pub struct Policy {
 pub struct Turns {
     offsets: Arc<Offsets>,
     policy: Policy,
-    state: Mutex<State>,
+    schedule: Mutex<Schedule>,
     /// Set under the lock, and cleared anywhere. `wakeups` publishes the clearing.
     producers_sync: AtomicBool,
     /// Whether anyone has waited without blocking since the last sync. It only steers.
@@ -46,7 +46,7 @@ pub struct Turns {
 }
 
 #[derive(Debug)]
-struct State {
+struct Schedule {
     /// The end of the last group that was started. A sync is under way while this is beyond the durable offset.
     started: u64,
     /// The end of the standby's append. There is a standby while this is beyond `started`.
@@ -71,12 +71,12 @@ enum Step {
 impl Turns {
     pub fn new(offsets: Arc<Offsets>, policy: Policy) -> Self {
         let started = offsets.durable().get();
-        let state =
-            State { started, standby: 0, has_blocked: false, streak: 0, delay: CommitDelay::default() };
+        let schedule =
+            Schedule { started, standby: 0, has_blocked: false, streak: 0, delay: CommitDelay::default() };
         Self {
             offsets,
             policy,
-            state: Mutex::new(state),
+            schedule: Mutex::new(schedule),
             producers_sync: AtomicBool::new(false),
             has_other_waiters: AtomicBool::new(false),
             wakeups: Watermark::new(0),
@@ -133,10 +133,10 @@ impl Turns {
             if wait_any(calls, deadline_after(CHECK_INTERVAL)) != Waited::TimedOut {
                 return;
             }
-            let mut state = self.state();
-            let is_idle = state.started == durable && offsets.durable().get() == durable;
+            let mut schedule = self.schedule();
+            let is_idle = schedule.started == durable && offsets.durable().get() == durable;
             if is_idle {
-                state.streak = 0;
+                schedule.streak = 0;
                 self.producers_sync.store(false, Ordering::Relaxed);
             }
         }
@@ -146,46 +146,46 @@ impl Turns {
     /// where the group ends. `None` if there is nothing to sync, or a producer's sync had to be waited for.
     pub fn start(&self, choose_end: impl FnOnce(Range<u64>) -> u64) -> Option<Range<u64>> {
         let offsets = &*self.offsets;
-        let mut state = self.state();
-        if let Some(delay) = state.delay.pending(offsets) {
-            drop(state);
+        let mut schedule = self.schedule();
+        if let Some(delay) = schedule.delay.pending(offsets) {
+            drop(schedule);
             offsets.written().wait(delay.written, delay.deadline);
-            state = self.state();
+            schedule = self.schedule();
         }
-        let started = state.started;
+        let started = schedule.started;
         if started > offsets.durable().get() {
-            drop(state);
+            drop(schedule);
             offsets.durable().wait(started, None);
             return None;
         }
-        self.start_group(&mut state, choose_end)
+        self.start_group(&mut schedule, choose_end)
     }
 
     /// As [`start`](Self::start), while the flusher has a sync under way.
     pub fn start_another(&self, choose_end: impl FnOnce(Range<u64>) -> u64) -> Option<Range<u64>> {
-        self.start_group(&mut self.state(), choose_end)
+        self.start_group(&mut self.schedule(), choose_end)
     }
 
     /// Ends the oldest sync that is under way, and wakes those who wait for it.
     pub fn finish(&self, synced: Synced) {
         let offsets = &*self.offsets;
-        let mut state = self.state();
+        let mut schedule = self.schedule();
         debug_assert_eq!(synced.end - synced.bytes, offsets.durable().get(), "syncs finish in order");
         let unsynced = offsets.written().get() - offsets.durable().get();
-        let is_small = unsynced < self.policy.large_bytes && state.started == synced.end;
-        state.delay.start(offsets, synced, is_small && self.policy.has_commit_delay);
+        let is_small = unsynced < self.policy.large_bytes && schedule.started == synced.end;
+        schedule.delay.start(offsets, synced, is_small && self.policy.has_commit_delay);
 
-        let has_blocked = std::mem::take(&mut state.has_blocked);
+        let has_blocked = std::mem::take(&mut schedule.has_blocked);
         let has_other_waiters = self.has_other_waiters.swap(false, Ordering::Relaxed);
         let producers_synced = self.producers_sync.load(Ordering::Relaxed);
         let suits_producers = is_small && !has_other_waiters && (has_blocked || producers_synced);
-        state.streak = if suits_producers { state.streak.saturating_add(1) } else { 0 };
-        let is_long_streak = self.policy.streak.is_some_and(|streak| state.streak >= streak);
+        schedule.streak = if suits_producers { schedule.streak.saturating_add(1) } else { 0 };
+        let is_long_streak = self.policy.streak.is_some_and(|streak| schedule.streak >= streak);
         let producers_take_over = !producers_synced && is_long_streak;
         if producers_take_over {
             self.producers_sync.store(true, Ordering::Relaxed);
         }
-        drop(state);
+        drop(schedule);
 
         if producers_take_over {
             // Those who wait already count on the flusher. This pairs with the fence that follows each append:
@@ -200,46 +200,46 @@ impl Turns {
 
     fn next_step(&self, end: u64, delay_is_over: bool) -> Step {
         let offsets = &*self.offsets;
-        let mut state = self.state();
-        state.has_blocked = true;
-        if end <= state.started || offsets.is_stopped() || !self.producers_sync.load(Ordering::Relaxed) {
+        let mut schedule = self.schedule();
+        schedule.has_blocked = true;
+        if end <= schedule.started || offsets.is_stopped() || !self.producers_sync.load(Ordering::Relaxed) {
             return Step::Sleep;
         }
-        let step = if state.started > offsets.durable().get() {
-            Step::AwaitSync(state.started)
-        } else if let Some(delay) = state.delay.pending(offsets).filter(|_| !delay_is_over) {
+        let step = if schedule.started > offsets.durable().get() {
+            Step::AwaitSync(schedule.started)
+        } else if let Some(delay) = schedule.delay.pending(offsets).filter(|_| !delay_is_over) {
             Step::AwaitOthers(delay)
         } else {
-            return self.start_group(&mut state, |unsynced| unsynced.end).map_or(Step::Sleep, Step::Sync);
+            return self.start_group(&mut schedule, |unsynced| unsynced.end).map_or(Step::Sleep, Step::Sync);
         };
-        let has_another_standby = state.standby > state.started && state.standby != end;
+        let has_another_standby = schedule.standby > schedule.started && schedule.standby != end;
         if has_another_standby {
             return Step::Sleep;
         }
-        state.standby = end;
+        schedule.standby = end;
         step
     }
 
     fn start_group(
         &self,
-        state: &mut State,
+        schedule: &mut Schedule,
         choose_end: impl FnOnce(Range<u64>) -> u64,
     ) -> Option<Range<u64>> {
-        let unsynced = state.started..self.offsets.written().get();
+        let unsynced = schedule.started..self.offsets.written().get();
         if unsynced.is_empty() {
             return None;
         }
-        state.delay.end(&self.offsets);
+        schedule.delay.end(&self.offsets);
         let start = unsynced.start;
-        state.started = choose_end(unsynced.clone());
-        if state.started < unsynced.end {
+        schedule.started = choose_end(unsynced.clone());
+        if schedule.started < unsynced.end {
             // A standby that is covered stands down, although some who counted on it may not be.
             self.offsets.requested().advance(unsynced.end);
         }
-        Some(start..state.started)
+        Some(start..schedule.started)
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn schedule(&self) -> MutexGuard<'_, Schedule> {
+        self.schedule.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -30,11 +30,11 @@ pub struct DirectWriter {
     block: u64,
     /// The last end of an append whose block has been filled by the next. Stored with `Release`, after those bytes.
     full_block_end: AtomicU64,
-    state: Mutex<State>,
+    progress: Mutex<Progress>,
 }
 
 #[derive(Debug)]
-struct State {
+struct Progress {
     /// The log offset of the first block that has not been written with its final bytes.
     next_block: u64,
     /// Whether the last write covered that block, and so must complete before the next starts.
@@ -47,8 +47,8 @@ impl DirectWriter {
     /// For a log that ends at `end`. Segments are a multiple of `block` long.
     pub fn new(block: usize, end: u64) -> Self {
         let block = block as u64;
-        let state = State { next_block: end - end % block, ends_in_partial_block: false, spare: None };
-        Self { block, full_block_end: AtomicU64::new(0), state: Mutex::new(state) }
+        let progress = Progress { next_block: end - end % block, ends_in_partial_block: false, spare: None };
+        Self { block, full_block_end: AtomicU64::new(0), progress: Mutex::new(progress) }
     }
 
     /// A copy of a block that is still being appended to. Some devices need a write's bytes to stay unchanged.
@@ -83,7 +83,7 @@ impl SegmentWriter for DirectWriter {
     }
 
     fn may_overlap(&self) -> bool {
-        !lock(&self.state).ends_in_partial_block
+        !lock(&self.progress).ends_in_partial_block
     }
 
     fn persist(
@@ -93,29 +93,29 @@ impl SegmentWriter for DirectWriter {
         group: Range<u64>,
         lane: usize,
     ) -> Result<Option<Request>> {
-        let mut state = lock(&self.state);
-        let from = state.next_block.max(file.start());
+        let mut progress = lock(&self.progress);
+        let from = progress.next_block.max(file.start());
         let settled = file.bytes_from(file.start());
         // If the group goes on in the next segment, this one ends with its blank, and only zeros follow that.
         let is_closed = group.end >= file.end();
         let end = group.end.min(file.start() + settled.len() as u64);
         let block_end = end.next_multiple_of(self.block);
         let is_block_final = is_closed || file.start() + settled.len() as u64 >= block_end;
-        state.ends_in_partial_block = !is_block_final;
+        progress.ends_in_partial_block = !is_block_final;
         if is_block_final {
-            state.next_block = from.max(block_end);
+            progress.next_block = from.max(block_end);
             return (from < block_end).then(|| file.direct_request(from..block_end, None, lane)).transpose();
         }
         let block_start = block_end - self.block;
         let partial = &settled[(block_start - file.start()) as usize..(end - file.start()) as usize];
-        let last = self.copy_block(state.spare.take(), file, partial)?;
-        state.next_block = block_start;
+        let last = self.copy_block(progress.spare.take(), file, partial)?;
+        progress.next_block = block_start;
         file.direct_request(from..block_start, Some(last), lane).map(Some)
     }
 
     fn take_back(&self, request: Request) {
         if let Request::Write { data: Data::Blocks { last: Some(buffer), .. }, .. } = request {
-            lock(&self.state).spare = Some(buffer);
+            lock(&self.progress).spare = Some(buffer);
         }
     }
 }

@@ -32,7 +32,7 @@ pub const MAX_UNACKNOWLEDGED: u64 = 8 << 20;
 #[derive(Debug)]
 pub struct Sequencer {
     /// Its mutex is the append lock.
-    state: Mutex<State>,
+    head: Mutex<Head>,
     log: Log,
     pool: Arc<SegmentPool>,
     writer: Arc<dyn SegmentWriter>,
@@ -45,7 +45,7 @@ pub struct Sequencer {
 }
 
 #[derive(Debug)]
-struct State {
+struct Head {
     /// The segment that appends go to. `None` until the first has been taken from the pool.
     tail: Option<Tail>,
     /// The segment after `tail`, once it has been taken from the pool.
@@ -59,7 +59,7 @@ struct State {
     closed: bool,
 }
 
-impl State {
+impl Head {
     /// Takes account of a record whose offsets were given out by another sequencer.
     fn take_in(&mut self, view: View<'_>) {
         self.last_store_ms = self.last_store_ms.max(view.store_ms());
@@ -79,10 +79,10 @@ impl Sequencer {
         let fits_segment = options.segment_size - BLANK_LEN as u64;
         let max_append = (options.max_message_size + RECORD_ALLOWANCE).min(fits_segment) as usize;
         let end = log.offsets.written().get();
-        let state =
-            State { tail: None, next: None, end, next_offsets, last_store_ms, appended: 0, closed: false };
+        let head =
+            Head { tail: None, next: None, end, next_offsets, last_store_ms, appended: 0, closed: false };
         Self {
-            state: Mutex::new(state),
+            head: Mutex::new(head),
             writer: writer_for(layout.write_path(), &log, layout, max_append),
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
@@ -137,7 +137,7 @@ impl Sequencer {
 
     /// The offset that a queue's next message gets.
     pub fn queue_end(&self, topic: &str, queue: u32) -> u64 {
-        lock(&self.state).next_offsets.get(topic, queue).copied().unwrap_or(0)
+        lock(&self.head).next_offsets.get(topic, queue).copied().unwrap_or(0)
     }
 
     /// What a user's append of state records has to wait for, if the log has outgrown its size. Retention's own
@@ -174,31 +174,31 @@ impl Sequencer {
         let count = run.records.iter().filter(|&&view| !state::is_state(view)).count() as u64;
         let needs = Needs { size, from: run.offset, has_messages: count > 0, origin: Origin::Owner };
         let mut guard = self.lock()?;
-        let state = &mut *guard;
-        if state.end != run.after {
-            return Err(Error::not_at_end(run.after, state.end));
+        let head = &mut *guard;
+        if head.end != run.after {
+            return Err(Error::not_at_end(run.after, head.end));
         }
-        if let Some(stall) = self.find_stall(state, needs)? {
+        if let Some(stall) = self.find_stall(head, needs)? {
             drop(guard);
             return Ok(self.stalled(stall));
         }
-        let tail = self.tail_for(&mut state.tail, &mut state.next, needs)?;
-        debug_assert_eq!(tail.offset(), run.offset, "a run lies at the tail, or starts the next segment");
+        let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
+        self.log.ensure(tail.offset() == run.offset, "copied records keep their offsets")?;
         self.writer.append(tail, size, &mut |out| out.copy_from_slice(run.bytes))?;
         for &view in &run.records {
-            state.take_in(view);
+            head.take_in(view);
         }
         let end = run.offset + size as u64;
-        state.end = end;
-        state.appended += count;
+        head.end = end;
+        head.appended += count;
         self.log.offsets.count_append();
         self.log.offsets.written().raise(end);
-        Ok(Attempt::Appended(self.receipt(run.offset..end, None, state.last_store_ms)))
+        Ok(Attempt::Appended(self.receipt(run.offset..end, None, head.last_store_ms)))
     }
 
     /// Takes account of a record that the log had when it was opened, and that is not acknowledged.
     pub fn take_in(&self, view: View<'_>) {
-        lock(&self.state).take_in(view);
+        lock(&self.head).take_in(view);
     }
 
     fn try_write(
@@ -215,21 +215,21 @@ impl Sequencer {
         let needs = Needs { size, from, has_messages: count > 0, origin };
 
         let mut guard = self.lock()?;
-        let state = &mut *guard;
-        if let Some(stall) = self.find_stall(state, needs)? {
+        let head = &mut *guard;
+        if let Some(stall) = self.find_stall(head, needs)? {
             drop(guard);
             return Ok(self.stalled(stall));
         }
         if messages.iter().any(|message| message.expected_offset.is_some()) {
-            check_expected_offsets(messages, &state.next_offsets)?;
+            check_expected_offsets(messages, &head.next_offsets)?;
         }
-        let store_ms = self.clock.now_ms().max(state.last_store_ms);
-        let tail = self.tail_for(&mut state.tail, &mut state.next, needs)?;
+        let store_ms = self.clock.now_ms().max(head.last_store_ms);
+        let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
         let offset = tail.offset();
-        debug_assert!(offset == state.end || offset == tail.file().start(), "appends are adjacent");
+        self.log.ensure(offset == head.end || offset == tail.file().start(), "appends are adjacent")?;
 
         let durable = self.log.offsets.durable().get();
-        let next_offsets = &mut state.next_offsets;
+        let next_offsets = &mut head.next_offsets;
         let mut queue_offset = 0;
         self.writer.append(tail, size, &mut |out| {
             queue_offset = take_queue_offset(next_offsets, &messages[0]);
@@ -245,9 +245,9 @@ impl Sequencer {
             }
         })?;
         let end = offset + size as u64;
-        state.end = end;
-        state.last_store_ms = store_ms;
-        state.appended += count;
+        head.end = end;
+        head.last_store_ms = store_ms;
+        head.appended += count;
         self.log.offsets.count_append();
         drop(guard);
 
@@ -329,50 +329,50 @@ impl Sequencer {
     }
 
     /// Says what an append has to wait for. If that is nothing, its bytes are claimed for it.
-    fn find_stall(&self, state: &mut State, needs: Needs) -> Result<Option<Stall>> {
+    fn find_stall(&self, head: &mut Head, needs: Needs) -> Result<Option<Stall>> {
         let offsets = &self.log.offsets;
         offsets.check()?;
         let is_leaders = needs.origin == Origin::Store && offsets.replicated().is_some();
         if is_leaders {
             offsets.check_leads()?;
         }
-        if state.closed {
+        if head.closed {
             return Err(Error::closed());
         }
-        if is_leaders && state.end - offsets.acknowledged().get() >= MAX_UNACKNOWLEDGED {
-            return Ok(Some(Stall::Unacknowledged(state.end - MAX_UNACKNOWLEDGED + 1)));
+        if is_leaders && head.end - offsets.acknowledged().get() >= MAX_UNACKNOWLEDGED {
+            return Ok(Some(Stall::Unacknowledged(head.end - MAX_UNACKNOWLEDGED + 1)));
         }
         // State records alone add nothing to the queues. Retention needs them in order to make room.
         if needs.has_messages {
             self.back_pressure.check_refusal()?;
         }
-        if state.end.saturating_sub(offsets.durable().get()) >= self.max_unsynced {
-            return Ok(Some(Stall::Unsynced(state.end - self.max_unsynced + 1)));
+        if head.end.saturating_sub(offsets.durable().get()) >= self.max_unsynced {
+            return Ok(Some(Stall::Unsynced(head.end - self.max_unsynced + 1)));
         }
         // Dispatch can follow only what readers may see, so unsynced bytes do not count as its lag.
-        let dispatchable = if self.log.waits_for_sync { offsets.acknowledged().get() } else { state.end };
+        let dispatchable = if self.log.waits_for_sync { offsets.acknowledged().get() } else { head.end };
         if needs.has_messages && dispatchable >= offsets.lag_limit().get() {
             return Ok(Some(Stall::Lagging(dispatchable + 1)));
         }
 
-        let reach = state.end + (needs.size + BLANK_LEN) as u64;
+        let reach = head.end + (needs.size + BLANK_LEN) as u64;
         if needs.has_messages && needs.origin == Origin::Store && reach > offsets.size_limit().get() {
             return Ok(Some(Stall::Oversize(reach)));
         }
 
         // The count is read before the pool is, so that a notification which comes in between is not missed.
         let next_notification = self.pool.notifications().get() + 1;
-        if state.tail.is_none() {
-            state.tail = self.pool.take()?;
+        if head.tail.is_none() {
+            head.tail = self.pool.take()?;
         }
-        let Some(tail) = &mut state.tail else { return Ok(Some(Stall::Segment(next_notification))) };
+        let Some(tail) = &mut head.tail else { return Ok(Some(Stall::Segment(next_notification))) };
         let rolls = needs.rolls(tail);
-        if rolls && state.next.is_none() {
+        if rolls && head.next.is_none() {
             self.pool.wanted().advance(tail.file().end() + 1);
-            state.next = self.pool.take()?;
+            head.next = self.pool.take()?;
         }
         let size = needs.size;
-        let is_ready = match &state.next {
+        let is_ready = match &head.next {
             _ if !rolls => self.is_reserved(tail, size)?,
             Some(next) => self.is_reserved(next, size)?,
             None => false,
@@ -380,7 +380,7 @@ impl Sequencer {
         if !is_ready {
             return Ok(Some(Stall::Segment(next_notification)));
         }
-        let is_claimed = match &mut state.next {
+        let is_claimed = match &mut head.next {
             // The page after the last append is always reserved, so the blank has its blocks.
             Some(next) if rolls => claim(tail, blank_len(tail))? && claim(next, size)?,
             _ => claim(tail, size)?,
@@ -406,37 +406,37 @@ impl Sequencer {
         self.pool.check().map(|()| false)
     }
 
-    fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        self.state.lock().map_err(|_| self.log.offsets.fail(Error::new(ErrorKind::Io, "an append panicked")))
+    fn lock(&self) -> Result<MutexGuard<'_, Head>> {
+        self.head.lock().map_err(|_| self.log.offsets.fail(Error::new(ErrorKind::Io, "an append panicked")))
     }
 
     /// Refuses all further appends, and returns the log's end.
     pub fn close(&self) -> Result<u64> {
-        let mut state = self.lock()?;
-        state.closed = true;
-        let end = state.end;
-        drop(state);
+        let mut head = self.lock()?;
+        head.closed = true;
+        let end = head.end;
+        drop(head);
         self.log.offsets.written().advance(end);
         Ok(end)
     }
 
     /// Lets go of the segments that are held for writing. The allocator must have ended.
     pub fn release(&self) {
-        let mut state = lock(&self.state);
-        let held = [state.tail.take(), state.next.take()];
+        let mut head = lock(&self.head);
+        let held = [head.tail.take(), head.next.take()];
         // They are unmapped outside the lock.
-        drop(state);
+        drop(head);
         drop(held);
         while let Ok(Some(_)) = self.pool.take() {}
     }
 
     pub fn last_store_ms(&self) -> i64 {
-        lock(&self.state).last_store_ms
+        lock(&self.head).last_store_ms
     }
 
     /// How many messages have been appended since the store was opened.
     pub fn appended(&self) -> u64 {
-        lock(&self.state).appended
+        lock(&self.head).appended
     }
 }
 

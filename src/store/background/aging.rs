@@ -30,7 +30,7 @@ impl Aging {
 
     /// Rolls the last segment if its first message is too old.
     pub fn roll_if_old(&mut self, appender: &Appender) -> Result<()> {
-        let log = appender.derived().log();
+        let log = appender.state().log();
         let end = log.visible().get();
         let start = log.segments.floor(end);
         let mut cursor = Cursor::new(self.searched.max(start));
@@ -58,7 +58,7 @@ impl Aging {
 
 /// Closes the segment that starts at `start` although it is not full, unless it has been closed meanwhile.
 fn roll(appender: &Appender, start: u64) -> Result<()> {
-    let log = appender.derived().log();
+    let log = appender.state().log();
     let end = start + log.segments.size();
     let max_append = appender.sequencer().max_append();
     let is_recycled = log.segments.get(start).is_some_and(|file| file.is_recycled());

@@ -6,15 +6,15 @@ use crate::store::write::{Appender, Batch};
 
 /// Once it has succeeded, no row and no timer depends on a record before `offset`.
 pub fn carry_forward(appender: &Appender, offset: u64) -> Result<()> {
-    let derived = appender.derived();
+    let state = appender.state();
     // A row that has a change pending is left out, since that change moves it. The next round sees to the rest.
-    while !derived.tables().rewrite_before(offset, 0, |_| true).is_empty() {
+    while !state.tables().rewrite_before(offset, 0, |_| true).is_empty() {
         appender.write_if_due(Batch::MoveRows(offset))?;
         appender.settle()?;
     }
     let mut from = 0;
-    while let Some(timer) = derived.next_timer(from).filter(|timer| timer.at < offset) {
-        let record = derived.timer_record(timer)?;
+    while let Some(timer) = state.next_timer(from).filter(|timer| timer.at < offset) {
+        let record = state.timer_record(timer)?;
         appender.write_if_due(match state::waiting_message(record.view()) {
             Some(waiting) => Batch::MoveTimer(timer, waiting.bytes()),
             None => Batch::EndTimer(timer, None),

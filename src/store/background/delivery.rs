@@ -33,8 +33,8 @@ impl Delivery {
 
     pub fn run(mut self) -> Result<()> {
         let appender = Arc::clone(&self.appender);
-        let stopped = appender.derived().log().offsets.stopped();
-        let wakeups = appender.derived().timer_wakeups();
+        let stopped = appender.state().log().offsets.stopped();
+        let wakeups = appender.state().timer_wakeups();
         while stopped.get() == 0 {
             // The count is read first, so that a timer which is added after the look is not missed.
             let next_wakeup = (wakeups, wakeups.get() + 1);
@@ -47,7 +47,7 @@ impl Delivery {
                     stopped.wait(1, deadline_after(RETRY_PAUSE));
                 }
                 Ok(()) => {
-                    let next_due_ms = appender.derived().tables().timers.next_due_ms();
+                    let next_due_ms = appender.state().tables().timers.next_due_ms();
                     let sleep_ms = next_due_ms.map(|due_ms| due_ms.saturating_sub(self.clock.now_ms()));
                     let sleep = sleep_ms.map(|ms| Duration::from_millis(ms.clamp(0, MAX_SLEEP_MS) as u64));
                     wait_any([next_wakeup, (stopped, 1)], sleep.and_then(deadline_after));
@@ -59,13 +59,13 @@ impl Delivery {
 
     /// Delivers the earliest of the messages that are due.
     pub fn round(&mut self) -> Result<()> {
-        let derived = Arc::clone(self.appender.derived());
-        if self.due.is_empty() && derived.tables().timers.next_due_ms().is_some() {
+        let state = Arc::clone(self.appender.state());
+        if self.due.is_empty() && state.tables().timers.next_due_ms().is_some() {
             let now_ms = self.clock.now_ms();
-            self.due = derived.tables().timers.take_due(now_ms).into();
+            self.due = state.tables().timers.take_due(now_ms).into();
         }
         while let Some(&at) = self.due.front() {
-            let timer = derived.tables().timers.at(at);
+            let timer = state.tables().timers.at(at);
             match timer.map_or(Ok(()), |timer| self.deliver(timer)) {
                 // Retention has written it again meanwhile, and it is back in the schedule.
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -81,8 +81,8 @@ impl Delivery {
     }
 
     fn deliver(&self, timer: Timer) -> Result<()> {
-        self.appender.derived().log().offsets.check_leads()?;
-        let record = self.appender.derived().timer_record(timer)?;
+        self.appender.state().log().offsets.check_leads()?;
+        let record = self.appender.state().timer_record(timer)?;
         let message = state::waiting_message(record.view()).map(|waiting| waiting.to_message());
         self.appender.write_if_due(Batch::EndTimer(timer, message.as_ref()))
     }

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use super::consumed::consumed_before;
 use crate::clock::Clock;
-use crate::derived::Derived;
 use crate::format::broker_topics::{TAKE_OVER_GROUP, WORK_TOPICS};
 use crate::io::Io;
 use crate::log::{self, Cursor};
 use crate::mapped::{FIRST_STEP, FreeSpace, Recycler};
+use crate::state::State;
 use crate::sync::lock;
 use crate::{ErrorKind, LogOffset, Options, Result};
 
@@ -38,7 +38,7 @@ pub struct Trimmed {
 /// A store's retention options, applied to its log.
 #[derive(Debug)]
 pub struct Retention {
-    derived: Arc<Derived>,
+    state: Arc<State>,
     clock: Clock,
     max_age: Option<Duration>,
     max_bytes: Option<u64>,
@@ -49,9 +49,9 @@ pub struct Retention {
 }
 
 impl Retention {
-    pub fn new(derived: Arc<Derived>, options: &Options) -> Self {
+    pub fn new(state: Arc<State>, options: &Options) -> Self {
         Self {
-            derived,
+            state,
             clock: options.clock.clone(),
             max_age: options.retention_age,
             max_bytes: options.retention_bytes,
@@ -74,13 +74,13 @@ impl Retention {
 
     /// How far the log may grow, once retention has been applied while it was acknowledged up to `end`.
     pub fn size_limit(&self, end: u64) -> u64 {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         self.max_bytes.map_or(u64::MAX, |_| segments.floor(end) + SEGMENTS_AHEAD * segments.size())
     }
 
     /// The offset before which the options let the log go, when it is acknowledged up to `end`.
     pub fn expired_before(&self, end: u64) -> Result<u64> {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         let start = segments.start();
         let size = segments.size();
         let mut before = start;
@@ -89,12 +89,12 @@ impl Retention {
             before = before.max(self.enough_to_free(used.saturating_sub(max_bytes), end));
         }
         if self.deletes_consumed && end > start + size {
-            before = before.max(segments.floor(consumed_before(&self.derived, end)?));
+            before = before.max(segments.floor(consumed_before(&self.state, end)?));
         }
         if let Some(free_space) = self.keeps_free {
             // There must be room for the next segment and the one after it. Those of a quiet store stay small.
             let expected_len = self.used_lens(end).fold(size.min(FIRST_STEP), u64::max);
-            let short = free_space.shortfall(self.derived.disk(), segments.dir(), 2 * expected_len)?;
+            let short = free_space.shortfall(self.state.disk(), segments.dir(), 2 * expected_len)?;
             // Deleted segments that readers still hold will be freed without deleting more.
             let short = short.saturating_sub(segments.pinned_bytes());
             before = before.max(self.enough_to_free(short, end));
@@ -102,7 +102,7 @@ impl Retention {
         before = self.too_old_before(before, end);
         // The tables' entries are written again before their segments go. If they made up most of the log, that
         // would never end.
-        let live_bytes = if before > start { self.derived.tables().live_bytes() } else { 0 };
+        let live_bytes = if before > start { self.state.tables().live_bytes() } else { 0 };
         if live_bytes > size / 2 {
             before = before.min(segments.floor(end.saturating_sub(2 * live_bytes + size))).max(start);
         }
@@ -111,14 +111,14 @@ impl Retention {
 
     /// The disk space of each segment up to `end`, oldest first. One that was rolled by age takes only what it holds.
     fn used_lens(&self, end: u64) -> impl Iterator<Item = u64> {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         let starts = (segments.start()..end).step_by(segments.size() as usize);
         starts.map(move |start| log::used_len(segments, start).min(end - start))
     }
 
     /// The end of the fewest segments whose deletion frees `bytes`, or else of all up to `end`.
     fn enough_to_free(&self, mut bytes: u64, end: u64) -> u64 {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         let mut before = segments.start();
         for len in self.used_lens(end) {
             if bytes == 0 {
@@ -133,7 +133,7 @@ impl Retention {
     /// The end of the segments from `from` on whose records are all too old.
     fn too_old_before(&self, from: u64, end: u64) -> u64 {
         let Some(max_age) = self.max_age else { return from };
-        let size = self.derived.log().segments.size();
+        let size = self.state.log().segments.size();
         let now_ms = self.clock.now_ms();
         let cutoff = now_ms.saturating_sub(max_age.as_millis().try_into().unwrap_or(i64::MAX));
         let mut before = from;
@@ -151,11 +151,11 @@ impl Retention {
 
     /// How much of the log before `wanted` may go, when it is acknowledged and dispatched up to `end`.
     pub fn plan(&self, wanted: u64, end: u64) -> Result<Trimmed> {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         let start = segments.start();
         let last_byte = end.saturating_sub(1);
         let wanted = segments.floor(wanted.min(last_byte)).max(start);
-        let oldest_undecided = self.derived.undecided_before(end).first().copied();
+        let oldest_undecided = self.state.undecided_before(end).first().copied();
         let oldest_work = if wanted > start { self.oldest_brokers_work()? } else { None };
         let held_by = oldest_undecided.into_iter().chain(oldest_work).min().filter(|&oldest| oldest < wanted);
         let before = held_by.map_or(wanted, |oldest| segments.floor(oldest).max(start));
@@ -168,9 +168,9 @@ impl Retention {
 
     /// Deletes the segments of a plan, or hands them to the recycler. The catalog must no longer need them.
     pub fn delete(&self, io: &mut Io, plan: &Trimmed, recycler: Option<&Recycler>) -> Result<()> {
-        let log = self.derived.log();
+        let log = self.state.log();
         while log.segments.start() < plan.min_offset.0 {
-            debug_assert!(plan.min_offset.0 < log.offsets.acknowledged().get(), "the last record stays");
+            log.ensure(plan.min_offset.0 < log.offsets.acknowledged().get(), "the last record stays")?;
             // A quiet store would have to overwrite a whole recycled segment each time that it rolls by age.
             let was_full = || log::early_blank(&log.segments, log.segments.start()).is_none();
             let recycler = recycler.filter(|recycler| recycler.has_room() && was_full());
@@ -195,7 +195,7 @@ impl Retention {
 
     /// Renames the oldest segment for recycling. Returns its new path, and the position of its blank.
     fn set_aside_first(&self, io: &mut Io, recycler: &Recycler) -> Result<(PathBuf, u64)> {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         let start = segments.start();
         let blank = log::blank_offset(segments, start, start >= recycler.own_from())?;
         Ok((recycler.set_aside(io, &segments.path(start))?, blank - start))
@@ -203,7 +203,7 @@ impl Retention {
 
     /// A time after which nothing was appended to the full segment at `start`. It is exact unless it is before `cutoff`.
     fn newest_ms(&self, start: u64, now_ms: i64, cutoff: i64, end: u64) -> Result<i64> {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         // The next segment's first record is quick to read, and no record before it is newer.
         let mut next = Cursor::new(start + segments.size());
         if matches!(next.next_checked(segments, end), Ok(Some(first)) if first.store_ms() <= cutoff) {
@@ -214,18 +214,18 @@ impl Retention {
             return Ok(last_store_ms);
         }
         // Store times never fall, so they stay in the future after a clock that was ahead has been set right.
-        self.derived.disk().modified_ms(&segments.path(start))
+        self.state.disk().modified_ms(&segments.path(start))
     }
 
     /// The log offset of the first message in a broker's own queues that has not been taken over.
     fn oldest_brokers_work(&self) -> Result<Option<u64>> {
-        let derived = &self.derived;
+        let state = &self.state;
         let mut offsets = Vec::new();
         for topic in WORK_TOPICS {
-            let ids = derived.topics().get(topic).map(|topic| lock(&topic.queues).clone());
-            for queue in ids.into_iter().flatten().filter_map(|id| derived.queue(topic, id)) {
-                let taken = derived.position(TAKE_OVER_GROUP, topic, queue.id)?.unwrap_or(0);
-                let first = taken.max(queue.bounds(derived.log().segments.start())?.start);
+            let ids = state.topics().get(topic).map(|topic| lock(&topic.queues).clone());
+            for queue in ids.into_iter().flatten().filter_map(|id| state.queue(topic, id)) {
+                let taken = state.position(TAKE_OVER_GROUP, topic, queue.id)?.unwrap_or(0);
+                let first = taken.max(queue.bounds(state.log().segments.start())?.start);
                 offsets.extend(queue.entries(first, 1)?.first().map(|entry| entry.offset));
             }
         }

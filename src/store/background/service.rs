@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use super::aging::Aging;
 use super::carry::carry_forward;
 use super::{Retention, Trimmed};
-use crate::derived::{Checkpointer, Derived};
 use crate::io::Io;
 use crate::log::{self, Manifest, PendingCut, Replicated};
 use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
+use crate::state::{Checkpointer, State};
 use crate::store::write::Appender;
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
@@ -29,7 +29,7 @@ pub struct Maintenance {
     retention: Retention,
     recycler: Option<Arc<Recycler>>,
     cut: PendingCut,
-    derived: Arc<Derived>,
+    state: Arc<State>,
     appender: Arc<Appender>,
     aging: Option<Aging>,
     free_space: FreeSpace,
@@ -68,15 +68,15 @@ impl Maintenance {
         cut: PendingCut,
         options: &Options,
     ) -> Result<Self> {
-        let derived = Arc::clone(appender.derived());
+        let state = Arc::clone(appender.state());
         match manifest.create_abort(&mut io) {
             Err(error) if error.kind() == ErrorKind::NoSpace => {
                 appender.sequencer().back_pressure().refuse(Some(error))
             }
             other => other?,
         }
-        let retention = Retention::new(Arc::clone(&derived), options);
-        let offsets = &derived.log().offsets;
+        let retention = Retention::new(Arc::clone(&state), options);
+        let offsets = &state.log().offsets;
         offsets.size_limit().advance(retention.size_limit(offsets.written().get()));
         Ok(Self {
             io,
@@ -85,8 +85,8 @@ impl Maintenance {
             retention,
             recycler,
             cut,
-            expiry_due: derived.log().segments.start() > 0,
-            derived,
+            expiry_due: state.log().segments.start() > 0,
+            state,
             appender,
             aging: options.segment_age.map(|age| Aging::new(options.clock.clone(), age)),
             rewrite_due: true,
@@ -101,8 +101,8 @@ impl Maintenance {
     }
 
     /// The thread. Callers take `shared` between its rounds, and it is emptied when the store closes.
-    pub fn run(shared: &Mutex<Option<Self>>, derived: &Derived) -> Result<()> {
-        let offsets = &derived.log().offsets;
+    pub fn run(shared: &Mutex<Option<Self>>, state: &State) -> Result<()> {
+        let offsets = &state.log().offsets;
         while !offsets.is_stopped() {
             let released = offsets.replicated().map(Replicated::released).filter(|it| it.get() < u64::MAX);
             let more_released = released.map_or((offsets.stopped(), 1), |it| (it, it.get() + 1));
@@ -114,9 +114,8 @@ impl Maintenance {
                 }
                 Some(NextRound::When { acknowledged, deadline }) => {
                     // The count is read first, so that a request which comes after the check is not missed.
-                    let next_request =
-                        (derived.checkpoint_requests(), derived.checkpoint_requests().get() + 1);
-                    if !derived.needs_checkpoint() {
+                    let next_request = (state.checkpoint_requests(), state.checkpoint_requests().get() + 1);
+                    if !state.needs_checkpoint() {
                         let has_grown = (offsets.acknowledged(), acknowledged);
                         let stopped = (offsets.stopped(), 1);
                         wait_any([has_grown, next_request, more_released, stopped], deadline);
@@ -130,8 +129,8 @@ impl Maintenance {
     /// Brings the queue and index files up to the acknowledged offset.
     pub fn checkpoint(&mut self) -> Result<()> {
         self.check_files_are_ours()?;
-        let mark = self.derived.log().acknowledged_mark();
-        self.derived.catch_up(mark.offset)?;
+        let mark = self.state.log().acknowledged_mark();
+        self.state.catch_up(mark.offset)?;
         self.manifest.advance(&mut self.io, mark, self.appender.sequencer().last_store_ms())?;
         if self.checkpointer.is_behind(mark.offset) {
             let before_tables = |io: &mut Io| mark_replica(&mut self.manifest, &self.appender, io);
@@ -157,9 +156,9 @@ impl Maintenance {
     /// Deletes the segments before `wanted` that may go, and the queue and index files behind them.
     pub fn trim_before(&mut self, wanted: u64) -> Result<Trimmed> {
         let end = self.acknowledged();
-        self.derived.catch_up(end)?;
+        self.state.catch_up(end)?;
         let mut plan = self.retention.plan(wanted, end)?;
-        if let Some(replicated) = self.derived.log().offsets.replicated() {
+        if let Some(replicated) = self.state.log().offsets.replicated() {
             // The owner lets go in its own time. What was asked for now is deleted in a later round.
             replicated.expired().advance(plan.min_offset.0);
             let allowed = replicated.expired().get().min(replicated.released().get());
@@ -173,8 +172,8 @@ impl Maintenance {
                 rewritten.as_ref().err().filter(|error| !lacks_majority(error)).map(ToString::to_string);
             self.rewrite_due = !survive(rewritten, "state records are not written again")?;
         }
-        self.derived.catch_up(self.derived.log().visible().get())?;
-        if let Some(timer) = self.derived.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
+        self.state.catch_up(self.state.log().visible().get())?;
+        if let Some(timer) = self.state.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
             // The snapshot keeps the other entries until there is room. It does not have a timer's message.
             plan = self.retention.plan(timer.at, end)?;
             if let Some(why) = obstacle.filter(|_| self.stuck_timer.replace(timer.id) != Some(timer.id)) {
@@ -193,8 +192,8 @@ impl Maintenance {
         self.held_by = plan.held_by;
         if plan.segments > 0 {
             // What has been written again, or delivered, must be durable before its first record goes.
-            let tables_end = self.derived.tables().end();
-            self.derived.log().offsets.flush_to(tables_end)?;
+            let tables_end = self.state.tables().end();
+            self.state.log().offsets.flush_to(tables_end)?;
             self.check_files_are_ours()?;
             if plan.min_offset.0 > self.checkpointer.offset() {
                 self.checkpoint_before_deleting(end)?;
@@ -212,10 +211,10 @@ impl Maintenance {
 
     /// Leaves the store as RocketMQ expects it after a clean stop. The log must be durable, and the threads gone.
     pub fn close(mut self) -> Result<()> {
-        let segments = Arc::clone(&self.derived.log().segments);
+        let segments = Arc::clone(&self.state.log().segments);
         let end = self.acknowledged();
         self.check_files_are_ours()?;
-        if end < self.derived.log().offsets.written().get() {
+        if end < self.state.log().offsets.written().get() {
             // The rest of a replica's log is in doubt, so the next open treats it as after a crash.
             return mark_replica(&mut self.manifest, &self.appender, &mut self.io);
         }
@@ -271,12 +270,12 @@ impl Maintenance {
             trimmed => trimmed,
         };
         // What retention could not delete must stay, and waiting would not change that.
-        self.derived.log().offsets.size_limit().advance(self.retention.size_limit(acknowledged));
+        self.state.log().offsets.size_limit().advance(self.retention.size_limit(acknowledged));
         let is_due = self.checkpoint_at.is_some_and(|at| at <= now);
         let has_grown = acknowledged >= self.checkpointer.offset() + self.checkpoint_bytes;
-        if self.derived.needs_checkpoint() {
+        if self.state.needs_checkpoint() {
             // Only entries of acknowledged records can leave memory.
-            self.derived.log().offsets.flush_to(self.derived.dispatched().get())?;
+            self.state.log().offsets.flush_to(self.state.dispatched().get())?;
             self.checkpoint()?;
         } else if is_due || has_grown {
             self.checkpoint()?;
@@ -293,7 +292,7 @@ impl Maintenance {
         }
         // While no checkpoint is scheduled, the first new record schedules one.
         let grown = covered + if self.checkpoint_at.is_some() { self.checkpoint_bytes } else { 1 };
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         let rolled = segments.floor(acknowledged.saturating_sub(1)) + segments.size() + 1;
         let retention_at = self.retention.period().map(|period| now + period);
         let deadline = self.checkpoint_at.into_iter().chain(retention_at).min();
@@ -321,7 +320,7 @@ impl Maintenance {
     /// Files are deleted and overwritten by name. So this comes first, in case an operator has restored another
     /// store into the directory.
     fn check_files_are_ours(&self) -> Result<()> {
-        self.derived.log().segments.check_in_place(self.io.disk(), self.acknowledged())?;
+        self.state.log().segments.check_in_place(self.io.disk(), self.acknowledged())?;
         self.manifest.check_unchanged()
     }
 
@@ -336,13 +335,13 @@ impl Maintenance {
 
     /// Whether freed segments may stay on the disk for reuse. A round that has failed may have lacked space.
     fn can_spare_space(&self) -> bool {
-        let segments = &self.derived.log().segments;
+        let segments = &self.state.log().segments;
         self.backoff.is_none()
             && self.free_space.check(self.io.disk(), segments.dir(), 2 * segments.size()).is_ok()
     }
 
     fn acknowledged(&self) -> u64 {
-        self.derived.log().offsets.acknowledged().get()
+        self.state.log().offsets.acknowledged().get()
     }
 }
 
@@ -358,7 +357,7 @@ fn lacks_majority(error: &Error) -> bool {
 
 /// Saves a replica's acknowledged offset. After a crash its log cannot tell that, and no file may be ahead of it.
 fn mark_replica(manifest: &mut Manifest, appender: &Appender, io: &mut Io) -> Result<()> {
-    let log = appender.derived().log();
+    let log = appender.state().log();
     match log.offsets.replicated() {
         Some(_) => manifest.advance(io, log.acknowledged_mark(), appender.sequencer().last_store_ms()),
         None => Ok(()),

@@ -4,10 +4,10 @@ use std::ops::{Bound, ControlFlow, RangeBounds, RangeInclusive};
 use std::sync::Arc;
 
 use super::{Scan, Source};
-use crate::derived::index::Query;
 use crate::format::index::key_hash;
 use crate::format::properties::Lookup;
 use crate::log::{self, Cursor};
+use crate::state::index::Query;
 use crate::{Error, ErrorKind, MessageId, Record, Result, Transaction};
 
 /// The record that starts at `offset`.
@@ -24,7 +24,7 @@ pub fn read(source: &Source, offset: u64) -> Result<Record> {
     }
     log::check_in_use(segments, offset)?;
     match Cursor::default().at(segments, offset) {
-        Ok(found) if source.derived().topics().is_visible(found.view) => return found.record(),
+        Ok(found) if source.state().topics().is_visible(found.view) => return found.record(),
         Ok(_) => {}
         Err(_) => log::check_start(segments, offset)?,
     }
@@ -44,7 +44,7 @@ pub fn undecided(source: &Source) -> Result<Vec<Record>> {
     let end = source.catch_up()?;
     let mut cursor = Cursor::default();
     let mut records = Vec::new();
-    for offset in source.derived().undecided_before(end) {
+    for offset in source.state().undecided_before(end) {
         match cursor.at(&source.log().segments, offset).and_then(|found| found.record()) {
             // It has been decided meanwhile, and has expired.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -68,14 +68,14 @@ pub fn find_by_key(
         return Ok(Vec::new());
     }
     let is_wanted = |record: &Result<Record>| is_match(record, topic, key, &store_ms);
-    let from = source.derived().topics().deleted_before(topic);
+    let from = source.state().topics().deleted_before(topic);
     let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
-    match search_index(source, |visit| source.derived().candidates(query, visit), is_wanted, limit) {
+    match search_index(source, |visit| source.state().candidates(query, visit), is_wanted, limit) {
         // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
             let found =
                 Scan::new(source, None).filter(is_wanted).take(limit).collect::<Result<Vec<Record>>>()?;
-            source.derived().report_damage(&damage);
+            source.state().report_damage(&damage);
             Ok(found)
         }
         found => found,
@@ -99,9 +99,9 @@ pub fn find_newest(
     let is_wanted = |record: &Result<Record>| {
         is_match(record, topic, key, &store_ms) && record.as_ref().map_or(true, &is_kept)
     };
-    let from = source.derived().topics().deleted_before(topic);
+    let from = source.state().topics().deleted_before(topic);
     let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
-    match search_index(source, |visit| source.derived().newest_candidates(query, visit), is_wanted, limit) {
+    match search_index(source, |visit| source.state().newest_candidates(query, visit), is_wanted, limit) {
         // This search can do without the index.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
             let all = find_by_key(source, topic, key, store_ms, usize::MAX)?;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Reader, Source, Start};
-use crate::derived::FilePosition;
 use crate::format::names;
+use crate::state::FilePosition;
 use crate::{GroupPosition, Position, QueueOffset, Result};
 
 /// The groups of one store.
@@ -22,7 +22,7 @@ impl Groups<'_> {
 
     pub fn position(self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
         self.source.end_with_tables()?;
-        Ok(self.source.derived().position(group, topic, queue)?.map(QueueOffset))
+        Ok(self.source.state().position(group, topic, queue)?.map(QueueOffset))
     }
 
     /// Fails unless a position has legal names, is not past its queue's end, and meets its condition.
@@ -34,7 +34,7 @@ impl Groups<'_> {
             reader.seek(Start::At(offset))?;
         }
         if position.expected.is_some() {
-            position.check_expected(self.source.derived().position(group, topic, queue)?, false)?;
+            position.check_expected(self.source.state().position(group, topic, queue)?, false)?;
         }
         Ok(())
     }
@@ -51,7 +51,7 @@ impl Groups<'_> {
         log.offsets.flush_to(seen)?;
         for position @ &Position { group, topic, queue, offset, .. } in positions {
             let saved = FilePosition { position: offset.0, seen };
-            self.source.derived().position_files().save(group, topic, queue, saved)?;
+            self.source.state().position_files().save(group, topic, queue, saved)?;
             position.note_accepted();
         }
         Ok(())
@@ -60,9 +60,9 @@ impl Groups<'_> {
     /// Every saved position, with its lag.
     pub fn list(self) -> Result<Vec<GroupPosition>> {
         self.source.catch_up()?;
-        let mut positions = self.source.derived().positions()?;
+        let mut positions = self.source.state().positions()?;
         for saved in &mut positions {
-            let Some(queue) = self.source.derived().queue(&saved.topic, saved.queue) else { continue };
+            let Some(queue) = self.source.state().queue(&saved.topic, saved.queue) else { continue };
             let bounds = queue.bounds(self.source.log().segments.start())?;
             saved.lag = bounds.end.saturating_sub(saved.position.0.max(bounds.start));
         }

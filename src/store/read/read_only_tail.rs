@@ -7,9 +7,9 @@ use std::io::PipeWriter;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::derived::Derived;
 use crate::io::{Access, FileWatcher, Io};
 use crate::log::{self, Log, RecoveryScan};
+use crate::state::State;
 use crate::sync::{Stoppable, Workers, lock};
 use crate::{Error, ErrorKind, IoBackend, Result};
 
@@ -23,17 +23,17 @@ const CATALOG_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Extends a read-only store's log as the writer appends to it.
 pub struct ReadOnlyTail {
-    derived: Arc<Derived>,
+    state: Arc<State>,
     /// Whether a broker may be the writer.
     broker_may_write: bool,
     /// A replica's records can be taken back until its hint covers them.
     is_replica: bool,
-    state: Mutex<State>,
+    progress: Mutex<Progress>,
     /// The thread that watches for the writer, once a reader waits. The pipe is dropped first, to end its wait.
     watcher: Mutex<Option<(PipeWriter, Workers)>>,
 }
 
-struct State {
+struct Progress {
     /// Made when the first sync is needed.
     io: Option<Io>,
     /// What is wrong at the end of what can be read.
@@ -45,119 +45,119 @@ struct State {
 }
 
 impl ReadOnlyTail {
-    pub fn new(derived: Arc<Derived>, scan: &RecoveryScan) -> Result<Self> {
-        let mut state = State {
+    pub fn new(state: Arc<State>, scan: &RecoveryScan) -> Result<Self> {
+        let mut progress = Progress {
             io: None,
             damage: scan.damage.clone(),
-            catalog_offset: derived.dispatched().get(),
+            catalog_offset: state.dispatched().get(),
             catalog_read_at: Instant::now(),
         };
         if !scan.clean {
-            state.sync(&derived, scan.start, scan.end)?;
+            progress.sync(&state, scan.start, scan.end)?;
         }
         Ok(Self {
-            derived,
+            state,
             broker_may_write: scan.externally_modified,
             is_replica: scan.is_replica,
-            state: Mutex::new(state),
+            progress: Mutex::new(progress),
             watcher: Mutex::new(None),
         })
     }
 
     pub fn damage(&self) -> Option<Error> {
-        lock(&self.state).damage.clone()
+        lock(&self.progress).damage.clone()
     }
 
     /// Takes in what the writer has appended and deleted.
     pub fn refresh(&self) -> Result<()> {
-        let mut state = lock(&self.state);
-        let end = self.derived.log().visible();
+        let mut progress = lock(&self.progress);
+        let end = self.state.log().visible();
         let before = end.get();
-        self.take_in(&mut state)?;
-        if end.get() > before || state.damage.is_some() {
+        self.take_in(&mut progress)?;
+        if end.get() > before || progress.damage.is_some() {
             return Ok(());
         }
         let Err(cause) = self.check_in_place(before) else { return Ok(()) };
         // A writer that has gone on meanwhile may have deleted the segment itself.
-        self.take_in(&mut state)?;
-        if end.get() == before && state.damage.is_none() {
+        self.take_in(&mut progress)?;
+        if end.get() == before && progress.damage.is_none() {
             if cause.kind() != ErrorKind::Failed {
                 return Err(cause);
             }
-            let root = self.derived.disk().root().display();
+            let root = self.state.disk().root().display();
             let text =
                 format!("the log of {root} was deleted or replaced while it was being read; reopen it");
-            state.damage = Some(Error::new(ErrorKind::NotFound, text));
+            progress.damage = Some(Error::new(ErrorKind::NotFound, text));
         }
         Ok(())
     }
 
     /// Fails if the log that has been read up to `end` is no longer the store's, so that nothing can be added to it.
     fn check_in_place(&self, end: u64) -> Result<()> {
-        let disk = self.derived.disk();
-        let segments = &self.derived.log().segments;
+        let disk = self.state.disk();
+        let segments = &self.state.log().segments;
         match end.checked_sub(1).and_then(|last| segments.get(last)) {
             Some(file) => file.check_in_place(disk),
             None => disk.check_held(segments.dir()),
         }
     }
 
-    fn take_in(&self, state: &mut State) -> Result<()> {
-        let derived = &*self.derived;
-        let Log { segments, offsets, .. } = derived.log();
-        if state.damage.is_some() {
+    fn take_in(&self, progress: &mut Progress) -> Result<()> {
+        let state = &*self.state;
+        let Log { segments, offsets, .. } = state.log();
+        if progress.damage.is_some() {
             return Ok(());
         }
         if offsets.is_stopped() {
             return offsets.check();
         }
-        let hint = log::read_hint(derived.disk())?.map_or(0, |mark| mark.offset);
+        let hint = log::read_hint(state.disk())?.map_or(0, |mark| mark.offset);
         let from = offsets.durable().get();
         let until = if self.is_replica { hint } else { u64::MAX };
-        let mut walk = log::walk(derived.disk(), segments, from, until)?;
-        while walk.end == segments.end() && segments.extend(derived.disk())? {
-            walk = log::walk(derived.disk(), segments, walk.end, until)?;
+        let mut walk = log::walk(state.disk(), segments, from, until)?;
+        while walk.end == segments.end() && segments.extend(state.disk())? {
+            walk = log::walk(state.disk(), segments, walk.end, until)?;
         }
         segments.settle(from..walk.end);
         if walk.end.is_multiple_of(segments.size()) {
             // A segment with no record in it may yet be removed and made anew.
             segments.forget_from(walk.end);
         }
-        state.sync(derived, from.max(hint), walk.end)?;
+        progress.sync(state, from.max(hint), walk.end)?;
         offsets.written().advance(walk.end);
         offsets.durable().advance(walk.end);
 
-        let is_gone = |offset: u64| derived.disk().len(&segments.path(offset)).map(|len| len.is_none());
+        let is_gone = |offset: u64| state.disk().len(&segments.path(offset)).map(|len| len.is_none());
         if walk.end < hint || walk.is_unreadable {
             let overtaken = walk.end == segments.end() && is_gone(walk.end.saturating_sub(1))?;
             let text = format!(
                 "the writer has deleted log offset {}, which this reader had not reached; reopen it",
                 walk.end
             );
-            state.damage =
+            progress.damage =
                 Some(if overtaken { Error::new(ErrorKind::NotFound, text).at(walk.end) } else { walk.fault });
         }
         while segments.start() + segments.size() < walk.end && is_gone(segments.start())? {
-            derived.catch_up(segments.start() + segments.size())?;
+            state.catch_up(segments.start() + segments.size())?;
             segments.forget_first();
         }
-        if state.catalog_read_at.elapsed() >= CATALOG_INTERVAL
-            && derived.dispatched().get() > state.catalog_offset
+        if progress.catalog_read_at.elapsed() >= CATALOG_INTERVAL
+            && state.dispatched().get() > progress.catalog_offset
         {
-            state.catalog_offset = derived.reload_catalog(state.catalog_offset)?;
-            state.catalog_read_at = Instant::now();
+            progress.catalog_offset = state.reload_catalog(progress.catalog_offset)?;
+            progress.catalog_read_at = Instant::now();
         }
         Ok(())
     }
 
     /// Starts the thread that refreshes whenever the writer writes, unless it is running.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
-        let derived = &self.derived;
+        let state = &self.state;
         let mut watcher = lock(&self.watcher);
-        if watcher.is_some() || derived.log().offsets.is_stopped() {
+        if watcher.is_some() || state.log().offsets.is_stopped() {
             return Ok(());
         }
-        let disk = derived.disk();
+        let disk = state.disk();
         let (mut file_watcher, stop) = FileWatcher::new(&disk.current_root())
             .map_err(|cause| Error::io("watch", disk.root(), &cause))?;
         let timeout = if file_watcher.has_events() && !self.broker_may_write {
@@ -166,11 +166,11 @@ impl ReadOnlyTail {
             POLL_INTERVAL
         };
         let tail = Arc::clone(self);
-        let mut workers = Workers::new(derived.log().offsets.clone());
+        let mut workers = Workers::new(state.log().offsets.clone());
         workers.spawn("follow", move || {
             loop {
                 tail.refresh()?;
-                tail.derived.catch_up(tail.derived.log().visible().get())?;
+                tail.state.catch_up(tail.state.log().visible().get())?;
                 if let Some(damage) = tail.damage() {
                     return Err(damage);
                 }
@@ -185,27 +185,27 @@ impl ReadOnlyTail {
 
     /// Ends the readers' waits, and joins the watching thread.
     pub fn close(&self) {
-        self.derived.log().offsets.stop();
+        self.state.log().offsets.stop();
         let watcher = lock(&self.watcher).take();
         drop(watcher);
     }
 }
 
-impl State {
+impl Progress {
     /// Makes the log between two offsets durable.
-    fn sync(&mut self, derived: &Derived, from: u64, to: u64) -> Result<()> {
+    fn sync(&mut self, state: &State, from: u64, to: u64) -> Result<()> {
         if from >= to {
             return Ok(());
         }
-        let segments = &derived.log().segments;
+        let segments = &state.log().segments;
         for start in (segments.floor(from)..to).step_by(segments.size() as usize) {
-            let Some(file) = derived.disk().open_if_exists(&segments.path(start), Access::Read)? else {
+            let Some(file) = state.disk().open_if_exists(&segments.path(start), Access::Read)? else {
                 continue;
             };
             let Some(map) = segments.get(start) else { continue };
             let io = match &mut self.io {
                 Some(io) => io,
-                None => self.io.insert(Io::new(derived.disk().clone(), IoBackend::Auto)?),
+                None => self.io.insert(Io::new(state.disk().clone(), IoBackend::Auto)?),
             };
             match map.sync_through(io, &file, from..to) {
                 // A filesystem that cannot be written has nothing to sync.

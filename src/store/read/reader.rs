@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::resolve::Resolver;
 use super::{Filter, Source};
-use crate::derived::TailingReader;
-use crate::derived::queue::{Queue, partition_point};
 use crate::format::entry::Entry;
 use crate::format::names;
+use crate::state::TailingReader;
+use crate::state::queue::{Queue, partition_point};
 use crate::sync::{Waited, any_of, deadline_after, wait_any};
 use crate::{Error, ErrorKind, QueueOffset, Record, Result};
 
@@ -112,7 +112,7 @@ impl Reader {
             (Start::Latest, _) => bounds.end,
             (Start::Time(time), Some(queue)) => partition_point(bounds, |at| {
                 let entry = queue.entries(at, 1)?.first().copied().unwrap_or_default();
-                let record = Resolver::default().resolve(self.source.derived(), queue, at, entry)?;
+                let record = Resolver::default().resolve(self.source.state(), queue, at, entry)?;
                 Ok(record.is_none_or(|(_, record)| record.store_ms() < time))
             })?,
             (Start::Earliest | Start::Time(_), _) => bounds.start,
@@ -210,7 +210,7 @@ impl Reader {
             // These are read first, so that a message which comes after the check is not missed.
             let target = queue.notifications.get() + 1;
             let has_ended = self.source.has_ended();
-            if queue.state().end() > self.position {
+            if queue.contents().end() > self.position {
                 return Ok(());
             }
             if has_ended {
@@ -238,7 +238,7 @@ impl Reader {
     /// Whether dispatch has added messages that this reader has not looked at.
     pub(super) fn has_backlog(&self) -> bool {
         !self.buffered.is_empty()
-            || self.queue.as_ref().is_some_and(|queue| queue.state().end() > self.position)
+            || self.queue.as_ref().is_some_and(|queue| queue.contents().end() > self.position)
     }
 
     /// Lets go of the segment, so that an idle reader does not keep a deleted one's disk space.
@@ -291,11 +291,11 @@ impl Reader {
     /// From now on, has each new message dispatched at once, which notifies its queue. Returns this reader's queue.
     fn start_tailing(&mut self) -> Result<Arc<Queue>> {
         self.source.watch()?;
-        let derived = self.source.derived();
+        let state = self.source.state();
         if self.tailing.is_none() {
-            self.tailing = Some(TailingReader::new(derived));
+            self.tailing = Some(TailingReader::new(state));
         }
-        let queue = self.queue.get_or_insert_with(|| derived.queue_or_empty(&self.topic, self.id));
+        let queue = self.queue.get_or_insert_with(|| state.queue_or_empty(&self.topic, self.id));
         Ok(Arc::clone(queue))
     }
 
@@ -317,7 +317,7 @@ impl Reader {
             if let Some(&upcoming) = self.buffered.iter().rev().nth(2) {
                 self.resolver.prefetch(upcoming);
             }
-            let resolved = self.resolver.resolve(self.source.derived(), queue, self.position, entry)?;
+            let resolved = self.resolver.resolve(self.source.state(), queue, self.position, entry)?;
             let is_live = |(_, record): &(u64, Record)| record.offset().0 >= queue.shared.deleted_before();
             let Some((at, record)) = resolved.filter(is_live) else {
                 let bounds = self.current_bounds()?;
@@ -346,7 +346,7 @@ impl Reader {
         self.check_process()?;
         self.follow_source();
         let mut failure = None;
-        if self.queue.as_ref().is_none_or(|queue| queue.state().end() <= self.position) {
+        if self.queue.as_ref().is_none_or(|queue| queue.contents().end() <= self.position) {
             failure = self.catch_up().err().or_else(|| self.source.damage());
         }
         if let Some(queue) = &self.queue {
@@ -390,7 +390,7 @@ impl Reader {
     fn catch_up(&mut self) -> Result<()> {
         let result = self.source.catch_up();
         if self.queue.is_none() {
-            self.queue = self.source.derived().queue(&self.topic, self.id);
+            self.queue = self.source.state().queue(&self.topic, self.id);
         }
         result.map(drop)
     }

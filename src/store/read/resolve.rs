@@ -3,11 +3,11 @@
 //! An entry is trusted only if the record that it points at agrees. Otherwise the log is searched for the
 //! record, so a damaged queue file makes a read slow, but not wrong.
 
-use crate::derived::Derived;
-use crate::derived::queue::Queue;
 use crate::format::entry::Entry;
 use crate::format::record::View;
 use crate::log::Cursor;
+use crate::state::State;
+use crate::state::queue::Queue;
 use crate::{Error, ErrorKind, Record, Result};
 
 /// Finds the records for one reader's entries.
@@ -23,18 +23,18 @@ impl Resolver {
     /// `at` if a repair lost the record, in which case the next one is returned. `None` if it has expired.
     pub fn resolve(
         &mut self,
-        derived: &Derived,
+        state: &State,
         queue: &Queue,
         at: u64,
         entry: Entry,
     ) -> Result<Option<(u64, Record)>> {
-        let segments = &derived.log().segments;
+        let segments = &state.log().segments;
         let record = match self.cursor.at(segments, entry.offset) {
             Ok(found) if belongs(found.view, queue) && found.view.queue_offset() == at => found.record()?,
             Ok(found) if belongs(found.view, queue) && lies_between_neighbours(queue, at, entry)? => {
                 return Ok(Some((at, found.record()?)));
             }
-            _ => match self.resolve_by_search(derived, queue, at, entry)? {
+            _ => match self.resolve_by_search(state, queue, at, entry)? {
                 Some(record) => record,
                 None => return Ok(None),
             },
@@ -58,16 +58,16 @@ impl Resolver {
     #[cold]
     fn resolve_by_search(
         &self,
-        derived: &Derived,
+        state: &State,
         queue: &Queue,
         at: u64,
         entry: Entry,
     ) -> Result<Option<Record>> {
-        let has_expired = || -> Result<bool> { Ok(at < queue.bounds(derived.log().segments.start())?.start) };
+        let has_expired = || -> Result<bool> { Ok(at < queue.bounds(state.log().segments.start())?.start) };
         if has_expired()? {
             return Ok(None);
         }
-        let record = match self.search(derived, queue, at) {
+        let record = match self.search(state, queue, at) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             found => found?,
         };
@@ -77,14 +77,14 @@ impl Resolver {
                 return Ok(None);
             }
             let damage = Error::damaged(&queue.dir.file_of(at), format_args!("entry {at} is wrong"));
-            derived.report_damage(&damage);
+            state.report_damage(&damage);
         }
         Ok(Some(record))
     }
 
     /// Reads the log for the queue's first record at or after queue offset `at`.
-    fn search(&self, derived: &Derived, queue: &Queue, at: u64) -> Result<Record> {
-        let segments = &derived.log().segments;
+    fn search(&self, state: &State, queue: &Queue, at: u64) -> Result<Record> {
+        let segments = &state.log().segments;
         let mut cursor = Cursor::default();
         // If the previous entry is right, the search can start after its record.
         let mut previous_end = None;
@@ -96,7 +96,7 @@ impl Resolver {
             previous_end = Some(found.view.end());
         }
         cursor.offset = self.last_end.max(previous_end).unwrap_or(0).max(segments.start());
-        while let Some(found) = cursor.next(segments, derived.dispatched().get())? {
+        while let Some(found) = cursor.next(segments, state.dispatched().get())? {
             let view = found.checked()?;
             if belongs(view, queue) && view.queue_offset() >= at {
                 return found.record();

@@ -57,7 +57,7 @@ impl Scan {
         }
         while let Some(found) = self.cursor.next(&source.log().segments, end)? {
             let record = found.record()?;
-            if source.derived().topics().is_visible(found.view) {
+            if source.state().topics().is_visible(found.view) {
                 return Ok(Some(record));
             }
         }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use super::ReadOnlyTail;
-use crate::derived::Derived;
 use crate::log::Log;
+use crate::state::State;
 use crate::{Error, Result};
 
 /// Every handle to a store shares one, and so does every reader and scan. Dropping it closes the store.
 pub struct Source {
-    derived: Arc<Derived>,
+    state: Arc<State>,
     feed: Feed,
     /// What has taken this one's place, if it is a replica's and has been reopened.
     successor: OnceLock<Arc<Self>>,
@@ -27,20 +27,20 @@ enum Feed {
 
 impl Source {
     /// For a store that this process writes to. `keep_open` is dropped when the last handle or reader is.
-    pub fn of_writer(derived: Arc<Derived>, keep_open: Box<dyn Send + Sync>) -> Self {
-        Self { derived, feed: Feed::Writer { _keep_open: keep_open }, successor: OnceLock::new() }
+    pub fn of_writer(state: Arc<State>, keep_open: Box<dyn Send + Sync>) -> Self {
+        Self { state, feed: Feed::Writer { _keep_open: keep_open }, successor: OnceLock::new() }
     }
 
-    pub fn read_only(derived: Arc<Derived>, tail: ReadOnlyTail) -> Self {
-        Self { derived, feed: Feed::ReadOnly(Arc::new(tail)), successor: OnceLock::new() }
+    pub fn read_only(state: Arc<State>, tail: ReadOnlyTail) -> Self {
+        Self { state, feed: Feed::ReadOnly(Arc::new(tail)), successor: OnceLock::new() }
     }
 
     pub fn log(&self) -> &Log {
-        self.derived.log()
+        self.state.log()
     }
 
-    pub fn derived(&self) -> &Arc<Derived> {
-        &self.derived
+    pub fn state(&self) -> &Arc<State> {
+        &self.state
     }
 
     /// Sends this one's readers on to another. Call it before the log has ended.
@@ -83,13 +83,13 @@ impl Source {
             return self.catch_up();
         }
         let end = self.visible_end()?;
-        self.derived.catch_up_tables(end).map(|()| end)
+        self.state.catch_up_tables(end).map(|()| end)
     }
 
     /// Dispatches up to the visible end, and returns that.
     pub fn catch_up(&self) -> Result<u64> {
         let end = self.visible_end()?;
-        self.derived.catch_up(end)?;
+        self.state.catch_up(end)?;
         Ok(end)
     }
 

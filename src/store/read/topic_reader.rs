@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Filter, Reader, Source, Start};
-use crate::derived::{TailingReader, Topic, later_position};
 use crate::format::names;
 use crate::position::{Known, Ledger};
+use crate::state::{TailingReader, Topic, later_position};
 use crate::sync::{Watermark, lock};
 use crate::{Error, ErrorKind, Position, QueueOffset, Record, Result};
 
@@ -54,10 +54,10 @@ impl TopicReader {
         if matches!(start, Start::At(_)) {
             return Err(Error::invalid("a topic has no one offset to start at; use a reader for each queue"));
         }
-        let tailing = TailingReader::new(source.derived());
+        let tailing = TailingReader::new(source.state());
         source.catch_up()?;
         let began_at = source.log().offsets.written().get();
-        let topic = source.derived().topics().get_or_add(name);
+        let topic = source.state().topics().get_or_add(name);
         let deleted_before = AtomicU64::new(topic.deleted_before());
         let mut saved = HashMap::new();
         let ledger = Ledger::default();
@@ -65,7 +65,7 @@ impl TopicReader {
             names::check_position(group, name, 0)?;
             let ids = lock(&topic.queues).clone();
             for id in ids.into_iter().chain([0]) {
-                saved.extend(source.derived().position(group, name, id)?.map(|at| (id, QueueOffset(at))));
+                saved.extend(source.state().position(group, name, id)?.map(|at| (id, QueueOffset(at))));
             }
             let queues = saved.iter().map(|(&id, at)| (id, at.0)).collect();
             lock(&ledger.0).insert(group.to_owned(), Known { queues, has_saved: false });
@@ -101,8 +101,8 @@ impl TopicReader {
         // A save that was accepted may have been lost with the lead. The next must then fail, so it covers every queue.
         lock(&self.ledger.0).values_mut().for_each(|known| known.has_saved = false);
         self.source = Arc::clone(source);
-        self.topic = source.derived().topics().get_or_add(&self.name);
-        self.tailing = TailingReader::new(source.derived());
+        self.topic = source.state().topics().get_or_add(&self.name);
+        self.tailing = TailingReader::new(source.state());
         self.add_readers()
     }
 
@@ -131,7 +131,7 @@ impl TopicReader {
         }
         let successor = self.source.successor();
         let source = successor.as_ref().unwrap_or(&self.source);
-        let tables = source.derived().tables();
+        let tables = source.state().tables();
         let mut ledger = lock(&self.ledger.0);
         let deleted_before = self.topic.deleted_before();
         if self.deleted_before.swap(deleted_before, Ordering::Relaxed) != deleted_before {
@@ -139,7 +139,7 @@ impl TopicReader {
             ledger.values_mut().for_each(|known| *known = Known::default());
         }
         let known = ledger.entry(group.to_owned()).or_insert_with(|| {
-            let files = source.derived().position_files();
+            let files = source.state().position_files();
             // A position that has been saved since the reading began is another's move, and is left out.
             let at_first = |id: u32| {
                 let in_log = tables

@@ -203,7 +203,7 @@ impl Replica {
     /// Calls `change`, and then has the appends that are held back look at the role again.
     pub(crate) fn with_role(&self, change: impl FnOnce(&Replicated)) {
         let Ok(writer) = self.store.writer() else { return };
-        writer.derived().log().offsets.replicated().map(change);
+        writer.state().log().offsets.replicated().map(change);
         writer.sequencer().back_pressure().wake();
     }
 
@@ -220,7 +220,7 @@ impl Replica {
     }
 
     fn check_raw<'a>(&self, writer: &Writer, at: u64, bytes: &'a [u8]) -> Result<Vec<Run<'a>>> {
-        let Log { segments, offsets, .. } = writer.derived().log();
+        let Log { segments, offsets, .. } = writer.state().log();
         if at != offsets.written().get() {
             return Err(Error::not_at_end(at, offsets.written().get()));
         }

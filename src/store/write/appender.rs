@@ -12,12 +12,12 @@ use super::pending::Pending;
 use super::records::Records;
 use super::undecided::Undecided;
 use crate::clock::{Clock, coarse_ms};
-use crate::derived::Derived;
-use crate::derived::tables::{FirstRecord, Place};
 use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state::{self, Change, NumberedAppend};
 use crate::log::{Attempt, Cursor, Flusher, Log, Run, Sequencer};
+use crate::state::State;
+use crate::state::tables::{FirstRecord, Place};
 use crate::sync::{any_of, lock};
 use crate::{
     Error, ErrorKind, LogOffset, Message, Options, Position, Receipt, Record, Result, Ticket, Transaction,
@@ -31,7 +31,7 @@ const MAX_ROWS_LEN: usize = 1 << 20;
 /// Takes all appends of one store to the sequencer, and makes their tickets.
 #[derive(Debug)]
 pub struct Appender {
-    derived: Arc<Derived>,
+    state: Arc<State>,
     sequencer: Arc<Sequencer>,
     flusher: Arc<Flusher>,
     /// It is locked before the state's tables and the sequencer.
@@ -52,15 +52,15 @@ struct Overlay {
 impl Appender {
     /// The state must have caught up with the acknowledged offset. What the log has beyond that becomes pending.
     pub fn new(
-        derived: Arc<Derived>,
+        state: Arc<State>,
         sequencer: Arc<Sequencer>,
         flusher: Arc<Flusher>,
         options: &Options,
     ) -> Result<Self> {
-        let undecided = Undecided(derived.undecided_before(u64::MAX));
+        let undecided = Undecided(state.undecided_before(u64::MAX));
         let appender = Self {
             overlay: Mutex::new(Overlay { pending: Pending::default(), undecided }),
-            derived,
+            state,
             sequencer,
             flusher,
             clock: options.clock.clone(),
@@ -76,8 +76,8 @@ impl Appender {
         Ok(appender)
     }
 
-    pub fn derived(&self) -> &Arc<Derived> {
-        &self.derived
+    pub fn state(&self) -> &Arc<State> {
+        &self.state
     }
 
     pub fn sequencer(&self) -> &Sequencer {
@@ -119,7 +119,7 @@ impl Appender {
     pub fn settle(&self) -> Result<()> {
         let log = self.log();
         log.offsets.flush_to(log.offsets.written().get())?;
-        self.derived.catch_up(log.visible().get())
+        self.state.catch_up(log.visible().get())
     }
 
     /// Blocks until readers may see all that has been appended to change a group's positions.
@@ -130,8 +130,8 @@ impl Appender {
 
     /// Fails if one of these positions, saved alone, would be refused now.
     pub fn check_positions(&self, positions: &[Position<'_>]) -> Result<()> {
-        let conditions = Conditions::of(&self.derived, &self.sequencer, positions)?;
-        conditions.check(&self.derived, &lock(&self.overlay).pending, false)
+        let conditions = Conditions::of(&self.state, &self.sequencer, positions)?;
+        conditions.check(&self.state, &lock(&self.overlay).pending, false)
     }
 
     /// The record of an undecided transaction, which need not be acknowledged yet.
@@ -156,7 +156,7 @@ impl Appender {
     }
 
     fn log(&self) -> &Log {
-        self.derived.log()
+        self.state.log()
     }
 
     #[inline]
@@ -180,17 +180,15 @@ impl Appender {
             Batch::Change(change) => self.try_changes(self.lock()?, None, std::slice::from_ref(change)),
             Batch::Cancel(id) => {
                 let overlay = self.lock()?;
-                let timer = overlay
-                    .pending
-                    .timer_by_id(&self.derived.tables(), id.0)
-                    .ok_or_else(|| not_waiting(id))?;
+                let timer =
+                    overlay.pending.timer_by_id(&self.state.tables(), id.0).ok_or_else(|| not_waiting(id))?;
                 self.try_changes(overlay, None, &[Change::TimerCancelled { at: timer.at }])
             }
             Batch::EndTimer(timer, message) => {
                 let overlay = self.lock_while_waiting(timer)?;
                 let is_deleted = |topic: &str| {
                     overlay.pending.deletes(topic, timer.id)
-                        || self.derived.topics().is_deleted(topic, timer.id)
+                        || self.state.topics().is_deleted(topic, timer.id)
                 };
                 let message = message.filter(|message| !is_deleted(message.topic));
                 self.try_changes(overlay, message, &[Change::TimerDone { at: timer.at }])
@@ -230,7 +228,7 @@ impl Appender {
         let now_ms = self.clock.now_ms();
         let records =
             Records::new(&self.sequencer, messages, positions, now_ms, self.delivers.then_some(now_ms))?;
-        let conditions = Conditions::of(&self.derived, &self.sequencer, positions)?;
+        let conditions = Conditions::of(&self.state, &self.sequencer, positions)?;
         if let Some(stalled) = self.sequencer.oversize() {
             return Ok(stalled);
         }
@@ -240,12 +238,12 @@ impl Appender {
                 (overlay, None) => overlay,
                 (overlay, Some(first)) => {
                     self.log().offsets.check()?;
-                    check_retry(&self.derived, &overlay.pending, messages, digest, first)?;
-                    return Ok(Attempt::Appended(receipt_of(&self.derived, &self.sequencer, first)));
+                    check_retry(&self.state, &overlay.pending, messages, digest, first)?;
+                    return Ok(Attempt::Appended(receipt_of(&self.state, &self.sequencer, first)));
                 }
             },
         };
-        conditions.check(&self.derived, &overlay.pending, !messages.is_empty())?;
+        conditions.check(&self.state, &overlay.pending, !messages.is_empty())?;
         let attempt = self.try_records(overlay, &records.to_messages())?;
         if matches!(attempt, Attempt::Appended(_)) {
             positions.iter().for_each(|position| position.note_accepted());
@@ -256,7 +254,7 @@ impl Appender {
     fn try_moving_rows(&self, before: u64) -> Result<Attempt> {
         let max_len = self.sequencer.max_append().saturating_sub(state::OVERHEAD).min(MAX_ROWS_LEN);
         let mut overlay = self.lock()?;
-        let tables = self.derived.tables();
+        let tables = self.state.tables();
         overlay.pending.prune(&tables);
         let body = tables.rewrite_before(before, max_len, |row| !overlay.pending.alters(row));
         drop(tables);
@@ -332,8 +330,8 @@ impl Appender {
         place: Place,
         first_at: impl Fn(u64) -> Option<FirstRecord>,
     ) -> Result<()> {
-        if overlay.pending.note(&self.derived.tables(), body, place, first_at)? {
-            self.derived.urgent().advance(place.end);
+        if overlay.pending.note(&self.state.tables(), body, place, first_at)? {
+            self.state.urgent().advance(place.end);
         }
         Ok(())
     }
@@ -351,7 +349,7 @@ impl Appender {
 
     fn lock_while_waiting(&self, timer: Timer) -> Result<MutexGuard<'_, Overlay>> {
         let overlay = self.lock()?;
-        let waiting = overlay.pending.timer_at(&self.derived.tables(), timer.at);
+        let waiting = overlay.pending.timer_at(&self.state.tables(), timer.at);
         waiting.map(|_| overlay).ok_or_else(|| Error::new(ErrorKind::Conflict, "the timer has ended"))
     }
 
@@ -365,14 +363,14 @@ impl Appender {
         let mut searched_before = 0;
         loop {
             let overlay = self.lock()?;
-            let tables = self.derived.tables();
+            let tables = self.state.tables();
             let forgotten_before = tables.producers.forgotten_before();
             if forgotten_before <= searched_before || tables.producers.last_sequence(producer).is_some() {
                 let first = overlay.pending.numbered(&tables, producer, sequence, &recalled)?;
                 return Ok((overlay, first));
             }
             drop((tables, overlay));
-            recalled = self.derived.recall(producer, sequence)?;
+            recalled = self.state.recall(producer, sequence)?;
             searched_before = forgotten_before;
         }
     }
@@ -383,7 +381,7 @@ impl Appender {
         if now_ms < self.check_due_ms.load(Ordering::Relaxed) {
             return true;
         }
-        let is_in_place = self.log().check_in_place(self.derived.disk(), receipt.offset.0).is_ok();
+        let is_in_place = self.log().check_in_place(self.state.disk(), receipt.offset.0).is_ok();
         if is_in_place {
             self.check_due_ms.store(now_ms + CHECK_IN_PLACE_MS, Ordering::Relaxed);
         }

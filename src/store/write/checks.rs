@@ -1,10 +1,10 @@
 //! Checking positions and producers' numbers against the state and what is pending.
 
 use super::pending::Pending;
-use crate::derived::{Derived, FilePosition, later_position};
 use crate::format::names;
 use crate::format::state::{self, Content, NumberedAppend};
 use crate::log::{Cursor, Sequencer};
+use crate::state::{FilePosition, State, later_position};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Position, QueueOffset, Receipt, Result};
 
 /// The conditional positions of an append, each with what a read-only store has saved for it.
@@ -13,7 +13,7 @@ pub struct Conditions<'a>(Vec<(Position<'a>, Option<FilePosition>)>);
 impl<'a> Conditions<'a> {
     /// Fails unless each position has legal names, and is not past its queue's end. It reads files, so call it
     /// outside the locks.
-    pub fn of(derived: &Derived, sequencer: &Sequencer, positions: &[Position<'a>]) -> Result<Self> {
+    pub fn of(state: &State, sequencer: &Sequencer, positions: &[Position<'a>]) -> Result<Self> {
         let mut conditions = Vec::new();
         for &position in positions {
             let Position { group, topic, queue, offset, .. } = position;
@@ -21,8 +21,8 @@ impl<'a> Conditions<'a> {
             // A queue's end only grows, so this still holds when the position is appended.
             let end = sequencer.queue_end(topic, queue);
             if offset.0 > end {
-                let log_start = derived.log().segments.start();
-                let bounds = derived.queue(topic, queue).map(|queue| queue.bounds(log_start)).transpose()?;
+                let log_start = state.log().segments.start();
+                let bounds = state.queue(topic, queue).map(|queue| queue.bounds(log_start)).transpose()?;
                 return Err(Error::out_of_range(
                     topic,
                     queue,
@@ -31,16 +31,16 @@ impl<'a> Conditions<'a> {
                 ));
             }
             if position.expected.is_some() {
-                conditions.push((position, derived.position_files().load(group, topic, queue)?));
+                conditions.push((position, state.position_files().load(group, topic, queue)?));
             }
         }
         Ok(Self(conditions))
     }
 
     /// Fails unless each group stands where its position expects it.
-    pub fn check(&self, derived: &Derived, pending: &Pending, has_output: bool) -> Result<()> {
+    pub fn check(&self, state: &State, pending: &Pending, has_output: bool) -> Result<()> {
         self.0.iter().try_for_each(|&(position, in_file)| {
-            let in_log = pending.position(&derived.tables(), position.group, position.topic, position.queue);
+            let in_log = pending.position(&state.tables(), position.group, position.topic, position.queue);
             position.check_expected(later_position(in_log, in_file), has_output)
         })
     }
@@ -48,7 +48,7 @@ impl<'a> Conditions<'a> {
 
 /// Fails unless a receipt for the `first` append with their number would be true of these messages.
 pub fn check_retry(
-    derived: &Derived,
+    state: &State,
     pending: &Pending,
     messages: &[Message<'_>],
     digest: u32,
@@ -56,17 +56,16 @@ pub fn check_retry(
 ) -> Result<()> {
     let stored = match first.content {
         Content::Digest(stored) => Some(stored),
-        Content::Unknown => derived.digest_in_log(first),
+        Content::Unknown => state.digest_in_log(first),
         Content::Cancelled => None,
     };
-    let is_deleted = |topic: &&str| {
-        pending.deletes(topic, first.offset) || derived.topics().is_deleted(topic, first.offset)
-    };
+    let is_deleted =
+        |topic: &&str| pending.deletes(topic, first.offset) || state.topics().is_deleted(topic, first.offset);
     let why = if stored.is_some_and(|stored| stored != digest) {
         "was used for a different message".to_owned()
     } else if let Some(topic) = messages.iter().map(|message| message.topic).find(is_deleted) {
         format!("was stored, but the topic {topic} has been deleted since")
-    } else if derived.has_lost_a_part(first) {
+    } else if state.has_lost_a_part(first) {
         "was stored, but a repair has lost a part of that append".to_owned()
     } else if first.content == Content::Cancelled {
         "was stored, but the timed message has been cancelled since".to_owned()
@@ -79,9 +78,9 @@ pub fn check_retry(
 }
 
 /// The receipt that a numbered append got.
-pub fn receipt_of(derived: &Derived, sequencer: &Sequencer, append: NumberedAppend) -> Receipt {
+pub fn receipt_of(state: &State, sequencer: &Sequencer, append: NumberedAppend) -> Receipt {
     // Another node may have led when it was stored, and an id names that one.
-    let log = derived.log();
+    let log = state.log();
     let mut cursor = Cursor::default();
     let is_visible = append.offset < log.visible().get();
     let stored = is_visible.then(|| cursor.at(&log.segments, append.offset).ok()).flatten();

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 
 use crate::Result;
-use crate::derived::tables::{self, FirstRecord, Place, PositionTable, Saved, Tables};
 use crate::format::snapshot::Timer;
 use crate::format::state::{Change, Content, NumberedAppend};
+use crate::state::tables::{self, FirstRecord, Place, PositionTable, Saved, Tables};
 
 /// The overlay is pruned when it has doubled, and this many changes more.
 const PRUNE_SLACK: usize = 64;

@@ -1,9 +1,9 @@
 //! The records that a user's append takes if it has a number, a time or positions.
 
-use crate::derived::{digest, producer_key};
 use crate::format::encode;
 use crate::format::state::{self, Change, Content};
 use crate::log::Sequencer;
+use crate::state::{digest, producer_key};
 use crate::{Error, Message, Position, Result, Transaction};
 
 /// The messages that go to their queues come first. Those that wait for a time follow, each in a state record. One more

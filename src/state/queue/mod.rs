@@ -31,12 +31,12 @@ pub struct Queue {
     pub dir: QueueDir,
     /// The log offset up to which dispatch had got when it last added to this queue. Readers wait on it.
     pub notifications: Watermark,
-    state: Mutex<State>,
+    contents: Mutex<Contents>,
 }
 
 /// A queue's entries: those in its files, and then those in memory.
 #[derive(Debug)]
-pub struct State {
+pub struct Contents {
     /// What the files hold.
     pub stored: QueueFiles,
     /// The entries from `stored.end` on.
@@ -52,7 +52,7 @@ struct FirstLive {
     log_start: u64,
 }
 
-impl State {
+impl Contents {
     /// The queue offset that the next message gets.
     pub fn end(&self) -> u64 {
         self.stored.end + self.pending.len() as u64
@@ -81,33 +81,33 @@ impl State {
 
 impl Queue {
     pub fn new(topic: &str, id: u32, shared: Arc<Topic>, dir: QueueDir, stored: QueueFiles) -> Self {
-        let state = Mutex::new(State { stored, pending: Vec::new(), first_live: None });
-        Self { topic: topic.to_owned(), id, shared, dir, notifications: Watermark::new(0), state }
+        let contents = Mutex::new(Contents { stored, pending: Vec::new(), first_live: None });
+        Self { topic: topic.to_owned(), id, shared, dir, notifications: Watermark::new(0), contents }
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    pub fn contents(&self) -> MutexGuard<'_, Contents> {
+        lock(&self.contents)
     }
 
     /// Adds the entry for the record that has this queue offset. Returns the log offset of the pending one before.
     pub fn push(&self, queue_offset: u64, entry: Entry) -> Option<u64> {
-        let mut state = self.state();
-        let previous = state.pending.last().map(|last| last.offset);
-        if queue_offset != state.end() {
-            self.realign(&mut state, queue_offset, entry);
+        let mut contents = self.contents();
+        let previous = contents.pending.last().map(|last| last.offset);
+        if queue_offset != contents.end() {
+            self.realign(&mut contents, queue_offset, entry);
         }
-        state.pending.push(entry);
+        contents.pending.push(entry);
         previous
     }
 
     /// Handles a record whose queue offset is not the queue's next. We write no such jump, but a broker or a repair
     /// can leave one.
     #[cold]
-    fn realign(&self, state: &mut State, queue_offset: u64, entry: Entry) {
-        let start = state.stored.start;
-        let end = state.end();
+    fn realign(&self, contents: &mut Contents, queue_offset: u64, entry: Entry) {
+        let start = contents.stored.start;
+        let end = contents.end();
         let has_entries = start != end;
-        let last_offset = state.pending.last().map_or(state.stored.last_offset, |last| last.offset);
+        let last_offset = contents.pending.last().map_or(contents.stored.last_offset, |last| last.offset);
         // If a broker's own file lists the record next, it is the record's queue offset that is wrong. No checksum
         // covers that field in a broker's record.
         let listed_next = self
@@ -125,60 +125,60 @@ impl Queue {
         if has_entries && queue_offset > end && queue_offset - end <= could_be_lost {
             // The gap is filled with copies of this entry. Our readers deliver its message once, and a broker
             // delivers it for each copy.
-            state.pending.resize((queue_offset - state.stored.end) as usize, entry);
+            contents.pending.resize((queue_offset - contents.stored.end) as usize, entry);
         } else if queue_offset > start && queue_offset < end {
             // The later record wins, as in RocketMQ.
-            state.pending.truncate(queue_offset.saturating_sub(state.stored.end) as usize);
-            self.dir.truncate(&mut state.stored, queue_offset);
+            contents.pending.truncate(queue_offset.saturating_sub(contents.stored.end) as usize);
+            self.dir.truncate(&mut contents.stored, queue_offset);
         } else {
-            state.pending.clear();
-            state.stored = QueueFiles { start: queue_offset, end: queue_offset, ..QueueFiles::default() };
+            contents.pending.clear();
+            contents.stored = QueueFiles { start: queue_offset, end: queue_offset, ..QueueFiles::default() };
         }
-        state.first_live = None;
+        contents.first_live = None;
     }
 
     /// Up to `max` entries from `from` on. One that its file has lost comes back as zeros.
     pub fn entries(&self, from: u64, max: u64) -> Result<Vec<Entry>> {
-        let state = self.state();
-        let stored_end = state.stored.end;
+        let contents = self.contents();
+        let stored_end = contents.stored.end;
         if let Some(skip) = from.checked_sub(stored_end) {
-            let rest = state.pending.get(skip as usize..).unwrap_or_default();
+            let rest = contents.pending.get(skip as usize..).unwrap_or_default();
             return Ok(rest[..rest.len().min(max as usize)].to_vec());
         }
-        drop(state);
+        drop(contents);
         self.dir.read(from, max.min(stored_end - from))
     }
 
     /// Whether the queue has had a message, and that was not before its topic was deleted.
     pub fn exists(&self) -> bool {
-        let state = self.state();
-        let last_offset = state.pending.last().map_or(state.stored.last_offset, |last| last.offset);
-        state.end() > 0 && last_offset >= self.shared.deleted_before()
+        let contents = self.contents();
+        let last_offset = contents.pending.last().map_or(contents.stored.last_offset, |last| last.offset);
+        contents.end() > 0 && last_offset >= self.shared.deleted_before()
     }
 
     /// The queue offsets whose records are in a log that starts at `log_start`, and have not been deleted.
     pub fn bounds(&self, log_start: u64) -> Result<Range<u64>> {
         let is_deleted = self.shared.deleted_before() > log_start;
         let log_start = log_start.max(self.shared.deleted_before());
-        let state = self.state();
-        let start = state.stored.start;
-        let end = state.end();
+        let contents = self.contents();
+        let start = contents.stored.start;
+        let end = contents.end();
         if log_start == 0 {
             return Ok(start..end);
         }
-        if let Some(known) = state.first_live
+        if let Some(known) = contents.first_live
             && known.log_start == log_start
         {
             return Ok(known.queue_offset..end);
         }
-        let low = start.max(self.dir.first_live_file(&state.stored, log_start));
-        drop(state);
+        let low = start.max(self.dir.first_live_file(&contents.stored, log_start));
+        drop(contents);
         let queue_offset = partition_point(low..end, |at| {
             Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
         })?;
         // A deletion can be ahead of dispatch, which may then add more entries that it covers.
         if queue_offset < end || !is_deleted {
-            self.state().first_live = Some(FirstLive { queue_offset, log_start });
+            self.contents().first_live = Some(FirstLive { queue_offset, log_start });
         }
         Ok(queue_offset..end)
     }

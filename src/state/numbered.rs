@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 
 use crc32fast::Hasher;
 
-use super::Derived;
+use super::State;
 use super::index::Query;
 use super::tables::{self, FirstRecord, Place};
 use crate::format::index::key_hash;
@@ -45,7 +45,7 @@ fn crc_of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u32 {
     hasher.finalize().wrapping_mul(0x9E37_79B1).rotate_left(15)
 }
 
-impl Derived {
+impl State {
     /// A forgotten producer's last append, and then those before it down to `sequence`, as far as the log has them.
     /// Dispatch must have passed them.
     pub fn recall(&self, name: &str, sequence: u64) -> Result<Vec<NumberedAppend>> {

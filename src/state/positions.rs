@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Derived;
+use super::State;
 use super::position_files::{FilePosition, GroupQueue};
 use super::tables::Saved;
 use crate::{QueueOffset, Result};
@@ -25,7 +25,7 @@ pub struct GroupPosition {
     pub lag: u64,
 }
 
-impl Derived {
+impl State {
     /// The group's position, as far as the tables have got.
     pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<u64>> {
         let in_file = self.position_files.load(group, topic, queue)?;
@@ -51,7 +51,7 @@ impl Derived {
 
     /// A repair or a broker can shorten a queue. A group left beyond its end would skip the next messages.
     pub fn pull_back_positions(&self) -> Result<()> {
-        let end_of = |topic: &str, id: u32| self.queue(topic, id).map_or(0, |queue| queue.state().end());
+        let end_of = |topic: &str, id: u32| self.queue(topic, id).map_or(0, |queue| queue.contents().end());
         let log_end = self.log.visible().get();
         for ((group, topic, queue), saved) in self.position_files.list()? {
             let position = saved.position.min(end_of(&topic, queue));

@@ -1,4 +1,4 @@
-//! All that is derived from the log: the queues, the key index, undecided transactions and the tables.
+//! The state, which is all that is computed from the acknowledged log: the queues, the key index, undecided transactions and the tables.
 //!
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
@@ -39,7 +39,7 @@ use crate::{Error, Record, Result};
 
 /// A store's queues, index and undecided transactions. Dispatch adds to them, and checkpoints save them.
 #[derive(Debug)]
-pub struct Derived {
+pub struct State {
     log: Log,
     disk: Disk,
     /// The length of each queue file, in bytes.
@@ -63,16 +63,16 @@ pub struct Derived {
     pending_limit: usize,
     position_files: PositionFiles,
     topics: Arc<Topics>,
-    /// It is locked after `state`.
+    /// It is locked after `lists`.
     tables: Mutex<Tables>,
     /// A read-only store's tables can be ahead of dispatch. They have seen the log up to here.
     tables_seen: Mutex<u64>,
-    state: Mutex<State>,
+    lists: Mutex<Lists>,
 }
 
 /// What the dispatch lock guards.
 #[derive(Debug, Default)]
-struct State {
+struct Lists {
     /// The next record to dispatch.
     cursor: Cursor,
     queues: QueueMap<Arc<Queue>>,
@@ -97,7 +97,7 @@ struct TransactionRecord {
     decides: Option<u64>,
 }
 
-impl State {
+impl Lists {
     /// How many entries, keys or transaction records wait for a checkpoint, whichever are the most.
     fn pending(&self) -> usize {
         let keys = self.older_keys.len() + self.keys.len();
@@ -123,11 +123,11 @@ impl State {
             Arc::new(self.older_keys.iter().filter(|key| key.offset >= offset).copied().collect());
         self.keys.drain(..self.keys.partition_point(|key| key.offset < offset));
         self.index_files = index_files;
-        self.pending_entries = self.queues.values().map(|queue| queue.state().pending.len()).sum();
+        self.pending_entries = self.queues.values().map(|queue| queue.contents().pending.len()).sum();
     }
 }
 
-impl Derived {
+impl State {
     pub fn log(&self) -> &Log {
         &self.log
     }
@@ -187,12 +187,12 @@ impl Derived {
     }
 
     pub fn queue(&self, topic: &str, id: u32) -> Option<Arc<Queue>> {
-        self.state().queues.get(topic, id).cloned()
+        self.lists().queues.get(topic, id).cloned()
     }
 
     /// The queue, or an empty one to wait on. That gets no files until it has a message.
     pub fn queue_or_empty(&self, topic: &str, id: u32) -> Arc<Queue> {
-        let queues = &mut self.state().queues;
+        let queues = &mut self.lists().queues;
         match queues.get(topic, id) {
             Some(queue) => Arc::clone(queue),
             None => self.add_queue(queues, topic, id, QueueFiles::default()),
@@ -201,14 +201,14 @@ impl Derived {
 
     /// Every queue, in order of topic and id.
     pub fn queues(&self) -> Vec<Arc<Queue>> {
-        let mut queues: Vec<Arc<Queue>> = self.state().queues.values().cloned().collect();
+        let mut queues: Vec<Arc<Queue>> = self.lists().queues.values().cloned().collect();
         queues.sort_unstable_by(|a, b| (&a.topic, a.id).cmp(&(&b.topic, b.id)));
         queues
     }
 
     /// The prepared records before `end` that no record before `end` decides.
     pub fn undecided_before(&self, end: u64) -> BTreeSet<u64> {
-        let mut undecided = self.state().undecided_before(end);
+        let mut undecided = self.lists().undecided_before(end);
         undecided.split_off(&self.log.segments.start())
     }
 
@@ -235,7 +235,7 @@ impl Derived {
         queue
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    fn lists(&self) -> MutexGuard<'_, Lists> {
+        lock(&self.lists)
     }
 }

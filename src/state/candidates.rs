@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use super::Derived;
+use super::State;
 use super::index::Query;
 use crate::Result;
 use crate::format::catalog::IndexFile;
@@ -10,7 +10,7 @@ use crate::format::catalog::IndexFile;
 /// How many matches are taken from memory each time that the lock is held.
 const BATCH: usize = 256;
 
-impl Derived {
+impl State {
     /// Passes `visit` the log offset of each record that may match, once and in order, until it says to stop.
     pub fn candidates(&self, mut query: Query, mut visit: impl FnMut(u64) -> ControlFlow<()>) -> Result<()> {
         let mut next = query.from;
@@ -50,9 +50,9 @@ impl Derived {
         query.from = query.from.max(self.log.segments.start());
         let mut before = u64::MAX;
         loop {
-            let state = self.state();
-            let files = state.index_files.clone();
-            let pending: Vec<u64> = [&state.keys, &*state.older_keys]
+            let lists = self.lists();
+            let files = lists.index_files.clone();
+            let pending: Vec<u64> = [&lists.keys, &*lists.older_keys]
                 .into_iter()
                 .flat_map(|keys| keys[..keys.partition_point(|key| key.offset < before)].iter().rev())
                 .take_while(|key| key.offset >= query.from)
@@ -60,7 +60,7 @@ impl Derived {
                 .map(|key| key.offset)
                 .take(BATCH)
                 .collect();
-            drop(state);
+            drop(lists);
             let is_last = pending.len() < BATCH;
             let mut visit_once = |offset: u64| {
                 if offset >= before {
@@ -89,9 +89,9 @@ impl Derived {
 
     /// The files that may hold matches, and the first matches after them.
     fn snapshot(&self, query: &Query) -> (Vec<IndexFile>, Vec<u64>) {
-        let state = self.state();
-        let files = state.index_files.iter().filter(|file| file.header.last_offset >= query.from);
-        let pending = [&state.older_keys[..], &state.keys]
+        let lists = self.lists();
+        let files = lists.index_files.iter().filter(|file| file.header.last_offset >= query.from);
+        let pending = [&lists.older_keys[..], &lists.keys]
             .into_iter()
             .flat_map(|keys| &keys[keys.partition_point(|key| key.offset < query.from)..])
             .filter(|key| key.hash == query.hash && query.store_ms.contains(&{ key.store_ms }));

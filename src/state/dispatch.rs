@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::index::Key;
 use super::queue::Queue;
-use super::{Derived, State, TransactionRecord};
+use super::{Lists, State, TransactionRecord};
 use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
 use crate::format::index::key_hash;
@@ -34,14 +34,14 @@ const QUEUES_AT_LIMIT: usize = 4 << 10;
 
 /// Stands for a reader that waits at a queue's end. While one exists, each message is dispatched at once.
 #[derive(Debug)]
-pub struct TailingReader(Arc<Derived>);
+pub struct TailingReader(Arc<State>);
 
 impl TailingReader {
-    pub fn new(derived: &Arc<Derived>) -> Self {
-        if derived.tailing_readers.fetch_add(1, Ordering::Relaxed) == 0 {
-            derived.wakeups.bump();
+    pub fn new(state: &Arc<State>) -> Self {
+        if state.tailing_readers.fetch_add(1, Ordering::Relaxed) == 0 {
+            state.wakeups.bump();
         }
-        Self(Arc::clone(derived))
+        Self(Arc::clone(state))
     }
 }
 
@@ -51,7 +51,7 @@ impl Drop for TailingReader {
     }
 }
 
-impl Derived {
+impl State {
     /// The dispatch thread.
     pub fn run(&self) -> Result<()> {
         let visible = self.log.visible();
@@ -83,16 +83,16 @@ impl Derived {
 
     /// Dispatches every record before `end`, which readers must be allowed to see.
     pub fn catch_up(&self, end: u64) -> Result<()> {
-        debug_assert!(end <= self.log.visible().get(), "only what readers may see is dispatched");
+        self.log.ensure(end <= self.log.visible().get(), "only what readers may see is dispatched")?;
         while self.dispatched.get() < end {
             let mut touched = Vec::new();
-            let mut state = self.state();
-            let until = end.min(state.cursor.offset + STEP);
-            let result = self.dispatch(&mut state, until, &mut touched);
-            let reached = state.cursor.offset;
+            let mut lists = self.lists();
+            let until = end.min(lists.cursor.offset + STEP);
+            let result = self.dispatch(&mut lists, until, &mut touched);
+            let reached = lists.cursor.offset;
             self.dispatched.advance(reached);
-            self.update_lag_limit(&state);
-            drop(state);
+            self.update_lag_limit(&lists);
+            drop(lists);
             for queue in &touched {
                 queue.notifications.advance(reached);
                 queue.shared.notifications.advance(reached);
@@ -130,33 +130,33 @@ impl Derived {
 
     /// Whether so much waits in memory that a checkpoint is due.
     pub fn needs_checkpoint(&self) -> bool {
-        let state = self.state();
-        state.pending() >= self.limit(&state)
+        let lists = self.lists();
+        lists.pending() >= self.limit(&lists)
     }
 
     /// Lets appends run ahead of dispatch, by less and less as memory fills up before a checkpoint.
     ///
     /// A checkpoint is asked for at the limit. From 1.5 times the limit the lag that is allowed shrinks, and
     /// at 2.5 times it is none. So when a checkpoint is slow, appends slow down to its pace and do not stop.
-    pub(super) fn update_lag_limit(&self, state: &State) {
-        let pending = state.pending();
-        let limit = self.limit(state);
+    pub(super) fn update_lag_limit(&self, lists: &Lists) {
+        let pending = lists.pending();
+        let limit = self.limit(lists);
         if pending >= limit {
             self.checkpoint_requests.bump();
         }
         let headroom = (limit * 5 / 2).saturating_sub(pending).min(limit);
         let lag = MAX_LAG * headroom as u64 / limit as u64;
-        self.log.offsets.lag_limit().advance(state.cursor.offset + lag);
+        self.log.offsets.lag_limit().advance(lists.cursor.offset + lag);
     }
 
     /// How many entries or keys may wait in memory before a checkpoint is due.
-    fn limit(&self, state: &State) -> usize {
-        self.pending_limit.max(self.pending_limit * state.queues.len() / QUEUES_AT_LIMIT)
+    fn limit(&self, lists: &Lists) -> usize {
+        self.pending_limit.max(self.pending_limit * lists.queues.len() / QUEUES_AT_LIMIT)
     }
 
     /// Dispatches the records that start before `until`. The queues that get entries are added to `touched`.
-    fn dispatch(&self, state: &mut State, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
-        let State { cursor, queues, pending_entries, keys, transaction_records, .. } = state;
+    fn dispatch(&self, lists: &mut Lists, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
+        let Lists { cursor, queues, pending_entries, keys, transaction_records, .. } = lists;
         let from = cursor.offset;
         while let Some(record) = cursor.next(&self.log.segments, until)? {
             let view = record.view;

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::Derived;
+use super::State;
 use super::index::{self, Key};
 use super::queue::{self, Queue, Unsynced};
 use crate::clock::Clock;
@@ -24,7 +24,7 @@ const REPLAY_STEP: u64 = 4 << 20;
 /// Takes checkpoints. A store that is open for writing has one.
 #[derive(Debug)]
 pub struct Checkpointer {
-    derived: Arc<Derived>,
+    state: Arc<State>,
     catalog_files: FilePair,
     table_files: FilePair,
     /// The version of the tables that the saved snapshot has, if that can be trusted.
@@ -44,16 +44,16 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub fn new(derived: Arc<Derived>, files: [FilePair; 2], clock: Clock, rebuilding: bool) -> Self {
+    pub fn new(state: Arc<State>, files: [FilePair; 2], clock: Clock, rebuilding: bool) -> Self {
         let [mut catalog_files, mut table_files] = files;
-        table_files.set_slack((derived.log.segments.size() / 16).min(64 << 10));
-        let tables_end = derived.tables().end();
+        table_files.set_slack((state.log.segments.size() / 16).min(64 << 10));
+        let tables_end = state.tables().end();
         // On a full disk, retention must be able to save the next offsets of new queues, at about 40 bytes each.
-        catalog_files.set_slack((derived.log.segments.size() / 16).min(512 << 10));
-        let offset = if rebuilding { 0 } else { derived.dispatched.get() };
-        let rebuild_until = rebuilding.then(|| derived.log.offsets.acknowledged().get());
+        catalog_files.set_slack((state.log.segments.size() / 16).min(512 << 10));
+        let offset = if rebuilding { 0 } else { state.dispatched.get() };
+        let rebuild_until = rebuilding.then(|| state.log.offsets.acknowledged().get());
         Self {
-            derived,
+            state,
             catalog_files,
             table_files,
             tables_version: Some(0),
@@ -80,27 +80,27 @@ impl Checkpointer {
         offset > self.offset
             || self.is_rebuilding()
             || self.index_ahead
-            || self.tables_version != Some(self.derived.tables().version())
-            || self.derived.found_damage.load(Ordering::Relaxed)
+            || self.tables_version != Some(self.state.tables().version())
+            || self.state.found_damage.load(Ordering::Relaxed)
     }
 
     /// Dispatches a recovered log, with a checkpoint whenever memory fills. On a full disk, all stays in memory.
     pub fn replay(&mut self, io: &mut Io) -> Result<()> {
-        let derived = Arc::clone(&self.derived);
-        let end = derived.log.offsets.acknowledged().get();
+        let state = Arc::clone(&self.state);
+        let end = state.log.offsets.acknowledged().get();
         let mut has_room = true;
         loop {
-            derived.catch_up(end.min(derived.dispatched.get() + REPLAY_STEP))?;
-            let reached = derived.dispatched.get();
+            state.catch_up(end.min(state.dispatched.get() + REPLAY_STEP))?;
+            let reached = state.dispatched.get();
             let ends_rebuild = reached >= end && self.is_rebuilding();
-            if has_room && (derived.needs_checkpoint() || ends_rebuild) {
+            if has_room && (state.needs_checkpoint() || ends_rebuild) {
                 match self.checkpoint(io, reached, |_| Ok(())) {
                     Err(error) if error.kind() == ErrorKind::NoSpace => has_room = false,
                     other => other?,
                 }
             }
             if reached >= end {
-                derived.update_lag_limit(&derived.state());
+                state.update_lag_limit(&state.lists());
                 return Ok(());
             }
         }
@@ -117,9 +117,9 @@ impl Checkpointer {
     pub fn next_offsets(&self, offset: u64) -> Catalog {
         let mut catalog = self.catalog(offset, false);
         for (topic, id, stored) in &mut catalog.queues {
-            let Some(queue) = self.derived.queue(topic, *id) else { continue };
-            let state = queue.state();
-            let pending = &state.pending[..state.pending_before(offset)];
+            let Some(queue) = self.state.queue(topic, *id) else { continue };
+            let contents = queue.contents();
+            let pending = &contents.pending[..contents.pending_before(offset)];
             let last_offset = pending.last().map_or(stored.last_offset, |last| last.offset);
             *stored = QueueFiles {
                 start: 0,
@@ -143,7 +143,7 @@ impl Checkpointer {
     /// Saves a snapshot of the tables, if they have changed since the last. `before` is called once all that the
     /// snapshot holds is acknowledged.
     pub fn save_tables(&mut self, io: &mut Io, before: impl FnOnce(&mut Io) -> Result<()>) -> Result<()> {
-        let tables = self.derived.tables();
+        let tables = self.state.tables();
         let version = Some(tables.version());
         if version == self.tables_version {
             return Ok(());
@@ -153,7 +153,7 @@ impl Checkpointer {
         let snapshot = tables.snapshot();
         drop(tables);
         // Under `interval` and `none` the tables are ahead of the syncs, and no snapshot may be.
-        self.derived.log.offsets.flush_to(self.tables_end)?;
+        self.state.log.offsets.flush_to(self.tables_end)?;
         before(io)?;
         self.table_files.save(io, &snapshot)?;
         self.tables_version = version;
@@ -168,19 +168,20 @@ impl Checkpointer {
         offset: u64,
         before_tables: impl FnOnce(&mut Io) -> Result<()>,
     ) -> Result<()> {
-        let derived = Arc::clone(&self.derived);
-        debug_assert!(
-            offset <= derived.log.offsets.acknowledged().get(),
-            "the files never point past the log"
-        );
-        debug_assert!(offset <= derived.dispatched.get());
+        let state = Arc::clone(&self.state);
+        state
+            .log
+            .ensure(offset <= state.log.offsets.acknowledged().get(), "the files never point past the log")?;
+        state
+            .log
+            .ensure(offset <= state.dispatched.get(), "a checkpoint covers only what has been applied")?;
         let ends_rebuild = self.rebuild_until.is_some_and(|until| offset >= until);
 
         // An operator may remove these while they are empty. They are made again when they are needed.
         for dir in [queue::DIR, index::DIR] {
-            derived.disk.release_if_deleted(&derived.disk.path(dir));
+            state.disk.release_if_deleted(&state.disk.path(dir));
         }
-        for batch in derived.queues().chunks(QUEUE_BATCH) {
+        for batch in state.queues().chunks(QUEUE_BATCH) {
             self.write_queues(io, batch, offset, ends_rebuild)?;
         }
 
@@ -190,7 +191,7 @@ impl Checkpointer {
             return Ok(());
         }
         self.save_tables(io, before_tables)?;
-        let complete = !derived.found_damage.load(Ordering::Relaxed);
+        let complete = !state.found_damage.load(Ordering::Relaxed);
         self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
         self.offset = offset;
         self.rebuild_until = None;
@@ -199,34 +200,34 @@ impl Checkpointer {
 
     /// Durably moves the keys before `offset` to the index files.
     fn write_keys(&mut self, io: &mut Io, offset: u64) -> Result<()> {
-        let derived = &self.derived;
+        let state = &self.state;
         let (files, keys) = {
-            let state = &mut *derived.state();
+            let lists = &mut *state.lists();
             let mut newer = std::mem::take(&mut self.spare_keys);
-            newer.extend(state.keys.drain(state.keys.partition_point(|key| key.offset < offset)..));
-            let mut due = std::mem::replace(&mut state.keys, newer);
+            newer.extend(lists.keys.drain(lists.keys.partition_point(|key| key.offset < offset)..));
+            let mut due = std::mem::replace(&mut lists.keys, newer);
             // Older keys are left only by a checkpoint that failed.
-            if !state.older_keys.is_empty() {
-                due = [&state.older_keys[..], &due].concat();
+            if !lists.older_keys.is_empty() {
+                due = [&lists.older_keys[..], &due].concat();
             }
-            state.older_keys = Arc::new(due);
-            (state.index_files.clone(), Arc::clone(&state.older_keys))
+            lists.older_keys = Arc::new(due);
+            (lists.index_files.clone(), Arc::clone(&lists.older_keys))
         };
         if self.index_ahead {
-            derived.index.undo_unfinished(io, &files)?;
+            state.index.undo_unfinished(io, &files)?;
         }
         // This stays set if the append fails.
         self.index_ahead = true;
-        let files = derived.index.append(io, &self.clock, files, &keys)?;
+        let files = state.index.append(io, &self.clock, files, &keys)?;
         self.index_ahead = false;
 
-        let mut state = derived.state();
-        state.older_keys = Arc::default();
+        let mut lists = state.lists();
+        lists.older_keys = Arc::default();
         self.spare_keys = Arc::into_inner(keys).unwrap_or_default();
         self.spare_keys.shrink_to(self.spare_keys.len() * 4);
         self.spare_keys.clear();
-        state.mark_stored(offset, files);
-        derived.update_lag_limit(&state);
+        lists.mark_stored(offset, files);
+        state.update_lag_limit(&lists);
         Ok(())
     }
 
@@ -242,14 +243,14 @@ impl Checkpointer {
         let mut written = Vec::new();
         let mut freed = 0;
         for queue in queues {
-            let state = queue.state();
-            let mut stored = state.stored.clone();
-            let entries = state.pending[..state.pending_before(offset)].to_vec();
-            drop(state);
+            let contents = queue.contents();
+            let mut stored = contents.stored.clone();
+            let entries = contents.pending[..contents.pending_before(offset)].to_vec();
+            drop(contents);
             if !entries.is_empty() || (ends_rebuild && stored.end > 0) {
                 stored = queue.dir.append(io, stored, &entries, self.is_rebuilding(), &mut unsynced)?;
             } else if !ends_rebuild {
-                queue.state().shrink_if_idle();
+                queue.contents().shrink_if_idle();
                 continue;
             }
             if ends_rebuild {
@@ -260,28 +261,28 @@ impl Checkpointer {
         }
         unsynced.sync(io)?;
         for (queue, stored) in written {
-            queue.state().mark_stored(stored);
+            queue.contents().mark_stored(stored);
         }
-        let mut state = self.derived.state();
-        state.pending_entries = state.pending_entries.saturating_sub(freed);
-        self.derived.update_lag_limit(&state);
+        let mut lists = self.state.lists();
+        lists.pending_entries = lists.pending_entries.saturating_sub(freed);
+        self.state.update_lag_limit(&lists);
         Ok(())
     }
 
     /// Removes the queue and index files behind the log's start. The catalog may go on listing them.
     pub fn expire(&mut self, io: &mut Io) -> Result<()> {
-        let derived = &self.derived;
-        let log_start = derived.log.segments.start();
-        for queue in derived.queues() {
-            let stored = queue.state().stored.clone();
+        let state = &self.state;
+        let log_start = state.log.segments.start();
+        for queue in state.queues() {
+            let stored = queue.contents().stored.clone();
             if stored.files.len() > 1 {
                 let left = queue.dir.expire(io, stored, log_start)?;
-                queue.state().mark_stored(left);
+                queue.contents().mark_stored(left);
             }
         }
-        let files = derived.state().index_files.clone();
-        let left = derived.index.expire(io, files, log_start)?;
-        derived.state().index_files = left;
+        let files = state.lists().index_files.clone();
+        let left = state.index.expire(io, files, log_start)?;
+        state.lists().index_files = left;
         Ok(())
     }
 
@@ -290,7 +291,7 @@ impl Checkpointer {
     /// If a broker crashes soon after it takes over, it deletes every index file that is newer than
     /// `index_ms`, and indexes again from the earlier of the other two times.
     pub fn broker_checkpoint(&self, last_store_ms: i64) -> BrokerCheckpoint {
-        let files = &self.derived.state().index_files;
+        let files = &self.state.lists().index_files;
         let index_ms = files.iter().rev().nth(1).map_or(0, |full| full.header.last_ms);
         BrokerCheckpoint {
             log_ms: last_store_ms,
@@ -301,20 +302,20 @@ impl Checkpointer {
 
     /// The catalog for the files as they are now. It leaves out the queues that have never had a message.
     fn catalog(&self, offset: u64, complete: bool) -> Catalog {
-        let derived = &self.derived;
-        let queues = derived.queues().into_iter().filter_map(|queue| {
-            let state = queue.state();
-            (state.stored.end > 0 || state.pending_before(offset) > 0)
-                .then(|| (queue.topic.clone(), queue.id, state.stored.clone()))
+        let state = &self.state;
+        let queues = state.queues().into_iter().filter_map(|queue| {
+            let contents = queue.contents();
+            (contents.stored.end > 0 || contents.pending_before(offset) > 0)
+                .then(|| (queue.topic.clone(), queue.id, contents.stored.clone()))
         });
         Catalog {
-            queue_file_size: derived.queue_file_size,
-            shape: derived.index.shape,
+            queue_file_size: state.queue_file_size,
+            shape: state.index.shape,
             complete,
             offset,
-            undecided: derived.undecided_before(offset).into_iter().collect(),
+            undecided: state.undecided_before(offset).into_iter().collect(),
             queues: queues.collect(),
-            index: derived.state().index_files.clone(),
+            index: state.lists().index_files.clone(),
             tables_end: self.tables_end,
         }
     }

@@ -7,10 +7,10 @@
 use std::ops::{ControlFlow, RangeInclusive};
 
 use super::IndexDir;
-use crate::derived::queue::partition_point;
 use crate::format::catalog::IndexFile;
 use crate::format::index::{LINK_LEN, Link, SLOT_LEN};
 use crate::io::{Access, File};
+use crate::state::queue::partition_point;
 use crate::{Error, Result};
 
 /// In each turn, the chain is followed for this many entries.

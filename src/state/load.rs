@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::index::{self, IndexDir};
 use super::queue::{self, QueueDir};
 use super::tables::Tables;
-use super::{Derived, PositionFiles, State, Topics};
+use super::{Lists, PositionFiles, State, Topics};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Shape;
 use crate::format::snapshot::Snapshot;
@@ -51,7 +51,7 @@ impl Checkpoint {
 /// The result of [`Derived::load`].
 #[derive(Debug)]
 pub struct Loaded {
-    pub derived: Derived,
+    pub state: State,
     /// Whether dispatch starts from the log's first record.
     pub rebuilding: bool,
     /// The damage to a queue or index file that forces the rebuild, if that is the reason.
@@ -62,7 +62,7 @@ pub struct Loaded {
     pub unknown_shape: Option<Error>,
 }
 
-impl Derived {
+impl State {
     /// For a store that is only read, and so sees only what is durable.
     pub fn load_read_only(
         disk: &Disk,
@@ -128,7 +128,7 @@ impl Derived {
         let FileSizes { queue_file_size, shape, unknown_shape } = sizes;
 
         let start = usable.map_or(log_start, |catalog| catalog.offset);
-        let derived = Self {
+        let state = Self {
             index: IndexDir::new(&disk, shape),
             dispatched: Watermark::new(start),
             checkpoint_requests: Watermark::new(0),
@@ -142,35 +142,35 @@ impl Derived {
             topics,
             tables: Mutex::new(tables),
             tables_seen: Mutex::new(0),
-            state: Mutex::new(State { cursor: Cursor::new(start), ..State::default() }),
+            lists: Mutex::new(Lists { cursor: Cursor::new(start), ..Lists::default() }),
             log,
             disk,
             queue_file_size,
             checked_from: scan.start,
         };
         match usable {
-            Some(catalog) => derived.resume(catalog),
-            None => derived.keep_next_offsets(&addresses, catalog.as_ref())?,
+            Some(catalog) => state.resume(catalog),
+            None => state.keep_next_offsets(&addresses, catalog.as_ref())?,
         }
-        Ok(Loaded { derived, rebuilding: usable.is_none(), damage, truncated_tables, unknown_shape })
+        Ok(Loaded { state, rebuilding: usable.is_none(), damage, truncated_tables, unknown_shape })
     }
 
     /// Starts from what the catalog says that the files hold.
     fn resume(&self, catalog: &Catalog) {
-        let mut state = self.state();
+        let mut lists = self.lists();
         for (topic, id, stored) in &catalog.queues {
-            self.add_queue(&mut state.queues, topic, *id, stored.clone());
+            self.add_queue(&mut lists.queues, topic, *id, stored.clone());
         }
-        state.index_files.clone_from(&catalog.index);
-        state.undecided = catalog.undecided.iter().copied().collect();
+        lists.index_files.clone_from(&catalog.index);
+        lists.undecided = catalog.undecided.iter().copied().collect();
     }
 
     /// Starts each queue after its expired entries, so that one with no record left keeps its next offset.
     fn keep_next_offsets(&self, addresses: &[(String, u32)], catalog: Option<&Catalog>) -> Result<()> {
-        let queues = &mut self.state().queues;
+        let queues = &mut self.lists().queues;
         let log_start = self.log.segments.start();
         let mut start_at = |topic: &str, id: u32, end: u64, last_offset: u64| {
-            if queues.get(topic, id).is_none_or(|queue| queue.state().end() < end) {
+            if queues.get(topic, id).is_none_or(|queue| queue.contents().end() < end) {
                 self.add_queue(
                     queues,
                     topic,
@@ -200,20 +200,20 @@ impl Derived {
     /// Returns the offset that the files now cover.
     pub fn reload_catalog(&self, known: u64) -> Result<u64> {
         let (_, catalog) = read_catalog(&self.disk)?;
-        let mut state = self.state();
+        let mut lists = self.lists();
         let fits = |catalog: &Catalog| {
             catalog.complete
                 && catalog.queue_file_size == self.queue_file_size
                 && catalog.shape == self.index.shape
-                && (known..=state.cursor.offset).contains(&catalog.offset)
+                && (known..=lists.cursor.offset).contains(&catalog.offset)
         };
         let Some(catalog) = catalog.filter(fits) else { return Ok(known) };
         for (topic, id, stored) in catalog.queues {
-            if let Some(queue) = state.queues.get(&topic, id) {
-                queue.state().mark_stored(stored);
+            if let Some(queue) = lists.queues.get(&topic, id) {
+                queue.contents().mark_stored(stored);
             }
         }
-        state.mark_stored(catalog.offset, catalog.index);
+        lists.mark_stored(catalog.offset, catalog.index);
         Ok(catalog.offset)
     }
 }
