@@ -107,13 +107,13 @@ fn check(image: &Image, runs: &Runs) {
     let (path, model) = (dir.path().join("store"), &runs[promise.run]);
     let checked = std::panic::catch_unwind(|| {
         let before = path.join("commitlog").exists().then(|| {
-            let store = Store::open_read_only(&path, tiny()).unwrap();
+            let store = Store::open_read_only(&path, inspecting()).unwrap();
             let kept = survivors(&store, model, promise);
             kept.check(&store);
             assert_sound(&path);
             kept.log.len()
         });
-        let store = Store::open(&path, tiny()).unwrap();
+        let store = Store::open(&path, inspecting()).unwrap();
         let kept = survivors(&store, model, promise);
         assert_eq!(before.unwrap_or(0), kept.log.len());
         kept.check(&store);

@@ -72,7 +72,7 @@ pub fn check_with_a_flipped_bit(files: &Snapshot, rng: &mut Rng) -> Option<bool>
 
     let dir = flipped(&files, rng.u64(bytes.clone()), rng.u8(..8));
     let log = snapshot(&dir.path().join("commitlog"));
-    let options = tiny().deliver_timed(false);
+    let options = inspecting().deliver_timed(false);
     match Store::open(dir.path(), options.clone()) {
         Ok(store) => {
             assert!(!is_shown, "the log was cut at {append}, although a record shows that it was synced");

@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::support::*;
 use crate::format::state::Change;
-use crate::{LogOffset, Message, Options, Receipt, Result, Start, Store, Ticket};
+use crate::{LogOffset, Message, Receipt, Result, Start, Store, Ticket};
 
 /// Deliveries come when they will, so this topic is left out of the model of messages.
 pub const TIMED: &str = "timed";
@@ -155,11 +155,7 @@ impl StateModel {
 
     /// Opens the store two years later, when every timer must be delivered exactly once.
     pub fn check_later(&self, dir: &Path) {
-        let store = Store::open(
-            dir,
-            Clock::attach(Options { skips_syncs: true, ..tiny() }, now_ms() + 2 * YEAR_MS).0,
-        )
-        .unwrap();
+        let store = Store::open(dir, Clock::attach(inspecting(), now_ms() + 2 * YEAR_MS).0).unwrap();
         eventually("all timers are delivered", || store.stats().waiting == 0);
         store.flush().unwrap();
         assert_eq!(self.check_deliveries(&store), self.timers().len() as u64);

@@ -149,6 +149,11 @@ pub fn tiny() -> Options {
     small().queue_file_size(100).index_slots(7).index_entries(20)
 }
 
+/// As `tiny`, for looking at what a simulated crash has left. Syncs, rings and warming would only take time there.
+pub fn inspecting() -> Options {
+    Options { skips_syncs: true, ..tiny().io(crate::IoBackend::Syscall).warm(crate::Warm::Off) }
+}
+
 /// Runs `test` on as many seeds as the variable says, or on `URINGLOG_SEED` alone. A failure names its seed.
 pub fn for_seeds(variable: &str, default: u64, test: impl Fn(&mut fastrand::Rng)) {
     let number = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
