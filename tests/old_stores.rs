@@ -4,6 +4,9 @@
 //! expired, a batch, transactions, a consumer position, and a tail that no checkpoint has covered. `stores/v2` has what
 //! [`add_state`] makes of that: every kind of state record, a snapshot, and a position in files. `stores/v3`
 //! has the same. `stores/v1.txt` is what [`describe`] gives for the first.
+//!
+//! `stores/node-v2` is the only node of a replicated group, in store format 2. It was killed after its server had taken
+//! the messages `0` to `29` for queue 0 of topic `t`, and the position 7 of group `g`.
 
 mod common;
 
@@ -167,6 +170,25 @@ fn opens_with_its_state(version: &str) {
     check(&store);
     store.close().unwrap();
     check(&Store::open(dir.path(), Options::default()).unwrap());
+}
+
+#[cfg(feature = "replication")]
+#[test]
+fn a_node_of_version_2_goes_on() {
+    use uringlog::replication::{Config, Node};
+
+    let dir = tempfile::tempdir().unwrap();
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/node-v2"), dir.path());
+    for next in 30..32 {
+        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let node = Node::start(dir.path(), Options::default(), Config::new(1, [(1, address)])).unwrap();
+        node.wait_for_leader(std::time::Duration::from_secs(30)).unwrap();
+        put(node.store(), Message::new("t", &next.to_string()));
+        let bodies = records(node.store()).into_iter().map(|record| record.body().to_vec());
+        assert!(bodies.eq((0..=next).map(|number: u32| number.to_string().into_bytes())));
+        assert_eq!(node.store().position("g", "t", 0).unwrap(), Some(QueueOffset(7)));
+        node.close().unwrap();
+    }
 }
 
 #[test]

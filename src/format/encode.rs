@@ -133,8 +133,10 @@ impl<'a> RecordEncoder<'a> {
         let mut len = 0;
         encoder.emit_properties(|piece| len += piece.len());
         encoder.properties_len += len;
-        // The stamp gives way to the message's own properties.
-        if !continues_batch && encoder.properties_len + sync_stamp::LEN <= properties::MAX_LEN {
+        // The stamp gives way to the message's own properties. A seal is found from its end by its length, which every
+        // release must agree on, so a note has none.
+        let has_room = encoder.properties_len + sync_stamp::LEN <= properties::MAX_LEN;
+        if !continues_batch && has_room && !state::is_note(message) {
             encoder.has_stamp = true;
             encoder.properties_len += sync_stamp::LEN;
         }

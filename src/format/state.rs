@@ -14,6 +14,8 @@ const FLAG: i32 = i32::from_be_bytes(*b"STAT");
 const NOT_QUEUED: Transaction = Transaction::RolledBack(Transaction::ELSEWHERE);
 /// A state record takes at most this many bytes besides the names and the messages in it, if it has two changes.
 pub const OVERHEAD: usize = 256;
+/// The tag of [`Change::Note`].
+const NOTE: u8 = 11;
 /// No log offset reaches this.
 const MAX_OFFSET: u64 = 1 << 62;
 
@@ -101,6 +103,10 @@ pub enum Content {
 /// The message of a state record with this body.
 pub fn message(body: &[u8]) -> Message<'_> {
     Message { is_state: true, ..Message::new(TOPIC, body).flag(FLAG).transaction(NOT_QUEUED) }
+}
+
+pub fn is_note(message: &Message<'_>) -> bool {
+    message.is_state && message.body.first() == Some(&NOTE)
 }
 
 pub fn is_state(view: View<'_>) -> bool {
@@ -194,7 +200,7 @@ impl<'a> Change<'a> {
                 put_bytes(out, value);
             }
             Self::Note(bytes) => {
-                out.push(11);
+                out.push(NOTE);
                 put_bytes(out, bytes);
             }
         }
@@ -235,7 +241,7 @@ impl<'a> Change<'a> {
             8 => Self::Rolled { last: get_offset(reader)? },
             9 => Self::Padding(get_bytes(reader)?),
             10 => Self::Setting { key: get_name(reader)?, value: get_bytes(reader)? },
-            11 => Self::Note(get_bytes(reader)?),
+            NOTE => Self::Note(get_bytes(reader)?),
             14 => Self::TimerCancelled { at: get_offset(reader)? },
             _ => return None,
         })
