@@ -24,6 +24,8 @@ pub fn exercise(bytes: &[u8]) {
     exercise_raw(bytes);
     #[cfg(feature = "replication")]
     crate::replication::exercise(bytes);
+    #[cfg(feature = "server")]
+    crate::server::exercise(bytes);
 }
 
 fn exercise_raw(bytes: &[u8]) {

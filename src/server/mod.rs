@@ -233,3 +233,11 @@ fn listen_below(main: SocketAddr) -> Option<TcpListener> {
         .ok()
         .map(|(listener, _)| listener)
 }
+
+/// Feeds untrusted bytes to the parsers of frames, of a broker's JSON and of accounts.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn exercise(bytes: &[u8]) {
+    crate::remoting::frame::exercise(bytes);
+    crate::remoting::lenient::exercise(bytes);
+    state::access::exercise(bytes);
+}

@@ -141,3 +141,8 @@ fn add_files_under(dir: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
 fn unusable(path: &Path, cause: impl Display) -> Error {
     Error::invalid(format!("cannot take accounts from {}: {cause}", path.display()))
 }
+
+#[cfg(any(test, fuzzing))]
+pub fn exercise(bytes: &[u8]) {
+    let _ = file::Content::default().add_file(bytes);
+}
