@@ -38,6 +38,22 @@ fn every_command_and_flag_is_still_there() {
     observed.assert_keeps(include_str!("flags.txt"), "flags.txt");
 }
 
+#[test]
+#[cfg(feature = "server")]
+fn the_table_of_options_has_every_flag_of_serve() {
+    let page = include_str!("../../docs/options.md");
+    let help = help("serve -h").unwrap();
+    let flags: Vec<_> = help
+        .lines()
+        .filter_map(|line| line.split_whitespace().next())
+        .filter(|word| word.starts_with("--"))
+        .collect();
+    assert!(flags.len() > 50, "{flags:?}");
+    for flag in flags {
+        assert!(page.contains(&format!("`{flag}`")) || page.contains(&format!("`{flag} ")), "{flag}");
+    }
+}
+
 /// The help text, so wide that each flag takes one line. `None` if the arguments are refused.
 fn help(arguments: &str) -> Option<String> {
     let output = command(Path::new("."), arguments).env("COLUMNS", "10000").output().unwrap();
