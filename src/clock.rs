@@ -4,9 +4,9 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use rustix::time::{ClockId, clock_gettime};
-
-use crate::io::local_time;
 
 /// The monotonic clock in milliseconds. It is a tick behind at most, and takes a few nanoseconds to read.
 #[inline]
@@ -40,12 +40,25 @@ impl Clock {
 
     /// The time as the digits `yyyyMMddHHmmssSSS` in the local zone, which is how RocketMQ names index files.
     pub fn now_as_digits(&self) -> u64 {
-        let unix_ms = self.now_ms();
-        let time = local_time(unix_ms.div_euclid(1000));
-        let mut digits = time.tm_year.clamp(0, 8000) as u64 + 1900;
-        for part in [time.tm_mon + 1, time.tm_mday, time.tm_hour, time.tm_min, time.tm_sec] {
-            digits = digits * 100 + part as u64;
-        }
-        digits * 1000 + unix_ms.rem_euclid(1000) as u64
+        digits(self.now_ms(), &TimeZone::system())
     }
+}
+
+/// A time outside the years 1970 to 9999 counts as the nearest one within them, so there are always 17 digits.
+fn digits(unix_ms: i64, zone: &TimeZone) -> u64 {
+    let instant = Timestamp::from_millisecond(unix_ms.max(0)).unwrap_or(Timestamp::MAX);
+    let time = zone.to_datetime(instant);
+    let mut digits = time.year() as u64;
+    for part in [time.month(), time.day(), time.hour(), time.minute(), time.second()] {
+        digits = digits * 100 + part as u64;
+    }
+    digits * 1000 + time.millisecond() as u64
+}
+
+#[test]
+fn a_time_has_17_digits_in_its_zone() {
+    let shanghai = TimeZone::fixed(jiff::tz::offset(8));
+    assert_eq!(digits(1_700_000_000_123, &shanghai), 20231115061320123);
+    assert_eq!(digits(i64::MIN, &TimeZone::UTC), 19700101000000000);
+    assert_eq!(digits(i64::MAX, &shanghai).to_string().len(), 17);
 }

@@ -27,5 +27,5 @@ pub use owner::Owner;
 pub use process::Process;
 pub use request::{Data, Populate, Request, Span};
 pub use rustix::param::page_size;
-pub use sys::{local_time, unread_output};
+pub use sys::unread_output;
 pub use watcher::FileWatcher;

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::Once;
@@ -153,15 +152,5 @@ pub fn unread_output(socket: &File) -> io::Result<i32> {
     match unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(bytes),
-    }
-}
-
-/// The calendar time in the local zone. All fields are zero if it cannot be worked out.
-pub fn local_time(unix_seconds: i64) -> libc::tm {
-    let mut time: MaybeUninit<libc::tm> = MaybeUninit::zeroed();
-    // SAFETY: both pointers are valid for the call, and all zeros is a valid `tm` should it fail.
-    unsafe {
-        libc::localtime_r(&unix_seconds, time.as_mut_ptr());
-        time.assume_init()
     }
 }
