@@ -8,7 +8,7 @@ use bytes::Buf;
 use crate::format::catalog::Catalog;
 use crate::format::entry::Entry;
 use crate::format::index::{Header, Link, key_hash};
-use crate::format::meta::{BrokerCheckpoint, Envelope, LogState, Mark};
+use crate::format::meta::{BrokerCheckpoint, Envelope, ManifestData, Mark};
 use crate::format::properties::Lookup;
 use crate::format::snapshot::Snapshot;
 use crate::format::{names, record, state};
@@ -61,7 +61,9 @@ fn exercise_other_files(bytes: &[u8]) {
     assert!(Envelope::decode(bytes).is_none_or(|envelope| bytes.starts_with(&envelope.encode())));
     assert!(Mark::decode(&mut &bytes[..]).is_none_or(|mark| bytes.starts_with(&mark.encode())));
     assert!(BrokerCheckpoint::decode(&mut &bytes[..]).is_none_or(|times| bytes.starts_with(&times.encode())));
-    assert!(LogState::decode(bytes).is_none_or(|state| LogState::decode(&state.encode()) == Some(state)));
+    assert!(
+        ManifestData::decode(bytes).is_none_or(|state| ManifestData::decode(&state.encode()) == Some(state))
+    );
     assert!(Catalog::decode(bytes).is_none_or(|catalog| Catalog::decode(&catalog.encode()) == Some(catalog)));
 }
 

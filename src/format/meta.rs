@@ -109,7 +109,7 @@ impl BrokerCheckpoint {
 
 /// What the log remembers from one open to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LogState {
+pub struct ManifestData {
     pub segment_size: u64,
     pub durable: Mark,
     /// No later record may have an earlier store time.
@@ -120,7 +120,7 @@ pub struct LogState {
     pub broker: BrokerCheckpoint,
 }
 
-impl LogState {
+impl ManifestData {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = self.segment_size.to_be_bytes().to_vec();
         out.extend(self.durable.encode());

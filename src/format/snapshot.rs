@@ -1,6 +1,6 @@
 //! A snapshot of the tables: what the state records before one log offset add up to.
 //!
-//! It has that offset, the number of timers, the timers, and then the other entries up to its end. Each of those
+//! It has that offset, the number of timers, the timers, and then the other rows up to its end. Each of those
 //! is the log offset of its last state record, and the change that makes it again.
 
 use super::state::{Change, get_offset};
@@ -25,7 +25,7 @@ pub struct Snapshot<'a> {
     pub end: u64,
     /// In the order of the log.
     pub timers: Vec<Timer>,
-    pub entries: Vec<(u64, Change<'a>)>,
+    pub rows: Vec<(u64, Change<'a>)>,
 }
 
 /// `timers` must be in the order of the log, and there must be `count` of them.
@@ -33,7 +33,7 @@ pub fn encode<'a>(
     end: u64,
     count: usize,
     timers: impl Iterator<Item = Timer>,
-    entries: impl Iterator<Item = (u64, Change<'a>)>,
+    rows: impl Iterator<Item = (u64, Change<'a>)>,
 ) -> Vec<u8> {
     let mut out = Vec::with_capacity(count * 13);
     varint::put(&mut out, end);
@@ -49,7 +49,7 @@ pub fn encode<'a>(
         last_at = at;
         last_due_ms = due_ms;
     }
-    for (at, change) in entries {
+    for (at, change) in rows {
         varint::put(&mut out, at);
         change.encode(&mut out);
     }
@@ -72,21 +72,21 @@ impl<'a> Snapshot<'a> {
         while !reader.is_empty() {
             let at = varint::get(reader)?;
             let change = Change::decode(reader)?;
-            // An entry always states its first log offset, since `at` may be no offset at all.
+            // A row always states its first log offset, since `at` may be no offset at all.
             if matches!(
                 change,
                 Change::Position { saved_at: None, .. } | Change::TopicDeleted { before: None, .. }
             ) {
                 return None;
             }
-            snapshot.entries.push((at, change));
+            snapshot.rows.push((at, change));
         }
         Some(snapshot)
     }
 }
 
 #[test]
-fn an_entry_must_state_its_first_offset() {
+fn a_row_must_state_its_first_offset() {
     let position = |saved_at| Change::Position { group: "g", topic: "t", queue: 0, position: 1, saved_at };
     let deletion = |before| Change::TopicDeleted { topic: "t", before };
     for (change, is_valid) in [(position(Some(3)), true), (position(None), false), (deletion(None), false)] {

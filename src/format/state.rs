@@ -20,7 +20,7 @@ const NOTE: u8 = 11;
 const MAX_OFFSET: u64 = 1 << 62;
 
 /// One change to the tables. Where a log offset is `None`, it is that of the state record itself. It is given
-/// only when an entry is written again, so that it outlives its first record.
+/// only when a row is written again, so that it outlives its first record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change<'a> {
     Position {

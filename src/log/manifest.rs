@@ -8,7 +8,7 @@
 
 use super::FilePair;
 use super::hint::{read_hint, remove_hint};
-use crate::format::meta::{BrokerCheckpoint, LogState, Mark};
+use crate::format::meta::{BrokerCheckpoint, ManifestData, Mark};
 use crate::io::{Access, Disk, Io};
 use crate::{ErrorKind, Result};
 
@@ -21,7 +21,7 @@ const CHECKPOINT: &str = "checkpoint";
 pub struct Manifest {
     disk: Disk,
     files: FilePair,
-    state: Option<LogState>,
+    state: Option<ManifestData>,
     /// The durable hint, as it was when the manifest was read.
     hint: Option<Mark>,
     has_abort: bool,
@@ -39,7 +39,7 @@ impl Manifest {
         Ok(Self {
             disk: disk.clone(),
             files,
-            state: state.as_deref().and_then(LogState::decode),
+            state: state.as_deref().and_then(ManifestData::decode),
             hint: read_hint(disk)?,
             has_abort: disk.len(&disk.path(ABORT))?.is_some(),
             is_replica: Self::marks_replica(disk),
@@ -57,7 +57,7 @@ impl Manifest {
     }
 
     /// `None` in a store that uringlog has not written to.
-    pub fn state(&self) -> Option<LogState> {
+    pub fn state(&self) -> Option<ManifestData> {
         self.state
     }
 
@@ -95,7 +95,7 @@ impl Manifest {
     pub fn begin(&mut self, io: &mut Io, externally_modified: bool) -> Result<()> {
         // The state is saved first. So `abort` beside a state that says "closed" can only be a broker's.
         if let Some(state) = self.state.filter(|state| state.closed && !externally_modified) {
-            self.save(io, LogState { closed: false, ..state })?;
+            self.save(io, ManifestData { closed: false, ..state })?;
         }
         self.has_abort = false;
         match self.create_abort(io) {
@@ -128,7 +128,10 @@ impl Manifest {
         durable: Mark,
         last_store_ms: i64,
     ) -> Result<()> {
-        self.save(io, LogState { segment_size, durable, last_store_ms, closed: false, broker: self.broker })?;
+        self.save(
+            io,
+            ManifestData { segment_size, durable, last_store_ms, closed: false, broker: self.broker },
+        )?;
         // With zeros there, a broker that starts after our crash checks every queue and key against the log.
         self.write_checkpoint(io, BrokerCheckpoint::default())
     }
@@ -138,7 +141,7 @@ impl Manifest {
         match self.state {
             Some(state) if state.durable != durable => {
                 debug_assert!(durable.offset >= state.durable.offset, "the durable mark only grows");
-                self.save(io, LogState { durable, last_store_ms, ..state })
+                self.save(io, ManifestData { durable, last_store_ms, ..state })
             }
             _ => Ok(()),
         }
@@ -153,15 +156,15 @@ impl Manifest {
     /// Records a clean close. Everything else must be durable.
     pub fn close(&mut self, io: &mut Io, broker: BrokerCheckpoint) -> Result<()> {
         let Some(state) = self.state else { return Ok(()) };
-        let state = LogState { broker, ..state };
+        let state = ManifestData { broker, ..state };
         self.save(io, state)?;
         self.write_checkpoint(io, broker)?;
         self.disk.remove(&self.disk.path(ABORT))?;
         io.sync_dir(self.disk.root())?;
-        self.save(io, LogState { closed: true, ..state })
+        self.save(io, ManifestData { closed: true, ..state })
     }
 
-    fn save(&mut self, io: &mut Io, state: LogState) -> Result<()> {
+    fn save(&mut self, io: &mut Io, state: ManifestData) -> Result<()> {
         self.files.save(io, &state.encode())?;
         self.state = Some(state);
         Ok(())

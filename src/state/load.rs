@@ -108,7 +108,7 @@ impl State {
             let what = "it is missing, or older than the catalog";
             damage = Some(Error::damaged(&disk.path(format!("{TABLES}.0")), what));
         }
-        // The log has all entries that are still live, and a snapshot this old may have some that are not.
+        // The log has all rows that are still live, and a snapshot this old may have some that are not.
         if snapshot.end < needed_end.min(log_start) {
             snapshot = Snapshot::default();
         }

@@ -1,4 +1,5 @@
-//! The state, which is all that is computed from the acknowledged log: the queues, the key index, undecided transactions and the tables.
+//! The state, which is all that is computed from the acknowledged log: the queues, the key index, undecided
+//! transactions and the tables.
 //!
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.

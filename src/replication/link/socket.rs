@@ -76,6 +76,7 @@ impl Sockets {
     }
 }
 
+/// Memory is taken as the bytes arrive. A codec from `tokio-util` would reserve all that a frame claims.
 pub async fn read_frame<T: DeserializeOwned>(
     input: &mut (impl AsyncRead + Unpin),
     limit: usize,

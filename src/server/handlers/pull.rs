@@ -1,4 +1,9 @@
 //! Pulls, which wait at a queue's end for the next message: RocketMQ's PullMessageProcessor.
+//!
+//! A pull's tag filter is its own, or that of the consumer's last heartbeat. A position that it carries goes to
+//! `positions`. Before it reads, it takes its turn: it waits until no other request of the connection is building a large
+//! response, and unsent responses take at most a quarter of the connection's limit. A long poll gives the turn up. It
+//! reads once more when its time is over, the connection is closing, others need its memory or its account is denied.
 
 use std::collections::BTreeSet;
 use std::ops::Range;

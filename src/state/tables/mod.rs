@@ -3,7 +3,7 @@
 //! Every change is a state record in the log (`format/state.rs`), so it shares the log's syncs and can be part of an
 //! atomic append. Dispatch applies it once it is acknowledged. A checkpoint saves a snapshot.
 //!
-//! Invariant: the tables are what the state records before `end` add up to. Each entry knows the last record that
+//! Invariant: the tables are what the state records before `end` add up to. Each row knows the last record that
 //! has it, and is written again before retention deletes that. So the log alone is enough to rebuild them.
 
 mod positions;
@@ -25,7 +25,7 @@ use crate::log::Cursor;
 use crate::mapped::Segments;
 use crate::{Error, ErrorKind, Result};
 
-/// Stands for the log offset of an entry's state record, if the log has lost that.
+/// Stands for the log offset of a row's state record, if the log has lost that.
 const LOST: u64 = u64::MAX;
 
 #[derive(Debug)]
@@ -45,14 +45,14 @@ pub struct Tables {
 #[derive(Debug)]
 struct Deletion {
     before: u64,
-    /// The log offset of the last state record that has this entry.
+    /// The log offset of the last state record that has this row.
     at: u64,
 }
 
 #[derive(Debug)]
 struct Setting {
     value: Box<[u8]>,
-    /// The log offset of the last state record that has this entry.
+    /// The log offset of the last state record that has this row.
     at: u64,
 }
 
@@ -124,7 +124,7 @@ impl Tables {
             end: snapshot.end,
             version: 0,
         };
-        for (at, change) in snapshot.entries {
+        for (at, change) in snapshot.rows {
             tables.restore(&change, at);
         }
         tables.producers.note_restored(tables.end);
@@ -146,7 +146,7 @@ impl Tables {
     }
 
     pub fn snapshot(&self) -> Vec<u8> {
-        snapshot::encode(self.end, self.timers.len(), self.timers.iter(), self.entries(usize::MAX))
+        snapshot::encode(self.end, self.timers.len(), self.timers.iter(), self.rows(usize::MAX))
     }
 
     /// Applies a state record, unless it has been applied already.
@@ -185,7 +185,7 @@ impl Tables {
         Ok(())
     }
 
-    /// The body of a state record of up to `max_len` bytes, which writes again entries that lie before a log offset
+    /// The body of a state record of up to `max_len` bytes, which writes again rows that lie before a log offset
     /// or are lost. It is empty if there are none. Timers are left out, since each needs a record of its own.
     pub fn rewrite_before(
         &self,
@@ -194,8 +194,7 @@ impl Tables {
         is_wanted: impl Fn(&Change<'_>) -> bool,
     ) -> Vec<u8> {
         let mut body = Vec::new();
-        for (_, change) in self.entries(1).filter(|(at, row)| (*at < offset || *at == LOST) && is_wanted(row))
-        {
+        for (_, change) in self.rows(1).filter(|(at, row)| (*at < offset || *at == LOST) && is_wanted(row)) {
             let len = body.len();
             change.encode(&mut body);
             if body.len() > max_len && len > 0 {
@@ -206,7 +205,7 @@ impl Tables {
         body
     }
 
-    /// About how much log it takes to write all entries again.
+    /// About how much log it takes to write all rows again.
     pub fn live_bytes(&self) -> u64 {
         self.timers.bytes() + self.rewrite_before(LOST, usize::MAX, |_| true).len() as u64
     }
@@ -228,7 +227,7 @@ impl Tables {
         self.version += 1;
     }
 
-    /// After a repair or a broker's visit, deals with the entries whose records the log no longer has.
+    /// After a repair or a broker's visit, deals with the rows whose records the log no longer has.
     pub fn check_records(&mut self, segments: &Segments) {
         let mut cursor = Cursor::default();
         let mut is_there = |at: u64| cursor.at(segments, at).is_ok_and(|found| state::is_state(found.view));
@@ -251,7 +250,7 @@ impl Tables {
         }
     }
 
-    /// Applies a change that states a whole entry.
+    /// Applies a change that states a whole row.
     fn restore(&mut self, change: &Change<'_>, at: u64) {
         match *change {
             Change::Position { group, topic, queue, position, saved_at } => {
@@ -277,8 +276,8 @@ impl Tables {
         }
     }
 
-    /// Each entry but the timers: the log offset of its record, and the change that makes it again.
-    fn entries(&self, appends_per_producer: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
+    /// Each row but the timers: the log offset of its record, and the change that makes it again.
+    fn rows(&self, appends_per_producer: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
         let deletions = self.deletions.iter().map(|(topic, &Deletion { before, at })| {
             (at, Change::TopicDeleted { topic, before: Some(before) })
         });
@@ -288,7 +287,7 @@ impl Tables {
         });
         let settings =
             self.settings.iter().map(|(key, Setting { value, at })| (*at, Change::Setting { key, value }));
-        deletions.chain(positions).chain(settings).chain(self.producers.entries(appends_per_producer))
+        deletions.chain(positions).chain(settings).chain(self.producers.rows(appends_per_producer))
     }
 
     fn mark_lost(&mut self, mut is_lost: impl FnMut(u64) -> bool) {

@@ -9,7 +9,7 @@ pub struct Saved {
     pub position: u64,
     /// The log offset of the state record that saved it.
     pub saved_at: u64,
-    /// The log offset of the last state record that has this entry.
+    /// The log offset of the last state record that has this row.
     pub at: u64,
 }
 

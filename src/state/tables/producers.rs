@@ -25,7 +25,7 @@ pub struct Producers {
 struct Producer {
     /// Oldest first, and never empty.
     appends: VecDeque<NumberedAppend>,
-    /// The log offset of the last state record that has this entry.
+    /// The log offset of the last state record that has this row.
     at: u64,
 }
 
@@ -50,7 +50,7 @@ impl Producers {
         self.forgotten_before
     }
 
-    /// A snapshot does not say whether producers were forgotten. Call this once its entries have been added.
+    /// A snapshot does not say whether producers were forgotten. Call this once its rows have been added.
     pub fn note_restored(&mut self, end: u64) {
         // A repair may have removed some of those that made the table full.
         if self.by_name.len() >= MAX_PRODUCERS / 2 {
@@ -143,8 +143,8 @@ impl Producers {
         self.count_appends();
     }
 
-    /// Each producer's state record, and the change that makes its entry again with up to `max` appends.
-    pub fn entries(&self, max: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
+    /// Each producer's state record, and the change that makes its row again with up to `max` appends.
+    pub fn rows(&self, max: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
         self.by_name.iter().map(move |(name, Producer { appends, at })| {
             let appends = appends.range(appends.len().saturating_sub(max)..).copied().collect();
             (*at, Change::Producer { producer: name, appends })

@@ -100,7 +100,7 @@ impl Retention {
             before = before.max(self.enough_to_free(short, end));
         }
         before = self.too_old_before(before, end);
-        // The tables' entries are written again before their segments go. If they made up most of the log, that
+        // The tables' rows are written again before their segments go. If they made up most of the log, that
         // would never end.
         let live_bytes = if before > start { self.state.tables().live_bytes() } else { 0 };
         if live_bytes > size / 2 {

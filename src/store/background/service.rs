@@ -43,7 +43,7 @@ pub struct Maintenance {
     stuck_timer: Option<u64>,
     /// Whether queue and index files may lie behind the log's start.
     expiry_due: bool,
-    /// Whether the tables may have entries that the log lacks.
+    /// Whether the tables may have rows that the log lacks.
     rewrite_due: bool,
     /// The pause before the next attempt, while appends are refused.
     backoff: Option<Duration>,
@@ -174,7 +174,7 @@ impl Maintenance {
         }
         self.state.catch_up(self.state.log().visible().get())?;
         if let Some(timer) = self.state.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
-            // The snapshot keeps the other entries until there is room. It does not have a timer's message.
+            // The snapshot keeps the other rows until there is room. It does not have a timer's message.
             plan = self.retention.plan(timer.at, end)?;
             if let Some(why) = obstacle.filter(|_| self.stuck_timer.replace(timer.id) != Some(timer.id)) {
                 let id = timer.id;
@@ -307,7 +307,7 @@ impl Maintenance {
             Err(error) if error.kind() == ErrorKind::NoSpace => {
                 let before = |io: &mut Io| mark_replica(&mut self.manifest, &self.appender, io);
                 match self.checkpointer.save_tables(&mut self.io, before) {
-                    // The log has every entry.
+                    // The log has every row.
                     Err(error) if error.kind() == ErrorKind::NoSpace && !self.rewrite_due => {}
                     saved => saved?,
                 }

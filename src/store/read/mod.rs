@@ -1,4 +1,8 @@
 //! Reading: queues, scans, lookups and consumer groups. All of it starts from a [`Source`].
+//!
+//! A `reader` has its `source` catch up with what is acknowledged, and fetches a run of its queue's entries. The `filter`
+//! skips entries by the hash of their tag. `resolve` follows the others into the log, and searches for the right record
+//! if one leads elsewhere. A `subscription` joins the readers of a topic's queues.
 
 mod filter;
 mod find;

@@ -87,10 +87,10 @@ struct AccountList<'a>(&'a mut Content);
 
 impl Items for AccountList<'_> {
     fn map<'de, M: MapAccess<'de>>(&mut self, map: M, fault: &Fault) -> Result<(), M::Error> {
-        let mut entry = Entry::default();
-        entry.map(map, fault)?;
-        self.0.has_white_list |= entry.has_white_list;
-        let account = entry.into_account().map_err(|text| fault.raise(text))?;
+        let mut draft = Draft::default();
+        draft.map(map, fault)?;
+        self.0.has_white_list |= draft.has_white_list;
+        let account = draft.into_account().map_err(|text| fault.raise(text))?;
         // Which of two a broker takes depends on the order in which the filesystem lists its files.
         if self.0.accounts.get(&account.name).is_some_and(|earlier| *earlier != account) {
             return Err(fault.raise("this account has the accessKey of an earlier one".to_owned()));
@@ -100,8 +100,9 @@ impl Items for AccountList<'_> {
     }
 }
 
+/// An account, as far as it has been read.
 #[derive(Default)]
-struct Entry {
+struct Draft {
     name: Option<String>,
     secret: Option<String>,
     is_admin: Option<bool>,
@@ -112,8 +113,8 @@ struct Entry {
     has_white_list: bool,
 }
 
-impl Items for Entry {
-    /// Fills in what the entry lacks. So a map's own values go before those that it takes in, as YAML has it.
+impl Items for Draft {
+    /// Fills in what the draft lacks. So a map's own values go before those that it takes in, as YAML has it.
     fn map<'de, M: MapAccess<'de>>(&mut self, mut map: M, fault: &Fault) -> Result<(), M::Error> {
         let mut merged = Self::default();
         let mut seen = Vec::new();
@@ -147,7 +148,7 @@ impl Items for Entry {
     }
 }
 
-impl Entry {
+impl Draft {
     fn into_account(self) -> Result<Account, String> {
         let given = |text: Option<String>| text.filter(|text| !text.is_empty());
         let topics = self.topics.unwrap_or_default().0;

@@ -80,7 +80,7 @@ pub enum Prepared {
 
 /// The transaction state in `sys_flag`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum Phase {
     Ordinary,
     Prepared,
     Committed,
@@ -101,7 +101,7 @@ impl Input {
             input.producer.is_some() == input.sequence.is_some(),
             "producer and sequence must be given together"
         );
-        let decides = matches!(input.state(), State::Committed | State::RolledBack);
+        let decides = matches!(input.phase(), Phase::Committed | Phase::RolledBack);
         ensure!(
             decides || input.prepared_offset.is_none_or(|offset| offset == 0) || input.is_stored_record(),
             "prepared_offset needs the sys_flag 8, which commits, or 12, which rolls back"
@@ -140,16 +140,16 @@ impl Input {
         }
     }
 
-    pub fn state(&self) -> State {
+    pub fn phase(&self) -> Phase {
         match self.sys_flag.unwrap_or(0) & 0xC {
-            0x4 => State::Prepared,
+            0x4 => Phase::Prepared,
             // No decision can be timed or numbered, so this is a message that is being sent again.
             0x8 if self.is_delivered() && (self.deliver_at_ms.is_some() || self.producer.is_some()) => {
-                State::Ordinary
+                Phase::Ordinary
             }
-            0x8 => State::Committed,
-            0xC => State::RolledBack,
-            _ => State::Ordinary,
+            0x8 => Phase::Committed,
+            0xC => Phase::RolledBack,
+            _ => Phase::Ordinary,
         }
     }
 

@@ -16,7 +16,7 @@ use uringlog::{Message, Options, Store, Ticket};
 
 use crate::settings::StoreArgs;
 use crate::{Usage, invalid_is_usage, is_broken_pipe, json, text};
-use input::{Input, Line, State};
+use input::{Input, Line, Phase};
 use transactions::Transactions;
 
 /// The most appends that may wait for their receipts to be printed.
@@ -176,7 +176,7 @@ impl InputAppender {
         let queue = input.queue.unwrap_or(self.args.queue);
         let body = input.body()?;
         let line = Line { input: &input, topic, queue, body: &body };
-        let ticket = if input.state() == State::Ordinary {
+        let ticket = if input.phase() == Phase::Ordinary {
             self.store.append(line.message())?
         } else {
             let transactions = match &mut self.transactions {

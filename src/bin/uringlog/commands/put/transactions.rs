@@ -10,7 +10,7 @@ use std::sync::Once;
 use anyhow::{Result, anyhow, bail, ensure};
 use uringlog::{LogOffset, Store, Ticket, Transaction};
 
-use super::input::{Input, Line, Prepared, State};
+use super::input::{Input, Line, Phase, Prepared};
 use crate::fingerprint::Fingerprint;
 
 pub struct Transactions {
@@ -72,11 +72,11 @@ impl Transactions {
 
     /// Appends a line that prepares, commits or rolls back.
     pub fn append(&mut self, line: &Line<'_>) -> Result<Ticket> {
-        let decision = match line.input.state() {
-            State::Ordinary => return Ok(self.store.append(line.message())?),
-            State::Prepared => return self.prepare(line),
-            State::Committed => Transaction::Committed,
-            State::RolledBack => Transaction::RolledBack,
+        let decision = match line.input.phase() {
+            Phase::Ordinary => return Ok(self.store.append(line.message())?),
+            Phase::Prepared => return self.prepare(line),
+            Phase::Committed => Transaction::Committed,
+            Phase::RolledBack => Transaction::RolledBack,
         };
         let prepared = match line.input.prepared_offset {
             Some(prepared_offset) => self.find(line, prepared_offset)?,
