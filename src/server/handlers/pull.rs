@@ -199,7 +199,7 @@ fn check_group(state: &State, request: &Request, group: &str, topic: &str) -> Re
         ));
     }
     if !state.topics.is_readable_by(group, topic) {
-        let remark = format_args!("group {group} is forbidden to read topic {topic}");
+        let remark = format!("group {group} is forbidden to read topic {topic}");
         return Err(ErrorResponse::new(status::NO_PERMISSION, remark));
     }
     let broadcasts =
