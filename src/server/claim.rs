@@ -9,10 +9,7 @@ use crate::{Error, ErrorKind, Result, Store};
 /// # Errors
 /// [`Io`](ErrorKind::Io) if the store's lock file cannot be examined.
 pub fn is_served(store: &Store) -> Result<bool> {
-    match take(store) {
-        Err(error) if error.kind() == ErrorKind::Locked => Ok(true),
-        taken => taken.map(|_| false),
-    }
+    Claim::is_held(store.disk(), &store.disk().path("lock"))
 }
 
 /// The sole right to serve a store. It is on the writer's lock file, and is `None` if that has been deleted.

@@ -2,6 +2,7 @@
 
 pub use crate::format::broker_topics::{HALF_TOPIC, ROCKSDB_HALF_TOPIC, TIMER_TOPIC, WORK_TOPICS};
 use crate::format::properties::MOVED;
+pub use crate::server::state::origin::REAL_TOPIC;
 use crate::{QueueOffset, Record, Result, Start, Store};
 
 /// Each of its messages lists queue offsets in [`HALF_TOPIC`] that have been decided.
@@ -13,8 +14,7 @@ pub const ROCKSDB_DECISION_TOPIC: &str = "RMQ_SYS_ROCKSDB_TRANS_OP_HALF_TOPIC";
 
 pub const HALF_TOPICS: [&str; 2] = [HALF_TOPIC, ROCKSDB_HALF_TOPIC];
 pub const DECISION_TOPICS: [&str; 2] = [DECISION_TOPIC, ROCKSDB_DECISION_TOPIC];
-/// Where a message in one of these topics is to go.
-pub const REAL_TOPIC: &str = "REAL_TOPIC";
+/// With [`REAL_TOPIC`], where a message in one of these topics is to go.
 pub const REAL_QUEUE: &str = "REAL_QID";
 
 /// Visits a queue's messages from an offset on, or from the first that is left.

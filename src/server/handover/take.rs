@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, HashMap};
 use super::broker_files::{self, Tables};
 use super::last_seen::LastSeen;
 use super::levels::Levels;
-use super::queues::{DECISION_TOPICS, WORK_TOPICS};
 use super::report::Moved;
 use super::{pending, unsupported, work};
 use crate::format::names;
@@ -50,9 +49,7 @@ pub fn take_over(store: &Store, config: &Config) -> Result<Option<Moved>> {
 
 /// It grows whenever a broker gets work.
 fn count_system_messages(queues: &[QueueInfo]) -> u64 {
-    let is_brokers =
-        |topic: &str| is_system(topic) || WORK_TOPICS.contains(&topic) || DECISION_TOPICS.contains(&topic);
-    queues.iter().filter(|queue| is_brokers(&queue.topic)).map(|queue| queue.max_offset.0).sum()
+    queues.iter().filter(|queue| is_system(&queue.topic)).map(|queue| queue.max_offset.0).sum()
 }
 
 fn take_positions(

@@ -62,14 +62,11 @@ pub fn find_by_key(
     store_ms: impl RangeBounds<i64>,
     limit: usize,
 ) -> Result<Vec<Record>> {
-    source.catch_up()?;
-    source.check_end()?;
+    let query = key_query(source, topic, key, &store_ms)?;
     if limit == 0 {
         return Ok(Vec::new());
     }
     let is_wanted = |record: &Result<Record>| is_match(record, topic, key, &store_ms);
-    let from = source.state().topics().deleted_before(topic);
-    let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
     match search_index(source, |visit| source.state().candidates(query, visit), is_wanted, limit) {
         // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
@@ -91,16 +88,13 @@ pub fn find_newest(
     limit: usize,
     is_kept: impl Fn(&Record) -> bool,
 ) -> Result<Vec<Record>> {
-    source.catch_up()?;
-    source.check_end()?;
+    let query = key_query(source, topic, key, &store_ms)?;
     if limit == 0 {
         return Ok(Vec::new());
     }
     let is_wanted = |record: &Result<Record>| {
         is_match(record, topic, key, &store_ms) && record.as_ref().map_or(true, &is_kept)
     };
-    let from = source.state().topics().deleted_before(topic);
-    let query = Query { hash: key_hash(topic, key), from, store_ms: enclosing(&store_ms) };
     match search_index(source, |visit| source.state().newest_candidates(query, visit), is_wanted, limit) {
         // This search can do without the index.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
@@ -109,6 +103,14 @@ pub fn find_newest(
         }
         found => found,
     }
+}
+
+/// Brings the index up to date, and returns what to ask it.
+fn key_query(source: &Source, topic: &str, key: &str, store_ms: &impl RangeBounds<i64>) -> Result<Query> {
+    source.catch_up()?;
+    source.check_end()?;
+    let from = source.state().topics().deleted_before(topic);
+    Ok(Query { hash: key_hash(topic, key), from, store_ms: enclosing(store_ms) })
 }
 
 /// The index knows only hashes, so the record decides. An error counts as a match too, and ends the search.
