@@ -26,7 +26,7 @@ impl Store {
         let options = self.options();
         let mut io = locate::for_backup(self.source().state().disk(), to.as_ref(), options)?;
         let lock = locate::lock(io.disk())?;
-        let end = backup::copy_store(&self.source(), &mut io, options, progress)?;
+        let end = backup::copy_store(self.source(), &mut io, options, progress)?;
         // Opening the copy builds its queues and its index.
         let options = Options { deliver_timed: false, ..Options::default().io(options.io) };
         open::for_writing(io, lock, options)?.close()?;

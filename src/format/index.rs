@@ -111,7 +111,31 @@ impl Link {
     }
 }
 
+/// A key of a record, on its way into the index.
+#[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))]
+pub struct Key {
+    pub hash: u32,
+    pub offset: u64,
+    pub store_ms: i64,
+}
+
 /// The hash of `topic#key`.
 pub fn key_hash(topic: &str, key: &str) -> u32 {
-    [topic, "#", key].into_iter().fold(0, string_hash).checked_abs().unwrap_or(0) as u32
+    finish_hash(topic_hash(topic), key)
+}
+
+/// As [`key_hash`], for several keys of one topic.
+#[inline]
+pub fn key_hashes<'a>(topic: &str, keys: impl Iterator<Item = &'a str>) -> impl Iterator<Item = u32> {
+    let topic_hash = topic_hash(topic);
+    keys.map(move |key| finish_hash(topic_hash, key))
+}
+
+fn topic_hash(topic: &str) -> i32 {
+    string_hash(string_hash(0, topic), "#")
+}
+
+fn finish_hash(topic_hash: i32, key: &str) -> u32 {
+    string_hash(topic_hash, key).checked_abs().unwrap_or(0) as u32
 }

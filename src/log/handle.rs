@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Offsets, mark_at};
+use super::{Feed, Offsets, mark_at};
 use crate::format::meta::Mark;
 use crate::io::Disk;
 use crate::mapped::Segments;
-use crate::sync::{Stoppable, Watermark};
+use crate::sync::{Stoppable, Watermark, any_of};
 use crate::{Error, ErrorKind, Result};
 
 /// The log's segments and offsets. Clones share them.
@@ -17,9 +17,19 @@ pub struct Log {
     /// Whether tickets and readers wait for the acknowledged offset. Otherwise a ticket is ready at once, and
     /// readers see a record as soon as it is in the file.
     pub waits_for_sync: bool,
+    pub feed: Arc<Feed>,
 }
 
 impl Log {
+    pub fn new(segments: &Arc<Segments>, offsets: Offsets, waits_for_sync: bool) -> Self {
+        Self {
+            segments: Arc::clone(segments),
+            offsets: Arc::new(offsets),
+            waits_for_sync,
+            feed: Arc::default(),
+        }
+    }
+
     /// The end of what readers may see.
     pub fn visible(&self) -> &Watermark {
         if self.waits_for_sync { self.offsets.acknowledged() } else { self.offsets.in_file() }
@@ -34,12 +44,21 @@ impl Log {
         Ok(())
     }
 
-    /// Blocks until the writer may borrow the record at `offset`. A replica may yet discard what is not acknowledged.
+    /// Blocks until the writer may borrow the record at `offset`. The log's owner may yet discard what is not acknowledged.
     pub fn await_readable(&self, offset: u64) -> Result<()> {
-        if self.offsets.replicated().is_some() {
+        if self.offsets.has_owner() {
             return self.offsets.flush_to(offset + 1);
         }
         self.offsets.in_file().wait(offset + 1, None);
+        self.offsets.check()
+    }
+
+    /// As [`await_readable`](Self::await_readable), for a task.
+    pub async fn await_readable_async(&self, offset: u64) -> Result<()> {
+        if self.offsets.has_owner() {
+            return self.offsets.flush_to_async(offset + 1).await;
+        }
+        any_of([(self.offsets.in_file(), offset + 1)]).await;
         self.offsets.check()
     }
 

@@ -5,6 +5,8 @@
 
 mod boundary;
 mod cursor;
+mod epoch;
+mod feed;
 mod file_pair;
 mod flush;
 mod handle;
@@ -17,7 +19,6 @@ mod raw;
 mod record;
 mod record_copy;
 mod recovery;
-mod replicated;
 mod write;
 
 pub use boundary::{
@@ -25,6 +26,8 @@ pub use boundary::{
     used_len,
 };
 pub use cursor::Cursor;
+pub use epoch::{Epoch, Epochs};
+pub use feed::{Feed, Item, Items};
 pub use file_pair::FilePair;
 pub use flush::{Flusher, Histogram, Ticket};
 pub use handle::Log;
@@ -38,13 +41,12 @@ pub use raw::{Raw, Run, check_raw, read_raw_within};
 pub use raw::{blanks, read_raw};
 pub use record::Record;
 pub use recovery::{
-    Holes, PendingCut, Quarantine, Recovery, RecoveryScan, check_supported, erase_stale, fill_hole,
+    Holes, PendingCut, Quarantine, Recovery, RecoveryScan, check_supported, cut_off, erase_stale, fill_hole,
     find_holes, recover, release_spares, release_unused_blocks, spares, walk,
 };
-pub use replicated::{Replicated, takes_no_appends};
 #[cfg(feature = "replication")]
 pub use write::MAX_UNACKNOWLEDGED;
-pub use write::{Attempt, Receipt, Sequencer};
+pub use write::{Attempt, QueueEnds, Receipt, Sequencer};
 
 /// The log's directory within the store.
 pub const DIR: &str = "commitlog";

@@ -5,22 +5,19 @@
 //! | written | The record has its place in the log. | The sequencer |
 //! | in file | It has left the write path's buffers, so it can be read through the mapping. | The write path |
 //! | durable | A completed sync covers it. | The flusher |
-//! | acknowledged | It will never be taken back. Tickets, readers, checkpoints and retention follow this one. | The flusher, or a replica's owner |
+//! | acknowledged | It will never be taken back. Tickets, readers, checkpoints and retention follow this one. | The flusher, or the log's owner |
 //!
-//! Invariant: acknowledged ≤ durable ≤ in file ≤ written. Each only grows, and lies at the end of a whole append.
+//! Invariant: acknowledged ≤ durable ≤ in file ≤ written. Each lies at the end of a whole append. They only
+//! grow, except that a truncation takes back what is not acknowledged.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use super::replicated::{Replicated, unacknowledged};
+use super::epoch::{Epoch, Epochs};
 use crate::io::Process;
 use crate::mapped::LogProgress;
-use crate::sync::{Stoppable, Waited, Watermark, any_of, deadline_after, wait_any};
+use crate::sync::{Stoppable, Waited, Watermark, any_of, wait_any};
 use crate::{Error, Result};
-
-/// How long a replica that does not lead waits to hear that a part of its log is acknowledged.
-const FOLLOWERS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The watermarks through which the threads of one log hand work to each other.
 #[derive(Debug)]
@@ -33,12 +30,14 @@ pub struct Offsets {
     lag_limit: Watermark,
     size_limit: Watermark,
     stopped: Watermark,
+    restarts: Watermark,
     /// A moving average of the bytes that one sync covers. It only steers warming, so `Relaxed` is enough.
     group_bytes: AtomicU64,
     /// How many appends there have been. It only steers the commit delay, so `Relaxed` is enough.
     appends: AtomicU64,
     failure: OnceLock<Error>,
-    replicated: Option<Replicated>,
+    /// `None` if what is durable is acknowledged.
+    epochs: Option<Epochs>,
     process: Process,
 }
 
@@ -53,21 +52,26 @@ impl Offsets {
             lag_limit: Watermark::new(0),
             size_limit: Watermark::new(0),
             stopped: Watermark::new(0),
+            restarts: Watermark::new(0),
             group_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
             failure: OnceLock::new(),
-            replicated: None,
+            epochs: None,
             process: Process::current(),
         }
     }
 
-    /// For a replica's log, of which a part is acknowledged.
-    pub fn of_replica(self, acknowledged: u64) -> Self {
-        Self { replicated: Some(Replicated::new(acknowledged)), ..self }
+    /// For a log that is acknowledged by an owner, and not by its syncs.
+    pub fn with_epochs(self, epochs: Epochs) -> Self {
+        Self { epochs: Some(epochs), ..self }
     }
 
-    pub fn replicated(&self) -> Option<&Replicated> {
-        self.replicated.as_ref()
+    pub fn epochs(&self) -> Option<&Epochs> {
+        self.epochs.as_ref()
+    }
+
+    pub fn has_owner(&self) -> bool {
+        self.epochs.is_some()
     }
 
     pub fn written(&self) -> &Watermark {
@@ -82,9 +86,13 @@ impl Offsets {
         &self.durable
     }
 
-    /// In a log that has one copy, what is durable is acknowledged, and the two share a watermark.
     pub fn acknowledged(&self) -> &Watermark {
-        self.replicated().map_or(&self.durable, Replicated::acknowledged)
+        self.epochs().map_or(&self.durable, Epochs::acknowledged)
+    }
+
+    /// The acknowledged offset as far as it vouches for the appends of one epoch. It is closed when that ends.
+    pub fn acknowledged_in<'a>(&'a self, epoch: &'a Epoch) -> &'a Watermark {
+        epoch.0.as_deref().unwrap_or(&self.durable)
     }
 
     /// Somebody waits for the log to be durable up to here, whatever the flush strategy.
@@ -112,9 +120,9 @@ impl Offsets {
         &self.stopped
     }
 
-    /// Reaches 1 when readers must stop waiting. That is later than the stop if a replica is being reopened.
-    pub fn ended(&self) -> &Watermark {
-        self.replicated().map_or(&self.stopped, Replicated::ended)
+    /// Counts the times that the log's end has been moved. A wait for an offset that is not acknowledged must watch this.
+    pub fn restarts(&self) -> &Watermark {
+        &self.restarts
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -142,61 +150,72 @@ impl Offsets {
         self.durable.advance(end);
     }
 
-    /// Blocks until the log is durable up to `offset`, and asks for a sync if none is due.
-    pub fn sync_to(&self, offset: u64) -> Result<()> {
+    /// Makes `end` the log's end. All must be durable, and no append may go in meanwhile.
+    pub fn restart_at(&self, end: u64) {
+        for watermark in [&self.requested, &self.durable, self.in_file(), &self.written] {
+            watermark.set(end);
+        }
+        self.restarts.bump();
+    }
+
+    /// Blocks until all that has been written is durable, and asks for a sync if none is due.
+    pub fn sync(&self) -> Result<()> {
         self.process.check()?;
-        self.requested.advance(offset);
-        match self.durable.wait(offset, None) {
+        // A truncation syncs the log first.
+        let next_restart = (&self.restarts, self.restarts.get() + 1);
+        let end = self.written.get();
+        self.requested.advance(end);
+        match wait_any([(&self.durable, end), next_restart], None) {
             Waited::Reached => Ok(()),
             Waited::Closed | Waited::TimedOut => Err(self.stop_error()),
         }
     }
 
-    /// Blocks until the log is acknowledged up to `offset`.
+    /// Blocks until the log is acknowledged up to `offset`, or to its end if that comes first.
     pub fn flush_to(&self, offset: u64) -> Result<()> {
-        let Some(replicated) = &self.replicated else { return self.sync_to(offset) };
-        if replicated.is_leading() {
-            replicated.lead().wait(offset, None);
-        } else {
-            wait_any(
-                [(replicated.acknowledged(), offset), (&self.stopped, 1)],
-                deadline_after(FOLLOWERS_PATIENCE),
-            );
-        }
-        self.outcome(offset)
+        self.process.check()?;
+        let Some((epoch, end)) = self.request(offset) else { return Ok(()) };
+        self.acknowledged_in(&epoch).wait(end, None);
+        self.outcome(&epoch, end)
     }
 
-    /// As [`flush_to`](Self::flush_to), for a task. On a replica that does not lead, it does not wait.
+    /// As [`flush_to`](Self::flush_to), for a task.
     pub async fn flush_to_async(&self, offset: u64) -> Result<()> {
-        match &self.replicated {
-            Some(replicated) => any_of([(&*replicated.lead(), offset)]).await,
-            None => {
-                self.requested.advance(offset);
-                any_of([(&self.durable, offset)]).await
-            }
-        };
-        self.outcome(offset)
+        let Some((epoch, end)) = self.request(offset) else { return Ok(()) };
+        any_of([(self.acknowledged_in(&epoch), end)]).await;
+        self.outcome(&epoch, end)
     }
 
-    /// How a wait for the acknowledged offset has ended.
-    pub fn outcome(&self, offset: u64) -> Result<()> {
-        if self.acknowledged().get() >= offset {
+    /// Asks for a sync, and says what to wait for. `None` if that is acknowledged already.
+    fn request(&self, offset: u64) -> Option<(Epoch, u64)> {
+        let epoch = self.epoch();
+        let end = offset.min(self.written.get());
+        if self.acknowledged().get() >= end {
+            return None;
+        }
+        self.requested.advance(end);
+        Some((epoch, end))
+    }
+
+    /// The latest epoch. Take it before the append that is to be waited for.
+    #[inline]
+    pub fn epoch(&self) -> Epoch {
+        self.epochs().map_or(Epoch(None), Epochs::latest)
+    }
+
+    /// Fails if no epoch is taking appends, in a log that has not stopped.
+    #[inline]
+    pub fn check_epoch(&self) -> Result<()> {
+        self.epochs().filter(|_| !self.is_stopped()).map_or(Ok(()), Epochs::check)
+    }
+
+    /// How a wait for an append that ends at `end` has ended.
+    pub fn outcome(&self, epoch: &Epoch, end: u64) -> Result<()> {
+        if self.acknowledged_in(epoch).get() >= end {
             return Ok(());
         }
         self.check()?;
-        match &self.replicated {
-            Some(replicated) if !self.is_stopped() || replicated.is_reopening() => Err(unacknowledged()),
-            _ => Err(Error::closed()),
-        }
-    }
-
-    /// Fails if the log is a replica's, and takes no appends now.
-    #[inline]
-    pub fn check_leads(&self) -> Result<()> {
-        match &self.replicated {
-            Some(replicated) if !self.is_stopped() || replicated.is_reopening() => replicated.refusal(),
-            _ => Ok(()),
-        }
+        Err(self.epochs().filter(|_| !self.is_stopped()).map_or_else(Error::closed, Epochs::in_doubt))
     }
 
     /// Gives the error that stopped the log, if one has.
@@ -207,7 +226,7 @@ impl Offsets {
 
     /// The error for a wait that ended because the log has stopped.
     pub fn stop_error(&self) -> Error {
-        self.check().and(self.check_leads()).err().unwrap_or_else(Error::closed)
+        self.check().err().unwrap_or_else(Error::closed)
     }
 }
 
@@ -217,8 +236,9 @@ impl Stoppable for Offsets {
         for watermark in [&self.written, self.in_file(), &self.durable, &self.lag_limit, &self.size_limit] {
             watermark.close();
         }
-        if let Some(replicated) = self.replicated().filter(|replicated| !replicated.is_reopening()) {
-            replicated.end();
+        if let Some(epochs) = self.epochs() {
+            epochs.suspend();
+            epochs.acknowledged().close();
         }
     }
 
@@ -245,6 +265,10 @@ impl LogProgress for Offsets {
 
     fn stopped(&self) -> &Watermark {
         &self.stopped
+    }
+
+    fn restarts(&self) -> &Watermark {
+        &self.restarts
     }
 
     fn group_bytes(&self) -> u64 {

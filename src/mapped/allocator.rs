@@ -4,7 +4,7 @@
 //! Invariant: a segment enters the pool only once its first blocks are reserved and its name is durable.
 
 use std::fmt::Debug;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::file::Prepared;
@@ -13,7 +13,7 @@ use super::retire::{READAHEAD_STEP, Retirer};
 use super::warm::Warmer;
 use super::{FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail};
 use crate::io::{Access, Claim, File, Io, WriteLock};
-use crate::sync::wait_any;
+use crate::sync::{lock, wait_any};
 use crate::{ErrorKind, Options, Result};
 
 /// After a failure, the pause before the next attempt doubles from the first of these to the second.
@@ -40,13 +40,31 @@ pub struct Allocator {
     locks_in_memory: bool,
     /// Where appends will start in the next segment to prepare. Only the first is not a segment's start.
     next: u64,
-    /// The log's end when the store was opened.
+    /// The log's end when the store was opened, or last truncated.
     opened_at: u64,
     /// Whether the next segment's file may be a recycled one.
     next_is_recycled: bool,
     backoff: Duration,
     /// Set while the last attempt has failed.
     retry_at: Option<Instant>,
+}
+
+/// The next round is due when any of these is reached.
+struct NextRound {
+    written: u64,
+    wanted: u64,
+    durable: u64,
+    deadline: Option<Instant>,
+}
+
+/// Drops the allocator however its thread ends.
+struct Emptied<'a>(&'a Mutex<Option<Allocator>>);
+
+impl Drop for Emptied<'_> {
+    fn drop(&mut self) {
+        let allocator = lock(self.0).take();
+        drop(allocator);
+    }
 }
 
 impl Allocator {
@@ -85,30 +103,62 @@ impl Allocator {
         self
     }
 
-    pub fn run(mut self) -> Result<()> {
-        let log = Arc::clone(&self.log);
+    /// The thread. Whoever holds `shared` keeps it from working, and it is emptied when the thread ends.
+    pub fn run(shared: &Mutex<Option<Self>>) -> Result<()> {
+        let _emptied = Emptied(shared);
+        let parts = lock(shared).as_ref().map(|it| (Arc::clone(&it.log), Arc::clone(&it.pool)));
+        let Some((log, pool)) = parts else { return Ok(()) };
         while log.stopped().get() == 0 {
-            // A fast writer can keep this loop preparing segments, so descriptors are given back first.
-            let retire_at = self.retirer.step(self.io.disk(), &self.segments, log.durable().get());
-            self.reserver.release(log.durable().get());
-            let written = log.written().get();
-            let wanted = self.pool.wanted().get();
-            let may_try = self.retry_at.is_none_or(|at| at <= Instant::now());
-            if may_try && self.make_room(written, wanted)? {
-                continue;
+            let next_restart = (log.restarts(), log.restarts().get() + 1);
+            let next = lock(shared).as_mut().map_or(Ok(None), Self::round)?;
+            if let Some(NextRound { written, wanted, durable, deadline }) = next {
+                let has_grown = (log.written(), written);
+                let has_synced = (log.durable(), durable);
+                wait_any(
+                    [has_grown, (pool.wanted(), wanted), has_synced, next_restart, (log.stopped(), 1)],
+                    deadline,
+                );
             }
-            let limit = self.reserver.reserved_end(written).unwrap_or(self.next);
-            let mut wake_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &*log, limit)?;
-            if self.retry_at.is_none() {
-                wake_at = wake_at.min(self.prepare_at()).min(self.reserver.due_at(written));
-            }
-            let more_wanted = (self.pool.wanted(), wanted + 1);
-            wait_any(
-                [(log.written(), wake_at), more_wanted, (log.durable(), retire_at), (log.stopped(), 1)],
-                self.retry_at,
-            );
         }
         Ok(())
+    }
+
+    /// Goes on at the log's new end. The segments that were prepared for the old one must have been dropped.
+    pub fn restart(&mut self) {
+        let end = self.log.written().get();
+        self.warmer.restart_at(end);
+        self.retirer.restart_at(&self.segments, end);
+        self.reserver.restart_at(end);
+        self.next = end;
+        self.opened_at = end;
+        self.retry_at = None;
+        self.pool.wanted().set(0);
+        self.pool.report(Ok(()));
+    }
+
+    /// Does one piece of work. `None` if there may be more.
+    fn round(&mut self) -> Result<Option<NextRound>> {
+        let log = Arc::clone(&self.log);
+        // A fast writer can keep the rounds preparing segments, so descriptors are given back first.
+        let retire_at = self.retirer.step(self.io.disk(), &self.segments, log.durable().get());
+        self.reserver.release(log.durable().get());
+        let written = log.written().get();
+        let wanted = self.pool.wanted().get();
+        let may_try = self.retry_at.is_none_or(|at| at <= Instant::now());
+        if may_try && self.make_room(written, wanted)? {
+            return Ok(None);
+        }
+        let limit = self.reserver.reserved_end(written).unwrap_or(self.next);
+        let mut wake_at = self.warmer.step(&mut self.io, &self.segments, &self.pool, &*log, limit)?;
+        if self.retry_at.is_none() {
+            wake_at = wake_at.min(self.prepare_at()).min(self.reserver.due_at(written));
+        }
+        Ok(Some(NextRound {
+            written: wake_at,
+            wanted: wanted + 1,
+            durable: retire_at,
+            deadline: self.retry_at,
+        }))
     }
 
     /// The written offset at which the next segment is prepared: near to it, and at most one segment before.

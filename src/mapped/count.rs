@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct MappingCount(Arc<AtomicU64>);
 
 /// One mapping's part in the count, until it is dropped.

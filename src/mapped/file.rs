@@ -1,7 +1,8 @@
 //! One mapped segment. Whoever holds an `Arc` of it keeps the mapping alive, through deletion and close.
 //!
 //! Invariant: bytes below `readable` are settled: no store changes them again, so they are borrowed. Above it,
-//! the one [`Tail`] writes, here or in another process, and everyone else takes copies.
+//! the one [`Tail`] writes, here or in another process, and everyone else takes copies. Only a truncation takes settled
+//! bytes back. It lowers `readable` first, and no reader looks at bytes that are not acknowledged.
 //!
 //! The warmer, on the allocator's thread, writes zeros ahead of the tail. So the tail first **claims** the bytes that
 //! it is about to write, which keeps the warmer off them.
@@ -115,6 +116,13 @@ impl MappedFile {
         }
     }
 
+    /// Takes back the bytes from a log offset on, before they are erased. A new mapping takes the appends that follow.
+    pub fn unsettle_from(&self, offset: u64) {
+        self.readable.fetch_min(self.positions(0..offset).end, Ordering::AcqRel);
+        let files = lock(&self.files).take();
+        drop(files);
+    }
+
     /// Fails unless the file is still in its place in the store.
     pub fn check_in_place(&self, disk: &Disk) -> Result<()> {
         disk.check_in_place(&self.path, self.identity)
@@ -166,8 +174,8 @@ impl MappedFile {
     /// The settled bytes from a log offset on. Ask [`can_read`](Self::can_read) before looking at any.
     pub fn bytes_from(&self, offset: u64) -> &[u8] {
         // SAFETY: `readable` is within the mapping, which lives as long as `self`. No store changes the bytes
-        // below it: the tail has passed them, and recovery keeps every whole append as it is. That no other program
-        // does is an assumption, which the top of this file explains.
+        // below it: the tail has passed them, and recovery keeps every whole append as it is. A truncation waits
+        // for those who read beyond its end. That no other program changes them is an assumption; see the top of this file.
         let bytes =
             unsafe { slice::from_raw_parts(self.map.as_ptr(), self.readable.load(Ordering::Acquire)) };
         offset.checked_sub(self.start).and_then(|at| bytes.get(at as usize..)).unwrap_or_default()

@@ -14,6 +14,9 @@ pub trait LogProgress: Debug + Send + Sync {
     /// Reaches 1 when the allocator must end.
     fn stopped(&self) -> &Watermark;
 
+    /// Counts the times that the log's end has been moved.
+    fn restarts(&self) -> &Watermark;
+
     /// About how many bytes one sync covers. It decides how pages are warmed.
     fn group_bytes(&self) -> u64;
 }

@@ -80,6 +80,11 @@ impl Reserver {
         }
     }
 
+    /// Forgets the segments that reach beyond the log's new end.
+    pub fn restart_at(&mut self, end: u64) {
+        self.partial.retain(|(segment, _)| segment.end() <= end);
+    }
+
     /// The end of what is reserved without a gap from `written` on, if that lies within a segment.
     pub fn reserved_end(&self, written: u64) -> Option<u64> {
         self.partial

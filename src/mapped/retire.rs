@@ -49,6 +49,15 @@ impl Retirer {
         self.locks.push_back((segment_end, write_locks, claim));
     }
 
+    /// Forgets the segments that reach beyond the log's new end.
+    pub fn restart_at(&mut self, segments: &Segments, end: u64) {
+        let within_log = |offset: u64| offset.min(segments.floor(end)).max(segments.start());
+        self.released = within_log(self.released);
+        self.retired = within_log(self.retired);
+        self.readahead = end;
+        self.locks.retain(|(segment_end, ..)| *segment_end <= end);
+    }
+
     /// Lets go of all that `durable` allows. Returns the durable offset at which there is more to do.
     pub fn step(&mut self, disk: &Disk, segments: &Segments, durable: u64) -> u64 {
         let release_at = self.release(disk, segments, durable);

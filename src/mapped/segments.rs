@@ -179,6 +179,25 @@ impl Segments {
         }
     }
 
+    /// Takes back the bytes from `offset` on. A cursor that holds one of those mappings then looks for a new one.
+    pub fn unsettle_from(&self, offset: u64) {
+        for start in (self.floor(offset)..self.end()).step_by(self.size as usize) {
+            self.get(start).inspect(|file| file.unsettle_from(offset));
+        }
+    }
+
+    /// Maps the files anew, which now hold this range of another log.
+    #[cfg(feature = "replication")]
+    pub fn reload(&self, disk: &Disk, log: Range<u64>) -> Result<()> {
+        let new =
+            Self { mappings: self.mappings.clone(), ..Self::new(self.dir.clone(), self.size, log.start) };
+        while new.extend(disk)? {}
+        new.allow_readahead(log.start, log.end);
+        new.settle(log);
+        std::mem::swap(&mut *lock(&self.run), &mut *lock(&new.run));
+        Ok(())
+    }
+
     /// Turns readahead on behind `tail`.
     pub fn allow_readahead(&self, from: u64, tail: u64) {
         let below = tail.saturating_sub(MARGIN).max(self.floor(tail));

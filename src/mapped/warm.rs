@@ -62,6 +62,11 @@ impl Warmer {
         }
     }
 
+    pub fn restart_at(&mut self, end: u64) {
+        self.warmed = end;
+        self.file = None;
+    }
+
     /// Warms one chunk below `limit`, if one is due. Returns the written offset at which the next is.
     pub fn step(
         &mut self,

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::group::{Group, Lead, is_established};
 use super::members;
 use super::types::{Appends, LogId, Types};
-use crate::sync::{Waited, any_of, lock};
+use crate::sync::{any_of, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// While no node is known to take appends, that is checked this often.
@@ -44,10 +44,9 @@ pub async fn follow_role(group: &Group) -> Result<()> {
     loop {
         let metrics = group.metrics();
         let log = local.log.replica().log();
-        if log.offsets.replicated().is_some_and(|it| it.ended().get() > 0 && !it.is_reopening()) {
+        if log.offsets.is_stopped() {
             return Err(log.offsets.stop_error());
         }
-        log.offsets.check()?;
         if let Err(cause) = &metrics.running_state {
             return Err(Error::new(ErrorKind::Io, format!("replication has failed: {cause}")));
         }
@@ -108,7 +107,7 @@ fn adopt(group: &Group, lead: &Lead) {
     let local = &group.local;
     let refusal = match lead {
         Lead::Here { .. } if local.is_handing_over.load(Ordering::Relaxed) => return,
-        Lead::Here { .. } => return local.log.replica().with_role(|replicated| replicated.take_lead()),
+        Lead::Here { .. } => return local.log.replica().lead(true),
         Lead::There { node } => {
             let address = lock(&local.known).get(node).map(|leader| format!(" at {}", leader.address));
             let text = format!(
@@ -119,7 +118,7 @@ fn adopt(group: &Group, lead: &Lead) {
         }
         Lead::Nowhere(problem) => Error::not_leader(None, problem),
     };
-    local.log.replica().with_role(|replicated| replicated.give_up_lead(Some(refusal)));
+    local.log.replica().give_up_lead(refusal);
 }
 
 /// Makes entries of the leader's appends. One is under way at a time, and takes all that came during the last.
@@ -128,9 +127,11 @@ pub async fn propose(group: &Group) -> Result<()> {
     let mut lead = local.lead.subscribe();
     loop {
         drop(lead.wait_for(|lead| matches!(lead, Lead::Here { .. })).await);
-        let log = local.log.replica().log();
+        let offsets = &local.log.replica().log().offsets;
+        let next_restart = (offsets.restarts(), offsets.restarts().get() + 1);
         let (_, sealed) = local.log.last();
-        if any_of([(log.offsets.written(), sealed + 1)]).await != Waited::Reached {
+        any_of([(offsets.written(), sealed + 1), next_restart]).await;
+        if offsets.written().get() <= sealed {
             sleep(SHORT_PAUSE).await;
             continue;
         }
@@ -151,7 +152,7 @@ pub async fn purge(group: &Group) -> Result<()> {
     let _ = group.raft.trigger().snapshot().await;
     loop {
         sleep(timeout / 5).await;
-        let expired = local.log.replica().log().offsets.replicated().map_or(0, |it| it.expired().get());
+        let expired = local.log.hold().expired.get();
         let (purged, base) = local.log.saved(|saved| (saved.purged, saved.base));
         asked = asked.filter(|(index, _)| purged.is_none_or(|purged| purged.index < *index));
         // A lone store's messages are in no entry, so other nodes must get them in a snapshot.

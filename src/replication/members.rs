@@ -91,9 +91,8 @@ pub async fn hand_over(group: &Group, to: Option<u64>) -> Result<()> {
 
     let _handing_over = Raised::new(&local.is_handing_over);
     let replica = local.log.replica();
-    replica.with_role(|replicated| {
-        replicated.refuse(Error::not_leader(None, "this node is handing over the lead"))
-    });
+    replica
+        .with_epochs(|epochs| epochs.refuse(Error::not_leader(None, "this node is handing over the lead")));
     let is_level = || {
         let (last, end) = local.log.last();
         let is_acknowledged = replica.log().offsets.acknowledged().get() >= replica.end().0.max(end);

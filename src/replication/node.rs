@@ -19,7 +19,7 @@ use super::storage::{LogStore, Machine, RaftLog};
 use super::{duties, joining, listener, members};
 use crate::io::Process;
 use crate::sync::{Stoppable, deadline_after, lock};
-use crate::{Error, ErrorKind, Options, Replica, Result, Store};
+use crate::{Error, ErrorKind, Options, Result, Store};
 
 /// One node of a replicated group. It is cheap to clone.
 ///
@@ -50,13 +50,13 @@ impl Node {
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) for a bad setting, for the directory of another node, or for an
     /// address beyond loopback with neither [`Config::tls`] nor [`Config::insecure`].
-    /// [`Io`](ErrorKind::Io) if its address cannot be listened on. Otherwise as [`Replica::open`].
+    /// [`Io`](ErrorKind::Io) if its address cannot be listened on. Otherwise as [`Replica::open`](crate::Replica::open).
     pub fn start(dir: impl AsRef<Path>, options: Options, config: Config) -> Result<Self> {
         let address = config.validate()?.to_owned();
         let dialer = Dialer::new(config.tls.as_ref())?;
         let listener = listen(&config, &address)?;
         let serves_at = options.store_host.to_string();
-        let log = RaftLog::open(Replica::open_holding(dir.as_ref(), options)?, config.id)?;
+        let log = RaftLog::open(dir.as_ref(), options, config.id)?;
         let local = Arc::new(Local::new(config, address, log, dialer, serves_at));
 
         let stopping = CancellationToken::new();
@@ -213,7 +213,7 @@ fn live(
     let runtime = runtime.map_err(cannot_start)?;
     let life = std::panic::AssertUnwindSafe(|| runtime.block_on(run(local, listener, stopping, started)));
     let outcome = std::panic::catch_unwind(life).unwrap_or_else(|_| Err(panicked()));
-    replica.with_role(|replicated| replicated.give_up_lead(Some(Error::closed())));
+    replica.give_up_lead(Error::closed());
     // This waits for a truncation that is under way.
     drop(runtime);
     local.lead.send_replace(Lead::Nowhere("this node has stopped".into()));

@@ -14,8 +14,7 @@ use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
 use super::storage::{Received, Seal};
 use super::types::{Ballot, StoredMembership, Types, blocking};
 use crate::format::meta::Mark;
-use crate::store::Outgoing;
-use crate::store::Seed;
+use crate::store::{Outgoing, Seed};
 use crate::{Error, ErrorKind, Result};
 
 const PART_BYTES: usize = 4 << 20;
@@ -87,7 +86,7 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
 async fn await_retention(local: &Local) {
     let is_pending = || {
         let log = local.log.replica().log();
-        let deletable = log.offsets.replicated().map_or(0, |it| it.expired().get().min(it.released().get()));
+        let deletable = local.log.hold().expired.get().min(local.log.hold().released.get());
         log.segments.start() + log.segments.size() <= deletable
     };
     let step = local.config.election_timeout / 5;

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::State;
-use super::index::{self, Key};
+use super::index;
 use super::queue::{self, Queue, Unsynced};
 use crate::clock::Clock;
 use crate::format::catalog::{Catalog, QueueFiles};
+use crate::format::index::Key;
 use crate::format::meta::BrokerCheckpoint;
 use crate::io::Io;
 use crate::log::FilePair;
@@ -64,6 +65,13 @@ impl Checkpointer {
             index_ahead: true,
             spare_keys: Vec::new(),
         }
+    }
+
+    /// Has `state` take over what this one's own state has, and takes its checkpoints from now on.
+    #[cfg(feature = "replication")]
+    pub fn hand_state_to(self, state: &Arc<State>) -> Result<Self> {
+        state.adopt(&self.state)?;
+        Ok(Self { state: Arc::clone(state), ..self })
     }
 
     /// The log offset that the saved catalog covers.

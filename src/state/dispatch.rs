@@ -2,21 +2,22 @@
 //!
 //! Anyone may do the work, under one lock. A reader that finds dispatch behind catches it up itself, which
 //! is why a message is readable as soon as it is acknowledged. The dispatch thread does it for all other cases.
+//!
+//! This is the one place where the state changes: in a live store, a follower, recovery and a read-only store. A plain
+//! message that was appended in this process comes from the log's feed. Any other record is parsed.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::index::Key;
 use super::queue::Queue;
 use super::{Lists, State, TransactionRecord};
-use crate::format::catalog::QueueFiles;
 use crate::format::entry::Entry;
-use crate::format::index::key_hash;
+use crate::format::index::{Key, key_hashes};
 use crate::format::properties::Lookup;
 use crate::format::record::View;
 use crate::format::state;
-use crate::log::Cursor;
+use crate::log::{self, Cursor, Item, Items};
 use crate::sync::{deadline_after, lock, wait_any};
 use crate::{Result, Transaction};
 
@@ -94,8 +95,7 @@ impl State {
             self.update_lag_limit(&lists);
             drop(lists);
             for queue in &touched {
-                queue.notifications.advance(reached);
-                queue.shared.notifications.advance(reached);
+                queue.notify(reached);
             }
             result?;
         }
@@ -116,6 +116,14 @@ impl State {
             *seen = found.view.end();
         }
         Ok(())
+    }
+
+    /// Forgets what the sequencer has handed over, before it goes on at another end with new numbers for the queues.
+    pub fn clear_feed(&self) {
+        let mut lists = self.lists();
+        self.log.feed.move_to(&mut lists.fed);
+        lists.fed = Items::default();
+        lists.numbered_queues.clear();
     }
 
     fn apply_changes(&self, view: View<'_>) -> Result<()> {
@@ -156,62 +164,86 @@ impl State {
 
     /// Dispatches the records that start before `until`. The queues that get entries are added to `touched`.
     fn dispatch(&self, lists: &mut Lists, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
+        self.log.feed.move_to(&mut lists.fed);
+        let from = lists.cursor.offset;
+        let mut add_entry = |queue: &Arc<Queue>, queue_offset: u64, entry: Entry| {
+            // A queue goes into `touched` only once, with the first entry that this call gives it.
+            if queue.push(queue_offset, entry).is_none_or(|previous| previous < from) {
+                touched.push(Arc::clone(queue));
+            }
+        };
+        while lists.cursor.offset < until {
+            if let Some(item) = lists.fed.take(lists.cursor.offset, &mut lists.keys) {
+                add_entry(self.queue_of(lists, item)?, item.queue_offset, item.entry);
+                lists.cursor.offset += u64::from(item.entry.size);
+                lists.pending_entries += 1;
+            } else {
+                self.parse_next(lists, until, &mut add_entry)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The queue that an item goes to. The first item of each is looked up by the names in its record.
+    #[inline]
+    fn queue_of<'a>(&self, lists: &'a mut Lists, item: Item) -> Result<&'a Arc<Queue>> {
+        let Lists { cursor, queues, numbered_queues, .. } = lists;
+        let number = item.queue as usize;
+        if numbered_queues.len() <= number {
+            numbered_queues.resize(number + 1, None);
+        }
+        match &mut numbered_queues[number] {
+            Some(queue) => Ok(queue),
+            unknown => {
+                let view = cursor.at(&self.log.segments, item.entry.offset)?.view;
+                Ok(unknown.insert(self.get_or_add_queue(queues, view.topic(), view.queue())))
+            }
+        }
+    }
+
+    /// Dispatches the next record by its bytes. On an error the cursor stays before it.
+    fn parse_next(
+        &self,
+        lists: &mut Lists,
+        until: u64,
+        mut add_entry: impl FnMut(&Arc<Queue>, u64, Entry),
+    ) -> Result<()> {
         let Lists { cursor, queues, pending_entries, keys, transaction_records, .. } = lists;
-        let from = cursor.offset;
-        while let Some(record) = cursor.next(&self.log.segments, until)? {
-            let view = record.view;
-            let offset = view.offset();
-            if offset < self.checked_from
-                && let Err(error) = record.checked().and_then(crate::log::check_supported)
-            {
-                cursor.offset = offset;
-                return Err(error);
+        let Some(record) = cursor.next(&self.log.segments, until)? else { return Ok(()) };
+        let view = record.view;
+        let offset = view.offset();
+        let checked =
+            if offset < self.checked_from { record.checked().and_then(log::check_supported) } else { Ok(()) };
+        let is_state = state::is_state(view);
+        if let Err(error) = checked.and_then(|()| if is_state { self.apply_changes(view) } else { Ok(()) }) {
+            cursor.offset = offset;
+            return Err(error);
+        }
+        let topic = view.topic();
+        let transaction = view.transaction();
+        let lookup = Lookup::of(view.properties());
+        // The state record that ends a numbered append has its producer's key.
+        if is_state || !matches!(transaction, Transaction::RolledBack(_)) {
+            let store_ms = view.store_ms();
+            keys.extend(key_hashes(topic, lookup.indexed_keys()).map(|hash| Key { hash, offset, store_ms }));
+        }
+        match transaction {
+            _ if is_state => {}
+            Transaction::None => {}
+            Transaction::Prepared => transaction_records.push(TransactionRecord { offset, decides: None }),
+            Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
+                transaction_records.push(TransactionRecord { offset, decides: Some(prepared.0) });
             }
-            if state::is_state(view) {
-                if let Err(error) = self.apply_changes(view) {
-                    cursor.offset = offset;
-                    return Err(error);
-                }
-                // The record that ends a numbered append has its producer's key.
-                for key in Lookup::of(view.properties()).indexed_keys() {
-                    keys.push(Key { hash: key_hash(state::TOPIC, key), offset, store_ms: view.store_ms() });
-                }
-                continue;
-            }
-            let topic = view.topic();
-            let transaction = view.transaction();
-            let lookup = Lookup::of(view.properties());
-            match transaction {
-                Transaction::None => {}
-                Transaction::Prepared => {
-                    transaction_records.push(TransactionRecord { offset, decides: None })
-                }
-                Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => {
-                    transaction_records.push(TransactionRecord { offset, decides: Some(prepared.0) });
-                }
-            }
-            if !matches!(transaction, Transaction::RolledBack(_)) {
-                let store_ms = view.store_ms();
-                for key in lookup.indexed_keys() {
-                    keys.push(Key { hash: key_hash(topic, key), offset, store_ms });
+        }
+        if transaction.is_queued() {
+            let entry = Entry::of(view, lookup.tag);
+            match queues.get(topic, view.queue()) {
+                Some(queue) => add_entry(queue, view.queue_offset(), entry),
+                None => {
+                    add_entry(&self.get_or_add_queue(queues, topic, view.queue()), view.queue_offset(), entry)
                 }
             }
-            if transaction.is_queued() {
-                let added;
-                let queue = match queues.get(topic, view.queue()) {
-                    Some(queue) => queue,
-                    None => {
-                        added = self.add_queue(queues, topic, view.queue(), QueueFiles::default());
-                        &added
-                    }
-                };
-                let previous = queue.push(view.queue_offset(), Entry::of(view, lookup.tag));
-                // A queue goes into `touched` only once, with the first entry that this call gives it.
-                if previous.is_none_or(|previous| previous < from) {
-                    touched.push(Arc::clone(queue));
-                }
-                *pending_entries += 1;
-            }
+            *pending_entries += 1;
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ impl Checkpoint {
     }
 }
 
-/// The result of [`Derived::load`].
+/// The result of [`State::load`].
 #[derive(Debug)]
 pub struct Loaded {
     pub state: State,
@@ -70,8 +70,7 @@ impl State {
         checkpoint: Checkpoint,
         options: &Options,
     ) -> Result<Loaded> {
-        let offsets = Arc::new(Offsets::new(scan.end, false));
-        let log = Log { segments: Arc::clone(&scan.segments), offsets, waits_for_sync: true };
+        let log = Log::new(&scan.segments, Offsets::new(scan.end, false), true);
         Self::load(log, disk.clone(), scan, checkpoint, options)
     }
 

@@ -4,6 +4,8 @@
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
 
+#[cfg(feature = "replication")]
+mod adopt;
 mod candidates;
 mod checkpoint;
 mod dispatch;
@@ -28,13 +30,14 @@ pub use position_files::{FilePosition, PositionFiles};
 pub use positions::{GroupPosition, later_position};
 pub use topics::{Topic, Topics};
 
-use self::index::{IndexDir, Key};
+use self::index::IndexDir;
 use self::queue::{Queue, QueueDir};
 use self::tables::Tables;
 use crate::format::catalog::{IndexFile, QueueFiles};
+use crate::format::index::Key;
 use crate::format::snapshot::Timer;
 use crate::io::Disk;
-use crate::log::{Cursor, Log, QueueMap};
+use crate::log::{Cursor, Items, Log, QueueMap};
 use crate::sync::{Watermark, lock};
 use crate::{Error, Record, Result};
 
@@ -76,7 +79,11 @@ pub struct State {
 struct Lists {
     /// The next record to dispatch.
     cursor: Cursor,
+    /// What has been taken from the log's feed, and not dispatched yet.
+    fed: Items,
     queues: QueueMap<Arc<Queue>>,
+    /// The queues by the sequencer's numbers for them, as far as those are known.
+    numbered_queues: Vec<Option<Arc<Queue>>>,
     /// Queue entries that are only in memory.
     pending_entries: usize,
     index_files: Vec<IndexFile>,
@@ -193,11 +200,7 @@ impl State {
 
     /// The queue, or an empty one to wait on. That gets no files until it has a message.
     pub fn queue_or_empty(&self, topic: &str, id: u32) -> Arc<Queue> {
-        let queues = &mut self.lists().queues;
-        match queues.get(topic, id) {
-            Some(queue) => Arc::clone(queue),
-            None => self.add_queue(queues, topic, id, QueueFiles::default()),
-        }
+        self.get_or_add_queue(&mut self.lists().queues, topic, id)
     }
 
     /// Every queue, in order of topic and id.
@@ -217,6 +220,13 @@ impl State {
     pub fn report_damage(&self, damage: &Error) {
         if !self.found_damage.swap(true, Ordering::Relaxed) {
             tracing::warn!("{damage}; reading from the log instead");
+        }
+    }
+
+    fn get_or_add_queue(&self, queues: &mut QueueMap<Arc<Queue>>, topic: &str, id: u32) -> Arc<Queue> {
+        match queues.get(topic, id) {
+            Some(queue) => Arc::clone(queue),
+            None => self.add_queue(queues, topic, id, QueueFiles::default()),
         }
     }
 

@@ -179,18 +179,21 @@ impl Store {
 
     #[inline]
     pub(super) fn write(&self, batch: Batch<'_>) -> Result<Ticket> {
-        let writer = self.writer()?;
-        Ok(writer.appender().ticket(writer.appender().write(batch)?))
+        let appender = self.writer()?.appender();
+        let epoch = appender.epoch()?;
+        Ok(appender.ticket(epoch, appender.write(batch)?))
     }
 
     fn try_write(&self, batch: Batch<'_>) -> Result<Ticket> {
-        let writer = self.writer()?;
-        Ok(writer.appender().ticket(writer.appender().try_write(batch)?))
+        let appender = self.writer()?.appender();
+        let epoch = appender.epoch()?;
+        Ok(appender.ticket(epoch, appender.try_write(batch)?))
     }
 
     async fn write_async(&self, batch: Batch<'_>) -> Result<Ticket> {
-        let writer = self.writer()?;
-        Ok(writer.appender().ticket(writer.appender().write_async(batch).await?))
+        let appender = self.writer()?.appender();
+        let epoch = appender.epoch()?;
+        Ok(appender.ticket(epoch, appender.write_async(batch).await?))
     }
 }
 

@@ -19,7 +19,7 @@ impl Store {
     /// As `subscribe`, also for an illegal group.
     pub fn subscribe_group(&self, group: &str, topic: &str, start: Start) -> Result<Subscription> {
         self.await_group(group)?;
-        Subscription::of_topic(&self.source(), Some(group), topic, start)
+        Subscription::of_topic(self.source(), Some(group), topic, start)
     }
 
     /// A reader that goes on where the group last saved its position in this queue, or else at `start`.
@@ -30,7 +30,7 @@ impl Store {
     /// name follows the rules for a topic's, and may have 255 bytes.
     pub fn group_reader(&self, group: &str, topic: &str, queue: u32, start: Start) -> Result<Reader> {
         self.await_group(group)?;
-        Groups { source: &self.source() }.reader(group, topic, queue, start)
+        Groups { source: self.source() }.reader(group, topic, queue, start)
     }
 
     /// The position that the group last saved in this queue, of those that are acknowledged.
@@ -38,7 +38,7 @@ impl Store {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal name, or an I/O error.
     pub fn position(&self, group: &str, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
-        Groups { source: &self.source() }.position(group, topic, queue)
+        Groups { source: self.source() }.position(group, topic, queue)
     }
 
     /// Durably saves the offset of the next message for the group to read: a [`Reader::position`].
@@ -63,29 +63,32 @@ impl Store {
     /// another has moved. If one is refused, none is saved.
     pub fn save_positions(&self, positions: &[Position<'_>]) -> Result<()> {
         match self.append_positions(positions) {
-            Ok(last) => self.await_durable(last),
+            Ok(tickets) => self.await_durable(tickets),
             Err(error) => self.save_in_files(positions, error),
         }
     }
 
-    /// As [`save_positions`](Self::save_positions), awaited on any executor. Only where that saves them in files, in a
-    /// read-only store or on a full disk, does it block.
+    /// As [`save_positions`](Self::save_positions), awaited on any executor. Only where that saves them in files, as a
+    /// read-only store does, does it block.
     ///
     /// # Errors
     /// As `save_positions`.
     pub async fn save_positions_async(&self, positions: &[Position<'_>]) -> Result<()> {
         let append = async {
             for part in self.parts_of(positions)? {
-                self.append_atomic_async(&[], part).await?.await?;
+                let ticket = self.append_atomic_async(&[], part).await?;
+                self.source().log().offsets.flush_to_async(ticket.offset().0 + 1).await?;
+                ticket.await?;
             }
-            if self.is_replica() { Ok(()) } else { self.flush_async().await }
+            Ok(())
         };
         append.await.or_else(|error| self.save_in_files(positions, error))
     }
 
     /// Saves positions without the log, if the reason why that has refused them allows it.
     fn save_in_files(&self, positions: &[Position<'_>], refusal: Error) -> Result<()> {
-        // Consumers must be able to go on while the log cannot grow, since that is what lets retention make room.
+        // The log keeps room for positions. Consumers must be able to go on even when that is used up, since only they
+        // can let retention make more.
         let reasons = [ErrorKind::ReadOnly, ErrorKind::NoSpace, ErrorKind::SegmentTimeout, ErrorKind::Io];
         // A position in a file would stay on this node.
         if self.is_replica() || !reasons.contains(&refusal.kind()) {
@@ -95,8 +98,8 @@ impl Store {
         if source.has_ended() {
             return Err(source.end_error());
         }
-        open::check_is_lone(&self.0.disk)?;
-        Groups { source: &source }.save_in_files(positions)
+        open::check_is_lone(self.disk())?;
+        Groups { source }.save_in_files(positions)
     }
 
     /// Moves a group in every queue of a topic: to either end, or to a time. Returns the new positions.
@@ -141,7 +144,7 @@ impl Store {
             return Err(Error::new(ErrorKind::NotFound, format!("there is no group {group}")));
         }
         self.move_positions_to_log(|found, _| found == group)?;
-        self.await_durable(Some(self.append_change(Change::GroupDeleted { group })?))
+        self.await_durable([self.append_change(Change::GroupDeleted { group })?])
     }
 
     /// Removes the files of some groups' positions in some topics, and keeps the positions. A deletion does this first,
@@ -169,31 +172,22 @@ impl Store {
     /// # Errors
     /// As [`queues`](Self::queues).
     pub fn positions(&self) -> Result<Vec<GroupPosition>> {
-        Groups { source: &self.source() }.list()
+        Groups { source: self.source() }.list()
     }
 
-    /// Returns the ticket of the last record.
-    fn append_positions(&self, positions: &[Position<'_>]) -> Result<Option<Ticket>> {
-        let mut last = None;
-        for part in self.parts_of(positions)? {
-            let ticket = self.append_atomic(&[], part)?;
-            // A replica could lose the lead, and the earlier record with it, and get the lead back.
-            if let Some(earlier) = last.replace(ticket).filter(|_| self.is_replica()) {
-                earlier.wait()?;
-            }
-        }
-        Ok(last)
+    fn append_positions(&self, positions: &[Position<'_>]) -> Result<Vec<Ticket>> {
+        self.parts_of(positions)?.into_iter().map(|part| self.append_atomic(&[], part)).collect()
     }
 
-    /// Checks positions, and divides them among as few records as they fit.
-    fn parts_of<'a>(&self, mut positions: &'a [Position<'a>]) -> Result<Vec<&'a [Position<'a>]>> {
+    /// Divides positions among as few records as they fit. It fails if one would be refused after others have gone in.
+    fn parts_of<'a>(&self, all: &'a [Position<'a>]) -> Result<Vec<&'a [Position<'a>]>> {
         let writer = self.writer()?;
-        writer.state().log().offsets.check_leads()?;
+        writer.state().log().offsets.check_epoch()?;
         if self.source().has_ended() {
             return Err(self.source().end_error());
         }
-        writer.appender().check_positions(positions)?;
         let max_len = writer.sequencer().max_append().saturating_sub(state::OVERHEAD);
+        let mut positions = all;
         let mut parts = Vec::new();
         while !positions.is_empty() {
             let mut len = 0;
@@ -205,25 +199,27 @@ impl Store {
             parts.push(now);
             positions = later;
         }
+        if parts.len() > 1 {
+            writer.appender().check_positions(all)?;
+        }
         Ok(parts)
     }
 
     /// A consumer that begins while its last save is under way would read those messages again.
     fn await_group(&self, group: &str) -> Result<()> {
         match self.writer() {
-            Ok(writer) if self.source().log().offsets.check_leads().is_ok() => {
+            Ok(writer) if self.source().log().offsets.check_epoch().is_ok() => {
                 writer.appender().await_group(group)
             }
             _ => Ok(()),
         }
     }
 
-    /// Blocks until an append is durable, whatever the flush strategy.
-    pub(super) fn await_durable(&self, ticket: Option<Ticket>) -> Result<()> {
-        let Some(ticket) = ticket else { return Ok(()) };
-        if self.is_replica() {
-            return ticket.wait().map(drop);
-        }
-        self.source().log().offsets.flush_to(ticket.offset().0 + 1)
+    /// Blocks until appends are acknowledged and durable, whatever the flush strategy.
+    pub(super) fn await_durable(&self, tickets: impl IntoIterator<Item = Ticket>) -> Result<()> {
+        tickets.into_iter().try_for_each(|ticket| {
+            self.source().log().offsets.flush_to(ticket.offset().0 + 1)?;
+            ticket.wait().map(drop)
+        })
     }
 }

@@ -30,7 +30,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Saves the plan. The segments must be durable, and the store closed.
+    /// Saves the plan. The segments must be durable, and nothing may be appended.
     #[cfg(feature = "replication")]
     pub fn save(&self, io: &mut Io) -> Result<()> {
         let Seed { mark, catalog, tables } = &self.seed;

@@ -41,7 +41,7 @@ impl Store {
 
     fn record_deletion(&self, topic: &str) -> Result<()> {
         self.move_positions_to_log(|_, found| found == topic)?;
-        self.await_durable(Some(self.append_change(Change::TopicDeleted { topic, before: None })?))?;
+        self.await_durable([self.append_change(Change::TopicDeleted { topic, before: None })?])?;
         // A reader that is under way learns of the deletion without catching up.
         self.source().catch_up().map(drop)
     }
@@ -77,9 +77,8 @@ impl Store {
     }
 
     /// Blocks until all that has been appended is acknowledged and applied.
-    pub(super) fn settle(&self) -> Result<()> {
-        self.flush()?;
-        self.source().catch_up().map(drop)
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.writer()?.appender().settle()
     }
 
     /// Applies the retention options now. The store also does so by itself.
@@ -99,9 +98,7 @@ impl Store {
     }
 
     fn trim_with(&self, trim: impl FnOnce(&mut Maintenance) -> Result<Trimmed>) -> Result<Trimmed> {
-        if !self.is_replica() {
-            self.flush()?;
-        }
+        self.source().log().offsets.sync()?;
         self.writer()?.with_maintenance(trim)
     }
 
@@ -111,7 +108,7 @@ impl Store {
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log cannot be read.
     pub fn plan_trim(&self) -> Result<Trimmed> {
         let end = self.source().catch_up()?;
-        let retention = Retention::new(Arc::clone(self.source().state()), &self.0.options);
+        let retention = Retention::new(Arc::clone(self.source().state()), self.options());
         let wanted = retention.expired_before(end)?;
         retention.plan(wanted, end)
     }

@@ -20,13 +20,15 @@ mod timed;
 mod write;
 mod writer;
 
-use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 #[cfg(feature = "server")]
 pub(crate) use appending::{commit_message, roll_back_message};
+#[cfg(feature = "replication")]
+pub(crate) use background::Hold;
 pub use background::Trimmed;
 pub use install::check_not_installing;
 use read::Source;
@@ -37,8 +39,7 @@ pub use seed::{Pinned, Seed, pin_log};
 pub use stats::{QueueInfo, Stats};
 use writer::{CloseOnDrop, Writer};
 
-use crate::io::{Disk, Process};
-use crate::sync::lock;
+use crate::io::Disk;
 use crate::{Error, ErrorKind, Options, Recovery, Result, WritePath};
 
 /// An open store. It is cheap to clone, and can be shared between threads.
@@ -49,37 +50,25 @@ use crate::{Error, ErrorKind, Options, Recovery, Result, WritePath};
 ///
 /// A store belongs to the process that opened it. In a child that `fork` makes, every call that reads or writes gives
 /// [`Failed`](ErrorKind::Failed), and dropping a handle changes nothing.
-#[derive(Clone)]
-pub struct Store(Arc<Inner>);
+pub struct Store {
+    inner: Arc<Inner>,
+    /// How many of the writer's losses `flush` has reported through this handle, or through any before it was made.
+    reported_losses: AtomicU64,
+}
 
 struct Inner {
-    parts: Current,
-    options: Options,
-    disk: Disk,
-    /// `None` in a read-only store.
-    recovery: Option<Recovery>,
-    process: Process,
-}
-
-enum Current {
-    Fixed(Parts),
-    /// A replica is reopened when it is truncated, and its handles go on with the new parts.
-    Replica(Mutex<Parts>),
-}
-
-#[derive(Clone)]
-struct Parts {
     source: Arc<Source>,
     /// `None` in a read-only store.
     writer: Option<Arc<Writer>>,
+    options: Options,
+    /// The most that any handle has reported.
+    reported_losses: AtomicU64,
 }
 
-impl Parts {
-    fn of_writer(writer: Writer) -> Self {
-        let writer = Arc::new(writer);
-        let close_on_drop = Box::new(CloseOnDrop(Arc::clone(&writer)));
-        let source = Source::of_writer(Arc::clone(writer.state()), close_on_drop);
-        Self { source: Arc::new(source), writer: Some(writer) }
+impl Clone for Store {
+    fn clone(&self) -> Self {
+        let reported = self.inner.reported_losses.load(Ordering::Relaxed);
+        Self { inner: Arc::clone(&self.inner), reported_losses: AtomicU64::new(reported) }
     }
 }
 
@@ -95,7 +84,7 @@ impl Store {
         let io = locate::for_writing(dir.as_ref(), &options)?;
         let lock = locate::lock(io.disk())?;
         let writer = open::for_writing(io, lock, options.clone())?;
-        Ok(Self::new(Current::Fixed(Parts::of_writer(writer)), options))
+        Ok(Self::of_writer(writer, options))
     }
 
     /// Opens the store in `dir` without changing a byte of it: beside a writer, after a crash, or on a
@@ -106,21 +95,21 @@ impl Store {
     pub fn open_read_only(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         options.validate()?;
         let disk = locate::existing(dir.as_ref(), &options)?;
-        let source = Arc::new(open::for_reading(&disk, &options)?);
-        Ok(Self::new(Current::Fixed(Parts { source, writer: None }), options))
+        Ok(Self::new(open::for_reading(&disk, &options)?, None, options))
     }
 
     /// Blocks until all that was appended before this call is durable, whatever the flush strategy.
     ///
     /// # Errors
     /// [`Failed`](ErrorKind::Failed) if a sync has failed, now or earlier. On a replica, as
-    /// [`append`](Self::append) and [`Ticket::wait`](crate::Ticket::wait).
+    /// [`append`](Self::append) and [`Ticket::wait`](crate::Ticket::wait). If a truncation has erased appends there,
+    /// the next flush through each handle gives [`OutcomeUnknown`](ErrorKind::OutcomeUnknown).
     pub fn flush(&self) -> Result<()> {
-        let source = self.source();
-        let offsets = &source.log().offsets;
+        let offsets = &self.source().log().offsets;
         offsets.check()?;
-        offsets.check_leads()?;
-        offsets.flush_to(offsets.written().get())
+        offsets.check_epoch()?;
+        offsets.flush_to(u64::MAX)?;
+        self.report_losses()
     }
 
     /// As [`flush`](Self::flush), awaited on any executor. It covers what was appended before its first poll.
@@ -128,16 +117,27 @@ impl Store {
     /// # Errors
     /// As `flush`.
     pub async fn flush_async(&self) -> Result<()> {
-        let source = self.source();
-        let offsets = &source.log().offsets;
+        let offsets = &self.source().log().offsets;
         offsets.check()?;
-        offsets.check_leads()?;
-        offsets.flush_to_async(offsets.written().get()).await
+        offsets.check_epoch()?;
+        offsets.flush_to_async(u64::MAX).await?;
+        self.report_losses()
+    }
+
+    /// As `fsync` does with a failed write, it reports a loss once through each handle.
+    fn report_losses(&self) -> Result<()> {
+        let losses = self.inner.writer.as_ref().map_or(0, |writer| writer.losses());
+        if self.reported_losses.fetch_max(losses, Ordering::Relaxed) >= losses {
+            return Ok(());
+        }
+        self.inner.reported_losses.fetch_max(losses, Ordering::Relaxed);
+        let text = "a truncation has erased appends since the last flush; only their tickets tell which";
+        Err(Error::new(ErrorKind::OutcomeUnknown, text))
     }
 
     /// What opening the store found and did. `None` for a read-only store.
     pub fn recovery(&self) -> Option<&Recovery> {
-        self.0.recovery.as_ref()
+        self.inner.writer.as_deref().map(Writer::recovery)
     }
 
     /// The write path in use. On a copy-on-write filesystem, the staged one stands in for the mapping. `None` for a
@@ -170,18 +170,18 @@ impl Store {
         }
     }
 
-    fn new(parts: Current, options: Options) -> Self {
-        let first = match &parts {
-            Current::Fixed(parts) => parts.clone(),
-            Current::Replica(parts) => lock(parts).clone(),
-        };
-        let disk = first.source.state().disk().clone();
-        let recovery = first.writer.map(|writer| writer.recovery().clone());
-        Self(Arc::new(Inner { parts, options, disk, recovery, process: Process::current() }))
+    fn of_writer(writer: Writer, options: Options) -> Self {
+        let writer = Arc::new(writer);
+        let close_on_drop = Box::new(CloseOnDrop(Arc::clone(&writer)));
+        Self::new(Source::of_writer(Arc::clone(writer.state()), close_on_drop), Some(writer), options)
+    }
+
+    fn new(source: Source, writer: Option<Arc<Writer>>, options: Options) -> Self {
+        let inner = Inner { source: Arc::new(source), writer, options, reported_losses: AtomicU64::new(0) };
+        Self { inner: Arc::new(inner), reported_losses: AtomicU64::new(0) }
     }
 
     /// Fails if the store is read-only, has failed or has been closed. It never waits.
-    #[cfg(any(feature = "replication", feature = "server"))]
     pub(crate) fn check_writable(&self) -> Result<()> {
         self.writer()?;
         let source = self.source();
@@ -190,34 +190,35 @@ impl Store {
 
     /// The options that the store was opened with.
     pub(crate) fn options(&self) -> &Options {
-        &self.0.options
+        &self.inner.options
     }
 
     /// Fails in a forked child.
     pub(crate) fn check_process(&self) -> Result<()> {
-        self.0.process.check()
+        self.source().log().offsets.process().check()
+    }
+
+    /// The store's directory.
+    pub(crate) fn disk(&self) -> &Disk {
+        self.source().state().disk()
     }
 
     pub(crate) fn is_replica(&self) -> bool {
-        matches!(self.0.parts, Current::Replica(_))
+        self.source().log().offsets.has_owner()
     }
 
     #[inline]
-    pub(crate) fn source(&self) -> Cow<'_, Arc<Source>> {
-        match &self.0.parts {
-            Current::Fixed(parts) => Cow::Borrowed(&parts.source),
-            Current::Replica(parts) => Cow::Owned(Arc::clone(&lock(parts).source)),
-        }
+    pub(crate) fn source(&self) -> &Arc<Source> {
+        &self.inner.source
     }
 
     #[inline]
-    fn writer(&self) -> Result<Cow<'_, Arc<Writer>>> {
+    fn writer(&self) -> Result<&Arc<Writer>> {
         self.check_process()?;
-        let writer = match &self.0.parts {
-            Current::Fixed(parts) => parts.writer.as_ref().map(Cow::Borrowed),
-            Current::Replica(parts) => lock(parts).writer.clone().map(Cow::Owned),
-        };
-        writer.ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
+        self.inner
+            .writer
+            .as_ref()
+            .ok_or_else(|| Error::new(ErrorKind::ReadOnly, "the store was opened read-only"))
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::background::Hold;
 use super::install::check_not_installing;
 use super::locate;
 use super::writer::{Recovered, Writer};
 use crate::io::{Disk, Io, Lock};
-use crate::log::{self, Log, Manifest, Offsets, RecoveryScan};
+use crate::log::{self, Epochs, Log, Manifest, Offsets, RecoveryScan};
 use crate::mapped::{Layout, release_ballast};
 use crate::state::{Checkpoint, Checkpointer, State, index, queue};
 use crate::store::read::{ReadOnlyTail, Source};
@@ -15,7 +16,7 @@ use crate::{Error, ErrorKind, Options, Result};
 /// Recovers the store that `io` holds and `lock` is for, and starts its threads. It must not be a replica.
 pub fn for_writing(io: Io, lock: Lock, options: Options) -> Result<Writer> {
     check_is_lone(io.disk())?;
-    recover(io, lock, options, u64::MAX)
+    recover(io, lock, options, None)
 }
 
 /// Fails for a replica's directory. The end of its log may be taken back, and it has promised others to keep it.
@@ -31,18 +32,14 @@ pub fn check_is_lone(disk: &Disk) -> Result<()> {
     Err(Error::new(ErrorKind::Unsupported, text))
 }
 
-/// As [`for_writing`], also for a replica. What its log holds beyond `until` is erased.
-pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> Result<Writer> {
+/// As [`for_writing`], also for a replica.
+pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, hold: Option<Arc<Hold>>) -> Result<Writer> {
     let disk = io.disk().clone();
     let (checkpoint, checkpoint_files) = Checkpoint::read(&disk)?;
     let mut manifest = Manifest::read(&disk)?;
-    let scan = RecoveryScan::run_until(&disk, &manifest, options.segment_size, until)?;
+    let scan = RecoveryScan::run_to_end(&disk, &manifest, options.segment_size)?;
     locate::check_tail_is_free(&disk, &scan)?;
-    scan.damage.clone().map_or(Ok(()), Err)?;
-    if scan.is_replica && scan.externally_modified {
-        let what = "another program has written to this replica, so it may differ from the others; empty the directory";
-        return Err(Error::damaged(disk.root(), what));
-    }
+    check_is_whole(&disk, &scan)?;
     if manifest.state().is_none() && scan.listed.is_empty() {
         check_is_new(&mut io)?;
     }
@@ -50,12 +47,13 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
     let last_segment = scan.listed.last().map(|&start| scan.segments.path(start));
     let sample = last_segment.unwrap_or_else(|| lock.path().to_owned());
     let layout = Layout::new(&disk, scan.segments.dir(), &sample, &options)?;
-    let offsets = Offsets::new(scan.end, layout.has_buffers());
-    let log = Log {
-        segments: Arc::clone(&scan.segments),
-        offsets: Arc::new(if scan.is_replica { offsets.of_replica(scan.acknowledged) } else { offsets }),
-        waits_for_sync: options.flush.is_durable(),
-    };
+    let mut offsets = Offsets::new(scan.end, layout.has_buffers());
+    if scan.is_replica {
+        let refusal =
+            Error::not_leader(None, "the store is a replica that does not lead, so it takes no appends");
+        offsets = offsets.with_epochs(Epochs::new(scan.acknowledged, refusal));
+    }
+    let log = Log::new(&scan.segments, offsets, options.flush.is_durable());
     let loaded = State::load(log, disk.clone(), &scan, checkpoint, &options)?;
     loaded.unknown_shape.map_or(Ok(()), Err)?;
     let state = Arc::new(loaded.state);
@@ -92,7 +90,37 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, until: u64) -> 
     if rebuilds || !recovery.clean {
         state.pull_back_positions()?;
     }
-    Writer::start(Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout }, &options)
+    Writer::start(
+        Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout },
+        &options,
+        hold,
+    )
+}
+
+/// Builds the state of a log that has just been installed, apart from that of the open store.
+#[cfg(feature = "replication")]
+pub fn rebuild(io: &mut Io, options: &Options) -> Result<(Manifest, Checkpointer)> {
+    let disk = io.disk().clone();
+    let (checkpoint, checkpoint_files) = Checkpoint::read(&disk)?;
+    let manifest = Manifest::read(&disk)?;
+    let scan = RecoveryScan::run(&disk, &manifest, options.segment_size)?;
+    check_is_whole(&disk, &scan)?;
+    let state = Arc::new(State::load_read_only(&disk, &scan, checkpoint, options)?.state);
+    let mut checkpointer =
+        Checkpointer::new(Arc::clone(&state), checkpoint_files, options.clock.clone(), true);
+    checkpointer.replay(io)?;
+    state.tables().check_records(&scan.segments);
+    state.pull_back_positions()?;
+    Ok((manifest, checkpointer))
+}
+
+fn check_is_whole(disk: &Disk, scan: &RecoveryScan) -> Result<()> {
+    scan.damage.clone().map_or(Ok(()), Err)?;
+    if scan.is_replica && scan.externally_modified {
+        let what = "another program has written to this replica, so it may differ from the others; empty the directory";
+        return Err(Error::damaged(disk.root(), what));
+    }
+    Ok(())
 }
 
 pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {

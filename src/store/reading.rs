@@ -13,7 +13,7 @@ impl Store {
     /// [`OutOfRange`](crate::ErrorKind::OutOfRange), with the queue's bounds, for an offset outside them.
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal topic.
     pub fn reader(&self, topic: &str, queue: u32, start: Start) -> Result<Reader> {
-        Reader::new(&self.source(), topic, queue, start)
+        Reader::new(self.source(), topic, queue, start)
     }
 
     /// Follows all queues of a topic, with those that appear later.
@@ -21,7 +21,7 @@ impl Store {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an illegal topic, and for [`Start::At`].
     pub fn subscribe(&self, topic: &str, start: Start) -> Result<Subscription> {
-        Subscription::of_topic(&self.source(), None, topic, start)
+        Subscription::of_topic(self.source(), None, topic, start)
     }
 
     /// As [`scan`](Self::scan), but it goes on with the records that are appended later.
@@ -29,7 +29,7 @@ impl Store {
     /// # Errors
     /// Those that `scan` yields.
     pub fn subscribe_log(&self, from: LogOffset) -> Result<Subscription> {
-        Subscription::of_log(&self.source(), from.0)
+        Subscription::of_log(self.source(), from.0)
     }
 
     /// The record that starts at `offset`.
@@ -38,7 +38,7 @@ impl Store {
     /// [`NotFound`](crate::ErrorKind::NotFound) if no record starts there, and [`Damaged`](crate::ErrorKind::Damaged) if one
     /// should, but cannot be read.
     pub fn read(&self, offset: LogOffset) -> Result<Record> {
-        read::read(&self.source(), offset.0)
+        read::read(self.source(), offset.0)
     }
 
     /// The records from `from`, where one starts, to the log's present end. It never skips a message.
@@ -47,12 +47,12 @@ impl Store {
     /// `from` has expired or lies beyond the end, or if retention overtakes the scan. The end of a deleted segment's
     /// last record counts as expired too. It yields [`NotFound`](crate::ErrorKind::NotFound) if `from` lies inside a record.
     pub fn scan(&self, from: LogOffset) -> Scan {
-        Scan::new(&self.source(), Some(from.0))
+        Scan::new(self.source(), Some(from.0))
     }
 
     /// As [`scan`](Self::scan), from the first record that retention has left.
     pub fn scan_all(&self) -> Scan {
-        Scan::new(&self.source(), None)
+        Scan::new(self.source(), None)
     }
 
     /// The log's bytes from `from`, where an append starts, as far as readers may see. It stops after the append that
@@ -84,7 +84,7 @@ impl Store {
         store_ms: impl RangeBounds<i64>,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        read::find_by_key(&self.source(), topic, key, store_ms, limit)
+        read::find_by_key(self.source(), topic, key, store_ms, limit)
     }
 
     /// As [`find`](Self::find), but the last `limit` such messages, newest first.
@@ -98,7 +98,7 @@ impl Store {
         store_ms: impl RangeBounds<i64>,
         limit: usize,
     ) -> Result<Vec<Record>> {
-        read::find_newest(&self.source(), topic, key, store_ms, limit, |_| true)
+        read::find_newest(self.source(), topic, key, store_ms, limit, |_| true)
     }
 
     /// The message that has this id.
@@ -106,7 +106,7 @@ impl Store {
     /// # Errors
     /// As [`read`](Self::read). An id with another store's address is not found.
     pub fn find_id(&self, id: MessageId) -> Result<Record> {
-        read::find_by_id(&self.source(), id)
+        read::find_by_id(self.source(), id)
     }
 
     /// The prepared messages that no acknowledged record has decided, oldest first.
@@ -114,6 +114,6 @@ impl Store {
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if one cannot be read.
     pub fn undecided(&self) -> Result<Vec<Record>> {
-        read::undecided(&self.source())
+        read::undecided(self.source())
     }
 }

@@ -5,15 +5,9 @@ use std::ops::RangeInclusive;
 
 use super::{Store, read};
 use crate::format::state::Change;
-use crate::io::Disk;
 use crate::{LogOffset, Message, MessageId, Record, Result, Transaction};
 
 impl Store {
-    /// The store's directory, where the server keeps files of its own.
-    pub(crate) fn disk(&self) -> &Disk {
-        &self.0.disk
-    }
-
     /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
     pub(crate) fn lacks_segment(&self) -> bool {
         self.writer().is_ok_and(|writer| writer.sequencer().back_pressure().lacks_segment())
@@ -41,7 +35,7 @@ impl Store {
         limit: usize,
     ) -> Result<Vec<Record>> {
         let is_kept = |record: &Record| record.transaction() != Transaction::Prepared;
-        read::find_newest(&self.source(), topic, key, store_ms, limit, is_kept)
+        read::find_newest(self.source(), topic, key, store_ms, limit, is_kept)
     }
 
     /// Whether the topic has ever been deleted. It never waits.
@@ -59,10 +53,8 @@ impl Store {
 
     /// Durably changes settings, in order. An empty value removes one.
     pub(crate) fn save_settings<'a>(&self, changes: impl Iterator<Item = (&'a str, &'a [u8])>) -> Result<()> {
-        for (key, value) in changes {
-            drop(self.append_change(Change::Setting { key, value })?);
-        }
-        self.writer()?.appender().settle()
+        let tickets = changes.map(|(key, value)| self.append_change(Change::Setting { key, value }));
+        self.await_durable(tickets.collect::<Result<Vec<_>>>()?)
     }
 
     /// The tag code in a record's queue entry. For a broker's delayed message, it is the time of delivery.

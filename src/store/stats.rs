@@ -4,7 +4,7 @@ use super::Store;
 use crate::log::Log;
 use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
-/// From [`Store::stats`]. Counts run from when the store was opened, or a replica was last truncated.
+/// From [`Store::stats`]. Counts run from when the store was opened.
 /// They are of this process alone, so a read-only store's say nothing about the appends and syncs of a writer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -89,7 +89,6 @@ impl Store {
         let source = self.source();
         let Log { segments, offsets, .. } = source.log();
         let writer = self.writer().ok();
-        let writer = writer.as_ref();
         let appended = writer.map_or(0, |writer| writer.sequencer().appended());
         if writer.is_some() && source.state().urgent().get() > source.state().dispatched().get() {
             // If this fails, the count of timers is a little older.

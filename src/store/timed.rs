@@ -92,7 +92,7 @@ impl Store {
     pub fn scan_with_timed(&self) -> (Scan, impl Iterator<Item = Result<Timed>> + Clone) {
         // This brings the tables to the scan's end, where they stay until the next read.
         let scan = self.scan_all();
-        let source = self.source().into_owned();
+        let source = self.source();
         let mut timers: Vec<Timer> = source.state().tables().timers.iter().collect();
         timers.sort_by_key(|timer| (timer.due_ms, timer.id));
         let read = move |timer: Timer| {

@@ -64,6 +64,11 @@ impl Watermark {
     /// Raises the value to at least `value`, and wakes everyone it covers.
     pub fn advance(&self, value: u64) {
         self.value.fetch_max(value, Ordering::AcqRel);
+        self.announce(value);
+    }
+
+    /// Wakes everyone whom a value covers that has been set.
+    pub fn announce(&self, value: u64) {
         // Pairs with the fence in `poll`: either we see their target, or they see our value.
         fence(Ordering::SeqCst);
         if value >= self.lowest_target.load(Ordering::Relaxed) {
@@ -71,9 +76,10 @@ impl Watermark {
         }
     }
 
-    /// Raises the value and wakes nobody. The caller must [`advance`](Self::advance) to it once it holds no lock.
-    pub fn raise(&self, value: u64) {
-        self.value.fetch_max(value, Ordering::AcqRel);
+    /// Sets the value and wakes nobody, for a caller whose lock keeps others from changing it. The caller
+    /// [announces](Self::announce) it once it holds no lock. If the value falls, the waiters need telling otherwise.
+    pub fn set(&self, value: u64) {
+        self.value.store(value, Ordering::Release);
     }
 
     /// Raises the value by one, for a watermark that counts events.

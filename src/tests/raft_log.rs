@@ -14,11 +14,10 @@ use tempfile::{TempDir, tempdir};
 use super::support::*;
 use crate::replication::storage::{LogStore, Machine, RaftLog, Received};
 use crate::replication::types::{Content, Entry, LogId, StoredMembership, Types};
-use crate::{Message, Options, Replica, WritePath};
+use crate::{Message, Options, WritePath};
 
 fn open(dir: &Path, options: Options) -> (LogStore, Machine) {
-    let replica = Replica::open_holding(dir, Options { skips_syncs: true, ..options }).unwrap();
-    let store = LogStore::new(RaftLog::open(replica, 1).unwrap());
+    let store = LogStore::new(RaftLog::open(dir, Options { skips_syncs: true, ..options }, 1).unwrap());
     (store.clone(), Machine::new(store).unwrap())
 }
 

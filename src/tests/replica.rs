@@ -120,6 +120,145 @@ fn a_ticket_is_acknowledged_only_by_its_own_bytes() {
 }
 
 #[test]
+fn a_flush_reports_erased_appends_once_through_each_handle() {
+    let dir = tempdir().unwrap();
+    let replica = open(dir.path());
+    let (store, other) = (replica.store(), replica.store().clone());
+    let kind = |flushed: crate::Result<()>| flushed.map_err(|error| error.kind());
+    replica.lead(true);
+    drop(store.append(Message::new("t", "kept")).unwrap());
+    replica.acknowledge(replica.sync().unwrap()).unwrap();
+    let kept = replica.end();
+    replica.truncate(kept).unwrap();
+    replica.lead(true);
+    assert_eq!(kind(store.flush()), Ok(()));
+
+    drop(store.append(Message::new("t", "erased")).unwrap());
+    replica.truncate(kept).unwrap();
+    assert_eq!(kind(store.flush()), Err(ErrorKind::NotLeader));
+    replica.lead(true);
+    drop(store.append(Message::new("t", "others")).unwrap());
+    replica.acknowledge(replica.sync().unwrap()).unwrap();
+    assert_eq!(kind(store.clone().flush()), Err(ErrorKind::OutcomeUnknown));
+    assert_eq!(kind(store.flush()), Err(ErrorKind::OutcomeUnknown));
+    assert_eq!(kind(futures_lite::future::block_on(other.flush_async())), Err(ErrorKind::OutcomeUnknown));
+    for handle in [store, &other, &other.clone()] {
+        assert_eq!(kind(handle.flush()), Ok(()));
+    }
+}
+
+#[test]
+fn truncations_beside_producers_and_a_reader_lose_and_show_nothing_wrongly() {
+    for_seeds("URINGLOG_RACING_TRUNCATION_RUNS", 6, |rng| {
+        let dir = tempdir().unwrap();
+        let options = Options { skips_syncs: true, ..replica_options(rng) };
+        let replica = Replica::open(dir.path(), options).unwrap();
+        let store = replica.store();
+        let subscription = store.subscribe("t", Start::Earliest).unwrap();
+        let produce = |producer: u32| {
+            let mut acknowledged = Vec::new();
+            for number in 0.. {
+                let body = format!("{producer} {number:>0$}", number % 700);
+                match store.append(Message::new("t", &body).key("k")).and_then(|ticket| ticket.wait()) {
+                    Ok(receipt) => acknowledged.push((receipt, body)),
+                    Err(error) if error.kind() == ErrorKind::Closed => break,
+                    Err(error) => {
+                        assert!(
+                            matches!(error.kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown),
+                            "{error}"
+                        );
+                        thread::yield_now();
+                    }
+                }
+            }
+            acknowledged
+        };
+        let (acknowledged, seen) = thread::scope(|scope| {
+            let producers = [0, 1, 2].map(|producer| scope.spawn(move || produce(producer)));
+            let reader = scope.spawn(|| Vec::from_iter(subscription.into_iter().map(Result::unwrap)));
+            for _ in 0..60 {
+                replica.lead(true);
+                for _ in 0..rng.usize(1..6) {
+                    let before = store.stats().acknowledged;
+                    while replica.end() == before {
+                        thread::yield_now();
+                    }
+                    replica.acknowledge(replica.sync().unwrap()).unwrap();
+                }
+                thread::sleep(Duration::from_micros(rng.u64(..300)));
+                replica.truncate(store.stats().acknowledged).unwrap();
+            }
+            store.close().unwrap();
+            (producers.map(|producer| producer.join().unwrap()).concat(), reader.join().unwrap())
+        });
+        drop(replica);
+        assert_sound(dir.path());
+        let reopened = Store::open_read_only(dir.path(), tiny()).unwrap();
+        assert!(seen.iter().map(|record| record.body()).eq(bodies(&reopened).iter().map(Vec::as_slice)));
+        assert_eq!(reopened.find("t", "k", .., usize::MAX).unwrap().len(), seen.len());
+        assert!(acknowledged.len() >= 60);
+        for (receipt, body) in acknowledged {
+            let record = &seen[receipt.queue_offset.unwrap().0 as usize];
+            assert_eq!((record.offset(), record.body()), (receipt.offset, body.as_bytes()));
+        }
+    });
+}
+
+#[cfg(feature = "replication")]
+#[test]
+fn readers_go_on_in_a_log_that_has_replaced_theirs() {
+    for has_gap in [false, true] {
+        let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+        let other =
+            Store::open(first.path(), Options { skips_syncs: true, ..tiny().queue_file_size(400) }).unwrap();
+        let replica = open(second.path());
+        let store = replica.store();
+        put(&other, "first");
+        copy_all(&other, &replica);
+        let mut reader = store.reader("t", 0, Start::Earliest).unwrap();
+        let mut log = store.subscribe_log(LogOffset(0)).unwrap();
+        assert_eq!(reader.try_next().unwrap().unwrap().body(), b"first");
+        assert_eq!(log.try_next().unwrap().unwrap().body(), b"first");
+        let mut quiet = store.subscribe("quiet", Start::Earliest).unwrap();
+        let waiter = thread::spawn(move || quiet.next_timeout(Duration::from_secs(60)));
+        replica.lead(true);
+        let taken_back = store.append(Message::new("t", "taken back")).unwrap();
+
+        put(&other, "second");
+        while other.stats().written.0 < 3 * SEGMENT {
+            put(&other, &"x".repeat(500));
+        }
+        other.append(Message::new("quiet", "at last").key("k")).unwrap().wait().unwrap();
+        other.append(Message::new("gone", "")).unwrap().wait().unwrap();
+        other.delete_topic("gone").unwrap();
+        other.trim_before(LogOffset(if has_gap { 2 * SEGMENT } else { 0 })).unwrap();
+        drop(other);
+        let sender = open(first.path());
+        let outgoing = sender.send_log().unwrap();
+        let range = outgoing.range();
+        let mut incoming = replica.receive_log(range.start).unwrap();
+        incoming.write(&outgoing.read(range.start, usize::MAX).unwrap().bytes).unwrap();
+        incoming.finish(range.end).unwrap();
+        replica.install_log(incoming, outgoing.seed.clone(), Vec::new()).unwrap();
+
+        assert_eq!(taken_back.wait().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+        assert_eq!(waiter.join().unwrap().unwrap().unwrap().body(), b"at last");
+        for next in [reader.try_next(), log.try_next()] {
+            let next = next.map(|record| record.unwrap().body().to_vec()).map_err(|error| error.kind());
+            assert_eq!(next, if has_gap { Err(ErrorKind::OutOfRange) } else { Ok(b"second".to_vec()) });
+        }
+        assert_eq!(store.queues().unwrap(), sender.store().queues().unwrap());
+        assert_eq!(store.find("quiet", "k", .., 9).unwrap().len(), 1);
+        replica.lead(true);
+        let next = store.append(Message::new("quiet", "next")).unwrap();
+        replica.acknowledge(replica.sync().unwrap()).unwrap();
+        assert_eq!(next.wait().unwrap().queue_offset, Some(QueueOffset(1)));
+        store.close().unwrap();
+        assert_sound(second.path());
+    }
+}
+
+#[test]
 fn no_reader_sees_what_is_not_acknowledged_and_all_go_on_after_a_truncation() {
     let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
     let (other, replica) = (Store::open(first.path(), tiny()).unwrap(), open(second.path()));

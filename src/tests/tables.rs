@@ -184,3 +184,28 @@ fn a_full_disk_stops_appends_within_a_segment_until_there_is_room() {
     eventually("there is room", || store.append(Message::new("t", &body)).is_ok());
     store.close().unwrap();
 }
+
+#[test]
+fn the_log_keeps_room_for_positions_and_deletions_on_a_full_disk() {
+    for segment_size in [1 << 18, 1 << 30] {
+        let dir = tempfile::tempdir().unwrap();
+        let options = Options { skips_syncs: true, ..Options::default().segment_size(segment_size) };
+        let (options, full) = failing(options, libc::ENOSPC, |op| matches!(op, Op::Allocate(_)));
+        let store = Store::open(dir.path(), options).unwrap();
+        store.append(Message::new("old", "")).unwrap().wait().unwrap();
+        full.store(true, Ordering::SeqCst);
+        for len in [100_000, 1000, 0] {
+            let body = vec![1; len];
+            let error =
+                std::iter::repeat_with(|| store.append(Message::new("t", &body))).find_map(Result::err);
+            assert_eq!(error.unwrap().kind(), ErrorKind::NoSpace);
+        }
+        for offset in 0..50 {
+            let position = Position::new("g", "t", 0, QueueOffset(offset % 2));
+            store.append_atomic(&[], &[position]).unwrap().wait().unwrap();
+        }
+        store.delete_topic("old").unwrap();
+        store.delete_group("g").unwrap();
+        assert!(!dir.path().join("uringlog.groups").exists());
+    }
+}

@@ -6,12 +6,12 @@
 
 #[path = "../../src/log/flush/commit_delay.rs"]
 mod commit_delay;
+#[path = "../../src/log/epoch.rs"]
+mod epoch;
 #[path = "../../src/mapped/progress.rs"]
 mod mapped;
 #[path = "../../src/log/offsets.rs"]
 mod offsets;
-#[path = "../../src/log/replicated.rs"]
-mod replicated;
 mod sync;
 #[path = "../../src/log/flush/turns.rs"]
 mod turns;
@@ -57,11 +57,7 @@ enum ErrorKind {
 }
 
 impl Error {
-    fn new(_: ErrorKind, _: &str) -> Self {
-        Self
-    }
-
-    fn not_leader(_: Option<u64>, _: &str) -> Self {
+    fn new(_: ErrorKind, _: String) -> Self {
         Self
     }
 
@@ -117,8 +113,9 @@ impl Log {
         let mine = *end;
         self.copied.store(mine, Ordering::Relaxed);
         self.offsets.count_append();
+        self.offsets.written().set(mine);
         drop(end);
-        self.offsets.written().advance(mine);
+        self.offsets.written().announce(mine);
         mine
     }
 

@@ -39,9 +39,16 @@ pub struct Flusher {
     metrics: SyncMetrics,
 }
 
+/// The offsets as they were when the flusher began to wait.
+#[derive(Clone, Copy)]
+struct Since {
+    restarts: u64,
+    durable: u64,
+}
+
 impl Flusher {
     pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, producers_io: Io) -> Self {
-        let gathers_groups = options.flush == Flush::GroupCommit && log.offsets.replicated().is_none();
+        let gathers_groups = options.flush == Flush::GroupCommit && !log.offsets.has_owner();
         let spacing =
             Some(options.min_sync_interval).filter(|interval| gathers_groups && !interval.is_zero());
         // Only the flusher's thread spaces its syncs, and that gathers the producers without a commit delay.
@@ -84,6 +91,12 @@ impl Flusher {
         drop(lock(&self.producers_pipeline));
     }
 
+    /// Makes `end` the log's end. All must be durable, and no append may go in meanwhile.
+    pub fn restart_at(&self, end: u64) {
+        self.writer.restart_at(end);
+        self.turns.restart_at(end);
+    }
+
     /// The flusher's thread.
     pub fn run(&self, mut io: Io) -> Result<()> {
         let waker = io.waker()?;
@@ -109,8 +122,9 @@ impl Flusher {
     pub fn run_drain(&self, mut io: Io) -> Result<()> {
         let offsets = self.offsets();
         while !offsets.is_stopped() {
+            let next_restart = (offsets.restarts(), offsets.restarts().get() + 1);
             self.writer.drain(&mut io, offsets.written().get())?;
-            offsets.written().wait(offsets.in_file().get() + 1, None);
+            wait_any([(offsets.written(), offsets.in_file().get() + 1), next_restart], None);
         }
         Ok(())
     }
@@ -169,25 +183,27 @@ impl Flusher {
     fn wait_until_due(&self, last_start: Option<Instant>) -> bool {
         let offsets = self.offsets();
         self.turns.stand_back();
-        let durable = offsets.durable().get();
-        if offsets.written().wait(durable + 1, None) != Waited::Reached {
+        let since = Since { restarts: offsets.restarts().get(), durable: offsets.durable().get() };
+        if wait_any([(offsets.written(), since.durable + 1), (offsets.restarts(), since.restarts + 1)], None)
+            != Waited::Reached
+        {
             return false;
         }
         if !self.syncs_at_once() {
-            self.let_bytes_collect(durable);
+            self.let_bytes_collect(since);
         } else if let Some((spacing, last_start)) = self.spacing.zip(last_start) {
-            self.wait_for_bytes(durable, self.options.overlap_bytes, last_start.checked_add(spacing));
+            self.wait_for_bytes(since, self.options.overlap_bytes, last_start.checked_add(spacing));
         }
         !offsets.is_stopped()
     }
 
-    /// A replica syncs when its owner asks, since nothing is acknowledged before that anyway.
+    /// A log that has an owner is synced when that asks, since nothing is acknowledged before that anyway.
     fn syncs_at_once(&self) -> bool {
-        self.options.flush.is_durable() && self.offsets().replicated().is_none()
+        self.options.flush.is_durable() && !self.offsets().has_owner()
     }
 
     /// Waits for the strategy's timer, for enough bytes, or for a request.
-    fn let_bytes_collect(&self, durable: u64) {
+    fn let_bytes_collect(&self, since: Since) {
         let offsets = self.offsets();
         let options = &self.options;
         let has_timer = options.flush == Flush::Interval;
@@ -195,8 +211,8 @@ impl Flusher {
         let dirty_since = Instant::now();
         loop {
             let tick = deadline_after(options.flush_interval).filter(|_| has_timer);
-            if self.wait_for_bytes(durable, enough, tick) != Waited::TimedOut
-                || offsets.written().get() - durable >= options.flush_min_bytes
+            if self.wait_for_bytes(since, enough, tick) != Waited::TimedOut
+                || offsets.written().get() - since.durable >= options.flush_min_bytes
                 || dirty_since.elapsed() >= options.flush_thorough_interval
             {
                 return;
@@ -205,10 +221,12 @@ impl Flusher {
     }
 
     /// Waits until `enough` bytes are unsynced, or someone asks for a sync.
-    fn wait_for_bytes(&self, durable: u64, enough: u64, deadline: Option<Instant>) -> Waited {
+    fn wait_for_bytes(&self, since: Since, enough: u64, deadline: Option<Instant>) -> Waited {
         let offsets = self.offsets();
         // Starting at half the bound lets appends go on during the sync.
         let enough = enough.min(self.options.unsynced_limit().div_ceil(2));
-        wait_any([(offsets.written(), durable + enough), (offsets.requested(), durable + 1)], deadline)
+        let is_asked_for = (offsets.requested(), since.durable + 1);
+        let next_restart = (offsets.restarts(), since.restarts + 1);
+        wait_any([(offsets.written(), since.durable + enough), is_asked_for, next_restart], deadline)
     }
 }

@@ -6,8 +6,8 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::Flusher;
-use crate::log::Replicated;
-use crate::sync::{Waited, Watch, Watermark, deadline_after};
+use crate::log::Epoch;
+use crate::sync::{Waited, Watch, deadline_after};
 use crate::{Error, ErrorKind, LogOffset, MessageId, QueueOffset, Receipt, Result};
 
 /// An append that has its place in the log, and may not be acknowledged yet.
@@ -20,15 +20,13 @@ pub struct Ticket {
     receipt: Receipt,
     /// `None` when no sync is waited for.
     flusher: Option<Arc<Flusher>>,
-    /// On a replica, it waits on this in place of the acknowledged offset, so that it ends with the lead.
-    lead: Option<Arc<Watermark>>,
+    epoch: Epoch,
     watch: Watch,
 }
 
 impl Ticket {
-    pub(crate) fn new(receipt: Receipt, flusher: Option<Arc<Flusher>>) -> Self {
-        let lead = flusher.as_ref().and_then(|flusher| flusher.offsets().replicated()).map(Replicated::lead);
-        Self { watch: Watch::new(receipt.end.0), receipt, flusher, lead }
+    pub(crate) fn new(receipt: Receipt, epoch: Epoch, flusher: Option<Arc<Flusher>>) -> Self {
+        Self { watch: Watch::new(receipt.end.0), receipt, flusher, epoch }
     }
 
     /// Where the record starts in the log, acknowledged or not.
@@ -51,8 +49,7 @@ impl Ticket {
         if self.check_process().is_err() {
             return true;
         }
-        let has_lost_lead = self.lead.as_deref().is_some_and(Watermark::is_closed);
-        has_lost_lead || self.pending().is_none_or(|flusher| flusher.offsets().is_stopped())
+        self.pending().is_none_or(|flusher| flusher.offsets().is_stopped() || self.epoch.has_ended())
     }
 
     /// A forked child must neither sync nor wake anyone, and no thread there would end its wait.
@@ -62,7 +59,9 @@ impl Ticket {
 
     /// The flusher, while the sync is still to come.
     fn pending(&self) -> Option<&Flusher> {
-        self.flusher.as_deref().filter(|flusher| flusher.offsets().acknowledged().get() < self.watch.target())
+        self.flusher
+            .as_deref()
+            .filter(|flusher| flusher.offsets().acknowledged_in(&self.epoch).get() < self.watch.target())
     }
 
     /// Blocks until the append is acknowledged.
@@ -92,13 +91,13 @@ impl Ticket {
         let offsets = flusher.offsets();
         let target = self.watch.target();
         let offset = self.receipt.offset.0;
-        let waited = match (&self.lead, deadline) {
-            (Some(lead), _) => lead.wait(target, deadline),
-            (None, None) => flusher.wait_for(target),
-            (None, Some(_)) => offsets.acknowledged().wait(target, deadline),
+        let waited = if deadline.is_none() && !offsets.has_owner() {
+            flusher.wait_for(target)
+        } else {
+            offsets.acknowledged_in(&self.epoch).wait(target, deadline)
         };
         match waited {
-            Waited::Reached | Waited::Closed => outcome(flusher, self.receipt),
+            Waited::Reached | Waited::Closed => outcome(flusher, &self.epoch, self.receipt),
             Waited::TimedOut => {
                 let text = format!(
                     "the sync of the record at log offset {offset} has not finished; it may yet succeed"
@@ -114,17 +113,21 @@ impl Future for Ticket {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.check_process()?;
-        let Self { receipt, flusher, lead, watch } = self.get_mut();
+        let Self { receipt, flusher, epoch, watch } = self.get_mut();
         let Some(flusher) = flusher else { return Poll::Ready(Ok(*receipt)) };
         flusher.wake();
-        let watermark = lead.as_deref().unwrap_or(flusher.offsets().acknowledged());
-        watermark.poll(watch, context.waker()).map(|_| outcome(flusher, *receipt))
+        let watermark = flusher.offsets().acknowledged_in(epoch);
+        watermark.poll(watch, context.waker()).map(|_| outcome(flusher, epoch, *receipt))
     }
 }
 
 /// For a wait that has ended, and not by a timeout.
-fn outcome(flusher: &Flusher, receipt: Receipt) -> Result<Receipt> {
-    flusher.offsets().outcome(receipt.end.0).map(|()| receipt).map_err(|error| error.at(receipt.offset.0))
+fn outcome(flusher: &Flusher, epoch: &Epoch, receipt: Receipt) -> Result<Receipt> {
+    flusher
+        .offsets()
+        .outcome(epoch, receipt.end.0)
+        .map(|()| receipt)
+        .map_err(|error| error.at(receipt.offset.0))
 }
 
 impl Drop for Ticket {
@@ -136,7 +139,7 @@ impl Drop for Ticket {
             flusher.wake();
         }
         if let Some(flusher) = &self.flusher {
-            self.lead.as_deref().unwrap_or(flusher.offsets().acknowledged()).cancel(&mut self.watch);
+            flusher.offsets().acknowledged_in(&self.epoch).cancel(&mut self.watch);
         }
     }
 }

@@ -198,6 +198,13 @@ impl Turns {
         offsets.set_durable(synced.end);
     }
 
+    /// Moves the offsets to a new end, while no sync is under way.
+    pub fn restart_at(&self, end: u64) {
+        let mut schedule = self.schedule();
+        schedule.started = end;
+        self.offsets.restart_at(end);
+    }
+
     fn next_step(&self, end: u64, delay_is_over: bool) -> Step {
         let offsets = &*self.offsets;
         let mut schedule = self.schedule();

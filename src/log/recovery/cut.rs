@@ -35,14 +35,8 @@ pub struct Cut {
 
 impl Cut {
     pub(super) fn new(disk: &Disk, scan: &RecoveryScan, clock: &Clock) -> Result<Self> {
-        let doubt_end = match scan.fault {
-            // A replica's owner has chosen this end.
-            None => scan.end,
-            Some(fault) if read_marker(disk, scan.segments.dir())?.is_some() => {
-                end_of_fresh(disk, scan, fault)?
-            }
-            Some(_) => u64::MAX,
-        };
+        let is_recycled = read_marker(disk, scan.segments.dir())?.is_some();
+        let doubt_end = if is_recycled { end_of_fresh(disk, scan, scan.fault)? } else { u64::MAX };
         Ok(Self {
             segments: Arc::clone(&scan.segments),
             end: scan.end,
@@ -78,15 +72,25 @@ impl Cut {
     /// Durably removes and erases all beyond the end. After an error it can be called again.
     pub fn carry_out(&mut self, io: &mut Io) -> Result<()> {
         self.keep(io)?;
-        let segments = &self.segments;
-        self.removed_segments += release_spares(io, segments, self.end)?;
-        let Some(file) = io.disk().open_if_exists(&segments.path(self.end), Access::Write)? else {
-            return Ok(());
-        };
-        file.no_readahead();
-        self.erased_bytes = file.erase(self.end - segments.floor(self.end)..segments.size(), self.clean)?;
-        io.sync_file(&file)
+        self.removed_segments += release_spares(io, &self.segments, self.end)?;
+        self.erased_bytes = erase_from(io, &self.segments, self.end, self.clean)?;
+        Ok(())
     }
+}
+
+/// Durably takes back all beyond `end` in a log that is open. All must be durable, and nothing may be appended meanwhile.
+pub fn cut_off(io: &mut Io, segments: &Segments, end: u64) -> Result<()> {
+    segments.unsettle_from(end);
+    release_spares(io, segments, end)?;
+    erase_from(io, segments, end, true).map(drop)
+}
+
+/// Durably erases a segment from `end` on, and says how far its bytes reached beyond that.
+fn erase_from(io: &mut Io, segments: &Segments, end: u64, trusts_cache: bool) -> Result<u64> {
+    let Some(file) = io.disk().open_if_exists(&segments.path(end), Access::Write)? else { return Ok(0) };
+    file.no_readahead();
+    let erased = file.erase(end - segments.floor(end)..segments.size(), trusts_cache)?;
+    io.sync_file(&file).map(|()| erased)
 }
 
 /// In a log with recycled segments, where the bytes end that are not stale. The first that are no record lie at `fault`.
@@ -121,6 +125,11 @@ impl PendingCut {
 
     pub fn is_pending(&self) -> bool {
         lock(&self.0).is_some()
+    }
+
+    /// For a log whose end has been moved, with nothing left beyond it.
+    pub fn cancel(&self) {
+        *lock(&self.0) = None;
     }
 }
 

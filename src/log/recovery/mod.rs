@@ -9,7 +9,7 @@ mod tail;
 mod walk;
 
 use cut::Cut;
-pub use cut::{PendingCut, release_spares, spares};
+pub use cut::{PendingCut, cut_off, release_spares, spares};
 pub use holes::{Holes, fill_hole, find_holes};
 pub use quarantine::Quarantine;
 pub use scan::RecoveryScan;

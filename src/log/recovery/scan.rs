@@ -42,8 +42,8 @@ pub struct RecoveryScan {
     pub clean: bool,
     /// Whether another program may have written to the store since we did.
     pub externally_modified: bool,
-    /// Where the first bytes lie that are no record. `None` if the scan was told to end before that.
-    pub fault: Option<u64>,
+    /// Where the scan has stopped, at or after `end`.
+    pub fault: u64,
     /// What is wrong at or just after `end`, if that is no torn tail.
     pub damage: Option<Error>,
 }
@@ -55,8 +55,12 @@ impl RecoveryScan {
         Self::run_until(disk, manifest, new_size, if manifest.is_replica() { acknowledged } else { u64::MAX })
     }
 
-    /// As [`run`](Self::run), but the log ends at `until` if it is longer. That may not lie below the mark.
-    pub fn run_until(disk: &Disk, manifest: &Manifest, new_size: u64, until: u64) -> Result<Self> {
+    /// As [`run`](Self::run), with what is not acknowledged too.
+    pub fn run_to_end(disk: &Disk, manifest: &Manifest, new_size: u64) -> Result<Self> {
+        Self::run_until(disk, manifest, new_size, u64::MAX)
+    }
+
+    fn run_until(disk: &Disk, manifest: &Manifest, new_size: u64, until: u64) -> Result<Self> {
         let dir = disk.path(DIR);
         let listed = list(disk, &dir)?;
         let size = match manifest.state() {
@@ -104,7 +108,7 @@ impl RecoveryScan {
             last_store_ms: walk.last_store_ms.max(manifest.last_store_ms()),
             externally_modified: trusted_mark.is_none() || has_foreign_record || grew_while_closed,
             clean: manifest.is_clean(),
-            fault: walk.fault.offset().map(|offset| offset.0).filter(|_| walk.end < until),
+            fault: walk.fault.offset().map_or(walk.end, |offset| offset.0),
             damage: None,
         };
         if walk.end < until && scan.is_damage(disk, manifest, &walk)? {
@@ -118,7 +122,7 @@ impl RecoveryScan {
         if walk.is_unreadable || manifest.mark().is_some_and(|mark| walk.end < mark.offset) {
             return Ok(true);
         }
-        let mut at = walk.fault.offset().map_or(walk.end, |offset| offset.0);
+        let mut at = self.fault;
         if !manifest.is_clean() && self.stamps_show_damage(disk, walk, at)? {
             return Ok(true);
         }

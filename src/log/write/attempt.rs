@@ -31,7 +31,7 @@ pub enum Attempt {
 pub enum Stall {
     /// Too many bytes are unsynced. It waits for the durable offset.
     Unsynced(u64),
-    /// Too much of a replica's log is not acknowledged. It waits for the acknowledged offset.
+    /// The log's owner has too much left to acknowledge. It waits for the acknowledged offset.
     Unacknowledged(u64),
     /// Dispatch is too far behind. It waits for the lag limit.
     Lagging(u64),

@@ -43,12 +43,17 @@ struct Progress {
     spare: Option<MmapMut>,
 }
 
+impl Progress {
+    fn at(end: u64, block: u64) -> Self {
+        Self { next_block: end - end % block, ends_in_partial_block: false, spare: None }
+    }
+}
+
 impl DirectWriter {
     /// For a log that ends at `end`. Segments are a multiple of `block` long.
     pub fn new(block: usize, end: u64) -> Self {
         let block = block as u64;
-        let progress = Progress { next_block: end - end % block, ends_in_partial_block: false, spare: None };
-        Self { block, full_block_end: AtomicU64::new(0), progress: Mutex::new(progress) }
+        Self { block, full_block_end: AtomicU64::new(0), progress: Mutex::new(Progress::at(end, block)) }
     }
 
     /// A copy of a block that is still being appended to. Some devices need a write's bytes to stay unchanged.
@@ -111,6 +116,11 @@ impl SegmentWriter for DirectWriter {
         let last = self.copy_block(progress.spare.take(), file, partial)?;
         progress.next_block = block_start;
         file.direct_request(from..block_start, Some(last), lane).map(Some)
+    }
+
+    fn restart_at(&self, end: u64) {
+        self.full_block_end.store(0, Ordering::Release);
+        *lock(&self.progress) = Progress::at(end, self.block);
     }
 
     fn take_back(&self, request: Request) {

@@ -6,7 +6,7 @@ mod direct;
 mod mmap;
 mod needs;
 mod path;
-mod queue_offsets;
+mod queue_ends;
 mod sequencer;
 mod staged;
 
@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 pub use attempt::{Attempt, Receipt};
 pub use path::SegmentWriter;
+pub use queue_ends::QueueEnds;
 #[cfg(feature = "replication")]
 pub use sequencer::MAX_UNACKNOWLEDGED;
 pub use sequencer::Sequencer;

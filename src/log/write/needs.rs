@@ -16,9 +16,9 @@ pub struct Needs {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
-    /// The store's user, or the store itself. A replica takes these only while it leads.
+    /// The store's user, or the store itself. These are taken only in an epoch.
     Store,
-    /// A replica's owner.
+    /// The log's owner.
     Owner,
 }
 

@@ -49,6 +49,9 @@ pub trait SegmentWriter: Debug + Send + Sync {
         file.sync_request(io, group, lane).map(Some)
     }
 
+    /// Forgets what it knows of the log's end, which is now `end`. All is durable.
+    fn restart_at(&self, _end: u64) {}
+
     /// Takes back a request that `persist` made, once it has succeeded.
     fn take_back(&self, _request: Request) {}
 }

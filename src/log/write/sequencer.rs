@@ -11,22 +11,24 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::attempt::{Attempt, Receipt, Stall};
 use super::back_pressure::BackPressure;
 use super::needs::{Needs, Origin};
-use super::queue_offsets::{check_expected_offsets, note_queue_offset, take_queue_offset};
-use super::{SegmentWriter, writer_for};
+use super::{QueueEnds, SegmentWriter, writer_for};
 use crate::clock::Clock;
 use crate::format::encode::{self, Placement, RecordEncoder};
+use crate::format::entry::Entry;
 use crate::format::record::{BLANK_LEN, View};
 use crate::format::state;
-use crate::log::{Log, QueueMap, Run};
+use crate::log::{Item, Log, Run};
 use crate::mapped::{Layout, SegmentPool, Tail};
-use crate::sync::{Stoppable, Watermark, lock};
+use crate::sync::{Stoppable, lock};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
-/// A replica's own appends wait while this much of its log is not acknowledged. That bounds what its owner must send
+/// The store's appends wait while the log's owner has not acknowledged this much. That bounds what the owner must send
 /// at once, and what it may have to discard.
 pub const MAX_UNACKNOWLEDGED: u64 = 8 << 20;
+/// Messages leave this much reserved, or a sixteenth of a segment, for the state records that can free a full disk.
+const STATE_ROOM: u64 = 1 << 20;
 
 /// Puts all appends in one order.
 #[derive(Debug)]
@@ -42,18 +44,20 @@ pub struct Sequencer {
     max_body: u64,
     max_append: usize,
     max_unsynced: u64,
+    state_room: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Head {
     /// The segment that appends go to. `None` until the first has been taken from the pool.
     tail: Option<Tail>,
     /// The segment after `tail`, once it has been taken from the pool.
     next: Option<Tail>,
-    /// The written offset. The watermark follows it as soon as the lock is released.
+    /// The written offset.
     end: u64,
-    /// The offset that each queue's next message gets.
-    next_offsets: QueueMap<u64>,
+    /// The end of the last append that is the store's own, and not its owner's.
+    own_end: u64,
+    queue_ends: QueueEnds,
     last_store_ms: i64,
     appended: u64,
     closed: bool,
@@ -63,26 +67,23 @@ impl Head {
     /// Takes account of a record whose offsets were given out by another sequencer.
     fn take_in(&mut self, view: View<'_>) {
         self.last_store_ms = self.last_store_ms.max(view.store_ms());
-        note_queue_offset(&mut self.next_offsets, view);
+        self.queue_ends.note(view);
     }
 }
 
 impl Sequencer {
+    /// Call [`restart`](Self::restart) before the first append.
     pub fn new(
         log: Log,
         pool: Arc<SegmentPool>,
         layout: Layout,
         options: &Options,
-        next_offsets: QueueMap<u64>,
         last_store_ms: i64,
     ) -> Self {
         let fits_segment = options.segment_size - BLANK_LEN as u64;
         let max_append = (options.max_message_size + RECORD_ALLOWANCE).min(fits_segment) as usize;
-        let end = log.offsets.written().get();
-        let head =
-            Head { tail: None, next: None, end, next_offsets, last_store_ms, appended: 0, closed: false };
         Self {
-            head: Mutex::new(head),
+            head: Mutex::new(Head { last_store_ms, ..Head::default() }),
             writer: writer_for(layout.write_path(), &log, layout, max_append),
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
@@ -96,6 +97,7 @@ impl Sequencer {
             max_body: options.max_message_size,
             max_append,
             max_unsynced: options.unsynced_limit(),
+            state_room: STATE_ROOM.min(options.segment_size / 16) as usize,
         }
     }
 
@@ -137,7 +139,7 @@ impl Sequencer {
 
     /// The offset that a queue's next message gets.
     pub fn queue_end(&self, topic: &str, queue: u32) -> u64 {
-        lock(&self.head).next_offsets.get(topic, queue).copied().unwrap_or(0)
+        lock(&self.head).queue_ends.get(topic, queue)
     }
 
     /// What a user's append of state records has to wait for, if the log has outgrown its size. Retention's own
@@ -154,21 +156,29 @@ impl Sequencer {
 
     /// As [`try_append`](Self::try_append), but not before `from`, which is at most the next segment's start.
     pub fn try_append_from(&self, messages: &[Message<'_>], from: u64) -> Result<Attempt> {
-        self.try_write(messages, from, Origin::Store, Watermark::advance)
+        self.try_write(messages, from, Origin::Store).inspect(|attempt| self.announce(attempt))
     }
 
-    /// As [`try_append`](Self::try_append), for a caller that holds a lock. It must then advance `written` itself.
+    /// As [`try_append`](Self::try_append), for a caller that holds a lock. It must then [announce](Self::announce) it.
     pub fn try_append_without_waking(&self, messages: &[Message<'_>]) -> Result<Attempt> {
-        self.try_write(messages, 0, Origin::Store, Watermark::raise)
+        self.try_write(messages, 0, Origin::Store)
     }
 
-    /// As [`try_append`](Self::try_append), whatever the replica's role.
+    /// As [`try_append`](Self::try_append), in an epoch or between two.
     #[cfg(feature = "replication")]
     pub fn try_append_for_owner(&self, message: &Message<'_>) -> Result<Attempt> {
-        self.try_write(slice::from_ref(message), 0, Origin::Owner, Watermark::advance)
+        self.try_write(slice::from_ref(message), 0, Origin::Owner).inspect(|attempt| self.announce(attempt))
     }
 
-    /// Appends another log's records as they are. The caller must then advance `written`.
+    /// Wakes those who wait for the log to grow.
+    #[inline]
+    pub fn announce(&self, attempt: &Attempt) {
+        if let Attempt::Appended(receipt) = attempt {
+            self.log.offsets.written().announce(receipt.end.0);
+        }
+    }
+
+    /// Appends another log's records as they are. The caller must then [announce](Self::announce) it.
     pub fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
         let size = run.bytes.len();
         let count = run.records.iter().filter(|&&view| !state::is_state(view)).count() as u64;
@@ -192,22 +202,29 @@ impl Sequencer {
         head.end = end;
         head.appended += count;
         self.log.offsets.count_append();
-        self.log.offsets.written().raise(end);
+        self.log.offsets.written().set(end);
         Ok(Attempt::Appended(self.receipt(run.offset..end, None, head.last_store_ms)))
     }
 
-    /// Takes account of a record that the log had when it was opened, and that is not acknowledged.
+    /// Goes on at the written offset. `queue_ends` are as of the acknowledged one, and the records in between must be
+    /// [taken in](Self::take_in).
+    pub fn restart(&self, queue_ends: QueueEnds) {
+        let mut head = lock(&self.head);
+        head.end = self.log.offsets.written().get();
+        head.own_end = head.own_end.min(head.end);
+        head.queue_ends = queue_ends;
+    }
+
     pub fn take_in(&self, view: View<'_>) {
         lock(&self.head).take_in(view);
     }
 
-    fn try_write(
-        &self,
-        messages: &[Message<'_>],
-        from: u64,
-        origin: Origin,
-        publish: fn(&Watermark, u64),
-    ) -> Result<Attempt> {
+    /// The end of the last append that is the store's own, and not its owner's.
+    pub fn own_end(&self) -> u64 {
+        lock(&self.head).own_end
+    }
+
+    fn try_write(&self, messages: &[Message<'_>], from: u64, origin: Origin) -> Result<Attempt> {
         // Checking, measuring and the first body's checksum need no lock.
         let (first_encoder, size) = self.measure(messages)?;
         let first_body_crc = first_encoder.body_crc();
@@ -221,7 +238,7 @@ impl Sequencer {
             return Ok(self.stalled(stall));
         }
         if messages.iter().any(|message| message.expected_offset.is_some()) {
-            check_expected_offsets(messages, &head.next_offsets)?;
+            head.queue_ends.check_expected(messages)?;
         }
         let store_ms = self.clock.now_ms().max(head.last_store_ms);
         let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
@@ -229,29 +246,38 @@ impl Sequencer {
         self.log.ensure(offset == head.end || offset == tail.file().start(), "appends are adjacent")?;
 
         let durable = self.log.offsets.durable().get();
-        let next_offsets = &mut head.next_offsets;
+        let queue_ends = &mut head.queue_ends;
         let mut queue_offset = 0;
         self.writer.append(tail, size, &mut |out| {
-            queue_offset = take_queue_offset(next_offsets, &messages[0]);
-            let mut place = Placement { offset, queue_offset, store_ms, durable };
-            first_encoder.write(out, place, first_body_crc);
-            let mut done = first_encoder.size;
+            let mut done = 0;
+            let mut write = |message: &Message<'_>, encoder: &RecordEncoder<'_>, body_crc: u32| {
+                let slot = queue_ends.take(message);
+                let place =
+                    Placement { offset: offset + done as u64, queue_offset: slot.offset, store_ms, durable };
+                encoder.write(&mut out[done..], place, body_crc);
+                done += encoder.size;
+                let entry = Entry { offset: place.offset, size: encoder.size as u32, code: 0 };
+                let item = Item { entry, queue: slot.queue, queue_offset: slot.offset };
+                self.log.feed.lock().add(message, item, store_ms);
+                slot.offset
+            };
+            queue_offset = write(&messages[0], &first_encoder, first_body_crc);
             for (at, message) in messages.iter().enumerate().skip(1) {
                 let encoder = self.encoder(messages, at);
-                place.offset = offset + done as u64;
-                place.queue_offset = take_queue_offset(next_offsets, message);
-                encoder.write(&mut out[done..], place, encoder.body_crc());
-                done += encoder.size;
+                write(message, &encoder, encoder.body_crc());
             }
         })?;
         let end = offset + size as u64;
         head.end = end;
+        if origin == Origin::Store {
+            head.own_end = end;
+        }
         head.last_store_ms = store_ms;
         head.appended += count;
         self.log.offsets.count_append();
+        self.log.offsets.written().set(end);
         drop(guard);
 
-        publish(self.log.offsets.written(), end);
         let queue_offset = messages[0].transaction.is_queued().then_some(QueueOffset(queue_offset));
         Ok(Attempt::Appended(self.receipt(offset..end, queue_offset, store_ms)))
     }
@@ -332,14 +358,14 @@ impl Sequencer {
     fn find_stall(&self, head: &mut Head, needs: Needs) -> Result<Option<Stall>> {
         let offsets = &self.log.offsets;
         offsets.check()?;
-        let is_leaders = needs.origin == Origin::Store && offsets.replicated().is_some();
-        if is_leaders {
-            offsets.check_leads()?;
+        let awaits_owner = needs.origin == Origin::Store && offsets.has_owner();
+        if awaits_owner {
+            offsets.check_epoch()?;
         }
         if head.closed {
             return Err(Error::closed());
         }
-        if is_leaders && head.end - offsets.acknowledged().get() >= MAX_UNACKNOWLEDGED {
+        if awaits_owner && head.end.saturating_sub(offsets.acknowledged().get()) >= MAX_UNACKNOWLEDGED {
             return Ok(Some(Stall::Unacknowledged(head.end - MAX_UNACKNOWLEDGED + 1)));
         }
         // State records alone add nothing to the queues. Retention needs them in order to make room.
@@ -356,7 +382,8 @@ impl Sequencer {
         }
 
         let reach = head.end + (needs.size + BLANK_LEN) as u64;
-        if needs.has_messages && needs.origin == Origin::Store && reach > offsets.size_limit().get() {
+        let is_users = needs.has_messages && needs.origin == Origin::Store;
+        if is_users && reach > offsets.size_limit().get() {
             return Ok(Some(Stall::Oversize(reach)));
         }
 
@@ -367,15 +394,17 @@ impl Sequencer {
         }
         let Some(tail) = &mut head.tail else { return Ok(Some(Stall::Segment(next_notification))) };
         let rolls = needs.rolls(tail);
-        if rolls && head.next.is_none() {
+        let size = needs.size;
+        let reserved = if is_users { size + self.state_room } else { size };
+        let needs_next = rolls || reserved + BLANK_LEN > tail.room();
+        if needs_next && head.next.is_none() {
             self.pool.wanted().advance(tail.file().end() + 1);
             head.next = self.pool.take()?;
         }
-        let size = needs.size;
         let is_ready = match &head.next {
-            _ if !rolls => self.is_reserved(tail, size)?,
-            Some(next) => self.is_reserved(next, size)?,
-            None => false,
+            Some(next) if rolls => self.is_reserved(next, reserved)?,
+            None if needs_next => false,
+            _ => self.is_reserved(tail, reserved)?,
         };
         if !is_ready {
             return Ok(Some(Stall::Segment(next_notification)));
@@ -398,7 +427,7 @@ impl Sequencer {
 
     /// Whether the next `size` bytes of a segment have their blocks. If not, the allocator is asked for them.
     fn is_reserved(&self, tail: &Tail, size: usize) -> Result<bool> {
-        let end = tail.offset() + size as u64;
+        let end = tail.offset() + size.min(tail.room()) as u64;
         if tail.file().is_reserved(end) {
             return Ok(true);
         }
@@ -410,24 +439,21 @@ impl Sequencer {
         self.head.lock().map_err(|_| self.log.offsets.fail(Error::new(ErrorKind::Io, "an append panicked")))
     }
 
-    /// Refuses all further appends, and returns the log's end.
-    pub fn close(&self) -> Result<u64> {
-        let mut head = self.lock()?;
-        head.closed = true;
-        let end = head.end;
-        drop(head);
-        self.log.offsets.written().advance(end);
-        Ok(end)
+    /// Refuses all further appends.
+    pub fn close(&self) -> Result<()> {
+        self.lock()?.closed = true;
+        Ok(())
     }
 
-    /// Lets go of the segments that are held for writing. The allocator must have ended.
+    /// Lets go of the segments that are held for writing. Appends then stall until the allocator prepares another,
+    /// which it must not do meanwhile.
     pub fn release(&self) {
+        while let Ok(Some(_)) = self.pool.take() {}
         let mut head = lock(&self.head);
         let held = [head.tail.take(), head.next.take()];
         // They are unmapped outside the lock.
         drop(head);
         drop(held);
-        while let Ok(Some(_)) = self.pool.take() {}
     }
 
     pub fn last_store_ms(&self) -> i64 {

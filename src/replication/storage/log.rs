@@ -3,6 +3,7 @@
 //! Invariant: the acknowledged offset is always the end of an entry, so it tells after a restart what was applied.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,10 +14,9 @@ use super::seal::{MEMBERS, Seal, skipped_to};
 use crate::log::{self, Cursor, Log};
 use crate::mapped::Segments;
 use crate::replication::types::{Content, Entry, Id, Members, blocking, encode};
-use crate::store::Seed;
-use crate::store::{Incoming, StateFile};
-use crate::sync::{Waited, any_of, lock};
-use crate::{Error, ErrorKind, LogOffset, Replica, Result};
+use crate::store::{Hold, Incoming, Seed, StateFile};
+use crate::sync::{Waited, Watermark, any_of, lock};
+use crate::{Error, ErrorKind, LogOffset, Options, Replica, Result};
 
 /// A node whose disk is full tries this often, in case retention makes room. Then it stops, so that no ticket waits for
 /// it, and another node can lead.
@@ -28,11 +28,12 @@ const CACHED_BYTES: u64 = 16 << 20;
 #[derive(Debug)]
 pub struct RaftLog {
     replica: Replica,
+    hold: Arc<Hold>,
     /// Held while the state is saved. `known` has what it holds.
     file: Mutex<StateFile>,
     known: Mutex<Known>,
-    /// Held for writing while the replica is reopened, so that tasks await that and do not block.
-    reopening: RwLock<()>,
+    /// Held for writing while the log is truncated or replaced, so that tasks await that and do not block.
+    truncating: RwLock<()>,
 }
 
 #[derive(Debug)]
@@ -56,9 +57,11 @@ impl Entries {
 }
 
 impl RaftLog {
-    pub fn open(replica: Replica, node: u64) -> Result<Arc<Self>> {
+    pub fn open(dir: &Path, options: Options, node: u64) -> Result<Arc<Self>> {
+        let hold = Arc::new(Hold { expired: Watermark::new(0), released: Watermark::new(0) });
+        let replica = Replica::open_with(dir, options, Some(Arc::clone(&hold)))?;
         let (file, state) = StateFile::load(&replica)?;
-        let Log { segments, offsets, .. } = &replica.log();
+        let Log { segments, offsets, .. } = replica.log();
         let root = segments.dir().parent().unwrap_or(segments.dir());
         let saved = match state.as_deref() {
             Some([]) => Some(Saved { node, base: offsets.written().get(), ..Saved::default() }),
@@ -75,7 +78,7 @@ impl RaftLog {
         }
         let applied = saved.base.max(saved.members_end).max(offsets.acknowledged().get());
         replica.acknowledge(LogOffset(applied))?;
-        replica.with_role(|replicated| replicated.released().advance(saved.base));
+        hold.released.advance(saved.base);
 
         let mut last = (applied > saved.base).then(|| Seal::ending_at(segments, applied)).transpose()?;
         let mut cursor = Cursor::new(applied);
@@ -86,14 +89,19 @@ impl RaftLog {
         let known = Known { saved, entries: last.map(|last| Entries { first_index, last }) };
         Ok(Arc::new(Self {
             replica,
+            hold,
             file: Mutex::new(file),
             known: Mutex::new(known),
-            reopening: RwLock::new(()),
+            truncating: RwLock::new(()),
         }))
     }
 
     pub fn replica(&self) -> &Replica {
         &self.replica
+    }
+
+    pub fn hold(&self) -> &Hold {
+        &self.hold
     }
 
     pub fn saved<T>(&self, look: impl FnOnce(&Saved) -> T) -> T {
@@ -159,7 +167,7 @@ impl RaftLog {
 
     /// The first of the entries with these indices, with their bytes: as many as it takes to reach `max_len`.
     pub async fn raw_entries(self: &Arc<Self>, indices: Range<u64>, max_len: u64) -> Result<Vec<Entry>> {
-        let _held = self.reopening.read().await;
+        let _held = self.truncating.read().await;
         let Some(all) = lock(&self.known).entries else { return Ok(Vec::new()) };
         let mut seals = self.replica.with_log(|log| seals(&log.segments, all, indices))?;
         let start = seals.first().map_or(all.last.end, |first| first.start);
@@ -222,17 +230,17 @@ impl RaftLog {
 
     /// Acknowledges the log up to the end of an entry that a majority has, once this node has it too.
     pub async fn acknowledge(&self, end: u64) -> Result<()> {
-        let _held = self.reopening.read().await;
-        let log = self.await_durable(end).await?;
-        log.offsets.replicated().inspect(|replicated| replicated.acknowledge(end));
+        let _held = self.truncating.read().await;
+        self.await_durable(end).await?;
+        self.replica.log().offsets.epochs().inspect(|epochs| epochs.acknowledge(end));
         Ok(())
     }
 
-    pub async fn await_durable(&self, end: u64) -> Result<Log> {
+    pub async fn await_durable(&self, end: u64) -> Result<()> {
         let log = self.replica.log();
         match any_of([(log.offsets.durable(), end)]).await {
-            Waited::Reached => Ok(log),
-            Waited::Closed | Waited::TimedOut => Err(log.offsets.check().err().unwrap_or_else(Error::closed)),
+            Waited::Reached => Ok(()),
+            Waited::Closed | Waited::TimedOut => Err(log.offsets.stop_error()),
         }
     }
 
@@ -264,7 +272,7 @@ impl RaftLog {
         let left = known.entries.filter(|all| all.last.id.index > id.index);
         known.entries = left.map(|all| Entries { first_index: all.first_index.max(id.index + 1), ..all });
         drop(known);
-        self.replica.with_role(|replicated| replicated.released().advance(base));
+        self.hold.released.advance(base);
         Ok(())
     }
 
@@ -276,7 +284,7 @@ impl RaftLog {
         last: Id,
         members: (Id, Members),
     ) -> Result<()> {
-        let _held = self.reopening.write().await;
+        let _held = self.truncating.write().await;
         let this = Arc::clone(self);
         blocking(move || {
             let mut file = lock(&this.file);
@@ -287,22 +295,20 @@ impl RaftLog {
             this.replica.install_log(incoming, seed, saved.encode())?;
             *file = StateFile::load(&this.replica)?.0;
             *lock(&this.known) = Known { saved, entries: None };
-            this.replica.with_role(|replicated| replicated.released().advance(base));
+            this.hold.released.advance(base);
             Ok(())
         })
         .await
     }
 
     async fn look<T: Default>(&self, find: impl FnOnce(&Segments, Entries) -> Result<T>) -> Result<T> {
-        let _held = self.reopening.read().await;
+        let _held = self.truncating.read().await;
         let Some(entries) = lock(&self.known).entries else { return Ok(T::default()) };
         self.replica.with_log(|log| find(&log.segments, entries))
     }
 
     async fn copy(self: &Arc<Self>, start: u64, bytes: &[u8]) -> Result<u64> {
-        if self.replica.log().offsets.replicated().is_some_and(|replicated| replicated.is_leading()) {
-            self.replica.lead(false);
-        }
+        self.replica.lead(false);
         // What follows the last seal is what this node appended while it led, or the part of an entry that a crash left.
         self.truncate_at(start).await?;
         self.replica.append_raw_async(start, bytes).await
@@ -323,7 +329,7 @@ impl RaftLog {
         if self.replica.end().0 == end {
             return Ok(());
         }
-        let _held = self.reopening.write().await;
+        let _held = self.truncating.write().await;
         let this = Arc::clone(self);
         blocking(move || this.replica.truncate(LogOffset(end))).await
     }

@@ -14,8 +14,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::store::{LogStore, to_io};
 use crate::Result;
 use crate::replication::types::{Content, LogId, Members, StoredMembership, Types};
-use crate::store::Incoming;
-use crate::store::Seed;
+use crate::store::{Incoming, Seed};
 
 /// The files of a snapshot that another node has sent.
 #[derive(Debug)]

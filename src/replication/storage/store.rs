@@ -113,7 +113,7 @@ async fn report_all(
 }
 
 fn fail(log: &RaftLog, progress: &Progress, callback: IOFlushed<Types>, error: Error) {
-    let offsets = log.replica().log().offsets;
+    let offsets = &log.replica().log().offsets;
     if !offsets.is_stopped() {
         offsets.fail(error.clone());
     }

@@ -19,15 +19,6 @@ use crate::{Error, Result};
 
 pub const DIR: &str = "index";
 
-/// One key of one record.
-#[derive(Clone, Copy, Debug)]
-#[repr(Rust, packed(4))]
-pub struct Key {
-    pub hash: u32,
-    pub offset: u64,
-    pub store_ms: i64,
-}
-
 /// The index's directory. It keeps no file open.
 #[derive(Clone, Debug)]
 pub struct IndexDir {

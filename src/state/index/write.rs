@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use crc32fast::Hasher;
 
-use super::{IndexDir, Key};
+use super::IndexDir;
 use crate::Result;
 use crate::clock::Clock;
 use crate::format::catalog::{IndexFile, slot_term};
-use crate::format::index::{Header, LINK_LEN, Link, SLOT_LEN};
+use crate::format::index::{Header, Key, LINK_LEN, Link, SLOT_LEN};
 use crate::io::{Access, File, Io};
 
 const PAGE: u64 = 4096;

@@ -89,6 +89,12 @@ impl Queue {
         lock(&self.contents)
     }
 
+    /// Wakes the readers of this queue and of its topic, now that dispatch has got to this log offset.
+    pub fn notify(&self, dispatched: u64) {
+        self.notifications.advance(dispatched);
+        self.shared.notifications.advance(dispatched);
+    }
+
     /// Adds the entry for the record that has this queue offset. Returns the log offset of the pending one before.
     pub fn push(&self, queue_offset: u64, entry: Entry) -> Option<u64> {
         let mut contents = self.contents();

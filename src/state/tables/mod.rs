@@ -131,6 +131,16 @@ impl Tables {
         tables
     }
 
+    /// Takes over the rows of `new`, and tells the readers of its deletions.
+    #[cfg(feature = "replication")]
+    pub fn adopt(&mut self, new: &mut Self) {
+        std::mem::swap(self, new);
+        self.topics = Arc::clone(&new.topics);
+        for (topic, deletion) in &self.deletions {
+            self.topics.delete_before(topic, deletion.before);
+        }
+    }
+
     /// The end of the last state record that has been applied.
     pub fn end(&self) -> u64 {
         self.end

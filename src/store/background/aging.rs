@@ -48,7 +48,7 @@ impl Aging {
             if now_ms.saturating_sub(since_ms) >= self.max_age_ms {
                 roll(appender, start)?;
                 // Retention keeps the segment of the last acknowledged record, so the roll must be that.
-                log.offsets.flush_to(log.offsets.written().get())?;
+                log.offsets.flush_to(u64::MAX)?;
             }
             break;
         }

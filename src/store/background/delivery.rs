@@ -81,7 +81,7 @@ impl Delivery {
     }
 
     fn deliver(&self, timer: Timer) -> Result<()> {
-        self.appender.state().log().offsets.check_leads()?;
+        self.appender.state().log().offsets.check_epoch()?;
         let record = self.appender.state().timer_record(timer)?;
         let message = state::waiting_message(record.view()).map(|waiting| waiting.to_message());
         self.appender.write_if_due(Batch::EndTimer(timer, message.as_ref()))

@@ -8,5 +8,5 @@ mod retention;
 mod service;
 
 pub use delivery::Delivery;
-pub use retention::{Retention, Trimmed};
+pub use retention::{Hold, Retention, Trimmed};
 pub use service::Maintenance;

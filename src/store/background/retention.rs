@@ -15,7 +15,7 @@ use crate::io::Io;
 use crate::log::{self, Cursor};
 use crate::mapped::{FIRST_STEP, FreeSpace, Recycler};
 use crate::state::State;
-use crate::sync::lock;
+use crate::sync::{Watermark, lock};
 use crate::{ErrorKind, LogOffset, Options, Result};
 
 /// Under a bound on its size, the log may grow this many segments beyond the start of the one at which retention was
@@ -33,6 +33,15 @@ pub struct Trimmed {
     /// The record that kept more from being deleted, if one did. It is an undecided transaction, or a message that
     /// waits in one of a RocketMQ broker's own queues and has not been taken over.
     pub held_by: Option<LogOffset>,
+}
+
+/// Lets the log's owner keep retention from deleting what it still needs.
+#[derive(Debug)]
+pub struct Hold {
+    /// Retention would delete the log before this offset.
+    pub expired: Watermark,
+    /// The owner no longer needs the log before this offset.
+    pub released: Watermark,
 }
 
 /// A store's retention options, applied to its log.

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::aging::Aging;
 use super::carry::carry_forward;
-use super::{Retention, Trimmed};
+use super::{Hold, Retention, Trimmed};
 use crate::io::Io;
-use crate::log::{self, Manifest, PendingCut, Replicated};
+use crate::log::{self, Manifest, PendingCut};
 use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
 use crate::state::{Checkpointer, State};
 use crate::store::write::Appender;
@@ -27,6 +27,7 @@ pub struct Maintenance {
     manifest: Manifest,
     checkpointer: Checkpointer,
     retention: Retention,
+    hold: Option<Arc<Hold>>,
     recycler: Option<Arc<Recycler>>,
     cut: PendingCut,
     state: Arc<State>,
@@ -83,6 +84,7 @@ impl Maintenance {
             manifest,
             checkpointer,
             retention,
+            hold: None,
             recycler,
             cut,
             expiry_due: state.log().segments.start() > 0,
@@ -100,11 +102,26 @@ impl Maintenance {
         })
     }
 
+    pub fn with_hold(self, hold: Option<Arc<Hold>>) -> Self {
+        Self { hold, ..self }
+    }
+
+    /// Goes on with a log that has taken the place of the old one, and has the state take over what was built from it.
+    #[cfg(feature = "replication")]
+    pub fn adopt(&mut self, manifest: Manifest, checkpointer: Checkpointer) -> Result<()> {
+        self.checkpointer = checkpointer.hand_state_to(&self.state)?;
+        self.manifest = manifest;
+        self.expiry_due = true;
+        self.rewrite_due = true;
+        Ok(())
+    }
+
     /// The thread. Callers take `shared` between its rounds, and it is emptied when the store closes.
     pub fn run(shared: &Mutex<Option<Self>>, state: &State) -> Result<()> {
         let offsets = &state.log().offsets;
+        let hold = lock(shared).as_ref().and_then(|it| it.hold.clone());
         while !offsets.is_stopped() {
-            let released = offsets.replicated().map(Replicated::released).filter(|it| it.get() < u64::MAX);
+            let released = hold.as_ref().map(|hold| &hold.released);
             let more_released = released.map_or((offsets.stopped(), 1), |it| (it, it.get() + 1));
             let next = lock(shared).as_mut().map(Self::round).transpose()?;
             match next {
@@ -133,7 +150,7 @@ impl Maintenance {
         self.state.catch_up(mark.offset)?;
         self.manifest.advance(&mut self.io, mark, self.appender.sequencer().last_store_ms())?;
         if self.checkpointer.is_behind(mark.offset) {
-            let before_tables = |io: &mut Io| mark_replica(&mut self.manifest, &self.appender, io);
+            let before_tables = |io: &mut Io| save_acknowledged(&mut self.manifest, &self.appender, io);
             self.checkpointer.checkpoint(&mut self.io, mark.offset, before_tables)?;
         }
         self.checkpoint_at = None;
@@ -158,18 +175,17 @@ impl Maintenance {
         let end = self.acknowledged();
         self.state.catch_up(end)?;
         let mut plan = self.retention.plan(wanted, end)?;
-        if let Some(replicated) = self.state.log().offsets.replicated() {
+        if let Some(hold) = &self.hold {
             // The owner lets go in its own time. What was asked for now is deleted in a later round.
-            replicated.expired().advance(plan.min_offset.0);
-            let allowed = replicated.expired().get().min(replicated.released().get());
+            hold.expired.advance(plan.min_offset.0);
+            let allowed = hold.expired.get().min(hold.released.get());
             plan = Trimmed { held_by: plan.held_by, ..self.retention.plan(allowed, end)? };
         }
         let mut obstacle = None;
         if plan.segments > 0 || self.rewrite_due {
             let rewritten = carry_forward(&self.appender, plan.min_offset.0);
-            // On a follower, the leader's records will move the timer.
-            obstacle =
-                rewritten.as_ref().err().filter(|error| !lacks_majority(error)).map(ToString::to_string);
+            // Between epochs, the records that the log's owner copies in will move the timer.
+            obstacle = rewritten.as_ref().err().filter(|error| !awaits_owner(error)).map(ToString::to_string);
             self.rewrite_due = !survive(rewritten, "state records are not written again")?;
         }
         self.state.catch_up(self.state.log().visible().get())?;
@@ -215,8 +231,8 @@ impl Maintenance {
         let end = self.acknowledged();
         self.check_files_are_ours()?;
         if end < self.state.log().offsets.written().get() {
-            // The rest of a replica's log is in doubt, so the next open treats it as after a crash.
-            return mark_replica(&mut self.manifest, &self.appender, &mut self.io);
+            // The rest of the log is in doubt, so the next open treats it as after a crash.
+            return save_acknowledged(&mut self.manifest, &self.appender, &mut self.io);
         }
         if self.cut.is_pending() {
             // The next open treats the log as after a crash too, and makes the cut.
@@ -243,7 +259,7 @@ impl Maintenance {
         let acknowledged = self.acknowledged();
         let failure = match self.work(now, acknowledged) {
             Err(error) if is_permanent(&error) => return Err(error),
-            Err(error) if lacks_majority(&error) => {
+            Err(error) if awaits_owner(&error) => {
                 return Ok(NextRound::RetryAt(Instant::now() + FIRST_BACKOFF));
             }
             result => result.err(),
@@ -305,7 +321,7 @@ impl Maintenance {
             // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
             // but not the next offset of a queue whose records are all deleted.
             Err(error) if error.kind() == ErrorKind::NoSpace => {
-                let before = |io: &mut Io| mark_replica(&mut self.manifest, &self.appender, io);
+                let before = |io: &mut Io| save_acknowledged(&mut self.manifest, &self.appender, io);
                 match self.checkpointer.save_tables(&mut self.io, before) {
                     // The log has every row.
                     Err(error) if error.kind() == ErrorKind::NoSpace && !self.rewrite_due => {}
@@ -350,18 +366,18 @@ fn is_permanent(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed | ErrorKind::NotFound | ErrorKind::Damaged)
 }
 
-/// Whether a replica could not append, or did not learn in time that its records are acknowledged.
-fn lacks_majority(error: &Error) -> bool {
+/// Whether no epoch took an append, or the epoch ended before that was acknowledged.
+fn awaits_owner(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown)
 }
 
-/// Saves a replica's acknowledged offset. After a crash its log cannot tell that, and no file may be ahead of it.
-fn mark_replica(manifest: &mut Manifest, appender: &Appender, io: &mut Io) -> Result<()> {
+/// Saves how far an owner has acknowledged the log. After a crash the log cannot tell that, and no file may be ahead of it.
+fn save_acknowledged(manifest: &mut Manifest, appender: &Appender, io: &mut Io) -> Result<()> {
     let log = appender.state().log();
-    match log.offsets.replicated() {
-        Some(_) => manifest.advance(io, log.acknowledged_mark(), appender.sequencer().last_store_ms()),
-        None => Ok(()),
+    if !log.offsets.has_owner() {
+        return Ok(());
     }
+    manifest.advance(io, log.acknowledged_mark(), appender.sequencer().last_store_ms())
 }
 
 /// Says whether an append of state records has succeeded. It fails only if the store has stopped.

@@ -43,7 +43,7 @@ impl Groups<'_> {
     pub fn save_in_files(self, positions: &[Position<'_>]) -> Result<()> {
         let log = self.source.log();
         // These positions must count as later than any in the log. If the sync fails, those are never shown.
-        let _ = log.offsets.flush_to(log.offsets.written().get());
+        let _ = log.offsets.flush_to(u64::MAX);
         positions.iter().try_for_each(|&position| self.check(position))?;
         let seen = log.visible().get();
         // The messages before a position must be durable first. Otherwise a power cut could free their offsets

@@ -191,7 +191,7 @@ impl Reader {
             match self.next_or_wait_target()? {
                 Next::Ready(record) => return Ok(record),
                 Next::Wait { queue, target } => {
-                    let ended = self.source.log().offsets.ended();
+                    let ended = self.source.log().offsets.stopped();
                     any_of([(&queue.notifications, target), (ended, 1)]).await;
                 }
             }
@@ -205,7 +205,6 @@ impl Reader {
     /// [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) when no more can come.
     pub async fn arrival(&mut self) -> Result<()> {
         loop {
-            self.follow_source();
             let queue = self.start_tailing()?;
             // These are read first, so that a message which comes after the check is not missed.
             let target = queue.notifications.get() + 1;
@@ -216,7 +215,7 @@ impl Reader {
             if has_ended {
                 return Err(self.source.end_error());
             }
-            any_of([(&queue.notifications, target), (self.source.log().offsets.ended(), 1)]).await;
+            any_of([(&queue.notifications, target), (self.source.log().offsets.stopped(), 1)]).await;
         }
     }
 
@@ -251,7 +250,7 @@ impl Reader {
             match self.next_or_wait_target()? {
                 Next::Ready(record) => return Ok(Some(record)),
                 Next::Wait { queue, target } => {
-                    let ended = self.source.log().offsets.ended();
+                    let ended = self.source.log().offsets.stopped();
                     let waited = wait_any([(&queue.notifications, target), (ended, 1)], deadline);
                     if waited == Waited::TimedOut {
                         return Ok(None);
@@ -278,8 +277,7 @@ impl Reader {
             if has_ended {
                 return Err(self.source.end_error());
             }
-            // A reader that has moved to another source is not tailing yet.
-            if let Some(wait) = wait.filter(|_| self.tailing.is_some()) {
+            if let Some(wait) = wait {
                 return Ok(wait);
             }
             if self.tailing.is_none() {
@@ -344,7 +342,6 @@ impl Reader {
     /// Fills `buffered`, and says whether it got any entries. At the queue's end it first catches dispatch up.
     fn refill(&mut self) -> Result<bool> {
         self.check_process()?;
-        self.follow_source();
         let mut failure = None;
         if self.queue.as_ref().is_none_or(|queue| queue.contents().end() <= self.position) {
             failure = self.catch_up().err().or_else(|| self.source.damage());
@@ -373,7 +370,6 @@ impl Reader {
     /// Catches dispatch up, and returns the offsets that the queue then holds.
     fn current_bounds(&mut self) -> Result<Range<u64>> {
         self.check_process()?;
-        self.follow_source();
         // What lies before damage can still be read. The read that gets there reports it.
         if let Err(error) = self.catch_up()
             && error.kind() != ErrorKind::Damaged
@@ -393,16 +389,6 @@ impl Reader {
             self.queue = self.source.state().queue(&self.topic, self.id);
         }
         result.map(drop)
-    }
-
-    /// Goes on in the store that has taken this one's place, if a replica has been reopened.
-    fn follow_source(&mut self) {
-        let Some(successor) = self.source.successor() else { return };
-        self.source = successor;
-        self.queue = None;
-        self.buffered.clear();
-        self.resolver = Resolver::default();
-        self.tailing = None;
     }
 
     /// In a forked child, a lock that another thread held is never released. So this comes before any is taken.

@@ -73,11 +73,6 @@ impl Scan {
         self.step().map_err(|error| self.explain(error))
     }
 
-    /// Goes on in the store that has taken this one's place.
-    pub(super) fn move_to(&mut self, source: &Arc<Source>) {
-        *self = Self::new(source, Some(self.cursor.offset));
-    }
-
     /// An offset that has expired is out of range.
     fn explain(&self, error: Error) -> Error {
         let has_expired = self.cursor.offset < self.source.log().segments.start();

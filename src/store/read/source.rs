@@ -1,7 +1,7 @@
 //! What readers read from: the log, its queues and index, and in a read-only store, the tail that follows a writer.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::ReadOnlyTail;
 use crate::log::Log;
@@ -11,13 +11,11 @@ use crate::{Error, Result};
 /// Every handle to a store shares one, and so does every reader and scan. Dropping it closes the store.
 pub struct Source {
     state: Arc<State>,
-    feed: Feed,
-    /// What has taken this one's place, if it is a replica's and has been reopened.
-    successor: OnceLock<Arc<Self>>,
+    origin: Origin,
 }
 
 /// Where new records come from.
-enum Feed {
+enum Origin {
     /// A writer in this process, which is closed when this value is dropped.
     Writer {
         _keep_open: Box<dyn Send + Sync>,
@@ -28,11 +26,11 @@ enum Feed {
 impl Source {
     /// For a store that this process writes to. `keep_open` is dropped when the last handle or reader is.
     pub fn of_writer(state: Arc<State>, keep_open: Box<dyn Send + Sync>) -> Self {
-        Self { state, feed: Feed::Writer { _keep_open: keep_open }, successor: OnceLock::new() }
+        Self { state, origin: Origin::Writer { _keep_open: keep_open } }
     }
 
     pub fn read_only(state: Arc<State>, tail: ReadOnlyTail) -> Self {
-        Self { state, feed: Feed::ReadOnly(Arc::new(tail)), successor: OnceLock::new() }
+        Self { state, origin: Origin::ReadOnly(Arc::new(tail)) }
     }
 
     pub fn log(&self) -> &Log {
@@ -43,20 +41,10 @@ impl Source {
         &self.state
     }
 
-    /// Sends this one's readers on to another. Call it before the log has ended.
-    pub fn pass_on_to(&self, successor: &Arc<Self>) {
-        self.successor.get_or_init(|| Arc::clone(successor));
-    }
-
-    /// The source that readers of this one must go on with, if that is another.
-    pub fn successor(&self) -> Option<Arc<Self>> {
-        std::iter::successors(self.successor.get(), |next| next.successor.get()).last().cloned()
-    }
-
     /// Whether no more records can come.
     pub fn has_ended(&self) -> bool {
         let offsets = &self.log().offsets;
-        offsets.ended().get() > 0 && self.successor.get().is_none() || !offsets.process().is_current()
+        offsets.is_stopped() || !offsets.process().is_current()
     }
 
     /// The error for a reader that finds that no more records can come.
@@ -117,9 +105,9 @@ impl Source {
     }
 
     fn tail(&self) -> Option<&Arc<ReadOnlyTail>> {
-        match &self.feed {
-            Feed::Writer { .. } => None,
-            Feed::ReadOnly(tail) => Some(tail),
+        match &self.origin {
+            Origin::Writer { .. } => None,
+            Origin::ReadOnly(tail) => Some(tail),
         }
     }
 }

@@ -107,7 +107,7 @@ impl Subscription {
     /// # Errors
     /// As a [`Reader`](crate::Reader), or for the whole log, as a [`Scan`].
     pub fn try_next(&mut self) -> Result<Option<Record>> {
-        self.follow_source()?;
+        self.source.log().offsets.process().check()?;
         loop {
             match self.step()? {
                 Step::Found(record) => return Ok(Some(record)),
@@ -136,7 +136,7 @@ impl Subscription {
                 Next::Again => continue,
                 Next::Wait(target) => target,
             };
-            let ended = self.source.log().offsets.ended();
+            let ended = self.source.log().offsets.stopped();
             let more = (self.feed.watermark(&self.source), target);
             if wait_any([more, (ended, 1)], deadline) == Waited::TimedOut {
                 return Ok(None);
@@ -145,7 +145,7 @@ impl Subscription {
     }
 
     fn look(&mut self) -> Result<Next> {
-        self.follow_source()?;
+        self.source.log().offsets.process().check()?;
         // These are read first, so that a message which comes after the look is not missed.
         let target = self.feed.watermark(&self.source).get() + 1;
         let has_ended = self.source.has_ended();
@@ -158,19 +158,6 @@ impl Subscription {
             }
         }
         Ok(Next::Again)
-    }
-
-    /// Goes on in the store that has taken this one's place, if a replica has been reopened.
-    fn follow_source(&mut self) -> Result<()> {
-        self.source.log().offsets.process().check()?;
-        let Some(successor) = self.source.successor() else { return Ok(()) };
-        self.cancel_watches();
-        self.source = successor;
-        match &mut self.feed {
-            Feed::Topic(reader) => reader.move_to(&self.source)?,
-            Feed::Log(scan) => scan.move_to(&self.source),
-        }
-        Ok(())
     }
 
     fn step(&mut self) -> Result<Step> {
@@ -203,7 +190,7 @@ impl Subscription {
         }
         let [more, stop] = &mut self.watches;
         self.feed.watermark(&self.source).cancel(more);
-        self.source.log().offsets.ended().cancel(stop);
+        self.source.log().offsets.stopped().cancel(stop);
     }
 }
 
@@ -227,7 +214,7 @@ impl futures_core::Stream for Subscription {
                 }
             };
             let has_more = this.feed.watermark(&this.source).poll(more, context.waker()).is_ready();
-            if !has_more && this.source.log().offsets.ended().poll(stop, context.waker()).is_pending() {
+            if !has_more && this.source.log().offsets.stopped().poll(stop, context.waker()).is_pending() {
                 return Poll::Pending;
             }
         }

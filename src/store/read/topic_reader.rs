@@ -40,12 +40,14 @@ pub struct TopicReader {
     turns: VecDeque<usize>,
     /// How many more messages are read before the next look at all queues.
     round_left: usize,
-    tailing: TailingReader,
+    _tailing: TailingReader,
     ledger: Ledger,
     /// Where the log ended when the reading began.
     began_at: u64,
     /// The topic's last deletion that the ledger has taken into account. The ledger's lock guards it.
     deleted_before: AtomicU64,
+    /// Likewise, how often the log's end has been moved.
+    restarts: AtomicU64,
 }
 
 impl TopicReader {
@@ -83,27 +85,16 @@ impl TopicReader {
             readers: Vec::new(),
             turns: VecDeque::new(),
             round_left: 0,
-            tailing,
+            _tailing: tailing,
             ledger,
             began_at,
             deleted_before,
+            restarts: AtomicU64::new(source.log().offsets.restarts().get()),
         };
         reader.add_readers()?;
         reader.start = later_start;
         reader.has_begun = true;
         Ok(reader)
-    }
-
-    /// Goes on in the store that has taken this one's place. That may list the queues in another order.
-    pub fn move_to(&mut self, source: &Arc<Source>) -> Result<()> {
-        self.saved.extend(self.readers.drain(..).map(|(id, reader)| (id, reader.position())));
-        self.turns.clear();
-        // A save that was accepted may have been lost with the lead. The next must then fail, so it covers every queue.
-        lock(&self.ledger.0).values_mut().for_each(|known| known.has_saved = false);
-        self.source = Arc::clone(source);
-        self.topic = source.state().topics().get_or_add(&self.name);
-        self.tailing = TailingReader::new(source.state());
-        self.add_readers()
     }
 
     pub fn notifications(&self) -> &Watermark {
@@ -129,14 +120,18 @@ impl TopicReader {
             // A forked child may find the tables locked for good, and can save nothing anyway.
             return Vec::new();
         }
-        let successor = self.source.successor();
-        let source = successor.as_ref().unwrap_or(&self.source);
+        let source = &self.source;
         let tables = source.state().tables();
         let mut ledger = lock(&self.ledger.0);
         let deleted_before = self.topic.deleted_before();
         if self.deleted_before.swap(deleted_before, Ordering::Relaxed) != deleted_before {
             // Deleting the topic has deleted its positions.
             ledger.values_mut().for_each(|known| *known = Known::default());
+        }
+        let restarts = source.log().offsets.restarts().get();
+        if self.restarts.swap(restarts, Ordering::Relaxed) != restarts {
+            // A truncation may have erased a save that was accepted. The next must then fail, so it covers every queue.
+            ledger.values_mut().for_each(|known| known.has_saved = false);
         }
         let known = ledger.entry(group.to_owned()).or_insert_with(|| {
             let files = source.state().position_files();
@@ -154,7 +149,7 @@ impl TopicReader {
         });
         let unsaved = current.into_iter().filter_map(|(id, at)| {
             let saved = known.queues.get(&id).copied();
-            let is_saved = known.has_saved && saved == Some(at.0) && successor.is_none();
+            let is_saved = known.has_saved && saved == Some(at.0);
             let position = Position::new(group, &self.name, id, at);
             (!is_saved).then_some(Position {
                 expected: Some(saved.unwrap_or(0)),

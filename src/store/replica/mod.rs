@@ -1,7 +1,4 @@
 //! A store that is one of several copies of a log, with the calls that whoever keeps the copies alike needs.
-//!
-//! Truncating closes the store and recovers it with a shorter log, so it is as safe against crashes as recovery is.
-//! Handles and readers then move on to the new parts, and tickets stay behind with the old.
 
 #[cfg(feature = "replication")]
 mod owning;
@@ -10,19 +7,19 @@ mod transfer;
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock};
 
 #[cfg(feature = "replication")]
 pub(crate) use owning::StateFile;
 #[cfg(feature = "replication")]
 pub(crate) use transfer::{Incoming, Outgoing};
 
+use super::background::Hold;
 use super::write::Batch;
 use super::writer::Writer;
-use super::{Current, Parts, Store, install, locate, open};
+use super::{Store, install, locate, open};
 use crate::io::{Io, Lock};
-use crate::log::{self, Cursor, FilePair, Log, Manifest, Replicated, Run};
-use crate::sync::{Stoppable, lock};
+use crate::log::{self, Cursor, Epochs, FilePair, Log, Manifest, Run};
 use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath};
 
 /// A store whose log is a copy of another, for a warm standby or a consensus log of your own.
@@ -31,8 +28,8 @@ use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath}
 /// only what is acknowledged. [`Store::open`] refuses its directory until it is [detached](Self::detach).
 pub struct Replica {
     store: Store,
-    /// Held for writing while the store is reopened, and for reading while bytes that it may erase are in use.
-    reopening: RwLock<()>,
+    /// Held for writing while the log's end is moved, and for reading while bytes that this may erase are in use.
+    truncating: RwLock<()>,
 }
 
 impl Replica {
@@ -45,13 +42,11 @@ impl Replica {
     /// As [`Store::open`]. [`InvalidInput`](ErrorKind::InvalidInput) unless the flush strategy is group commit, and
     /// recycling is off.
     pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
-        let replica = Self::open_holding(dir.as_ref(), options)?;
-        replica.with_role(|replicated| replicated.released().advance(u64::MAX));
-        Ok(replica)
+        Self::open_with(dir.as_ref(), options, None)
     }
 
-    /// As [`open`](Self::open), but retention deletes only what the owner has released.
-    pub(crate) fn open_holding(dir: &Path, options: Options) -> Result<Self> {
+    /// As [`open`](Self::open), but with a hold, retention deletes only what the owner has released.
+    pub(crate) fn open_with(dir: &Path, options: Options, hold: Option<Arc<Hold>>) -> Result<Self> {
         options.validate()?;
         if options.flush != Flush::GroupCommit || options.recycle {
             return Err(Error::invalid(
@@ -65,11 +60,8 @@ impl Replica {
         }
         install::finish_install(&mut io)?;
         install::discard_incoming(io.disk())?;
-        let parts = Parts::of_writer(open::recover(io, lock, options.clone(), u64::MAX)?);
-        Ok(Self {
-            store: Store::new(Current::Replica(Mutex::new(parts)), options),
-            reopening: RwLock::new(()),
-        })
+        let writer = open::recover(io, lock, options.clone(), hold)?;
+        Ok(Self { store: Store::of_writer(writer, options), truncating: RwLock::new(()) })
     }
 
     /// Makes the replica in `dir` a lone store, which keeps its whole log, acknowledged or not.
@@ -89,8 +81,8 @@ impl Replica {
         install::discard_incoming(&disk)?;
         // A torn tail is cut now. A lone store would believe the stamps in it, which speak of another node's disk.
         let options = options.flush(Flush::GroupCommit).recycle(false);
-        let _lock = match open::recover(io.another(options.io)?, lock, options, u64::MAX) {
-            Ok(writer) => writer.close_to_reopen()?,
+        let _lock = match open::recover(io.another(options.io)?, lock, options, None) {
+            Ok(writer) => writer.close_keeping_lock()?,
             // Only a lone store can be repaired.
             Err(error) if error.kind() == ErrorKind::Damaged => locate::lock(&disk)?,
             Err(error) => return Err(error),
@@ -107,7 +99,7 @@ impl Replica {
 
     /// Where the log ends, acknowledged or not.
     pub fn end(&self) -> LogOffset {
-        LogOffset(self.store.source().log().offsets.written().get())
+        LogOffset(self.log().offsets.written().get())
     }
 
     /// As [`Store::read_raw`], up to the log's [end](Self::end).
@@ -132,7 +124,7 @@ impl Replica {
     pub fn append_raw(&self, at: LogOffset, bytes: &[u8]) -> Result<LogOffset> {
         let writer = self.store.writer()?;
         let mut end = at;
-        for run in self.check_raw(&writer, at.0, bytes)? {
+        for run in self.check_raw(writer, at.0, bytes)? {
             end = writer.appender().write(Batch::Copy(&run))?.end;
         }
         Ok(end)
@@ -143,10 +135,9 @@ impl Replica {
     /// # Errors
     /// As [`Store::flush`].
     pub fn sync(&self) -> Result<LogOffset> {
-        let source = self.store.source();
-        let offsets = &source.log().offsets;
-        let end = offsets.written().get();
-        offsets.sync_to(end).map(|()| LogOffset(end))
+        let offsets = &self.log().offsets;
+        let end = self.end();
+        offsets.sync().map(|()| end)
     }
 
     /// Says that the log before `end`, where an append ends, will never be truncated. Readers then see it.
@@ -164,59 +155,59 @@ impl Replica {
             if end.0 < durable && end.0 > log.offsets.acknowledged().get() {
                 check_append_ends(log, end.0)?;
             }
-            log.offsets.replicated().inspect(|replicated| replicated.acknowledge(end.0));
+            log.offsets.epochs().inspect(|epochs| epochs.acknowledge(end.0));
             Ok(())
         })
     }
 
     /// Durably erases the log from `end` on, where an append ends. The replica then no longer leads, and the tickets
-    /// that were waiting fail. It takes as long as closing and opening the store.
+    /// that were waiting fail.
     ///
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) if that is acknowledged or beyond the log, or no append ends there.
-    /// After an error of [`Store::close`] or [`Store::open`], the replica is closed.
+    /// [`Failed`](ErrorKind::Failed) if the disk fails.
     pub fn truncate(&self, end: LogOffset) -> Result<()> {
-        let check = |log: &Log| {
-            let written = log.offsets.written().get();
-            let acknowledged = log.offsets.acknowledged().get();
-            if !(acknowledged..=written).contains(&end.0) {
-                return Err(Error::invalid(format!(
-                    "cannot truncate to {end}: the log is acknowledged up to {acknowledged}, and ends at {written}"
-                )));
-            }
-            log.offsets.in_file().wait(written, None);
-            check_append_ends(log, end.0)
-        };
-        self.reopen(end.0, check, |_| Ok(()))
+        let writer = self.store.writer()?;
+        let _held = self.truncating.write().unwrap_or_else(PoisonError::into_inner);
+        self.store.check_writable()?;
+        let log = self.log();
+        let written = log.offsets.written().get();
+        let acknowledged = log.offsets.acknowledged().get();
+        if !(acknowledged..=written).contains(&end.0) {
+            return Err(Error::invalid(format!(
+                "cannot truncate to {end}: the log is acknowledged up to {acknowledged}, and ends at {written}"
+            )));
+        }
+        log.offsets.in_file().wait(written, None);
+        check_append_ends(log, end.0)?;
+        writer.truncate(end.0)
     }
 
     /// Says whether the [store](Self::store) takes appends, which it does not at first. Their tickets wait for
     /// [`acknowledge`](Self::acknowledge), and fail if the lead is given up before that.
     pub fn lead(&self, leads: bool) {
-        if leads {
-            self.with_role(Replicated::take_lead);
-        } else {
-            self.with_role(|replicated| replicated.give_up_lead(Some(log::takes_no_appends())));
-        }
+        self.with_epochs(if leads { Epochs::begin } else { Epochs::end });
     }
 
-    /// Calls `change`, and then has the appends that are held back look at the role again.
-    pub(crate) fn with_role(&self, change: impl FnOnce(&Replicated)) {
+    /// Calls `change`, and then has the appends that are held back try again.
+    pub(crate) fn with_epochs(&self, change: impl FnOnce(&Epochs)) {
         let Ok(writer) = self.store.writer() else { return };
-        writer.state().log().offsets.replicated().map(change);
+        self.log().offsets.epochs().map(change);
         writer.sequencer().back_pressure().wake();
+    }
+
+    /// The log, for its offsets and for what is acknowledged.
+    pub(crate) fn log(&self) -> &Log {
+        self.store.source().log()
     }
 
     /// Calls `read`, which may look at the part of the log that is not acknowledged.
     pub(crate) fn with_log<T>(&self, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
         self.store.check_process()?;
-        let _held = self.reopening.read().unwrap_or_else(PoisonError::into_inner);
-        let source = self.store.source();
-        // If reopening has failed, the bytes may have been erased.
-        if source.has_ended() {
-            return Err(source.end_error());
-        }
-        read(source.log())
+        let _held = self.truncating.read().unwrap_or_else(PoisonError::into_inner);
+        // If a truncation has failed, the bytes may have been erased.
+        self.store.check_writable()?;
+        read(self.log())
     }
 
     fn check_raw<'a>(&self, writer: &Writer, at: u64, bytes: &'a [u8]) -> Result<Vec<Run<'a>>> {
@@ -238,43 +229,6 @@ impl Replica {
         }
         Ok(runs)
     }
-
-    /// Closes the store if `check` passes, lets `change` work on its files, and opens it with a log that ends at `until`.
-    fn reopen(
-        &self,
-        until: u64,
-        check: impl FnOnce(&Log) -> Result<()>,
-        change: impl FnOnce(&mut Io) -> Result<()>,
-    ) -> Result<()> {
-        self.store.check_process()?;
-        let _held = self.reopening.write().unwrap_or_else(PoisonError::into_inner);
-        let Current::Replica(current) = &self.store.0.parts else { return Ok(()) };
-        let old_source = self.store.source().into_owned();
-        let old = &old_source.log().offsets;
-        if old_source.has_ended() {
-            return Err(old_source.end_error());
-        }
-        check(old_source.log())?;
-        let options = &self.store.0.options;
-        let mut io = Io::new(self.store.0.disk.clone(), options.io)?;
-        let reopened = self.store.writer()?.close_to_reopen().and_then(|lock| {
-            change(&mut io)?;
-            open::recover(io, lock, options.clone(), until)
-        });
-        let outcome = reopened.map(|writer| {
-            let parts = Parts::of_writer(writer);
-            if let Some((old, new)) = old.replicated().zip(parts.source.log().offsets.replicated()) {
-                new.released().advance(old.released().get());
-                new.give_up_lead(old.refusal().err());
-            }
-            old_source.pass_on_to(&parts.source);
-            *lock(current) = parts;
-        });
-        let outcome =
-            outcome.map_err(|cause| if cause.kind() == ErrorKind::Closed { cause } else { old.fail(cause) });
-        old.replicated().inspect(|replicated| replicated.end());
-        outcome
-    }
 }
 
 /// Makes a lone store, or an empty directory, a replica. Returns the lock.
@@ -282,10 +236,10 @@ fn convert(io: &mut Io, lock: Lock, options: &Options) -> Result<Lock> {
     let disk = io.disk().clone();
     let options = Options { deliver_timed: false, ..options.without_retention() };
     let writer = open::for_writing(io.another(options.io)?, lock, options.clone())?;
-    let store = Store::new(Current::Fixed(Parts::of_writer(writer)), options);
+    let store = Store::of_writer(writer, options);
     // A position in a file would stay on this node.
     store.move_positions_to_log(|_, _| true)?;
-    let lock = store.writer()?.close_to_reopen()?;
+    let lock = store.writer()?.close_keeping_lock()?;
     FilePair::new(&disk.path(log::REPLICA)).save(io, &[])?;
     Ok(lock)
 }

@@ -2,9 +2,9 @@
 
 use super::Replica;
 use crate::io::Io;
-use crate::log::{self, FilePair, Log};
+use crate::log::{self, FilePair};
 use crate::store::write::Batch;
-use crate::{IoBackend, Result};
+use crate::{Error, IoBackend, Result};
 
 /// The state can grow by this much on a full disk.
 const SLACK: u64 = 4096;
@@ -19,7 +19,7 @@ pub struct StateFile {
 impl StateFile {
     /// `None` if both files are damaged. The state of a new replica is empty.
     pub fn load(replica: &Replica) -> Result<(Self, Option<Vec<u8>>)> {
-        let disk = &replica.store.0.disk;
+        let disk = replica.store.disk();
         let (mut files, state) = FilePair::load(disk, &disk.path(log::REPLICA))?;
         files.set_slack(SLACK);
         let mut io = Io::new(disk.clone(), IoBackend::Syscall)?;
@@ -34,22 +34,25 @@ impl StateFile {
 }
 
 impl Replica {
-    /// The log as it is now, for waiting on its offsets.
-    pub(crate) fn log(&self) -> Log {
-        self.store.source().log().clone()
+    /// As [`lead`](Self::lead) with `false`, and appends then get this error.
+    pub(crate) fn give_up_lead(&self, reason: Error) {
+        self.with_epochs(|epochs| {
+            epochs.refuse(reason);
+            epochs.end();
+        });
     }
 
     /// As [`append_raw`](Self::append_raw), but it awaits room.
     pub(crate) async fn append_raw_async(&self, at: u64, bytes: &[u8]) -> Result<u64> {
         let writer = self.store.writer()?;
         let mut end = at;
-        for run in self.check_raw(&writer, at, bytes)? {
+        for run in self.check_raw(writer, at, bytes)? {
             end = writer.appender().write_async(Batch::Copy(&run)).await?.end.0;
         }
         Ok(end)
     }
 
-    /// Appends a state record that only holds these bytes, whatever the role. Returns where it lies.
+    /// Appends a state record that only holds these bytes, whether or not the store leads. Returns where it lies.
     pub(crate) async fn append_note(&self, note: &[u8]) -> Result<std::ops::Range<u64>> {
         let receipt = self.store.writer()?.appender().write_async(Batch::Note(note)).await?;
         Ok(receipt.offset.0..receipt.end.0)

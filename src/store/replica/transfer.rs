@@ -1,13 +1,15 @@
 //! Copying one replica's whole log to another, which is too far behind to append what it lacks.
 
 use std::ops::Range;
+use std::sync::PoisonError;
 
 use super::Replica;
+use crate::format::catalog::Catalog;
 use crate::io::{Access, Disk, File, Io};
 use crate::log;
 use crate::mapped::{FreeSpace, Segments};
 use crate::store::install::{self, Plan};
-use crate::store::{Pinned, Seed, pin_log};
+use crate::store::{Pinned, Seed, open, pin_log};
 use crate::{Error, IoBackend, Raw, Result};
 
 /// A segment that is being received is synced each time that it has grown by this much, so that no sync takes long.
@@ -108,7 +110,7 @@ fn discard(disk: &Disk) {
 impl Replica {
     pub(crate) fn send_log(&self) -> Result<Outgoing> {
         let source = self.store.source();
-        let Pinned { seed, files } = pin_log(&source, &self.store.0.options)?;
+        let Pinned { seed, files } = pin_log(source, self.store.options())?;
         let own = &source.log().segments;
         let start = files.first().map_or(seed.mark.offset, |first| first.start());
         let segments = Segments::new(own.dir().to_owned(), own.size(), start);
@@ -118,7 +120,7 @@ impl Replica {
 
     /// Begins to receive a log that starts at `start`. There may be only one such copy at a time.
     pub(crate) fn receive_log(&self, start: u64) -> Result<Incoming> {
-        let disk = &self.store.0.disk;
+        let disk = self.store.disk();
         let segment_size = self.log().segments.size();
         if !start.is_multiple_of(segment_size) || start >= 1 << 62 {
             return Err(Error::invalid(format!("no segment of {segment_size} bytes starts at {start}")));
@@ -126,7 +128,7 @@ impl Replica {
         install::discard_incoming(disk)?;
         Ok(Incoming {
             io: Io::new(disk.clone(), IoBackend::Syscall)?,
-            free_space: FreeSpace::new(&self.store.0.options),
+            free_space: FreeSpace::new(self.store.options()),
             segment_size,
             received: start..start,
             synced: start,
@@ -137,13 +139,18 @@ impl Replica {
 
     /// Puts a log that has been received and finished in the place of this one, together with the owner's state.
     pub(crate) fn install_log(&self, mut incoming: Incoming, seed: Seed, state: Vec<u8>) -> Result<()> {
+        let writer = self.store.writer()?;
+        let catalog = Catalog::decode(&seed.catalog)
+            .ok_or_else(|| Error::invalid("the copy of the log has no catalog"))?;
+        let seed = Seed { catalog: writer.state().with_own_sizes(catalog).encode(), ..seed };
         let plan = Plan { segment_size: incoming.segment_size, start: incoming.received.start, seed, state };
         incoming.last = None;
-        let change = |io: &mut Io| {
+        let _held = self.truncating.write().unwrap_or_else(PoisonError::into_inner);
+        writer.replace_log(|io| {
             incoming.is_planned = true;
             plan.save(io)?;
-            install::finish_install(io)
-        };
-        self.reopen(u64::MAX, |_| Ok(()), change)
+            install::finish_install(io)?;
+            open::rebuild(io, self.store.options())
+        })
     }
 }

@@ -15,10 +15,10 @@ use crate::clock::{Clock, coarse_ms};
 use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state::{self, Change, NumberedAppend};
-use crate::log::{Attempt, Cursor, Flusher, Log, Run, Sequencer};
+use crate::log::{Attempt, Cursor, Epoch, Flusher, Log, QueueEnds, Run, Sequencer};
 use crate::state::State;
 use crate::state::tables::{FirstRecord, Place};
-use crate::sync::{any_of, lock};
+use crate::sync::lock;
 use crate::{
     Error, ErrorKind, LogOffset, Message, Options, Position, Receipt, Record, Result, Ticket, Transaction,
 };
@@ -43,23 +43,21 @@ pub struct Appender {
     check_due_ms: AtomicI64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Overlay {
     pending: Pending,
     undecided: Undecided,
 }
 
 impl Appender {
-    /// The state must have caught up with the acknowledged offset. What the log has beyond that becomes pending.
     pub fn new(
         state: Arc<State>,
         sequencer: Arc<Sequencer>,
         flusher: Arc<Flusher>,
         options: &Options,
     ) -> Result<Self> {
-        let undecided = Undecided(state.undecided_before(u64::MAX));
         let appender = Self {
-            overlay: Mutex::new(Overlay { pending: Pending::default(), undecided }),
+            overlay: Mutex::default(),
             state,
             sequencer,
             flusher,
@@ -67,13 +65,31 @@ impl Appender {
             delivers: options.deliver_timed,
             check_due_ms: AtomicI64::new(0),
         };
-        let Log { segments, offsets, .. } = appender.log();
-        let mut cursor = Cursor::new(offsets.acknowledged().get());
-        while let Some(found) = cursor.next(segments, offsets.written().get())? {
-            appender.sequencer.take_in(found.view);
-            appender.note(&mut lock(&appender.overlay), found.view, |at| FirstRecord::at(segments, at))?;
+        appender.restart().map(|()| appender)
+    }
+
+    /// Works out all that the writer knows from the state, and from the log that is not acknowledged. No append may go
+    /// in meanwhile.
+    pub fn restart(&self) -> Result<()> {
+        let Log { segments, offsets, .. } = self.log();
+        let acknowledged = offsets.acknowledged().get();
+        self.state.catch_up(acknowledged)?;
+        self.state.clear_feed();
+        let mut queue_ends = QueueEnds::default();
+        for queue in self.state.queues() {
+            queue_ends.set(&queue.topic, queue.id, queue.contents().end());
         }
-        Ok(appender)
+        let undecided = Undecided(self.state.undecided_before(acknowledged));
+
+        let mut overlay = lock(&self.overlay);
+        *overlay = Overlay { pending: Pending::default(), undecided };
+        self.sequencer.restart(queue_ends);
+        let mut cursor = Cursor::new(acknowledged);
+        while let Some(found) = cursor.next(segments, offsets.written().get())? {
+            self.sequencer.take_in(found.view);
+            self.note(&mut overlay, found.view, |at| FirstRecord::at(segments, at))?;
+        }
+        Ok(())
     }
 
     pub fn state(&self) -> &Arc<State> {
@@ -108,17 +124,26 @@ impl Appender {
         }
     }
 
+    /// The epoch that takes appends. Take it before the append, for its ticket.
     #[inline]
-    pub fn ticket(&self, receipt: Receipt) -> Ticket {
+    pub fn epoch(&self) -> Result<Epoch> {
+        let offsets = &self.log().offsets;
+        offsets.check_epoch().map(|()| offsets.epoch())
+    }
+
+    #[inline]
+    pub fn ticket(&self, epoch: Epoch, receipt: Receipt) -> Ticket {
         // If the log has gone, the store has now failed, so waiting for the sync gives that error.
         let waits_for_sync = self.log().waits_for_sync || !self.is_in_place(&receipt);
-        Ticket::new(receipt, waits_for_sync.then(|| Arc::clone(&self.flusher)))
+        Ticket::new(receipt, epoch, waits_for_sync.then(|| Arc::clone(&self.flusher)))
     }
 
     /// Blocks until all that has been appended is acknowledged and applied.
     pub fn settle(&self) -> Result<()> {
         let log = self.log();
-        log.offsets.flush_to(log.offsets.written().get())?;
+        log.offsets.check()?;
+        log.offsets.check_epoch()?;
+        log.offsets.flush_to(u64::MAX)?;
         self.state.catch_up(log.visible().get())
     }
 
@@ -130,14 +155,14 @@ impl Appender {
 
     /// Fails if one of these positions, saved alone, would be refused now.
     pub fn check_positions(&self, positions: &[Position<'_>]) -> Result<()> {
-        let conditions = Conditions::of(&self.state, &self.sequencer, positions)?;
-        conditions.check(&self.state, &lock(&self.overlay).pending, false)
+        let conditions = Conditions::of(&self.state, positions)?;
+        conditions.check(&self.state, &self.sequencer, &lock(&self.overlay).pending, false)
     }
 
     /// The record of an undecided transaction, which need not be acknowledged yet.
     pub fn prepared(&self, offset: LogOffset) -> Result<Record> {
         let log = self.log();
-        log.offsets.check_leads()?;
+        log.offsets.check_epoch()?;
         lock(&self.overlay).undecided.check(offset)?;
         log.await_readable(offset.0)?;
         Cursor::default().at(&log.segments, offset.0)?.record()
@@ -146,12 +171,9 @@ impl Appender {
     /// As [`prepared`](Self::prepared), for a task.
     pub async fn prepared_async(&self, offset: LogOffset) -> Result<Record> {
         let offsets = &self.log().offsets;
-        offsets.check_leads()?;
+        offsets.check_epoch()?;
         lock(&self.overlay).undecided.check(offset)?;
-        match offsets.replicated() {
-            Some(_) => offsets.flush_to_async(offset.0 + 1).await?,
-            None => _ = any_of([(offsets.in_file(), offset.0 + 1)]).await,
-        }
+        self.log().await_readable_async(offset.0).await?;
         self.prepared(offset)
     }
 
@@ -224,11 +246,11 @@ impl Appender {
     }
 
     fn try_messages(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Attempt> {
-        self.log().offsets.check_leads()?;
+        self.log().offsets.check_epoch()?;
         let now_ms = self.clock.now_ms();
         let records =
             Records::new(&self.sequencer, messages, positions, now_ms, self.delivers.then_some(now_ms))?;
-        let conditions = Conditions::of(&self.state, &self.sequencer, positions)?;
+        let conditions = Conditions::of(&self.state, positions)?;
         if let Some(stalled) = self.sequencer.oversize() {
             return Ok(stalled);
         }
@@ -243,7 +265,7 @@ impl Appender {
                 }
             },
         };
-        conditions.check(&self.state, &overlay.pending, !messages.is_empty())?;
+        conditions.check(&self.state, &self.sequencer, &overlay.pending, !messages.is_empty())?;
         let attempt = self.try_records(overlay, &records.to_messages())?;
         if matches!(attempt, Attempt::Appended(_)) {
             positions.iter().for_each(|position| position.note_accepted());
@@ -267,14 +289,16 @@ impl Appender {
     fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
         let mut overlay = lock(&self.overlay);
         let attempt = self.sequencer.try_copy(run)?;
-        let Attempt::Appended(receipt) = attempt else { return Ok(attempt) };
+        if matches!(attempt, Attempt::Stalled(_)) {
+            return Ok(attempt);
+        }
         let first_at = |offset: u64| {
             FirstRecord::of(
                 run.records[run.records.binary_search_by_key(&offset, |view| view.offset()).ok()?],
             )
         };
         let noted = run.records.iter().try_for_each(|&view| self.note(&mut overlay, view, first_at));
-        self.publish(overlay, receipt);
+        self.announce(overlay, &attempt);
         noted.map(|()| attempt)
     }
 
@@ -305,7 +329,7 @@ impl Appender {
             at = place.end;
             self.note_changes(&mut overlay, record.body, place, |_| Some(first))
         });
-        self.publish(overlay, receipt);
+        self.announce(overlay, &attempt);
         noted.map(|()| attempt)
     }
 
@@ -337,13 +361,13 @@ impl Appender {
     }
 
     /// Wakes those who wait for an append. A reader's waker may call the store, so the lock is released first.
-    fn publish(&self, overlay: MutexGuard<'_, Overlay>, receipt: Receipt) {
+    fn announce(&self, overlay: MutexGuard<'_, Overlay>, attempt: &Attempt) {
         drop(overlay);
-        self.log().offsets.written().advance(receipt.end.0);
+        self.sequencer.announce(attempt);
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, Overlay>> {
-        self.log().offsets.check_leads()?;
+        self.log().offsets.check_epoch()?;
         Ok(lock(&self.overlay))
     }
 

@@ -7,18 +7,30 @@ use crate::log::{Cursor, Sequencer};
 use crate::state::{FilePosition, State, later_position};
 use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Position, QueueOffset, Receipt, Result};
 
-/// The conditional positions of an append, each with what a read-only store has saved for it.
+/// The positions of an append. Each conditional one has with it what a read-only store has saved in its place.
 pub struct Conditions<'a>(Vec<(Position<'a>, Option<FilePosition>)>);
 
 impl<'a> Conditions<'a> {
-    /// Fails unless each position has legal names, and is not past its queue's end. It reads files, so call it
-    /// outside the locks.
-    pub fn of(state: &State, sequencer: &Sequencer, positions: &[Position<'a>]) -> Result<Self> {
-        let mut conditions = Vec::new();
-        for &position in positions {
-            let Position { group, topic, queue, offset, .. } = position;
+    /// Fails unless each position has legal names. It reads files, so call it outside the locks.
+    pub fn of(state: &State, positions: &[Position<'a>]) -> Result<Self> {
+        let with_file = |&position: &Position<'a>| {
+            let Position { group, topic, queue, expected, .. } = position;
             names::check_position(group, topic, queue)?;
-            // A queue's end only grows, so this still holds when the position is appended.
+            let in_file = expected.map(|_| state.position_files().load(group, topic, queue)).transpose()?;
+            Ok((position, in_file.flatten()))
+        };
+        positions.iter().map(with_file).collect::<Result<_>>().map(Self)
+    }
+
+    /// Fails if a position is past its queue's end, or its group does not stand where it expects.
+    pub fn check(
+        &self,
+        state: &State,
+        sequencer: &Sequencer,
+        pending: &Pending,
+        has_output: bool,
+    ) -> Result<()> {
+        for &(Position { topic, queue, offset, .. }, _) in &self.0 {
             let end = sequencer.queue_end(topic, queue);
             if offset.0 > end {
                 let log_start = state.log().segments.start();
@@ -30,19 +42,14 @@ impl<'a> Conditions<'a> {
                     bounds.map_or(0, |it| it.start)..end,
                 ));
             }
-            if position.expected.is_some() {
-                conditions.push((position, state.position_files().load(group, topic, queue)?));
-            }
         }
-        Ok(Self(conditions))
-    }
-
-    /// Fails unless each group stands where its position expects it.
-    pub fn check(&self, state: &State, pending: &Pending, has_output: bool) -> Result<()> {
-        self.0.iter().try_for_each(|&(position, in_file)| {
-            let in_log = pending.position(&state.tables(), position.group, position.topic, position.queue);
-            position.check_expected(later_position(in_log, in_file), has_output)
-        })
+        self.0.iter().filter(|(position, _)| position.expected.is_some()).try_for_each(
+            |&(position, in_file)| {
+                let in_log =
+                    pending.position(&state.tables(), position.group, position.topic, position.queue);
+                position.check_expected(later_position(in_log, in_file), has_output)
+            },
+        )
     }
 }
 
@@ -79,7 +86,7 @@ pub fn check_retry(
 
 /// The receipt that a numbered append got.
 pub fn receipt_of(state: &State, sequencer: &Sequencer, append: NumberedAppend) -> Receipt {
-    // Another node may have led when it was stored, and an id names that one.
+    // It may have been stored under another address, and its id names that one.
     let log = state.log();
     let mut cursor = Cursor::default();
     let is_visible = append.offset < log.visible().get();

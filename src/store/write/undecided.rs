@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use crate::{Error, ErrorKind, LogOffset, Result, Transaction};
 
 /// The offsets of the prepared records that no append has decided, whether or not it is acknowledged yet.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Undecided(pub BTreeSet<u64>);
 
 impl Undecided {

@@ -1,12 +1,15 @@
 //! The writing half of a store: it wires the parts together, starts their threads, and closes them in order.
 
+mod truncate;
+
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
-use super::background::{Delivery, Maintenance};
+use super::background::{Delivery, Hold, Maintenance};
 use super::write::Appender;
 use crate::io::{Io, Lock};
-use crate::log::{Flusher, HintPublisher, Manifest, PendingCut, QueueMap, Sequencer};
+use crate::log::{Flusher, HintPublisher, Manifest, PendingCut, Sequencer};
 use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
 use crate::state::{Checkpointer, State};
 use crate::sync::{Stoppable, Watermark, Workers, any_of, lock};
@@ -32,6 +35,11 @@ pub struct Writer {
     flusher: Arc<Flusher>,
     /// `None` once the store is closed.
     maintenance: Arc<Mutex<Option<Maintenance>>>,
+    /// `None` once its thread has ended.
+    allocator: Arc<Mutex<Option<Allocator>>>,
+    cut: PendingCut,
+    /// Counts the truncations that have erased appends of this store's own.
+    losses: AtomicU64,
     backend: IoBackend,
     write_path: WritePath,
     recovery: Recovery,
@@ -47,29 +55,19 @@ enum Phase {
 }
 
 impl Writer {
-    pub fn start(recovered: Recovered, options: &Options) -> Result<Self> {
+    pub fn start(recovered: Recovered, options: &Options, hold: Option<Arc<Hold>>) -> Result<Self> {
         let Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout } = recovered;
         let log = state.log();
-        let mut next_offsets = QueueMap::default();
-        for queue in state.queues() {
-            next_offsets.insert(&queue.topic, queue.id, queue.contents().end());
-        }
         let pool = Arc::new(SegmentPool::new());
         let last_store_ms = manifest.last_store_ms();
-        let sequencer = Arc::new(Sequencer::new(
-            log.clone(),
-            Arc::clone(&pool),
-            layout,
-            options,
-            next_offsets,
-            last_store_ms,
-        ));
+        let sequencer =
+            Arc::new(Sequencer::new(log.clone(), Arc::clone(&pool), layout, options, last_store_ms));
 
         let allocator_io = io.another(options.io)?;
         let flusher_io = io.another(options.io)?;
         // If readers do not wait for syncs, something else must move buffered records to where they can read them.
-        // A replica's owner does not wait for them either.
-        let needs_drain = layout.has_buffers() && (!log.waits_for_sync || log.offsets.replicated().is_some());
+        // The log's owner does not wait for them either.
+        let needs_drain = layout.has_buffers() && (!log.waits_for_sync || log.offsets.has_owner());
         let drain_io = needs_drain.then(|| io.another(options.io)).transpose()?;
         let backend = flusher_io.backend();
         // A ring hands each sync to a kernel thread and back. For a producer that blocks anyway, the syscall is faster.
@@ -90,17 +88,26 @@ impl Writer {
             options,
         )
         .after(cut.clone());
+        let allocator = Arc::new(Mutex::new(Some(allocator)));
         let clock = &options.clock;
         let appender =
             Appender::new(Arc::clone(&state), Arc::clone(&sequencer), Arc::clone(&flusher), options)?;
         let appender = Arc::new(appender);
-        let maintenance =
-            Maintenance::new(io, manifest, checkpointer, Arc::clone(&appender), recycler, cut, options)?;
-        let maintenance = Arc::new(Mutex::new(Some(maintenance)));
+        let maintenance = Maintenance::new(
+            io,
+            manifest,
+            checkpointer,
+            Arc::clone(&appender),
+            recycler,
+            cut.clone(),
+            options,
+        )?;
+        let maintenance = Arc::new(Mutex::new(Some(maintenance.with_hold(hold))));
         let publisher = HintPublisher::new(state.disk(), log.clone())?;
 
         let mut workers = Workers::new(log.offsets.clone());
-        workers.spawn("allocate", move || allocator.run())?;
+        let shared = Arc::clone(&allocator);
+        workers.spawn("allocate", move || Allocator::run(&shared))?;
         let shared = Arc::clone(&flusher);
         workers.spawn("flush", move || shared.run(flusher_io))?;
         if let Some(io) = drain_io {
@@ -129,6 +136,9 @@ impl Writer {
             sequencer,
             flusher,
             maintenance,
+            allocator,
+            cut,
+            losses: AtomicU64::new(0),
             backend,
             write_path: layout.write_path(),
             recovery,
@@ -204,8 +214,8 @@ impl Writer {
         result
     }
 
-    /// Closes a replica, and keeps its lock for the next writer. Its readers wait until its log is ended.
-    pub fn close_to_reopen(&self) -> Result<Lock> {
+    /// Closes the store, and keeps its lock for whatever comes next.
+    pub fn close_keeping_lock(&self) -> Result<Lock> {
         let mut phase = lock(&self.phase);
         let (workers, lock) = match std::mem::replace(&mut *phase, Phase::Closed(Ok(()))) {
             Phase::Open(workers, lock) => (workers, lock),
@@ -214,7 +224,6 @@ impl Writer {
                 return Err(Error::closed());
             }
         };
-        self.state.log().offsets.replicated().inspect(|replicated| replicated.begin_reopening());
         let result = self.shut_down(workers);
         *phase = Phase::Closed(result.clone());
         result.map(|()| lock)
@@ -222,7 +231,7 @@ impl Writer {
 
     fn shut_down(&self, workers: Workers) -> Result<()> {
         let offsets = &self.state.log().offsets;
-        let flushed = self.sequencer.close().and_then(|end| offsets.sync_to(end));
+        let flushed = self.sequencer.close().and_then(|()| offsets.sync());
         drop(workers);
         // After a failure, a producer may still be writing. The next writer must not meet that.
         self.flusher.await_producers();
