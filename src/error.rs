@@ -93,7 +93,7 @@ impl Error {
         self.0.log_bounds.as_ref().map(|bounds| LogOffset(bounds.start)..LogOffset(bounds.end))
     }
 
-    /// For [`ErrorKind::NotLeader`], the id of the node that leads the group, if one is known to.
+    /// For [`ErrorKind::NotLeader`], the id of the node that leads the cluster, if one is known to.
     pub fn leader(&self) -> Option<u64> {
         self.0.leader
     }

@@ -38,15 +38,13 @@ mod message;
 mod offset;
 mod options;
 mod position;
-mod state;
-// Public only for this package's binary and tests. It is not part of the API, and may change in any release.
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod remoting;
 #[cfg(feature = "replication")]
 pub mod replication;
 #[cfg(feature = "server")]
+mod rocketmq;
+#[cfg(feature = "server")]
 pub mod server;
+mod state;
 mod store;
 mod strategy;
 mod sync;
@@ -67,6 +65,10 @@ pub use message::{Message, Transaction};
 pub use offset::{LogOffset, QueueOffset};
 pub use options::Options;
 pub use position::Position;
+// Public only for this package's binary and tests. It is not part of the API, and may change in any release.
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub use rocketmq::remoting;
 pub use store::read::{BlockingIter, Filter, Reader, Scan, Start, Subscription};
 pub use store::{QueueInfo, Replica, Stats, Store, Trimmed};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

@@ -186,7 +186,7 @@ impl Options {
         segment_timeout: Duration,
         /// Under [`Flush::GroupCommit`], the least time from the start of one sync to the start of the next.
         /// Acknowledgements come up to this much later, and the disk and the processor have less to do.
-        /// A large group does not wait for it, nor does a call that needs the log on disk, such as a flush or saving
+        /// A large sync does not wait for it, nor does a call that needs the log on disk, such as a flush or saving
         /// positions. A replica ignores it. Default: zero.
         min_sync_interval: Duration,
         /// Under [`Flush::Interval`], the period of the timer. Default: 500 ms.

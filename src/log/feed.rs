@@ -12,8 +12,8 @@ use crate::format::properties::UNIQ_KEY;
 use crate::sync::lock;
 use crate::{Message, Transaction};
 
-/// A list that a burst has grown beyond this gives its memory back afterwards.
-const KEPT_CAPACITY: usize = 64 << 10;
+/// The feed has room for this many items, and as many keys. So an append allocates nothing.
+const CAPACITY: usize = 32 << 10;
 
 /// A message's entry, and where that goes.
 #[derive(Clone, Copy, Debug)]
@@ -26,15 +26,16 @@ pub struct Item {
 
 #[derive(Debug, Default)]
 pub struct Items {
-    pub items: VecDeque<Item>,
-    pub keys: VecDeque<Key>,
+    items: VecDeque<Item>,
+    keys: VecDeque<Key>,
 }
 
 impl Items {
     /// Adds a message that has just been given its place. `item` lacks only the tag's code.
     #[inline]
     pub(super) fn add(&mut self, message: &Message<'_>, mut item: Item, store_ms: i64) {
-        if message.transaction != Transaction::None || message.topic == SCHEDULE_TOPIC {
+        let has_room = self.items.len() < CAPACITY && self.keys.len() + message.keys.len() < CAPACITY;
+        if !has_room || message.transaction != Transaction::None || message.topic == SCHEDULE_TOPIC {
             return;
         }
         item.entry.code = tag_code(message.tag);
@@ -68,6 +69,12 @@ impl Items {
 pub struct Feed(Mutex<Items>);
 
 impl Feed {
+    /// Makes room for the items. A log that takes no appends needs none.
+    pub(super) fn reserve(&self) {
+        *self.lock() =
+            Items { items: VecDeque::with_capacity(CAPACITY), keys: VecDeque::with_capacity(CAPACITY) };
+    }
+
     pub(super) fn lock(&self) -> MutexGuard<'_, Items> {
         lock(&self.0)
     }
@@ -81,11 +88,7 @@ impl Feed {
 }
 
 fn move_all<T>(from: &mut VecDeque<T>, to: &mut VecDeque<T>) {
-    if to.is_empty() {
-        std::mem::swap(from, to);
-    } else {
-        to.append(from);
-    }
-    from.shrink_to(KEPT_CAPACITY.max(to.len()));
-    to.shrink_to(KEPT_CAPACITY.max(to.len() * 4));
+    to.append(from);
+    // A slow sync can make many items wait. Their memory is given back afterwards.
+    to.shrink_to(CAPACITY.max(to.len() * 4));
 }

@@ -1,7 +1,8 @@
 //! The commit log. It is the store's only source of truth.
 //!
 //! `write` gives records their offsets and gets their bytes into the files. `flush` makes them durable and tells
-//! those who wait. `recovery` finds the log's end when a store is opened. A [`Cursor`] reads it.
+//! those who wait. `recovery` finds the log's end when a store is opened. A [`Cursor`] reads it. `offsets` says how far
+//! it has got, an `epoch` whose appends that acknowledges, and the `feed` hands new messages to dispatch.
 
 mod boundary;
 mod cursor;

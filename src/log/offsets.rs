@@ -32,7 +32,7 @@ pub struct Offsets {
     stopped: Watermark,
     restarts: Watermark,
     /// A moving average of the bytes that one sync covers. It only steers warming, so `Relaxed` is enough.
-    group_bytes: AtomicU64,
+    span_bytes: AtomicU64,
     /// How many appends there have been. It only steers the commit delay, so `Relaxed` is enough.
     appends: AtomicU64,
     failure: OnceLock<Error>,
@@ -53,7 +53,7 @@ impl Offsets {
             size_limit: Watermark::new(0),
             stopped: Watermark::new(0),
             restarts: Watermark::new(0),
-            group_bytes: AtomicU64::new(0),
+            span_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
             failure: OnceLock::new(),
             epochs: None,
@@ -145,8 +145,8 @@ impl Offsets {
             before <= end && end <= self.in_file().get(),
             "only what is in the file can be durable"
         );
-        let average = (self.group_bytes() * 7 + (end - before)) / 8;
-        self.group_bytes.store(average, Ordering::Relaxed);
+        let average = (self.span_bytes() * 7 + (end - before)) / 8;
+        self.span_bytes.store(average, Ordering::Relaxed);
         self.durable.advance(end);
     }
 
@@ -271,7 +271,7 @@ impl LogProgress for Offsets {
         &self.restarts
     }
 
-    fn group_bytes(&self) -> u64 {
-        self.group_bytes.load(Ordering::Relaxed)
+    fn span_bytes(&self) -> u64 {
+        self.span_bytes.load(Ordering::Relaxed)
     }
 }

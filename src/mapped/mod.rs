@@ -1,4 +1,7 @@
 //! The log's segments as mapped files, and the thread that keeps the next one ready and warm.
+//!
+//! `file` is one mapping, and `segments` is the run of them. The `allocator` puts the next in the `pool`, has blocks
+//! `reserve`d and pages made `warm` ahead of the tail, and has them `retire`d behind it. `recycle` reuses freed files.
 
 mod allocator;
 mod ballast;

@@ -18,5 +18,5 @@ pub trait LogProgress: Debug + Send + Sync {
     fn restarts(&self) -> &Watermark;
 
     /// About how many bytes one sync covers. It decides how pages are warmed.
-    fn group_bytes(&self) -> u64;
+    fn span_bytes(&self) -> u64;
 }

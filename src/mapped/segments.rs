@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::MappedFile;
 use super::count::MappingCount;
@@ -31,12 +31,14 @@ pub struct Segments {
 struct Run {
     start: u64,
     files: VecDeque<Arc<MappedFile>>,
+    /// Earlier mappings of those files, which cursors may still hold.
+    replaced: Vec<Weak<MappedFile>>,
 }
 
 impl Segments {
     /// An empty run whose first file will hold the offset `start`.
     pub fn new(dir: PathBuf, size: u64, start: u64) -> Self {
-        let run = Run { start: start - start % size, files: VecDeque::new() };
+        let run = Run { start: start - start % size, files: VecDeque::new(), replaced: Vec::new() };
         Self {
             dir,
             size,
@@ -120,6 +122,8 @@ impl Segments {
         );
         debug_assert_eq!(file.len() as u64, self.size, "segments have one size");
         run.files.push_back(file);
+        run.replaced.retain(|earlier| earlier.strong_count() > 0);
+        run.replaced.extend(replaced.iter().map(Arc::downgrade));
         drop(run);
         drop(replaced);
     }
@@ -181,9 +185,11 @@ impl Segments {
 
     /// Takes back the bytes from `offset` on. A cursor that holds one of those mappings then looks for a new one.
     pub fn unsettle_from(&self, offset: u64) {
-        for start in (self.floor(offset)..self.end()).step_by(self.size as usize) {
-            self.get(start).inspect(|file| file.unsettle_from(offset));
-        }
+        let run = lock(&self.run);
+        let earlier = run.replaced.iter().filter_map(Weak::upgrade);
+        let mappings: Vec<Arc<MappedFile>> = run.files.iter().cloned().chain(earlier).collect();
+        drop(run);
+        mappings.iter().filter(|file| file.end() > offset).for_each(|file| file.unsettle_from(offset));
     }
 
     /// Maps the files anew, which now hold this range of another log.

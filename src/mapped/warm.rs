@@ -1,7 +1,7 @@
 //! A window of prepared pages that slides ahead of the tail.
 //!
 //! One store through a mapping dirties a whole page-cache folio, and each folio costs a fault and a
-//! write-protect. So small groups want small folios, and large groups large ones. A buffered write makes
+//! write-protect. So small spans want small folios, and large spans large ones. A buffered write makes
 //! a folio as large as itself, which is how the size is chosen here.
 
 use std::ops::Range;
@@ -17,9 +17,9 @@ const MIN_CHUNK: u64 = 1 << 20;
 const MAX_CHUNK: u64 = 4 << 20;
 const CHUNKS_AHEAD: u64 = 3;
 /// Below this many bytes for each sync, the disk has bandwidth to spare for writing blocks beforehand.
-const SMALL_GROUP: u64 = 32 << 10;
-/// The folio at the tail is written twice, so folios are this many times smaller than a group.
-const FOLIOS_PER_GROUP: u64 = 16;
+const SMALL_SPAN: u64 = 32 << 10;
+/// The folio at the tail is written twice, so folios are this many times smaller than a span.
+const FOLIOS_PER_SPAN: u64 = 16;
 /// Larger folios save no more faults to speak of, and are harder for the kernel to come by.
 const MAX_FOLIO: u64 = 256 << 10;
 
@@ -77,8 +77,8 @@ impl Warmer {
         limit: u64,
     ) -> Result<u64> {
         let written = log.written().get();
-        let group = log.group_bytes().max(written.saturating_sub(log.durable().get()));
-        let chunk = (group * 8).next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
+        let span = log.span_bytes().max(written.saturating_sub(log.durable().get()));
+        let chunk = (span * 8).next_power_of_two().clamp(MIN_CHUNK, MAX_CHUNK);
         let from = self.warmed.max(written);
         let Some(file) = segments.get(from).filter(|_| self.method != Warm::Off && from < limit) else {
             return Ok(u64::MAX);
@@ -87,7 +87,7 @@ impl Warmer {
             let chunk_end = file.start() + (from - file.start() + 1).next_multiple_of(chunk);
             let range = from..chunk_end.min(file.end()).min(limit);
             self.warmed = range.end;
-            let plan = Plan { margin: (group * 2).min(MAX_CHUNK) as usize, ..self.plan(group) };
+            let plan = Plan { margin: (span * 2).min(MAX_CHUNK) as usize, ..self.plan(span) };
             match self.warm(io, &file, pool, range, plan) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
@@ -97,7 +97,7 @@ impl Warmer {
         Ok(self.warmed.saturating_sub(chunk * CHUNKS_AHEAD))
     }
 
-    fn plan(&self, group: u64) -> Plan {
+    fn plan(&self, span: u64) -> Plan {
         let page = page_size() as u64;
         let mapped = self.backing == Backing::File;
         if self.backing == Backing::Memory {
@@ -113,11 +113,11 @@ impl Warmer {
             Warm::Read => clean,
             Warm::Write => dirty,
             Warm::Zero => zeroed,
-            _ if self.durable && group < SMALL_GROUP => zeroed,
+            _ if self.durable && span < SMALL_SPAN => zeroed,
             _ if !mapped => Plan::default(),
             _ if self.durable && !self.ranged => clean,
             _ => {
-                let folio = (group / FOLIOS_PER_GROUP).next_power_of_two().min(MAX_FOLIO);
+                let folio = (span / FOLIOS_PER_SPAN).next_power_of_two().min(MAX_FOLIO);
                 Plan { fill: Some(folio).filter(|&folio| folio > page), ..dirty }
             }
         }

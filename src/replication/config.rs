@@ -27,8 +27,8 @@ pub struct Config {
 impl Config {
     /// `peers` has each node's id and its address for replication, as `HOST:PORT`. It includes this node's.
     ///
-    /// Nodes with empty directories form a group of them. From then on the group keeps its own list, and a node needs
-    /// this one only to find the group when its directory is empty again.
+    /// Nodes with empty directories form a cluster of them. From then on the cluster keeps its own list, and a node needs
+    /// this one only to find the cluster when its directory is empty again.
     pub fn new(id: u64, peers: impl IntoIterator<Item = (u64, impl Into<String>)>) -> Self {
         let peers = peers.into_iter().map(|(id, address)| (id, address.into())).collect();
         Self {
@@ -76,7 +76,7 @@ impl Config {
         }
         if ids.len() > MAX_MEMBERS {
             return Err(Error::invalid(format!(
-                "a group has at most {MAX_MEMBERS} nodes, not {}",
+                "a cluster has at most {MAX_MEMBERS} nodes, not {}",
                 ids.len()
             )));
         }
@@ -122,7 +122,7 @@ pub struct Tls {
 
 impl Tls {
     /// A node's certificate must name the host of its address. Whoever has one that `ca` has signed can read and change
-    /// the whole log, so give the group an authority of its own.
+    /// the whole log, so give the cluster an authority of its own.
     pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>, ca: impl Into<PathBuf>) -> Self {
         Self { cert: cert.into(), key: key.into(), ca: ca.into() }
     }

@@ -7,7 +7,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant as _, RaftMetrics, ServerState};
 use tokio::time::{sleep, timeout};
 
-use super::group::{Group, Lead, is_established};
+use super::cluster::{Cluster, Lead, is_established};
 use super::members;
 use super::types::{Appends, LogId, Types};
 use crate::sync::{any_of, lock};
@@ -37,12 +37,12 @@ impl Progress {
 }
 
 /// Has the store take appends exactly while this node leads, and a majority answers it and stores its entries.
-pub async fn follow_role(group: &Group) -> Result<()> {
-    let local = &group.local;
-    let mut changes = group.raft.server_metrics();
+pub async fn follow_role(cluster: &Cluster) -> Result<()> {
+    let local = &cluster.local;
+    let mut changes = cluster.raft.server_metrics();
     let mut progress = Progress { applied: None, since: Instant::now() };
     loop {
-        let metrics = group.metrics();
+        let metrics = cluster.metrics();
         let log = local.log.replica().log();
         if log.offsets.is_stopped() {
             return Err(log.offsets.stop_error());
@@ -52,7 +52,7 @@ pub async fn follow_role(group: &Group) -> Result<()> {
         }
         let (admitted_by, is_founding) = local.log.saved(|saved| (saved.admitted_by, saved.is_founding));
         // On its way through the log, a node passes memberships in which it had a vote.
-        group.raft.runtime_config().elect(local.log.last().0 >= admitted_by);
+        cluster.raft.runtime_config().elect(local.log.last().0 >= admitted_by);
         let voters = &metrics.committed_membership_config;
         let all_vote = local.config.peers.iter().all(|(id, _)| voters.voter_ids().any(|voter| voter == *id));
         if is_founding && all_vote && voters.get_joint_config().len() == 1 {
@@ -60,8 +60,8 @@ pub async fn follow_role(group: &Group) -> Result<()> {
             continue;
         }
 
-        let lead = find_lead(group, &metrics, is_founding, progress.stalled_for(&metrics));
-        adopt(group, &lead);
+        let lead = find_lead(cluster, &metrics, is_founding, progress.stalled_for(&metrics));
+        adopt(cluster, &lead);
         let pause =
             if matches!(lead, Lead::Nowhere(_)) { SHORT_PAUSE } else { local.config.election_timeout / 5 };
         local.lead.send_if_modified(|known| std::mem::replace(known, lead.clone()) != lead);
@@ -71,11 +71,16 @@ pub async fn follow_role(group: &Group) -> Result<()> {
     }
 }
 
-fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool, stalled_for: Duration) -> Lead {
-    let local = &group.local;
+fn find_lead(
+    cluster: &Cluster,
+    metrics: &RaftMetrics<Types>,
+    is_founding: bool,
+    stalled_for: Duration,
+) -> Lead {
+    let local = &cluster.local;
     let timeout = local.config.election_timeout;
     let nowhere = |problem: &str| Lead::Nowhere(problem.to_owned());
-    if local.group_id().is_none() {
+    if local.cluster_id().is_none() {
         return Lead::Nowhere(lock(&local.joining_problem).clone());
     }
     if metrics.state != ServerState::Leader {
@@ -83,7 +88,7 @@ fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool, sta
         return match metrics.current_leader.filter(|&leader| leader != metrics.id && is_heard) {
             Some(node) => Lead::There { node },
             None => nowhere(
-                "this node knows of no leader; it has been removed, or a majority of the group is not in touch",
+                "this node knows of no leader; it has been removed, or a majority of the cluster is not in touch",
             ),
         };
     }
@@ -91,9 +96,9 @@ fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool, sta
     let has_majority =
         is_alone || metrics.last_quorum_acked.as_ref().is_some_and(|at| at.elapsed() < timeout * 4);
     if is_founding {
-        nowhere("the group is being formed, which needs all of its nodes")
+        nowhere("the cluster is being formed, which needs all of its nodes")
     } else if !has_majority || !is_established(metrics) {
-        nowhere("this node has been elected, but no majority of the group answers it")
+        nowhere("this node has been elected, but no majority of the cluster answers it")
     } else if stalled_for > timeout * STALL_TIMEOUTS {
         nowhere(
             "this node leads, but the last appends have not been stored by it and a majority; a disk may hang",
@@ -103,8 +108,8 @@ fn find_lead(group: &Group, metrics: &RaftMetrics<Types>, is_founding: bool, sta
     }
 }
 
-fn adopt(group: &Group, lead: &Lead) {
-    let local = &group.local;
+fn adopt(cluster: &Cluster, lead: &Lead) {
+    let local = &cluster.local;
     let refusal = match lead {
         Lead::Here { .. } if local.is_handing_over.load(Ordering::Relaxed) => return,
         Lead::Here { .. } => return local.log.replica().lead(true),
@@ -122,8 +127,8 @@ fn adopt(group: &Group, lead: &Lead) {
 }
 
 /// Makes entries of the leader's appends. One is under way at a time, and takes all that came during the last.
-pub async fn propose(group: &Group) -> Result<()> {
-    let local = &group.local;
+pub async fn propose(cluster: &Cluster) -> Result<()> {
+    let local = &cluster.local;
     let mut lead = local.lead.subscribe();
     loop {
         drop(lead.wait_for(|lead| matches!(lead, Lead::Here { .. })).await);
@@ -135,7 +140,7 @@ pub async fn propose(group: &Group) -> Result<()> {
             sleep(SHORT_PAUSE).await;
             continue;
         }
-        let proposed = timeout(local.config.election_timeout, group.raft.client_write(Appends)).await;
+        let proposed = timeout(local.config.election_timeout, cluster.raft.client_write(Appends)).await;
         if matches!(proposed, Ok(Err(_))) {
             sleep(SHORT_PAUSE).await;
         }
@@ -143,13 +148,13 @@ pub async fn propose(group: &Group) -> Result<()> {
 }
 
 /// Purges the entries that retention wants to delete. Once they are, it may.
-pub async fn purge(group: &Group) -> Result<()> {
-    let local = &group.local;
+pub async fn purge(cluster: &Cluster) -> Result<()> {
+    let local = &cluster.local;
     let timeout = local.config.election_timeout;
     // The index up to which Raft has been asked to purge, and when.
     let mut asked: Option<(u64, Instant)> = None;
     // This lets retention make room even if no entry can be applied, because the disk is full.
-    let _ = group.raft.trigger().snapshot().await;
+    let _ = cluster.raft.trigger().snapshot().await;
     loop {
         sleep(timeout / 5).await;
         let expired = local.log.hold().expired.get();
@@ -170,12 +175,12 @@ pub async fn purge(group: &Group) -> Result<()> {
             asked = Some((seal.id.index, asked.map_or_else(Instant::now, |(_, since)| since)));
         }
         let Some((index, _)) = asked else { continue };
-        let trigger = group.raft.trigger();
-        if group.metrics().snapshot.is_none_or(|snapshot| snapshot.index < index) {
+        let trigger = cluster.raft.trigger();
+        if cluster.metrics().snapshot.is_none_or(|snapshot| snapshot.index < index) {
             let _ = trigger.snapshot().await;
             sleep(SHORT_PAUSE).await;
         }
-        let snapshot_index = group.metrics().snapshot.map_or(0, |snapshot| snapshot.index);
+        let snapshot_index = cluster.metrics().snapshot.map_or(0, |snapshot| snapshot.index);
         // If Raft has stopped, another task reports that.
         let _ = trigger.purge_log(index).await;
         if is_overdue {
@@ -184,24 +189,24 @@ pub async fn purge(group: &Group) -> Result<()> {
     }
 }
 
-pub async fn tend_members(group: &Group) -> Result<()> {
+pub async fn tend_members(cluster: &Cluster) -> Result<()> {
     loop {
-        sleep(group.local.config.election_timeout / 5).await;
-        members::tend(group).await;
-        check_settings(group);
+        sleep(cluster.local.config.election_timeout / 5).await;
+        members::tend(cluster).await;
+        check_settings(cluster);
     }
 }
 
-/// Warns of peers that no longer fit the group.
-fn check_settings(group: &Group) {
-    let local = &group.local;
-    let members = group.metrics().membership_config;
+/// Warns of peers that no longer fit the cluster.
+fn check_settings(cluster: &Cluster) {
+    let local = &cluster.local;
+    let members = cluster.metrics().membership_config;
     if local.config.peers.len() == 1 && members.nodes().count() > 1 {
-        local.warn("name the group's other nodes as this one's peers, or it will found a second group if it loses its disk");
+        local.warn("name the cluster's other nodes as this one's peers, or it will found a second cluster if it loses its disk");
     }
     if let Some(own) = members.get_node(&local.config.id).filter(|own| own.addr != local.address) {
         local.warn(format_args!(
-            "the group calls this node at {}, but its own peers say {}",
+            "the cluster calls this node at {}, but its own peers say {}",
             own.addr, local.address
         ));
     }

@@ -1,6 +1,6 @@
-//! How a node without a group gets one: it is admitted to the group of its peers, or else one of them founds it.
+//! How a node without a cluster gets one: it is admitted to the cluster of its peers, or else one of them founds it.
 //!
-//! An empty directory may be new or wiped. So a group is founded only once every peer has said that it has none.
+//! An empty directory may be new or wiped. So a cluster is founded only once every peer has said that it has none.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -9,21 +9,21 @@ use futures::future::join_all;
 use openraft::BasicNode;
 use tokio::time::sleep;
 
-use super::group::{Group, Local};
+use super::cluster::{Cluster, Local};
 use super::link::wire::{Answer, Change, Identity, Request};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
-/// Returns once the node has a group. It fails if it can never get one with these settings.
-pub async fn join(group: &Group) -> Result<()> {
-    let local = &*group.local;
+/// Returns once the node has a cluster. It fails if it can never get one with these settings.
+pub async fn join(cluster: &Cluster) -> Result<()> {
+    let local = &*cluster.local;
     let started = Instant::now();
-    while local.group_id().is_none() {
+    while local.cluster_id().is_none() {
         match attempt(local, started).await {
             Ok(()) => break,
             Err(error) if !matches!(error.kind(), ErrorKind::NotLeader | ErrorKind::Io) => return Err(error),
             Err(error) => {
-                let problem = format!("this node is waiting to join its group: {error}");
+                let problem = format!("this node is waiting to join its cluster: {error}");
                 if started.elapsed() > local.config.election_timeout * 4 {
                     local.warn(&problem);
                 }
@@ -35,8 +35,8 @@ pub async fn join(group: &Group) -> Result<()> {
     // The founder starts as the only member, so that its first entry is the same on all nodes.
     if local.log.saved(|saved| saved.is_founding) && local.log.last().0.is_none() {
         let members = BTreeMap::from([(local.config.id, BasicNode::new(&local.address))]);
-        let failure = |cause| Error::new(ErrorKind::Failed, format!("cannot found the group: {cause}"));
-        group.raft.initialize(members).await.map_err(failure)?;
+        let failure = |cause| Error::new(ErrorKind::Failed, format!("cannot found the cluster: {cause}"));
+        cluster.raft.initialize(members).await.map_err(failure)?;
     }
     Ok(())
 }
@@ -51,14 +51,14 @@ async fn attempt(local: &Local, started: Instant) -> Result<()> {
     {
         return Err(error.clone());
     }
-    // A group that this node belongs to calls it, even if its list of peers is out of date.
+    // A cluster that this node belongs to calls it, even if its list of peers is out of date.
     let members: Vec<Identity> =
-        lock(&local.known).values().filter(|node| node.group.is_some()).cloned().collect();
+        lock(&local.known).values().filter(|node| node.cluster.is_some()).cloned().collect();
     let has_messages = local.log.replica().end().0 > 0;
     if let Some(member) = fastrand::choice(&members) {
         if has_messages {
             return Err(Error::invalid(format!(
-                "node {} has a group already, and only an empty directory can join it; `uringlog cluster detach` \
+                "node {} has a cluster already, and only an empty directory can join it; `uringlog cluster detach` \
                  makes this one a lone store again",
                 member.node
             )));
@@ -82,7 +82,7 @@ async fn attempt(local: &Local, started: Instant) -> Result<()> {
     if founder != id || started.elapsed() < local.config.election_timeout {
         return Err(Error::not_leader(None, format!("node {founder} is about to found it")));
     }
-    local.log.save(|saved| (saved.group, saved.is_founding) = (Some(fastrand::u64(..)), true)).await
+    local.log.save(|saved| (saved.cluster, saved.is_founding) = (Some(fastrand::u64(..)), true)).await
 }
 
 /// Returns the peer's id, and whether its log holds anything.
@@ -90,7 +90,7 @@ async fn ask(local: &Local, peer: u64, address: &str) -> Result<(u64, bool)> {
     let (connection, _) = local.dial(peer, address).await?;
     match connection.call(Request::Status, local.config.election_timeout * 4).await? {
         Answer::Status(status) if status.group.is_none() => Ok((peer, status.acknowledged > 0)),
-        Answer::Status(_) => Err(Error::not_leader(None, format!("node {peer} has just got a group"))),
+        Answer::Status(_) => Err(Error::not_leader(None, format!("node {peer} has just got a cluster"))),
         other => Err(other.into_error()),
     }
 }
@@ -98,8 +98,8 @@ async fn ask(local: &Local, peer: u64, address: &str) -> Result<(u64, bool)> {
 async fn be_admitted(local: &Local, member: &str) -> Result<()> {
     let change = Change::Admit { node: local.config.id, address: local.address.clone() };
     match local.dialer.ask_leader(member, Some(local.identity()), change).await? {
-        Answer::Admitted { group, by } => {
-            local.log.save(move |saved| (saved.group, saved.admitted_by) = (Some(group), Some(by))).await
+        Answer::Admitted { cluster, by } => {
+            local.log.save(move |saved| (saved.cluster, saved.admitted_by) = (Some(cluster), Some(by))).await
         }
         other => Err(other.into_error()),
     }

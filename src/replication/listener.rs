@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::group::Group;
+use super::cluster::Cluster;
 use super::link::wire::{Answer, Hello, PROTOCOL, RaftRequest, RawEntry, Request};
 use super::link::{MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
 use super::types::{Ballot, Content, Entry, Id};
@@ -28,45 +28,45 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A connection is not read from while this many of its requests are open.
 const MAX_OPEN: usize = 16;
 
-pub async fn listen(group: &Arc<Group>, listener: TcpListener) -> Result<()> {
+pub async fn listen(cluster: &Arc<Cluster>, listener: TcpListener) -> Result<()> {
     let mut connections = JoinSet::new();
     loop {
         let accepted = listener.accept().await;
         while connections.try_join_next().is_some() {}
         match accepted {
             Ok((stream, address)) if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(serve(Arc::clone(group), stream, address));
+                connections.spawn(serve(Arc::clone(cluster), stream, address));
             }
-            Ok(_) => group
+            Ok(_) => cluster
                 .local
                 .warn(format_args!("refusing a node: there are {MAX_CONNECTIONS} connections already")),
             Err(cause) => {
-                group.local.warn(format_args!("cannot accept a connection from a node: {cause}"));
+                cluster.local.warn(format_args!("cannot accept a connection from a node: {cause}"));
                 sleep(Duration::from_millis(10)).await;
             }
         }
     }
 }
 
-async fn serve(group: Arc<Group>, stream: TcpStream, address: SocketAddr) {
+async fn serve(cluster: Arc<Cluster>, stream: TcpStream, address: SocketAddr) {
     let served = async {
         let (mut socket, distrusted) =
-            timeout(HELLO_TIMEOUT, group.local.dialer.sockets().accept(stream)).await??;
-        let hello = timeout(HELLO_TIMEOUT, greet(&group, &mut socket)).await??;
+            timeout(HELLO_TIMEOUT, cluster.local.dialer.sockets().accept(stream)).await??;
+        let hello = timeout(HELLO_TIMEOUT, greet(&cluster, &mut socket)).await??;
         tokio::select! {
-            answered = answer_all(&group, socket, hello.from.and_then(|from| from.group)) => answered,
+            answered = answer_all(&cluster, socket, hello.from.and_then(|from| from.cluster)) => answered,
             () = distrusted => Err(io::Error::new(io::ErrorKind::InvalidData, "its certificate is no longer trusted")),
         }
     };
     if let Err(cause) = served.await
         && cause.kind() == io::ErrorKind::InvalidData
     {
-        group.local.warn(format_args!("closing the replication link from {}: {cause}", address.ip()));
+        cluster.local.warn(format_args!("closing the replication link from {}: {cause}", address.ip()));
     }
 }
 
-async fn greet(group: &Group, socket: &mut Socket) -> io::Result<Hello> {
-    let local = &group.local;
+async fn greet(cluster: &Cluster, socket: &mut Socket) -> io::Result<Hello> {
+    let local = &cluster.local;
     let hello: Hello = read_frame(socket, SMALL_FRAME).await?;
     let id = local.config.id;
     let checked = match (&hello.from, hello.to) {
@@ -83,23 +83,23 @@ async fn greet(group: &Group, socket: &mut Socket) -> io::Result<Hello> {
 }
 
 /// Appends are started as they come, so that one sync can cover several. All answers go out in order.
-async fn answer_all(group: &Arc<Group>, socket: Socket, callers_group: Option<u64>) -> io::Result<()> {
+async fn answer_all(cluster: &Arc<Cluster>, socket: Socket, callers_cluster: Option<u64>) -> io::Result<()> {
     let (input, mut output) = tokio::io::split(socket);
     let (started, mut open) = mpsc::channel::<BoxFuture<'_, Result<Answer>>>(MAX_OPEN);
     let read = async {
         let mut input = BufReader::new(input);
         let mut snapshot = None;
-        let limit = if callers_group.is_some() { MAX_FRAME } else { SMALL_FRAME };
+        let limit = if callers_cluster.is_some() { MAX_FRAME } else { SMALL_FRAME };
         loop {
             let answer = match timeout(IDLE_TIMEOUT, read_frame(&mut input, limit)).await?? {
-                Request::Status => ready(Ok(Answer::Status(group.status().await))).boxed(),
-                Request::Change(change) => ready(members::change(group, change).await).boxed(),
-                Request::Raft(request) => match check(group, callers_group, &request).map(|()| request) {
+                Request::Status => ready(Ok(Answer::Status(cluster.status().await))).boxed(),
+                Request::Change(change) => ready(members::change(cluster, change).await).boxed(),
+                Request::Raft(request) => match check(cluster, callers_cluster, &request).map(|()| request) {
                     Err(error) => ready(Err(error)).boxed(),
                     Ok(RaftRequest::Snapshot(part)) => {
-                        ready(snapshot::receive(group, &mut snapshot, part).await).boxed()
+                        ready(snapshot::receive(cluster, &mut snapshot, part).await).boxed()
                     }
-                    Ok(request) => start(answer_raft(group, request).boxed()).await,
+                    Ok(request) => start(answer_raft(cluster, request).boxed()).await,
                 },
             };
             started.send(answer).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
@@ -127,13 +127,13 @@ async fn start(mut answer: BoxFuture<'_, Result<Answer>>) -> BoxFuture<'_, Resul
 }
 
 /// Fails unless this node may help the caller.
-fn check(group: &Group, callers_group: Option<u64>, request: &RaftRequest) -> Result<()> {
-    let (own_group, admitted_by) = group.local.log.saved(|saved| (saved.group, saved.admitted_by));
-    if own_group.is_none() {
-        return Err(Error::not_leader(None, "it has not been admitted to the group yet"));
+fn check(cluster: &Cluster, callers_cluster: Option<u64>, request: &RaftRequest) -> Result<()> {
+    let (own_cluster, admitted_by) = cluster.local.log.saved(|saved| (saved.cluster, saved.admitted_by));
+    if own_cluster.is_none() {
+        return Err(Error::not_leader(None, "it has not been admitted to the cluster yet"));
     }
-    if own_group != callers_group {
-        return Err(Error::invalid("only a node of the same group may ask that"));
+    if own_cluster != callers_cluster {
+        return Err(Error::invalid("only a node of the same cluster may ask that"));
     }
     let is_up_to_date = admitted_by.is_none_or(|admitted_by| match request {
         RaftRequest::Append { vote, .. } => vote.covers(admitted_by),
@@ -146,11 +146,11 @@ fn check(group: &Group, callers_group: Option<u64>, request: &RaftRequest) -> Re
     Ok(())
 }
 
-async fn answer_raft(group: &Group, request: RaftRequest) -> Result<Answer> {
-    let raft = &group.raft;
+async fn answer_raft(cluster: &Cluster, request: RaftRequest) -> Result<Answer> {
+    let raft = &cluster.raft;
     let answer = match request {
         RaftRequest::Append { vote, previous, committed, entries } => {
-            append(group, vote, previous, committed, entries).await?
+            append(cluster, vote, previous, committed, entries).await?
         }
         RaftRequest::Vote { vote, last, is_trial, handed_over_by } => {
             let request = VoteRequest {
@@ -176,7 +176,7 @@ async fn answer_raft(group: &Group, request: RaftRequest) -> Result<Answer> {
 
 /// `None` if Raft has stopped.
 async fn append(
-    group: &Group,
+    cluster: &Cluster,
     vote: Ballot,
     previous: Option<Id>,
     committed: Option<Id>,
@@ -205,10 +205,10 @@ async fn append(
         entries: entries.into_iter().map(entry).collect(),
         leader_commit: committed.map(Into::into),
     };
-    if group.local.log.saved(|saved| saved.vote == Some(vote)) {
-        *lock(&group.local.followed_at) = Some(Instant::now());
+    if cluster.local.log.saved(|saved| saved.vote == Some(vote)) {
+        *lock(&cluster.local.followed_at) = Some(Instant::now());
     }
-    Ok(match group.raft.append_entries(request).await {
+    Ok(match cluster.raft.append_entries(request).await {
         Ok(Ok(matched)) => Some(Answer::Matches(matched.map(Into::into))),
         Ok(Err(AppendError::Conflict { log_id, hint: _ })) => Some(Answer::Lacks(log_id.into())),
         Ok(Err(AppendError::HigherVote(vote))) => Some(Answer::HasVoted(vote.into())),

@@ -1,4 +1,4 @@
-//! Changing who is in the group, and who leads it. Only the leader does this, one change at a time.
+//! Changing who is in the cluster, and who leads it. Only the leader does this, one change at a time.
 //!
 //! Every node comes in as a learner, and gets its vote once it has caught up. A node whose directory is empty may have
 //! forgotten what it promised. So it first loses its vote, by a majority of the others.
@@ -10,8 +10,8 @@ use std::time::Duration;
 use openraft::{BasicNode, ChangeMembers, RaftMetrics};
 use tokio::time::{sleep, timeout};
 
+use super::cluster::{Cluster, Lead, is_established, silence_of};
 use super::config::{MAX_MEMBERS, check_member};
-use super::group::{Group, Lead, is_established, silence_of};
 use super::link::wire::{Answer, Change};
 use super::types::{LogId, Types};
 use crate::{Error, Result};
@@ -21,18 +21,18 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const CAUGHT_UP: u64 = 256;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub async fn change(group: &Group, change: Change) -> Result<Answer> {
+pub async fn change(cluster: &Cluster, change: Change) -> Result<Answer> {
     let make = async {
-        let _changing = group.local.changing.lock().await;
-        let metrics = group.metrics();
+        let _changing = cluster.local.changing.lock().await;
+        let metrics = cluster.metrics();
         if !is_established(&metrics) {
-            return redirect(group, &metrics);
+            return redirect(cluster, &metrics);
         }
         match change {
-            Change::Admit { node, address } => return admit(group, &metrics, node, address).await,
-            Change::Add { node, address } => add(group, &metrics, node, address).await?,
-            Change::Remove { node } => remove(group, &metrics, node).await?,
-            Change::Transfer { to } => hand_over(group, to).await?,
+            Change::Admit { node, address } => return admit(cluster, &metrics, node, address).await,
+            Change::Add { node, address } => add(cluster, &metrics, node, address).await?,
+            Change::Remove { node } => remove(cluster, &metrics, node).await?,
+            Change::Transfer { to } => hand_over(cluster, to).await?,
         }
         Ok(Answer::Done)
     };
@@ -42,10 +42,10 @@ pub async fn change(group: &Group, change: Change) -> Result<Answer> {
 }
 
 /// Finishes a change that an earlier leader has left half made, and gives votes to the learners that have caught up.
-pub async fn tend(group: &Group) {
-    let local = &group.local;
+pub async fn tend(cluster: &Cluster) {
+    let local = &cluster.local;
     let _changing = local.changing.lock().await;
-    let metrics = group.metrics();
+    let metrics = cluster.metrics();
     let stored = &metrics.membership_config;
     if !is_established(&metrics) || stored.log_id() != metrics.committed_membership_config.log_id() {
         return;
@@ -54,7 +54,7 @@ pub async fn tend(group: &Group) {
     let has_caught_up = |&id: &u64| {
         // What a node had before it was last admitted says nothing.
         let matched = matched(&metrics, id).filter(|matched| Some(*matched) >= *stored.log_id());
-        answers(group, &metrics, id)
+        answers(cluster, &metrics, id)
             && matched.is_some_and(|matched| Some(matched.index + CAUGHT_UP) >= metrics.last_log_index)
     };
     let ready: BTreeSet<u64> = stored.membership().non_write_voter_ids().filter(has_caught_up).collect();
@@ -64,24 +64,24 @@ pub async fn tend(group: &Group) {
     }
     if !ready.is_empty() || stored.get_joint_config().len() > 1 {
         // If this fails, the next call tries again.
-        let _ = timeout(CHANGE_TIMEOUT, commit(group, ChangeMembers::AddVoterIds(ready), true)).await;
+        let _ = timeout(CHANGE_TIMEOUT, commit(cluster, ChangeMembers::AddVoterIds(ready), true)).await;
     }
 }
 
 /// Lets the appends that are under way finish, and has another node lead. `None` chooses one.
-pub async fn hand_over(group: &Group, to: Option<u64>) -> Result<()> {
-    let local = &group.local;
+pub async fn hand_over(cluster: &Cluster, to: Option<u64>) -> Result<()> {
+    let local = &cluster.local;
     let id = local.config.id;
-    let metrics = group.metrics();
+    let metrics = cluster.metrics();
     if to == Some(id) {
         return Ok(());
     }
     let voters = || metrics.membership_config.voter_ids();
     if let Some(to) = to.filter(|&to| voters().all(|voter| voter != to)) {
-        return Err(Error::invalid(format!("node {to} is no voter of this group")));
+        return Err(Error::invalid(format!("node {to} is no voter of this cluster")));
     }
     let able = voters()
-        .filter(|&voter| voter != id && to.is_none_or(|to| to == voter) && answers(group, &metrics, voter));
+        .filter(|&voter| voter != id && to.is_none_or(|to| to == voter) && answers(cluster, &metrics, voter));
     let Some(successor) = able.max_by_key(|&voter| matched(&metrics, voter)) else {
         return Err(Error::not_leader(
             Some(id),
@@ -96,7 +96,7 @@ pub async fn hand_over(group: &Group, to: Option<u64>) -> Result<()> {
     let is_level = || {
         let (last, end) = local.log.last();
         let is_acknowledged = replica.log().offsets.acknowledged().get() >= replica.end().0.max(end);
-        is_acknowledged && matched(&group.metrics(), successor).map(Into::into) >= last
+        is_acknowledged && matched(&cluster.metrics(), successor).map(Into::into) >= last
     };
     if !holds_within(local.config.election_timeout * 2, is_level).await {
         return Err(Error::not_leader(
@@ -104,7 +104,7 @@ pub async fn hand_over(group: &Group, to: Option<u64>) -> Result<()> {
             format!("the lead stays where it is, since node {successor} is behind"),
         ));
     }
-    group.raft.trigger().transfer_leader(successor).await.map_err(|_| Error::closed())?;
+    cluster.raft.trigger().transfer_leader(successor).await.map_err(|_| Error::closed())?;
     let has_taken_over = || *local.lead.borrow() == Lead::There { node: successor };
     if !holds_within(local.config.election_timeout * 4, has_taken_over).await {
         return Err(Error::not_leader(None, format!("node {successor} has not taken the lead in time")));
@@ -112,77 +112,86 @@ pub async fn hand_over(group: &Group, to: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-async fn admit(group: &Group, metrics: &RaftMetrics<Types>, node: u64, address: String) -> Result<Answer> {
-    let local = &group.local;
+async fn admit(
+    cluster: &Cluster,
+    metrics: &RaftMetrics<Types>,
+    node: u64,
+    address: String,
+) -> Result<Answer> {
+    let local = &cluster.local;
     let is_founding = local.log.saved(|saved| saved.is_founding);
     let founders_peer =
         local.config.peers.iter().find(|(id, _)| *id == node && is_founding).map(|(_, address)| address);
     match metrics.membership_config.get_node(&node).map(|member| &member.addr).or(founders_peer) {
         Some(known) if *known == address && node != local.config.id => {}
-        Some(known) => return Err(Error::invalid(format!("the group has a node {node} at {known}"))),
+        Some(known) => return Err(Error::invalid(format!("the cluster has a node {node} at {known}"))),
         None => {
             let text =
-                format!("node {node} is not in the group yet; run `uringlog cluster add {node}={address}`");
+                format!("node {node} is not in the cluster yet; run `uringlog cluster add {node}={address}`");
             return Err(Error::not_leader(None, text));
         }
     }
-    check_can_grow(group)?;
+    check_can_grow(cluster)?;
     if metrics.membership_config.voter_ids().any(|voter| voter == node) {
-        commit(group, ChangeMembers::RemoveVoters([node].into()), true).await?;
+        commit(cluster, ChangeMembers::RemoveVoters([node].into()), true).await?;
     }
-    let by = commit(group, ChangeMembers::SetNodes(one_node(node, address)), true).await?.into();
-    Ok(Answer::Admitted { group: local.group_id().unwrap_or_default(), by })
+    let by = commit(cluster, ChangeMembers::SetNodes(one_node(node, address)), true).await?.into();
+    Ok(Answer::Admitted { cluster: local.cluster_id().unwrap_or_default(), by })
 }
 
-async fn add(group: &Group, metrics: &RaftMetrics<Types>, node: u64, address: String) -> Result<()> {
+async fn add(cluster: &Cluster, metrics: &RaftMetrics<Types>, node: u64, address: String) -> Result<()> {
     check_member(node, &address)?;
     let mut nodes = metrics.membership_config.nodes();
     match nodes.find(|(id, member)| **id == node || member.addr == address) {
         Some((&id, member)) if id == node && member.addr == address => return Ok(()),
         Some((id, member)) => {
-            return Err(Error::invalid(format!("the group has a node {id} at {}", member.addr)));
+            return Err(Error::invalid(format!("the cluster has a node {id} at {}", member.addr)));
         }
         None if metrics.membership_config.nodes().count() >= MAX_MEMBERS => {
-            return Err(Error::invalid(format!("a group has at most {MAX_MEMBERS} nodes")));
+            return Err(Error::invalid(format!("a cluster has at most {MAX_MEMBERS} nodes")));
         }
         None => {}
     }
-    check_can_grow(group)?;
-    commit(group, ChangeMembers::AddNodes(one_node(node, address)), true).await.map(drop)
+    check_can_grow(cluster)?;
+    commit(cluster, ChangeMembers::AddNodes(one_node(node, address)), true).await.map(drop)
 }
 
-async fn remove(group: &Group, metrics: &RaftMetrics<Types>, node: u64) -> Result<()> {
+async fn remove(cluster: &Cluster, metrics: &RaftMetrics<Types>, node: u64) -> Result<()> {
     if metrics.membership_config.get_node(&node).is_none() {
-        return Err(Error::invalid(format!("the group has no node {node}")));
+        return Err(Error::invalid(format!("the cluster has no node {node}")));
     }
     let mut voters: BTreeSet<u64> = metrics.membership_config.voter_ids().collect();
     if !voters.remove(&node) {
-        return commit(group, ChangeMembers::RemoveNodes([node].into()), false).await.map(drop);
+        return commit(cluster, ChangeMembers::RemoveNodes([node].into()), false).await.map(drop);
     }
-    if voters.iter().filter(|&&voter| answers(group, metrics, voter)).count() * 2 <= voters.len() {
+    if voters.iter().filter(|&&voter| answers(cluster, metrics, voter)).count() * 2 <= voters.len() {
         return Err(Error::invalid(format!("without node {node}, no majority of the voters would answer")));
     }
-    commit(group, ChangeMembers::RemoveVoters([node].into()), false).await.map(drop)
+    commit(cluster, ChangeMembers::RemoveVoters([node].into()), false).await.map(drop)
 }
 
 /// A lone store's messages are in no entry. Until the first entry is purged, a new node would not get them.
-fn check_can_grow(group: &Group) -> Result<()> {
-    if group.local.log.saved(|saved| saved.purged.is_none() && saved.base > 0) {
+fn check_can_grow(cluster: &Cluster) -> Result<()> {
+    if cluster.local.log.saved(|saved| saved.purged.is_none() && saved.base > 0) {
         return Err(Error::not_leader(None, "the first node is still starting"));
     }
     Ok(())
 }
 
 /// With `keeps_learners`, a voter that is removed stays as a learner.
-async fn commit(group: &Group, change: ChangeMembers<u64, BasicNode>, keeps_learners: bool) -> Result<LogId> {
-    let committed = group.raft.change_membership(change, keeps_learners).await;
+async fn commit(
+    cluster: &Cluster,
+    change: ChangeMembers<u64, BasicNode>,
+    keeps_learners: bool,
+) -> Result<LogId> {
+    let committed = cluster.raft.change_membership(change, keeps_learners).await;
     let failure =
-        |_| Error::not_leader(None, "the group's members or its leader are changing already; try again");
+        |_| Error::not_leader(None, "the cluster's members or its leader are changing already; try again");
     committed.map(|committed| committed.log_id).map_err(failure)
 }
 
-fn redirect(group: &Group, metrics: &RaftMetrics<Types>) -> Result<Answer> {
-    let lead = group.local.lead.borrow().clone();
+fn redirect(cluster: &Cluster, metrics: &RaftMetrics<Types>) -> Result<Answer> {
+    let lead = cluster.local.lead.borrow().clone();
     let address = match lead {
         Lead::There { node } => metrics.membership_config.get_node(&node).map(|leader| leader.addr.clone()),
         Lead::Nowhere(problem) => return Err(Error::not_leader(None, problem)),
@@ -195,8 +204,8 @@ fn matched(metrics: &RaftMetrics<Types>, id: u64) -> Option<LogId> {
     *metrics.replication.as_ref()?.get(&id)?
 }
 
-fn answers(group: &Group, metrics: &RaftMetrics<Types>, id: u64) -> bool {
-    silence_of(metrics, id).is_some_and(|silence| silence < group.local.config.election_timeout)
+fn answers(cluster: &Cluster, metrics: &RaftMetrics<Types>, id: u64) -> bool {
+    silence_of(metrics, id).is_some_and(|silence| silence < cluster.local.config.election_timeout)
 }
 
 fn one_node(id: u64, address: String) -> BTreeMap<u64, BasicNode> {

@@ -1,6 +1,6 @@
 //! A store that survives the loss of a machine. It needs the feature `replication`.
 //!
-//! Each [`Node`] of a group has a copy of the log. One of them leads, and takes the appends. A ticket is acknowledged
+//! Each [`Node`] of a cluster has a copy of the log. One of them leads, and takes the appends. A ticket is acknowledged
 //! once its record is durable on a majority, and readers on every node see only such records.
 //!
 //! ```no_run
@@ -8,7 +8,7 @@
 //! use uringlog::{ErrorKind, Message, Options};
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let peers = [(1, "10.0.0.1:10920"), (2, "10.0.0.2:10920"), (3, "10.0.0.3:10920")];
-//! let tls = Tls::new("node1.pem", "node1.key", "group-ca.pem");
+//! let tls = Tls::new("node1.pem", "node1.key", "cluster-ca.pem");
 //! let node = Node::start("data", Options::default(), Config::new(1, peers).tls(tls))?;
 //!
 //! match node.store().append(Message::new("orders", b"two coffees")) {
@@ -23,11 +23,11 @@
 //!
 //! `docs/replication.md` has the promise, the set-up, and what to do after a failure.
 
-// Consensus is openraft's. `storage` gives it the commit log as its log, and `link` connects the nodes. `group` is what
+// Consensus is openraft's. `storage` gives it the commit log as its log, and `link` connects the nodes. `cluster` is what
 // the tasks of one node share, and `node` starts them.
+mod cluster;
 mod config;
 mod duties;
-mod group;
 mod joining;
 mod link;
 mod listener;
@@ -40,9 +40,9 @@ mod status;
 pub(crate) mod storage;
 pub(crate) mod types;
 
-pub use config::{Config, Tls};
 #[cfg(feature = "server")]
-pub(crate) use group::Lead;
+pub(crate) use cluster::Lead;
+pub use config::{Config, Tls};
 pub use node::Node;
 pub use operator::Operator;
 pub use status::{Member, Role, Status};

@@ -16,7 +16,7 @@ use openraft::raft::{
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 
-use super::group::Local;
+use super::cluster::Local;
 use super::link::Connection;
 use super::link::wire::{Answer, RaftRequest, RawEntry, Request};
 use super::snapshot;

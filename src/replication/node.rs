@@ -10,8 +10,8 @@ use std::time::Duration;
 use openraft::SnapshotPolicy;
 use tokio_util::sync::CancellationToken;
 
+use super::cluster::{Cluster, Lead, Local, Raft};
 use super::config::Config;
-use super::group::{Group, Lead, Local, Raft};
 use super::link::Dialer;
 use super::network::Network;
 use super::status::Status;
@@ -21,14 +21,14 @@ use crate::io::Process;
 use crate::sync::{Stoppable, deadline_after, lock};
 use crate::{Error, ErrorKind, Options, Result, Store};
 
-/// One node of a replicated group. It is cheap to clone.
+/// One node of a cluster. It is cheap to clone.
 ///
 /// Dropping the last clone closes it as [`close`](Self::close) does, but can only log an error.
 #[derive(Clone)]
 pub struct Node(Arc<Inner>);
 
 struct Inner {
-    group: Arc<Group>,
+    cluster: Arc<Cluster>,
     stopping: CancellationToken,
     phase: Mutex<Phase>,
     process: Process,
@@ -42,8 +42,8 @@ enum Phase {
 impl Node {
     /// Opens the store in `dir`, and starts the node's thread. It does not wait for the others.
     ///
-    /// An empty directory joins the group of its peers, or forms one with them. A lone store becomes the first node
-    /// of a new group, if the peers' directories are empty. All nodes need the same segment size.
+    /// An empty directory joins the cluster of its peers, or forms one with them. A lone store becomes the first node
+    /// of a new cluster, if the peers' directories are empty. All nodes need the same segment size.
     ///
     /// If the node cannot go on, such as after a failed sync, its store fails with the reason.
     ///
@@ -65,9 +65,9 @@ impl Node {
         let life = move || live(&local, listener, &thread_stopping, &started);
         let thread = thread::Builder::new().name("ul-replicate".into()).spawn(life).map_err(cannot_start)?;
         match start.recv() {
-            Ok(group) => {
+            Ok(cluster) => {
                 let phase = Mutex::new(Phase::Running(thread));
-                Ok(Self(Arc::new(Inner { group, stopping, phase, process: Process::current() })))
+                Ok(Self(Arc::new(Inner { cluster, stopping, phase, process: Process::current() })))
             }
             // The thread ended before it was ready, and its result says why.
             Err(_) => Err(join(thread).err().unwrap_or_else(Error::closed)),
@@ -77,12 +77,12 @@ impl Node {
     /// The store, with the same calls as a lone one. Unless this node leads, those that append fail with
     /// [`NotLeader`](ErrorKind::NotLeader). A follower's readers may be a moment behind the leader's.
     pub fn store(&self) -> &Store {
-        self.0.group.local.log.replica().store()
+        self.0.cluster.local.log.replica().store()
     }
 
-    /// What this node knows of its group. It waits while the node is truncating or replacing its log.
+    /// What this node knows of its cluster. It waits while the node is truncating or replacing its log.
     pub fn status(&self) -> Status {
-        futures::executor::block_on(tokio::task::unconstrained(self.0.group.status()))
+        futures::executor::block_on(tokio::task::unconstrained(self.0.cluster.status()))
     }
 
     /// Blocks until this node knows of a leader that takes appends, and returns its id.
@@ -92,7 +92,7 @@ impl Node {
     /// [`Closed`](ErrorKind::Closed) if the node has stopped.
     pub fn wait_for_leader(&self, timeout: Duration) -> Result<u64> {
         const POLL_INTERVAL: Duration = Duration::from_millis(5);
-        let local = &self.0.group.local;
+        let local = &self.0.cluster.local;
         let deadline = deadline_after(timeout);
         loop {
             local.log.replica().store().check_writable()?;
@@ -111,7 +111,7 @@ impl Node {
     /// Has the files of [`Config::tls`] read again now, and returns at once. The node also does that by itself, within a
     /// few seconds of a change.
     pub fn reload_certificates(&self) {
-        self.0.group.local.dialer.sockets().reload();
+        self.0.cluster.local.dialer.sockets().reload();
     }
 
     /// Hands over the lead if this node has it, stops the node's thread and closes the store, for all clones.
@@ -124,23 +124,23 @@ impl Node {
 
     #[cfg(feature = "server")]
     pub(crate) fn watch_lead(&self) -> tokio::sync::watch::Receiver<Lead> {
-        self.0.group.local.lead.subscribe()
+        self.0.cluster.local.lead.subscribe()
     }
 
     #[cfg(feature = "server")]
     pub(crate) async fn status_async(&self) -> Status {
-        self.0.group.status().await
+        self.0.cluster.status().await
     }
 
     /// Where another node's server takes clients.
     #[cfg(feature = "server")]
     pub(crate) fn serves_at(&self, node: u64) -> Option<std::net::SocketAddr> {
-        lock(&self.0.group.local.known).get(&node)?.serves_at.parse().ok()
+        lock(&self.0.cluster.local.known).get(&node)?.serves_at.parse().ok()
     }
 
     #[cfg(feature = "server")]
     pub(crate) fn election_timeout(&self) -> Duration {
-        self.0.group.local.config.election_timeout
+        self.0.cluster.local.config.election_timeout
     }
 }
 
@@ -177,7 +177,7 @@ impl Drop for Inner {
 impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Node")
-            .field("id", &self.0.group.local.config.id)
+            .field("id", &self.0.cluster.local.config.id)
             .field("store", self.store())
             .finish()
     }
@@ -205,7 +205,7 @@ fn live(
     local: &Arc<Local>,
     listener: TcpListener,
     stopping: &CancellationToken,
-    started: &mpsc::Sender<Arc<Group>>,
+    started: &mpsc::Sender<Arc<Cluster>>,
 ) -> Result<()> {
     let replica = local.log.replica();
     let runtime =
@@ -230,31 +230,31 @@ async fn run(
     local: &Arc<Local>,
     listener: TcpListener,
     stopping: &CancellationToken,
-    started: &mpsc::Sender<Arc<Group>>,
+    started: &mpsc::Sender<Arc<Cluster>>,
 ) -> Result<()> {
     let listener = tokio::net::TcpListener::from_std(listener).map_err(cannot_start)?;
     let store = LogStore::new(Arc::clone(&local.log));
     let machine = Machine::new(store.clone())?;
     let settings = Arc::new(raft_settings(local.config.election_timeout));
     let raft = Raft::new(local.config.id, settings, Network(Arc::clone(local)), store, machine).await;
-    let group = Arc::new(Group { local: Arc::clone(local), raft: raft.map_err(cannot_start)? });
+    let cluster = Arc::new(Cluster { local: Arc::clone(local), raft: raft.map_err(cannot_start)? });
     // `start` is waiting for this.
-    let _ = started.send(Arc::clone(&group));
+    let _ = started.send(Arc::clone(&cluster));
 
     let work = async {
         tokio::try_join!(
-            listener::listen(&group, listener),
-            joining::join(&group),
-            duties::follow_role(&group),
-            duties::propose(&group),
-            duties::purge(&group),
-            duties::tend_members(&group),
+            listener::listen(&cluster, listener),
+            joining::join(&cluster),
+            duties::follow_role(&cluster),
+            duties::propose(&cluster),
+            duties::purge(&cluster),
+            duties::tend_members(&cluster),
         )
     };
     let stop = async {
         stopping.cancelled().await;
         let leads = matches!(*local.lead.borrow(), Lead::Here { .. });
-        if leads && let Err(error) = members::hand_over(&group, None).await {
+        if leads && let Err(error) = members::hand_over(&cluster, None).await {
             tracing::debug!("the lead is not handed over: {error}");
         }
     };

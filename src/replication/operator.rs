@@ -1,4 +1,4 @@
-//! Operating a group from outside, through any of its nodes.
+//! Operating a cluster from outside, through any of its nodes.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use crate::{Error, ErrorKind, Result};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Looks at a group and changes it. Its calls block, and each makes a connection of its own.
+/// Looks at a cluster and changes it. Its calls block, and each makes a connection of its own.
 ///
 /// All can fail with [`Io`](ErrorKind::Io) if the node cannot be reached. A change can also fail with
 /// [`InvalidInput`](ErrorKind::InvalidInput) if it makes no sense, and with [`NotLeader`](ErrorKind::NotLeader) if the
-/// group cannot make it now.
+/// cluster cannot make it now.
 #[derive(Clone)]
 pub struct Operator {
     address: String,
@@ -31,7 +31,7 @@ impl Operator {
         Ok(Self { address: address.into(), dialer: Dialer::new(tls)? })
     }
 
-    /// What the leader knows of the group, or else what this node does.
+    /// What the leader knows of the cluster, or else what this node does.
     ///
     /// # Errors
     /// See [`Operator`].
@@ -65,7 +65,7 @@ impl Operator {
         self.change(Change::Add { node, address: address.to_owned() })
     }
 
-    /// Takes a node out of the group, whether or not it is running.
+    /// Takes a node out of the cluster, whether or not it is running.
     ///
     /// # Errors
     /// See [`Operator`].
@@ -99,7 +99,7 @@ impl fmt::Debug for Operator {
 /// It takes a thread, since tokio panics if a runtime is started within the caller's own.
 fn run<T: Send>(call: impl Future<Output = Result<T>> + Send) -> Result<T> {
     let failure =
-        |cause: &dyn fmt::Display| Error::new(ErrorKind::Io, format!("cannot call the group: {cause}"));
+        |cause: &dyn fmt::Display| Error::new(ErrorKind::Io, format!("cannot call the cluster: {cause}"));
     let on_runtime = || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.map_err(|cause| failure(&cause))?.block_on(call)

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use tokio::time::sleep;
 
-use super::group::{Group, Local};
+use super::cluster::{Cluster, Local};
 use super::link::Connection;
 use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
 use super::storage::{Received, Seal};
@@ -101,11 +101,11 @@ async fn await_retention(local: &Local) {
 }
 
 /// Takes the next part. `so_far` belongs to the connection, and is emptied by an error.
-pub async fn receive(group: &Group, so_far: &mut Option<Received>, part: SnapshotPart) -> Result<Answer> {
+pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: SnapshotPart) -> Result<Answer> {
     let received = so_far.take();
     if let SnapshotPart::Begin { start } = part {
         drop(received);
-        *so_far = Some(begin(&group.local, start).await?);
+        *so_far = Some(begin(&cluster.local, start).await?);
         return Ok(Answer::Done);
     }
     let mut received = received.ok_or_else(|| Error::invalid("no snapshot has begun on this connection"))?;
@@ -125,7 +125,7 @@ pub async fn receive(group: &Group, so_far: &mut Option<Received>, part: Snapsho
             let last_membership = StoredMembership::new(Some(members_id.into()), members.into());
             let meta = SnapshotMetaOf::<Types> { last_log_id: Some(last.into()), last_membership };
             let snapshot = SnapshotOf::<Types, _> { meta, snapshot: Some(received) };
-            let installed = group.raft.install_full_snapshot(vote.into(), snapshot).await;
+            let installed = cluster.raft.install_full_snapshot(vote.into(), snapshot).await;
             return installed.map(|answer| Answer::HasVoted(answer.vote.into())).map_err(|_| Error::closed());
         }
     }

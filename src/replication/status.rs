@@ -1,4 +1,4 @@
-//! What a node knows of its group.
+//! What a node knows of its cluster.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::prometheus::Page;
 
-/// What a node does in its group.
+/// What a node does in its cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Role {
-    /// Its directory was empty, and it has neither founded a group nor been admitted to one.
+    /// Its directory was empty, and it has neither founded a cluster nor been admitted to one.
     Joining,
     /// It copies the log, and has no vote until it has caught up.
     Learner,
@@ -43,7 +43,7 @@ impl fmt::Display for Role {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// The random number that tells this group from others. `None` while the node is joining.
+    /// The random number that tells this cluster from others. `None` while the node is joining.
     pub group: Option<u64>,
     /// The node that has answered.
     pub node: u64,
@@ -61,7 +61,7 @@ pub struct Status {
     pub members: Vec<Member>,
 }
 
-/// One node of a group.
+/// One node of a cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Member {

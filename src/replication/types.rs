@@ -120,7 +120,7 @@ impl From<Ballot> for Vote {
 /// A [`Membership`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Members {
-    /// There are two sets while the group goes from one to the other.
+    /// There are two sets while the cluster goes from one to the other.
     voters: Vec<BTreeSet<u64>>,
     addresses: BTreeMap<u64, String>,
 }

@@ -9,73 +9,73 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::discovery::TopicDiscovery;
-use super::state::{State, StateResult};
+use super::shared::{ServeResult, Shared};
 use super::tasks::{BackgroundTasks, sleep_while_running};
 use crate::{Error, ErrorKind, Result};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
-pub fn start(tasks: &mut BackgroundTasks, state: &Rc<State>, stopping: &CancellationToken) {
-    let save_positions = async |state: &State| state.positions.save().await;
-    tasks.spawn("saves positions", repeat(state, stopping, save_positions));
+pub fn start(tasks: &mut BackgroundTasks, shared: &Rc<Shared>, stopping: &CancellationToken) {
+    let save_positions = async |shared: &Shared| shared.positions.save().await;
+    tasks.spawn("saves positions", repeat(shared, stopping, save_positions));
 
-    let save_topics = async |state: &State| state.topic_saver.save().await;
-    tasks.spawn("saves topics", repeat(state, stopping, save_topics));
+    let save_topics = async |shared: &Shared| shared.topic_saver.save().await;
+    tasks.spawn("saves topics", repeat(shared, stopping, save_topics));
 
     let discovery = TopicDiscovery::default();
-    let find_topics = async move |state: &State| discovery.run_once(state).await;
-    tasks.spawn("finds new topics", repeat(state, stopping, find_topics));
+    let find_topics = async move |shared: &Shared| discovery.run_once(shared).await;
+    tasks.spawn("finds new topics", repeat(shared, stopping, find_topics));
 
-    tasks.spawn("expires leases", repeat(state, stopping, expire_leases));
-    tasks.spawn("checks the store", repeat(state, stopping, check_store));
-    tasks.spawn("follows the accounts", follow_accounts(Rc::clone(state), stopping.clone()));
+    tasks.spawn("expires leases", repeat(shared, stopping, expire_leases));
+    tasks.spawn("checks the store", repeat(shared, stopping, check_store));
+    tasks.spawn("follows the accounts", follow_accounts(Rc::clone(shared), stopping.clone()));
 }
 
 /// To be called once the tasks and the connections have ended.
-pub async fn save_before_exit(state: &State) -> Result<()> {
-    let saved_topics = state.topic_saver.save().await;
-    let saved_positions = state.positions.save().await;
+pub async fn save_before_exit(shared: &Shared) -> Result<()> {
+    let saved_topics = shared.topic_saver.save().await;
+    let saved_positions = shared.positions.save().await;
     saved_topics.and(saved_positions).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
 }
 
 /// A task that runs `job` once in each period until the server stops, and logs its errors.
 fn repeat<Job>(
-    state: &Rc<State>,
+    shared: &Rc<Shared>,
     stopping: &CancellationToken,
     job: Job,
 ) -> impl Future<Output = ()> + use<Job>
 where
-    Job: AsyncFn(&State) -> StateResult<()>,
+    Job: AsyncFn(&Shared) -> ServeResult<()>,
 {
-    let state = Rc::clone(state);
+    let shared = Rc::clone(shared);
     let stopping = stopping.clone();
     async move {
         while sleep_while_running(&stopping, PERIOD).await {
-            if let Err(error) = job(&state).await {
-                state.warnings.warn(error);
+            if let Err(error) = job(&shared).await {
+                shared.warnings.warn(error);
             }
         }
     }
 }
 
-async fn follow_accounts(state: Rc<State>, stopping: CancellationToken) {
-    let Some(accounts) = &state.accounts else { return stopping.cancelled().await };
+async fn follow_accounts(shared: Rc<Shared>, stopping: CancellationToken) {
+    let Some(accounts) = &shared.accounts else { return stopping.cancelled().await };
     while !stopping.is_cancelled() {
         let applied = accounts.get();
-        state.groups.expel_denied();
+        shared.groups.expel_denied();
         stopping.run_until_cancelled(accounts.until(|latest| !Arc::ptr_eq(latest, &applied))).await;
     }
 }
 
-async fn expire_leases(state: &State) -> StateResult<()> {
-    state.locks.remove_expired();
+async fn expire_leases(shared: &Shared) -> ServeResult<()> {
+    shared.locks.remove_expired();
     Ok(())
 }
 
 /// Stops the server when the store has failed or has been closed, even if no request comes to find that out.
-async fn check_store(state: &State) -> StateResult<()> {
-    if let Err(error) = state.store.direct().check_writable() {
-        state.store.report(error);
+async fn check_store(shared: &Shared) -> ServeResult<()> {
+    if let Err(error) = shared.store.direct().check_writable() {
+        shared.store.report(error);
     }
     Ok(())
 }

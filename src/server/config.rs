@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::format::entry::DELAY_SECONDS;
+use crate::rocketmq::topics::MAX_QUEUES;
 use crate::{Error, Message, Result};
 
-/// The most queues in a topic.
-pub const MAX_QUEUES: u32 = 1024;
 /// Each connection needs two places in the ring's completion queue, which has at most 65,536.
 const MAX_CONNECTIONS: u32 = 30_000;
 /// The lowest limit on the connections' memory.

@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use super::state::{State, StateResult, Work};
+use super::shared::{ServeResult, Shared, Work};
 use crate::{LogOffset, Store};
 
 #[derive(Debug, Default)]
@@ -19,12 +19,12 @@ pub struct TopicDiscovery {
 }
 
 impl TopicDiscovery {
-    pub async fn run_once(&self, state: &State) -> StateResult<()> {
-        let store = state.store.direct();
-        let by_server = state.appender.appended() - state.appender.timed();
+    pub async fn run_once(&self, shared: &Shared) -> ServeResult<()> {
+        let store = shared.store.direct();
+        let by_server = shared.appender.appended() - shared.appender.timed();
         let by_program = store.stats().appended.wrapping_sub(by_server);
         let has_changed = self.appended_by_program.replace(by_program) != by_program;
-        let has_shrunk = state.topics.has_shrunk.take();
+        let has_shrunk = shared.topics.has_shrunk.take();
         // An append is counted just before the written offset covers it, so each change is looked at twice.
         if self.had_changed.replace(has_changed) || has_changed || has_shrunk {
             self.unlisted_until.set(Some(store.stats().written));
@@ -35,8 +35,8 @@ impl TopicDiscovery {
             let dispatched = store.stats().dispatched;
             Ok((dispatched, store.queues()?))
         };
-        let (dispatched, queues) = state.store.run(Work::List, list).await?;
-        state.route_to(&queues);
+        let (dispatched, queues) = shared.store.run(Work::List, list).await?;
+        shared.route_to(&queues);
         // A message that had not been dispatched may be missing from the listing. Then the next call lists again.
         if dispatched >= unlisted_until {
             self.unlisted_until.set(None);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::state::{State, Work};
+use super::shared::{Shared, Work};
 use crate::format::prometheus::Page;
 
 /// The counters guard no other data, so `Relaxed` is enough.
@@ -22,10 +22,10 @@ impl Metrics {
     }
 
     /// The page in Prometheus's text format, or else the text of an error.
-    pub async fn render(&self, state: &State) -> Result<String, String> {
-        let of_store = state.store.run(Work::List, |store| store.to_prometheus(&[])).await;
+    pub async fn render(&self, shared: &Shared) -> Result<String, String> {
+        let of_store = shared.store.run(Work::List, |store| store.to_prometheus(&[])).await;
         let page = of_store.map_err(|error| error.to_string())?;
-        Ok(self.add_to(page, state.peers.count(), state.topics.settings().topics.len()))
+        Ok(self.add_to(page, shared.peers.count(), shared.topics.settings().topics.len()))
     }
 
     pub fn add_to(&self, text: String, connections: usize, topics: usize) -> String {

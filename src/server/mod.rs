@@ -31,8 +31,8 @@
 //! - **A transaction** that the program prepares is the program's to decide, unless its `PGROUP` property names a
 //!   producer group. The server then checks it with that group, as it does a client's.
 
-// Each of `net`, `state`, `handlers` and `router` uses only those before it. `serving` and `wiring` put them together,
-// `replicated` does so for a node of a group, and the other files are settings and background tasks.
+// Each of `net`, `shared`, `handlers` and `router` uses only those before it. `serving` and `wiring` put them together,
+// `replicated` does so for a node of a cluster, and the other files are settings and background tasks.
 mod background;
 mod claim;
 mod config;
@@ -43,14 +43,13 @@ mod memory_limit;
 mod metrics;
 mod net;
 mod notify;
-mod old_retries;
 mod registration;
 #[cfg(feature = "replication")]
 mod replicated;
 mod router;
 mod running;
 mod serving;
-mod state;
+mod shared;
 mod tasks;
 mod transaction_checks;
 mod wiring;
@@ -61,17 +60,18 @@ use std::sync::mpsc;
 
 use tokio_util::sync::CancellationToken;
 
+pub use crate::rocketmq::handover::Moved;
 pub use claim::is_served;
 pub use config::{Config, Tls};
-pub use handover::{Moved, hand_back, take_over};
+pub use handover::{hand_back, take_over};
 pub use running::{ReloadHandle, Running, StopHandle};
 
 use crate::certificates::Watched;
 use crate::io::Claim;
 use crate::{Error, ErrorKind, Result, Store};
 use net::TlsAcceptor;
-use state::access::Accounts;
-use state::{Identity, start_thread};
+use shared::access::Accounts;
+use shared::{Identity, start_thread};
 use wiring::Bound;
 
 /// A server that has its sockets, and is not serving yet. Clients that connect now wait until it is started.
@@ -120,7 +120,7 @@ impl Server {
         self.metrics_addr
     }
 
-    /// The broker name. A replicated group has another, unless [`Config::name`] was set.
+    /// The broker name. A cluster has another, unless [`Config::name`] was set.
     pub fn name(&self) -> &str {
         &self.bound.identity.name
     }
@@ -142,7 +142,7 @@ impl Server {
     /// the [advertised address](Self::advertised_addr): a client finds a message by the address in its id.
     /// [`ReadOnly`](ErrorKind::ReadOnly), [`Closed`](ErrorKind::Closed) or [`Failed`](ErrorKind::Failed) if the
     /// store cannot be written, and [`Locked`](ErrorKind::Locked) if it has a server already.
-    /// [`Unsupported`](ErrorKind::Unsupported) if the topics file is in no format that
+    /// [`Unsupported`](ErrorKind::Unsupported) if the saved topics are in no format that
     /// this release knows, if a broker's work would be [left behind](Config::leave_behind),
     /// or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
     /// cannot use it. [`Io`](ErrorKind::Io) if a thread cannot be started. Otherwise as [`Store::positions`].
@@ -160,11 +160,11 @@ impl Server {
         })
     }
 
-    /// As [`start`](Self::start), for one node of a replicated group. Every node of the group needs a server. Each
+    /// As [`start`](Self::start), for one node of a cluster. Every node needs a server. Each
     /// takes requests, and passes them on unless it leads. Stop the server before the node is closed.
     ///
     /// # Errors
-    /// As `start`. What that finds in the topics file or a broker's files stops the server when it first leads.
+    /// As `start`. What that finds in the saved topics or a broker's files stops the server when it first leads.
     #[cfg(feature = "replication")]
     pub fn start_node(self, node: crate::replication::Node) -> Result<Running> {
         let store = node.store().clone();
@@ -237,7 +237,7 @@ fn listen_below(main: SocketAddr) -> Option<TcpListener> {
 /// Feeds untrusted bytes to the parsers of frames, of a broker's JSON and of accounts.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn exercise(bytes: &[u8]) {
-    crate::remoting::frame::exercise(bytes);
-    crate::remoting::lenient::exercise(bytes);
-    state::access::exercise(bytes);
+    crate::rocketmq::remoting::frame::exercise(bytes);
+    crate::rocketmq::remoting::lenient::exercise(bytes);
+    shared::access::exercise(bytes);
 }

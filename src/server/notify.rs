@@ -10,9 +10,9 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::net::{ConnectionId, Pacer, Peers};
-use super::state::State;
-use crate::remoting::codes::request::CONSUMERS_CHANGED;
-use crate::remoting::frame::Frame;
+use super::shared::Shared;
+use crate::rocketmq::remoting::codes::request::CONSUMERS_CHANGED;
+use crate::rocketmq::remoting::frame::Frame;
 
 /// The pause after a round. All changes in this time go into the next round together.
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
@@ -21,7 +21,7 @@ const NOTIFICATION_COST: usize = 2;
 
 #[derive(Debug)]
 pub struct Notifier {
-    pub state: Rc<State>,
+    pub shared: Rc<Shared>,
     pub peers: Rc<Peers>,
     pub pacer: Rc<Pacer>,
 }
@@ -30,7 +30,7 @@ impl Notifier {
     pub async fn run(self, stopping: CancellationToken) {
         let rounds = async {
             loop {
-                let changed = self.state.groups.members().take_changed().await;
+                let changed = self.shared.groups.members().take_changed().await;
                 self.notify_members(&changed).await;
                 tokio::time::sleep(BETWEEN_ROUNDS).await;
             }
@@ -39,7 +39,7 @@ impl Notifier {
     }
 
     async fn notify_members(&self, changed: &HashSet<String>) {
-        let members = self.state.groups.members();
+        let members = self.shared.groups.members();
         // Sorted by connection, so that each gets its notifications in one write.
         let mut due: BTreeMap<ConnectionId, Vec<&str>> = BTreeMap::new();
         for group in changed {

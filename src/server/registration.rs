@@ -9,13 +9,14 @@ use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::state::topics::{TEMPLATE, Topic, Topics, Version};
-use super::state::{Identity, Pool};
+use super::shared::topics::{Topics, Version};
+use super::shared::{Identity, Pool};
 use super::tasks::sleep_while_running;
 use crate::Result;
-use crate::remoting::client::{AsyncClient, ClientError};
-use crate::remoting::codes::request::{REGISTER_BROKER, UNREGISTER_BROKER};
-use crate::remoting::frame::Frame;
+use crate::rocketmq::remoting::client::{AsyncClient, ClientError};
+use crate::rocketmq::remoting::codes::request::{REGISTER_BROKER, UNREGISTER_BROKER};
+use crate::rocketmq::remoting::frame::Frame;
+use crate::rocketmq::topics::{TEMPLATE, Topic};
 
 /// A NameServer forgets a broker after 120 s of silence, or at once when its connection closes.
 const RENEW_INTERVAL: Duration = Duration::from_secs(30);
@@ -93,7 +94,7 @@ impl Registration {
             }
         }
         // A NameServer of 4.9 would remove the group's next leader. Closing the connection removes only this one.
-        if self.identity.group.is_none() {
+        if self.identity.leadership.is_none() {
             client.call(self.request(UNREGISTER_BROKER), TIMEOUT).await?;
         }
         Ok(())
@@ -122,7 +123,7 @@ impl Registration {
             add(name, topic);
         }
         // A NameServer of 5.x ignores a broker whose state is older than that of another with the same name.
-        let term = self.identity.group.as_ref().map_or(0, |group| group.term);
+        let term = self.identity.leadership.as_ref().map_or(0, |group| group.term);
         let body = json!({
             "filterServerList": [],
             "topicConfigSerializeWrapper": {

@@ -1,4 +1,4 @@
-//! Serving one node of a replicated group.
+//! Serving one node of a cluster.
 //!
 //! While the node leads, it serves its store as a lone server does. Otherwise it passes each connection on to the leader.
 //! So only the leader has consumers, hands out queue locks and checks transactions. When the lead changes, all
@@ -18,14 +18,15 @@ use super::handlers::ErrorResponse;
 use super::net::listener::{Connections, accept_any};
 use super::net::{ConnectionId, Permit, Service, Transport, http, relay};
 use super::serving::{Host, Serving};
-use super::state::topics::storage;
-use super::state::{Identity, Leadership, Pool};
+use super::shared::{Identity, Leadership, Pool};
 use super::tasks::sleep_while_running;
 use super::wiring::Listeners;
 use super::{background, handover};
-use crate::remoting::codes::status;
-use crate::remoting::frame::Frame;
 use crate::replication::{Lead, Node};
+use crate::rocketmq::handover::has_brokers_files;
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::Frame;
+use crate::rocketmq::topics::storage;
 use crate::sync::lock;
 use crate::{ErrorKind, Result};
 
@@ -95,16 +96,16 @@ impl Front {
     async fn lead(&self, term: u64) -> Result<()> {
         let Host { config, identity, .. } = &self.host;
         let store = self.node.store();
-        if !storage::is_in_log(store)? {
-            // The group's first leader has what a lone store or a broker has left in its directory.
+        if !storage::is_in_log(store)? || has_brokers_files(store) {
+            // The cluster's founder has what a lone store or a broker has left in its directory.
             handover::prepare(store, config)?;
             storage::write(store, storage::read(store)?.settings)?;
         }
-        let group_id = self.node.status_async().await.group.unwrap_or_default();
-        let name = config.name.clone().unwrap_or_else(|| format!("uringlog-{group_id:016x}"));
+        let cluster_id = self.node.status_async().await.group.unwrap_or_default();
+        let name = config.name.clone().unwrap_or_else(|| format!("uringlog-{cluster_id:016x}"));
         let leadership = Leadership { term, ..Leadership::default() };
         self.find_others(&leadership).await;
-        let identity = Identity { name, group: Some(leadership.clone()), ..identity.clone() };
+        let identity = Identity { name, leadership: Some(leadership.clone()), ..identity.clone() };
         let stopping = self.transport.stopping.child_token();
         let (serving, tasks) = Serving::start(&self.host, identity, store, &stopping)?;
         let serving = Rc::new(serving);
@@ -123,7 +124,7 @@ impl Front {
         self.serving.take();
         serving.join(tasks).await?;
         if self.transport.stopping.is_cancelled()
-            && let Err(error) = background::save_before_exit(&serving.state).await
+            && let Err(error) = background::save_before_exit(&serving.shared).await
         {
             tracing::warn!("the last second's positions and new topics are not saved: {error}");
         }
@@ -197,8 +198,8 @@ impl Front {
             listings.run(move || store.to_prometheus(&[])).await.map_err(|error| error.to_string())?;
         page += &self.node.status_async().await.to_prometheus();
         let serving = self.serving.borrow();
-        let served = serving.as_ref().map_or(0, |serving| serving.state.peers.count());
-        let topics = serving.as_ref().map_or(0, |serving| serving.state.topics.settings().topics.len());
+        let served = serving.as_ref().map_or(0, |serving| serving.shared.peers.count());
+        let topics = serving.as_ref().map_or(0, |serving| serving.shared.topics.settings().topics.len());
         Ok(self.host.metrics.add_to(page, served + self.passing.get(), topics))
     }
 }

@@ -10,57 +10,57 @@ use super::handlers::{
 };
 use super::metrics::Metrics;
 use super::net::{ConnectionId, Pacer, Permit, Service, catch_panic};
-use super::state::State;
-use crate::remoting::codes::request::*;
-use crate::remoting::codes::status;
-use crate::remoting::frame::Frame;
+use super::shared::Shared;
+use crate::rocketmq::remoting::codes::request::*;
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::Frame;
 
 /// The [`Service`] that answers the requests of all connections.
 #[derive(Debug)]
 pub struct Router {
-    pub state: Rc<State>,
+    pub shared: Rc<Shared>,
     pub metrics: Rc<Metrics>,
     /// Paces work that grows with the number of connections or groups.
     pub group_pacer: Rc<Pacer>,
 }
 
 /// The handler of every request but a send.
-async fn handle(state: &State, request: &Request) -> Reply {
+async fn handle(shared: &Shared, request: &Request) -> Reply {
     match request.frame.code {
-        END_TRANSACTION => transactions::end(state, request).await,
-        PULL | LITE_PULL => pull::pull(state, request).await,
-        SEND_BACK => retry::send_back(state, request).await,
-        QUERY_POSITION => positions::query(state, request).await,
-        UPDATE_POSITION => positions::update(state, request).await,
-        MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME => lookup::offset(state, request).await,
-        EARLIEST_TIME => lookup::earliest_time(state, request).await,
-        QUERY_BY_KEY => lookup::by_key(state, request).await,
-        VIEW_BY_ID => lookup::by_id(state, request).await,
-        HEARTBEAT => groups::heartbeat(state, request),
-        UNREGISTER_CLIENT => groups::unregister(state, request),
-        LIST_CONSUMERS => groups::list_consumers(state, request).await,
+        END_TRANSACTION => transactions::end(shared, request).await,
+        PULL | LITE_PULL => pull::pull(shared, request).await,
+        SEND_BACK => retry::send_back(shared, request).await,
+        QUERY_POSITION => positions::query(shared, request).await,
+        UPDATE_POSITION => positions::update(shared, request).await,
+        MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME => lookup::offset(shared, request).await,
+        EARLIEST_TIME => lookup::earliest_time(shared, request).await,
+        QUERY_BY_KEY => lookup::by_key(shared, request).await,
+        VIEW_BY_ID => lookup::by_id(shared, request).await,
+        HEARTBEAT => groups::heartbeat(shared, request),
+        UNREGISTER_CLIENT => groups::unregister(shared, request),
+        LIST_CONSUMERS => groups::list_consumers(shared, request).await,
         CHECK_SUBSCRIPTION => groups::check_subscription(request),
-        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(state, request),
-        CREATE_TOPIC => topics::create(state, request).await,
-        DELETE_TOPIC => topics::delete(state, request).await,
-        TOPIC_CONFIG => topics::config(state, request),
-        ALL_TOPIC_CONFIGS => topics::all_configs(state, request).await,
-        TOPIC_STATS => topics::stats(state, request).await,
+        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(shared, request),
+        CREATE_TOPIC => topics::create(shared, request).await,
+        DELETE_TOPIC => topics::delete(shared, request).await,
+        TOPIC_CONFIG => topics::config(shared, request),
+        ALL_TOPIC_CONFIGS => topics::all_configs(shared, request).await,
+        TOPIC_STATS => topics::stats(shared, request).await,
         ROUTE | CLUSTER_INFO | LIST_TOPICS | DELETE_ROUTE | DELETE_KEY => {
-            routes::answer(state, request).await
+            routes::answer(shared, request).await
         }
-        SET_GROUP => group_admin::set(state, request).await,
-        DELETE_GROUP => group_admin::delete(state, request).await,
-        LIST_GROUPS => group_admin::list(state, request).await,
-        GROUP_FORBIDDEN => group_admin::forbid(state, request).await,
-        TOPIC_CONSUMERS => group_admin::of_topic(state, request).await,
-        CONSUMER_CONNECTIONS => group_admin::consumers(state, request).await,
-        PRODUCER_CONNECTIONS => group_admin::producers(state, request).await,
-        CONSUME_STATS => progress::stats(state, request).await,
-        RESET_GROUP => progress::reset(state, request).await,
-        RUNTIME_INFO => node::runtime(state).await,
-        BROKER_CONFIG => node::config(state),
-        TRAFFIC => node::traffic(state, request),
+        SET_GROUP => group_admin::set(shared, request).await,
+        DELETE_GROUP => group_admin::delete(shared, request).await,
+        LIST_GROUPS => group_admin::list(shared, request).await,
+        GROUP_FORBIDDEN => group_admin::forbid(shared, request).await,
+        TOPIC_CONSUMERS => group_admin::of_topic(shared, request).await,
+        CONSUMER_CONNECTIONS => group_admin::consumers(shared, request).await,
+        PRODUCER_CONNECTIONS => group_admin::producers(shared, request).await,
+        CONSUME_STATS => progress::stats(shared, request).await,
+        RESET_GROUP => progress::reset(shared, request).await,
+        RUNTIME_INFO => node::runtime(shared).await,
+        BROKER_CONFIG => node::config(shared),
+        TRAFFIC => node::traffic(shared, request),
         code => {
             let feature = match code {
                 SEND_REPLY | SEND_REPLY_V2 => "request and reply, ",
@@ -90,44 +90,44 @@ impl Service for Router {
         }
         self.metrics.count_request();
         let mut request = Request { frame, session: Rc::clone(session), permit, signer: None };
-        if let Err(denied) = access::admit(&self.state, &mut request) {
+        if let Err(denied) = access::admit(&self.shared, &mut request) {
             let address = request.peer().address;
-            self.state.warnings.warn(format_args!("a request from {address} was denied: {}", denied.remark));
+            self.shared.warnings.warn(format_args!("a request from {address} was denied: {}", denied.remark));
             return self.respond(&request, Err(denied));
         }
         if matches!(request.frame.code, SEND | SEND_V2 | SEND_BATCH) {
             return self.begin_send(request).await;
         }
         // A fleet of consumers sends these all at once. Waiting here also keeps a connection from starting many.
-        if let Some(cost) = groups::cost(&self.state, &request) {
+        if let Some(cost) = groups::cost(&self.shared, &request) {
             self.group_pacer.admit(cost).await;
         }
         let router = Rc::clone(self);
         spawn_local(async move {
-            let reply = panic_to_error(handle(&router.state, &request)).await;
+            let reply = panic_to_error(handle(&router.shared, &request)).await;
             router.respond(&request, reply);
         });
     }
 
     async fn disconnect(&self, connection: ConnectionId) {
-        let groups = self.state.groups.consumer_group_count(connection);
+        let groups = self.shared.groups.consumer_group_count(connection);
         if groups > 0 {
             self.group_pacer.admit(groups).await;
         }
-        self.state.groups.leave_all(connection);
+        self.shared.groups.leave_all(connection);
     }
 }
 
 impl Router {
     /// Returns once the send has its place in the log, so that pipelined sends keep their order.
     async fn begin_send(self: &Rc<Self>, mut request: Request) {
-        let appended = match panic_to_error(send::append(&self.state, &mut request)).await {
+        let appended = match panic_to_error(send::append(&self.shared, &mut request)).await {
             Ok(appended) => appended,
             Err(error) => return self.respond(&request, Err(error)),
         };
         let router = Rc::clone(self);
         spawn_local(async move {
-            let reply = panic_to_error(appended.acknowledge(&router.state)).await;
+            let reply = panic_to_error(appended.acknowledge(&router.shared)).await;
             router.respond(&request, reply);
         });
     }
@@ -141,7 +141,7 @@ impl Router {
             request.peer().send(response.answering(&request.frame));
         } else if let Err(ErrorResponse { remark, .. }) = reply {
             let address = request.peer().address;
-            self.state.warnings.warn(format_args!("a one-way request from {address} was refused: {remark}"));
+            self.shared.warnings.warn(format_args!("a one-way request from {address} was refused: {remark}"));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Serving a store: the state, the background tasks and the connections, from their start to the last save.
+//! Serving a store: what the handlers share, the background tasks and the connections, from their start to the last save.
 
 use std::rc::Rc;
 
@@ -12,14 +12,14 @@ use super::net::{Memory, Pacer, TlsAcceptor, Transport, Warnings};
 use super::notify::Notifier;
 use super::registration::Registration;
 use super::router::Router;
-use super::state::access::Accounts;
-use super::state::{Identity, Network, State};
+use super::shared::access::Accounts;
+use super::shared::{Identity, Network, Shared};
 use super::tasks::BackgroundTasks;
 use super::transaction_checks::TransactionChecker;
 use crate::certificates::Watched;
 use crate::{Result, Store};
 
-/// What a server keeps for as long as it runs. A node of a group serves its store anew each time that it leads.
+/// What a server keeps for as long as it runs. A node of a cluster serves its store anew each time that it leads.
 pub struct Host {
     pub config: Config,
     pub identity: Identity,
@@ -51,7 +51,7 @@ impl Host {
 }
 
 pub struct Serving {
-    pub state: Rc<State>,
+    pub shared: Rc<Shared>,
     pub transport: Rc<Transport>,
     pub connections: Connections<Router>,
 }
@@ -71,15 +71,15 @@ impl Serving {
         let input_pacer = Rc::clone(&transport.input_pacer);
         let network =
             Network { identity, peers: Rc::clone(peers), input_pacer, warnings: host.warnings.clone() };
-        let state = Rc::new(State::load(config, accounts.clone(), network, store, stopping.clone())?);
+        let shared = Rc::new(Shared::load(config, accounts.clone(), network, store, stopping.clone())?);
 
         let mut tasks = BackgroundTasks::new(stopping.clone());
-        background::start(&mut tasks, &state, stopping);
+        background::start(&mut tasks, &shared, stopping);
         let notifier =
-            Notifier { state: Rc::clone(&state), peers: Rc::clone(peers), pacer: Rc::clone(&group_pacer) };
+            Notifier { shared: Rc::clone(&shared), peers: Rc::clone(peers), pacer: Rc::clone(&group_pacer) };
         tasks.spawn("notifies consumers", notifier.run(stopping.clone()));
         let checker = TransactionChecker {
-            state: Rc::clone(&state),
+            shared: Rc::clone(&shared),
             peers: Rc::clone(peers),
             pacer: Rc::clone(&group_pacer),
             interval: config.transaction_check,
@@ -87,15 +87,15 @@ impl Serving {
         };
         tasks.spawn("checks transactions", checker.run());
         for name_server in &config.name_servers {
-            let topics = Rc::clone(&state.topics);
+            let topics = Rc::clone(&shared.topics);
             let registration =
-                Registration::new(name_server, state.identity.clone(), topics, stopping.clone())?;
+                Registration::new(name_server, shared.identity.clone(), topics, stopping.clone())?;
             tasks.spawn("registers with a NameServer", registration.run());
         }
 
-        let router = Router { state: Rc::clone(&state), metrics: Rc::clone(&host.metrics), group_pacer };
+        let router = Router { shared: Rc::clone(&shared), metrics: Rc::clone(&host.metrics), group_pacer };
         let connections = Connections::new(Rc::clone(&transport), Rc::new(router));
-        Ok((Self { state, transport, connections }, tasks))
+        Ok((Self { shared, transport, connections }, tasks))
     }
 
     /// Waits for the connections and the tasks, which must have been told to stop. Says why they were, if by a failure.
@@ -103,6 +103,6 @@ impl Serving {
         debug_assert!(self.transport.stopping.is_cancelled(), "nothing else ends the tasks");
         self.connections.join().await;
         let ran = tasks.join().await;
-        self.state.store.check().and(ran)
+        self.shared.store.check().and(ran)
     }
 }

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::net::{Pacer, Peers};
-use super::state::origin::REAL_TOPIC;
-use super::state::topics::{ABANDONED, Access};
-use super::state::{OwnedBatch, State, StateError, StateResult, Work, now_ms, transactions};
+use super::shared::{ServeError, ServeResult, Shared, Work, now_ms};
 use super::tasks::sleep_while_running;
 use crate::format::properties::UNIQ_KEY;
-use crate::remoting::codes::request::CHECK_TRANSACTION;
-use crate::remoting::frame::Frame;
+use crate::rocketmq::origin::REAL_TOPIC;
+use crate::rocketmq::remoting::codes::request::CHECK_TRANSACTION;
+use crate::rocketmq::remoting::frame::Frame;
+use crate::rocketmq::topics::{ABANDONED, Access};
+use crate::rocketmq::{OwnedBatch, transactions};
 use crate::{ErrorKind, LogOffset, Record};
 
 /// A producer has this long to decide by itself.
@@ -25,7 +26,7 @@ const MAX_AGE_MS: i64 = 72 * 3600 * 1000;
 
 #[derive(Debug)]
 pub struct TransactionChecker {
-    pub state: Rc<State>,
+    pub shared: Rc<Shared>,
     pub peers: Rc<Peers>,
     pub pacer: Rc<Pacer>,
     /// The time between two rounds.
@@ -39,14 +40,14 @@ impl TransactionChecker {
         let mut checks = HashMap::new();
         while sleep_while_running(&self.stopping, self.interval).await {
             if let Err(error) = self.check_all(&mut checks, started).await {
-                self.state.warnings.warn(format_args!("cannot settle undecided transactions: {error}"));
+                self.shared.warnings.warn(format_args!("cannot settle undecided transactions: {error}"));
             }
         }
     }
 
     /// One round. `checks` counts how often a producer has been asked about each transaction.
-    async fn check_all(&self, checks: &mut HashMap<LogOffset, u32>, started: Instant) -> StateResult<()> {
-        let undecided = self.state.store.run(Work::List, |store| store.undecided()).await?;
+    async fn check_all(&self, checks: &mut HashMap<LogOffset, u32>, started: Instant) -> ServeResult<()> {
+        let undecided = self.shared.store.run(Work::List, |store| store.undecided()).await?;
         checks.retain(|offset, _| undecided.binary_search_by_key(offset, Record::offset).is_ok());
         for record in &undecided {
             // Finding a producer looks at every connection.
@@ -65,7 +66,7 @@ impl TransactionChecker {
             if *count >= MAX_CHECKS || is_too_old {
                 if let Err(error) = self.abandon(record).await {
                     let warning = format!("the transaction at log offset {offset} stays undecided: {error}");
-                    self.state.warnings.warn(warning);
+                    self.shared.warnings.warn(warning);
                 }
             } else if is_due && self.ask_producer(group, record) {
                 *count += 1;
@@ -83,7 +84,7 @@ impl TransactionChecker {
 
     /// Sends the check to a random producer of the group. Returns whether there was one that took it.
     fn ask_producer(&self, group: &str, record: &Record) -> bool {
-        let groups = &self.state.groups;
+        let groups = &self.shared.groups;
         let mut producers = groups.producers(group);
         // Anyone can claim a producer group, and the check carries the message.
         producers.retain(|&connection| groups.may_publish(connection, record.topic()));
@@ -94,7 +95,7 @@ impl TransactionChecker {
         let id = record.property(UNIQ_KEY).map_or_else(|| record.id().to_string(), str::to_owned);
         let check = Frame::new(CHECK_TRANSACTION)
             .with("topic", record.topic())
-            .with("bname", &self.state.identity.name)
+            .with("bname", &self.shared.identity.name)
             .with("commitLogOffset", record.offset())
             .with("tranStateTableOffset", 0)
             .with("offsetMsgId", record.id())
@@ -105,8 +106,8 @@ impl TransactionChecker {
     }
 
     /// Commits the message into [`ABANDONED`]. So one record both decides the transaction and keeps the message.
-    async fn abandon(&self, record: &Record) -> StateResult<()> {
-        let State { topics, appender, store, .. } = &*self.state;
+    async fn abandon(&self, record: &Record) -> ServeResult<()> {
+        let Shared { topics, appender, store, .. } = &*self.shared;
         topics.check(ABANDONED, 0, Access::Write)?;
         let mut with_origin = abandoned_copy(record);
         for message in &mut with_origin.messages {
@@ -114,7 +115,7 @@ impl TransactionChecker {
         }
         let ticket = match appender.append_batch(&with_origin).await {
             // Its properties have no room for one more.
-            Err(StateError::Store(error)) if error.kind() == ErrorKind::InvalidInput => {
+            Err(ServeError::Store(error)) if error.kind() == ErrorKind::InvalidInput => {
                 appender.append_batch(&abandoned_copy(record)).await?
             }
             appended => appended?,

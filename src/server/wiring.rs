@@ -12,8 +12,8 @@ use super::memory_limit;
 use super::metrics::Metrics;
 use super::net::{Runtime, TlsAcceptor, Warnings, http, listener};
 use super::serving::{Host, Serving};
-use super::state::Identity;
-use super::state::access::Accounts;
+use super::shared::Identity;
+use super::shared::access::Accounts;
 use crate::certificates::Watched;
 use crate::{Error, ErrorKind, IoBackend, Result, Store};
 
@@ -99,9 +99,9 @@ pub async fn serve_alone(
 ) -> Result<()> {
     let (serving, mut tasks) = Serving::start(&host, host.identity.clone(), store, &stopping)?;
     if let Some(listener) = listeners.metrics {
-        let state = Rc::clone(&serving.state);
+        let shared = Rc::clone(&serving.shared);
         let metrics = Rc::clone(&host.metrics);
-        let render = async move || metrics.render(&state).await;
+        let render = async move || metrics.render(&shared).await;
         tasks.spawn("serves metrics", http::serve_metrics(listener, Rc::clone(&serving.transport), render));
     }
     on_ready(host.on_ring);
@@ -110,7 +110,7 @@ pub async fn serve_alone(
     }
     drop(listeners.clients);
     let ran = serving.join(tasks).await;
-    ran.and(background::save_before_exit(&serving.state).await)
+    ran.and(background::save_before_exit(&serving.shared).await)
 }
 
 fn cannot_start_tokio(cause: io::Error) -> Error {

@@ -3,6 +3,8 @@
 //!
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
+//!
+//! `load` reads it, `dispatch` changes it, and `checkpoint` saves it.
 
 #[cfg(feature = "replication")]
 mod adopt;

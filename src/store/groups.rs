@@ -2,7 +2,7 @@
 
 use super::{Store, open};
 use crate::format::names::{self, MAX_GROUP};
-use crate::format::state::{self, Change};
+use crate::format::state::Change;
 use crate::store::read::Groups;
 use crate::{
     Error, ErrorKind, GroupPosition, Position, QueueOffset, Reader, Result, Start, Subscription, Ticket,
@@ -186,19 +186,8 @@ impl Store {
         if self.source().has_ended() {
             return Err(self.source().end_error());
         }
-        let max_len = writer.sequencer().max_append().saturating_sub(state::OVERHEAD);
-        let mut positions = all;
-        let mut parts = Vec::new();
-        while !positions.is_empty() {
-            let mut len = 0;
-            let fitting = positions.iter().take_while(|position| {
-                len += position.group.len() + position.topic.len() + POSITION_LEN;
-                len <= max_len
-            });
-            let (now, later) = positions.split_at(fitting.count().max(1));
-            parts.push(now);
-            positions = later;
-        }
+        let len_of = |position: &Position<'_>| position.group.len() + position.topic.len() + POSITION_LEN;
+        let parts = writer.appender().split_to_fit(all, len_of);
         if parts.len() > 1 {
             writer.appender().check_positions(all)?;
         }

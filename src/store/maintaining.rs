@@ -73,7 +73,7 @@ impl Store {
 
     /// Appends one change to the tables.
     pub(crate) fn append_change(&self, change: Change<'_>) -> Result<Ticket> {
-        self.write(Batch::Change(&change))
+        self.write(Batch::Changes(&[change]))
     }
 
     /// Blocks until all that has been appended is acknowledged and applied.

@@ -26,7 +26,7 @@ pub fn check_is_lone(disk: &Disk) -> Result<()> {
     }
     let text = format!(
         "{} is one replica of a log, and cannot be changed by itself; start it with --node-id, empty it if it is \
-         damaged, or make it a lone store with `uringlog cluster detach` if its group is gone",
+         damaged, or make it a lone store with `uringlog cluster detach` if its cluster is gone",
         disk.root().display()
     );
     Err(Error::new(ErrorKind::Unsupported, text))

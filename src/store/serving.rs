@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use super::write::Batch;
 use super::{Store, read};
-use crate::format::state::Change;
+use crate::format::state::{self, Change};
 use crate::{LogOffset, Message, MessageId, Record, Result, Transaction};
 
 impl Store {
@@ -51,10 +52,13 @@ impl Store {
         Ok(tables.settings().map(|(key, value)| (key.to_owned(), value.to_vec())).collect())
     }
 
-    /// Durably changes settings, in order. An empty value removes one.
+    /// Durably changes settings, in order and in as few records as they fit. An empty value removes one.
     pub(crate) fn save_settings<'a>(&self, changes: impl Iterator<Item = (&'a str, &'a [u8])>) -> Result<()> {
-        let tickets = changes.map(|(key, value)| self.append_change(Change::Setting { key, value }));
-        self.await_durable(tickets.collect::<Result<Vec<_>>>()?)
+        let changes: Vec<Change<'_>> = changes.map(|(key, value)| Change::Setting { key, value }).collect();
+        let len_of = |change: &Change<'_>| state::encode(std::slice::from_ref(change)).len();
+        let parts = self.writer()?.appender().split_to_fit(&changes, len_of);
+        // A later part must not be kept if an earlier one is lost.
+        parts.into_iter().try_for_each(|part| self.await_durable([self.write(Batch::Changes(part))?]))
     }
 
     /// The tag code in a record's queue entry. For a broker's delayed message, it is the time of delivery.

@@ -22,6 +22,10 @@ const DECISIONS: &str = "RMQ_SYS_TRANS_OP_HALF_TOPIC";
 const LAST_LEVEL: u32 = 17;
 const FAR_OFF_MS: &str = "4000000000000";
 
+fn settings(store: &Store) -> Value {
+    json!(crate::rocketmq::topics::storage::read(store).unwrap().settings)
+}
+
 fn options() -> Options {
     let sizes =
         Options::for_tests().segment_size(64 << 10).queue_file_size(2000).index_slots(7).index_entries(200);
@@ -112,7 +116,7 @@ fn all_comes_along_once_and_the_brokers_files_stay_as_they_are() {
     assert_eq!(in_flight(&store), ALL_WORK);
     let positions = [0, 1].map(|queue| store.position("g", "t", queue).unwrap().unwrap().0);
     assert_eq!(positions, [3, 0]);
-    let topic = &read_json(&dir.path().join("uringlog.topics.json"))["topics"]["t"];
+    let topic = &settings(&store)["topics"]["t"];
     assert_eq!((&topic["write_queues"], &topic["perm"]), (&json!(2), &json!(4)));
 
     store.save_position("g", "t", 0, QueueOffset(5)).unwrap();
@@ -210,7 +214,7 @@ fn a_store_that_was_served_before_keeps_its_later_positions_and_its_queue_counts
     store.save_position("g", "t", 0, QueueOffset(5)).unwrap();
     take(&store);
     assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(5)));
-    assert_eq!(read_json(&dir.path().join("uringlog.topics.json"))["topics"]["t"]["write_queues"], 8);
+    assert_eq!(settings(&store)["topics"]["t"]["write_queues"], 8);
     assert_eq!(in_flight(&store), ALL_WORK);
 }
 
@@ -277,7 +281,7 @@ fn a_topic_or_group_that_a_brokers_file_no_longer_lists_stays() {
     fs::remove_file(dir.path().join("config/subscriptionGroup.json")).unwrap();
     take(&store);
     assert_eq!(store.reader("t", 0, Start::Earliest).unwrap().next_batch(9, 1 << 20).unwrap().len(), 5);
-    let settings = read_json(&dir.path().join("uringlog.topics.json"));
+    let settings = settings(&store);
     assert_eq!(settings["topics"]["t"]["write_queues"], 2);
     assert_eq!(settings["groups"]["g"]["consumeEnable"], false);
 }

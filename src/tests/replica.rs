@@ -9,7 +9,9 @@ use tempfile::{TempDir, tempdir};
 
 use super::model::{self, Model, assert_sound};
 use super::support::*;
-use crate::{ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Replica, Start, Store};
+use crate::{
+    ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Replica, Start, Store, WritePath,
+};
 
 pub fn replica_options(rng: &mut Rng) -> Options {
     model::options(rng).flush(Flush::GroupCommit).recycle(false).deliver_timed(false)
@@ -117,6 +119,30 @@ fn a_ticket_is_acknowledged_only_by_its_own_bytes() {
     assert_eq!(kept.wait().unwrap().queue_offset, Some(QueueOffset(3)));
     assert!(in_doubt.is_ready());
     assert_eq!(in_doubt.wait().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+}
+
+#[test]
+fn a_second_truncation_below_the_first_leaves_no_old_bytes_to_read() {
+    for path in [WritePath::Mmap, WritePath::Staged, WritePath::Direct] {
+        let dir = tempdir().unwrap();
+        let replica =
+            Replica::open(dir.path(), Options { skips_syncs: true, ..tiny().write_path(path) }).unwrap();
+        let append = |body: &str| {
+            replica.lead(true);
+            drop(replica.store().append(Message::new("t", body)).unwrap());
+            replica.sync().unwrap()
+        };
+        let first = append("first");
+        replica.acknowledge(first).unwrap();
+        let mut scan = replica.store().subscribe_log(LogOffset(0)).unwrap();
+        assert_eq!(scan.try_next().unwrap().unwrap().body(), b"first");
+        let second = append("old");
+        replica.truncate(second).unwrap();
+        append("more");
+        replica.truncate(first).unwrap();
+        replica.acknowledge(append("new, and longer")).unwrap();
+        assert_eq!(scan.try_next().unwrap().unwrap().body(), b"new, and longer");
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::model::assert_sound;
 use super::support::*;
 use crate::io::Op;
-use crate::{ErrorKind, LogOffset, Message, Options, QueueOffset, Start, Store, WritePath};
+use crate::{ErrorKind, LogOffset, Message, Options, Position, QueueOffset, Start, Store, WritePath};
 
 const FAR_MS: i64 = i64::MAX / 2;
 

@@ -4,9 +4,6 @@
 #[allow(unused, reason = "the commands use more of it")]
 #[path = "../../src/bin/uringlog/config.rs"]
 mod config;
-#[allow(dead_code, reason = "the parser of broker.conf uses a part of it")]
-#[path = "../../src/bin/uringlog/text.rs"]
-mod text;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     uringlog::exercise(bytes);

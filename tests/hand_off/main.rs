@@ -119,17 +119,17 @@ impl Log {
         mine
     }
 
-    fn sync(&self, group: Range<u64>) {
-        assert_eq!(group.start, self.offsets.durable().get(), "another sync is under way");
-        if group.end >= self.fails_at {
+    fn sync(&self, span: Range<u64>) {
+        assert_eq!(span.start, self.offsets.durable().get(), "another sync is under way");
+        if span.end >= self.fails_at {
             self.offsets.fail(Error);
             return;
         }
         let appends = self.offsets.appends();
         self.on_disk.store(self.copied.load(Ordering::Relaxed), Ordering::Relaxed);
         self.turns.finish(Synced {
-            end: group.end,
-            bytes: group.end - group.start,
+            end: span.end,
+            bytes: span.end - span.start,
             appends,
             took: Duration::ZERO,
         });
@@ -144,7 +144,7 @@ impl Log {
     /// As `Ticket::wait`.
     fn append_and_block(&self) -> bool {
         let end = self.append();
-        self.is_acknowledged(end, self.turns.wait(end, |group| self.sync(group)))
+        self.is_acknowledged(end, self.turns.wait(end, |span| self.sync(span)))
     }
 
     /// As awaiting a ticket.
@@ -162,8 +162,8 @@ impl Log {
             if written != Waited::Reached || self.offsets.is_stopped() {
                 return;
             }
-            if let Some(group) = self.turns.start(|unsynced| unsynced.end) {
-                self.sync(group);
+            if let Some(span) = self.turns.start(|unsynced| unsynced.end) {
+                self.sync(span);
             }
         }
     }

@@ -9,59 +9,59 @@ use std::time::{Duration, SystemTime};
 
 use uringlog::{ErrorKind, Message, QueueOffset, Start, Store};
 
-use crate::group::*;
+use crate::cluster::*;
 
 #[test]
 fn a_follower_names_the_leader_and_its_readers_see_what_is_acknowledged() {
-    let group = Group::of_three();
-    let (leader, follower) = (group.leader(), &group.nodes[&group.follower()]);
+    let cluster = Cluster::of_three();
+    let (leader, follower) = (cluster.leader(), &cluster.nodes[&cluster.follower()]);
     let mut subscription = follower.store().subscribe("t", Start::Earliest).unwrap();
-    let receipt = group.put("hello");
+    let receipt = cluster.put("hello");
     let record = subscription.next_timeout(PATIENCE).unwrap().unwrap();
     assert_eq!((record.offset(), record.id(), record.body()), (receipt.offset, receipt.id, &b"hello"[..]));
 
     assert_eq!(follower.wait_for_leader(PATIENCE).unwrap(), leader);
     let error = follower.store().append(Message::new("t", "refused")).unwrap_err();
     assert_eq!((error.kind(), error.leader()), (ErrorKind::NotLeader, Some(leader)));
-    assert!(error.to_string().contains(&group.address(leader)), "{error}");
-    group.close_and_verify();
+    assert!(error.to_string().contains(&cluster.address(leader)), "{error}");
+    cluster.close_and_verify();
 }
 
 #[test]
 fn positions_numbers_transactions_and_timers_fail_over() {
-    let mut group = Group::of_three();
-    let numbered = group.put("numbered");
-    group.on_leader(|store| store.save_position("g", "t", 0, QueueOffset(1)));
-    let prepared = group.on_leader(|store| store.prepare(Message::new("t", "committed").key("k"))?.wait());
+    let mut cluster = Cluster::of_three();
+    let numbered = cluster.put("numbered");
+    cluster.on_leader(|store| store.save_position("g", "t", 0, QueueOffset(1)));
+    let prepared = cluster.on_leader(|store| store.prepare(Message::new("t", "committed").key("k"))?.wait());
     let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
     let timed = Message::new("later", "timed").deliver_at_ms(now_ms + 400).numbered("clock", 0);
-    group.on_leader(|store| store.append(timed.clone())?.wait());
+    cluster.on_leader(|store| store.append(timed.clone())?.wait());
 
-    let old = group.leader();
-    group.kill(old);
-    assert_eq!(group.put("numbered"), numbered);
-    assert_eq!(group.on_leader(|store| store.position("g", "t", 0)), Some(QueueOffset(1)));
+    let old = cluster.leader();
+    cluster.kill(old);
+    assert_eq!(cluster.put("numbered"), numbered);
+    assert_eq!(cluster.on_leader(|store| store.position("g", "t", 0)), Some(QueueOffset(1)));
     assert_eq!(
-        group.on_leader(|store| store.commit(prepared.offset)?.wait()).queue_offset,
+        cluster.on_leader(|store| store.commit(prepared.offset)?.wait()).queue_offset,
         Some(QueueOffset(1))
     );
-    group.start(old);
-    let mut reader = group.nodes[&old].store().reader("later", 0, Start::Earliest).unwrap();
+    cluster.start(old);
+    let mut reader = cluster.nodes[&old].store().reader("later", 0, Start::Earliest).unwrap();
     assert_eq!(reader.next_timeout(PATIENCE).unwrap().unwrap().body(), b"timed");
-    group.settle();
+    cluster.settle();
     assert!(reader.try_next().unwrap().is_none());
-    group.close_and_verify();
+    cluster.close_and_verify();
 }
 
 #[test]
 fn without_a_majority_appends_fail_and_what_the_leader_had_alone_is_taken_back() {
-    let mut group = Group::of_three();
-    group.put("kept");
-    group.settle();
-    let old = group.leader();
-    let others: Vec<u64> = group.peers.iter().copied().filter(|&id| id != old).collect();
-    others.iter().for_each(|&id| group.kill(id));
-    let store = group.nodes[&old].store().clone();
+    let mut cluster = Cluster::of_three();
+    cluster.put("kept");
+    cluster.settle();
+    let old = cluster.leader();
+    let others: Vec<u64> = cluster.peers.iter().copied().filter(|&id| id != old).collect();
+    others.iter().for_each(|&id| cluster.kill(id));
+    let store = cluster.nodes[&old].store().clone();
     let error = match store.append(Message::new("t", "taken back")) {
         Ok(ticket) => ticket.wait_timeout(PATIENCE).unwrap_err(),
         Err(error) => error,
@@ -71,50 +71,54 @@ fn without_a_majority_appends_fail_and_what_the_leader_had_alone_is_taken_back()
     assert!(refusal.kind() == ErrorKind::NotLeader && refusal.to_string().contains("majority"), "{refusal}");
     assert_eq!(bodies(&store), ["kept"]);
 
-    group.kill(old);
-    others.iter().for_each(|&id| group.start(id));
-    assert_eq!(group.put("in its place").queue_offset, Some(QueueOffset(1)));
-    group.start(old);
-    let mut reader = group.nodes[&old].store().reader("t", 0, Start::At(QueueOffset(1))).unwrap();
+    cluster.kill(old);
+    others.iter().for_each(|&id| cluster.start(id));
+    assert_eq!(cluster.put("in its place").queue_offset, Some(QueueOffset(1)));
+    cluster.start(old);
+    let mut reader = cluster.nodes[&old].store().reader("t", 0, Start::At(QueueOffset(1))).unwrap();
     assert_eq!(reader.next_timeout(PATIENCE).unwrap().unwrap().body(), b"in its place");
-    group.close_and_verify();
+    cluster.close_and_verify();
 }
 
 #[test]
 fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
-    let mut group = Group::new(&[1, 2, 3]);
-    group.options = group.options.retention_bytes(2 * SEGMENT);
-    let mut group = group.started();
+    let mut cluster = Cluster::new(&[1, 2, 3]);
+    cluster.options = cluster.options.retention_bytes(2 * SEGMENT);
+    let mut cluster = cluster.started();
     let first =
-        group.on_leader(|store| store.append(Message::new("quiet", "expires").numbered("p", 7))?.wait());
-    group.on_leader(|store| store.save_position("g", "quiet", 0, QueueOffset(1)));
-    let behind = group.follower();
-    group.kill(behind);
-    group.fill(8);
+        cluster.on_leader(|store| store.append(Message::new("quiet", "expires").numbered("p", 7))?.wait());
+    cluster.on_leader(|store| store.save_position("g", "quiet", 0, QueueOffset(1)));
+    let behind = cluster.follower();
+    cluster.kill(behind);
+    cluster.fill(8);
     let is_trimmed = |node: &uringlog::replication::Node| node.store().stats().min_offset.0 > 2 * SEGMENT;
-    eventually("retention runs on every node", || group.nodes.values().all(is_trimmed).then_some(()));
+    eventually("retention runs on every node", || cluster.nodes.values().all(is_trimmed).then_some(()));
 
     // The leader is left with a state record that only the node which is behind can acknowledge.
-    let (leader, other) = (group.leader(), group.follower());
-    group.kill(other);
-    drop(group.nodes[&leader].store().append(Message::new("t", "pending").numbered("q", 1)));
-    group.start(behind);
-    group.put("with its help");
-    group.settle();
-    group.start(other);
-    eventually("it leads", || group.operator().transfer(Some(behind)).ok());
+    let (leader, other) = (cluster.leader(), cluster.follower());
+    cluster.kill(other);
+    drop(cluster.nodes[&leader].store().append(Message::new("t", "pending").numbered("q", 1)));
+    cluster.start(behind);
+    cluster.put("with its help");
+    cluster.settle();
+    cluster.start(other);
+    eventually("it leads", || cluster.operator().transfer(Some(behind)).ok());
 
-    let store = group.nodes[&behind].store();
+    let store = cluster.nodes[&behind].store();
     assert_eq!(store.position("g", "quiet", 0).unwrap(), Some(QueueOffset(1)));
     assert_eq!(
-        group.on_leader(|store| store.append(Message::new("quiet", "expires").numbered("p", 7))?.wait()),
+        cluster.on_leader(|store| store.append(Message::new("quiet", "expires").numbered("p", 7))?.wait()),
         first
     );
     assert_eq!(
-        group.on_leader(|store| store.append(Message::new("quiet", "next"))?.wait()).queue_offset.unwrap().0,
+        cluster
+            .on_leader(|store| store.append(Message::new("quiet", "next"))?.wait())
+            .queue_offset
+            .unwrap()
+            .0,
         1
     );
-    group.close_and_verify();
+    cluster.close_and_verify();
 }
 
 /// Passes connections on to a node, and what the callers send only slowly.
@@ -140,109 +144,109 @@ fn throttle(listener: TcpListener, node: SocketAddr, is_over: &AtomicBool) {
 
 #[test]
 fn retention_goes_on_beside_a_node_that_is_too_slow() {
-    let mut group = Group::new(&[1, 2, 3]);
-    group.options = group.options.retention_bytes(2 * SEGMENT);
-    let behind_proxy: SocketAddr = format!("{}:10921", group.host(3)).parse().unwrap();
-    let listener = TcpListener::bind(group.address(3)).unwrap();
+    let mut cluster = Cluster::new(&[1, 2, 3]);
+    cluster.options = cluster.options.retention_bytes(2 * SEGMENT);
+    let behind_proxy: SocketAddr = format!("{}:10921", cluster.host(3)).parse().unwrap();
+    let listener = TcpListener::bind(cluster.address(3)).unwrap();
     let is_over = Arc::new(AtomicBool::new(false));
     let proxy = std::thread::spawn({
         let is_over = Arc::clone(&is_over);
         move || throttle(listener, behind_proxy, &is_over)
     });
-    group.start_with(3, group.config(3).listen(behind_proxy));
-    (1..=2).for_each(|id| group.start(id));
-    group.settle();
+    cluster.start_with(3, cluster.config(3).listen(behind_proxy));
+    (1..=2).for_each(|id| cluster.start(id));
+    cluster.settle();
 
     eventually("retention leaves the slow node behind", || {
-        group.fill(4);
-        let [leader, slow] = [group.leader(), 3].map(|id| group.nodes[&id].store().stats());
+        cluster.fill(4);
+        let [leader, slow] = [cluster.leader(), 3].map(|id| cluster.nodes[&id].store().stats());
         (leader.min_offset.0 > slow.written.0 + 10 * SEGMENT).then_some(())
     });
-    group.close_and_verify();
+    cluster.close_and_verify();
     is_over.store(true, Ordering::Relaxed);
     proxy.join().unwrap();
 }
 
 #[test]
 fn a_node_whose_disk_is_full_stops_and_no_ticket_waits_for_it() {
-    let mut group = Group::of_three();
-    group.settle();
-    let (leader, full) = (group.leader(), group.follower());
+    let mut cluster = Cluster::of_three();
+    cluster.settle();
+    let (leader, full) = (cluster.leader(), cluster.follower());
     let other = 6 - leader - full;
-    group.kill(full);
-    let roomy = group.options.clone();
-    group.options = roomy.clone().min_free_bytes(u64::MAX);
-    group.start(full);
-    group.options = roomy;
-    group.kill(other);
+    cluster.kill(full);
+    let roomy = cluster.options.clone();
+    cluster.options = roomy.clone().min_free_bytes(u64::MAX);
+    cluster.start(full);
+    cluster.options = roomy;
+    cluster.kill(other);
 
-    let store = group.nodes[&leader].store();
+    let store = cluster.nodes[&leader].store();
     let refused =
         (0..100).find_map(|_| store.append(Message::new("t", &[b'x'; 9000])).and_then(|it| it.wait()).err());
     assert!(matches!(refused.unwrap().kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown));
     let stopped = eventually("it stops", || {
-        group.nodes[&full]
+        cluster.nodes[&full]
             .wait_for_leader(Duration::ZERO)
             .err()
             .filter(|it| it.kind() != ErrorKind::NotLeader)
     });
     assert!(stopped.to_string().contains("no space left"), "{stopped}");
-    assert!(group.nodes.remove(&full).unwrap().close().is_err());
+    assert!(cluster.nodes.remove(&full).unwrap().close().is_err());
 
-    group.start(full);
-    group.start(other);
-    group.put("there is room again");
-    group.close_and_verify();
+    cluster.start(full);
+    cluster.start(other);
+    cluster.put("there is room again");
+    cluster.close_and_verify();
 }
 
 #[test]
 fn a_leader_with_a_damaged_log_stops_and_the_node_that_it_was_to_serve_does_not() {
-    let mut group = Group::of_three();
-    let receipt = group.put("to be damaged");
-    group.fill(2);
-    group.settle();
-    let (damaged, wiped) = (group.leader(), group.follower());
-    let segment = group.dir(damaged).join("commitlog/00000000000000000000");
+    let mut cluster = Cluster::of_three();
+    let receipt = cluster.put("to be damaged");
+    cluster.fill(2);
+    cluster.settle();
+    let (damaged, wiped) = (cluster.leader(), cluster.follower());
+    let segment = cluster.dir(damaged).join("commitlog/00000000000000000000");
     std::fs::OpenOptions::new()
         .write(true)
         .open(segment)
         .unwrap()
         .write_all_at(b"???", receipt.offset.0 + 90)
         .unwrap();
-    group.kill(wiped);
-    std::fs::remove_dir_all(group.dir(wiped)).unwrap();
-    group.start(wiped);
+    cluster.kill(wiped);
+    std::fs::remove_dir_all(cluster.dir(wiped)).unwrap();
+    cluster.start(wiped);
 
     let stopped = eventually("it stops", || {
-        group.nodes[&damaged]
+        cluster.nodes[&damaged]
             .wait_for_leader(Duration::ZERO)
             .err()
             .filter(|it| it.kind() != ErrorKind::NotLeader)
     });
     assert!(stopped.to_string().contains("checksum"), "{stopped}");
-    let waiting = group.nodes[&wiped].wait_for_leader(Duration::ZERO).err();
+    let waiting = cluster.nodes[&wiped].wait_for_leader(Duration::ZERO).err();
     assert!(waiting.is_none_or(|error| error.kind() == ErrorKind::NotLeader));
 }
 
 #[test]
 fn no_position_is_saved_in_one_nodes_directory_alone() {
-    let group = Group::of_three();
-    group.put("read");
-    let copy = Store::open_read_only(group.dir(group.leader()), group.options.clone()).unwrap();
+    let cluster = Cluster::of_three();
+    cluster.put("read");
+    let copy = Store::open_read_only(cluster.dir(cluster.leader()), cluster.options.clone()).unwrap();
     assert_eq!(copy.save_position("g", "t", 0, QueueOffset(0)).unwrap_err().kind(), ErrorKind::Unsupported);
     assert_eq!(copy.position("g", "t", 0).unwrap(), None);
 }
 
 #[test]
 fn closing_the_leader_hands_over_and_fails_no_ticket() {
-    let mut group = Group::of_three();
-    group.settle();
-    let leader = group.nodes.remove(&group.leader()).unwrap();
+    let mut cluster = Cluster::of_three();
+    cluster.settle();
+    let leader = cluster.nodes.remove(&cluster.leader()).unwrap();
     let tickets: Vec<_> =
         (0..50).map(|_| leader.store().append(Message::new("t", "sent")).unwrap()).collect();
     leader.close().unwrap();
-    assert!(group.nodes.values().any(|node| node.wait_for_leader(Duration::ZERO).is_ok()));
+    assert!(cluster.nodes.values().any(|node| node.wait_for_leader(Duration::ZERO).is_ok()));
     tickets.into_iter().for_each(|ticket| _ = ticket.wait().unwrap());
     assert_eq!(leader.store().append(Message::new("t", "late")).unwrap_err().kind(), ErrorKind::Closed);
-    assert_eq!(group.put("after").queue_offset, Some(QueueOffset(50)));
+    assert_eq!(cluster.put("after").queue_offset, Some(QueueOffset(50)));
 }

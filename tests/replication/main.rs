@@ -1,7 +1,7 @@
-//! Groups of nodes in one process, through the public API. scripts/cluster-faults breaks their disks and their network.
+//! Clusters of nodes in one process, through the public API. scripts/cluster-faults breaks their disks and their network.
 #![cfg(feature = "replication")]
 
+mod cluster;
 mod failing;
-mod group;
 mod link;
 mod members;

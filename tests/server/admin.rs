@@ -102,9 +102,10 @@ fn a_groups_settings_bind_it() {
     let dir = tempdir().unwrap();
     let server = Server::start(dir.path(), "");
     let mut client = with_lag_of_one(&server);
+    let offset = offset_of(&client.ok(send("t", "failed")));
     client.ok(Frame::new(200).with_body(r#"{"groupName":"g","consumeEnable":false,"retryMaxTimes":0}"#));
     client.refused(pull("t", 0, 0), 16, "forbid");
-    client.ok(Frame::new(36).with("group", "g").with("offset", 0).with("delayLevel", 0));
+    client.ok(send_back(offset, "g", 0));
     client.ok(pull("%DLQ%g", 0, 0).with("consumerGroup", "other"));
 }
 
@@ -132,22 +133,25 @@ fn a_topic_that_is_forbidden_to_a_group_stays_so_until_an_operator_lifts_that() 
 }
 
 #[test]
-fn a_topics_file_of_version_1_is_read_whole() {
+fn a_topics_file_is_moved_to_the_log_whole() {
     let dir = tempdir().unwrap();
     drop(Server::start(dir.path(), ""));
     let topic = json!({"read_queues": 3, "write_queues": 2, "perm": 6, "sys_flag": 0, "order": true,
         "attributes": {"message.type": "FIFO"}, "may_grow": false});
-    let saved = json!({"version": 1, "has_timed_retries": true, "topics": {"t": topic},
+    let saved = json!({"version": 2, "has_timed_retries": true, "topics": {"t": topic}, "forbidden": {"h": {"t": 4}},
         "groups": {"g": {"groupName": "g", "consumeEnable": false}}});
     let path = dir.path().join("store/uringlog.topics.json");
     std::fs::write(&path, saved.to_string()).unwrap();
 
-    let server = Server::start(dir.path(), "");
-    let mut client = server.connect();
-    client.refused(pull("t", 0, 0), 16, "forbid");
-    client.ok(Frame::new(353).with("group", "h").with("topic", "t").with("readable", false));
-    let mut expected = saved;
-    expected["version"] = json!(2);
-    expected["forbidden"] = json!({"h": {"t": 4}});
-    assert_eq!(serde_json::from_slice::<Value>(&std::fs::read(path).unwrap()).unwrap(), expected);
+    for _ in 0..2 {
+        let server = Server::start(dir.path(), "");
+        assert!(!path.exists());
+        let mut client = server.connect();
+        client.refused(pull("t", 0, 0), 16, "forbid");
+        let mut body = |request: Frame| serde_json::from_slice::<Value>(&client.ok(request).body).unwrap();
+        assert_eq!(body(Frame::new(353).with("group", "h").with("topic", "t"))["readable"], false);
+        let expected = json!({"topicName": "t", "readQueueNums": 3, "writeQueueNums": 2, "perm": 6, "topicSysFlag": 0,
+            "topicFilterType": "SINGLE_TAG", "order": true, "attributes": {"message.type": "FIFO"}});
+        assert_eq!(body(Frame::new(351).with("topic", "t")), expected);
+    }
 }

@@ -103,8 +103,8 @@ async fn dropping_the_server_stops_it_and_lets_go_of_the_store_even_within_a_run
     let embedded = start(dir.path(), config(), IoBackend::Auto);
     connect(embedded.address).ok(send("t", "a"));
     drop(embedded);
-    assert!(fs::read_to_string(dir.path().join("uringlog.topics.json")).unwrap().contains("\"t\""));
-    Store::open(dir.path(), small()).unwrap();
+    let log = Store::open(dir.path(), small()).unwrap().read_raw(uringlog::LogOffset(0), usize::MAX).unwrap();
+    assert!(String::from_utf8_lossy(&log.bytes).contains("topic/t"));
 }
 
 #[test]
@@ -127,10 +127,8 @@ fn nothing_is_saved_in_the_directory_of_a_store_that_has_been_closed() {
     store.close().unwrap();
     let next_owner = Store::open(dir.path(), small()).unwrap();
     next_owner.save_position("g", "t", 0, QueueOffset(0)).unwrap();
-    let topics = fs::read(dir.path().join("uringlog.topics.json")).ok();
     assert_eq!(running.stop().unwrap_err().kind(), ErrorKind::Closed);
     assert_eq!(next_owner.position("g", "t", 0).unwrap(), Some(QueueOffset(0)));
-    assert_eq!(fs::read(dir.path().join("uringlog.topics.json")).ok(), topics);
 }
 
 #[test]

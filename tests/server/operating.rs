@@ -2,20 +2,18 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use crate::common::{lines, run};
 use crate::frame::Frame;
 use crate::harness::*;
 use crate::slow_disk::SlowDisk;
-
-const TOPICS: &str = "uringlog.topics.json";
 
 fn create_topic(name: &str, queues: u32) -> Frame {
     let frame = Frame::new(17).with("topic", name).with("perm", 6);
@@ -49,6 +47,11 @@ fn accept_node(name_server: &TcpListener) -> Client {
     Client::over(stream)
 }
 
+fn queues_of(server: &Server, topic: &str) -> Value {
+    let config = server.connect().ok(Frame::new(351).with("topic", topic));
+    serde_json::from_slice::<Value>(&config.body).unwrap()["writeQueueNums"].take()
+}
+
 #[test]
 fn topics_are_saved_in_the_store_that_was_opened_and_not_in_one_that_took_its_path() {
     let dir = tempdir().unwrap();
@@ -56,53 +59,35 @@ fn topics_are_saved_in_the_store_that_was_opened_and_not_in_one_that_took_its_pa
     fs::rename(dir.path().join("store"), dir.path().join("old")).unwrap();
     fs::create_dir(dir.path().join("store")).unwrap();
     server.connect().ok(create_topic("late", 3));
-    assert!(!dir.path().join("store").join(TOPICS).exists());
-    assert!(fs::read_to_string(dir.path().join("old").join(TOPICS)).unwrap().contains("late"));
-}
-
-#[test]
-fn the_topics_file_belongs_to_the_owner_of_the_log_and_follows_no_link() {
-    let dir = tempdir().unwrap();
-    lines(run(dir.path(), "put store --topic t --segment-size 8MiB", "a\n"));
-    let store = dir.path().join("store");
-    let (user, group) = ordinary_user();
-    chown(store.join("commitlog"), Some(user), Some(group)).unwrap();
-    let unrelated = dir.path().join("unrelated");
-    fs::write(&unrelated, "kept").unwrap();
-    std::os::unix::fs::symlink(&unrelated, store.join("uringlog.topics.new")).unwrap();
-
-    let server = Server::start(dir.path(), "");
-    server.connect().ok(create_topic("t", 3));
-    assert_eq!(fs::symlink_metadata(store.join(TOPICS)).unwrap().uid(), user);
-    assert_eq!(fs::read_to_string(unrelated).unwrap(), "kept");
+    drop(server);
+    fs::remove_dir(dir.path().join("store")).unwrap();
+    fs::rename(dir.path().join("old"), dir.path().join("store")).unwrap();
+    assert_eq!(queues_of(&Server::start(dir.path(), ""), "late"), 3);
 }
 
 #[test]
 fn a_topic_that_cannot_be_saved_is_neither_created_nor_changed_nor_registered() {
     let dir = tempdir().unwrap();
+    lines(run(dir.path(), "put store --topic narrow --segment-size 8MiB", "a\n"));
+    let file = dir.path().join("store/uringlog.topics.json");
+    let narrow = json!({"read_queues": 1, "write_queues": 1, "perm": 6});
+    let saved = json!({"version": 1, "has_timed_retries": true, "topics": {"narrow": narrow}});
+    fs::write(&file, saved.to_string()).unwrap();
     let name_server = TcpListener::bind("127.0.0.1:0").unwrap();
-    let server = Server::start(dir.path(), &format!("--namesrv {}", name_server.local_addr().unwrap()));
+    let flags = format!("--min-free 1000TiB --namesrv {}", name_server.local_addr().unwrap());
+    let server = Server::start(dir.path(), &flags);
     let mut client = server.connect();
-    client.ok(create_topic("narrow", 1));
-
-    // A directory in its place keeps even root from writing the file.
-    let obstacle = dir.path().join("store/uringlog.topics.new");
-    fs::create_dir(&obstacle).unwrap();
-    client.refused(create_topic("refused", 3), 1, "cannot write");
-    client.refused(create_topic("narrow", 3), 1, "cannot write");
+    client.refused(create_topic("refused", 3), 14, "no space");
+    client.refused(create_topic("narrow", 3), 14, "no space");
     client.refused(send("narrow", "a").with("queueId", 2), 1, "no queue 2");
-    fs::remove_dir(&obstacle).unwrap();
+    assert!(!next_registration(&mut accept_node(&name_server)).contains("refused"));
+    drop((server, name_server));
 
-    client.ok(create_topic("last", 1));
-    assert!(!fs::read_to_string(dir.path().join("store").join(TOPICS)).unwrap().contains("refused"));
-    let mut node = accept_node(&name_server);
-    loop {
-        let registration = next_registration(&mut node);
-        assert!(!registration.contains("refused"));
-        if registration.contains("last") {
-            break;
-        }
-    }
+    assert!(file.exists());
+    let server = Server::start(dir.path(), "");
+    assert!(!file.exists());
+    assert_eq!(queues_of(&server, "narrow"), 1);
+    server.connect().refused(Frame::new(351).with("topic", "refused"), 17, "does not exist");
 }
 
 #[test]

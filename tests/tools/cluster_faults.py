@@ -1,4 +1,4 @@
-"""Puts a group of three through seeded faults under load, and checks all that its producers and consumers have seen.
+"""Puts a cluster of three through seeded faults under load, and checks all that its producers and consumers have seen.
 
 scripts/cluster-faults runs it, in namespaces of its own, with the nodes' disks made. Each node gets a network namespace.
 Usage: cluster_faults.py URINGLOG FAULT-NODE WORK FAULTS SEED

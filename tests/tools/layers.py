@@ -15,7 +15,7 @@ from pathlib import Path
 # A part may use only those before it. Within a part that is split here, the same holds for its sections.
 PARTS = [
     "offset", "error", "strategy", "message", "format", "sync", "io", "clock", "position", "options", "mapped", "log", "state",
-    "store", "admin", "certificates", "replication", "remoting", "server/net", "server/state",
+    "store", "admin", "rocketmq", "certificates", "replication", "server/net", "server/shared",
     "server/handlers", "server/router", "fuzzing",
 ]  # fmt: skip
 

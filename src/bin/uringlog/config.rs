@@ -16,7 +16,6 @@ use anyhow::{Context, Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use uringlog::{Flush, Options, WritePath};
 
-use crate::text;
 use properties::Property;
 pub use value::trim;
 use value::{Value, is_false};
@@ -64,13 +63,13 @@ pub fn parse(input: impl Read) -> Result<Config> {
     let mut saved = Vec::new();
     input.take(MAX_LEN + 1).read_to_end(&mut saved)?;
     ensure!(saved.len() as u64 <= MAX_LEN, "it is longer than {MAX_LEN} bytes");
-    let mut bytes = Vec::new();
-    text::decode(&saved[..]).read_to_end(&mut bytes)?;
 
     let mut config = Config::default();
-    let bom = Encoding::for_bom(&saved).map(|(encoding, _)| encoding);
-    if bom.is_some_and(|encoding| encoding != UTF_8) {
+    let (bom, bom_len) = Encoding::for_bom(&saved).unzip();
+    let mut bytes = saved.split_off(bom_len.unwrap_or(0));
+    if let Some(utf16) = bom.filter(|&encoding| encoding != UTF_8) {
         config.warnings.push("it is UTF-16, which uringlog reads and brokers do not".into());
+        bytes = utf16.decode_without_bom_handling(&bytes).0.into_owned().into_bytes();
     }
     let properties = properties::parse(&bytes)?;
     // As in Java, only the last line for a name counts.

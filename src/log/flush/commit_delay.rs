@@ -1,8 +1,8 @@
 //! The commit delay: a short pause after a sync, so that the producers it woke can join the next one.
 //!
-//! Take 16 producers that each wait for their acknowledgement. Without the delay they split into two groups:
-//! one appends while the other's sync runs. Each append then waits for the sync under way and for its own. With
-//! the delay, the woken group appends again before the next sync starts, and all 16 share it.
+//! Take 16 producers that each wait for their acknowledgement. Without the delay they split in two:
+//! one half appends while the other's sync runs. Each append then waits for the sync under way and for its own. With
+//! the delay, the woken half appends again before the next sync starts, and all 16 share it.
 //!
 //! The delay ends as soon as they are back, and lasts at most half as long as the sync did. A lone producer never
 //! gets one. If the producers do not come back in time, the delay is skipped for more and more syncs.
@@ -57,10 +57,10 @@ pub struct CommitDelay {
 impl CommitDelay {
     /// Starts a delay after a sync, if one is `wanted` and may pay. Call it before the producers are woken.
     pub fn start(&mut self, offsets: &Offsets, synced: Synced, wanted: bool) {
-        let group = synced.appends.saturating_sub(self.appends);
+        let covered = synced.appends.saturating_sub(self.appends);
         self.appends = synced.appends;
         let written = offsets.written().get();
-        let is_lone_producer = group <= 1 && written <= synced.end;
+        let is_lone_producer = covered <= 1 && written <= synced.end;
         if !wanted || is_lone_producer {
             return;
         }
@@ -69,10 +69,10 @@ impl CommitDelay {
             return;
         }
         // Messages differ in size, so half a message less than the sync covered counts as all of them.
-        let half_a_message = synced.bytes / group.max(1) / 2;
+        let half_a_message = synced.bytes / covered.max(1) / 2;
         self.current = Some(Delay {
             written: written + synced.bytes - half_a_message,
-            appends: offsets.appends() + group,
+            appends: offsets.appends() + covered,
             deadline: deadline_after(synced.took / 2),
         });
     }

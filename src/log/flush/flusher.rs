@@ -48,14 +48,14 @@ struct Since {
 
 impl Flusher {
     pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, producers_io: Io) -> Self {
-        let gathers_groups = options.flush == Flush::GroupCommit && !log.offsets.has_owner();
+        let gathers_appends = options.flush == Flush::GroupCommit && !log.offsets.has_owner();
         let spacing =
-            Some(options.min_sync_interval).filter(|interval| gathers_groups && !interval.is_zero());
+            Some(options.min_sync_interval).filter(|interval| gathers_appends && !interval.is_zero());
         // Only the flusher's thread spaces its syncs, and that gathers the producers without a commit delay.
         let policy = Policy {
             streak: spacing.is_none().then_some(STREAK),
             large_bytes: options.overlap_bytes,
-            has_commit_delay: gathers_groups && spacing.is_none(),
+            has_commit_delay: gathers_appends && spacing.is_none(),
         };
         Self {
             spacing,
@@ -78,7 +78,7 @@ impl Flusher {
 
     /// Blocks until the log is acknowledged up to `end`, or has stopped. The caller may make the sync itself.
     pub fn wait_for(&self, end: u64) -> Waited {
-        self.turns.wait(end, |group| self.sync_as_producer(group))
+        self.turns.wait(end, |span| self.sync_as_producer(span))
     }
 
     /// For a caller who will not block in [`wait_for`](Self::wait_for), so that the flusher's thread must sync.
@@ -105,10 +105,10 @@ impl Flusher {
         while self.wait_until_due(last_start) {
             last_start = Some(Instant::now());
             let can_overlap = pipeline.can_overlap();
-            let Some(group) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
+            let Some(span) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
                 continue;
             };
-            if let Err(cause) = self.sync_while_busy(&mut pipeline, group, &waker) {
+            if let Err(cause) = self.sync_while_busy(&mut pipeline, span, &waker) {
                 // The waiters need not wait for the other requests.
                 let failure = self.offsets().fail(cause);
                 pipeline.abandon();
@@ -129,9 +129,9 @@ impl Flusher {
         Ok(())
     }
 
-    fn sync_as_producer(&self, group: Range<u64>) {
+    fn sync_as_producer(&self, span: Range<u64>) {
         let mut pipeline = lock(&self.producers_pipeline);
-        let synced = pipeline.run(group);
+        let synced = pipeline.run(span);
         if synced.is_err() {
             pipeline.abandon();
         }
@@ -143,7 +143,7 @@ impl Flusher {
         }
     }
 
-    /// Syncs a group, and starts more for as long as enough is appended while one is under way.
+    /// Syncs a span, and starts more for as long as enough is appended while one is under way.
     fn sync_while_busy(&self, pipeline: &mut Pipeline, first: Range<u64>, waker: &Waker) -> Result<()> {
         let written = self.offsets().written();
         pipeline.start(first)?;
@@ -152,8 +152,8 @@ impl Flusher {
             let may_start = pipeline.has_room() && self.syncs_at_once();
             if may_start && written.poll(&mut enough, waker) == Poll::Ready(true) {
                 written.cancel(&mut enough);
-                if let Some(group) = self.turns.start_another(|unsynced| self.choose_end(unsynced, true)) {
-                    pipeline.start(group)?;
+                if let Some(span) = self.turns.start_another(|unsynced| self.choose_end(unsynced, true)) {
+                    pipeline.start(span)?;
                 }
                 continue;
             }
@@ -166,7 +166,7 @@ impl Flusher {
         Ok(())
     }
 
-    /// A large group ends where the next can start while it is under way.
+    /// A large span ends where the next can start while it is under way.
     fn choose_end(&self, unsynced: Range<u64>, can_overlap: bool) -> u64 {
         if can_overlap && unsynced.end - unsynced.start >= self.options.overlap_bytes {
             return self.writer.overlapping_end(unsynced.start, unsynced.end);

@@ -1,4 +1,7 @@
 //! When bytes become durable, and who is told.
+//!
+//! The `flusher` decides when a sync is due. `turns` says whether it or a blocked producer makes that, after any
+//! `commit_delay`. The `pipeline` submits the requests, and a `ticket` waits for the outcome.
 
 mod commit_delay;
 mod flusher;

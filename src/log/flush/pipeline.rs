@@ -1,7 +1,7 @@
 //! The syncs that one thread has under way.
 //!
-//! A group is a range of the log, and takes one request for each segment that it touches. Requests complete in any
-//! order. Invariant: groups leave the pipeline in order, and only when all their requests have succeeded.
+//! A span is the range of the log that one sync covers. It takes one request for each segment that it touches. Requests complete in any
+//! order. Invariant: spans leave the pipeline in order, and only when all their requests have succeeded.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -21,11 +21,11 @@ pub struct Pipeline {
     log: Log,
     writer: Arc<dyn SegmentWriter>,
     /// Oldest first.
-    groups: VecDeque<Group>,
+    spans: VecDeque<Span>,
 }
 
 #[derive(Debug)]
-struct Group {
+struct Span {
     /// Its end is the tag of its requests.
     range: Range<u64>,
     lane: usize,
@@ -37,67 +37,66 @@ struct Group {
 
 impl Pipeline {
     pub fn new(io: Io, log: Log, writer: Arc<dyn SegmentWriter>) -> Self {
-        Self { io, log, writer, groups: VecDeque::with_capacity(LANES) }
+        Self { io, log, writer, spans: VecDeque::with_capacity(LANES) }
     }
 
-    /// Whether this backend can have several groups under way.
+    /// Whether this backend can have several spans under way.
     pub fn can_overlap(&self) -> bool {
         self.io.backend() == IoBackend::Uring
     }
 
-    /// The end of the last group that is under way, if there is one.
+    /// The end of the last span that is under way, if there is one.
     pub fn end(&self) -> Option<u64> {
-        self.groups.back().map(|group| group.range.end)
+        self.spans.back().map(|span| span.range.end)
     }
 
-    /// Whether another group can start before those under way have finished.
+    /// Whether another span can start before those under way have finished.
     pub fn has_room(&self) -> bool {
-        self.can_overlap() && self.groups.len() < LANES && self.writer.may_overlap()
+        self.can_overlap() && self.spans.len() < LANES && self.writer.may_overlap()
     }
 
-    /// Submits the requests for a group, which follows the last one.
+    /// Submits the requests for a span, which follows the last one.
     pub fn start(&mut self, range: Range<u64>) -> Result<()> {
         let Log { segments, offsets, .. } = &self.log;
         offsets.check()?;
         self.log
             .ensure(range.start == self.end().unwrap_or(offsets.durable().get()), "syncs leave no gap")?;
         self.log.ensure(range.end <= offsets.written().get(), "a sync covers only what is written")?;
-        let lane = self.groups.back().map_or(0, |last| (last.lane + 1) % LANES);
+        let lane = self.spans.back().map_or(0, |last| (last.lane + 1) % LANES);
         let appends = offsets.appends();
-        let mut group =
-            Group { range: range.clone(), lane, open_requests: 0, appends, began: Instant::now() };
+        let mut span = Span { range: range.clone(), lane, open_requests: 0, appends, began: Instant::now() };
         self.writer.drain(&mut self.io, range.end)?;
         for start in (segments.floor(range.start)..range.end).step_by(segments.size() as usize) {
             let file = segments.get(start).ok_or_else(Error::closed)?;
             if let Some(request) = self.writer.persist(&self.io, &file, range.clone(), lane)? {
                 self.io.submit(range.end, request);
-                group.open_requests += 1;
+                span.open_requests += 1;
             }
         }
-        self.groups.push_back(group);
+        self.spans.push_back(span);
         Ok(())
     }
 
-    /// Waits for one completion, and returns the oldest group if that is now durable. The waker of the `Io`
+    /// Waits for one completion, and returns the oldest span if that is now durable. The waker of the `Io`
     /// ends the wait early.
     pub fn poll(&mut self) -> Result<Option<Synced>> {
-        let is_complete = |group: &mut Group| group.open_requests == 0;
-        if !self.groups.front_mut().is_some_and(is_complete)
+        let is_complete = |span: &mut Span| span.open_requests == 0;
+        if !self.spans.front_mut().is_some_and(is_complete)
             && let Some(Completion { tag, request, result }) = self.io.complete()?
         {
             result?;
             self.writer.take_back(request);
-            if let Some(group) = self.groups.iter_mut().find(|group| group.range.end == tag) {
-                group.open_requests -= 1;
+            if let Some(span) = self.spans.iter_mut().find(|span| span.range.end == tag) {
+                span.open_requests -= 1;
             }
         }
-        if !self.groups.front_mut().is_some_and(is_complete) {
+        if !self.spans.front_mut().is_some_and(is_complete) {
             return Ok(None);
         }
-        self.groups.pop_front().map(|group| self.conclude(&group)).transpose()
+        self.spans.pop_front().map(|span| self.conclude(&span)).transpose()
     }
 
-    /// Syncs one group, while no other is under way.
+    /// Syncs one span, while no other is under way.
     pub fn run(&mut self, range: Range<u64>) -> Result<Synced> {
         self.start(range)?;
         loop {
@@ -109,13 +108,13 @@ impl Pipeline {
 
     /// After a failure, waits for the requests that are still under way. No thread may end with any.
     pub fn abandon(&mut self) {
-        self.groups.clear();
+        self.spans.clear();
         self.io.complete_all();
     }
 
-    fn conclude(&self, group: &Group) -> Result<Synced> {
+    fn conclude(&self, span: &Span) -> Result<Synced> {
         let Log { segments, offsets, .. } = &self.log;
-        let Range { start, end } = group.range;
+        let Range { start, end } = span.range;
         for start in (segments.floor(start)..end).step_by(segments.size() as usize) {
             // The sync of a file that has been deleted succeeds too.
             segments.get(start).ok_or_else(Error::closed)?.check_in_place(self.io.disk())?;
@@ -123,6 +122,6 @@ impl Pipeline {
         offsets.check()?;
         self.log.ensure(start == offsets.durable().get(), "syncs finish in order")?;
         self.log.ensure(end <= offsets.in_file().get(), "only what is in the file becomes durable")?;
-        Ok(Synced { end, bytes: end - start, appends: group.appends, took: group.began.elapsed() })
+        Ok(Synced { end, bytes: end - start, appends: span.appends, took: span.began.elapsed() })
     }
 }

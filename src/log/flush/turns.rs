@@ -1,7 +1,7 @@
 //! Who starts the next sync: the flusher thread, or a producer that is about to block on its ticket.
 //!
 //! Waking the flusher and being woken by it take as long as a fast disk's sync. So while producers block on their
-//! tickets and groups are small, they sync for themselves, and the flusher stands back. The last producer to come
+//! tickets and spans are small, they sync for themselves, and the flusher stands back. The last producer to come
 //! back from one sync starts the next, for all of them. The first to come back is the standby: it starts the sync
 //! if the commit delay runs out first. Anyone who waits in another way calls the flusher back.
 //!
@@ -47,7 +47,7 @@ pub struct Turns {
 
 #[derive(Debug)]
 struct Schedule {
-    /// The end of the last group that was started. A sync is under way while this is beyond the durable offset.
+    /// The end of the last span that was started. A sync is under way while this is beyond the durable offset.
     started: u64,
     /// The end of the standby's append. There is a standby while this is beyond `started`.
     standby: u64,
@@ -85,14 +85,14 @@ impl Turns {
     }
 
     /// Blocks a producer until the log is acknowledged up to `end`, or has stopped. If the turn is this
-    /// producer's, `sync` is called with a group. It must call [`finish`](Self::finish), or fail the log.
+    /// producer's, `sync` is called with a span. It must call [`finish`](Self::finish), or fail the log.
     pub fn wait(&self, end: u64, sync: impl FnOnce(Range<u64>)) -> Waited {
         let acknowledged = self.offsets.acknowledged();
         let mut delay_is_over = false;
         loop {
             match self.next_step(end, delay_is_over) {
-                Step::Sync(group) => {
-                    sync(group);
+                Step::Sync(span) => {
+                    sync(span);
                     break;
                 }
                 Step::Sleep => break,
@@ -143,7 +143,7 @@ impl Turns {
     }
 
     /// Takes the turn for the flusher, after the commit delay. `choose_end` is given all that is unsynced, and says
-    /// where the group ends. `None` if there is nothing to sync, or a producer's sync had to be waited for.
+    /// where the span ends. `None` if there is nothing to sync, or a producer's sync had to be waited for.
     pub fn start(&self, choose_end: impl FnOnce(Range<u64>) -> u64) -> Option<Range<u64>> {
         let offsets = &*self.offsets;
         let mut schedule = self.schedule();
@@ -158,12 +158,12 @@ impl Turns {
             offsets.durable().wait(started, None);
             return None;
         }
-        self.start_group(&mut schedule, choose_end)
+        self.start_span(&mut schedule, choose_end)
     }
 
     /// As [`start`](Self::start), while the flusher has a sync under way.
     pub fn start_another(&self, choose_end: impl FnOnce(Range<u64>) -> u64) -> Option<Range<u64>> {
-        self.start_group(&mut self.schedule(), choose_end)
+        self.start_span(&mut self.schedule(), choose_end)
     }
 
     /// Ends the oldest sync that is under way, and wakes those who wait for it.
@@ -217,7 +217,7 @@ impl Turns {
         } else if let Some(delay) = schedule.delay.pending(offsets).filter(|_| !delay_is_over) {
             Step::AwaitOthers(delay)
         } else {
-            return self.start_group(&mut schedule, |unsynced| unsynced.end).map_or(Step::Sleep, Step::Sync);
+            return self.start_span(&mut schedule, |unsynced| unsynced.end).map_or(Step::Sleep, Step::Sync);
         };
         let has_another_standby = schedule.standby > schedule.started && schedule.standby != end;
         if has_another_standby {
@@ -227,7 +227,7 @@ impl Turns {
         step
     }
 
-    fn start_group(
+    fn start_span(
         &self,
         schedule: &mut Schedule,
         choose_end: impl FnOnce(Range<u64>) -> u64,

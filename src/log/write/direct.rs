@@ -3,12 +3,12 @@
 //! Readers see that memory at the segment's own addresses; see `mapped/file.rs`. A write is durable when it
 //! completes, so there is no separate sync.
 //!
-//! A direct write covers whole blocks, but a group ends in the middle of one, and the log has no padding. So there
-//! are two ways to end a group. With blocks of 4,096 bytes and appends that end at 4,000, 5,000 and 6,000:
+//! A direct write covers whole blocks, but a span ends in the middle of one, and the log has no padding. So there
+//! are two ways to end a span. With blocks of 4,096 bytes and appends that end at 4,000, 5,000 and 6,000:
 //!
-//! - A group that ends at 6,000 writes up to 8,192, with zeros after its last record. The next group writes that
+//! - A span that ends at 6,000 writes up to 8,192, with zeros after its last record. The next span writes that
 //!   block again, so it must wait for this one.
-//! - A group that ends at 4,000 writes up to 4,096, with the start of the next record as it is. The next group
+//! - A span that ends at 4,000 writes up to 4,096, with the start of the next record as it is. The next span
 //!   starts at 4,096, so the two can be under way together.
 //!
 //! Invariant: two writes that are under way never share a block.
@@ -91,19 +91,13 @@ impl SegmentWriter for DirectWriter {
         !lock(&self.progress).ends_in_partial_block
     }
 
-    fn persist(
-        &self,
-        _io: &Io,
-        file: &MappedFile,
-        group: Range<u64>,
-        lane: usize,
-    ) -> Result<Option<Request>> {
+    fn persist(&self, _io: &Io, file: &MappedFile, span: Range<u64>, lane: usize) -> Result<Option<Request>> {
         let mut progress = lock(&self.progress);
         let from = progress.next_block.max(file.start());
         let settled = file.bytes_from(file.start());
-        // If the group goes on in the next segment, this one ends with its blank, and only zeros follow that.
-        let is_closed = group.end >= file.end();
-        let end = group.end.min(file.start() + settled.len() as u64);
+        // If the span goes on in the next segment, this one ends with its blank, and only zeros follow that.
+        let is_closed = span.end >= file.end();
+        let end = span.end.min(file.start() + settled.len() as u64);
         let block_end = end.next_multiple_of(self.block);
         let is_block_final = is_closed || file.start() + settled.len() as u64 >= block_end;
         progress.ends_in_partial_block = !is_block_final;

@@ -1,4 +1,8 @@
 //! Appending. The sequencer gives a record its offsets, and a write path gets its bytes into the file.
+//!
+//! `sequencer` makes one attempt, with the queues' offsets from `queue_ends`, and `back_pressure` waits between attempts.
+//! `path` says what a write path must do: `mmap` stores into the mapping, `staged` collects records in buffers first, and
+//! `direct` writes past the page cache.
 
 mod attempt;
 mod back_pressure;

@@ -34,19 +34,19 @@ pub trait SegmentWriter: Debug + Send + Sync {
         Ok(())
     }
 
-    /// Where a group that starts at `from` should end, if another is to start while it is under way.
+    /// Where a span that starts at `from` should end, if another is to start while it is under way.
     fn overlapping_end(&self, _from: u64, written: u64) -> u64 {
         written
     }
 
-    /// Whether another group may start while the last one is under way.
+    /// Whether another span may start while the last one is under way.
     fn may_overlap(&self) -> bool {
         true
     }
 
-    /// The request that makes one segment's part of a group durable, if any is needed. Groups come in order.
-    fn persist(&self, io: &Io, file: &MappedFile, group: Range<u64>, lane: usize) -> Result<Option<Request>> {
-        file.sync_request(io, group, lane).map(Some)
+    /// The request that makes one segment's part of a span durable, if any is needed. Spans come in order.
+    fn persist(&self, io: &Io, file: &MappedFile, span: Range<u64>, lane: usize) -> Result<Option<Request>> {
+        file.sync_request(io, span, lane).map(Some)
     }
 
     /// Forgets what it knows of the log's end, which is now `end`. All is durable.

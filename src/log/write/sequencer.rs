@@ -82,6 +82,7 @@ impl Sequencer {
     ) -> Self {
         let fits_segment = options.segment_size - BLANK_LEN as u64;
         let max_append = (options.max_message_size + RECORD_ALLOWANCE).min(fits_segment) as usize;
+        log.feed.reserve();
         Self {
             head: Mutex::new(Head { last_store_ms, ..Head::default() }),
             writer: writer_for(layout.write_path(), &log, layout, max_append),

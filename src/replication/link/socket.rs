@@ -17,9 +17,9 @@ use crate::log::MAX_UNACKNOWLEDGED;
 use crate::replication::config::Tls;
 use crate::replication::types::encode;
 
-/// The bound on an answer, and on any frame from outside the group.
+/// The bound on an answer, and on any frame from outside the cluster.
 pub const SMALL_FRAME: usize = 16 << 10;
-/// The bound on a frame from a node of the group: the largest append, and the others that an entry can have.
+/// The bound on a frame from a node of the cluster: the largest append, and the others that an entry can have.
 pub const MAX_FRAME: usize = (256 << 20) + 2 * MAX_UNACKNOWLEDGED as usize;
 /// A frame gets memory as its bytes come, beyond this much.
 const TRUSTED_LEN: usize = 2 << 20;

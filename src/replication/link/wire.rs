@@ -26,7 +26,7 @@ pub struct Hello {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub node: u64,
-    pub group: Option<u64>,
+    pub cluster: Option<u64>,
     pub address: String,
     pub segment_size: u64,
     /// Where its server takes clients. It is empty if it has none.
@@ -35,7 +35,7 @@ pub struct Identity {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
-    /// Only a node of the same group may make these.
+    /// Only a node of the same cluster may make these.
     Raft(RaftRequest),
     Status,
     /// Only the leader takes these.
@@ -103,7 +103,7 @@ pub enum Answer {
     },
     Status(Status),
     Admitted {
-        group: u64,
+        cluster: u64,
         by: Id,
     },
     /// Only the leader can do this, and it has this address.

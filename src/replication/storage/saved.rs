@@ -9,8 +9,8 @@ const VERSION: u8 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saved {
     pub node: u64,
-    /// `None` until the node has founded a group, or has been admitted to one.
-    pub group: Option<u64>,
+    /// `None` until the node has founded a cluster, or has been admitted to one.
+    pub cluster: Option<u64>,
     /// Set on the founder until all its peers vote. It takes no appends until then.
     pub is_founding: bool,
     /// The entry that admitted this node. It may have forgotten earlier promises, so it helps no node that lacks this.

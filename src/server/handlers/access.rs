@@ -8,19 +8,19 @@ use std::collections::BTreeMap;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
 use crate::certificates::Watched;
-use crate::remoting::codes::request::*;
-use crate::remoting::codes::status;
-use crate::remoting::frame::Frame;
-use crate::server::state::State;
-use crate::server::state::access::{Accounts, Right, Signer};
+use crate::rocketmq::remoting::codes::request::*;
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::Frame;
+use crate::server::shared::Shared;
+use crate::server::shared::access::{Accounts, Right, Signer};
 
 const SIGNATURE: &str = "Signature";
 /// Clients up to 4.9.3 add this field after they have signed.
 const UNSIGNED_FIELD: &str = "_UNIQUE_KEY_QUERY";
 
 /// Notes the request's signer in it, and checks the rights that its header calls for.
-pub fn admit(state: &State, request: &mut Request) -> Reply<()> {
-    let Some(accounts) = &state.accounts else { return Ok(()) };
+pub fn admit(shared: &Shared, request: &mut Request) -> Reply<()> {
+    let Some(accounts) = &shared.accounts else { return Ok(()) };
     request.signer = Some(authenticate(accounts, &request.frame)?);
     let request = &*request;
     let text = |name: &str| request.frame.text(name).unwrap_or_default();

@@ -6,89 +6,90 @@ use serde_json::{Map, Value, json};
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::remoting::codes::status;
-use crate::remoting::lenient::Lenient;
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::lenient::Lenient;
+use crate::rocketmq::topics::Group;
 use crate::server::net::ConnectionId;
-use crate::server::state::groups::check_consumer_group;
-use crate::server::state::topics::{Edit, Group};
-use crate::server::state::{State, Work};
+use crate::server::shared::groups::check_consumer_group;
+use crate::server::shared::topics::Edit;
+use crate::server::shared::{Shared, Work};
 use crate::{ErrorKind, Store};
 
 /// A group's settings are stored as they come.
 const MAX_SETTINGS: usize = 16 << 10;
 
-pub async fn set(state: &State, request: &Request) -> Reply {
+pub async fn set(shared: &Shared, request: &Request) -> Reply {
     if request.frame.body.len() > MAX_SETTINGS {
         return Err(ErrorResponse::system(format_args!("a group's settings may have {MAX_SETTINGS} bytes")));
     }
     let settings = request.json_body()?;
     let name: String = settings.field("groupName").unwrap_or_default();
     check_consumer_group(&name)?;
-    state.topic_saver.edit(Edit::Group(name, Some(Group(settings)))).await?;
+    shared.topic_saver.edit(Edit::Group(name, Some(Group(settings)))).await?;
     Ok(success())
 }
 
 /// As in a broker, the group's positions stay unless the request asks otherwise.
-pub async fn delete(state: &State, request: &Request) -> Reply {
+pub async fn delete(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("groupName")?;
     check_consumer_group(&name)?;
     if request.optional("cleanOffset").unwrap_or(false) {
-        state.positions.forget(|key| key.group == name);
+        shared.positions.forget(|key| key.group == name);
         let group = name.clone();
         let delete = move |store: &Store| match store.delete_group(&group) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             deleted => deleted,
         };
-        state.store.run(Work::Save, delete).await?;
+        shared.store.run(Work::Save, delete).await?;
     }
-    state.traffic.forget(|_, group| group == name);
-    state.topic_saver.edit(Edit::Group(name, None)).await?;
+    shared.traffic.forget(|_, group| group == name);
+    shared.topic_saver.edit(Edit::Group(name, None)).await?;
     Ok(success())
 }
 
 /// Says whether a group may read a topic. It first changes that, if the request has the field `readable`.
-pub async fn forbid(state: &State, request: &Request) -> Reply {
+pub async fn forbid(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("group")?;
     let topic: String = request.field("topic")?;
     check_consumer_group(&group)?;
     if let Some(is_readable) = request.optional("readable") {
         let edit = Edit::Readable { group: group.clone(), topic: topic.clone(), is_readable };
-        state.topic_saver.edit(edit).await?;
+        shared.topic_saver.edit(edit).await?;
     }
-    let readable = state.topics.is_readable_by(&group, &topic);
+    let readable = shared.topics.is_readable_by(&group, &topic);
     Ok(success().with_body(json!({ "group": group, "topic": topic, "readable": readable }).to_string()))
 }
 
 /// The groups that have settings, positions or members.
-pub async fn list(state: &State, request: &Request) -> Reply {
+pub async fn list(shared: &Shared, request: &Request) -> Reply {
     let _reserved = request.reserve_large_response().await?;
-    let mut names: BTreeSet<String> = state.topics.settings().groups.keys().cloned().collect();
-    names.extend(state.positions.groups(|_| true));
-    names.extend(state.groups.consumer_groups(|_| true));
+    let mut names: BTreeSet<String> = shared.topics.settings().groups.keys().cloned().collect();
+    names.extend(shared.positions.groups(|_| true));
+    names.extend(shared.groups.consumer_groups(|_| true));
     let with_config = |name: String| {
-        let config = state.topics.group(&name).to_config(&name);
+        let config = shared.topics.group(&name).to_config(&name);
         (name, config)
     };
     let table: Map<_, _> = names.into_iter().map(with_config).collect();
     let body =
-        json!({ "subscriptionGroupTable": table, "forbiddenTable": state.topics.settings().forbidden });
+        json!({ "subscriptionGroupTable": table, "forbiddenTable": shared.topics.settings().forbidden });
     Ok(success().with_body(body.to_string()))
 }
 
 /// The groups that subscribe to a topic, or have a position in it.
-pub async fn of_topic(state: &State, request: &Request) -> Reply {
+pub async fn of_topic(shared: &Shared, request: &Request) -> Reply {
     let topic: String = request.field("topic")?;
     let _reserved = request.reserve_large_response().await?;
-    let mut names = state.positions.groups(|key| key.topic == topic);
-    names.extend(state.groups.consumer_groups(|consumer| consumer.subscribes_to(&topic)));
+    let mut names = shared.positions.groups(|key| key.topic == topic);
+    names.extend(shared.groups.consumer_groups(|consumer| consumer.subscribes_to(&topic)));
     Ok(success().with_body(json!({ "groupList": names }).to_string()))
 }
 
-pub async fn consumers(state: &State, request: &Request) -> Reply {
+pub async fn consumers(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("consumerGroup")?;
     let _reserved = request.reserve_large_response().await?;
-    let members = state.groups.members().connections(&group);
-    let Some(consumer) = members.last().and_then(|&newest| state.groups.consumer(newest, &group)) else {
+    let members = shared.groups.members().connections(&group);
+    let Some(consumer) = members.last().and_then(|&newest| shared.groups.consumer(newest, &group)) else {
         return Err(ErrorResponse::new(
             status::CONSUMER_NOT_ONLINE,
             format_args!("group {group} is not online"),
@@ -106,7 +107,7 @@ pub async fn consumers(state: &State, request: &Request) -> Reply {
         (subscription.topic.clone(), data)
     });
     let body = json!({
-        "connectionSet": describe(state, &members),
+        "connectionSet": describe(shared, &members),
         "subscriptionTable": Map::from_iter(subscriptions),
         "consumeType": if consumer.is_push { "CONSUME_PASSIVELY" } else { "CONSUME_ACTIVELY" },
         "messageModel": if consumer.broadcasts { "BROADCASTING" } else { "CLUSTERING" },
@@ -115,20 +116,20 @@ pub async fn consumers(state: &State, request: &Request) -> Reply {
     Ok(success().with_body(body.to_string()))
 }
 
-pub async fn producers(state: &State, request: &Request) -> Reply {
+pub async fn producers(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("producerGroup")?;
     let _reserved = request.reserve_large_response().await?;
-    let connections = describe(state, &state.groups.producers(&group));
+    let connections = describe(shared, &shared.groups.producers(&group));
     if connections.is_empty() {
         return Err(ErrorResponse::system(format_args!("producer group {group} is not online")));
     }
     Ok(success().with_body(json!({ "connectionSet": connections }).to_string()))
 }
 
-fn describe(state: &State, connections: &[ConnectionId]) -> Vec<Value> {
+fn describe(shared: &Shared, connections: &[ConnectionId]) -> Vec<Value> {
     let describe_one = |&connection: &ConnectionId| {
-        let client = state.groups.client(connection)?;
-        let address = state.peers.get(connection)?.address;
+        let client = shared.groups.client(connection)?;
+        let address = shared.peers.get(connection)?.address;
         Some(
             json!({ "clientId": client.id, "clientAddr": address, "language": client.language, "version": client.version }),
         )

@@ -4,15 +4,15 @@ use serde_json::Value;
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::remoting::codes::request::{HEARTBEAT, LIST_CONSUMERS};
-use crate::remoting::codes::status;
-use crate::remoting::lenient::Lenient;
-use crate::server::state::State;
-use crate::server::state::access::{Right, Signer};
-use crate::server::state::groups::{
+use crate::rocketmq::remoting::codes::request::{HEARTBEAT, LIST_CONSUMERS};
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::lenient::Lenient;
+use crate::rocketmq::topics::{Access, RETRY_PREFIX};
+use crate::server::shared::Shared;
+use crate::server::shared::access::{Right, Signer};
+use crate::server::shared::groups::{
     Client, Consumer, Roles, Subscription, check_client_id, check_group_count,
 };
-use crate::server::state::topics::{Access, RETRY_PREFIX};
 
 /// The usual length of a client's id.
 const CLIENT_ID_LEN: usize = 64;
@@ -48,19 +48,19 @@ fn parse_subscription(data: &Value) -> Subscription {
 }
 
 /// The work that a request takes, in the pacer's units, if it grows with the number of groups or members.
-pub fn cost(state: &State, request: &Request) -> Option<usize> {
+pub fn cost(shared: &Shared, request: &Request) -> Option<usize> {
     match request.frame.code {
         HEARTBEAT => Some(10 + request.frame.body.len() / 16),
         LIST_CONSUMERS => {
             let group = request.frame.text("consumerGroup")?;
-            Some(10 + state.groups.members().count(group) / 8)
+            Some(10 + shared.groups.members().count(group) / 8)
         }
         _ => None,
     }
 }
 
 /// A heartbeat names the groups that a client is in. It takes effect whole, or not at all.
-pub fn heartbeat(state: &State, request: &Request) -> Reply {
+pub fn heartbeat(shared: &Shared, request: &Request) -> Reply {
     let body = request.json_body()?;
     let client: String = body.field("clientID").unwrap_or_default();
     let producer_data_set = body.list("producerDataSet");
@@ -86,26 +86,26 @@ pub fn heartbeat(state: &State, request: &Request) -> Reply {
         roles.consumer_groups.insert(group, consumer);
     }
     let broadcasts = roles.consumer_groups.values().any(|consumer| consumer.broadcasts);
-    let retry_topics = subscribed_retry_topics(state, &roles);
-    state.groups.join(request.peer(), &client, roles)?;
+    let retry_topics = subscribed_retry_topics(shared, &roles);
+    shared.groups.join(request.peer(), &client, roles)?;
 
     // A NameServer should have a retry topic's route before the first retry. If the topic cannot be created, the
     // heartbeat still succeeds, and each retry gets the error.
     for topic in retry_topics {
-        if state.topics.check(&topic, 0, Access::Read).is_ok() {
-            state.topics.create_if_absent(&topic, 0, None);
+        if shared.topics.check(&topic, 0, Access::Read).is_ok() {
+            shared.topics.create_if_absent(&topic, 0, None);
         }
     }
     // The client has joined all the same. So its other groups go on, and its pulls can be told the reason too.
     if broadcasts {
-        check_broadcasting(state)?;
+        check_broadcasting(shared)?;
     }
     Ok(success())
 }
 
 /// A broadcasting consumer keeps its positions to itself, so retention by consumption would delete what it has not read.
-pub fn check_broadcasting(state: &State) -> Reply<()> {
-    if state.store.direct().options().retention_consumed {
+pub fn check_broadcasting(shared: &Shared) -> Reply<()> {
+    if shared.store.direct().options().retention_consumed {
         let remark = "a broadcasting consumer cannot be served under --retention-consumed, which does not see its \
                       positions; use retention by age or size";
         return Err(ErrorResponse::new(status::NO_PERMISSION, remark));
@@ -113,34 +113,34 @@ pub fn check_broadcasting(state: &State) -> Reply<()> {
     Ok(())
 }
 
-fn subscribed_retry_topics(state: &State, roles: &Roles) -> Vec<String> {
+fn subscribed_retry_topics(shared: &Shared, roles: &Roles) -> Vec<String> {
     let mut topics = Vec::new();
     for (group, consumer) in &roles.consumer_groups {
         let retry_topic = [RETRY_PREFIX, group].concat();
-        if consumer.subscribes_to(&retry_topic) && state.knows_group(group) {
+        if consumer.subscribes_to(&retry_topic) && shared.knows_group(group) {
             topics.push(retry_topic);
         }
     }
     topics
 }
 
-pub fn unregister(state: &State, request: &Request) -> Reply {
+pub fn unregister(shared: &Shared, request: &Request) -> Reply {
     let connection = request.peer().id;
     if let Some(group) = request.frame.text("producerGroup") {
-        state.groups.remove_producer(connection, group);
+        shared.groups.remove_producer(connection, group);
     }
     if let Some(group) = request.frame.text("consumerGroup") {
-        state.groups.remove_consumer(connection, group);
+        shared.groups.remove_consumer(connection, group);
     }
     Ok(success())
 }
 
-pub async fn list_consumers(state: &State, request: &Request) -> Reply {
+pub async fn list_consumers(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("consumerGroup")?;
     let _turn = request.take_turn().await?;
-    request.permit.reserve(state.groups.members().count(&group) * CLIENT_ID_LEN).await;
+    request.permit.reserve(shared.groups.members().count(&group) * CLIENT_ID_LEN).await;
     // An empty list would make a client that has just reconnected give up its queues.
-    let Some(clients) = state.groups.members().client_list(&group) else {
+    let Some(clients) = shared.groups.members().client_list(&group) else {
         return Err(ErrorResponse::system(format_args!("group {group} has no consumer")));
     };
     Ok(success().with_body(format!(r#"{{"consumerIdList":{clients}}}"#)))

@@ -4,14 +4,14 @@ use serde_json::json;
 
 use super::request::Request;
 use super::response::{Reply, success};
-use crate::remoting::codes::request::LOCK_QUEUES;
-use crate::remoting::lenient::Lenient;
-use crate::server::state::State;
-use crate::server::state::access::Right;
-use crate::server::state::groups::{GroupQueue, check_client_id, check_consumer_group};
+use crate::rocketmq::remoting::codes::request::LOCK_QUEUES;
+use crate::rocketmq::remoting::lenient::Lenient;
+use crate::server::shared::Shared;
+use crate::server::shared::access::Right;
+use crate::server::shared::groups::{GroupQueue, check_client_id, check_consumer_group};
 
 /// The response lists the queues for which it worked.
-pub fn lock_or_unlock(state: &State, request: &Request) -> Reply {
+pub fn lock_or_unlock(shared: &Shared, request: &Request) -> Reply {
     let body = request.json_body()?;
     let consumer_group: String = body.field("consumerGroup").unwrap_or_default();
     let client_id: String = body.field("clientId").unwrap_or_default();
@@ -28,9 +28,9 @@ pub fn lock_or_unlock(state: &State, request: &Request) -> Reply {
         }
         let key = GroupQueue { group: consumer_group.clone(), topic: topic.clone(), queue: id };
         let is_granted = if request.frame.code == LOCK_QUEUES {
-            state.locks.lock(key, &client_id)
+            shared.locks.lock(key, &client_id)
         } else {
-            state.locks.unlock(&key, &client_id)
+            shared.locks.unlock(&key, &client_id)
         };
         if is_granted {
             granted.push(json!({ "topic": topic, "brokerName": queue.member("brokerName"), "queueId": id }));

@@ -2,10 +2,10 @@
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
-use crate::remoting::codes::status;
-use crate::remoting::frame::Frame;
-use crate::server::state::{State, Work, now_ms};
+use crate::rocketmq::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::Frame;
+use crate::server::shared::{Shared, Work, now_ms};
 use crate::{LogOffset, QueueOffset, Record, Start, Store};
 
 /// RocketMQ's `maxMsgsNumBatch`.
@@ -14,7 +14,7 @@ const MAX_MATCHES: usize = 64;
 const MAX_MATCH_BYTES: usize = 8 << 20;
 
 /// A queue's first offset, its end, or its offset at a time.
-pub async fn offset(state: &State, request: &Request) -> Reply {
+pub async fn offset(shared: &Shared, request: &Request) -> Reply {
     let topic: String = request.field("topic")?;
     let queue: u32 = request.field("queueId")?;
     // The upper boundary is the last message at or before the time: the one before the first that is later.
@@ -33,21 +33,21 @@ pub async fn offset(state: &State, request: &Request) -> Reply {
         let offset = QueueOffset(reader.position().0.saturating_sub(is_upper.into()));
         Ok(offset.max(reader.bounds()?.start))
     };
-    let offset = state.store.run(work, find).await?;
+    let offset = shared.store.run(work, find).await?;
     Ok(success().with("offset", offset))
 }
 
 /// The store time of a queue's first message, or -1 if it has none.
-pub async fn earliest_time(state: &State, request: &Request) -> Reply {
+pub async fn earliest_time(shared: &Shared, request: &Request) -> Reply {
     let topic: String = request.field("topic")?;
     let queue: u32 = request.field("queueId")?;
     let read_first = move |store: &Store| store.reader(&topic, queue, Start::Earliest)?.try_next();
-    let first = state.store.run(Work::Lookup, read_first).await?;
+    let first = shared.store.run(Work::Lookup, read_first).await?;
     Ok(success().with("timestamp", first.map_or(-1, |record| record.store_ms())))
 }
 
 /// The newest matches. A committed message is stored twice, and only its second copy is for consumers.
-pub async fn by_key(state: &State, request: &Request) -> Reply {
+pub async fn by_key(shared: &Shared, request: &Request) -> Reply {
     let given = |name: &str| request.frame.text(name).filter(|value| !value.is_empty());
     // `K` stands for a key, and `U` for the unique key.
     if given("indexType").is_some_and(|kind| kind != "K" && kind != "U") || given("lastKey").is_some() {
@@ -61,7 +61,7 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
     let find = move |store: &Store| {
         Ok((store.find_delivered(&topic, &key, times, limit)?, store.stats().dispatched))
     };
-    let (records, indexed) = state.store.run(Work::Lookup, find).await?;
+    let (records, indexed) = shared.store.run(Work::Lookup, find).await?;
     let mut matches: Vec<Record> = Vec::new();
     let mut len = 0;
     for record in records.into_iter().filter(|record| request.denied_topic(record).is_none()) {
@@ -82,10 +82,10 @@ pub async fn by_key(state: &State, request: &Request) -> Reply {
 }
 
 /// The client has taken the log offset out of the message's id.
-pub async fn by_id(state: &State, request: &Request) -> Reply {
+pub async fn by_id(shared: &Shared, request: &Request) -> Reply {
     let offset = LogOffset(request.field("offset")?);
     let _turn = request.take_turn().await?;
-    let record = state.store.run(Work::Lookup, move |store| store.read(offset)).await?;
+    let record = shared.store.run(Work::Lookup, move |store| store.read(offset)).await?;
     request.check_record(&record)?;
     if request.frame.text("topic").is_some_and(|topic| !topic.is_empty() && topic != record.topic()) {
         return Err(ErrorResponse::system(format_args!("the message at {offset} is of another topic")));

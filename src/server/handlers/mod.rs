@@ -1,6 +1,6 @@
 //! One file for each family of requests.
 //!
-//! A handler reads the fields of a [`Request`], calls the state, and returns the response or an [`ErrorResponse`].
+//! A handler reads the fields of a [`Request`], calls what the handlers share, and returns the response or an [`ErrorResponse`].
 //! The router chooses the handler and sends what it returns.
 
 pub mod access;

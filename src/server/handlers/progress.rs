@@ -7,39 +7,41 @@ use serde_json::json;
 use super::queues::{self, by_queue, examine};
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::remoting::codes::request::RESET_CLIENT;
-use crate::remoting::codes::status;
-use crate::remoting::frame::{Frame, Language};
-use crate::server::state::access::Right;
-use crate::server::state::groups::GroupQueue;
-use crate::server::state::traffic::{Flow, Period};
-use crate::server::state::{State, Work};
+use crate::rocketmq::remoting::codes::request::RESET_CLIENT;
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::{Frame, Language};
+use crate::server::shared::access::Right;
+use crate::server::shared::groups::GroupQueue;
+use crate::server::shared::traffic::{Flow, Period};
+use crate::server::shared::{Shared, Work};
 use crate::{QueueOffset, Start, Store};
 
 /// For each queue of the group's topics: its end, the group's position, and how far the group has pulled.
-pub async fn stats(state: &State, request: &Request) -> Reply {
+pub async fn stats(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("consumerGroup")?;
     let given = ["topicList", "topic"]
         .into_iter()
         .find_map(|name| request.frame.text(name).filter(|it| !it.is_empty()));
     let mut topics: BTreeSet<String> = match given {
         Some(list) => list.split(';').map(str::to_owned).collect(),
-        None => state.positions.topics_of(&group).into_iter().chain(state.groups.topics_of(&group)).collect(),
+        None => {
+            shared.positions.topics_of(&group).into_iter().chain(shared.groups.topics_of(&group)).collect()
+        }
     };
     topics.retain(|topic| request.check_topic(topic, Right::Subscribe).is_ok());
     let _reserved = request.reserve_large_response().await?;
     let key = |topic: &str, queue: u32| GroupQueue { group: group.clone(), topic: topic.to_owned(), queue };
     let mut asked = Vec::new();
     for name in &topics {
-        let count = state.topics.get(name).map_or(0, |topic| topic.read_queues);
-        let position = |queue: u32| Some(state.positions.get(&key(name, queue)).unwrap_or_default());
+        let count = shared.topics.get(name).map_or(0, |topic| topic.read_queues);
+        let position = |queue: u32| Some(shared.positions.get(&key(name, queue)).unwrap_or_default());
         asked.extend((0..count).map(|queue| (name.clone(), queue, position(queue))));
     }
     let positions: Vec<QueueOffset> = asked.iter().filter_map(|(_, _, position)| *position).collect();
-    let rows = examine(state, asked).await?.into_iter().zip(positions).map(|(found, position)| {
+    let rows = examine(shared, asked).await?.into_iter().zip(positions).map(|(found, position)| {
         // What has expired is no part of the lag.
         let position = position.0.max(found.start);
-        let pulled = state.positions.pulled(&key(&found.topic, found.queue)).map_or(0, |pulled| pulled.0);
+        let pulled = shared.positions.pulled(&key(&found.topic, found.queue)).map_or(0, |pulled| pulled.0);
         let offsets = json!({
             "brokerOffset": found.end,
             "consumerOffset": position,
@@ -49,20 +51,20 @@ pub async fn stats(state: &State, request: &Request) -> Reply {
         (found.topic, found.queue, offsets)
     });
     let rates =
-        topics.iter().map(|topic| state.traffic.get(Flow::OutOf(topic, &group), Period::Minute).per_second);
+        topics.iter().map(|topic| shared.traffic.get(Flow::OutOf(topic, &group), Period::Minute).per_second);
     let rate = rates.fold(0.0, |sum, rate| sum + rate);
-    Ok(success().with_body(format!(r#"{{"consumeTps":{rate},"offsetTable":{}}}"#, by_queue(state, rows))))
+    Ok(success().with_body(format!(r#"{{"consumeTps":{rate},"offsetTable":{}}}"#, by_queue(shared, rows))))
 }
 
 /// Moves a group to a time, or with the time -1 to the end. The group may be running.
-pub async fn reset(state: &State, request: &Request) -> Reply {
+pub async fn reset(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("group")?;
     let topic: String = request.field("topic")?;
     let time_ms: i64 = request.field("timestamp")?;
-    let has_positions = state.positions.topics_of(&group).contains(&topic);
+    let has_positions = shared.positions.topics_of(&group).contains(&topic);
     if !has_positions
-        && state.groups.members().count(&group) == 0
-        && !state.topics.settings().groups.contains_key(&group)
+        && shared.groups.members().count(&group) == 0
+        && !shared.topics.settings().groups.contains_key(&group)
     {
         return Err(ErrorResponse::new(
             status::GROUP_NOT_EXIST,
@@ -76,42 +78,42 @@ pub async fn reset(state: &State, request: &Request) -> Reply {
         None => Start::Time(time_ms),
     };
     let queues =
-        one_queue.map_or(0..=state.topics.get(&topic)?.read_queues.saturating_sub(1), |queue| queue..=queue);
+        one_queue.map_or(0..=shared.topics.get(&topic)?.read_queues.saturating_sub(1), |queue| queue..=queue);
     let name = topic.clone();
     let find = move |store: &Store| {
         queues.map(|queue| Ok((queue, store.reader(&name, queue, to)?.position()))).collect()
     };
-    let mut targets: Vec<(u32, QueueOffset)> = state.store.run(Work::Lookup, find).await?;
+    let mut targets: Vec<(u32, QueueOffset)> = shared.store.run(Work::Lookup, find).await?;
 
-    let members = state.groups.members().connections(&group);
+    let members = shared.groups.members().connections(&group);
     let pushes =
-        |&member: &u64| state.groups.consumer(member, &group).is_some_and(|consumer| consumer.is_push);
+        |&member: &u64| shared.groups.consumer(member, &group).is_some_and(|consumer| consumer.is_push);
     // Only a push consumer takes the request to reset itself. Any other is moved by the response to its next pull.
     let moves_pulls = !members.iter().all(pushes);
     let may_skip = request.optional("isForce").unwrap_or(true) || one_queue.is_some();
     for (queue, target) in &mut targets {
         let key = GroupQueue { group: group.clone(), topic: topic.clone(), queue: *queue };
-        if let Some(position) = state.positions.get(&key).filter(|_| !may_skip) {
+        if let Some(position) = shared.positions.get(&key).filter(|_| !may_skip) {
             *target = position.min(*target);
         }
-        state.positions.reset(key, *target, moves_pulls).await?;
+        shared.positions.reset(key, *target, moves_pulls).await?;
     }
-    state.positions.save().await?;
+    shared.positions.save().await?;
 
     let rows = || targets.iter().map(|&(queue, offset)| (topic.clone(), queue, json!(offset.0)));
-    let table = format!(r#"{{"offsetTable":{}}}"#, by_queue(state, rows()));
+    let table = format!(r#"{{"offsetTable":{}}}"#, by_queue(shared, rows()));
     // The C++ client reads a list in place of the table.
     let list = rows().map(|(topic, queue, offset)| {
-        let mut row = queues::name(state, &topic, queue);
+        let mut row = queues::name(shared, &topic, queue);
         row["offset"] = offset;
         row
     });
     let list = json!({ "offsetTable": Vec::from_iter(list) }).to_string();
     for member in members.into_iter().filter(pushes) {
-        let is_cpp = state.groups.client(member).is_some_and(|client| client.language == Language::CPP);
+        let is_cpp = shared.groups.client(member).is_some_and(|client| client.language == Language::CPP);
         let order = Frame::new(RESET_CLIENT).with("topic", &topic).with("group", &group);
         let order = order.with("timestamp", time_ms).with("isForce", true);
-        if let Some(peer) = state.peers.get(member) {
+        if let Some(peer) = shared.peers.get(member) {
             peer.send(order.with_body(if is_cpp { list.clone() } else { table.clone() }).one_way());
         }
     }

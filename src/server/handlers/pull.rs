@@ -14,12 +14,12 @@ use tokio::time::{Instant, sleep_until};
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
 use super::{groups, positions};
-use crate::remoting::codes::{pull, status};
-use crate::remoting::frame::Frame;
-use crate::server::state::access::{Account, Right};
-use crate::server::state::groups::{GroupQueue, parse_filter};
-use crate::server::state::topics::{Access, RETRY_PREFIX};
-use crate::server::state::{State, Work};
+use crate::rocketmq::remoting::codes::{pull, status};
+use crate::rocketmq::remoting::frame::Frame;
+use crate::rocketmq::topics::{Access, RETRY_PREFIX};
+use crate::server::shared::access::{Account, Right};
+use crate::server::shared::groups::{GroupQueue, parse_filter};
+use crate::server::shared::{Shared, Work};
 use crate::{Filter, QueueOffset, Reader, Record, Result, Start, Store};
 
 /// The most messages in one response.
@@ -59,54 +59,54 @@ struct Fetched {
 }
 
 /// Reads the queue until there is something to answer with, or the pull may wait no longer.
-pub async fn pull(state: &State, request: &Request) -> Reply {
+pub async fn pull(shared: &Shared, request: &Request) -> Reply {
     let flags: u32 = request.field("sysFlag")?;
-    let mut query = parse_query(state, request, flags)?;
+    let mut query = parse_query(shared, request, flags)?;
     let mut deadline = Instant::now() + wait_time(request, flags)?;
     let group = request.frame.text("consumerGroup").unwrap_or_default();
-    check_group(state, request, group, &query.topic)?;
-    state.topics.create_if_absent(&query.topic, 0, None);
+    check_group(shared, request, group, &query.topic)?;
+    shared.topics.create_if_absent(&query.topic, 0, None);
     let key = GroupQueue { group: group.to_owned(), topic: query.topic.clone(), queue: query.queue };
     if flags & pull::COMMITS != 0 {
         // The pull goes on after an error, since its response is how a consumer learns where the queue ends.
-        if let Err(error) = positions::update(state, request).await {
-            state.warnings.warn(format_args!("a position is not kept: {}", error.remark));
+        if let Err(error) = positions::update(shared, request).await {
+            shared.warnings.warn(format_args!("a position is not kept: {}", error.remark));
         }
     }
-    hold_retention_back(state, &key, query.from).await;
+    hold_retention_back(shared, &key, query.from).await;
 
     let closing = &request.peer().closing;
     let first_offset = query.from;
     loop {
         let turn = request.take_turn().await?;
         let attempt = query.clone();
-        let mut fetched = state.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
-        state.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
+        let mut fetched = shared.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
+        shared.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
         // The accounts may have changed while the pull waited.
         let account = request.account_that(
             |account| may_pull(account, &key),
             format_args!("read topic {} in group {group}", key.topic),
         )?;
-        if let Some(position) = state.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
+        if let Some(position) = shared.positions.take_reset(&key).filter(|at| at.0 as i64 != first_offset) {
             let moved =
                 Fetched { status: status::PULL_OFFSET_MOVED, records: Vec::new(), next: position, ..fetched };
             return Ok(moved.into_response(request, first_offset).await);
         }
         if fetched.status == status::PULL_OFFSET_MOVED
-            && state.positions.get(&key).map_or(query.from, |at| at.0 as i64) < fetched.next.0 as i64
+            && shared.positions.get(&key).map_or(query.from, |at| at.0 as i64) < fetched.next.0 as i64
         {
             let (topic, queue, next) = (&key.topic, key.queue, fetched.next);
-            state.warnings.warn(format_args!(
+            shared.warnings.warn(format_args!(
                 "group {group} was at {first_offset}, which queue {topic}/{queue} no longer has; it goes on at {next}"
             ));
         }
         if let Some(account) = account {
-            withhold_denied(state, &account, &key, &mut fetched)?;
+            withhold_denied(shared, &account, &key, &mut fetched)?;
         }
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
             if !fetched.records.is_empty() {
-                state.traffic.add_pulled(&query.topic, group, fetched.records.len());
-                state.positions.note_pulled(key, fetched.next);
+                shared.traffic.add_pulled(&query.topic, group, fetched.records.len());
+                shared.positions.note_pulled(key, fetched.next);
             }
             return Ok(fetched.into_response(request, first_offset).await);
         }
@@ -116,31 +116,31 @@ pub async fn pull(state: &State, request: &Request) -> Reply {
         query.from = fetched.next.0 as i64;
         tokio::select! {
             biased;
-            arrived = fetched.reader.arrival() => arrived.map_err(|error| state.store.report(error))?,
+            arrived = fetched.reader.arrival() => arrived.map_err(|error| shared.store.report(error))?,
             () = sleep_until(deadline) => {}
             () = closing.cancelled() => {}
             () = request.peer().in_the_way.notified() => deadline = Instant::now(),
             () = until_denied(request, &key) => {}
         }
-        check_group(state, request, group, &query.topic)?;
+        check_group(shared, request, group, &query.topic)?;
     }
 }
 
 /// Retention by consumption knows a group only by its positions, and a client sends its first after seconds. So a
 /// group's first pull saves one.
-async fn hold_retention_back(state: &State, key: &GroupQueue, from: i64) {
-    let is_needed = state.store.direct().options().retention_consumed
-        && state.positions.get(key).is_none()
+async fn hold_retention_back(shared: &Shared, key: &GroupQueue, from: i64) {
+    let is_needed = shared.store.direct().options().retention_consumed
+        && shared.positions.get(key).is_none()
         && key.group != TOOLS_GROUP;
     if !is_needed {
         return;
     }
     let save = async {
-        state.positions.update(key.clone(), QueueOffset(from.max(0) as u64)).await?;
-        state.positions.save().await
+        shared.positions.update(key.clone(), QueueOffset(from.max(0) as u64)).await?;
+        shared.positions.save().await
     };
     if let Err(error) = save.await {
-        state.warnings.warn(format_args!("a position is not kept: {error}"));
+        shared.warnings.warn(format_args!("a position is not kept: {error}"));
     }
 }
 
@@ -158,14 +158,14 @@ async fn until_denied(request: &Request, key: &GroupQueue) {
 ///
 /// A group must not lose its own retries of a topic that it consumes. So the pull stops before one of those. Its
 /// positions count too, since the heartbeat of a consumer that connects while it is denied is refused.
-fn withhold_denied(state: &State, account: &Account, key: &GroupQueue, fetched: &mut Fetched) -> Reply<()> {
+fn withhold_denied(shared: &Shared, account: &Account, key: &GroupQueue, fetched: &mut Fetched) -> Reply<()> {
     debug_assert!(may_pull(account, key), "no record is passed over for the topic that is pulled");
     if fetched.records.iter().all(|record| account.denied_topic(record).is_none()) {
         return Ok(());
     }
     let mut consumed = BTreeSet::new();
     if key.topic.strip_prefix(RETRY_PREFIX) == Some(&key.group) {
-        consumed = &state.groups.topics_of(&key.group) | &state.positions.topics_of(&key.group);
+        consumed = &shared.groups.topics_of(&key.group) | &shared.positions.topics_of(&key.group);
     }
     for record in std::mem::take(&mut fetched.records) {
         match account.denied_topic(&record) {
@@ -178,7 +178,7 @@ fn withhold_denied(state: &State, account: &Account, key: &GroupQueue, fetched: 
                 fetched.next = record.queue_offset();
                 break;
             }
-            Some(topic) => state.warnings.warn(format_args!(
+            Some(topic) => shared.warnings.warn(format_args!(
                 "group {} passes over a message in {}, since its account may not read topic {topic}",
                 key.group, key.topic
             )),
@@ -191,23 +191,23 @@ fn withhold_denied(state: &State, account: &Account, key: &GroupQueue, fetched: 
 }
 
 /// Fails if an operator has not let the group consume, or not in this way.
-fn check_group(state: &State, request: &Request, group: &str, topic: &str) -> Reply<()> {
-    if !state.knows_group(group) {
+fn check_group(shared: &Shared, request: &Request, group: &str, topic: &str) -> Reply<()> {
+    if !shared.knows_group(group) {
         return Err(ErrorResponse::new(
             status::GROUP_NOT_EXIST,
             format_args!("group {group} does not exist"),
         ));
     }
-    if !state.topics.is_readable_by(group, topic) {
+    if !shared.topics.is_readable_by(group, topic) {
         let remark = format!("group {group} is forbidden to read topic {topic}");
         return Err(ErrorResponse::new(status::NO_PERMISSION, remark));
     }
     let broadcasts =
-        || state.groups.consumer(request.peer().id, group).is_some_and(|consumer| consumer.broadcasts);
-    if state.store.direct().options().retention_consumed && broadcasts() {
-        groups::check_broadcasting(state)?;
+        || shared.groups.consumer(request.peer().id, group).is_some_and(|consumer| consumer.broadcasts);
+    if shared.store.direct().options().retention_consumed && broadcasts() {
+        groups::check_broadcasting(shared)?;
     }
-    match state.topics.settings().groups.get(group) {
+    match shared.topics.settings().groups.get(group) {
         Some(settings) if !settings.may_consume() || (!settings.may_broadcast() && broadcasts()) => {
             Err(ErrorResponse::new(
                 status::NO_PERMISSION,
@@ -218,13 +218,13 @@ fn check_group(state: &State, request: &Request, group: &str, topic: &str) -> Re
     }
 }
 
-fn parse_query(state: &State, request: &Request, flags: u32) -> Reply<Query> {
+fn parse_query(shared: &Shared, request: &Request, flags: u32) -> Reply<Query> {
     let topic: String = request.field("topic")?;
     let queue: u32 = request.field("queueId")?;
-    state.topics.check(&topic, queue, Access::Read)?;
+    shared.topics.check(&topic, queue, Access::Read)?;
     Ok(Query {
         from: request.field("queueOffset")?,
-        filter: choose_filter(state, request, &topic, flags)?,
+        filter: choose_filter(shared, request, &topic, flags)?,
         max_count: at_most(request.optional("maxMsgNums"), MAX_COUNT),
         max_bytes: at_most(request.optional("maxMsgBytes"), MAX_BYTES),
         topic,
@@ -250,7 +250,7 @@ fn wait_time(request: &Request, flags: u32) -> Reply<Duration> {
 }
 
 /// The filter that the pull carries, or else the one from the connection's last heartbeat.
-fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> Reply<Filter> {
+fn choose_filter(shared: &Shared, request: &Request, topic: &str, flags: u32) -> Reply<Filter> {
     if flags & pull::CLASS_FILTER != 0 {
         return Err(ErrorResponse::unsupported(status::SUBSCRIPTION_PARSE_FAILED, "a class filter"));
     }
@@ -261,7 +261,7 @@ fn choose_filter(state: &State, request: &Request, topic: &str, flags: u32) -> R
         return Ok(carried);
     }
     let group: String = request.field("consumerGroup")?;
-    let Some(subscription) = state.groups.subscription(request.peer().id, &group, topic) else {
+    let Some(subscription) = shared.groups.subscription(request.peer().id, &group, topic) else {
         return Err(ErrorResponse::new(
             status::SUBSCRIPTION_NOT_EXIST,
             format_args!("no heartbeat has subscribed group {group} to {topic}"),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::response::Reply;
-use crate::server::state::{State, Work};
+use crate::server::shared::{Shared, Work};
 use crate::{QueueOffset, Start, Store};
 
 /// One queue as the store has it.
@@ -18,7 +18,10 @@ pub struct Examined {
 }
 
 /// Examines queues, each at an offset or else at its end.
-pub async fn examine(state: &State, queues: Vec<(String, u32, Option<QueueOffset>)>) -> Reply<Vec<Examined>> {
+pub async fn examine(
+    shared: &Shared,
+    queues: Vec<(String, u32, Option<QueueOffset>)>,
+) -> Reply<Vec<Examined>> {
     let examine_one = |store: &Store, (topic, queue, offset): (String, u32, Option<QueueOffset>)| {
         let mut reader = store.reader(&topic, queue, Start::Latest)?;
         let bounds = reader.bounds()?;
@@ -30,17 +33,17 @@ pub async fn examine(state: &State, queues: Vec<(String, u32, Option<QueueOffset
     };
     let examine_all =
         move |store: &Store| queues.into_iter().map(|queue| examine_one(store, queue)).collect();
-    Ok(state.store.run(Work::Lookup, examine_all).await?)
+    Ok(shared.store.run(Work::Lookup, examine_all).await?)
 }
 
 /// A queue's full name.
-pub fn name(state: &State, topic: &str, queue: u32) -> Value {
-    json!({ "brokerName": state.identity.name, "queueId": queue, "topic": topic })
+pub fn name(shared: &Shared, topic: &str, queue: u32) -> Value {
+    json!({ "brokerName": shared.identity.name, "queueId": queue, "topic": topic })
 }
 
 /// A table by topic and queue. RocketMQ writes one as an object whose keys are objects, which is no JSON.
-pub fn by_queue(state: &State, rows: impl Iterator<Item = (String, u32, Value)>) -> String {
+pub fn by_queue(shared: &Shared, rows: impl Iterator<Item = (String, u32, Value)>) -> String {
     let rows: Vec<String> =
-        rows.map(|(topic, queue, value)| format!("{}:{value}", name(state, &topic, queue))).collect();
+        rows.map(|(topic, queue, value)| format!("{}:{value}", name(shared, &topic, queue))).collect();
     format!("{{{}}}", rows.join(","))
 }

@@ -8,11 +8,11 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use super::response::{ErrorResponse, Reply};
 use crate::Record;
-use crate::remoting::codes::status;
-use crate::remoting::frame::Frame;
-use crate::remoting::lenient::{self, FromField};
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::Frame;
+use crate::rocketmq::remoting::lenient::{self, FromField};
 use crate::server::net::{Peer, Permit};
-use crate::server::state::access::{Account, Right, Signer};
+use crate::server::shared::access::{Account, Right, Signer};
 
 /// JSON takes several times its length once it is parsed.
 const MAX_JSON_BODY: usize = 1 << 20;

@@ -3,9 +3,9 @@
 use std::fmt::Display;
 
 use crate::ErrorKind;
-use crate::remoting::codes::status;
-use crate::remoting::frame::Frame;
-use crate::server::state::StateError;
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::Frame;
+use crate::server::shared::ServeError;
 
 /// A remark may quote the request, so it is cut to this many characters.
 const MAX_REMARK: usize = 500;
@@ -43,10 +43,10 @@ impl ErrorResponse {
     }
 }
 
-impl From<StateError> for ErrorResponse {
-    fn from(error: StateError) -> Self {
+impl From<ServeError> for ErrorResponse {
+    fn from(error: ServeError) -> Self {
         let code = match &error {
-            StateError::Store(error) => match error.kind() {
+            ServeError::Store(error) => match error.kind() {
                 ErrorKind::InvalidInput => status::MESSAGE_ILLEGAL,
                 ErrorKind::WouldBlock => status::SYSTEM_BUSY,
                 ErrorKind::NoSpace | ErrorKind::Closed | ErrorKind::Failed | ErrorKind::NotLeader => {
@@ -54,13 +54,13 @@ impl From<StateError> for ErrorResponse {
                 }
                 _ => status::SYSTEM_ERROR,
             },
-            StateError::Busy(_) => status::SYSTEM_BUSY,
-            StateError::BadMessage(_) => status::MESSAGE_ILLEGAL,
-            StateError::Forbidden(_) => status::NO_PERMISSION,
-            StateError::NoTopic(_) => status::TOPIC_NOT_EXIST,
-            StateError::BadFilter(_) => status::SUBSCRIPTION_PARSE_FAILED,
+            ServeError::Busy(_) => status::SYSTEM_BUSY,
+            ServeError::BadMessage(_) => status::MESSAGE_ILLEGAL,
+            ServeError::Forbidden(_) => status::NO_PERMISSION,
+            ServeError::NoTopic(_) => status::TOPIC_NOT_EXIST,
+            ServeError::BadFilter(_) => status::SUBSCRIPTION_PARSE_FAILED,
             // Clients of 4.9 try another node after this code, and not after `SYSTEM_BUSY`.
-            StateError::NoSegment(_) | StateError::Other(_) => status::SYSTEM_ERROR,
+            ServeError::NoSegment(_) | ServeError::Other(_) => status::SYSTEM_ERROR,
         };
         Self::new(code, error)
     }

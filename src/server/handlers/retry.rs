@@ -2,23 +2,24 @@
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::server::state::origin::{self, RETRY_TOPIC};
-use crate::server::state::topics::is_system;
-use crate::server::state::{OwnedBatch, State, Work, retries};
+use crate::rocketmq::OwnedBatch;
+use crate::rocketmq::origin::{self, RETRY_TOPIC};
+use crate::rocketmq::topics::is_system;
+use crate::server::shared::{Shared, Work, retries};
 use crate::{LogOffset, Transaction};
 
 /// The id of the record that a consumer first failed on.
 const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
 
 /// Copies the message to the group's retry or dead-letter topic. The consumer moves on only if this succeeds.
-pub async fn send_back(state: &State, request: &Request) -> Reply {
+pub async fn send_back(shared: &Shared, request: &Request) -> Reply {
     let group: String = request.field("group")?;
     let offset = LogOffset(request.field("offset")?);
     let copy_guard = request.session.message_copy.lock().await;
     if request.peer().is_gone() {
         return Err(ErrorResponse::system("the connection is closed"));
     }
-    let record = state.store.run(Work::Read, move |store| store.read(offset)).await?;
+    let record = shared.store.run(Work::Read, move |store| store.read(offset)).await?;
     let is_for_consumers = matches!(record.transaction(), Transaction::None | Transaction::Committed(_));
     if !is_for_consumers || is_system(record.topic()) {
         return Err(ErrorResponse::system(format_args!("the record at {offset} was never delivered")));
@@ -37,10 +38,10 @@ pub async fn send_back(state: &State, request: &Request) -> Reply {
     copy.redeliveries = copy.redeliveries.saturating_add(1);
     let level = request.field("delayLevel")?;
     let max_retries = request.optional("maxReconsumeTimes");
-    retries::redirect(&state.topics, &state.retry_delays, &mut copy, &group, level, max_retries)?;
-    let ticket = state.appender.append_batch(&copy).await?;
+    retries::redirect(&shared.topics, &shared.retry_delays, &mut copy, &group, level, max_retries)?;
+    let ticket = shared.appender.append_batch(&copy).await?;
     drop(copy);
     drop(copy_guard);
-    state.store.acknowledged(ticket).await?;
+    shared.store.acknowledged(ticket).await?;
     Ok(success())
 }

@@ -6,14 +6,14 @@ use serde_json::{Value, json};
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::remoting::codes::request::{CLUSTER_INFO, LIST_TOPICS, ROUTE};
-use crate::remoting::codes::status;
-use crate::server::state::topics::{Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
-use crate::server::state::{Identity, State};
+use crate::rocketmq::remoting::codes::request::{CLUSTER_INFO, LIST_TOPICS, ROUTE};
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::topics::{Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
+use crate::server::shared::{Identity, Shared};
 use crate::sync::lock;
 
-pub async fn answer(state: &State, request: &Request) -> Reply {
-    let Identity { name, cluster, address, has_name_servers, .. } = &state.identity;
+pub async fn answer(shared: &Shared, request: &Request) -> Reply {
+    let Identity { name, cluster, address, has_name_servers, .. } = &shared.identity;
     if *has_name_servers {
         return Err(ErrorResponse::unsupported(
             status::NOT_SUPPORTED,
@@ -21,13 +21,13 @@ pub async fn answer(state: &State, request: &Request) -> Reply {
         ));
     }
     let body = match request.frame.code {
-        ROUTE => route(state, &request.field::<String>("topic")?)?,
+        ROUTE => route(shared, &request.field::<String>("topic")?)?,
         CLUSTER_INFO => {
-            json!({ "brokerAddrTable": { name: broker(state, name, *address) }, "clusterAddrTable": { cluster: [name] } })
+            json!({ "brokerAddrTable": { name: broker(shared, name, *address) }, "clusterAddrTable": { cluster: [name] } })
         }
         LIST_TOPICS => {
             let _reserved = request.reserve_large_response().await?;
-            json!({ "topicList": Vec::from_iter(state.topics.settings().topics.keys()) })
+            json!({ "topicList": Vec::from_iter(shared.topics.settings().topics.keys()) })
         }
         // A tool deletes a topic here after it has done so in the broker, which has taken the route along.
         // It also deletes the topic's key in a NameServer's table, and we keep none.
@@ -36,12 +36,12 @@ pub async fn answer(state: &State, request: &Request) -> Reply {
     Ok(success().with_body(body.to_string()))
 }
 
-fn route(state: &State, name: &str) -> Reply<Value> {
+fn route(shared: &Shared, name: &str) -> Reply<Value> {
     let topic = match name {
-        TEMPLATE => state.topics.template().map_or_else(|| state.topics.get(name), Ok)?,
-        _ => state.topics.offer(name)?,
+        TEMPLATE => shared.topics.template().map_or_else(|| shared.topics.get(name), Ok)?,
+        _ => shared.topics.offer(name)?,
     };
-    let Identity { name: own_name, address, group, .. } = &state.identity;
+    let Identity { name: own_name, address, leadership, .. } = &shared.identity;
     let queues = |name: &str, read_queues: u32, perm: u32| {
         json!({
             "brokerName": name,
@@ -51,22 +51,23 @@ fn route(state: &State, name: &str) -> Reply<Value> {
             "topicSysFlag": topic.sys_flag,
         })
     };
-    let mut all_brokers = vec![broker(state, own_name, *address)];
+    let mut all_brokers = vec![broker(shared, own_name, *address)];
     let mut all_queues = vec![queues(own_name, topic.read_queues, topic.perm)];
     // A client asks for a new route only every 30 s, but it tries another broker at once when a send fails. So each
-    // other node of a group appears as a broker that has the same queues, for writing only.
+    // other node of a cluster appears as a broker that has the same queues, for writing only.
     let is_for_producers =
         !name.starts_with(RETRY_PREFIX) && !name.starts_with(DEAD_LETTER_PREFIX) && name != TEMPLATE;
-    let is_spread = state.config.spread_sends && is_for_producers && topic.perm & Access::Write as u32 != 0;
-    let others = group.iter().filter(|_| is_spread).flat_map(|group| lock(&group.others).clone());
+    let is_spread = shared.config.spread_sends && is_for_producers && topic.perm & Access::Write as u32 != 0;
+    let others =
+        leadership.iter().filter(|_| is_spread).flat_map(|leadership| lock(&leadership.others).clone());
     for (number, address) in (2..).zip(others) {
         let alias = format!("{own_name}-{number}");
-        all_brokers.push(broker(state, &alias, address));
+        all_brokers.push(broker(shared, &alias, address));
         all_queues.push(queues(&alias, 0, Access::Write as u32));
     }
     Ok(json!({ "brokerDatas": all_brokers, "queueDatas": all_queues, "filterServerTable": {} }))
 }
 
-fn broker(state: &State, name: &str, address: SocketAddr) -> Value {
-    json!({ "cluster": state.identity.cluster, "brokerName": name, "brokerAddrs": { "0": address } })
+fn broker(shared: &Shared, name: &str, address: SocketAddr) -> Value {
+    json!({ "cluster": shared.identity.cluster, "brokerName": name, "brokerAddrs": { "0": address } })
 }

@@ -13,11 +13,12 @@ use tokio::time::timeout;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
 use crate::format::properties::{MULTI_DISPATCH, UNIQ_KEY};
-use crate::remoting::codes::request::{SEND, SEND_BATCH};
-use crate::remoting::codes::status;
-use crate::remoting::frame::{Frame, sized, sized_text};
-use crate::server::state::topics::{Access, RETRY_PREFIX};
-use crate::server::state::{OwnedBatch, OwnedMessage, State, delays, now_ms, retries, transactions};
+use crate::rocketmq::remoting::codes::request::{SEND, SEND_BATCH};
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::remoting::frame::{Frame, sized, sized_text};
+use crate::rocketmq::topics::{Access, RETRY_PREFIX};
+use crate::rocketmq::{OwnedBatch, OwnedMessage, delays, transactions};
+use crate::server::shared::{ServeError, Shared, now_ms, retries};
 use crate::{MessageId, Ticket, Transaction};
 
 const MAX_BATCH: usize = 32 << 10;
@@ -45,10 +46,10 @@ pub struct Appended {
     unique_key: Option<String>,
 }
 
-pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
+pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
     let body = std::mem::take(&mut request.frame.body);
     let request = &*request;
-    let max_body = state.store.direct().options().max_message_size;
+    let max_body = shared.store.direct().options().max_message_size;
     if body.len() as u64 > max_body {
         let text = format!("the body has {} bytes; the maximum message size is {max_body}", body.len());
         return Err(ErrorResponse::new(status::MESSAGE_ILLEGAL, text));
@@ -98,11 +99,14 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
                 "a batch or a transaction cannot be delayed",
             ));
         }
-        batch.deliver_at_ms = state.delay_levels.schedule(&mut outer, now_ms)?;
-        batch.queue = choose_queue(state, &batch, request.field(name("queueId", "e"))?)?;
+        batch.deliver_at_ms = shared
+            .delay_levels
+            .schedule(&mut outer, now_ms)
+            .map_err(|error| ServeError::BadMessage(error.to_string()))?;
+        batch.queue = choose_queue(shared, &batch, request.field(name("queueId", "e"))?)?;
     }
     if let Some(group) = &producer_group {
-        state.groups.check_producer(request.peer().id, group)?;
+        shared.groups.check_producer(request.peer().id, group)?;
         batch.transaction = Transaction::Prepared;
     }
     if !is_batch {
@@ -111,25 +115,25 @@ pub async fn append(state: &State, request: &mut Request) -> Reply<Appended> {
     // Clients send to their retry topic when a send-back has failed, or when they have given up on a message.
     if let Some(group) = retry_group {
         // An orderly consumer retries by itself, so what it sends here has failed for good.
-        let level = if state.locks.is_used_by(&group) { retries::DEAD_LETTER_LEVEL } else { level };
+        let level = if shared.locks.is_used_by(&group) { retries::DEAD_LETTER_LEVEL } else { level };
         let max_retries = request.optional(name("maxReconsumeTimes", "l"));
-        retries::redirect(&state.topics, &state.retry_delays, &mut batch, &group, level, max_retries)?;
+        retries::redirect(&shared.topics, &shared.retry_delays, &mut batch, &group, level, max_retries)?;
     }
     let for_tracing =
-        format!("MSG_REGION\x01{REGION}\x02TRACE_ON\x01true\x02CLUSTER\x01{}", state.identity.cluster);
+        format!("MSG_REGION\x01{REGION}\x02TRACE_ON\x01true\x02CLUSTER\x01{}", shared.identity.cluster);
     for message in &mut batch.messages {
         message.add_if_room("MSG_REGION", &for_tracing);
     }
 
-    let ticket = state.appender.append_batch(&batch).await?;
-    state.traffic.add_sent(&batch.topic, batch.messages.len());
+    let ticket = shared.appender.append_batch(&batch).await?;
+    shared.traffic.add_sent(&batch.topic, batch.messages.len());
     // The producer can now be asked about its transaction, even before its first heartbeat.
     if let Some(group) = producer_group {
-        state.groups.add_producer(request.peer().id, group, request.signer.clone());
+        shared.groups.add_producer(request.peer().id, group, request.signer.clone());
     }
     let ids = match batch.messages.len() {
         1 => vec![ticket.id()],
-        _ => state.store.direct().ids_of(&batch.to_messages(), ticket.offset()).unwrap_or_default(),
+        _ => shared.store.direct().ids_of(&batch.to_messages(), ticket.offset()).unwrap_or_default(),
     };
     Ok(Appended { ticket, queue: batch.queue, ids, unique_key })
 }
@@ -168,8 +172,8 @@ fn check_supported(message: &OwnedMessage) -> Reply<()> {
 }
 
 /// Checks that the queue may be written. A negative number leaves the choice to the server.
-fn choose_queue(state: &State, batch: &OwnedBatch, asked: i32) -> Reply<u32> {
-    let queues = state.topics.check(&batch.topic, asked.max(0) as u32, Access::Write)?;
+fn choose_queue(shared: &Shared, batch: &OwnedBatch, asked: i32) -> Reply<u32> {
+    let queues = shared.topics.check(&batch.topic, asked.max(0) as u32, Access::Write)?;
     Ok(u32::try_from(asked).unwrap_or_else(|_| fastrand::u32(..queues.write.max(1))))
 }
 
@@ -193,12 +197,12 @@ fn transaction_group<'a>(
 
 impl Appended {
     /// Waits for the store's acknowledgement, and returns the response.
-    pub async fn acknowledge(self, state: &State) -> Reply {
+    pub async fn acknowledge(self, shared: &Shared) -> Reply {
         let Self { ticket, queue, ids, unique_key } = self;
         // Clients need a number here, also for a message that waits outside its queue.
         let queue_offset = ticket.queue_offset().unwrap_or_default();
         let ids: Vec<String> = ids.iter().map(MessageId::to_string).collect();
-        let mut response = match timeout(FLUSH_TIMEOUT, state.store.acknowledged(ticket)).await {
+        let mut response = match timeout(FLUSH_TIMEOUT, shared.store.acknowledged(ticket)).await {
             Ok(acknowledged) => {
                 acknowledged?;
                 Frame::new(status::SUCCESS)

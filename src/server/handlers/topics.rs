@@ -5,14 +5,14 @@ use serde_json::{Map, json};
 use super::queues::{by_queue, examine};
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::remoting::codes::status;
-use crate::server::config::MAX_QUEUES;
-use crate::server::state::groups::GroupQueue;
-use crate::server::state::topics::{Edit, Topic, check_deletable};
-use crate::server::state::traffic::{Flow, Period};
-use crate::server::state::{State, Work};
+use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::topics::{MAX_QUEUES, Topic};
+use crate::server::shared::groups::GroupQueue;
+use crate::server::shared::topics::{Edit, check_deletable};
+use crate::server::shared::traffic::{Flow, Period};
+use crate::server::shared::{Shared, Work};
 
-pub async fn create(state: &State, request: &Request) -> Reply {
+pub async fn create(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
     let mut topic = Topic {
         read_queues: request.field("readQueueNums")?,
@@ -28,7 +28,7 @@ pub async fn create(state: &State, request: &Request) -> Reply {
         )));
     }
     // The field lists changes, as in `+message.type=FIFO,-cleanup.policy`.
-    let mut attributes = state.topics.get(&name).map(|old| old.attributes).unwrap_or_default();
+    let mut attributes = shared.topics.get(&name).map(|old| old.attributes).unwrap_or_default();
     for change in
         request.frame.text("attributes").unwrap_or_default().split(',').filter(|change| !change.is_empty())
     {
@@ -46,25 +46,25 @@ pub async fn create(state: &State, request: &Request) -> Reply {
             format_args!("a topic with {attribute}"),
         ));
     }
-    check_drained(state, &name, topic.read_queues).await?;
+    check_drained(shared, &name, topic.read_queues).await?;
     attributes.append(&mut topic.attributes);
-    state.topic_saver.edit(Edit::Topic(name, Some(Topic { attributes, ..topic }))).await?;
+    shared.topic_saver.edit(Edit::Topic(name, Some(Topic { attributes, ..topic }))).await?;
     Ok(success())
 }
 
 /// Fails if the topic's queues from `kept` on, which are to leave its route, have a message that a group has yet to read.
-async fn check_drained(state: &State, name: &str, kept: u32) -> Reply<()> {
-    let count = state.topics.get(name).map_or(0, |old| old.read_queues);
+async fn check_drained(shared: &Shared, name: &str, kept: u32) -> Reply<()> {
+    let count = shared.topics.get(name).map_or(0, |old| old.read_queues);
     if kept >= count {
         return Ok(());
     }
-    let mut groups = state.positions.groups(|key| key.topic == name);
-    groups.extend(state.groups.consumer_groups(|consumer| consumer.subscribes_to(name)));
+    let mut groups = shared.positions.groups(|key| key.topic == name);
+    groups.extend(shared.groups.consumer_groups(|consumer| consumer.subscribes_to(name)));
     let cut = (kept..count).map(|queue| (name.to_owned(), queue, None)).collect();
-    for found in examine(state, cut).await?.into_iter().filter(|found| found.start < found.end) {
+    for found in examine(shared, cut).await?.into_iter().filter(|found| found.start < found.end) {
         let is_behind = |group: &&String| {
             let key = GroupQueue { group: (*group).clone(), topic: name.to_owned(), queue: found.queue };
-            state.positions.get(&key).is_none_or(|position| position.0 < found.end)
+            shared.positions.get(&key).is_none_or(|position| position.0 < found.end)
         };
         let reader = match groups.iter().find(is_behind) {
             Some(group) => format!("group {group} has not"),
@@ -81,45 +81,45 @@ async fn check_drained(state: &State, name: &str, kept: u32) -> Reply<()> {
 }
 
 /// Deletes a topic with its messages and positions. As in a broker, one that does not exist is no error.
-pub async fn delete(state: &State, request: &Request) -> Reply {
+pub async fn delete(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
     check_deletable(&name)?;
-    if state.topics.get(&name).is_err() {
+    if shared.topics.get(&name).is_err() {
         return Ok(success());
     }
     // The store comes first, so that a crash leaves an empty topic and not one that is made up from its queues.
-    state.positions.forget(|key| key.topic == name);
+    shared.positions.forget(|key| key.topic == name);
     let topic = name.clone();
-    state.store.run(Work::Save, move |store| store.erase_topic(&topic)).await?;
-    state.topic_saver.edit(Edit::Topic(name.clone(), None)).await?;
-    state.positions.forget(|key| key.topic == name);
-    state.traffic.forget(|topic, _| topic == name);
+    shared.store.run(Work::Save, move |store| store.erase_topic(&topic)).await?;
+    shared.topic_saver.edit(Edit::Topic(name.clone(), None)).await?;
+    shared.positions.forget(|key| key.topic == name);
+    shared.traffic.forget(|topic, _| topic == name);
     Ok(success())
 }
 
-pub fn config(state: &State, request: &Request) -> Reply {
+pub fn config(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
-    Ok(success().with_body(state.topics.get(&name)?.to_config(&name).to_string()))
+    Ok(success().with_body(shared.topics.get(&name)?.to_config(&name).to_string()))
 }
 
-pub async fn all_configs(state: &State, request: &Request) -> Reply {
+pub async fn all_configs(shared: &Shared, request: &Request) -> Reply {
     let _reserved = request.reserve_large_response().await?;
-    let settings = state.topics.settings();
+    let settings = shared.topics.settings();
     let table: Map<_, _> =
         settings.topics.iter().map(|(name, topic)| (name.clone(), topic.to_config(name))).collect();
     Ok(success().with_body(json!({ "topicConfigTable": table }).to_string()))
 }
 
 /// Each queue's bounds, and the time of its last message.
-pub async fn stats(state: &State, request: &Request) -> Reply {
+pub async fn stats(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
-    let topic = state.topics.get(&name)?;
+    let topic = shared.topics.get(&name)?;
     let _reserved = request.reserve_large_response().await?;
     let queues = (0..topic.read_queues.max(topic.write_queues)).map(|queue| (name.clone(), queue, None));
-    let rows = examine(state, queues.collect()).await?.into_iter().map(|found| {
+    let rows = examine(shared, queues.collect()).await?.into_iter().map(|found| {
         let offsets = json!({ "minOffset": found.start, "maxOffset": found.end, "lastUpdateTimestamp": found.store_ms });
         (found.topic, found.queue, offsets)
     });
-    let rate = state.traffic.get(Flow::Into(&name), Period::Minute).per_second;
-    Ok(success().with_body(format!(r#"{{"offsetTable":{},"topicPutTps":{rate}}}"#, by_queue(state, rows))))
+    let rate = shared.traffic.get(Flow::Into(&name), Period::Minute).per_second;
+    Ok(success().with_body(format!(r#"{{"offsetTable":{},"topicPutTps":{rate}}}"#, by_queue(shared, rows))))
 }

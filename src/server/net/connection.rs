@@ -15,7 +15,7 @@ use super::service::Service;
 use super::socket::Socket;
 use super::tls::TlsSession;
 use super::transport::Transport;
-use crate::remoting::frame::Frame;
+use crate::rocketmq::remoting::frame::Frame;
 
 /// How long a closing connection waits for its open requests, and then for its responses to be taken.
 const GRACE: Duration = Duration::from_secs(6);

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::memory::{Held, MAX_MEDIUM, Memory, Share};
 use super::pace::Pace;
-use crate::remoting::frame::{Frame, Size};
+use crate::rocketmq::remoting::frame::{Frame, Size};
 
 /// What a request costs beyond its bytes: its task, and its reader if it is a pull.
 const REQUEST_OVERHEAD: usize = 2 << 10;

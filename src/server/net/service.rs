@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::peer::{ConnectionId, Permit};
-use crate::remoting::frame::Frame;
+use crate::rocketmq::remoting::frame::Frame;
 
 pub trait Service: 'static {
     /// What the service keeps for each connection.

@@ -65,7 +65,7 @@ fn roll(appender: &Appender, start: u64) -> Result<()> {
     // The rest of a recycled segment must be overwritten, and one append can do only so much of that.
     while is_recycled && log.offsets.written().get() + (max_append as u64) < end {
         let zeros = vec![0; max_append.saturating_sub(state::OVERHEAD)];
-        appender.write(Batch::Change(&Change::Padding(&zeros)))?;
+        appender.write(Batch::Changes(&[Change::Padding(&zeros)]))?;
     }
     appender.write(Batch::Roll(end)).map(drop)
 }

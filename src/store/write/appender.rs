@@ -153,6 +153,23 @@ impl Appender {
         last.map_or(Ok(()), |at| self.log().await_visible(at + 1))
     }
 
+    /// Divides changes among as few state records as they fit.
+    pub fn split_to_fit<'a, T>(&self, mut changes: &'a [T], len_of: impl Fn(&T) -> usize) -> Vec<&'a [T]> {
+        let max_len = self.sequencer.max_append().saturating_sub(state::OVERHEAD);
+        let mut parts = Vec::new();
+        while !changes.is_empty() {
+            let mut len = 0;
+            let fitting = changes.iter().take_while(|change| {
+                len += len_of(change);
+                len <= max_len
+            });
+            let (now, later) = changes.split_at(fitting.count().max(1));
+            parts.push(now);
+            changes = later;
+        }
+        parts
+    }
+
     /// Fails if one of these positions, saved alone, would be refused now.
     pub fn check_positions(&self, positions: &[Position<'_>]) -> Result<()> {
         let conditions = Conditions::of(&self.state, positions)?;
@@ -199,7 +216,7 @@ impl Appender {
                 self.try_transaction(messages)
             }
             Batch::Messages(messages, positions) => self.try_messages(messages, positions),
-            Batch::Change(change) => self.try_changes(self.lock()?, None, std::slice::from_ref(change)),
+            Batch::Changes(changes) => self.try_changes(self.lock()?, None, changes),
             Batch::Cancel(id) => {
                 let overlay = self.lock()?;
                 let timer =

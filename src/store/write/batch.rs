@@ -10,8 +10,8 @@ use crate::{LogOffset, Message, Position};
 pub enum Batch<'a> {
     /// A user's messages, and the positions that are saved with them.
     Messages(&'a [Message<'a>], &'a [Position<'a>]),
-    /// A change to the tables that depends on nothing.
-    Change(&'a Change<'a>),
+    /// Changes to the tables that depend on nothing.
+    Changes(&'a [Change<'a>]),
     /// Cancels the timed message that was appended at this offset.
     Cancel(LogOffset),
     /// Ends a timer, with the message that takes its place, if any. It gives `Conflict` if the timer has ended.

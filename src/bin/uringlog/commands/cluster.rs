@@ -1,4 +1,4 @@
-//! `cluster`: operating a replicated group. This file also has the flags that make `serve` one of its nodes.
+//! `cluster`: operating a cluster. This file also has the flags that make `serve` one of its nodes.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -18,7 +18,7 @@ use crate::{invalid_is_usage, json};
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Replication")]
 pub struct NodeArgs {
-    /// Be this node of a replicated group
+    /// Be this node of a cluster
     #[arg(long, value_name = "N", requires = "peers")]
     pub node_id: Option<u64>,
     /// Each node's address for replication, this one's too
@@ -62,7 +62,7 @@ struct PeerTlsArgs {
     /// Its private key, as PEM without a password
     #[arg(long, global = true, value_name = "FILE", requires = "peer_cert")]
     peer_key: Option<PathBuf>,
-    /// The authority that signs the certificates of the group's nodes and operators
+    /// The authority that signs the certificates of the cluster's nodes and operators
     #[arg(long, global = true, value_name = "FILE", requires = "peer_cert")]
     peer_ca: Option<PathBuf>,
 }
@@ -105,7 +105,7 @@ enum Action {
         #[arg(value_name = "N=HOST:PORT", value_parser = member)]
         node: (u64, String),
     },
-    /// Take a node out of the group, whether or not it is running
+    /// Take a node out of the cluster, whether or not it is running
     Remove {
         /// Its id
         node: u64,
@@ -115,7 +115,7 @@ enum Action {
         /// Its id [default: the one that is furthest on]
         to: Option<u64>,
     },
-    /// Make a stopped node's directory a lone store, when its group is gone for good
+    /// Make a stopped node's directory a lone store, when its cluster is gone for good
     Detach {
         /// The node's directory
         dir: PathBuf,
@@ -154,7 +154,7 @@ pub fn run(args: &ClusterArgs, options: Options) -> Result<()> {
         }
         Action::Remove { node } => {
             changed(reach(args)?.0.remove(*node))?;
-            writeln!(out, "node {node} is out of the group; stop it if it is running")?;
+            writeln!(out, "node {node} is out of the cluster; stop it if it is running")?;
         }
         Action::Transfer { to } => {
             changed(reach(args)?.0.transfer(*to))?;
@@ -220,7 +220,7 @@ fn to_json(status: &Status) -> Value {
 
 fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let Status { node, role, term, acknowledged, .. } = status;
-    let Some(group) = status.group else { return writeln!(out, "node {node} is in no group yet") };
+    let Some(group) = status.group else { return writeln!(out, "node {node} is in no cluster yet") };
     writeln!(
         out,
         "group {group:016x}, as node {node} sees it: {role} in term {term}, acknowledged up to {acknowledged}"

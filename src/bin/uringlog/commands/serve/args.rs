@@ -31,7 +31,7 @@ pub struct ServeArgs {
     /// Register with these NameServers, given with commas or semicolons [default: answer route lookups itself]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub namesrv: Vec<String>,
-    /// This node's broker name, which only the nodes of its replicated group share [default: made from the advertised address, or the group's id]
+    /// This node's broker name, which only the nodes of its cluster share [default: made from the advertised address, or the cluster's id]
     #[arg(long)]
     pub name: Option<String>,
     /// The cluster that it registers in

@@ -1,0 +1,139 @@
+//! What the server remembers, and its access to the store. It knows no frames and no response codes.
+//!
+//! One thread runs every connection, so the parts use `RefCell` and not locks. No borrow is held across an `await`.
+//! Each part is given the other parts that it needs, and none knows [`Shared`].
+
+pub mod access;
+mod appender;
+mod error;
+pub mod groups;
+mod identity;
+mod locks;
+mod pool;
+mod positions;
+mod queue_ends;
+pub mod retries;
+mod store;
+pub mod topics;
+pub mod traffic;
+
+use std::rc::Rc;
+
+use tokio_util::sync::CancellationToken;
+
+pub use appender::Appender;
+pub use error::{ServeError, ServeResult};
+pub use identity::Identity;
+#[cfg(feature = "replication")]
+pub use identity::Leadership;
+pub use locks::Locks;
+pub use pool::{Pool, start_thread};
+pub use positions::Positions;
+pub use store::{AsyncStore, Work};
+
+use super::config::Config;
+use super::net::{Pacer, Peers, Warnings};
+use crate::certificates::Watched;
+use crate::clock::Clock;
+use crate::rocketmq::delays::Levels;
+use crate::rocketmq::topics::storage;
+use crate::{QueueInfo, Result, Store};
+use access::Accounts;
+use groups::Groups;
+use topics::{TopicSaver, Topics};
+use traffic::Traffic;
+
+/// All the parts, for handlers and background tasks to pick from.
+#[derive(Debug)]
+pub struct Shared {
+    pub config: Config,
+    pub identity: Identity,
+    /// `None` if anyone may make any request.
+    pub accounts: Option<Watched<Accounts>>,
+    pub peers: Rc<Peers>,
+    pub store: Rc<AsyncStore>,
+    pub appender: Appender,
+    pub topics: Rc<Topics>,
+    pub topic_saver: TopicSaver,
+    pub positions: Positions,
+    pub groups: Groups,
+    pub locks: Locks,
+    pub delay_levels: Levels,
+    pub retry_delays: Levels,
+    pub traffic: Traffic,
+    pub started_ms: i64,
+    pub warnings: Warnings,
+}
+
+/// What the handlers share with the transport.
+#[derive(Debug)]
+pub struct Network {
+    pub identity: Identity,
+    pub peers: Rc<Peers>,
+    pub input_pacer: Rc<Pacer>,
+    pub warnings: Warnings,
+}
+
+impl Shared {
+    /// Reads the topics and positions from the store, and starts the threads that call it.
+    pub fn load(
+        config: &Config,
+        accounts: Option<Watched<Accounts>>,
+        network: Network,
+        store: &Store,
+        stopping: CancellationToken,
+    ) -> Result<Self> {
+        let Network { identity, peers, input_pacer, warnings } = network;
+        // The embedding program may be appending and saving positions meanwhile. The positions are read first, so
+        // that none lies beyond its queue's end in `queues`.
+        let positions = store.positions()?;
+        let queues = store.queues()?;
+        let topics = Rc::new(Topics::new(config, store.clone(), storage::read(store)?.settings));
+        let async_store = Rc::new(AsyncStore::start(store.clone(), stopping, warnings.clone())?);
+        let shared = Self {
+            config: config.clone(),
+            identity,
+            accounts,
+            peers,
+            appender: Appender::new(Rc::clone(&async_store), Rc::clone(&topics), input_pacer),
+            topic_saver: TopicSaver::new(Rc::clone(&topics), Rc::clone(&async_store)),
+            positions: Positions::new(Rc::clone(&async_store), Rc::clone(&topics), &queues, positions),
+            groups: Groups::default(),
+            locks: Locks::new(Rc::clone(&topics)),
+            delay_levels: Levels(config.delay_levels.clone()),
+            retry_delays: Levels(config.retry_delays.clone()),
+            traffic: Traffic::new(),
+            started_ms: now_ms(),
+            store: async_store,
+            topics,
+            warnings,
+        };
+        shared.route_to(&queues);
+        Ok(shared)
+    }
+
+    /// Adds to the routes the store's topics, and those of its queues that no group has read to the end.
+    pub fn route_to(&self, queues: &[QueueInfo]) {
+        self.topics.adopt(queues);
+        for QueueInfo { topic, queue, min_offset, max_offset, .. } in queues.iter().rev() {
+            if min_offset < max_offset
+                && self.topics.hides(topic, *queue)
+                && self.positions.furthest(topic, *queue) < *max_offset
+            {
+                self.topics.uncover(topic, *queue);
+            }
+        }
+    }
+
+    /// Whether a consumer group exists, or comes into being by its first use. Tools have groups of their own.
+    pub fn knows_group(&self, group: &str) -> bool {
+        self.config.auto_create_groups
+            || group == "TOOLS_CONSUMER"
+            || self.topics.settings().groups.contains_key(group)
+    }
+}
+
+/// The time in Unix milliseconds, as in a record's store time.
+pub fn now_ms() -> i64 {
+    Clock::default().now_ms()
+}
