@@ -69,7 +69,7 @@ fn copy_log(
         let copy = io.disk().open(&dir.join(offset_name(segment.start())), Access::Create)?;
         copy.set_len(segments.size())?;
         let bytes = segment.bytes_from(segment.start());
-        let used_end = segment.start() + log::used_len(segments, segment.start());
+        let used_end = segment.start() + log::used_len(segments, segment.start(), end);
         let len = bytes.len().min((end.min(used_end) - segment.start()) as usize);
         for (at, chunk) in (0..).step_by(CHUNK).zip(bytes[..len].chunks(CHUNK)) {
             progress(segment.start() + at - start, end - start);

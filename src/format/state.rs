@@ -105,6 +105,11 @@ pub fn message(body: &[u8]) -> Message<'_> {
     Message { is_state: true, ..Message::new(TOPIC, body).flag(FLAG).transaction(NOT_QUEUED) }
 }
 
+/// Whether a state record that is being appended begins with a new timed message.
+pub fn holds_message(record: &Message<'_>) -> bool {
+    matches!(Change::decode(&mut { record.body }), Some(Change::Timer { .. }))
+}
+
 pub fn is_note(message: &Message<'_>) -> bool {
     message.is_state && message.body.first() == Some(&NOTE)
 }

@@ -15,13 +15,13 @@ use crate::{Error, ErrorKind, Result};
 /// a broker's leftovers.
 const BEFORE_BLANK: u64 = 8 << 20;
 
-/// Checks that a record or a blank starts at `offset`.
+/// Checks that a record or a blank starts at `offset`, in a log that may be read up to `end`.
 ///
 /// If the bytes there do not parse, it reads the records before them. If the last of those ends at `offset`, the
 /// log is damaged. If it spans `offset`, the log is healthy and the caller is wrong, which is `NotFound`.
-pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
+pub fn check_start(segments: &Segments, offset: u64, end: u64) -> Result<()> {
     let file = segments.get(offset).ok_or_else(|| missing(segments, offset))?;
-    check_in_use(segments, offset)?;
+    check_in_use(segments, offset, end)?;
     let Err(defect) = parse_at(&file, offset) else { return Ok(()) };
     let mut cursor = Cursor::new(start_before(&file, offset));
     while cursor.next_checked(segments, offset)?.is_some() {}
@@ -30,8 +30,8 @@ pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
 
 /// Fails if `offset` lies after the blank of a segment that was closed early. Those bytes have no blocks, so on a
 /// full tmpfs even reading them raises SIGBUS.
-pub fn check_in_use(segments: &Segments, offset: u64) -> Result<()> {
-    match early_blank(segments, segments.floor(offset)) {
+pub fn check_in_use(segments: &Segments, offset: u64, end: u64) -> Result<()> {
+    match early_blank(segments, segments.floor(offset), end) {
         Some(blank) if offset > blank => Err(no_record_at(offset)),
         _ => Ok(()),
     }
@@ -78,18 +78,17 @@ pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u6
 }
 
 /// How many bytes of the segment at `start` take disk space, once it is closed.
-pub fn used_len(segments: &Segments, start: u64) -> u64 {
-    early_blank(segments, start).map_or(segments.size(), |blank| blank + BLANK_LEN as u64 - start)
+pub fn used_len(segments: &Segments, start: u64, end: u64) -> u64 {
+    early_blank(segments, start, end).map_or(segments.size(), |blank| blank + BLANK_LEN as u64 - start)
 }
 
-/// Where the blank starts, if the segment at `start` was closed before it was full.
-pub fn early_blank(segments: &Segments, start: u64) -> Option<u64> {
-    let file = segments.get(start)?;
+/// Where the blank starts, if the segment at `start` was closed before it was full. Nothing beyond `end` is read.
+pub fn early_blank(segments: &Segments, start: u64, end: u64) -> Option<u64> {
+    // The next segment's first record tells, so until that is there, nothing is known.
+    let file = segments.get(start).filter(|file| file.end() < end)?;
     if let Some(&known) = file.early_blank.get() {
         return known;
     }
-    // The next segment's first record tells, so until that is there, nothing is known.
-    segments.get(file.end()).filter(|next| !next.bytes_from(file.end()).is_empty())?;
     let blank = early_end(segments, start).and_then(|_| blank_offset(segments, start, true).ok());
     *file.early_blank.get_or_init(|| blank)
 }

@@ -56,7 +56,7 @@ pub fn read_raw_within(segments: &Segments, from: u64, end: u64, max_len: usize)
         return Err(Error::outside_log(from, segments.start()..end));
     }
     if from < end {
-        check_start(segments, from)?;
+        check_start(segments, from, end)?;
     }
     read_raw(segments, from..end, max_len)
 }

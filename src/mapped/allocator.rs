@@ -52,7 +52,6 @@ pub struct Allocator {
 /// The next round is due when any of these is reached.
 struct NextRound {
     written: u64,
-    wanted: u64,
     durable: u64,
     deadline: Option<Instant>,
 }
@@ -110,14 +109,12 @@ impl Allocator {
         let Some((log, pool)) = parts else { return Ok(()) };
         while log.stopped().get() == 0 {
             let next_restart = (log.restarts(), log.restarts().get() + 1);
+            let next_request = (pool.requests(), pool.requests().get() + 1);
             let next = lock(shared).as_mut().map_or(Ok(None), Self::round)?;
-            if let Some(NextRound { written, wanted, durable, deadline }) = next {
+            if let Some(NextRound { written, durable, deadline }) = next {
                 let has_grown = (log.written(), written);
                 let has_synced = (log.durable(), durable);
-                wait_any(
-                    [has_grown, (pool.wanted(), wanted), has_synced, next_restart, (log.stopped(), 1)],
-                    deadline,
-                );
+                wait_any([has_grown, next_request, has_synced, next_restart, (log.stopped(), 1)], deadline);
             }
         }
         Ok(())
@@ -153,12 +150,7 @@ impl Allocator {
         if self.retry_at.is_none() {
             wake_at = wake_at.min(self.prepare_at()).min(self.reserver.due_at(written));
         }
-        Ok(Some(NextRound {
-            written: wake_at,
-            wanted: wanted + 1,
-            durable: retire_at,
-            deadline: self.retry_at,
-        }))
+        Ok(Some(NextRound { written: wake_at, durable: retire_at, deadline: self.retry_at }))
     }
 
     /// The written offset at which the next segment is prepared: near to it, and at most one segment before.
@@ -169,7 +161,7 @@ impl Allocator {
     /// Reserves more blocks or adds a segment to the pool, if either is due, and says whether it tried.
     /// The pool learns of any error. This fails only if no retry can help.
     fn make_room(&mut self, written: u64, wanted: u64) -> Result<bool> {
-        let outcome = match self.reserver.step(&mut self.io, written, wanted) {
+        let outcome = match self.reserver.step(&mut self.io, written) {
             Ok(false) if written >= self.prepare_at() || wanted > self.next => self.prepare_next(written),
             Ok(false) => {
                 // Whatever failed is not needed any more.

@@ -15,7 +15,7 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, slice};
 
@@ -63,6 +63,8 @@ pub struct MappedFile {
     files: Mutex<Option<[File; LANES]>>,
     /// The end of the reserved blocks, while the file is appended to.
     reserved: AtomicUsize,
+    /// An append waits until they reach this log offset.
+    pub(super) wanted: AtomicU64,
     claims: Mutex<Claims>,
     is_recycled: bool,
     probes: Probes,
@@ -101,6 +103,7 @@ impl MappedFile {
             readable: AtomicUsize::new(0),
             files: Mutex::new(None),
             reserved: AtomicUsize::new(0),
+            wanted: AtomicU64::new(0),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
             is_recycled: false,
             last_store_ms: OnceLock::new(),

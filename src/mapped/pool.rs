@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering;
 
-use super::Tail;
+use super::{MappedFile, Tail};
 use crate::sync::{Watermark, lock};
 use crate::{Error, Result};
 
@@ -11,6 +12,8 @@ use crate::{Error, Result};
 pub struct SegmentPool {
     stock: Mutex<Stock>,
     notifications: Watermark,
+    requests: Watermark,
+    /// An append waits for the segment that holds this log offset.
     wanted: Watermark,
 }
 
@@ -24,7 +27,12 @@ struct Stock {
 
 impl SegmentPool {
     pub fn new() -> Self {
-        Self { stock: Mutex::default(), notifications: Watermark::new(0), wanted: Watermark::new(0) }
+        Self {
+            stock: Mutex::default(),
+            notifications: Watermark::new(0),
+            requests: Watermark::new(0),
+            wanted: Watermark::new(0),
+        }
     }
 
     /// Grows whenever an append that waits for a segment, or for the warmer, should try again.
@@ -41,8 +49,24 @@ impl SegmentPool {
         stock.failure.clone().map_or(Ok(None), Err)
     }
 
-    /// An append waits until the log's blocks are reserved up to this offset.
-    pub fn wanted(&self) -> &Watermark {
+    /// Asks for the segment after this one.
+    pub fn want_next(&self, segment: &MappedFile) {
+        self.wanted.advance(segment.end() + 1);
+        self.requests.bump();
+    }
+
+    /// Asks for a segment's blocks up to a log offset.
+    pub fn want_blocks(&self, segment: &MappedFile, end: u64) {
+        segment.wanted.fetch_max(end, Ordering::Release);
+        self.requests.bump();
+    }
+
+    /// Counts the times that an append has asked for something.
+    pub(super) fn requests(&self) -> &Watermark {
+        &self.requests
+    }
+
+    pub(super) fn wanted(&self) -> &Watermark {
         &self.wanted
     }
 

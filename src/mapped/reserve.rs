@@ -5,6 +5,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::{FreeSpace, MappedFile};
 use crate::io::{Disk, File, Io, page_size};
@@ -98,9 +99,10 @@ impl Reserver {
         self.reserved_end(written).map_or(u64::MAX, |end| end.saturating_sub(self.lead()))
     }
 
-    /// Reserves the next step if one is due, or if an append waits for the log up to `wanted`. Says whether it did.
-    pub fn step(&mut self, io: &mut Io, written: u64, wanted: u64) -> Result<bool> {
-        let is_wanted = |segment: &MappedFile| wanted <= segment.end() && !segment.is_reserved(wanted);
+    /// Reserves the next step if one is due, or if an append waits for it. Says whether it did.
+    pub fn step(&mut self, io: &mut Io, written: u64) -> Result<bool> {
+        let wanted = |segment: &MappedFile| segment.wanted.load(Ordering::Acquire);
+        let is_wanted = |segment: &MappedFile| !segment.is_reserved(wanted(segment));
         let is_near = |segment: &MappedFile| segment.reserved_end() <= written + self.lead();
         let is_due =
             |segment: &MappedFile| written < segment.end() && (is_wanted(segment) || is_near(segment));
@@ -108,7 +110,7 @@ impl Reserver {
             return Ok(false);
         };
         let start = segment.start();
-        let needed = if is_wanted(&segment) { wanted - start } else { 0 };
+        let needed = if is_wanted(&segment) { wanted(&segment).saturating_sub(start) } else { 0 };
         let end = self.reserve(io, &file, segment.len() as u64, segment.reserved_end() - start, needed)?;
         self.grow();
         segment.set_reserved(end as usize);

@@ -37,12 +37,11 @@ impl State {
         Ok(())
     }
 
-    /// Wakes the readers of every queue, and whoever delivers timed messages.
+    /// Wakes the readers of every queue.
     pub fn notify_all(&self) {
         let end = self.dispatched.get();
         for queue in self.queues() {
             queue.notify(end);
         }
-        self.timer_wakeups.bump();
     }
 }

@@ -146,6 +146,24 @@ fn a_second_truncation_below_the_first_leaves_no_old_bytes_to_read() {
 }
 
 #[test]
+fn a_timed_message_is_delivered_again_after_its_delivery_was_erased() {
+    let dir = tempdir().unwrap();
+    let (options, clock) = Clock::attach(tiny(), 1000);
+    let replica = Replica::open(dir.path(), Options { skips_syncs: true, ..options }).unwrap();
+    replica.lead(true);
+    drop(replica.store().append(Message::new("t", "due").deliver_at_ms(1001)).unwrap());
+    let timed = replica.sync().unwrap();
+    replica.acknowledge(timed).unwrap();
+    clock.set(2000);
+    eventually("it is delivered", || replica.end() > timed);
+    replica.truncate(timed).unwrap();
+    replica.lead(true);
+    eventually("it is delivered again", || replica.end() > timed);
+    replica.acknowledge(replica.sync().unwrap()).unwrap();
+    assert_eq!(bodies(replica.store()), [b"due"]);
+}
+
+#[test]
 fn a_flush_reports_erased_appends_once_through_each_handle() {
     let dir = tempdir().unwrap();
     let replica = open(dir.path());

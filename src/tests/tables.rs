@@ -200,6 +200,8 @@ fn the_log_keeps_room_for_positions_and_deletions_on_a_full_disk() {
                 std::iter::repeat_with(|| store.append(Message::new("t", &body))).find_map(Result::err);
             assert_eq!(error.unwrap().kind(), ErrorKind::NoSpace);
         }
+        let timed = store.append(Message::new("t", "later").deliver_at_ms(FAR_MS));
+        assert_eq!(timed.unwrap_err().kind(), ErrorKind::NoSpace);
         for offset in 0..50 {
             let position = Position::new("g", "t", 0, QueueOffset(offset % 2));
             store.append_atomic(&[], &[position]).unwrap().wait().unwrap();

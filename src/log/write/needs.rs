@@ -11,6 +11,8 @@ pub struct Needs {
     pub from: u64,
     /// False if it has only state records.
     pub has_messages: bool,
+    /// Whether it must leave the room that is kept for state records.
+    pub leaves_room: bool,
     pub origin: Origin,
 }
 

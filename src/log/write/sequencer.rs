@@ -183,7 +183,13 @@ impl Sequencer {
     pub fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
         let size = run.bytes.len();
         let count = run.records.iter().filter(|&&view| !state::is_state(view)).count() as u64;
-        let needs = Needs { size, from: run.offset, has_messages: count > 0, origin: Origin::Owner };
+        let needs = Needs {
+            size,
+            from: run.offset,
+            has_messages: count > 0,
+            leaves_room: false,
+            origin: Origin::Owner,
+        };
         let mut guard = self.lock()?;
         let head = &mut *guard;
         if head.end != run.after {
@@ -230,7 +236,8 @@ impl Sequencer {
         let (first_encoder, size) = self.measure(messages)?;
         let first_body_crc = first_encoder.body_crc();
         let count = messages.iter().filter(|message| !message.is_state).count() as u64;
-        let needs = Needs { size, from, has_messages: count > 0, origin };
+        let leaves_room = count > 0 || state::holds_message(&messages[0]);
+        let needs = Needs { size, from, has_messages: count > 0, leaves_room, origin };
 
         let mut guard = self.lock()?;
         let head = &mut *guard;
@@ -383,8 +390,7 @@ impl Sequencer {
         }
 
         let reach = head.end + (needs.size + BLANK_LEN) as u64;
-        let is_users = needs.has_messages && needs.origin == Origin::Store;
-        if is_users && reach > offsets.size_limit().get() {
+        if needs.has_messages && needs.origin == Origin::Store && reach > offsets.size_limit().get() {
             return Ok(Some(Stall::Oversize(reach)));
         }
 
@@ -396,10 +402,10 @@ impl Sequencer {
         let Some(tail) = &mut head.tail else { return Ok(Some(Stall::Segment(next_notification))) };
         let rolls = needs.rolls(tail);
         let size = needs.size;
-        let reserved = if is_users { size + self.state_room } else { size };
+        let reserved = if needs.leaves_room { size + self.state_room } else { size };
         let needs_next = rolls || reserved + BLANK_LEN > tail.room();
         if needs_next && head.next.is_none() {
-            self.pool.wanted().advance(tail.file().end() + 1);
+            self.pool.want_next(tail.file());
             head.next = self.pool.take()?;
         }
         let is_ready = match &head.next {
@@ -432,7 +438,7 @@ impl Sequencer {
         if tail.file().is_reserved(end) {
             return Ok(true);
         }
-        self.pool.wanted().advance(end);
+        self.pool.want_blocks(tail.file(), end);
         self.pool.check().map(|()| false)
     }
 

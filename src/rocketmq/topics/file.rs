@@ -56,7 +56,11 @@ pub fn exists(disk: &Disk) -> bool {
     disk.is_file(&disk.path(NAME))
 }
 
-/// This need not be durable, since the file does not count once the log has the settings.
-pub fn remove(disk: &Disk) -> Result<()> {
-    if exists(disk) { disk.remove(&disk.path(NAME)) } else { Ok(()) }
+/// It may fail or be undone by a crash, since the file does not count once the log has the settings.
+pub fn remove(disk: &Disk) {
+    if exists(disk)
+        && let Err(error) = disk.remove(&disk.path(NAME))
+    {
+        tracing::warn!("the topics are in the log now, and their file is no longer used: {error}");
+    }
 }

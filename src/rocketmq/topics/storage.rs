@@ -52,7 +52,8 @@ pub fn write(store: &Store, settings: Settings) -> Result<()> {
     wanted.insert(COMPLETE.to_owned(), VERSION.to_vec());
     let changes = wanted.iter().filter(|(key, value)| saved.get(*key) != Some(value));
     store.save_settings(changes.map(|(key, value)| (key.as_str(), value.as_slice())))?;
-    file::remove(store.disk())
+    file::remove(store.disk());
+    Ok(())
 }
 
 fn encode<T: Serialize>(

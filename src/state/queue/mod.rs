@@ -182,9 +182,11 @@ impl Queue {
         let queue_offset = partition_point(low..end, |at| {
             Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
         })?;
-        // A deletion can be ahead of dispatch, which may then add more entries that it covers.
-        if queue_offset < end || !is_deleted {
-            self.contents().first_live = Some(FirstLive { queue_offset, log_start });
+        // A deletion can be ahead of dispatch, which may then add more entries that it covers. And another log may have
+        // taken this one's place meanwhile.
+        let mut contents = self.contents();
+        if (queue_offset < end || !is_deleted) && contents.stored.start == start {
+            contents.first_live = Some(FirstLive { queue_offset, log_start });
         }
         Ok(queue_offset..end)
     }

@@ -96,6 +96,11 @@ impl Timers {
         before - self.waiting
     }
 
+    /// Puts the timers that have been taken back in the schedule.
+    pub fn reschedule(&mut self) {
+        self.retain(|_| true);
+    }
+
     /// No timer that has not been taken is due before this.
     pub fn next_due_ms(&self) -> Option<i64> {
         self.schedule.peek().map(|Reverse((due_ms, _))| *due_ms)

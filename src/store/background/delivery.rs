@@ -24,11 +24,13 @@ pub struct Delivery {
     clock: Clock,
     /// The log offsets of the timers that have been taken from the schedule, in the order of delivery.
     due: VecDeque<u64>,
+    /// How often the log's end had been moved at the last round.
+    restarts: u64,
 }
 
 impl Delivery {
     pub fn new(appender: Arc<Appender>, clock: Clock) -> Self {
-        Self { appender, clock, due: VecDeque::new() }
+        Self { appender, clock, due: VecDeque::new(), restarts: 0 }
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -50,7 +52,8 @@ impl Delivery {
                     let next_due_ms = appender.state().tables().timers.next_due_ms();
                     let sleep_ms = next_due_ms.map(|due_ms| due_ms.saturating_sub(self.clock.now_ms()));
                     let sleep = sleep_ms.map(|ms| Duration::from_millis(ms.clamp(0, MAX_SLEEP_MS) as u64));
-                    wait_any([next_wakeup, (stopped, 1)], sleep.and_then(deadline_after));
+                    let next_restart = (appender.state().log().offsets.restarts(), self.restarts + 1);
+                    wait_any([next_wakeup, next_restart, (stopped, 1)], sleep.and_then(deadline_after));
                 }
             }
         }
@@ -60,6 +63,12 @@ impl Delivery {
     /// Delivers the earliest of the messages that are due.
     pub fn round(&mut self) -> Result<()> {
         let state = Arc::clone(self.appender.state());
+        let restarts = state.log().offsets.restarts().get();
+        if std::mem::replace(&mut self.restarts, restarts) != restarts {
+            // A truncation may have erased deliveries, or the cancellations that stood in their way.
+            self.due.clear();
+            state.tables().timers.reschedule();
+        }
         if self.due.is_empty() && state.tables().timers.next_due_ms().is_some() {
             let now_ms = self.clock.now_ms();
             self.due = state.tables().timers.take_due(now_ms).into();

@@ -122,7 +122,7 @@ impl Retention {
     fn used_lens(&self, end: u64) -> impl Iterator<Item = u64> {
         let segments = &self.state.log().segments;
         let starts = (segments.start()..end).step_by(segments.size() as usize);
-        starts.map(move |start| log::used_len(segments, start).min(end - start))
+        starts.map(move |start| log::used_len(segments, start, end).min(end - start))
     }
 
     /// The end of the fewest segments whose deletion frees `bytes`, or else of all up to `end`.
@@ -181,7 +181,8 @@ impl Retention {
         while log.segments.start() < plan.min_offset.0 {
             log.ensure(plan.min_offset.0 < log.offsets.acknowledged().get(), "the last record stays")?;
             // A quiet store would have to overwrite a whole recycled segment each time that it rolls by age.
-            let was_full = || log::early_blank(&log.segments, log.segments.start()).is_none();
+            let was_full =
+                || log::early_blank(&log.segments, log.segments.start(), log.visible().get()).is_none();
             let recycler = recycler.filter(|recycler| recycler.has_room() && was_full());
             let set_aside = match recycler.map(|recycler| self.set_aside_first(io, recycler)).transpose() {
                 Err(error) if error.kind() != ErrorKind::Failed => {

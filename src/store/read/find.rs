@@ -22,11 +22,11 @@ pub fn read(source: &Source, offset: u64) -> Result<Record> {
         let text = format!("no record starts at log offset {offset}; the log holds {start} to {end}");
         return Err(Error::new(ErrorKind::NotFound, text).at(offset));
     }
-    log::check_in_use(segments, offset)?;
+    log::check_in_use(segments, offset, end)?;
     match Cursor::default().at(segments, offset) {
         Ok(found) if source.state().topics().is_visible(found.view) => return found.record(),
         Ok(_) => {}
-        Err(_) => log::check_start(segments, offset)?,
+        Err(_) => log::check_start(segments, offset, end)?,
     }
     Err(log::no_record_at(offset))
 }

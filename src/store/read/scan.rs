@@ -44,7 +44,7 @@ impl Scan {
             return Err(source.damage().unwrap_or_else(|| self.out_of_range()));
         }
         if self.cursor.offset < end && !self.follows_start {
-            log::check_start(&source.log().segments, self.cursor.offset)?;
+            log::check_start(&source.log().segments, self.cursor.offset, end)?;
         }
         Ok(end)
     }

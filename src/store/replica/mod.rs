@@ -184,7 +184,8 @@ impl Replica {
     }
 
     /// Says whether the [store](Self::store) takes appends, which it does not at first. Their tickets wait for
-    /// [`acknowledge`](Self::acknowledge), and fail if the lead is given up before that.
+    /// [`acknowledge`](Self::acknowledge), and fail if the lead is given up before that. While a truncation is under way,
+    /// the lead cannot be taken.
     pub fn lead(&self, leads: bool) {
         self.with_epochs(if leads { Epochs::begin } else { Epochs::end });
     }

@@ -1,14 +1,11 @@
 //! How `--config` reads a `broker.conf`, and which places for a store it accepts.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Output};
 
-use common::*;
+use crate::common::*;
 use tempfile::{TempDir, tempdir};
 
 const PUT: &str = "put store --topic t --segment-size 64KiB";

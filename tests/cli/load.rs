@@ -1,11 +1,8 @@
 //! `bench` and `compare`.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs;
 
-use common::*;
+use crate::common::*;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};

@@ -1,13 +1,10 @@
 //! Deciding transactions with `put`, and copying them with `dump`.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::Output;
 
-use common::*;
+use crate::common::*;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 

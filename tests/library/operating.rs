@@ -1,11 +1,9 @@
 //! Backups, metrics and `doctor`.
 
-mod common;
-
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use common::*;
+use crate::common::*;
 use tempfile::tempdir;
 use uringlog::{ErrorKind, Message, Options, QueueOffset, Store};
 

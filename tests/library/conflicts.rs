@@ -1,11 +1,9 @@
 //! What must be refused rather than stored twice, dropped or skipped: a second instance of a pipeline, a number that
 //! is used again, and a gap that retention has made.
 
-mod common;
-
 use std::time::Duration;
 
-use common::records;
+use crate::common::records;
 use tempfile::{TempDir, tempdir};
 use uringlog::{
     ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Receipt, Replica, Result, Start,

@@ -1,7 +1,4 @@
 //! `get --group` moves the position only past the lines that its reader has taken.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -11,7 +8,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use common::*;
+use crate::common::*;
 use tempfile::{TempDir, tempdir};
 
 const GET: &str = "get store --topic t --queue 0 --group g";

@@ -1,10 +1,8 @@
 //! Subscriptions, and the async forms of the store's calls.
 
-mod common;
-
 use std::time::Duration;
 
-use common::*;
+use crate::common::*;
 use futures_lite::StreamExt;
 use futures_lite::future::block_on;
 use uringlog::{ErrorKind, Flush, LogOffset, Message, Options, Start, Store, Subscription, WritePath};

@@ -1,12 +1,9 @@
 //! The command line, as scripts use it.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 
-use common::*;
+use crate::common::*;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 

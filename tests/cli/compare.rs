@@ -1,12 +1,9 @@
 //! `compare`: the direct and recycling strategies, the floor, and what it says of each run.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs;
 use std::path::Path;
 
-use common::*;
+use crate::common::*;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir_in};
 

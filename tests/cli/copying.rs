@@ -1,11 +1,8 @@
 //! Putting again what `dump` and `get` have printed.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::path::Path;
 
-use common::*;
+use crate::common::*;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 use uringlog::{Message, Store};

@@ -1,13 +1,11 @@
 //! Readers, groups, transactions and retention, through the public API.
 
-mod common;
-
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::thread;
 use std::time::Duration;
 
-use common::*;
+use crate::common::*;
 use futures_lite::future;
 use tempfile::tempdir;
 use uringlog::{ErrorKind, Flush, LogOffset, Message, QueueOffset, Start, Store, WritePath};

@@ -1,14 +1,11 @@
 //! The commands that read a store, and `--config`.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::Command;
 
-use common::*;
+use crate::common::*;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 

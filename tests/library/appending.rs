@@ -1,10 +1,8 @@
 //! Appending, rolling and reopening, through the public API.
 
-mod common;
-
 use std::{fs, thread};
 
-use common::*;
+use crate::common::*;
 use tempfile::tempdir;
 use uringlog::{ErrorKind, Flush, LogOffset, Message, Options, Store, Warm, WritePath};
 

@@ -1,12 +1,9 @@
 //! `bench`: batches, rates, processor time and backlogs.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs;
 use std::path::Path;
 
-use common::*;
+use crate::common::*;
 use serde_json::{Value, json};
 use tempfile::tempdir;
 

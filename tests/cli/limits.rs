@@ -1,14 +1,11 @@
 //! Commands under limits on memory and threads. These use `prlimit` and `script`, from util-linux.
-#![cfg(feature = "cli")]
-
-mod common;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use common::*;
+use crate::common::*;
 use serde_json::json;
 use tempfile::tempdir;
 

@@ -1,7 +1,5 @@
 //! Positions, atomic and numbered appends, timed delivery and housekeeping, through the public API.
 
-mod common;
-
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -10,7 +8,7 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use common::*;
+use crate::common::*;
 use futures_lite::Stream;
 use uringlog::{ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Start, Store};
 

@@ -8,12 +8,10 @@
 //! `stores/node-v2` is the only node of a replicated group, in store format 2. It was killed after its server had taken
 //! the messages `0` to `29` for queue 0 of topic `t`, and the position 7 of group `g`.
 
-mod common;
-
 use std::fs;
 use std::path::Path;
 
-use common::*;
+use crate::common::*;
 use uringlog::{ErrorKind, LogOffset, Message, Options, Position, QueueOffset, Start, Store};
 
 fn write(dir: &Path) -> Store {
@@ -123,7 +121,7 @@ fn describe(store: &Store) -> String {
 #[test]
 fn a_store_of_version_1_opens_whole() {
     let dir = tempfile::tempdir().unwrap();
-    let (old, expected) = (dir.path().join("old"), include_str!("stores/v1.txt").to_owned());
+    let (old, expected) = (dir.path().join("old"), include_str!("../stores/v1.txt").to_owned());
     copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v1"), &old);
     assert!(Store::verify(&old, Options::default(), |_, _| {}).unwrap().problems.is_empty());
     assert_eq!(describe(&Store::open_read_only(&old, Options::default()).unwrap()), expected);
