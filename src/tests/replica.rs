@@ -270,7 +270,7 @@ fn readers_go_on_in_a_log_that_has_replaced_theirs() {
 
         put(&other, "second");
         while other.stats().written.0 < 3 * SEGMENT {
-            put(&other, &"x".repeat(500));
+            put(&other, "x".repeat(500));
         }
         other.append(Message::new("quiet", "at last").key("k")).unwrap().wait().unwrap();
         other.append(Message::new("gone", "")).unwrap().wait().unwrap();
