@@ -15,9 +15,13 @@ pub fn coarse_ms() -> i64 {
     now.tv_sec * 1000 + now.tv_nsec / 1_000_000
 }
 
-/// A clock that a test sets.
+/// A clock other than the system's: a cluster's, or one that a test sets.
 pub trait TimeSource: Debug + Send + Sync {
     fn now_ms(&self) -> i64;
+
+    fn is_trusted(&self) -> bool {
+        true
+    }
 }
 
 /// The system's clock by default.
@@ -25,7 +29,7 @@ pub trait TimeSource: Debug + Send + Sync {
 pub struct Clock(Option<Arc<dyn TimeSource>>);
 
 impl Clock {
-    #[cfg(test)]
+    #[cfg(any(test, feature = "replication"))]
     pub fn new(source: Arc<dyn TimeSource>) -> Self {
         Self(Some(source))
     }
@@ -36,6 +40,11 @@ impl Clock {
             Some(source) => source.now_ms(),
             None => SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64),
         }
+    }
+
+    /// Nothing expires or falls due by a clock that is not trusted yet.
+    pub fn is_trusted(&self) -> bool {
+        self.0.as_ref().is_none_or(|source| source.is_trusted())
     }
 
     /// The time as the digits `yyyyMMddHHmmssSSS` in the local zone, which is how RocketMQ names index files.

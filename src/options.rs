@@ -68,7 +68,7 @@ pub struct Options {
     pub(crate) overlap_bytes: u64,
     pub(crate) skips_syncs: bool,
     pub(crate) deliver_timed: bool,
-    /// Only tests set these two.
+    /// Only tests set this.
     pub(crate) faults: Option<Arc<dyn Faults>>,
     pub(crate) clock: Clock,
 }

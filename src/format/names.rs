@@ -8,6 +8,8 @@ pub const MAX_RETRY_TOPIC: usize = 255;
 pub const MAX_GROUP: usize = 255;
 /// Starts the name of a segment that a replica is receiving, and does not use yet.
 pub const INCOMING_PREFIX: &str = "incoming-";
+/// Opens the name of a replica's segment that has been set aside, because its log is damaged.
+pub const DAMAGED_PREFIX: &str = "damaged-";
 pub const MAX_QUEUE_ID: u32 = i32::MAX as u32;
 
 /// Checks a name that will be a directory's. `what` is "topic" or "group".

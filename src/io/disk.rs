@@ -130,6 +130,12 @@ impl Disk {
                 let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::from_bits_retain(sync as u32);
                 self.seam.run(Op::Open(path), || Ok(open_at(&place, flags)?))
             }
+            #[cfg(feature = "replication")]
+            Access::Uncached => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::DIRECT)?)),
+            #[cfg(feature = "replication")]
+            Access::Unnamed => {
+                self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDWR | OFlags::TMPFILE)?))
+            }
             Access::Create => self.seam.run(Op::Create(path), || Ok(self.create_at(&place, path)?)),
         }?;
         Ok(File::new(file, path, self.seam.clone(), access))
@@ -148,6 +154,22 @@ impl Disk {
 
     pub fn open_if_exists(&self, path: &Path, access: Access) -> Result<Option<File>> {
         missing_is_none(self.open(path, access))
+    }
+
+    /// Reads a range from the device itself if that can be done, and otherwise as [`File::salvage`] does.
+    #[cfg(feature = "replication")]
+    pub fn read_uncached(&self, path: &Path, range: std::ops::Range<u64>) -> Result<Vec<u8>> {
+        let page = rustix::param::page_size();
+        let skipped = range.start as usize % page;
+        let wanted = skipped..skipped + (range.end - range.start) as usize;
+        let read = |file: File| {
+            let pages = memmap2::MmapMut::map_anon(wanted.end.next_multiple_of(page));
+            let mut pages = pages.map_err(|cause| Error::io("read", path, &cause))?;
+            file.read_at(range.start - skipped as u64, &mut pages)?;
+            Ok(pages[wanted].to_vec())
+        };
+        let uncached = self.open(path, Access::Uncached).and_then(read);
+        uncached.or_else(|_| Ok(self.open(path, Access::Read)?.salvage(range)?.0))
     }
 
     /// Creates one directory, unless it exists. Its name is not durable until its parent is synced.

@@ -32,6 +32,12 @@ pub enum Access {
     Create,
     /// As `Write`, past the page cache, and each write is durable when it completes.
     Direct,
+    /// As `Read`, past the page cache.
+    #[cfg(feature = "replication")]
+    Uncached,
+    /// A new file without a name, in the directory that is given.
+    #[cfg(feature = "replication")]
+    Unnamed,
 }
 
 /// What a filesystem does when a block that has been allocated is written.

@@ -25,6 +25,11 @@ impl Identity {
         Self { device: metadata.dev(), inode: metadata.ino() }
     }
 
+    #[cfg(feature = "replication")]
+    pub fn device(self) -> u64 {
+        self.device
+    }
+
     /// Of what `name` leads to, through any links.
     pub(super) fn at(dir: BorrowedFd<'_>, name: &Path) -> io::Result<Self> {
         // Asking for the times too, as `stat` does, makes the kernel update them on the next write.

@@ -80,6 +80,12 @@ impl Cursor {
         }
     }
 
+    /// The intact record at `offset`, for a caller that does not know whether one starts there.
+    #[cfg(feature = "replication")]
+    pub fn probe(&mut self, segments: &Segments, offset: u64) -> Option<View<'_>> {
+        parse_at(self.segment_at(segments, offset).ok()?, offset).ok()??.check().ok()
+    }
+
     /// Has the processor fetch a record that will be read soon, if that lies in the cursor's current segment.
     pub fn prefetch(&self, offset: u64, len: usize) {
         if let Some(file) = &self.file {
@@ -119,6 +125,7 @@ pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>
 
 /// The error for a defect in the record at `offset`.
 pub(super) fn damage(file: &MappedFile, offset: u64, defect: Defect) -> Error {
+    file.suspect(offset);
     let position = offset - file.start();
     Error::damaged(
         file.path(),

@@ -1,6 +1,9 @@
 //! A value that survives any crash, kept in two files that are overwritten in turn.
 //!
 //! A torn write spoils only the older copy. Overwriting needs no free space, which a rename would.
+//!
+//! Damage to the newer copy looks like a torn write, and brings the older value back. That is harmless for what the log
+//! can tell again. A promise to another process is saved with `save_twice`, which leaves no older value.
 
 use std::path::{Path, PathBuf};
 
@@ -19,6 +22,8 @@ pub struct FilePair {
     sequence: u64,
     /// Whether both copies and their names are known to be durable.
     both_durable: bool,
+    /// How many copies were whole at the last load.
+    whole_copies: u8,
     /// The digest of what we last wrote to each file, if that write is known to have succeeded.
     written: [Option<u32>; 2],
     /// How many bytes the files keep beyond the value, so that it can grow on a full disk.
@@ -33,6 +38,7 @@ impl FilePair {
             stem: stem.to_owned(),
             sequence: 0,
             both_durable: false,
+            whole_copies: 0,
             written: [None; 2],
             slack: 0,
             version: VERSION,
@@ -60,6 +66,7 @@ impl FilePair {
     pub fn reload(&mut self, disk: &Disk) -> Result<Option<Vec<u8>>> {
         let mut sequence = 0;
         let mut newest = None;
+        self.whole_copies = 0;
         for path in [self.path(0), self.path(1)] {
             let Some(file) = disk.open_if_exists(&path, Access::Read)? else {
                 self.both_durable = false;
@@ -75,6 +82,7 @@ impl FilePair {
                 );
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
+            self.whole_copies += 1;
             if (sequence + 1..u64::MAX / 2).contains(&envelope.sequence) {
                 sequence = envelope.sequence;
                 let range = Envelope::HEAD_LEN..Envelope::HEAD_LEN + envelope.payload.len();
@@ -90,6 +98,12 @@ impl FilePair {
 
     pub fn has_value(&self) -> bool {
         self.sequence > 0
+    }
+
+    /// Whether one copy could not be read at the last load, so that the value may be an older one.
+    #[cfg(feature = "replication")]
+    pub fn may_be_older(&self) -> bool {
+        self.whole_copies < 2
     }
 
     /// Removes both files. That is not durable until their directory is synced.
@@ -139,6 +153,15 @@ impl FilePair {
             self.both_durable = true;
         }
         Ok(())
+    }
+
+    /// As [`save`](Self::save), in both copies.
+    #[cfg(feature = "replication")]
+    pub fn save_twice(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
+        if self.both_durable {
+            self.write_next(io, payload)?;
+        }
+        self.save(io, payload)
     }
 
     /// Overwrites the older copy, and syncs it.

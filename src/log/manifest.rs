@@ -147,7 +147,7 @@ impl Manifest {
         }
     }
 
-    /// For a repair, which may end the log before the hint.
+    /// For a log that is about to end before the hint.
     pub fn forget_hint(&mut self, io: &mut Io) -> Result<()> {
         self.hint = None;
         remove_hint(io)

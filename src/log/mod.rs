@@ -41,6 +41,8 @@ pub use raw::{Raw, Run, check_raw, read_raw_within};
 #[cfg(feature = "replication")]
 pub use raw::{blanks, read_raw};
 pub use record::Record;
+#[cfg(feature = "replication")]
+pub use recovery::Found;
 pub use recovery::{
     Holes, PendingCut, Quarantine, Recovery, RecoveryScan, check_supported, cut_off, erase_stale, fill_hole,
     find_holes, recover, release_spares, release_unused_blocks, spares, walk,

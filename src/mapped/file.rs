@@ -10,7 +10,7 @@
 //! Another program can break that invariant, and no lock can stop it. If it overwrites the file, borrowed bytes change
 //! after their checksum was tested, and text among them may no longer be UTF-8. If it truncates the file, a load raises
 //! SIGBUS. So the library is sound only while nothing else writes to a segment, as is every use of a mapped file. A
-//! repair overwrites only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
+//! repair or a mending overwrites only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -74,6 +74,8 @@ pub struct MappedFile {
     pub last_store_ms: OnceLock<i64>,
     /// Where the blank is if the segment was closed before it was full, once someone has looked.
     pub early_blank: OnceLock<Option<u64>>,
+    /// One more than the log offset at which a read has last met damage, or 0. It is only a hint, so `Relaxed` is enough.
+    suspect: AtomicU64,
     /// Counts this mapping among the store's for as long as it lives.
     _counted: Counted,
 }
@@ -108,6 +110,7 @@ impl MappedFile {
             is_recycled: false,
             last_store_ms: OnceLock::new(),
             early_blank: OnceLock::new(),
+            suspect: AtomicU64::new(0),
             _counted: count.add(),
         })
     }
@@ -124,6 +127,16 @@ impl MappedFile {
         self.readable.fetch_min(self.positions(0..offset).end, Ordering::AcqRel);
         let files = lock(&self.files).take();
         drop(files);
+    }
+
+    /// Notes that a read has met damage at a log offset, for whoever can mend it.
+    pub fn suspect(&self, offset: u64) {
+        self.suspect.store(offset + 1, Ordering::Relaxed);
+    }
+
+    #[cfg(feature = "replication")]
+    pub(super) fn take_suspect(&self) -> Option<u64> {
+        self.suspect.swap(0, Ordering::Relaxed).checked_sub(1)
     }
 
     /// Fails unless the file is still in its place in the store.

@@ -204,6 +204,12 @@ impl Segments {
         Ok(())
     }
 
+    /// The log offsets at which reads have met damage since the last call.
+    #[cfg(feature = "replication")]
+    pub fn take_suspects(&self) -> Vec<u64> {
+        lock(&self.run).files.iter().filter_map(|file| file.take_suspect()).collect()
+    }
+
     /// Turns readahead on behind `tail`.
     pub fn allow_readahead(&self, from: u64, tail: u64) {
         let below = tail.saturating_sub(MARGIN).max(self.floor(tail));

@@ -1,22 +1,24 @@
 //! What the tasks of one node share.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::Display;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::fmt::{Debug, Display};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant as _, RaftMetrics, ServerState};
 use tokio::sync::watch;
 
+use super::clock::ClusterClock;
 use super::config::Config;
-use super::link::wire::Identity;
+use super::link::wire::{Identity, Report};
 use super::link::{Connection, Dialer};
-use super::status::{Member, Role, Status};
+use super::status::Leadership;
 use super::storage::{Machine, RaftLog};
 use super::types::Types;
-use crate::sync::lock;
+use crate::clock::TimeSource;
+use crate::sync::{Watermark, lock};
 use crate::{Error, Result};
 
 pub type Raft = openraft::Raft<Types, Machine>;
@@ -52,7 +54,26 @@ pub struct Local {
     pub followed_at: Mutex<Option<Instant>>,
     /// What keeps a node that is joining out of the cluster.
     pub joining_problem: Mutex<String>,
-    pub is_handing_over: AtomicBool,
+    pub leadership: Mutex<Leadership>,
+    /// Follows `leadership.changes`. It is closed when the node stops.
+    pub lead_changes: Watermark,
+    pub is_handing_over: watch::Sender<bool>,
+    /// Held by a server while it serves the store, and then by whoever hands over the lead.
+    pub serving: tokio::sync::Mutex<()>,
+    /// Set while the node's server is stopping.
+    pub is_leaving: AtomicBool,
+    pub is_hung: AtomicBool,
+    pub divergence: OnceLock<Error>,
+    /// Damage that no other node has helped to mend yet.
+    pub unmended: Mutex<Option<Error>>,
+    pub clock: Arc<ClusterClock>,
+    /// A checksum of each setting that all nodes should share, by its name.
+    pub settings: Mutex<BTreeMap<String, u32>>,
+    /// Each other node's last report, and when it was asked for.
+    pub reports: Mutex<BTreeMap<u64, (Report, Instant)>>,
+    /// The connection for read barriers, and the node that it leads to.
+    pub to_leader: tokio::sync::Mutex<Option<(u64, Connection)>>,
+    pub may_have_incoming: AtomicBool,
     pub snapshots_being_sent: AtomicUsize,
     /// Entries before this index are no longer sent, so that Raft can purge them.
     pub sends_after: AtomicU64,
@@ -70,8 +91,9 @@ impl Local {
         address: String,
         log: Arc<RaftLog>,
         dialer: Dialer,
-        serves_at: String,
+        clock: Arc<ClusterClock>,
     ) -> Self {
+        let serves_at = log.replica().store().options().store_host.to_string();
         let starting = "this node is starting";
         Self {
             config,
@@ -82,7 +104,19 @@ impl Local {
             known: Mutex::default(),
             followed_at: Mutex::default(),
             joining_problem: Mutex::new(starting.into()),
-            is_handing_over: AtomicBool::new(false),
+            leadership: Mutex::default(),
+            lead_changes: Watermark::new(0),
+            is_handing_over: watch::Sender::new(false),
+            serving: tokio::sync::Mutex::default(),
+            is_leaving: AtomicBool::new(false),
+            is_hung: AtomicBool::new(false),
+            divergence: OnceLock::new(),
+            unmended: Mutex::default(),
+            clock,
+            settings: Mutex::default(),
+            reports: Mutex::default(),
+            to_leader: tokio::sync::Mutex::default(),
+            may_have_incoming: AtomicBool::new(true),
             snapshots_being_sent: AtomicUsize::new(0),
             sends_after: AtomicU64::new(0),
             receiving: Arc::default(),
@@ -94,6 +128,56 @@ impl Local {
 
     pub fn cluster_id(&self) -> Option<u64> {
         self.log.saved(|saved| saved.cluster)
+    }
+
+    /// Whether this node may stand for election.
+    pub fn may_lead(&self) -> bool {
+        let is_unfit = self.is_leaving.load(Ordering::Relaxed) || self.is_hung.load(Ordering::Relaxed);
+        // On its way through the log, a node also passes memberships in which it had a vote.
+        self.log.is_complete() && self.clock.is_trusted() && self.divergence.get().is_none() && !is_unfit
+    }
+
+    /// Whether another node has last said that it may.
+    pub fn could_lead(&self, node: u64) -> bool {
+        lock(&self.reports).get(&node).is_some_and(|(report, _)| report.may_lead)
+    }
+
+    /// Whether another node has reported lately, and its disk does not hang.
+    pub fn answers(&self, node: u64) -> bool {
+        let is_recent = |asked: &Instant| asked.elapsed() < self.config.election_timeout * 2;
+        lock(&self.reports).get(&node).is_some_and(|(report, asked)| is_recent(asked) && !report.is_hung)
+    }
+
+    /// Where another node's server takes clients.
+    #[cfg(feature = "server")]
+    pub fn server_of(&self, node: u64) -> Option<std::net::SocketAddr> {
+        lock(&self.known).get(&node)?.serves_at.parse().ok()
+    }
+
+    #[cfg(feature = "server")]
+    pub fn election_timeout(&self) -> Duration {
+        self.config.election_timeout
+    }
+
+    /// Has `cluster status` show the nodes on which this setting differs.
+    pub fn share_setting(&self, name: &str, value: impl Debug) {
+        lock(&self.settings).insert(name.to_owned(), crc32fast::hash(format!("{value:?}").as_bytes()));
+    }
+
+    /// Tells those who wait who takes appends now.
+    pub fn announce(&self, lead: Lead, term: u64) {
+        let (leader, term) = match lead {
+            Lead::Here { term } => (Some(self.config.id), term),
+            Lead::There { node } => (Some(node), term),
+            Lead::Nowhere(_) => (None, 0),
+        };
+        self.lead.send_if_modified(|known| std::mem::replace(known, lead.clone()) != lead);
+        let mut known = lock(&self.leadership);
+        if (known.leader, known.term) != (leader, term) {
+            *known = Leadership { leader, term, changes: known.changes + 1 };
+            drop(known);
+            self.lead_changes.bump();
+        }
     }
 
     pub fn identity(&self) -> Identity {
@@ -152,6 +236,8 @@ impl Local {
 pub struct Cluster {
     pub local: Arc<Local>,
     pub raft: Raft,
+    /// The runtime of the node's thread.
+    pub runtime: tokio::runtime::Handle,
 }
 
 impl Cluster {
@@ -159,62 +245,20 @@ impl Cluster {
         self.raft.metrics().borrow_watched().clone()
     }
 
-    pub async fn status(&self) -> Status {
-        let Local { config, log, lead, .. } = &*self.local;
-        let metrics = self.metrics();
-        let cluster = self.local.cluster_id();
-        let role = match metrics.state {
-            _ if cluster.is_none() => Role::Joining,
-            ServerState::Leader => Role::Leader,
-            ServerState::Candidate => Role::Candidate,
-            ServerState::Follower => Role::Follower,
-            ServerState::Learner | ServerState::Shutdown => Role::Learner,
-        };
-        let (leader, problem) = match lead.borrow().clone() {
-            Lead::Here { .. } => (Some(config.id), None),
-            Lead::There { node } => (Some(node), None),
-            Lead::Nowhere(problem) => (None, Some(problem)),
-        };
-        let mut members = Vec::new();
-        for (&id, node) in metrics.membership_config.nodes() {
-            members.push(Member {
-                id,
-                address: node.addr.clone(),
-                is_voter: has_settled_vote(&metrics, id),
-                lag_bytes: self.lag_of(&metrics, id).await,
-                silent_for: silence_of(&metrics, id),
-            });
+    /// The other nodes with their addresses, and the voters. While the log does not tell them yet, they are the peers.
+    pub fn others_and_voters(&self) -> (BTreeMap<u64, String>, Vec<u64>) {
+        let Local { config, log, .. } = &*self.local;
+        let members = self.metrics().membership_config;
+        let mut nodes: BTreeMap<u64, String> =
+            members.nodes().map(|(&id, node)| (id, node.addr.clone())).collect();
+        let mut voters: Vec<u64> = members.voter_ids().collect();
+        if voters.is_empty() || !log.is_complete() || log.saved(|saved| saved.is_founding) {
+            nodes = config.peers.iter().cloned().chain(nodes).collect();
+            voters = nodes.keys().copied().collect();
         }
-        let acknowledged = log.replica().log().offsets.acknowledged().get();
-        Status {
-            group: cluster,
-            node: config.id,
-            role,
-            term: metrics.current_term,
-            leader,
-            problem,
-            acknowledged,
-            members,
-        }
+        nodes.remove(&config.id);
+        (nodes, voters)
     }
-
-    async fn lag_of(&self, metrics: &RaftMetrics<Types>, id: u64) -> Option<u64> {
-        let log = &self.local.log;
-        let matched = *metrics.replication.as_ref()?.get(&id)?;
-        let (last, end) = log.last();
-        let seal = match matched {
-            Some(matched) if last.is_some_and(|last| last.index <= matched.index) => return Some(0),
-            Some(matched) => log.seal(matched.index).await.ok()?,
-            None => None,
-        };
-        Some(end.saturating_sub(seal.map_or(log.replica().log().segments.start(), |seal| seal.end)))
-    }
-}
-
-/// Whether a node votes, and no change of that is under way. Until then the cluster cannot do without any other voter.
-fn has_settled_vote(metrics: &RaftMetrics<Types>, id: u64) -> bool {
-    let memberships = [&metrics.membership_config, &metrics.committed_membership_config];
-    memberships.iter().flat_map(|membership| membership.get_joint_config()).all(|voters| voters.contains(&id))
 }
 
 /// On the leader, how long ago a node last answered it.

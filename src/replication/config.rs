@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::link::{Carrier, Tcp};
 use crate::error::excerpt;
 use crate::{Error, Result};
 
@@ -22,13 +24,15 @@ pub struct Config {
     pub(super) tls: Option<Tls>,
     pub(super) insecure: bool,
     pub(super) election_timeout: Duration,
+    /// Only tests set this.
+    pub(crate) carrier: Arc<dyn Carrier>,
 }
 
 impl Config {
     /// `peers` has each node's id and its address for replication, as `HOST:PORT`. It includes this node's.
     ///
     /// Nodes with empty directories form a cluster of them. From then on the cluster keeps its own list, and a node needs
-    /// this one only to find the cluster when its directory is empty again.
+    /// this one only to find the cluster when its directory is empty again. It must name more than half of the nodes.
     pub fn new(id: u64, peers: impl IntoIterator<Item = (u64, impl Into<String>)>) -> Self {
         let peers = peers.into_iter().map(|(id, address)| (id, address.into())).collect();
         Self {
@@ -38,6 +42,7 @@ impl Config {
             tls: None,
             insecure: false,
             election_timeout: Duration::from_millis(500),
+            carrier: Arc::new(Tcp),
         }
     }
 
@@ -62,6 +67,11 @@ impl Config {
     /// majority for four times as long fails its appends. From 50 ms to a minute. Default: 500 ms.
     pub fn election_timeout(self, election_timeout: Duration) -> Self {
         Self { election_timeout, ..self }
+    }
+
+    /// A cluster is founded only if all the peers are empty. If they are most of these nodes, their cluster is then lost.
+    pub(super) fn names_most_of(&self, nodes: &[u64]) -> bool {
+        self.peers.iter().filter(|(id, _)| nodes.contains(id)).count() * 2 > nodes.len()
     }
 
     /// Checks the settings, and returns this node's address.

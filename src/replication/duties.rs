@@ -1,5 +1,6 @@
 //! What a node does for as long as it runs. Each of these returns only with an error.
 
+use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use super::cluster::{Cluster, Lead, is_established};
 use super::members;
-use super::types::{Appends, LogId, Types};
+use super::types::{Appends, LogId, Types, blocking};
+use crate::store::Pulse;
 use crate::sync::{any_of, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -19,6 +21,8 @@ const SHORT_PAUSE: Duration = Duration::from_millis(10);
 const SLOW_NODE_TIMEOUTS: u32 = 20;
 /// Appends fail once entries have waited for this many election timeouts, and none has been acknowledged.
 const STALL_TIMEOUTS: u32 = 20;
+/// A disk hangs if it has not finished a sync within this many election timeouts.
+const HANG_TIMEOUTS: u32 = 6;
 
 /// Tells how long entries have waited in vain. A node whose disk hangs still answers heartbeats.
 struct Progress {
@@ -50,9 +54,16 @@ pub async fn follow_role(cluster: &Cluster) -> Result<()> {
         if let Err(cause) = &metrics.running_state {
             return Err(Error::new(ErrorKind::Io, format!("replication has failed: {cause}")));
         }
-        let (admitted_by, is_founding) = local.log.saved(|saved| (saved.admitted_by, saved.is_founding));
-        // On its way through the log, a node passes memberships in which it had a vote.
-        cluster.raft.runtime_config().elect(local.log.last().0 >= admitted_by);
+        if let Some(divergence) = local.divergence.get() {
+            local.announce(Lead::Nowhere(divergence.to_string()), 0);
+            // The other nodes first get that in their reports.
+            sleep(local.config.election_timeout * 2).await;
+            return Err(divergence.clone());
+        }
+        let is_founding = local.log.saved(|saved| saved.is_founding);
+        cluster.raft.runtime_config().elect(local.may_lead());
+        // The others elect a new leader once this one has fallen silent.
+        cluster.raft.runtime_config().heartbeat(!local.is_hung.load(Ordering::Relaxed));
         let voters = &metrics.committed_membership_config;
         let all_vote = local.config.peers.iter().all(|(id, _)| voters.voter_ids().any(|voter| voter == *id));
         if is_founding && all_vote && voters.get_joint_config().len() == 1 {
@@ -64,7 +75,7 @@ pub async fn follow_role(cluster: &Cluster) -> Result<()> {
         adopt(cluster, &lead);
         let pause =
             if matches!(lead, Lead::Nowhere(_)) { SHORT_PAUSE } else { local.config.election_timeout / 5 };
-        local.lead.send_if_modified(|known| std::mem::replace(known, lead.clone()) != lead);
+        local.announce(lead, metrics.current_term);
         if let Ok(Err(_)) = timeout(pause, changes.changed()).await {
             sleep(pause).await;
         }
@@ -87,6 +98,9 @@ fn find_lead(
         let is_heard = lock(&local.followed_at).is_some_and(|at| at.elapsed() < timeout * 2);
         return match metrics.current_leader.filter(|&leader| leader != metrics.id && is_heard) {
             Some(node) => Lead::There { node },
+            None if local.log.has_lost() => nowhere(
+                "this node knows of no leader; it has lost a part of its log, and votes only for a node that has that",
+            ),
             None => nowhere(
                 "this node knows of no leader; it has been removed, or a majority of the cluster is not in touch",
             ),
@@ -97,12 +111,12 @@ fn find_lead(
         is_alone || metrics.last_quorum_acked.as_ref().is_some_and(|at| at.elapsed() < timeout * 4);
     if is_founding {
         nowhere("the cluster is being formed, which needs all of its nodes")
+    } else if local.is_hung.load(Ordering::Relaxed) {
+        nowhere("this node's disk hangs, so it gives up the lead")
     } else if !has_majority || !is_established(metrics) {
         nowhere("this node has been elected, but no majority of the cluster answers it")
     } else if stalled_for > timeout * STALL_TIMEOUTS {
-        nowhere(
-            "this node leads, but the last appends have not been stored by it and a majority; a disk may hang",
-        )
+        nowhere("this node leads, but no majority has stored the last appends; disks may hang")
     } else {
         Lead::Here { term: metrics.current_term }
     }
@@ -111,7 +125,7 @@ fn find_lead(
 fn adopt(cluster: &Cluster, lead: &Lead) {
     let local = &cluster.local;
     let refusal = match lead {
-        Lead::Here { .. } if local.is_handing_over.load(Ordering::Relaxed) => return,
+        Lead::Here { .. } if *local.is_handing_over.borrow() => return,
         Lead::Here { .. } => return local.log.replica().lead(true),
         Lead::There { node } => {
             let address = lock(&local.known).get(node).map(|leader| format!(" at {}", leader.address));
@@ -193,21 +207,41 @@ pub async fn tend_members(cluster: &Cluster) -> Result<()> {
     loop {
         sleep(cluster.local.config.election_timeout / 5).await;
         members::tend(cluster).await;
-        check_settings(cluster);
+        for problem in cluster.setting_problems() {
+            cluster.local.warn(format_args!("node {}: {problem}", cluster.local.config.id));
+        }
     }
 }
 
-/// Warns of peers that no longer fit the cluster.
-fn check_settings(cluster: &Cluster) {
+/// Finds out that a leader's disk hangs. An append can then be stuck before it shows in any offset, so a leader that has
+/// synced nothing for a while makes a small write of its own.
+pub async fn watch_disk(cluster: &Cluster) -> Result<()> {
     let local = &cluster.local;
-    let members = cluster.metrics().membership_config;
-    if local.config.peers.len() == 1 && members.nodes().count() > 1 {
-        local.warn("name the cluster's other nodes as this one's peers, or it will found a second cluster if it loses its disk");
-    }
-    if let Some(own) = members.get_node(&local.config.id).filter(|own| own.addr != local.address) {
-        local.warn(format_args!(
-            "the cluster calls this node at {}, but its own peers say {}",
-            own.addr, local.address
-        ));
+    let replica = local.log.replica();
+    let offsets = &replica.log().offsets;
+    let mut pulse: Option<Pulse> = None;
+    loop {
+        let durable = offsets.durable().get();
+        sleep(local.config.election_timeout * 2).await;
+        let metrics = cluster.metrics();
+        if metrics.state != ServerState::Leader || metrics.membership_config.voter_ids().eq([metrics.id]) {
+            continue;
+        }
+        let mut answered = pin!(async {
+            let next_restart = (offsets.restarts(), offsets.restarts().get() + 1);
+            any_of([(offsets.durable(), local.log.last().1), next_restart]).await;
+            if offsets.durable().get() == durable {
+                let disk = replica.store().disk().clone();
+                let kept = pulse.take();
+                // An error is an answer too.
+                pulse = blocking(move || kept.map_or_else(|| Pulse::new(&disk), Ok)?.take()).await.ok();
+            }
+        });
+        if timeout(local.config.election_timeout * HANG_TIMEOUTS, &mut answered).await.is_err() {
+            local.warn("this node's disk hangs, so it gives up the lead");
+            local.is_hung.store(true, Ordering::Relaxed);
+            answered.await;
+            local.is_hung.store(false, Ordering::Relaxed);
+        }
     }
 }

@@ -10,7 +10,9 @@ use openraft::BasicNode;
 use tokio::time::sleep;
 
 use super::cluster::{Cluster, Local};
-use super::link::wire::{Answer, Change, Identity, Request};
+use super::link::wire::{Answer, Change, Identity, Report};
+use super::reports;
+use crate::clock::TimeSource;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -66,6 +68,12 @@ async fn attempt(local: &Local, started: Instant) -> Result<()> {
         return be_admitted(local, &member.address).await;
     }
 
+    if local.log.has_lost() {
+        return Err(Error::not_leader(
+            None,
+            "it has lost its vote, and no node that has the cluster answers",
+        ));
+    }
     let mut nodes = answers.into_iter().collect::<Result<Vec<(u64, bool)>>>()?;
     nodes.push((id, has_messages));
     let with_messages: Vec<u64> =
@@ -79,7 +87,9 @@ async fn attempt(local: &Local, started: Instant) -> Result<()> {
             )));
         }
     };
-    if founder != id || started.elapsed() < local.config.election_timeout {
+    // The nodes of an earlier cluster call within this time, if they are up.
+    let has_listened = started.elapsed() >= local.config.election_timeout;
+    if founder != id || !has_listened || !local.clock.is_trusted() {
         return Err(Error::not_leader(None, format!("node {founder} is about to found it")));
     }
     local.log.save(|saved| (saved.cluster, saved.is_founding) = (Some(fastrand::u64(..)), true)).await
@@ -88,10 +98,14 @@ async fn attempt(local: &Local, started: Instant) -> Result<()> {
 /// Returns the peer's id, and whether its log holds anything.
 async fn ask(local: &Local, peer: u64, address: &str) -> Result<(u64, bool)> {
     let (connection, _) = local.dial(peer, address).await?;
-    match connection.call(Request::Status, local.config.election_timeout * 4).await? {
-        Answer::Status(status) if status.group.is_none() => Ok((peer, status.acknowledged > 0)),
-        Answer::Status(_) => Err(Error::not_leader(None, format!("node {peer} has just got a cluster"))),
-        other => Err(other.into_error()),
+    match reports::ask(local, &connection).await? {
+        Report { cluster: Some(_), .. } => {
+            Err(Error::not_leader(None, format!("node {peer} has just got a cluster")))
+        }
+        Report { has_lost: true, .. } => {
+            Err(Error::not_leader(None, format!("node {peer} has lost its cluster")))
+        }
+        report => Ok((peer, report.has_messages)),
     }
 }
 

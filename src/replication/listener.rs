@@ -5,21 +5,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::future::{BoxFuture, FutureExt, ready};
+use futures::StreamExt;
+use futures::future::{BoxFuture, FutureExt, TryFutureExt, ready};
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use tokio::io::BufReader;
-use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::cluster::Cluster;
 use super::link::wire::{Answer, Hello, PROTOCOL, RaftRequest, RawEntry, Request};
-use super::link::{MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
-use super::types::{Ballot, Content, Entry, Id};
-use super::{members, snapshot};
+use super::link::{Callers, MAX_FRAME, SMALL_FRAME, Socket, read_frame, write_frame};
+use super::types::{Ballot, Content, Entry, Id, blocking};
+use super::{agreement, barrier, members, mending, snapshot};
 use crate::sync::lock;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MAX_CONNECTIONS: usize = 256;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,10 +28,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A connection is not read from while this many of its requests are open.
 const MAX_OPEN: usize = 16;
 
-pub async fn listen(cluster: &Arc<Cluster>, listener: TcpListener) -> Result<()> {
+pub async fn listen(cluster: &Arc<Cluster>, mut callers: Callers) -> Result<()> {
     let mut connections = JoinSet::new();
-    loop {
-        let accepted = listener.accept().await;
+    while let Some(accepted) = callers.next().await {
         while connections.try_join_next().is_some() {}
         match accepted {
             Ok((stream, address)) if connections.len() < MAX_CONNECTIONS => {
@@ -46,9 +45,10 @@ pub async fn listen(cluster: &Arc<Cluster>, listener: TcpListener) -> Result<()>
             }
         }
     }
+    Err(Error::new(ErrorKind::Io, "cannot listen for other nodes"))
 }
 
-async fn serve(cluster: Arc<Cluster>, stream: TcpStream, address: SocketAddr) {
+async fn serve(cluster: Arc<Cluster>, stream: Socket, address: SocketAddr) {
     let served = async {
         let (mut socket, distrusted) =
             timeout(HELLO_TIMEOUT, cluster.local.dialer.sockets().accept(stream)).await??;
@@ -70,7 +70,9 @@ async fn greet(cluster: &Cluster, socket: &mut Socket) -> io::Result<Hello> {
     let hello: Hello = read_frame(socket, SMALL_FRAME).await?;
     let id = local.config.id;
     let checked = match (&hello.from, hello.to) {
-        _ if hello.protocol != PROTOCOL => Err(Error::invalid("the two ends speak different protocols")),
+        _ if hello.protocol != PROTOCOL => Err(Error::invalid(
+            "the two ends are of releases that speak different protocols; upgrade the older one",
+        )),
         (_, Some(to)) if to != id => {
             Err(Error::invalid(format!("the node at {} is {id}, not {to}", local.address)))
         }
@@ -92,8 +94,15 @@ async fn answer_all(cluster: &Arc<Cluster>, socket: Socket, callers_cluster: Opt
         let limit = if callers_cluster.is_some() { MAX_FRAME } else { SMALL_FRAME };
         loop {
             let answer = match timeout(IDLE_TIMEOUT, read_frame(&mut input, limit)).await?? {
-                Request::Status => ready(Ok(Answer::Status(cluster.status().await))).boxed(),
+                Request::Status => ready(Ok(Answer::Status(cluster.status()))).boxed(),
                 Request::Change(change) => ready(members::change(cluster, change).await).boxed(),
+                Request::Report => ready(Ok(Answer::Report(cluster.report()))).boxed(),
+                Request::Barrier => {
+                    start(barrier::confirmed_end(cluster).map_ok(Answer::Offset).boxed()).await
+                }
+                Request::Bytes { from } => {
+                    ready(read_for_mending(cluster, callers_cluster, from).await).boxed()
+                }
                 Request::Raft(request) => match check(cluster, callers_cluster, &request).map(|()| request) {
                     Err(error) => ready(Err(error)).boxed(),
                     Ok(RaftRequest::Snapshot(part)) => {
@@ -126,30 +135,59 @@ async fn start(mut answer: BoxFuture<'_, Result<Answer>>) -> BoxFuture<'_, Resul
     }
 }
 
-/// Fails unless this node may help the caller.
-fn check(cluster: &Cluster, callers_cluster: Option<u64>, request: &RaftRequest) -> Result<()> {
-    let (own_cluster, admitted_by) = cluster.local.log.saved(|saved| (saved.cluster, saved.admitted_by));
+fn check_caller(cluster: &Cluster, callers_cluster: Option<u64>) -> Result<()> {
+    let own_cluster = cluster.local.cluster_id();
     if own_cluster.is_none() {
         return Err(Error::not_leader(None, "it has not been admitted to the cluster yet"));
     }
     if own_cluster != callers_cluster {
         return Err(Error::invalid("only a node of the same cluster may ask that"));
     }
-    let is_up_to_date = admitted_by.is_none_or(|admitted_by| match request {
-        RaftRequest::Append { vote, .. } => vote.covers(admitted_by),
-        RaftRequest::Vote { last, .. } => *last >= Some(admitted_by),
-        RaftRequest::TakeLead { .. } | RaftRequest::Snapshot(_) => true,
-    });
-    if !is_up_to_date {
-        return Err(Error::not_leader(None, "it was admitted by a later leader"));
+    match cluster.local.divergence.get() {
+        Some(_) => Err(Error::not_leader(None, "its log has diverged from the leader's")),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+/// Fails unless this node may help the caller.
+fn check(cluster: &Cluster, callers_cluster: Option<u64>, request: &RaftRequest) -> Result<()> {
+    check_caller(cluster, callers_cluster)?;
+    let local = &cluster.local;
+    let (admitted_by, must_reach) = local.log.saved(|saved| (saved.admitted_by, saved.must_reach()));
+    let refusal = match request {
+        RaftRequest::Append { vote, .. } if admitted_by.is_some_and(|by| !vote.covers(by)) => {
+            "it was admitted by a later leader"
+        }
+        RaftRequest::Vote { last, .. } if *last < must_reach => {
+            "it may have had entries that the caller lacks"
+        }
+        RaftRequest::TakeLead { to, .. } if *to == local.config.id && !local.may_lead() => {
+            "it cannot lead now"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::not_leader(None, refusal))
+}
+
+async fn read_for_mending(cluster: &Cluster, callers_cluster: Option<u64>, from: u64) -> Result<Answer> {
+    check_caller(cluster, callers_cluster)?;
+    let log = Arc::clone(&cluster.local.log);
+    Ok(Answer::Bytes(
+        blocking(move || log.replica().read_for_mending(from, mending::MAX_PIECE)).await?.into(),
+    ))
 }
 
 async fn answer_raft(cluster: &Cluster, request: RaftRequest) -> Result<Answer> {
     let raft = &cluster.raft;
     let answer = match request {
-        RaftRequest::Append { vote, previous, committed, entries } => {
+        RaftRequest::Append { vote, previous, previous_digest, committed, entries } => {
+            let local = &cluster.local;
+            let theirs = entries.iter().map(|entry| (entry.id, Some(entry.digest)));
+            for (id, digest) in previous.map(|id| (id, previous_digest)).into_iter().chain(theirs) {
+                if let Err(error) = agreement::check_entry(&local.log, vote, id, digest) {
+                    return Err(local.divergence.get_or_init(|| error).clone());
+                }
+            }
             append(cluster, vote, previous, committed, entries).await?
         }
         RaftRequest::Vote { vote, last, is_trial, handed_over_by } => {
@@ -163,6 +201,7 @@ async fn answer_raft(cluster: &Cluster, request: RaftRequest) -> Result<Answer> 
                 vote: answer.vote.into(),
                 last: answer.last_log_id.map(Into::into),
                 is_granted: answer.vote_granted,
+                witnesses: agreement::witnesses(&cluster.local.log),
             })
         }
         RaftRequest::TakeLead { vote, to, last } => {
@@ -194,15 +233,14 @@ async fn append(
     if !vote.is_granted || last.is_some_and(|last| !vote.covers(last)) {
         return Err(Error::invalid("the entries are ahead of their sender"));
     }
-    let entry = |RawEntry { id, members, start, bytes }| Entry {
-        id: id.into(),
-        membership: members.map(Into::into),
-        content: Content::Raw { start, bytes },
+    let entry = |RawEntry { id, members, start, bytes, digest }| {
+        let membership = members.map(TryInto::try_into).transpose()?;
+        Ok(Entry { id: id.into(), membership, content: Content::Raw { start, bytes, digest } })
     };
     let request = AppendEntriesRequest {
         vote: vote.into(),
         prev_log_id: previous.map(Into::into),
-        entries: entries.into_iter().map(entry).collect(),
+        entries: entries.into_iter().map(entry).collect::<Result<_>>()?,
         leader_commit: committed.map(Into::into),
     };
     if cluster.local.log.saved(|saved| saved.vote == Some(vote)) {

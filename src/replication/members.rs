@@ -4,10 +4,10 @@
 //! forgotten what it promised. So it first loses its vote, by a majority of the others.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use openraft::{BasicNode, ChangeMembers, RaftMetrics};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::cluster::{Cluster, Lead, is_established, silence_of};
@@ -68,8 +68,15 @@ pub async fn tend(cluster: &Cluster) {
     }
 }
 
+pub async fn hand_over_if_leading(cluster: &Cluster) -> Result<()> {
+    let local = &cluster.local;
+    let _changing = timeout(local.config.election_timeout * 4, local.changing.lock()).await;
+    let leads = matches!(*local.lead.borrow(), Lead::Here { .. });
+    if leads { hand_over(cluster, None).await } else { Ok(()) }
+}
+
 /// Lets the appends that are under way finish, and has another node lead. `None` chooses one.
-pub async fn hand_over(cluster: &Cluster, to: Option<u64>) -> Result<()> {
+async fn hand_over(cluster: &Cluster, to: Option<u64>) -> Result<()> {
     let local = &cluster.local;
     let id = local.config.id;
     let metrics = cluster.metrics();
@@ -80,16 +87,26 @@ pub async fn hand_over(cluster: &Cluster, to: Option<u64>) -> Result<()> {
     if let Some(to) = to.filter(|&to| voters().all(|voter| voter != to)) {
         return Err(Error::invalid(format!("node {to} is no voter of this cluster")));
     }
-    let able = voters()
-        .filter(|&voter| voter != id && to.is_none_or(|to| to == voter) && answers(cluster, &metrics, voter));
-    let Some(successor) = able.max_by_key(|&voter| matched(&metrics, voter)) else {
+    let find_successor = || {
+        let metrics = cluster.metrics();
+        let is_able = |&voter: &u64| answers(cluster, &metrics, voter) && local.could_lead(voter);
+        let wanted = voters().filter(|&voter| voter != id && to.is_none_or(|to| to == voter));
+        wanted.filter(is_able).max_by_key(|&voter| matched(&metrics, voter))
+    };
+    if to.is_some() {
+        // It may just have been started.
+        holds_within(local.config.election_timeout * 4, || find_successor().is_some()).await;
+    }
+    let Some(successor) = find_successor() else {
         return Err(Error::not_leader(
             Some(id),
-            "the lead stays where it is, since no node to take it answers",
+            "the lead stays where it is, since no node that answers can take it",
         ));
     };
 
     let _handing_over = Raised::new(&local.is_handing_over);
+    // A server sees that, answers its open requests, and saves what it has in memory.
+    let _serving = timeout(local.config.election_timeout * 4, local.serving.lock()).await;
     let replica = local.log.replica();
     replica
         .with_epochs(|epochs| epochs.refuse(Error::not_leader(None, "this node is handing over the lead")));
@@ -151,6 +168,14 @@ async fn add(cluster: &Cluster, metrics: &RaftMetrics<Types>, node: u64, address
             return Err(Error::invalid(format!("a cluster has at most {MAX_MEMBERS} nodes")));
         }
         None => {}
+    }
+    let nodes: Vec<u64> = metrics.membership_config.nodes().map(|(&id, _)| id).chain([node]).collect();
+    if !cluster.local.config.names_most_of(&nodes) {
+        return Err(Error::invalid(format!(
+            "first restart node {} with the cluster's other nodes and node {node} in its --peers; with those that it \
+             has, it could found a second cluster after losing its disk",
+            metrics.id
+        )));
     }
     check_can_grow(cluster)?;
     commit(cluster, ChangeMembers::AddNodes(one_node(node, address)), true).await.map(drop)
@@ -222,17 +247,17 @@ async fn holds_within(limit: Duration, holds: impl Fn() -> bool) -> bool {
 }
 
 /// Keeps a flag set for as long as it lives.
-struct Raised<'a>(&'a AtomicBool);
+struct Raised<'a>(&'a watch::Sender<bool>);
 
 impl<'a> Raised<'a> {
-    fn new(flag: &'a AtomicBool) -> Self {
-        flag.store(true, Ordering::Relaxed);
+    fn new(flag: &'a watch::Sender<bool>) -> Self {
+        flag.send_replace(true);
         Self(flag)
     }
 }
 
 impl Drop for Raised<'_> {
     fn drop(&mut self) {
-        self.0.store(false, Ordering::Relaxed);
+        self.0.send_replace(false);
     }
 }

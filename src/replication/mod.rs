@@ -24,28 +24,35 @@
 //! `docs/replication.md` has the promise, the set-up, and what to do after a failure.
 
 // Consensus is openraft's. `storage` gives it the commit log as its log, and `link` connects the nodes. `cluster` is what
-// the tasks of one node share, and `node` starts them.
+// the tasks of one node share, and `node` starts them. `storage/doubt`, `agreement`, `mending` and `clock` are what
+// Raft itself leaves out: disks that lose data, copies that have run apart, and wrong clocks.
+mod agreement;
+mod barrier;
+mod clock;
 mod cluster;
+mod condition;
 mod config;
 mod duties;
 mod joining;
-mod link;
+pub(crate) mod link;
 mod listener;
 mod members;
+mod mending;
 mod network;
 mod node;
 mod operator;
+mod reports;
 mod snapshot;
 mod status;
 pub(crate) mod storage;
 pub(crate) mod types;
 
 #[cfg(feature = "server")]
-pub(crate) use cluster::Lead;
+pub(crate) use cluster::{Lead, Local};
 pub use config::{Config, Tls};
 pub use node::Node;
 pub use operator::Operator;
-pub use status::{Member, Role, Status};
+pub use status::{Leadership, Member, Role, Status};
 
 /// Feeds untrusted bytes to the parsers of frames and of files.
 #[cfg(any(test, fuzzing))]

@@ -19,10 +19,9 @@ use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use super::cluster::Local;
 use super::link::Connection;
 use super::link::wire::{Answer, RaftRequest, RawEntry, Request};
-use super::snapshot;
 use super::storage::Received;
-use super::types::{Content, Entry, Types, Vote};
-use crate::sync::Stoppable;
+use super::types::{Content, Entry, Id, Types, Vote};
+use super::{agreement, snapshot};
 use crate::{Error, ErrorKind, Result};
 
 /// How many requests to append may be under way to one node.
@@ -81,7 +80,12 @@ impl Peer {
             handed_over_by: request.leadership_transfer_from.map(Into::into),
         };
         match self.call(request).await? {
-            Answer::Vote { vote, last, is_granted } => {
+            Answer::Vote { vote, last, is_granted, witnesses } => {
+                if is_granted && !agreement::accepts_voter(&self.local.log, witnesses) {
+                    let text = format!("the logs of this node and of node {} have diverged", self.id);
+                    self.local.warn(&text);
+                    return Err(unreachable(Error::new(ErrorKind::Conflict, text)).into());
+                }
                 Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), is_granted))
             }
             other => Err(unreachable(other.into_error()).into()),
@@ -97,7 +101,8 @@ impl RaftNetworkV2<Types> for Peer {
         request: AppendEntriesRequest<Types>,
         _option: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        appended(self.call(append_request(request).0).await?)
+        let (request, _) = append_request(&self.local, request).map_err(unreachable)?;
+        appended(self.call(request).await?)
     }
 
     fn stream_append<'a, S>(
@@ -112,11 +117,14 @@ impl RaftNetworkV2<Types> for Peer {
             let patience = self.patience();
             let local = Arc::clone(&self.local);
             let connection = self.connect().await.map_err(unreachable)?;
+            let sender = Arc::clone(&local);
             let calls = requests.map(move |request| {
                 let last_index = request.entries.last().map(|last| last.id.index);
-                let (request, len) = append_request(request);
-                let patience = patience + Duration::from_secs(len / SLOWEST_BYTES_PER_SECOND);
-                connection.call(Request::Raft(request), patience).map(move |answer| (answer, last_index))
+                let call = append_request(&sender, request).map(|(request, len)| {
+                    let patience = patience + Duration::from_secs(len / SLOWEST_BYTES_PER_SECOND);
+                    connection.call(Request::Raft(request), patience)
+                });
+                async move { call?.await }.map(move |answer| (answer, last_index))
             });
             let answers = calls.buffered(WINDOW).map(move |(answer, last_index)| {
                 if last_index.is_some_and(|index| index < local.sends_after.load(Ordering::Relaxed)) {
@@ -163,10 +171,6 @@ impl RaftNetworkV2<Types> for Peer {
             sent = send => sent,
         };
         let report = |error: &Error| {
-            // This node must make way for one that has the whole log.
-            if error.kind() == ErrorKind::Damaged {
-                self.local.log.replica().log().offsets.fail(error.clone());
-            }
             self.local.warn(format_args!("cannot copy the log to node {} for now: {error}", self.id))
         };
         Ok(SnapshotResponse::new(sent.inspect_err(report).map_err(unreachable)?.into()))
@@ -191,21 +195,24 @@ impl RaftNetworkV2<Types> for Peer {
 }
 
 /// Also returns how many bytes of log it has.
-fn append_request(request: AppendEntriesRequest<Types>) -> (RaftRequest, u64) {
+fn append_request(local: &Local, request: AppendEntriesRequest<Types>) -> Result<(RaftRequest, u64)> {
     let raw = |entry: Entry| {
-        let Content::Raw { start, bytes } = entry.content else { return None };
-        Some(RawEntry {
-            id: entry.id.into(),
-            members: entry.membership.as_ref().map(Into::into),
-            start,
-            bytes,
-        })
+        let Content::Raw { start, bytes, digest } = entry.content else {
+            return Err(Error::invalid(format!("entry {} is to be sent, and lacks its bytes", entry.id)));
+        };
+        let members = entry.membership.as_ref().map(Into::into);
+        Ok(RawEntry { id: entry.id.into(), members, start, bytes, digest })
     };
-    let entries: Vec<RawEntry> = request.entries.into_iter().map_while(raw).collect();
+    let entries: Vec<RawEntry> = request.entries.into_iter().map(raw).collect::<Result<_>>()?;
     let len = entries.iter().map(|entry| entry.bytes.len() as u64).sum();
-    let previous = request.prev_log_id.map(Into::into);
+    let previous: Option<Id> = request.prev_log_id.map(Into::into);
+    let own = previous.and_then(|previous| local.log.witness(previous.index));
+    let previous_digest = own.filter(|(own, _)| Some(own.id) == previous).map(|(own, _)| own.digest);
     let committed = request.leader_commit.map(Into::into);
-    (RaftRequest::Append { vote: request.vote.into(), previous, committed, entries }, len)
+    Ok((
+        RaftRequest::Append { vote: request.vote.into(), previous, previous_digest, committed, entries },
+        len,
+    ))
 }
 
 fn appended(answer: Answer) -> Result<AppendResult<Types>, RPCError<Types>> {

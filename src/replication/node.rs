@@ -1,7 +1,7 @@
 //! The public handle to one node, and the thread on which its tasks run.
 
 use std::fmt;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
@@ -10,16 +10,21 @@ use std::time::Duration;
 use openraft::SnapshotPolicy;
 use tokio_util::sync::CancellationToken;
 
+use super::clock::ClusterClock;
 use super::cluster::{Cluster, Lead, Local, Raft};
 use super::config::Config;
-use super::link::Dialer;
+use super::link::{Callers, Dialer};
 use super::network::Network;
-use super::status::Status;
-use super::storage::{LogStore, Machine, RaftLog};
-use super::{duties, joining, listener, members};
+use super::status::{Leadership, Status};
+use super::storage::{LogStore, Machine, RaftLog, doubt};
+use super::{barrier, duties, joining, listener, members, mending, reports, snapshot};
+use crate::clock::Clock;
 use crate::io::Process;
-use crate::sync::{Stoppable, deadline_after, lock};
-use crate::{Error, ErrorKind, Options, Result, Store};
+use crate::sync::{Stoppable, any_of, deadline_after, lock};
+use crate::{Error, ErrorKind, LogOffset, Options, Result, Store};
+
+/// A node that needs damaged bytes waits for this many election timeouts. If no other has mended them by then, it stops.
+const MENDING_TIMEOUTS: u32 = 20;
 
 /// One node of a cluster. It is cheap to clone.
 ///
@@ -45,6 +50,7 @@ impl Node {
     /// An empty directory joins the cluster of its peers, or forms one with them. A lone store becomes the first node
     /// of a new cluster, if the peers' directories are empty. All nodes need the same segment size.
     ///
+    /// A node whose files are damaged gets their bytes from the others, and votes for no node that may lack them.
     /// If the node cannot go on, such as after a failed sync, its store fails with the reason.
     ///
     /// # Errors
@@ -52,12 +58,25 @@ impl Node {
     /// address beyond loopback with neither [`Config::tls`] nor [`Config::insecure`].
     /// [`Io`](ErrorKind::Io) if its address cannot be listened on. Otherwise as [`Replica::open`](crate::Replica::open).
     pub fn start(dir: impl AsRef<Path>, options: Options, config: Config) -> Result<Self> {
+        let dir = dir.as_ref();
+        match Self::start_once(dir, options.clone(), config.clone()) {
+            Err(damage) if damage.kind() == ErrorKind::Damaged => {
+                doubt::set_log_aside(dir, &options, config.id, config.peers.len() > 1, damage)?;
+                Self::start_once(dir, options, config)
+            }
+            started => started,
+        }
+    }
+
+    fn start_once(dir: &Path, mut options: Options, config: Config) -> Result<Self> {
         let address = config.validate()?.to_owned();
-        let dialer = Dialer::new(config.tls.as_ref())?;
+        let dialer = Dialer::new(Arc::clone(&config.carrier), config.tls.as_ref())?;
         let listener = listen(&config, &address)?;
-        let serves_at = options.store_host.to_string();
-        let log = RaftLog::open(dir.as_ref(), options, config.id)?;
-        let local = Arc::new(Local::new(config, address, log, dialer, serves_at));
+        let clock = Arc::new(ClusterClock::new(options.clock));
+        options.clock = Clock::new(clock.clone());
+        let log = RaftLog::open(dir, options, config.id)?;
+        let local = Arc::new(Local::new(config, address, log, dialer, clock));
+        share_settings(&local);
 
         let stopping = CancellationToken::new();
         let (started, start) = mpsc::channel();
@@ -80,9 +99,62 @@ impl Node {
         self.0.cluster.local.log.replica().store()
     }
 
-    /// What this node knows of its cluster. It waits while the node is truncating or replacing its log.
+    /// What this node knows of its cluster.
     pub fn status(&self) -> Status {
-        futures::executor::block_on(tokio::task::unconstrained(self.0.cluster.status()))
+        self.0.cluster.status()
+    }
+
+    /// Blocks until this node's readers see all that any node had acknowledged before the call, and returns a log
+    /// offset that covers that. It takes a round trip from the leader to a majority, and one more on a follower.
+    ///
+    /// # Errors
+    /// [`NotLeader`](ErrorKind::NotLeader) when the time runs out. [`Failed`](ErrorKind::Failed) or
+    /// [`Closed`](ErrorKind::Closed) if the node has stopped.
+    pub fn read_barrier(&self, timeout: Duration) -> Result<LogOffset> {
+        futures::executor::block_on(tokio::task::unconstrained(self.read_barrier_async(timeout)))
+    }
+
+    /// As [`read_barrier`](Self::read_barrier), awaited on any executor.
+    ///
+    /// # Errors
+    /// As `read_barrier`.
+    pub async fn read_barrier_async(&self, timeout: Duration) -> Result<LogOffset> {
+        let passed = self.on_thread(|cluster| async move {
+            let passed = tokio::time::timeout(timeout, barrier::pass(&cluster)).await;
+            passed.unwrap_or_else(|_| {
+                Err(Error::not_leader(
+                    None,
+                    "no leader has confirmed in time that this node has all that is acknowledged",
+                ))
+            })
+        });
+        passed.await.map(LogOffset)
+    }
+
+    /// Who takes appends, as far as this node knows now.
+    pub fn leadership(&self) -> Leadership {
+        *lock(&self.0.cluster.local.leadership)
+    }
+
+    /// Blocks until the [leadership](Self::leadership) has changed since `known`, even if it has changed back, or until
+    /// the time runs out. Returns what it is then.
+    ///
+    /// # Errors
+    /// [`Failed`](ErrorKind::Failed) or [`Closed`](ErrorKind::Closed) if the node has stopped.
+    pub fn wait_for_change(&self, known: Leadership, timeout: Duration) -> Result<Leadership> {
+        self.store().check_writable()?;
+        self.0.cluster.local.lead_changes.wait(known.changes + 1, deadline_after(timeout));
+        self.store().check_writable().map(|()| self.leadership())
+    }
+
+    /// As [`wait_for_change`](Self::wait_for_change), awaited on any executor, and for as long as it takes.
+    ///
+    /// # Errors
+    /// As `wait_for_change`.
+    pub async fn wait_for_change_async(&self, known: Leadership) -> Result<Leadership> {
+        self.store().check_writable()?;
+        any_of([(&self.0.cluster.local.lead_changes, known.changes + 1)]).await;
+        self.store().check_writable().map(|()| self.leadership())
     }
 
     /// Blocks until this node knows of a leader that takes appends, and returns its id.
@@ -122,25 +194,26 @@ impl Node {
         self.0.close()
     }
 
-    #[cfg(feature = "server")]
-    pub(crate) fn watch_lead(&self) -> tokio::sync::watch::Receiver<Lead> {
-        self.0.cluster.local.lead.subscribe()
+    /// What the node's server shares with it.
+    #[cfg(any(test, feature = "server"))]
+    pub(crate) fn local(&self) -> &Local {
+        &self.0.cluster.local
     }
 
+    /// Has another node lead, if this one does.
     #[cfg(feature = "server")]
-    pub(crate) async fn status_async(&self) -> Status {
-        self.0.cluster.status().await
+    pub(crate) async fn hand_over(&self) -> Result<()> {
+        self.on_thread(|cluster| async move { members::hand_over_if_leading(&cluster).await }).await
     }
 
-    /// Where another node's server takes clients.
-    #[cfg(feature = "server")]
-    pub(crate) fn serves_at(&self, node: u64) -> Option<std::net::SocketAddr> {
-        lock(&self.0.cluster.local.known).get(&node)?.serves_at.parse().ok()
-    }
-
-    #[cfg(feature = "server")]
-    pub(crate) fn election_timeout(&self) -> Duration {
-        self.0.cluster.local.config.election_timeout
+    async fn on_thread<T, Task>(&self, task: impl FnOnce(Arc<Cluster>) -> Task) -> Result<T>
+    where
+        T: Send + 'static,
+        Task: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.store().check_writable()?;
+        let outcome = self.0.cluster.runtime.spawn(task(Arc::clone(&self.0.cluster))).await;
+        outcome.unwrap_or_else(|_| self.store().check_writable().and(Err(Error::closed())))
     }
 }
 
@@ -183,7 +256,7 @@ impl fmt::Debug for Node {
     }
 }
 
-fn listen(config: &Config, address: &str) -> Result<TcpListener> {
+fn listen(config: &Config, address: &str) -> Result<Callers> {
     let address = config.listen.map_or_else(|| address.to_owned(), |listen| listen.to_string());
     let failure =
         |cause| Error::new(ErrorKind::Io, format!("cannot listen for other nodes on {address}: {cause}"));
@@ -195,15 +268,25 @@ fn listen(config: &Config, address: &str) -> Result<TcpListener> {
              --peer-cert, or --insecure if the network lets in only them"
         )));
     }
-    let listener = TcpListener::bind(&resolved[..]).map_err(failure)?;
-    listener.set_nonblocking(true).map_err(failure)?;
-    Ok(listener)
+    config.carrier.listen(&resolved).map_err(failure)
+}
+
+/// The leader's settings are the ones that count, so these should not differ.
+fn share_settings(local: &Local) {
+    let options = local.log.replica().store().options();
+    local.share_setting("--election-timeout", local.config.election_timeout);
+    local.share_setting("--max-message-size", options.max_message_size);
+    local.share_setting("--retention-age", options.retention_age);
+    local.share_setting("--retention-size", options.retention_bytes);
+    local.share_setting("--retention-consumed", options.retention_consumed);
+    local.share_setting("--segment-age", options.segment_age);
+    local.share_setting("--delete-when-full", options.delete_when_full);
 }
 
 /// The node's thread. However it ends, the store is then closed, so that nobody waits for ever.
 fn live(
     local: &Arc<Local>,
-    listener: TcpListener,
+    listener: Callers,
     stopping: &CancellationToken,
     started: &mpsc::Sender<Arc<Cluster>>,
 ) -> Result<()> {
@@ -216,28 +299,32 @@ fn live(
     replica.give_up_lead(Error::closed());
     // This waits for a truncation that is under way.
     drop(runtime);
-    local.lead.send_replace(Lead::Nowhere("this node has stopped".into()));
     if let Err(error) = &outcome
         && error.kind() != ErrorKind::Closed
     {
         replica.log().offsets.fail(error.clone());
     }
     let closed = replica.store().close();
+    local.announce(Lead::Nowhere("this node has stopped".into()), 0);
+    local.lead_changes.close();
     outcome.or_else(|error| if error.kind() == ErrorKind::Closed { Ok(()) } else { Err(error) }).and(closed)
 }
 
 async fn run(
     local: &Arc<Local>,
-    listener: TcpListener,
+    listener: Callers,
     stopping: &CancellationToken,
     started: &mpsc::Sender<Arc<Cluster>>,
 ) -> Result<()> {
-    let listener = tokio::net::TcpListener::from_std(listener).map_err(cannot_start)?;
     let store = LogStore::new(Arc::clone(&local.log));
     let machine = Machine::new(store.clone())?;
     let settings = Arc::new(raft_settings(local.config.election_timeout));
     let raft = Raft::new(local.config.id, settings, Network(Arc::clone(local)), store, machine).await;
-    let cluster = Arc::new(Cluster { local: Arc::clone(local), raft: raft.map_err(cannot_start)? });
+    let raft =
+        raft.map_err(|cause| local.log.damage.get().cloned().unwrap_or_else(|| cannot_start(cause)))?;
+    local.log.mending_patience.get_or_init(|| local.config.election_timeout * MENDING_TIMEOUTS);
+    let runtime = tokio::runtime::Handle::current();
+    let cluster = Arc::new(Cluster { local: Arc::clone(local), raft, runtime });
     // `start` is waiting for this.
     let _ = started.send(Arc::clone(&cluster));
 
@@ -249,12 +336,16 @@ async fn run(
             duties::propose(&cluster),
             duties::purge(&cluster),
             duties::tend_members(&cluster),
+            duties::watch_disk(&cluster),
+            reports::gather(&cluster),
+            mending::scrub(&cluster),
+            mending::mend_suspects(&cluster),
+            snapshot::discard_unneeded(local),
         )
     };
     let stop = async {
         stopping.cancelled().await;
-        let leads = matches!(*local.lead.borrow(), Lead::Here { .. });
-        if leads && let Err(error) = members::hand_over(&cluster, None).await {
+        if let Err(error) = members::hand_over_if_leading(&cluster).await {
             tracing::debug!("the lead is not handed over: {error}");
         }
     };

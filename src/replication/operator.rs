@@ -1,11 +1,12 @@
 //! Operating a cluster from outside, through any of its nodes.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::config::{Tls, check_member};
-use super::link::Dialer;
 use super::link::wire::{Answer, Change, Request};
+use super::link::{Carrier, Dialer, Tcp};
 use super::status::Status;
 use crate::{Error, ErrorKind, Result};
 
@@ -28,7 +29,11 @@ impl Operator {
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) if a file for TLS cannot be used.
     pub fn new(address: impl Into<String>, tls: Option<&Tls>) -> Result<Self> {
-        Ok(Self { address: address.into(), dialer: Dialer::new(tls)? })
+        Self::over(Arc::new(Tcp), address.into(), tls)
+    }
+
+    pub(crate) fn over(carrier: Arc<dyn Carrier>, address: String, tls: Option<&Tls>) -> Result<Self> {
+        Ok(Self { address, dialer: Dialer::new(carrier, tls)? })
     }
 
     /// What the leader knows of the cluster, or else what this node does.
@@ -56,7 +61,8 @@ impl Operator {
         })
     }
 
-    /// Lets in a node with an empty directory. It gets its vote by itself, once it has caught up.
+    /// Lets in a node with an empty directory. It gets its vote by itself, once it has caught up. The leader's peers
+    /// must name more than half of the nodes that the cluster then has.
     ///
     /// # Errors
     /// See [`Operator`].

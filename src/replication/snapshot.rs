@@ -1,4 +1,6 @@
 //! Copying the whole log to a node that is new, or behind retention. Appends go on meanwhile.
+//!
+//! Every leader has the same acknowledged bytes, so a copy that was interrupted goes on where it was.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,13 +14,15 @@ use super::cluster::{Cluster, Local};
 use super::link::Connection;
 use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
 use super::storage::{Received, Seal};
-use super::types::{Ballot, StoredMembership, Types, blocking};
+use super::types::{Ballot, Types, blocking};
 use crate::format::meta::Mark;
 use crate::store::{Outgoing, Seed};
 use crate::{Error, ErrorKind, Result};
 
 const PART_BYTES: usize = 4 << 20;
 const PART_PATIENCE: Duration = Duration::from_secs(20);
+/// The receiver checks up to one segment of an earlier copy, before it answers.
+const BEGIN_PATIENCE: Duration = Duration::from_secs(120);
 /// The receiver builds its queues and its index from the whole log, before it answers. It is given one second for
 /// each of this many bytes.
 const SLOWEST_REBUILD: u64 = 4 << 20;
@@ -52,17 +56,21 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     let log = Arc::clone(&local.log);
     let outgoing: Arc<Outgoing> = Arc::new(blocking(move || log.replica().send_log()).await?);
     let range = outgoing.range();
-    let last = Seal::ending_at(&outgoing.segments, range.end)?.id;
-    let members = local.log.saved(|saved| saved.members.clone()).filter(|(id, _)| *id <= last);
+    let last = Seal::ending_at(&outgoing.segments, range.end)?.witness();
+    let members = local.log.saved(|saved| saved.members.clone()).filter(|(id, _)| *id <= last.id);
     let members =
         members.ok_or_else(|| Error::new(ErrorKind::Conflict, "the membership has just changed"))?;
 
-    send_part(SnapshotPart::Begin { start: range.start }).await?;
+    let from = match call(SnapshotPart::Begin { start: range.start }, BEGIN_PATIENCE).await? {
+        Answer::Offset(from) if (range.start..=range.end).contains(&from) => from,
+        Answer::Offset(_) => return Err(Error::new(ErrorKind::Conflict, "its earlier copy reaches further")),
+        other => return Err(other.into_error()),
+    };
     let read = async |from: u64| {
         let outgoing = Arc::clone(&outgoing);
         blocking(move || outgoing.read(from, PART_BYTES)).await
     };
-    let mut part = read(range.start).await?;
+    let mut part = read(from).await?;
     while !part.bytes.is_empty() {
         (part, ()) = tokio::try_join!(read(part.end.0), send_part(SnapshotPart::Log(part.bytes.into())))?;
     }
@@ -105,8 +113,8 @@ pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: Sna
     let received = so_far.take();
     if let SnapshotPart::Begin { start } = part {
         drop(received);
-        *so_far = Some(begin(&cluster.local, start).await?);
-        return Ok(Answer::Done);
+        let begun = so_far.insert(begin(&cluster.local, start).await?);
+        return Ok(Answer::Offset(begun.incoming.end()));
     }
     let mut received = received.ok_or_else(|| Error::invalid("no snapshot has begun on this connection"))?;
     match part {
@@ -117,13 +125,14 @@ pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: Sna
         SnapshotPart::Catalog(bytes) => received.seed.catalog.extend_from_slice(&bytes),
         SnapshotPart::Tables(bytes) => received.seed.tables.extend_from_slice(&bytes),
         SnapshotPart::End { vote, last, members: (members_id, members), end, anchor } => {
-            if !vote.is_granted || !vote.covers(last) || members_id > last {
+            if !vote.is_granted || !vote.covers(last.id) || members_id > last.id {
                 return Err(Error::invalid("the snapshot is ahead of its sender"));
             }
             received.seed.mark = Mark { offset: end, anchor };
+            received.digest = last.digest;
             let received = blocking(move || received.incoming.finish(end).map(|()| received)).await?;
-            let last_membership = StoredMembership::new(Some(members_id.into()), members.into());
-            let meta = SnapshotMetaOf::<Types> { last_log_id: Some(last.into()), last_membership };
+            let last_membership = members.stored_at(members_id)?;
+            let meta = SnapshotMetaOf::<Types> { last_log_id: Some(last.id.into()), last_membership };
             let snapshot = SnapshotOf::<Types, _> { meta, snapshot: Some(received) };
             let installed = cluster.raft.install_full_snapshot(vote.into(), snapshot).await;
             return installed.map(|answer| Answer::HasVoted(answer.vote.into())).map_err(|_| Error::closed());
@@ -139,9 +148,26 @@ pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: Sna
 async fn begin(local: &Local, start: u64) -> Result<Received> {
     let busy = |_| Error::new(ErrorKind::WouldBlock, "it is still busy with an earlier copy");
     let turn = Arc::clone(&local.receiving).try_lock_owned().map_err(busy)?;
+    local.may_have_incoming.store(true, Ordering::Relaxed);
     let log = Arc::clone(&local.log);
     blocking(move || {
-        Ok(Received { incoming: log.replica().receive_log(start)?, seed: Seed::default(), turn })
+        Ok(Received { incoming: log.replica().receive_log(start)?, seed: Seed::default(), digest: 0, turn })
     })
     .await
+}
+
+/// Removes what an interrupted copy has left, once the node gets entries and so has no need of it. Runs for as long as
+/// the node does.
+pub async fn discard_unneeded(local: &Local) -> Result<()> {
+    loop {
+        let (before, _) = local.log.last();
+        sleep(local.config.election_timeout).await;
+        if local.log.last().0 != before
+            && let Ok(_turn) = local.receiving.try_lock()
+            && local.may_have_incoming.swap(false, Ordering::Relaxed)
+        {
+            let log = Arc::clone(&local.log);
+            blocking(move || log.replica().discard_incoming()).await?;
+        }
+    }
 }

@@ -75,6 +75,22 @@ pub struct Member {
     pub lag_bytes: Option<u64>,
     /// How long ago it last answered the leader. Only the leader can tell, and only once it has.
     pub silent_for: Option<Duration>,
+    /// Whether it has said that its log is not the leader's. It then stops.
+    pub has_diverged: bool,
+    /// What an operator should know of it, as sentences: damage, a wrong clock, or settings that differ.
+    pub problems: Vec<String>,
+}
+
+/// Who takes appends, as one node knew it at one time. From [`Node::leadership`](super::Node::leadership).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Leadership {
+    /// `None` if the node knew of none.
+    pub leader: Option<u64>,
+    /// The number of that leader's election, or 0. A later leader has a higher one, or the same and a higher id.
+    pub term: u64,
+    /// How often the two had changed since the node's start.
+    pub changes: u64,
 }
 
 impl Status {

@@ -43,7 +43,7 @@ pub enum Content {
     /// It is in this node's log, up to this offset.
     EndsAt(u64),
     /// It is on its way to another node.
-    Raw { start: u64, bytes: Bytes },
+    Raw { start: u64, bytes: Bytes, digest: u32 },
 }
 
 impl fmt::Display for Entry {
@@ -89,6 +89,13 @@ impl From<Id> for LogId {
     }
 }
 
+/// Shows which log a node has: two logs are the same up to an entry if they have the same digest for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Witness {
+    pub id: Id,
+    pub digest: u32,
+}
+
 /// A [`Vote`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ballot {
@@ -102,6 +109,11 @@ impl Ballot {
     /// Whether it is for the leader that made an entry, or for a later one.
     pub fn covers(self, id: Id) -> bool {
         (self.term, self.node) >= (id.term, id.leader)
+    }
+
+    /// No entry that a node with this vote has taken can be later than this.
+    pub fn latest_possible(self) -> Id {
+        Id { term: self.term, leader: self.node, index: u64::MAX }
     }
 }
 
@@ -132,18 +144,31 @@ impl From<&Membership> for Members {
     }
 }
 
-impl From<Members> for Membership {
-    fn from(members: Members) -> Self {
+impl Members {
+    pub fn has_only_voter(&self, node: u64) -> bool {
+        self.voters.iter().flatten().all(|&voter| voter == node)
+    }
+
+    /// As they are saved, with the entry that has them.
+    pub fn stored_at(self, id: Id) -> Result<StoredMembership> {
+        Ok(StoredMembership::new(Some(id.into()), self.try_into()?))
+    }
+}
+
+impl TryFrom<Members> for Membership {
+    type Error = Error;
+
+    fn try_from(members: Members) -> Result<Self> {
         let nodes = members.addresses.into_iter().map(|(id, address)| (id, BasicNode::new(address)));
         let nodes: BTreeMap<u64, BasicNode> = nodes.collect();
-        Self::new(members.voters, nodes).unwrap_or_default()
+        Self::new(members.voters, nodes)
+            .map_err(|cause| Error::invalid(format!("the membership makes no sense: {cause}")))
     }
 }
 
 /// Encodes one of the plain types.
-pub fn encode(value: &impl Serialize, out: Vec<u8>) -> Vec<u8> {
-    // Adding numbers, strings and collections of known length to a vector cannot fail.
-    postcard::to_extend(value, out).unwrap_or_default()
+pub fn encode(value: &impl Serialize, out: Vec<u8>) -> Result<Vec<u8>> {
+    postcard::to_extend(value, out).map_err(|cause| Error::invalid(format!("cannot encode a value: {cause}")))
 }
 
 /// Runs a call that may wait for the disk, on a thread where it holds up no heartbeat.

@@ -22,6 +22,8 @@ pub fn start(tasks: &mut BackgroundTasks, shared: &Rc<Shared>, stopping: &Cancel
     let save_topics = async |shared: &Shared| shared.topic_saver.save().await;
     tasks.spawn("saves topics", repeat(shared, stopping, save_topics));
 
+    tasks.spawn("saves leases and members", repeat(shared, stopping, Shared::save_rows));
+
     let discovery = TopicDiscovery::default();
     let find_topics = async move |shared: &Shared| discovery.run_once(shared).await;
     tasks.spawn("finds new topics", repeat(shared, stopping, find_topics));
@@ -31,10 +33,12 @@ pub fn start(tasks: &mut BackgroundTasks, shared: &Rc<Shared>, stopping: &Cancel
     tasks.spawn("follows the accounts", follow_accounts(Rc::clone(shared), stopping.clone()));
 }
 
-/// To be called once the tasks and the connections have ended.
+/// To be called once the tasks and the open requests have ended.
 pub async fn save_before_exit(shared: &Shared) -> Result<()> {
     let saved_topics = shared.topic_saver.save().await;
     let saved_positions = shared.positions.save().await;
+    // The leases that are left end by themselves.
+    let _ = shared.save_rows().await;
     saved_topics.and(saved_positions).map_err(|error| Error::new(ErrorKind::Io, error.to_string()))
 }
 

@@ -58,7 +58,7 @@ impl Default for Config {
             auto_create: true,
             auto_create_groups: true,
             vip_port: true,
-            spread_sends: true,
+            spread_sends: false,
             leave_behind: false,
             insecure: false,
             accounts: Vec::new(),
@@ -143,8 +143,8 @@ impl Config {
         self
     }
 
-    /// Whether a replicated group's routes let producers send to every node, so that they go on at once when one fails.
-    /// Otherwise routes name only the leader. Default: true.
+    /// Whether a cluster's routes show the other nodes as brokers too, so that producers go on at once when the leader
+    /// dies. Ordered sends can then be reordered, and tools count everything once for each node. Default: false.
     pub fn spread_sends(mut self, spread_sends: bool) -> Self {
         self.spread_sends = spread_sends;
         self

@@ -58,8 +58,6 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::mpsc;
 
-use tokio_util::sync::CancellationToken;
-
 pub use crate::rocketmq::handover::Moved;
 pub use claim::is_served;
 pub use config::{Config, Tls};
@@ -120,9 +118,19 @@ impl Server {
         self.metrics_addr
     }
 
-    /// The broker name. A cluster has another, unless [`Config::name`] was set.
+    /// The broker name, unless the store [has one](Self::name_for).
     pub fn name(&self) -> &str {
         &self.bound.identity.name
+    }
+
+    /// The broker name under which it would serve a lone store. Without [`Config::name`], a cluster makes one up and
+    /// keeps it in its log, so that a backup or a detached node has it too.
+    ///
+    /// # Errors
+    /// As [`Store::positions`].
+    pub fn name_for(&self, store: &Store) -> Result<String> {
+        let saved = if self.bound.config.name.is_none() { shared::saved_name(store)? } else { None };
+        Ok(saved.unwrap_or_else(|| self.name().to_owned()))
     }
 
     /// A handle by which any thread can have the accounts and the certificates read again, also after the start.
@@ -146,15 +154,16 @@ impl Server {
     /// this release knows, if a broker's work would be [left behind](Config::leave_behind),
     /// or if the store demands [`IoBackend::Uring`](crate::IoBackend::Uring) and the sockets
     /// cannot use it. [`Io`](ErrorKind::Io) if a thread cannot be started. Otherwise as [`Store::positions`].
-    pub fn start(self, store: Store) -> Result<Running> {
+    pub fn start(mut self, store: Store) -> Result<Running> {
         let claim = self.claim(&store)?;
         if store.is_replica() {
             return Err(Error::invalid("the store is a replica, which only `Server::start_node` can serve"));
         }
         handover::prepare(&store, &self.bound.config)?;
-        launch(claim, move |stopping, on_ready| {
+        self.bound.identity.name = self.name_for(&store)?;
+        launch(claim, move |stop, on_ready| {
             let serve = async |host, listeners| {
-                wiring::serve_alone(host, listeners, &store, stopping, on_ready).await
+                wiring::serve_alone(host, listeners, &store, stop.stopping, on_ready).await
             };
             wiring::run(self.bound, &store, serve)
         })
@@ -169,10 +178,9 @@ impl Server {
     pub fn start_node(self, node: crate::replication::Node) -> Result<Running> {
         let store = node.store().clone();
         let claim = self.claim(&store)?;
-        launch(claim, move |stopping, on_ready| {
-            let serve = async |host, listeners| {
-                replicated::serve_node(host, listeners, node, stopping, on_ready).await
-            };
+        launch(claim, move |stop, on_ready| {
+            let serve =
+                async |host, listeners| replicated::serve_node(host, listeners, node, stop, on_ready).await;
             wiring::run(self.bound, &store, serve)
         })
     }
@@ -193,21 +201,21 @@ impl Server {
 /// Starts the network thread, and waits until it says that it is ready, and whether its sockets use io_uring.
 fn launch(
     claim: Option<Claim>,
-    run: impl FnOnce(CancellationToken, Box<dyn FnOnce(bool)>) -> Result<()> + Send + 'static,
+    run: impl FnOnce(StopHandle, Box<dyn FnOnce(bool)>) -> Result<()> + Send + 'static,
 ) -> Result<Running> {
-    let stopping = CancellationToken::new();
+    let stop = StopHandle::new();
     let (ready_sender, ready) = mpsc::channel();
     let on_ready = move |uses_io_uring| {
         // This function is waiting for it, so it cannot fail.
         let _ = ready_sender.send(uses_io_uring);
     };
-    let thread_stopping = stopping.clone();
+    let thread_stop = stop.clone();
     let thread = start_thread("net", move || {
         let _claim = claim;
-        run(thread_stopping, Box::new(on_ready))
+        run(thread_stop, Box::new(on_ready))
     })?;
     match ready.recv() {
-        Ok(uses_io_uring) => Ok(Running::new(thread, stopping, uses_io_uring)),
+        Ok(uses_io_uring) => Ok(Running::new(thread, stop, uses_io_uring)),
         // The thread ended before it was ready, and its result says why.
         Err(_) => Err(running::join(thread).err().unwrap_or_else(Error::closed)),
     }

@@ -40,7 +40,7 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
         UNREGISTER_CLIENT => groups::unregister(shared, request),
         LIST_CONSUMERS => groups::list_consumers(shared, request).await,
         CHECK_SUBSCRIPTION => groups::check_subscription(request),
-        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(shared, request),
+        LOCK_QUEUES | UNLOCK_QUEUES => locks::lock_or_unlock(shared, request).await,
         CREATE_TOPIC => topics::create(shared, request).await,
         DELETE_TOPIC => topics::delete(shared, request).await,
         TOPIC_CONFIG => topics::config(shared, request),

@@ -16,26 +16,26 @@ use crate::{Error, ErrorKind, Result};
 pub struct Running {
     /// The network thread. `None` once it has been joined.
     thread: Option<JoinHandle<Result<()>>>,
-    stopping: CancellationToken,
+    stop: StopHandle,
     uses_io_uring: bool,
     process: Process,
 }
 
 /// Stops a server from any thread. It is cheap to clone, and dropping it does nothing.
 #[derive(Clone, Debug)]
-pub struct StopHandle(CancellationToken);
+pub struct StopHandle {
+    pub(super) stopping: CancellationToken,
+    /// Cancelling it cancels `stopping` too.
+    pub(super) hurrying: CancellationToken,
+}
 
 /// Has a server read its accounts and certificates again. From [`Server::reload_handle`](super::Server::reload_handle).
 #[derive(Clone, Debug)]
 pub struct ReloadHandle(Vec<Reload>);
 
 impl Running {
-    pub(super) fn new(
-        thread: JoinHandle<Result<()>>,
-        stopping: CancellationToken,
-        uses_io_uring: bool,
-    ) -> Self {
-        Self { thread: Some(thread), stopping, uses_io_uring, process: Process::current() }
+    pub(super) fn new(thread: JoinHandle<Result<()>>, stop: StopHandle, uses_io_uring: bool) -> Self {
+        Self { thread: Some(thread), stop, uses_io_uring, process: Process::current() }
     }
 
     /// Whether the sockets use io_uring. Otherwise they use epoll.
@@ -45,17 +45,20 @@ impl Running {
 
     /// A handle by which another thread can stop the server while this one is in [`wait`](Self::wait).
     pub fn stop_handle(&self) -> StopHandle {
-        StopHandle(self.stopping.clone())
+        self.stop.clone()
     }
 
     /// Stops the server, and blocks until it has left its NameServers, answered the open requests, and saved its
     /// topics and positions. The store stays open.
     ///
+    /// A node of a cluster first hands over the lead. It then passes requests on while clients are connected that may
+    /// still have a route to it, which is for up to 33 s.
+    ///
     /// # Errors
     /// As [`wait`](Self::wait).
     pub fn stop(self) -> Result<()> {
         self.process.check()?;
-        self.stopping.cancel();
+        self.stop.stop();
         self.wait()
     }
 
@@ -84,7 +87,7 @@ impl Drop for Running {
             // A forked child has no thread to join.
             return std::mem::forget(self.thread.take());
         }
-        self.stopping.cancel();
+        self.stop.stop();
         if let Some(thread) = self.thread.take()
             && let Err(error) = join(thread)
         {
@@ -94,9 +97,19 @@ impl Drop for Running {
 }
 
 impl StopHandle {
+    pub(super) fn new() -> Self {
+        let hurrying = CancellationToken::new();
+        Self { stopping: hurrying.child_token(), hurrying }
+    }
+
     /// Makes the server begin to stop, and returns at once. Further calls do nothing.
     pub fn stop(&self) {
-        self.0.cancel();
+        self.stopping.cancel();
+    }
+
+    /// As [`stop`](Self::stop), but a node of a cluster does not wait for clients to learn of the new leader.
+    pub fn stop_now(&self) {
+        self.hurrying.cancel();
     }
 }
 

@@ -1,4 +1,4 @@
-//! Serving a store: what the handlers share, the background tasks and the connections, from their start to the last save.
+//! Serving a store: what the handlers share, the background tasks and the router.
 
 use std::rc::Rc;
 
@@ -7,7 +7,6 @@ use tokio_util::sync::CancellationToken;
 use super::background;
 use super::config::Config;
 use super::metrics::Metrics;
-use super::net::listener::Connections;
 use super::net::{Memory, Pacer, TlsAcceptor, Transport, Warnings};
 use super::notify::Notifier;
 use super::registration::Registration;
@@ -52,8 +51,8 @@ impl Host {
 
 pub struct Serving {
     pub shared: Rc<Shared>,
-    pub transport: Rc<Transport>,
-    pub connections: Connections<Router>,
+    pub router: Rc<Router>,
+    pub tasks: BackgroundTasks,
 }
 
 impl Serving {
@@ -62,10 +61,10 @@ impl Serving {
         host: &Host,
         identity: Identity,
         store: &Store,
+        transport: &Transport,
         stopping: &CancellationToken,
-    ) -> Result<(Self, BackgroundTasks)> {
+    ) -> Result<Self> {
         let Host { config, accounts, .. } = host;
-        let transport = host.transport(stopping.clone());
         let peers = &transport.peers;
         let group_pacer = Rc::new(Pacer::new(host.on_ring));
         let input_pacer = Rc::clone(&transport.input_pacer);
@@ -94,15 +93,13 @@ impl Serving {
         }
 
         let router = Router { shared: Rc::clone(&shared), metrics: Rc::clone(&host.metrics), group_pacer };
-        let connections = Connections::new(Rc::clone(&transport), Rc::new(router));
-        Ok((Self { shared, transport, connections }, tasks))
+        Ok(Self { shared, router: Rc::new(router), tasks })
     }
 
-    /// Waits for the connections and the tasks, which must have been told to stop. Says why they were, if by a failure.
-    pub async fn join(&self, tasks: BackgroundTasks) -> Result<()> {
-        debug_assert!(self.transport.stopping.is_cancelled(), "nothing else ends the tasks");
-        self.connections.join().await;
-        let ran = tasks.join().await;
+    /// Waits for the tasks, which must have been told to stop. Says why they were, if by a failure.
+    pub async fn join(self) -> Result<()> {
+        debug_assert!(self.shared.stopping.is_cancelled(), "nothing else ends the tasks");
+        let ran = self.tasks.join().await;
         self.shared.store.check().and(ran)
     }
 }

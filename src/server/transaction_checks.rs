@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::net::{Pacer, Peers};
-use super::shared::{ServeError, ServeResult, Shared, Work, now_ms};
+use super::shared::{ServeError, ServeResult, Shared, Work};
 use super::tasks::sleep_while_running;
 use crate::format::properties::UNIQ_KEY;
 use crate::rocketmq::origin::REAL_TOPIC;
@@ -59,7 +59,7 @@ impl TransactionChecker {
             let Some(group) = record.property(transactions::GROUP) else { continue };
             let offset = record.offset();
             let count = checks.entry(offset).or_default();
-            let age_ms = now_ms() - record.store_ms();
+            let age_ms = self.shared.now_ms() - record.store_ms();
             // Just after a start, producers have not reconnected yet, so age alone is no reason to give up.
             let is_too_old = age_ms > MAX_AGE_MS && started.elapsed() > self.interval * MAX_CHECKS;
             let is_due = age_ms.max(0) as u128 >= self.time_to_first_check(record).as_millis();

@@ -97,20 +97,24 @@ pub async fn serve_alone(
     stopping: CancellationToken,
     on_ready: impl FnOnce(bool),
 ) -> Result<()> {
-    let (serving, mut tasks) = Serving::start(&host, host.identity.clone(), store, &stopping)?;
+    let transport = host.transport(stopping.clone());
+    let mut serving = Serving::start(&host, host.identity.clone(), store, &transport, &stopping)?;
+    let shared = Rc::clone(&serving.shared);
     if let Some(listener) = listeners.metrics {
-        let shared = Rc::clone(&serving.shared);
+        let shared = Rc::clone(&shared);
         let metrics = Rc::clone(&host.metrics);
         let render = async move || metrics.render(&shared).await;
-        tasks.spawn("serves metrics", http::serve_metrics(listener, Rc::clone(&serving.transport), render));
+        serving.tasks.spawn("serves metrics", http::serve_metrics(listener, Rc::clone(&transport), render));
     }
+    let connections = listener::Connections::new(Rc::clone(&transport), Rc::clone(&serving.router));
     on_ready(host.on_ring);
-    while let Some((stream, address)) = listener::accept_any(&listeners.clients, &serving.transport).await {
-        serving.connections.add(stream, address);
+    while let Some((stream, address)) = listener::accept_any(&listeners.clients, &transport).await {
+        connections.add(stream, address, false);
     }
     drop(listeners.clients);
-    let ran = serving.join(tasks).await;
-    ran.and(background::save_before_exit(&serving.shared).await)
+    connections.join().await;
+    let ran = serving.join().await;
+    ran.and(background::save_before_exit(&shared).await)
 }
 
 fn cannot_start_tokio(cause: io::Error) -> Error {

@@ -4,16 +4,16 @@
 //! leaves the old log, and after it the next open finishes the work. Every step of that can be repeated.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Buf;
 
 use super::seed::Seed;
 use crate::format::meta::Mark;
-use crate::format::names::{INCOMING_PREFIX, offset_name, parse_offset_name};
+use crate::format::names::{DAMAGED_PREFIX, INCOMING_PREFIX, offset_name, parse_offset_name};
 use crate::io::{Disk, Io};
 use crate::log::{self, FilePair, Manifest};
-use crate::state::{index, queue};
+use crate::state::{self, index, queue};
 use crate::{Error, Result};
 
 const PLAN: &str = "uringlog.incoming";
@@ -84,6 +84,7 @@ pub fn finish_install(io: &mut Io) -> Result<()> {
 
     let mut manifest = Manifest::read(&disk)?;
     manifest.begin(io, false)?;
+    manifest.forget_hint(io)?;
     swap_segments(io, plan.start..plan.seed.mark.offset)?;
     for dir in [queue::DIR, index::DIR] {
         remove_files(io, &disk.path(dir))?;
@@ -95,35 +96,64 @@ pub fn finish_install(io: &mut Io) -> Result<()> {
     io.sync_dir(disk.root())
 }
 
-/// Removes the segments of a copy that was never completed.
-pub fn discard_incoming(disk: &Disk) -> Result<()> {
-    let dir = disk.path(log::DIR);
-    let names = disk.list(&dir)?;
-    names
-        .iter()
-        .filter(|name| name.starts_with(INCOMING_PREFIX))
-        .try_for_each(|name| disk.remove(&dir.join(name)))
+/// The starts of the segments that lie beside the log under names with this prefix, in order.
+pub fn list_beside(disk: &Disk, prefix: &str) -> Result<Vec<u64>> {
+    let names = disk.list(&disk.path(log::DIR))?;
+    Ok(names.iter().filter_map(|name| parse_offset_name(name.strip_prefix(prefix)?)).collect())
 }
 
-/// The name under which a segment comes in.
-pub fn incoming_name(start: u64) -> String {
-    format!("{INCOMING_PREFIX}{}", offset_name(start))
+/// Removes those segments.
+pub fn discard_beside(disk: &Disk, prefix: &str) -> Result<()> {
+    list_beside(disk, prefix)?
+        .into_iter()
+        .try_for_each(|start| disk.remove(&path_beside(disk, prefix, start)))
+}
+
+pub fn path_beside(disk: &Disk, prefix: &str, start: u64) -> PathBuf {
+    disk.path(log::DIR).join(format!("{prefix}{}", offset_name(start)))
+}
+
+/// Brings back the segments of a damaged log that was set aside, in place of what has been copied since.
+pub fn bring_back_damaged(io: &mut Io) -> Result<()> {
+    let disk = io.disk().clone();
+    let damaged = list_beside(&disk, DAMAGED_PREFIX)?;
+    if damaged.is_empty() {
+        return Ok(());
+    }
+    // Without these, the next open reads the whole log, and builds all else from it.
+    Manifest::read(&disk)?.forget_hint(io)?;
+    for pair in [log::STATE, state::CATALOG, state::TABLES] {
+        FilePair::load(&disk, &disk.path(pair))?.0.remove(&disk)?;
+    }
+    io.sync_dir(disk.root())?;
+    // The first goes last, so that a second attempt still knows where the log starts.
+    for start in list_beside(&disk, "")?.into_iter().filter(|start| *start < damaged[0]) {
+        disk.remove(&path_beside(&disk, "", start))?;
+    }
+    for start in damaged.into_iter().rev() {
+        disk.remove(&path_beside(&disk, "", start))?;
+        disk.rename(&path_beside(&disk, DAMAGED_PREFIX, start), &path_beside(&disk, "", start))?;
+    }
+    io.sync_dir(&disk.path(log::DIR))
 }
 
 /// Gives the incoming segments their names, and removes all that lie outside the new log.
 fn swap_segments(io: &mut Io, new_log: Range<u64>) -> Result<()> {
     let disk = io.disk().clone();
     let dir = disk.path(log::DIR);
-    let names = disk.list(&dir)?;
-    for start in names.iter().filter_map(|name| parse_offset_name(name)) {
-        if !new_log.contains(&start) || names.binary_search(&incoming_name(start)).is_ok() {
-            disk.remove(&dir.join(offset_name(start)))?;
+    let incoming = list_beside(&disk, INCOMING_PREFIX)?;
+    for start in list_beside(&disk, "")? {
+        if !new_log.contains(&start) || incoming.binary_search(&start).is_ok() {
+            disk.remove(&path_beside(&disk, "", start))?;
         }
     }
     io.sync_dir(&dir)?;
-    for name in &names {
-        if let Some(new_name) = name.strip_prefix(INCOMING_PREFIX) {
-            disk.rename(&dir.join(name), &dir.join(new_name))?;
+    for start in incoming {
+        let path = path_beside(&disk, INCOMING_PREFIX, start);
+        if new_log.contains(&start) {
+            disk.rename(&path, &path_beside(&disk, "", start))?;
+        } else {
+            disk.remove(&path)?;
         }
     }
     io.sync_dir(&dir)

@@ -117,7 +117,7 @@ pub fn rebuild(io: &mut Io, options: &Options) -> Result<(Manifest, Checkpointer
 fn check_is_whole(disk: &Disk, scan: &RecoveryScan) -> Result<()> {
     scan.damage.clone().map_or(Ok(()), Err)?;
     if scan.is_replica && scan.externally_modified {
-        let what = "another program has written to this replica, so it may differ from the others; empty the directory";
+        let what = "its files are damaged, or another program has written to it, so it may differ from the other replicas";
         return Err(Error::damaged(disk.root(), what));
     }
     Ok(())

@@ -2,6 +2,8 @@
 
 mod acknowledged;
 mod bounds;
+#[cfg(feature = "replication")]
+mod cluster;
 mod crashes;
 mod damage;
 mod direct;

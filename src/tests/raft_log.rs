@@ -1,19 +1,21 @@
 //! The commit log as openraft's log.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use futures::{Stream, TryStreamExt};
 use openraft::entry::RaftEntry;
 use openraft::impls::leader_id_adv::LeaderId;
-use openraft::storage::{RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
+use openraft::storage::{EntryResponder, RaftLogStorage, RaftLogStorageExt, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
-use openraft::type_config::alias::SnapshotMetaOf;
-use openraft::{RaftLogReader, StorageError};
+use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
+use openraft::{RaftLogReader, RaftSnapshotBuilder, StorageError};
 use tempfile::{TempDir, tempdir};
 
 use super::support::*;
-use crate::replication::storage::{LogStore, Machine, RaftLog, Received};
-use crate::replication::types::{Content, Entry, LogId, StoredMembership, Types};
+use crate::replication::storage::{LogStore, Machine, RaftLog, Received, Seal};
+use crate::replication::types::{Content, Entry, LogId, Membership, StoredMembership, Types};
 use crate::{Message, Options, WritePath};
 
 fn open(dir: &Path, options: Options) -> (LogStore, Machine) {
@@ -27,11 +29,67 @@ fn id(index: u64) -> LogId {
 
 struct Builder;
 
-impl StoreBuilder<Types, LogStore, Machine, Directory> for Builder {
-    async fn build(&self) -> Result<(Directory, LogStore, Machine), StorageError<Types>> {
+impl StoreBuilder<Types, LogStore, InMemory, Directory> for Builder {
+    async fn build(&self) -> Result<(Directory, LogStore, InMemory), StorageError<Types>> {
         let dir = tempdir().unwrap();
-        let (store, machine) = open(dir.path(), tiny());
-        Ok((Directory { store: store.log().replica().store().clone(), _dir: dir }, store, machine))
+        let (store, _) = open(dir.path(), tiny());
+        Ok((
+            Directory { store: store.log().replica().store().clone(), _dir: dir },
+            store,
+            InMemory::default(),
+        ))
+    }
+}
+
+/// The suite applies entries that are in no log, which the real machine refuses.
+#[derive(Clone, Default)]
+struct InMemory {
+    applied: SnapshotMetaOf<Types>,
+    has_snapshot: bool,
+}
+
+impl RaftStateMachine<Types> for InMemory {
+    type SnapshotData = ();
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.applied.last_log_id, self.applied.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            self.applied.last_log_id = Some(entry.id);
+            if let Some(membership) = entry.membership {
+                self.applied.last_membership = StoredMembership::new(Some(entry.id), membership);
+            }
+            responder.into_iter().for_each(|responder| responder.send(()));
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.has_snapshot = true;
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, (): ()) -> io::Result<()> {
+        *self = Self { applied: meta.clone(), has_snapshot: true };
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, ()>>> {
+        Ok(Some(self.build_snapshot().await?).filter(|_| self.has_snapshot))
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for InMemory {
+    type SnapshotData = ();
+
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, ()>> {
+        Ok(SnapshotOf::<Types, ()> { meta: self.applied.clone(), snapshot: () })
     }
 }
 
@@ -108,7 +166,7 @@ async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
     let (mut follower, mut machine) = open(dirs[1].path(), tiny());
     leader.blocking_append((0..9).map(|index| Entry::new_blank(id(index)))).await.unwrap();
     follower.blocking_append(leader.limited_get_log_entries(0, 9).await.unwrap()).await.unwrap();
-    let end = leader.log().seal(7).await.unwrap().unwrap().end;
+    let Seal { end, digest, .. } = leader.log().seal(7).await.unwrap().unwrap();
     leader.log().acknowledge(end).await.unwrap();
 
     let outgoing = leader.log().replica().send_log().unwrap();
@@ -116,9 +174,13 @@ async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
     incoming.write(&outgoing.read(0, usize::MAX).unwrap().bytes).unwrap();
     incoming.finish(end).unwrap();
     let turn = Arc::new(tokio::sync::Mutex::new(())).lock_owned().await;
-    let last_membership = StoredMembership::new(Some(id(0)), Default::default());
+    let last_membership =
+        StoredMembership::new(Some(id(0)), Membership::new_with_defaults(vec![[1].into()], []));
     let meta = SnapshotMetaOf::<Types> { last_log_id: Some(id(7)), last_membership };
-    machine.install_snapshot(&meta, Some(Received { incoming, seed: outgoing.seed, turn })).await.unwrap();
+    machine
+        .install_snapshot(&meta, Some(Received { incoming, seed: outgoing.seed, digest, turn }))
+        .await
+        .unwrap();
 
     assert_eq!(follower.get_log_state().await.unwrap().last_log_id, Some(id(8)));
     assert_eq!(follower.log().acknowledged().unwrap(), Some(id(7).into()));

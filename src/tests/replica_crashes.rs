@@ -71,7 +71,7 @@ fn power_cuts_keep_what_was_synced_and_bring_back_nothing_that_was_truncated() {
 
 #[cfg(feature = "replication")]
 #[test]
-fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new() {
+fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new_and_the_copy_goes_on() {
     use crate::store::StateFile;
 
     let outcomes = [AtomicUsize::new(0), AtomicUsize::new(0)];
@@ -92,15 +92,17 @@ fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new() {
         replica.append_raw(LogOffset(0), &old.bytes).unwrap();
         replica.acknowledge(replica.sync().unwrap()).unwrap();
         disk.state().image_one_in = 3;
-        let mut incoming = replica.receive_log(new.start.0).unwrap();
-        let mut from = new.start;
-        while from < new.end {
-            let raw = outgoing.read(from.0, rng.usize(..20_000)).unwrap();
-            incoming.write(&raw.bytes).unwrap();
-            from = raw.end;
-        }
-        incoming.finish(new.end.0).unwrap();
-        replica.install_log(incoming, outgoing.seed.clone(), b"new".to_vec()).unwrap();
+        let resumed = AtomicUsize::new(0);
+        let mut copy = |replica: &Replica| {
+            let mut incoming = replica.receive_log(new.start.0).unwrap();
+            resumed.fetch_add(usize::from(incoming.end() > new.start.0), Ordering::Relaxed);
+            while incoming.end() < new.end.0 {
+                incoming.write(&outgoing.read(incoming.end(), rng.usize(..20_000)).unwrap().bytes).unwrap();
+            }
+            incoming.finish(new.end.0).unwrap();
+            replica.install_log(incoming, outgoing.seed.clone(), b"new".to_vec()).unwrap();
+        };
+        copy(&replica);
         disk.state().promise.run = 1;
         model.check(replica.store());
         disk.cut_power();
@@ -110,19 +112,20 @@ fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new() {
             let (dir, during) = (restore(&image.files), &image.during);
             let path = dir.path().join("store");
             let replica = Replica::open(&path, quick()).unwrap();
-            let is_new = StateFile::load(&replica).unwrap().1.unwrap() == b"new";
+            let is_new = StateFile::load(replica.store().disk()).unwrap().1.unwrap() == b"new";
             assert!(is_new || image.promise.run == 0, "during {during}");
-            if is_new {
-                assert!(raw_from(&replica, new.start) == raw_from(&sender, new.start), "during {during}");
-                model.check(replica.store());
-            } else {
+            if !is_new {
                 assert!(raw_from(&replica, LogOffset(0)) == old.bytes, "during {during}");
+                copy(&replica);
             }
+            assert!(raw_from(&replica, new.start) == raw_from(&sender, new.start), "during {during}");
+            model.check(replica.store());
             drop(replica);
             assert_sound(&path);
             assert!(!snapshot(&path).keys().any(|path| path.to_string_lossy().contains("incoming-")));
             outcomes[usize::from(is_new)].fetch_add(1, Ordering::Relaxed);
         }
+        assert!(resumed.into_inner() > 0, "no copy went on where it was");
     });
     println!("simulated power cuts that left the old log, and the new: {outcomes:?}");
     assert!(outcomes.into_iter().all(|count| count.into_inner() > 3));

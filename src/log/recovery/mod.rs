@@ -5,6 +5,8 @@ mod cut;
 mod holes;
 mod quarantine;
 mod scan;
+#[cfg(feature = "replication")]
+mod survey;
 mod tail;
 mod walk;
 
@@ -13,5 +15,7 @@ pub use cut::{PendingCut, cut_off, release_spares, spares};
 pub use holes::{Holes, fill_hole, find_holes};
 pub use quarantine::Quarantine;
 pub use scan::RecoveryScan;
+#[cfg(feature = "replication")]
+pub use survey::Found;
 pub use tail::{Recovery, erase_stale, recover, release_unused_blocks};
 pub use walk::{check_supported, walk};

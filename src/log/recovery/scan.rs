@@ -178,6 +178,7 @@ fn list(disk: &Disk, dir: &Path) -> Result<Vec<u64>> {
         match names::parse_offset_name(&name) {
             Some(start) => starts.push(start),
             None if is_recycling_file(&name) || name.starts_with(names::INCOMING_PREFIX) => {}
+            None if name.starts_with(names::DAMAGED_PREFIX) => {}
             None => tracing::warn!("ignoring {:?}, which is no segment", dir.join(name)),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::BufReader;
@@ -9,7 +10,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::socket::{Distrusted, SMALL_FRAME, Socket, Sockets, read_frame, write_frame};
+use super::carrier::{Carrier, Socket};
+use super::socket::{Distrusted, MAX_FRAME, SMALL_FRAME, Sockets, read_frame, write_frame};
 use super::wire::{Answer, Change, Hello, Identity, PROTOCOL, Request};
 use crate::replication::config::Tls;
 use crate::{Error, ErrorKind, Result};
@@ -24,8 +26,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Dialer(Sockets);
 
 impl Dialer {
-    pub fn new(tls: Option<&Tls>) -> Result<Self> {
-        Sockets::new(tls).map(Self)
+    pub fn new(carrier: Arc<dyn Carrier>, tls: Option<&Tls>) -> Result<Self> {
+        Sockets::new(carrier, tls).map(Self)
     }
 
     pub fn sockets(&self) -> &Sockets {
@@ -50,7 +52,10 @@ impl Dialer {
             (socket, distrusted, Answer::Welcome(identity)) => {
                 Ok((Connection::new(socket, distrusted, address), identity))
             }
-            (.., other) => Err(other.into_error()),
+            (.., other) => {
+                let refusal = other.into_error();
+                Err(Error::new(refusal.kind(), format!("the node at {address} refuses the link: {refusal}")))
+            }
         }
     }
 
@@ -67,8 +72,8 @@ impl Dialer {
     }
 }
 
-/// It is closed when it is dropped.
-#[derive(Debug)]
+/// It is closed when its last clone is dropped.
+#[derive(Clone, Debug)]
 pub struct Connection {
     calls: UnboundedSender<Call>,
     address: String,
@@ -116,17 +121,17 @@ async fn run(socket: Socket, distrusted: Distrusted, mut calls: UnboundedReceive
         while let Some(Call { request, patience, answer }) =
             timeout(PING_INTERVAL, calls.recv()).await.unwrap_or_else(ping)
         {
+            let limit = if matches!(request, Request::Bytes { .. }) { MAX_FRAME } else { SMALL_FRAME };
             // The patience covers the write too.
-            let _ = sent.send((patience, answer));
+            let _ = sent.send((patience, limit, answer));
             write_frame(&mut output, &request).await?;
         }
         io::Result::Ok(())
     };
     let read = async {
         let mut input = BufReader::new(input);
-        while let Some((patience, answer)) = open.recv().await {
-            let _ =
-                oneshot::Sender::send(answer, timeout(patience, read_frame(&mut input, SMALL_FRAME)).await??);
+        while let Some((patience, limit, answer)) = open.recv().await {
+            let _ = oneshot::Sender::send(answer, timeout(patience, read_frame(&mut input, limit)).await??);
         }
         std::future::pending::<io::Result<Infallible>>().await
     };

@@ -8,54 +8,53 @@ use rustls::pki_types::ServerName;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::carrier::{Carrier, Socket};
 use crate::Result;
 use crate::certificates::{ClientSide, ServerSide, Watched};
 use crate::log::MAX_UNACKNOWLEDGED;
 use crate::replication::config::Tls;
 use crate::replication::types::encode;
 
-/// The bound on an answer, and on any frame from outside the cluster.
-pub const SMALL_FRAME: usize = 16 << 10;
+/// The bound on an answer without bytes of the log, and on any frame from outside the cluster.
+pub const SMALL_FRAME: usize = 32 << 10;
 /// The bound on a frame from a node of the cluster: the largest append, and the others that an entry can have.
 pub const MAX_FRAME: usize = (256 << 20) + 2 * MAX_UNACKNOWLEDGED as usize;
 /// A frame gets memory as its bytes come, beyond this much.
 const TRUSTED_LEN: usize = 2 << 20;
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
-
-pub type Socket = Box<dyn Stream>;
-
 /// Completes when new certificates no longer trust the other end of a connection, which must then be closed.
 pub type Distrusted = BoxFuture<'static, ()>;
 
-/// Makes the sockets of both ends, with the latest certificates. It has none if the link is plain.
+/// Makes the sockets of both ends, with the latest certificates.
 #[derive(Clone)]
-pub struct Sockets(Option<Watched<(ServerSide, ClientSide)>>);
+pub struct Sockets {
+    carrier: Arc<dyn Carrier>,
+    /// `None` if the link is plain.
+    sides: Option<Watched<(ServerSide, ClientSide)>>,
+}
 
 impl Sockets {
-    pub fn new(tls: Option<&Tls>) -> Result<Self> {
-        let Some(Tls { cert, key, ca }) = tls.cloned() else { return Ok(Self(None)) };
+    pub fn new(carrier: Arc<dyn Carrier>, tls: Option<&Tls>) -> Result<Self> {
+        let Some(Tls { cert, key, ca }) = tls.cloned() else { return Ok(Self { carrier, sides: None }) };
         let files = vec![cert.clone(), key.clone(), ca.clone()];
         let load = move || {
             let server = ServerSide::load(&cert, &key, Some((&ca, false)))?;
             Ok((server, ClientSide::load(&cert, &key, &ca)?))
         };
-        Ok(Self(Some(Watched::start("certificates for nodes", move || files.clone(), load)?)))
+        let sides = Watched::start("certificates for nodes", move || files.clone(), load)?;
+        Ok(Self { carrier, sides: Some(sides) })
     }
 
     pub fn reload(&self) {
-        if let Some(sides) = &self.0 {
+        if let Some(sides) = &self.sides {
             sides.reload().request();
         }
     }
 
-    pub async fn accept(&self, stream: TcpStream) -> io::Result<(Socket, Distrusted)> {
-        stream.set_nodelay(true)?;
-        let Some(sides) = self.0.clone() else { return Ok((Box::new(stream), pending().boxed())) };
+    pub async fn accept(&self, stream: Socket) -> io::Result<(Socket, Distrusted)> {
+        let Some(sides) = self.sides.clone() else { return Ok((stream, pending().boxed())) };
         let stream = TlsAcceptor::from(Arc::clone(&sides.get().0.config)).accept(stream).await?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let distrusted = async move { sides.until(|sides| !sides.0.trusts(&chain)).await };
@@ -63,9 +62,8 @@ impl Sockets {
     }
 
     pub async fn connect(&self, address: &str) -> io::Result<(Socket, Distrusted)> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        let Some(sides) = self.0.clone() else { return Ok((Box::new(stream), pending().boxed())) };
+        let stream = self.carrier.connect(address).await?;
+        let Some(sides) = self.sides.clone() else { return Ok((stream, pending().boxed())) };
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         let connector = TlsConnector::from(Arc::clone(&sides.get().1.config));
@@ -99,7 +97,7 @@ pub async fn read_frame<T: DeserializeOwned>(
 }
 
 pub async fn write_frame(output: &mut (impl AsyncWrite + Unpin), value: &impl Serialize) -> io::Result<()> {
-    let mut bytes = encode(value, vec![0; 4]);
+    let mut bytes = encode(value, vec![0; 4]).map_err(io::Error::other)?;
     let len = bytes.len() as u32 - 4;
     bytes[..4].copy_from_slice(&len.to_be_bytes());
     output.write_all(&bytes).await?;

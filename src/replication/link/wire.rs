@@ -1,16 +1,19 @@
 //! What nodes say to each other. A frame is a big-endian length of 4 bytes, and one of these in postcard's encoding.
 //!
-//! That encoding goes by position. So a later release may add variants at the end, and must change none.
+//! That encoding goes by position. So a release that changes a variant needs another [`PROTOCOL`]. The [`Hello`] and the
+//! [`Refusal`] must never change, so that any two releases can tell each other that they differ.
+
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::replication::status::Status;
-use crate::replication::types::{Ballot, Id, Members};
+use crate::replication::types::{Ballot, Id, Members, Witness};
 use crate::{Error, ErrorKind};
 
 /// It opens the first frame of every connection.
-pub const PROTOCOL: [u8; 10] = *b"uringlog/1";
+pub const PROTOCOL: [u8; 10] = *b"uringlog/2";
 
 /// The first frame of a connection.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,13 +43,54 @@ pub enum Request {
     Status,
     /// Only the leader takes these.
     Change(Change),
+    Report,
+    /// Asks the leader for an offset that covers all that has been acknowledged until now.
+    Barrier,
+    /// Asks a node of the same cluster for the intact bytes from this log offset on.
+    Bytes {
+        from: u64,
+    },
+}
+
+/// What each node asks each other one for, several times a second.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub cluster: Option<u64>,
+    /// What its own clock shows.
+    pub time_ms: i64,
+    pub has_messages: bool,
+    /// If it leads, its vote and its last entry.
+    pub leads: Option<(Ballot, Id)>,
+    pub may_lead: bool,
+    /// Whether it has lost entries, and has not got them again.
+    pub has_lost: bool,
+    pub is_hung: bool,
+    pub has_diverged: bool,
+    pub problems: Vec<String>,
+    /// A checksum of each setting that all nodes should share, by its name.
+    pub settings: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RaftRequest {
-    Append { vote: Ballot, previous: Option<Id>, committed: Option<Id>, entries: Vec<RawEntry> },
-    Vote { vote: Ballot, last: Option<Id>, is_trial: bool, handed_over_by: Option<Ballot> },
-    TakeLead { vote: Ballot, to: u64, last: Option<Id> },
+    Append {
+        vote: Ballot,
+        previous: Option<Id>,
+        previous_digest: Option<u32>,
+        committed: Option<Id>,
+        entries: Vec<RawEntry>,
+    },
+    Vote {
+        vote: Ballot,
+        last: Option<Id>,
+        is_trial: bool,
+        handed_over_by: Option<Ballot>,
+    },
+    TakeLead {
+        vote: Ballot,
+        to: u64,
+        last: Option<Id>,
+    },
     Snapshot(SnapshotPart),
 }
 
@@ -56,6 +100,7 @@ pub struct RawEntry {
     pub members: Option<Members>,
     pub start: u64,
     pub bytes: Bytes,
+    pub digest: u32,
 }
 
 /// The parts of one snapshot come on one connection, in this order.
@@ -65,7 +110,7 @@ pub enum SnapshotPart {
     Log(Bytes),
     Catalog(Bytes),
     Tables(Bytes),
-    End { vote: Ballot, last: Id, members: (Id, Members), end: u64, anchor: u32 },
+    End { vote: Ballot, last: Witness, members: (Id, Members), end: u64, anchor: u32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,6 +145,8 @@ pub enum Answer {
         vote: Ballot,
         last: Option<Id>,
         is_granted: bool,
+        /// For its last entry that is acknowledged, and for its last of all.
+        witnesses: [Option<Witness>; 2],
     },
     Status(Status),
     Admitted {
@@ -108,6 +155,10 @@ pub enum Answer {
     },
     /// Only the leader can do this, and it has this address.
     AskLeader(String),
+    Report(Report),
+    /// A barrier, or where a snapshot is to go on.
+    Offset(u64),
+    Bytes(Bytes),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,7 +189,8 @@ impl Answer {
 pub fn exercise(bytes: &[u8]) {
     fn survives<T: Serialize + serde::de::DeserializeOwned + PartialEq>(bytes: &[u8]) -> bool {
         let Ok(value) = postcard::from_bytes::<T>(bytes) else { return true };
-        postcard::from_bytes(&crate::replication::types::encode(&value, Vec::new())) == Ok(value)
+        crate::replication::types::encode(&value, Vec::new())
+            .is_ok_and(|it| postcard::from_bytes(&it) == Ok(value))
     }
     assert!(survives::<Hello>(bytes) && survives::<Request>(bytes) && survives::<Answer>(bytes));
 }
@@ -147,11 +199,11 @@ pub fn exercise(bytes: &[u8]) {
 fn raft_requests_keep_their_bytes() {
     let vote = Ballot { term: 7, node: 2, is_granted: true };
     let id = Id { term: 7, leader: 2, index: 9 };
-    let entries = vec![RawEntry { id, members: None, start: 5, bytes: Bytes::from_static(&[42]) }];
+    let entries = vec![RawEntry { id, members: None, start: 5, bytes: Bytes::from_static(&[42]), digest: 6 }];
     let cases: [(RaftRequest, &[u8]); 4] = [
         (
-            RaftRequest::Append { vote, previous: None, committed: Some(id), entries },
-            &[0, 0, 7, 2, 1, 0, 1, 7, 2, 9, 1, 7, 2, 9, 0, 5, 1, 42],
+            RaftRequest::Append { vote, previous: None, previous_digest: None, committed: Some(id), entries },
+            &[0, 0, 7, 2, 1, 0, 0, 1, 7, 2, 9, 1, 7, 2, 9, 0, 5, 1, 42, 6],
         ),
         (
             RaftRequest::Vote { vote, last: Some(id), is_trial: false, handed_over_by: Some(vote) },

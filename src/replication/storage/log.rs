@@ -4,16 +4,17 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use tokio::sync::RwLock;
 
+use super::doubt;
 use super::saved::Saved;
-use super::seal::{MEMBERS, Seal, skipped_to};
+use super::seal::{self, Link, MEMBERS, Seal, skipped_to};
 use crate::log::{self, Cursor, Log};
 use crate::mapped::Segments;
-use crate::replication::types::{Content, Entry, Id, Members, blocking, encode};
+use crate::replication::types::{Content, Entry, Id, Members, Witness, blocking, encode};
 use crate::store::{Hold, Incoming, Seed, StateFile};
 use crate::sync::{Waited, Watermark, any_of, lock};
 use crate::{Error, ErrorKind, LogOffset, Options, Replica, Result};
@@ -24,6 +25,8 @@ const TRIES: u32 = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// Entries further behind the end than this may have to come from the disk.
 const CACHED_BYTES: u64 = 16 << 20;
+/// A read that has met damage is tried this often, while that is being mended.
+const MENDING_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct RaftLog {
@@ -34,6 +37,10 @@ pub struct RaftLog {
     known: Mutex<Known>,
     /// Held for writing while the log is truncated or replaced, so that tasks await that and do not block.
     truncating: RwLock<()>,
+    /// How long a read waits for damage to be mended. It does not wait until this is set.
+    pub mending_patience: OnceLock<Duration>,
+    /// The first damage that a read has given up on. openraft keeps only the text of an error.
+    pub damage: OnceLock<Error>,
 }
 
 #[derive(Debug)]
@@ -58,25 +65,22 @@ impl Entries {
 
 impl RaftLog {
     pub fn open(dir: &Path, options: Options, node: u64) -> Result<Arc<Self>> {
+        doubt::note_lost_tail(dir, &options, node)?;
         let hold = Arc::new(Hold { expired: Watermark::new(0), released: Watermark::new(0) });
         let replica = Replica::open_with(dir, options, Some(Arc::clone(&hold)))?;
-        let (file, state) = StateFile::load(&replica)?;
         let Log { segments, offsets, .. } = replica.log();
-        let root = segments.dir().parent().unwrap_or(segments.dir());
-        let saved = match state.as_deref() {
-            Some([]) => Some(Saved { node, base: offsets.written().get(), ..Saved::default() }),
-            state => state.and_then(Saved::decode),
-        };
-        let what = "its files uringlog.replica.0 and .1 cannot be read; empty the directory, so that the node rejoins";
-        let saved = saved.ok_or_else(|| Error::damaged(root, what))?;
-        if saved.node != node {
-            return Err(Error::invalid(format!(
-                "{} belongs to node {}, not {node}",
-                root.display(),
-                saved.node
-            )));
-        }
+        let root = replica.store().disk().root();
+        let (mut file, state) = StateFile::load(replica.store().disk())?;
+        let saved = doubt::load(&file, state.as_deref(), root, node)?;
+        let saved =
+            saved.unwrap_or_else(|| Saved { node, base: offsets.written().get(), ..Saved::default() });
+        // A crash may have left the state in one of the files, or in the page cache alone. It is about to be acted on.
+        file.save(&saved.encode()?)?;
         let applied = saved.base.max(saved.members_end).max(offsets.acknowledged().get());
+        if segments.start() > saved.base || offsets.written().get() < applied {
+            let what = format!("its log should reach from offset {} to {applied}", saved.base);
+            return Err(Error::damaged(root, what));
+        }
         replica.acknowledge(LogOffset(applied))?;
         hold.released.advance(saved.base);
 
@@ -93,6 +97,8 @@ impl RaftLog {
             file: Mutex::new(file),
             known: Mutex::new(known),
             truncating: RwLock::new(()),
+            mending_patience: OnceLock::new(),
+            damage: OnceLock::new(),
         }))
     }
 
@@ -115,7 +121,7 @@ impl RaftLog {
             let mut file = lock(&this.file);
             let mut saved = this.saved(Saved::clone);
             change(&mut saved);
-            file.save(&saved.encode())?;
+            file.save(&saved.encode()?)?;
             lock(&this.known).saved = saved;
             Ok(())
         })
@@ -128,18 +134,47 @@ impl RaftLog {
         entries.map_or((saved.purged, saved.base), |entries| (Some(entries.last.id), entries.last.end))
     }
 
+    /// Whether the log has all that this node may ever have promised.
+    pub fn is_complete(&self) -> bool {
+        self.last().0 >= self.saved(Saved::must_reach)
+    }
+
+    /// Whether damage has taken entries that the log has not got again.
+    pub fn has_lost(&self) -> bool {
+        self.last().0 < self.saved(|saved| saved.may_have_had)
+    }
+
     /// The last entry that is acknowledged.
     pub fn acknowledged(&self) -> Result<Option<Id>> {
         let (purged, base) = self.saved(|saved| (saved.purged, saved.base));
+        let _held = self.truncating.try_read().map_err(|_| busy())?;
         self.replica.with_log(|log| match log.offsets.acknowledged().get() {
             end if end > base => Ok(Some(Seal::ending_at(&log.segments, end)?.id)),
             _ => Ok(purged),
         })
     }
 
+    /// The witness for the entry with an index, and whether that is acknowledged. It never waits, and is `None` if that
+    /// cannot be told now.
+    pub fn witness(&self, index: u64) -> Option<(Witness, bool)> {
+        let (purged, digest) = self.saved(|saved| (saved.purged, saved.purged_digest));
+        if let Some(id) = purged.filter(|purged| purged.index == index) {
+            return Some((Witness { id, digest: digest? }, true));
+        }
+        let seal = self.seal_now(index).ok()??;
+        Some((seal.witness(), seal.end <= self.replica.log().offsets.acknowledged().get()))
+    }
+
     /// `None` if the entry has been purged, or has not been written.
     pub async fn seal(&self, index: u64) -> Result<Option<Seal>> {
         self.look(|segments, entries| entries.seal(segments, index)).await
+    }
+
+    /// As [`seal`](Self::seal), but it fails where that would wait.
+    pub fn seal_now(&self, index: u64) -> Result<Option<Seal>> {
+        let _held = self.truncating.try_read().map_err(|_| busy())?;
+        let Some(entries) = lock(&self.known).entries else { return Ok(None) };
+        self.replica.with_log(|log| entries.seal(&log.segments, index))
     }
 
     /// The first entry that ends at or after a log offset.
@@ -156,17 +191,21 @@ impl RaftLog {
     /// The entries that are there of those with these indices, without their bytes.
     pub async fn entries(&self, indices: Range<u64>) -> Result<Vec<Entry>> {
         let entry = |segments: &Segments, seal: Seal| {
-            let membership = seal.members(segments)?.map(Into::into);
+            let membership = seal.members(segments)?.map(TryInto::try_into).transpose()?;
             Ok(Entry { id: seal.id.into(), membership, content: Content::EndsAt(seal.end) })
         };
         self.look(|segments, all| {
-            seals(segments, all, indices)?.into_iter().map(|it| entry(segments, it)).collect()
+            seals(segments, all, indices.clone())?.into_iter().map(|it| entry(segments, it)).collect()
         })
         .await
     }
 
     /// The first of the entries with these indices, with their bytes: as many as it takes to reach `max_len`.
     pub async fn raw_entries(self: &Arc<Self>, indices: Range<u64>, max_len: u64) -> Result<Vec<Entry>> {
+        self.once_mended(|| self.read_entries(indices.clone(), max_len)).await
+    }
+
+    async fn read_entries(self: &Arc<Self>, indices: Range<u64>, max_len: u64) -> Result<Vec<Entry>> {
         let _held = self.truncating.read().await;
         let Some(all) = lock(&self.known).entries else { return Ok(Vec::new()) };
         let mut seals = self.replica.with_log(|log| seals(&log.segments, all, indices))?;
@@ -176,11 +215,11 @@ impl RaftLog {
         let read = move || {
             let entry = |segments: &Segments, seal: &Seal| {
                 let bytes = log::read_raw(segments, seal.start..seal.end, usize::MAX)?.bytes.into();
-                let membership = seal.members(segments)?.map(Into::into);
+                let membership = seal.members(segments)?.map(TryInto::try_into).transpose()?;
                 Ok(Entry {
                     id: seal.id.into(),
                     membership,
-                    content: Content::Raw { start: seal.start, bytes },
+                    content: Content::Raw { start: seal.start, bytes, digest: seal.digest },
                 })
             };
             this.replica.with_log(|log| seals.iter().map(|seal| entry(&log.segments, seal)).collect())
@@ -194,7 +233,9 @@ impl RaftLog {
         let mut tries = 1;
         let end = loop {
             let written = match &entry.content {
-                Content::Raw { start: theirs, bytes } if *theirs == start => self.copy(start, bytes).await,
+                Content::Raw { start: theirs, bytes, .. } if *theirs == start => {
+                    self.copy(start, bytes).await
+                }
                 Content::Unsealed => self.append_seal(entry, start).await,
                 _ => {
                     return Err(Error::invalid(format!(
@@ -222,6 +263,11 @@ impl RaftLog {
         let last = self.replica.with_log(|log| Seal::ending_at(&log.segments, end))?;
         if last.id != entry.id.into() {
             return Err(Error::invalid(format!("the bytes of entry {entry} end with the seal of another")));
+        }
+        let previous = self.last_digest().zip(last.link.map(|link| link.previous));
+        if previous.is_some_and(|(own, theirs)| theirs != 0 && theirs != own) {
+            self.truncate_at(start).await?;
+            return Err(self.divergence(last.id.index.saturating_sub(1)));
         }
         let entries = &mut lock(&self.known).entries;
         *entries = Some(Entries { first_index: entries.map_or(last.id.index, |all| all.first_index), last });
@@ -262,12 +308,15 @@ impl RaftLog {
             return Ok(());
         }
         let (last, end) = self.last();
-        let base = match self.seal(id.index).await? {
+        let seal = self.seal(id.index).await?;
+        let base = match seal {
             Some(seal) => seal.end,
             None if last.is_some_and(|last| last.index < id.index) => end,
             None => self.saved(|saved| saved.base),
         };
-        self.save(move |saved| (saved.purged, saved.base) = (Some(id), base)).await?;
+        let digest = seal.filter(|seal| seal.id == id).map(|seal| seal.digest);
+        self.save(move |saved| (saved.purged, saved.purged_digest, saved.base) = (Some(id), digest, base))
+            .await?;
         let mut known = lock(&self.known);
         let left = known.entries.filter(|all| all.last.id.index > id.index);
         known.entries = left.map(|all| Entries { first_index: all.first_index.max(id.index + 1), ..all });
@@ -281,7 +330,7 @@ impl RaftLog {
         self: &Arc<Self>,
         incoming: Incoming,
         seed: Seed,
-        last: Id,
+        last: Witness,
         members: (Id, Members),
     ) -> Result<()> {
         let _held = self.truncating.write().await;
@@ -290,10 +339,16 @@ impl RaftLog {
             let mut file = lock(&this.file);
             let base = seed.mark.offset;
             let saved = this.saved(Saved::clone);
-            let saved =
-                Saved { purged: Some(last), base, members: Some(members), members_end: base, ..saved };
-            this.replica.install_log(incoming, seed, saved.encode())?;
-            *file = StateFile::load(&this.replica)?.0;
+            let saved = Saved {
+                purged: Some(last.id),
+                purged_digest: Some(last.digest),
+                base,
+                members: Some(members),
+                members_end: base,
+                ..saved
+            };
+            this.replica.install_log(incoming, seed, saved.encode()?)?;
+            *file = StateFile::load(this.replica.store().disk())?.0;
             *lock(&this.known) = Known { saved, entries: None };
             this.hold.released.advance(base);
             Ok(())
@@ -301,10 +356,44 @@ impl RaftLog {
         .await
     }
 
-    async fn look<T: Default>(&self, find: impl FnOnce(&Segments, Entries) -> Result<T>) -> Result<T> {
-        let _held = self.truncating.read().await;
-        let Some(entries) = lock(&self.known).entries else { return Ok(T::default()) };
-        self.replica.with_log(|log| find(&log.segments, entries))
+    /// The error for a log whose entry with this index is not the leader's, although it must be.
+    pub fn divergence(&self, index: u64) -> Error {
+        let what = format!(
+            "its log has diverged from the leader's by entry {index}, as a copy does that has run apart from its \
+             cluster; keep what you need of it, and empty the directory"
+        );
+        Error::damaged(self.replica.store().disk().root(), what)
+    }
+
+    fn last_digest(&self) -> Option<u32> {
+        let Known { saved, entries } = &*lock(&self.known);
+        entries.map(|entries| entries.last.digest).or(saved.purged_digest)
+    }
+
+    async fn look<T: Default>(&self, find: impl Fn(&Segments, Entries) -> Result<T>) -> Result<T> {
+        let attempt = || async {
+            let _held = self.truncating.read().await;
+            let Some(entries) = lock(&self.known).entries else { return Ok(T::default()) };
+            self.replica.with_log(|log| find(&log.segments, entries))
+        };
+        self.once_mended(attempt).await
+    }
+
+    /// A read that meets damage marks the place, and `mending.rs` gets those bytes from another node.
+    async fn once_mended<T, Read: Future<Output = Result<T>>>(&self, read: impl Fn() -> Read) -> Result<T> {
+        let mut deadline = None;
+        loop {
+            let damage = match read().await {
+                Err(error) if error.kind() == ErrorKind::Damaged => error,
+                outcome => return outcome,
+            };
+            let patience = self.mending_patience.get().copied().unwrap_or_default();
+            if *deadline.get_or_insert(Instant::now() + patience) <= Instant::now() {
+                self.damage.get_or_init(|| damage.clone());
+                return Err(damage);
+            }
+            tokio::time::sleep(MENDING_PAUSE).await;
+        }
     }
 
     async fn copy(self: &Arc<Self>, start: u64, bytes: &[u8]) -> Result<u64> {
@@ -317,12 +406,29 @@ impl RaftLog {
     async fn append_seal(&self, entry: &Entry, start: u64) -> Result<u64> {
         let mut members_at = None;
         if let Some(membership) = &entry.membership {
-            let note = encode(&Members::from(membership), vec![MEMBERS]);
+            let note = encode(&Members::from(membership), vec![MEMBERS])?;
             members_at = Some(self.replica.append_note(&note).await?.start);
         }
         let skip = self.seal(skipped_to(entry.id.index)).await?.map(|seal| seal.end);
-        let seal = Seal { id: entry.id.into(), start, end: 0, skip, members_at };
+        let id = entry.id.into();
+        let link = Some(self.link(id, start)?);
+        let seal = Seal { id, start, end: 0, skip, members_at, link, digest: 0 };
         Ok(self.replica.append_note(&seal.encode()).await?.end)
+    }
+
+    /// The link for the seal of the next entry, which starts at `start`.
+    fn link(&self, id: Id, start: u64) -> Result<Link> {
+        let last = lock(&self.known).entries.map(|entries| entries.last);
+        let from = last.and_then(|last| last.link).map_or(start, |link| link.covered);
+        let from = from.max(self.saved(|saved| saved.base));
+        let is_own = |settled: &Id| (settled.term, settled.leader) == (id.term, id.leader);
+        // A seal that says less than it could is still true.
+        let settled = self.acknowledged().ok().flatten().filter(is_own).map(|settled| settled.index);
+        let previous = self.last_digest().unwrap_or(0);
+        self.replica.with_log(|log| {
+            let covered = log.offsets.in_file().get();
+            Ok(Link { settled, covered, previous, checksum: seal::checksum(&log.segments, from..covered)? })
+        })
     }
 
     async fn truncate_at(self: &Arc<Self>, end: u64) -> Result<()> {
@@ -333,6 +439,10 @@ impl RaftLog {
         let this = Arc::clone(self);
         blocking(move || this.replica.truncate(LogOffset(end))).await
     }
+}
+
+fn busy() -> Error {
+    Error::new(ErrorKind::WouldBlock, "the log is being truncated or replaced")
 }
 
 /// The seals that are there of those with these indices, in order.

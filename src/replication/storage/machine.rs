@@ -13,7 +13,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::store::{LogStore, to_io};
 use crate::Result;
-use crate::replication::types::{Content, LogId, Members, StoredMembership, Types};
+use crate::replication::types::{Content, LogId, Members, StoredMembership, Types, Witness};
 use crate::store::{Incoming, Seed};
 
 /// The files of a snapshot that another node has sent.
@@ -21,6 +21,8 @@ use crate::store::{Incoming, Seed};
 pub struct Received {
     pub incoming: Incoming,
     pub seed: Seed,
+    /// The digest of its last entry.
+    pub digest: u32,
     /// Keeps any other snapshot from being received, until this one has been installed or dropped.
     pub turn: OwnedMutexGuard<()>,
 }
@@ -35,7 +37,7 @@ pub struct Machine {
 impl Machine {
     pub fn new(store: LogStore) -> Result<Self> {
         let last_log_id = store.log().acknowledged()?.map(Into::into);
-        let last_membership = store.log().saved(|saved| saved.membership());
+        let last_membership = store.log().saved(|saved| saved.membership())?;
         Ok(Self {
             store,
             applied: SnapshotMetaOf::<Types> { last_log_id, last_membership },
@@ -48,7 +50,7 @@ impl Machine {
         let log = self.store.log();
         log.await_durable(end).await?;
         log.save(move |saved| (saved.members, saved.members_end) = (Some((id.into(), members)), end)).await?;
-        self.applied.last_membership = log.saved(|saved| saved.membership());
+        self.applied.last_membership = log.saved(|saved| saved.membership())?;
         Ok(())
     }
 }
@@ -67,7 +69,11 @@ impl RaftStateMachine<Types> for Machine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let end = if let Content::EndsAt(end) = entry.content { end } else { 0 };
+            let Content::EndsAt(end) = entry.content else {
+                return Err(io::Error::other(format!(
+                    "entry {entry} is to be applied, and is not in the log"
+                )));
+            };
             if let Some(membership) = &entry.membership {
                 to_io(self.apply_membership(entry.id, membership.into(), end).await)?;
             }
@@ -91,21 +97,25 @@ impl RaftStateMachine<Types> for Machine {
         files: Option<Received>,
     ) -> io::Result<()> {
         let ids = meta.last_log_id.zip(*meta.last_membership.log_id());
-        if let Some((Received { incoming, seed, turn }, (last, members_id))) = files.zip(ids) {
-            self.store.settle().await?;
-            let log = Arc::clone(self.store.log());
-            let members = meta.last_membership.membership().into();
-            match to_io(log.seal(last.index).await)?.filter(|own| own.id == last.into()) {
-                // The entries after it may count towards a majority, and openraft takes them as kept.
-                Some(own) => {
-                    to_io(self.apply_membership(members_id, members, own.end).await)?;
-                    to_io(log.acknowledge(own.end).await)?;
-                    drop(incoming);
-                }
-                None => to_io(log.install(incoming, seed, last.into(), (members_id.into(), members)).await)?,
+        let Some((Received { incoming, seed, digest, turn }, (last, members_id))) = files.zip(ids) else {
+            return Err(io::Error::other(
+                "a snapshot is to be installed, and lacks its files or its entries",
+            ));
+        };
+        self.store.settle().await?;
+        let log = Arc::clone(self.store.log());
+        let members = meta.last_membership.membership().into();
+        let last = Witness { id: last.into(), digest };
+        match to_io(log.seal(last.id.index).await)?.filter(|own| own.id == last.id) {
+            Some(own) if own.digest != digest => return to_io(Err(log.divergence(last.id.index))),
+            // The entries after it may count towards a majority, and openraft takes them as kept.
+            Some(own) => {
+                to_io(self.apply_membership(members_id, members, own.end).await)?;
+                to_io(log.acknowledge(own.end).await)?;
             }
-            drop(turn);
+            None => to_io(log.install(incoming, seed, last, (members_id.into(), members)).await)?,
         }
+        drop(turn);
         self.applied = meta.clone();
         self.has_snapshot = true;
         Ok(())

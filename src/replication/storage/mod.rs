@@ -4,6 +4,7 @@
 //! the entry's term and index. An entry is all the bytes from the end of one seal to the end of the next. A follower
 //! appends those bytes as they are. Applying an entry acknowledges the log up to its end.
 
+pub mod doubt;
 mod log;
 mod machine;
 mod saved;
@@ -18,6 +19,8 @@ pub use store::LogStore;
 #[cfg(any(test, fuzzing))]
 pub fn exercise(bytes: &[u8]) {
     use saved::Saved;
-    assert!(Saved::decode(bytes).is_none_or(|saved| Saved::decode(&saved.encode()) == Some(saved)));
-    assert!(Seal::decode(bytes, u64::MAX).is_none_or(|seal| seal.encode() == bytes));
+    let survives =
+        |saved: Saved| saved.encode().is_ok_and(|bytes| Saved::decode(&bytes, false) == Some(saved));
+    assert!(Saved::decode(bytes, false).is_none_or(survives));
+    assert!(Seal::decode(bytes, u64::MAX, 0).is_none_or(|seal| seal.encode() == bytes));
 }

@@ -2,9 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Result;
 use crate::replication::types::{Ballot, Id, Members, StoredMembership, encode};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+/// It lacks the last two fields, and was written to only one of the files.
+const FIRST_VERSION: u8 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saved {
@@ -23,19 +26,32 @@ pub struct Saved {
     pub members: Option<(Id, Members)>,
     /// The log offset at which its entry ends.
     pub members_end: u64,
+    /// The digest of the entry `purged`.
+    pub purged_digest: Option<u32>,
+    /// Set after damage: the node may have told a leader that it has the entries up to this one.
+    pub may_have_had: Option<Id>,
 }
 
 impl Saved {
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Result<Vec<u8>> {
         encode(self, vec![VERSION])
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes.strip_prefix(&[VERSION])?).ok()
+    /// `None` if the bytes are not known to hold the latest state.
+    pub fn decode(bytes: &[u8], lacks_copy: bool) -> Option<Self> {
+        match bytes.split_first()? {
+            (&VERSION, fields) => postcard::from_bytes(fields).ok(),
+            (&FIRST_VERSION, fields) if !lacks_copy => postcard::from_bytes(&[fields, &[0, 0]].concat()).ok(),
+            _ => None,
+        }
     }
 
-    pub fn membership(&self) -> StoredMembership {
-        let stored = |(id, members): (Id, Members)| StoredMembership::new(Some(id.into()), members.into());
-        self.members.clone().map(stored).unwrap_or_default()
+    pub fn membership(&self) -> Result<StoredMembership> {
+        self.members.clone().map_or(Ok(StoredMembership::default()), |(id, members)| members.stored_at(id))
+    }
+
+    /// The node neither stands for election nor votes for another, until that has this entry or a later one.
+    pub fn must_reach(&self) -> Option<Id> {
+        self.admitted_by.max(self.may_have_had)
     }
 }

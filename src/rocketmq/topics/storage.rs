@@ -46,7 +46,9 @@ pub fn migrate(store: &Store) -> Result<()> {
 
 pub fn write(store: &Store, settings: Settings) -> Result<()> {
     let saved = store.settings()?;
-    let mut wanted: BTreeMap<String, Vec<u8>> = saved.keys().map(|key| (key.clone(), Vec::new())).collect();
+    let own =
+        saved.keys().filter(|key| [TOPIC, GROUP, FORBIDDEN].iter().any(|prefix| key.starts_with(prefix)));
+    let mut wanted: BTreeMap<String, Vec<u8>> = own.map(|key| (key.clone(), Vec::new())).collect();
     wanted.extend(encode(&settings.topics, TOPIC).chain(encode(&settings.groups, GROUP)));
     wanted.extend(encode(&settings.forbidden, FORBIDDEN));
     wanted.insert(COMPLETE.to_owned(), VERSION.to_vec());

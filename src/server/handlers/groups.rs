@@ -88,6 +88,7 @@ pub fn heartbeat(shared: &Shared, request: &Request) -> Reply {
     let broadcasts = roles.consumer_groups.values().any(|consumer| consumer.broadcasts);
     let retry_topics = subscribed_retry_topics(shared, &roles);
     shared.groups.join(request.peer(), &client, roles)?;
+    shared.is_in_routes.set(true);
 
     // A NameServer should have a retry topic's route before the first retry. If the topic cannot be created, the
     // heartbeat still succeeds, and each retry gets the error.
@@ -131,6 +132,9 @@ pub fn unregister(shared: &Shared, request: &Request) -> Reply {
     }
     if let Some(group) = request.frame.text("consumerGroup") {
         shared.groups.remove_consumer(connection, group);
+        if request.check_group(group).is_ok() {
+            shared.groups.members().stop_expecting(group, request.frame.text("clientID").unwrap_or_default());
+        }
     }
     Ok(success())
 }

@@ -4,14 +4,15 @@ use serde_json::json;
 
 use super::request::Request;
 use super::response::{Reply, success};
+use crate::ErrorKind;
 use crate::rocketmq::remoting::codes::request::LOCK_QUEUES;
 use crate::rocketmq::remoting::lenient::Lenient;
-use crate::server::shared::Shared;
 use crate::server::shared::access::Right;
 use crate::server::shared::groups::{GroupQueue, check_client_id, check_consumer_group};
+use crate::server::shared::{ServeError, Shared};
 
 /// The response lists the queues for which it worked.
-pub fn lock_or_unlock(shared: &Shared, request: &Request) -> Reply {
+pub async fn lock_or_unlock(shared: &Shared, request: &Request) -> Reply {
     let body = request.json_body()?;
     let consumer_group: String = body.field("consumerGroup").unwrap_or_default();
     let client_id: String = body.field("clientId").unwrap_or_default();
@@ -35,6 +36,11 @@ pub fn lock_or_unlock(shared: &Shared, request: &Request) -> Reply {
         if is_granted {
             granted.push(json!({ "topic": topic, "brokerName": queue.member("brokerName"), "queueId": id }));
         }
+    }
+    match shared.rows.save().await {
+        // Consumers must go on, since that is what lets retention make room.
+        Err(ServeError::Store(error)) if error.kind() == ErrorKind::NoSpace => {}
+        saved => saved?,
     }
     Ok(success().with_body(json!({ "lockOKMQSet": granted }).to_string()))
 }

@@ -5,7 +5,7 @@ use super::response::{ErrorResponse, Reply, success};
 use crate::rocketmq::remoting::codes::request::{MAX_OFFSET, MIN_OFFSET};
 use crate::rocketmq::remoting::codes::status;
 use crate::rocketmq::remoting::frame::Frame;
-use crate::server::shared::{Shared, Work, now_ms};
+use crate::server::shared::{Shared, Work};
 use crate::{LogOffset, QueueOffset, Record, Start, Store};
 
 /// RocketMQ's `maxMsgsNumBatch`.
@@ -76,7 +76,7 @@ pub async fn by_key(shared: &Shared, request: &Request) -> Reply {
     let body = request.body_of(&matches).await;
     let code = if body.is_empty() { status::QUERY_NOT_FOUND } else { status::SUCCESS };
     Ok(Frame::new(code)
-        .with("indexLastUpdateTimestamp", now_ms())
+        .with("indexLastUpdateTimestamp", shared.now_ms())
         .with("indexLastUpdatePhyoffset", indexed)
         .with_body(body))
 }

@@ -32,6 +32,8 @@ const MAX_SCAN: u64 = 16 << 10;
 const TAG_OVERHEAD: usize = 128;
 /// The longest that a pull waits for a message, whatever it asks for.
 const MAX_WAIT: Duration = Duration::from_secs(60);
+/// The same for a pull that another node has passed on. That may be about to stop, and the next pull takes the new route.
+const MAX_RELAYED_WAIT: Duration = Duration::from_secs(1);
 /// The group in which `mqadmin` and the dashboard look at messages. It consumes none, and never moves a position on.
 const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 
@@ -103,7 +105,8 @@ pub async fn pull(shared: &Shared, request: &Request) -> Reply {
         if let Some(account) = account {
             withhold_denied(shared, &account, &key, &mut fetched)?;
         }
-        if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || closing.is_cancelled() {
+        let is_ending = closing.is_cancelled() || shared.stopping.is_cancelled();
+        if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || is_ending {
             if !fetched.records.is_empty() {
                 shared.traffic.add_pulled(&query.topic, group, fetched.records.len());
                 shared.positions.note_pulled(key, fetched.next);
@@ -119,6 +122,7 @@ pub async fn pull(shared: &Shared, request: &Request) -> Reply {
             arrived = fetched.reader.arrival() => arrived.map_err(|error| shared.store.report(error))?,
             () = sleep_until(deadline) => {}
             () = closing.cancelled() => {}
+            () = shared.stopping.cancelled(), if shared.identity.leadership.is_some() => {}
             () = request.peer().in_the_way.notified() => deadline = Instant::now(),
             () = until_denied(request, &key) => {}
         }
@@ -246,7 +250,8 @@ fn wait_time(request: &Request, flags: u32) -> Reply<Duration> {
         return Ok(Duration::ZERO);
     }
     let millis: i64 = request.field("suspendTimeoutMillis")?;
-    Ok(Duration::from_millis(millis.max(0) as u64).min(MAX_WAIT))
+    let longest = if request.peer().is_relayed { MAX_RELAYED_WAIT } else { MAX_WAIT };
+    Ok(Duration::from_millis(millis.max(0) as u64).min(longest))
 }
 
 /// The filter that the pull carries, or else the one from the connection's last heartbeat.
@@ -261,6 +266,10 @@ fn choose_filter(shared: &Shared, request: &Request, topic: &str, flags: u32) ->
         return Ok(carried);
     }
     let group: String = request.field("consumerGroup")?;
+    // A cluster's new leader may not hear a heartbeat for 30 s. Clients filter by tag again, since a broker goes by hashes.
+    if shared.identity.leadership.is_some() && shared.groups.consumer(request.peer().id, &group).is_none() {
+        return parse_filter(None, "*").map_err(Into::into);
+    }
     let Some(subscription) = shared.groups.subscription(request.peer().id, &group, topic) else {
         return Err(ErrorResponse::new(
             status::SUBSCRIPTION_NOT_EXIST,

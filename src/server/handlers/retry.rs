@@ -38,7 +38,15 @@ pub async fn send_back(shared: &Shared, request: &Request) -> Reply {
     copy.redeliveries = copy.redeliveries.saturating_add(1);
     let level = request.field("delayLevel")?;
     let max_retries = request.optional("maxReconsumeTimes");
-    retries::redirect(&shared.topics, &shared.retry_delays, &mut copy, &group, level, max_retries)?;
+    retries::redirect(
+        &shared.topics,
+        &shared.retry_delays,
+        &mut copy,
+        &group,
+        level,
+        max_retries,
+        shared.now_ms(),
+    )?;
     let ticket = shared.appender.append_batch(&copy).await?;
     drop(copy);
     drop(copy_guard);

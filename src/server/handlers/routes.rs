@@ -41,6 +41,7 @@ fn route(shared: &Shared, name: &str) -> Reply<Value> {
         TEMPLATE => shared.topics.template().map_or_else(|| shared.topics.get(name), Ok)?,
         _ => shared.topics.offer(name)?,
     };
+    shared.is_in_routes.set(true);
     let Identity { name: own_name, address, leadership, .. } = &shared.identity;
     let queues = |name: &str, read_queues: u32, perm: u32| {
         json!({
@@ -54,7 +55,7 @@ fn route(shared: &Shared, name: &str) -> Reply<Value> {
     let mut all_brokers = vec![broker(shared, own_name, *address)];
     let mut all_queues = vec![queues(own_name, topic.read_queues, topic.perm)];
     // A client asks for a new route only every 30 s, but it tries another broker at once when a send fails. So each
-    // other node of a cluster appears as a broker that has the same queues, for writing only.
+    // other node of a cluster can appear as a broker that has the same queues, for writing only.
     let is_for_producers =
         !name.starts_with(RETRY_PREFIX) && !name.starts_with(DEAD_LETTER_PREFIX) && name != TEMPLATE;
     let is_spread = shared.config.spread_sends && is_for_producers && topic.perm & Access::Write as u32 != 0;

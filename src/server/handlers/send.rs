@@ -18,7 +18,7 @@ use crate::rocketmq::remoting::codes::status;
 use crate::rocketmq::remoting::frame::{Frame, sized, sized_text};
 use crate::rocketmq::topics::{Access, RETRY_PREFIX};
 use crate::rocketmq::{OwnedBatch, OwnedMessage, delays, transactions};
-use crate::server::shared::{ServeError, Shared, now_ms, retries};
+use crate::server::shared::{ServeError, Shared, retries};
 use crate::{MessageId, Ticket, Transaction};
 
 const MAX_BATCH: usize = 32 << 10;
@@ -82,7 +82,7 @@ pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
     let mut producer_group = None;
     if retry_group.is_none() {
         batch.messages.iter().chain([&outer]).try_for_each(check_supported)?;
-        let now_ms = now_ms();
+        let now_ms = shared.now_ms();
         let sender = request.frame.text(name("producerGroup", "a"));
         producer_group = transaction_group(&outer, sender, is_batch)?.map(str::to_owned);
         for message in batch.messages.iter_mut().chain([&mut outer]) {
@@ -117,7 +117,15 @@ pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
         // An orderly consumer retries by itself, so what it sends here has failed for good.
         let level = if shared.locks.is_used_by(&group) { retries::DEAD_LETTER_LEVEL } else { level };
         let max_retries = request.optional(name("maxReconsumeTimes", "l"));
-        retries::redirect(&shared.topics, &shared.retry_delays, &mut batch, &group, level, max_retries)?;
+        retries::redirect(
+            &shared.topics,
+            &shared.retry_delays,
+            &mut batch,
+            &group,
+            level,
+            max_retries,
+            shared.now_ms(),
+        )?;
     }
     let for_tracing =
         format!("MSG_REGION\x01{REGION}\x02TRACE_ON\x01true\x02CLUSTER\x01{}", shared.identity.cluster);

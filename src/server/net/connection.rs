@@ -189,6 +189,7 @@ impl<S: Service> Connection<S> {
         let mut tls = self.tls.borrow_mut();
         if is_first {
             *tls = self.transport.tls.accept(input[0]).map_err(Failure::Protocol)?;
+            self.peer.is_encrypted.set(tls.is_some());
         }
         let Some(session) = &mut *tls else { return Ok(true) };
         // TLS may have something of its own to send now, such as its part of the handshake.

@@ -34,7 +34,7 @@ impl<S: Service> Connections<S> {
     }
 
     /// Serves a connection until it ends or the transport is stopping, unless there are too many.
-    pub fn add(&self, stream: TcpStream, address: SocketAddr) {
+    pub fn add(&self, stream: TcpStream, address: SocketAddr, is_relayed: bool) {
         let transport = &self.transport;
         let mut tasks = self.tasks.borrow_mut();
         // Free the tasks of connections that have ended.
@@ -53,6 +53,7 @@ impl<S: Service> Connections<S> {
         let peer = Rc::new(Peer::new(
             self.last_id.get(),
             address,
+            is_relayed,
             transport.max_in_flight,
             &transport.memory,
             closing,

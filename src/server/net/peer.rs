@@ -3,7 +3,7 @@
 //! Invariant: open requests and unsent responses together exceed the connection's limit by at most one request and one
 //! large response, apart from the short responses that open requests have yet to get. All count in [`Memory`] too.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 
@@ -29,6 +29,9 @@ pub type ConnectionId = u64;
 pub struct Peer {
     pub id: ConnectionId,
     pub address: SocketAddr,
+    /// Whether another node has passed the connection on.
+    pub is_relayed: bool,
+    pub is_encrypted: Cell<bool>,
     /// Cancelled when no more requests will be read.
     pub closing: CancellationToken,
     /// Cancelled when nothing can be sent any more.
@@ -71,6 +74,7 @@ impl Peer {
     pub(super) fn new(
         id: ConnectionId,
         address: SocketAddr,
+        is_relayed: bool,
         limit: usize,
         memory: &Memory,
         closing: CancellationToken,
@@ -79,6 +83,8 @@ impl Peer {
         Self {
             id,
             address,
+            is_relayed,
+            is_encrypted: Cell::new(false),
             closing,
             gone: CancellationToken::new(),
             in_the_way: Notify::new(),
@@ -216,7 +222,7 @@ fn cost(size: Size, fields: usize) -> usize {
 }
 
 impl Permit {
-    pub fn peer(&self) -> &Peer {
+    pub fn peer(&self) -> &Rc<Peer> {
         &self.peer
     }
 

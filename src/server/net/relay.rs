@@ -1,17 +1,28 @@
-//! Passing a client's connection on to another server, byte for byte. So TLS and signatures reach that unchanged.
+//! Passing a client's connection on to another server. A new one goes byte for byte, so TLS and signatures reach that
+//! unchanged. One that has been served here goes on frame by frame.
 //!
 //! A line in HAProxy's PROXY format goes first, with the client's address. Anyone can send one, so that address is only
 //! for people to read.
 
 use std::io;
 use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
 
+use bytes::Buf;
+use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::task::spawn_local;
+
+use super::peer::Peer;
+use crate::rocketmq::remoting::frame::Frame;
 
 /// No frame and no TLS handshake starts with this byte.
 const FIRST_BYTE: u8 = b'P';
 const MAX_LINE: usize = 107;
+const READ_LEN: usize = 16 << 10;
 
 /// Each direction gets a buffer of this length. Returns when either end has closed its connection.
 pub async fn relay(
@@ -21,12 +32,68 @@ pub async fn relay(
     buffer: usize,
 ) -> io::Result<()> {
     super::socket::tune(&client)?;
+    introduce(&mut server, from).await?;
+    copy_bidirectional_with_sizes(&mut client, &mut server, buffer, buffer).await?;
+    SockRef::from(&client).set_linger(None)
+}
+
+/// Has the kernel reset a connection if this process dies, or drops it. After a plain close, the Java client 4.9 would wait
+/// out the timeouts of its open requests.
+pub fn reset_when_dropped(stream: &TcpStream) -> io::Result<()> {
+    SockRef::from(stream).set_linger(Some(Duration::ZERO))
+}
+
+/// The way to another server for a plain connection that has been served here until now.
+#[derive(Debug)]
+pub struct Upstream(OwnedWriteHalf);
+
+impl Upstream {
+    /// What the server sends goes to `peer`. That is closed when the server closes, or when `is_lost` completes.
+    pub async fn start(
+        mut server: TcpStream,
+        peer: &Rc<Peer>,
+        is_lost: impl Future<Output = ()> + 'static,
+    ) -> io::Result<Self> {
+        introduce(&mut server, peer.address).await?;
+        let (input, output) = server.into_split();
+        let peer = Rc::clone(peer);
+        spawn_local(async move {
+            tokio::select! {
+                _ = pass_back(input, &peer) => {}
+                () = is_lost => {}
+                () = peer.gone.cancelled() => {}
+            }
+            peer.closing.cancel();
+        });
+        Ok(Self(output))
+    }
+
+    pub async fn send(&mut self, frame: &Frame) -> io::Result<()> {
+        let mut head = Vec::new();
+        frame.encode_head(&mut head);
+        self.0.write_all_buf(&mut Buf::chain(head.as_slice(), frame.body.as_slice())).await
+    }
+}
+
+async fn pass_back(mut server: OwnedReadHalf, peer: &Peer) -> Option<()> {
+    let mut input = Vec::new();
+    loop {
+        input.reserve(READ_LEN);
+        server.read_buf(&mut input).await.ok().filter(|&len| len > 0)?;
+        while let Some((frame, len)) = Frame::parse(&input, i32::MAX as usize).ok()? {
+            input.drain(..len);
+            let _turn = peer.take_turn().await?;
+            peer.send(frame);
+        }
+    }
+}
+
+async fn introduce(server: &mut TcpStream, from: SocketAddr) -> io::Result<()> {
     server.set_nodelay(true)?;
-    let to = client.local_addr()?;
+    let to = server.peer_addr()?;
     let family = if from.is_ipv4() { "TCP4" } else { "TCP6" };
     let line = format!("PROXY {family} {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port());
-    server.write_all(line.as_bytes()).await?;
-    copy_bidirectional_with_sizes(&mut client, &mut server, buffer, buffer).await.map(drop)
+    server.write_all(line.as_bytes()).await
 }
 
 /// Waits for a connection's first bytes. If it has been passed on, this takes its line, and returns the client's address.

@@ -73,6 +73,15 @@ impl Peers {
         self.0.borrow().get(&id).cloned()
     }
 
+    #[cfg(feature = "replication")]
+    pub fn close_encrypted(&self) {
+        self.0
+            .borrow()
+            .values()
+            .filter(|peer| peer.is_encrypted.get())
+            .for_each(|peer| peer.closing.cancel());
+    }
+
     pub(super) fn insert(&self, peer: Rc<Peer>) {
         let previous = self.0.borrow_mut().insert(peer.id, peer);
         debug_assert!(previous.is_none(), "no two connections have the same id");

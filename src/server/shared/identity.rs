@@ -4,6 +4,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use crate::server::config::Config;
+use crate::{Result, Store};
+
+const NAME_ROW: &str = "name";
 
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -41,4 +44,14 @@ impl Identity {
             leadership: None,
         }
     }
+}
+
+/// The name that a cluster has served this log under. Queues are known to clients by it, so a backup keeps it.
+pub fn saved_name(store: &Store) -> Result<Option<String>> {
+    Ok(store.settings()?.get(NAME_ROW).map(|name| String::from_utf8_lossy(name).into_owned()))
+}
+
+#[cfg(feature = "replication")]
+pub fn save_name(store: &Store, name: &str) -> Result<()> {
+    store.save_settings([(NAME_ROW, name.as_bytes())].into_iter())
 }

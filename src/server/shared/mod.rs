@@ -13,19 +13,21 @@ mod pool;
 mod positions;
 mod queue_ends;
 pub mod retries;
+mod rows;
 mod store;
 pub mod topics;
 pub mod traffic;
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use tokio_util::sync::CancellationToken;
 
 pub use appender::Appender;
 pub use error::{ServeError, ServeResult};
-pub use identity::Identity;
+pub use identity::{Identity, saved_name};
 #[cfg(feature = "replication")]
-pub use identity::Leadership;
+pub use identity::{Leadership, save_name};
 pub use locks::Locks;
 pub use pool::{Pool, start_thread};
 pub use positions::Positions;
@@ -34,12 +36,12 @@ pub use store::{AsyncStore, Work};
 use super::config::Config;
 use super::net::{Pacer, Peers, Warnings};
 use crate::certificates::Watched;
-use crate::clock::Clock;
 use crate::rocketmq::delays::Levels;
 use crate::rocketmq::topics::storage;
 use crate::{QueueInfo, Result, Store};
 use access::Accounts;
-use groups::Groups;
+use groups::{Groups, Roster};
+use rows::Rows;
 use topics::{TopicSaver, Topics};
 use traffic::Traffic;
 
@@ -57,7 +59,14 @@ pub struct Shared {
     pub topic_saver: TopicSaver,
     pub positions: Positions,
     pub groups: Groups,
+    /// `None` in a lone server.
+    pub roster: Option<Roster>,
     pub locks: Locks,
+    pub rows: Rc<Rows>,
+    /// Whether a client has shown that it has a route to this server.
+    pub is_in_routes: Cell<bool>,
+    /// Cancelled when the store is no longer to be served.
+    pub stopping: CancellationToken,
     pub delay_levels: Levels,
     pub retry_delays: Levels,
     pub traffic: Traffic,
@@ -89,7 +98,11 @@ impl Shared {
         let positions = store.positions()?;
         let queues = store.queues()?;
         let topics = Rc::new(Topics::new(config, store.clone(), storage::read(store)?.settings));
-        let async_store = Rc::new(AsyncStore::start(store.clone(), stopping, warnings.clone())?);
+        let async_store = Rc::new(AsyncStore::start(store.clone(), stopping.clone(), warnings.clone())?);
+        let saved_rows = store.settings()?;
+        let rows = Rc::new(Rows::new(Rc::clone(&async_store)));
+        let groups = Groups::default();
+        let roster = identity.leadership.is_some().then(|| Roster::load(&saved_rows, groups.members()));
         let shared = Self {
             config: config.clone(),
             identity,
@@ -98,12 +111,16 @@ impl Shared {
             appender: Appender::new(Rc::clone(&async_store), Rc::clone(&topics), input_pacer),
             topic_saver: TopicSaver::new(Rc::clone(&topics), Rc::clone(&async_store)),
             positions: Positions::new(Rc::clone(&async_store), Rc::clone(&topics), &queues, positions),
-            groups: Groups::default(),
-            locks: Locks::new(Rc::clone(&topics)),
+            groups,
+            roster,
+            locks: Locks::new(Rc::clone(&topics), Rc::clone(&rows), &saved_rows),
+            rows,
+            is_in_routes: Cell::new(false),
+            stopping,
             delay_levels: Levels(config.delay_levels.clone()),
             retry_delays: Levels(config.retry_delays.clone()),
             traffic: Traffic::new(),
-            started_ms: now_ms(),
+            started_ms: store.options().clock.now_ms(),
             store: async_store,
             topics,
             warnings,
@@ -131,9 +148,17 @@ impl Shared {
             || group == "TOOLS_CONSUMER"
             || self.topics.settings().groups.contains_key(group)
     }
-}
 
-/// The time in Unix milliseconds, as in a record's store time.
-pub fn now_ms() -> i64 {
-    Clock::default().now_ms()
+    /// The time in Unix milliseconds, as in a record's store time. In a cluster, it is the cluster's.
+    pub fn now_ms(&self) -> i64 {
+        self.store.direct().options().clock.now_ms()
+    }
+
+    /// Saves the leases and the members that have changed.
+    pub async fn save_rows(&self) -> ServeResult<()> {
+        if let Some(roster) = &self.roster {
+            roster.update(self.groups.members(), &self.rows);
+        }
+        self.rows.save().await
+    }
 }

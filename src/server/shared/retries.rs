@@ -2,7 +2,6 @@
 
 use super::error::ServeResult;
 use super::topics::Topics;
-use crate::clock::Clock;
 use crate::rocketmq::delays::{self, Levels};
 use crate::rocketmq::topics::{Access, DEAD_LETTER_PREFIX, RETRY_PREFIX};
 use crate::rocketmq::{OwnedBatch, transactions};
@@ -22,6 +21,7 @@ pub fn redirect(
     group: &str,
     level: i32,
     max_retries: Option<i32>,
+    now_ms: i64,
 ) -> ServeResult<()> {
     let max_retries = max_retries.unwrap_or_else(|| topics.group(group).max_retries());
     let is_dead = level < 0 || batch.redeliveries > max_retries;
@@ -31,7 +31,7 @@ pub fn redirect(
     // Consumers must be able to read the queue, even while an operator is resizing the topic.
     batch.queue = fastrand::u32(..queues.write.min(queues.read).max(1));
     let level = if level == 0 { batch.redeliveries.saturating_add(FIRST_LEVEL - 1) } else { level };
-    batch.deliver_at_ms = (!is_dead).then(|| delays.due_ms(level, Clock::default().now_ms()));
+    batch.deliver_at_ms = (!is_dead).then(|| delays.due_ms(level, now_ms));
     for message in &mut batch.messages {
         delays::remove_requests(message);
         transactions::remove_request(message);

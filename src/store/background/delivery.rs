@@ -11,7 +11,7 @@ use crate::format::snapshot::Timer;
 use crate::format::state;
 use crate::store::write::{Appender, Batch};
 use crate::sync::{deadline_after, wait_any};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// While messages wait, the wall clock is read at least this often, since it can be set.
 const MAX_SLEEP_MS: i64 = 1000;
@@ -70,6 +70,9 @@ impl Delivery {
             state.tables().timers.reschedule();
         }
         if self.due.is_empty() && state.tables().timers.next_due_ms().is_some() {
+            if !self.clock.is_trusted() {
+                return Err(Error::new(ErrorKind::WouldBlock, "the time is not known yet"));
+            }
             let now_ms = self.clock.now_ms();
             self.due = state.tables().timers.take_due(now_ms).into();
         }

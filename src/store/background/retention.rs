@@ -21,6 +21,8 @@ use crate::{ErrorKind, LogOffset, Options, Result};
 /// Under a bound on its size, the log may grow this many segments beyond the start of the one at which retention was
 /// last applied. One more is kept ready.
 const SEGMENTS_AHEAD: u64 = 3;
+/// A store time from another machine may be this far ahead, although neither clock is wrong.
+const CLOCK_SKEW_MS: i64 = 10_000;
 
 /// What a deletion did, or would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,7 +143,7 @@ impl Retention {
 
     /// The end of the segments from `from` on whose records are all too old.
     fn too_old_before(&self, from: u64, end: u64) -> u64 {
-        let Some(max_age) = self.max_age else { return from };
+        let Some(max_age) = self.max_age.filter(|_| self.clock.is_trusted()) else { return from };
         let size = self.state.log().segments.size();
         let now_ms = self.clock.now_ms();
         let cutoff = now_ms.saturating_sub(max_age.as_millis().try_into().unwrap_or(i64::MAX));
@@ -220,7 +222,7 @@ impl Retention {
             return Ok(cutoff);
         }
         let last_store_ms = log::last_store_ms(segments, start)?;
-        if last_store_ms <= now_ms {
+        if last_store_ms <= now_ms.saturating_add(CLOCK_SKEW_MS) {
             return Ok(last_store_ms);
         }
         // Store times never fall, so they stay in the future after a clock that was ahead has been set right.

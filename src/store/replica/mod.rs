@@ -1,7 +1,11 @@
 //! A store that is one of several copies of a log, with the calls that whoever keeps the copies alike needs.
 
 #[cfg(feature = "replication")]
+mod closed;
+#[cfg(feature = "replication")]
 mod owning;
+#[cfg(feature = "replication")]
+mod scrub;
 #[cfg(feature = "replication")]
 mod transfer;
 
@@ -10,7 +14,11 @@ use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
 #[cfg(feature = "replication")]
-pub(crate) use owning::StateFile;
+pub(crate) use closed::Closed;
+#[cfg(feature = "replication")]
+pub(crate) use owning::{Pulse, StateFile};
+#[cfg(feature = "replication")]
+pub(crate) use scrub::Checked;
 #[cfg(feature = "replication")]
 pub(crate) use transfer::{Incoming, Outgoing};
 
@@ -18,6 +26,7 @@ use super::background::Hold;
 use super::write::Batch;
 use super::writer::Writer;
 use super::{Store, install, locate, open};
+use crate::format::names::INCOMING_PREFIX;
 use crate::io::{Io, Lock};
 use crate::log::{self, Cursor, Epochs, FilePair, Log, Manifest, Run};
 use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath};
@@ -47,21 +56,25 @@ impl Replica {
 
     /// As [`open`](Self::open), but with a hold, retention deletes only what the owner has released.
     pub(crate) fn open_with(dir: &Path, options: Options, hold: Option<Arc<Hold>>) -> Result<Self> {
-        options.validate()?;
-        if options.flush != Flush::GroupCommit || options.recycle {
-            return Err(Error::invalid(
-                "a replica needs the flush strategy group-commit, and cannot recycle segments",
-            ));
-        }
+        Self::check_options(&options)?;
         let mut io = locate::for_writing(dir, &options)?;
         let mut lock = locate::lock(io.disk())?;
         if !Manifest::marks_replica(io.disk()) {
             lock = convert(&mut io, lock, &options)?;
         }
         install::finish_install(&mut io)?;
-        install::discard_incoming(io.disk())?;
         let writer = open::recover(io, lock, options.clone(), hold)?;
         Ok(Self { store: Store::of_writer(writer, options), truncating: RwLock::new(()) })
+    }
+
+    fn check_options(options: &Options) -> Result<()> {
+        options.validate()?;
+        if options.flush != Flush::GroupCommit || options.recycle {
+            return Err(Error::invalid(
+                "a replica needs the flush strategy group-commit, and cannot recycle segments",
+            ));
+        }
+        Ok(())
     }
 
     /// Makes the replica in `dir` a lone store, which keeps its whole log, acknowledged or not.
@@ -78,7 +91,8 @@ impl Replica {
             return Err(Error::new(ErrorKind::NotFound, format!("{} is no replica", disk.root().display())));
         }
         install::finish_install(&mut io)?;
-        install::discard_incoming(&disk)?;
+        install::discard_beside(&disk, INCOMING_PREFIX)?;
+        install::bring_back_damaged(&mut io)?;
         // A torn tail is cut now. A lone store would believe the stamps in it, which speak of another node's disk.
         let options = options.flush(Flush::GroupCommit).recycle(false);
         let _lock = match open::recover(io.another(options.io)?, lock, options, None) {

@@ -1,7 +1,7 @@
 //! What replication needs of a replica beyond the public API.
 
 use super::Replica;
-use crate::io::Io;
+use crate::io::{Access, Disk, File, Io};
 use crate::log::{self, FilePair};
 use crate::store::write::Batch;
 use crate::{Error, IoBackend, Result};
@@ -9,7 +9,7 @@ use crate::{Error, IoBackend, Result};
 /// The state can grow by this much on a full disk.
 const SLACK: u64 = 4096;
 
-/// The pair of files that marks a directory as a replica's. Its content is the owner's.
+/// The pair of files that marks a directory as a replica's. Its content is the owner's, and both files have it.
 #[derive(Debug)]
 pub struct StateFile {
     files: FilePair,
@@ -18,18 +18,42 @@ pub struct StateFile {
 
 impl StateFile {
     /// `None` if both files are damaged. The state of a new replica is empty.
-    pub fn load(replica: &Replica) -> Result<(Self, Option<Vec<u8>>)> {
-        let disk = replica.store.disk();
+    pub fn load(disk: &Disk) -> Result<(Self, Option<Vec<u8>>)> {
         let (mut files, state) = FilePair::load(disk, &disk.path(log::REPLICA))?;
         files.set_slack(SLACK);
-        let mut io = Io::new(disk.clone(), IoBackend::Syscall)?;
-        // A vote that a killed node has left in the page cache is about to be acted on.
-        files.sync_loaded(&mut io)?;
-        Ok((Self { files, io }, state))
+        Ok((Self { files, io: Io::new(disk.clone(), IoBackend::Syscall)? }, state))
+    }
+
+    /// Whether only one of the files could be read.
+    pub fn lacks_copy(&self) -> bool {
+        self.files.may_be_older()
     }
 
     pub fn save(&mut self, state: &[u8]) -> Result<()> {
-        self.files.save(&mut self.io, state)
+        self.files.save_twice(&mut self.io, state)
+    }
+}
+
+/// A file without a name on each of the store's filesystems, for finding out whether those still take writes.
+#[derive(Debug)]
+pub struct Pulse {
+    files: Vec<File>,
+    io: Io,
+}
+
+impl Pulse {
+    pub fn new(disk: &Disk) -> Result<Self> {
+        let mut dirs = vec![disk.path(log::DIR), disk.root().to_owned()];
+        dirs.dedup_by_key(|dir| disk.identity(dir).map(|identity| identity.device()));
+        let files = dirs.iter().map(|dir| disk.open(dir, Access::Unnamed)).collect::<Result<_>>()?;
+        Ok(Self { files, io: Io::new(disk.clone(), IoBackend::Syscall)? })
+    }
+
+    /// It blocks for as long as a disk hangs.
+    pub fn take(mut self) -> Result<Self> {
+        self.files.iter().try_for_each(|file| file.write_at(0, &[1]))?;
+        self.io.sync_files(&self.files)?;
+        Ok(self)
     }
 }
 

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::PoisonError;
 
 use super::Replica;
+use super::scrub::{Checked, check_file};
 use crate::format::catalog::Catalog;
-use crate::io::{Access, Disk, File, Io};
+use crate::format::names::INCOMING_PREFIX;
+use crate::io::{Access, File, Io};
 use crate::log;
 use crate::mapped::{FreeSpace, Segments};
-use crate::store::install::{self, Plan};
+use crate::store::install::{self, Plan, path_beside};
 use crate::store::{Pinned, Seed, open, pin_log};
 use crate::{Error, IoBackend, Raw, Result};
 
@@ -32,7 +34,7 @@ impl Outgoing {
     }
 }
 
-/// The segments of another log, as they come in. Dropping it removes them, unless they have been installed.
+/// The segments of another log, as they come in. They stay if the copy is interrupted, and the next one goes on there.
 #[derive(Debug)]
 pub struct Incoming {
     io: Io,
@@ -42,11 +44,14 @@ pub struct Incoming {
     synced: u64,
     /// The segment that is being written, and its start.
     last: Option<(File, u64)>,
-    /// Once the plan may be on the disk, the segments must stay.
-    is_planned: bool,
 }
 
 impl Incoming {
+    /// Where the next bytes must start.
+    pub fn end(&self) -> u64 {
+        self.received.end
+    }
+
     /// Checks and writes the next raw bytes.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let disk = self.io.disk();
@@ -82,7 +87,7 @@ impl Incoming {
         }
         self.sync()?;
         let disk = self.io.disk();
-        let file = disk.open(&disk.path(log::DIR).join(install::incoming_name(start)), Access::Create)?;
+        let file = disk.open(&path_beside(disk, INCOMING_PREFIX, start), Access::Create)?;
         file.set_len(self.segment_size)?;
         self.last.insert((file, start)).0.write_at(offset - start, bytes)
     }
@@ -91,19 +96,35 @@ impl Incoming {
         self.synced = self.received.end;
         self.last.as_ref().map_or(Ok(()), |(file, _)| self.io.sync_file(file))
     }
-}
 
-impl Drop for Incoming {
-    fn drop(&mut self) {
-        if !self.is_planned {
-            discard(self.io.disk());
+    /// Takes up what an interrupted copy has left, as far as that is of use.
+    fn resume(&mut self) -> Result<()> {
+        let disk = self.io.disk().clone();
+        let size = self.segment_size;
+        let path = |start: u64| path_beside(&disk, INCOMING_PREFIX, start);
+        let mut last = None;
+        for start in install::list_beside(&disk, INCOMING_PREFIX)? {
+            let expected = last.map_or(self.received.start, |last| last + size);
+            if start == expected && disk.len(&path(start))? == Some(size) {
+                last = Some(start);
+            } else {
+                disk.remove(&path(start))?;
+            }
         }
-    }
-}
-
-fn discard(disk: &Disk) {
-    if let Err(error) = install::discard_incoming(disk) {
-        tracing::warn!("an unfinished copy of the log stays until the next one begins: {error}");
+        // Each segment was synced before the next was begun, so only the last can be torn.
+        let Some(last) = last else { return Ok(()) };
+        let mut end = last;
+        while let Checked::SoundUntil(next) =
+            check_file(&disk, &path(last), size, end..last + size, SYNC_STEP)?
+            && next < last + size
+        {
+            end = next;
+        }
+        let file = disk.open(&path(last), Access::Write)?;
+        file.erase(end - last..size, false)?;
+        self.last = Some((file, last));
+        self.received.end = end;
+        self.sync()
     }
 }
 
@@ -118,23 +139,28 @@ impl Replica {
         Ok(Outgoing { seed, segments })
     }
 
-    /// Begins to receive a log that starts at `start`. There may be only one such copy at a time.
+    /// Begins or goes on to receive a log that starts at `start`. There may be only one such copy at a time.
     pub(crate) fn receive_log(&self, start: u64) -> Result<Incoming> {
         let disk = self.store.disk();
         let segment_size = self.log().segments.size();
         if !start.is_multiple_of(segment_size) || start >= 1 << 62 {
             return Err(Error::invalid(format!("no segment of {segment_size} bytes starts at {start}")));
         }
-        install::discard_incoming(disk)?;
-        Ok(Incoming {
+        let mut incoming = Incoming {
             io: Io::new(disk.clone(), IoBackend::Syscall)?,
             free_space: FreeSpace::new(self.store.options()),
             segment_size,
             received: start..start,
             synced: start,
             last: None,
-            is_planned: false,
-        })
+        };
+        incoming.resume()?;
+        Ok(incoming)
+    }
+
+    /// Removes what an interrupted copy has left. No copy may be under way.
+    pub(crate) fn discard_incoming(&self) -> Result<()> {
+        install::discard_beside(self.store.disk(), INCOMING_PREFIX)
     }
 
     /// Puts a log that has been received and finished in the place of this one, together with the owner's state.
@@ -147,7 +173,6 @@ impl Replica {
         incoming.last = None;
         let _held = self.truncating.write().unwrap_or_else(PoisonError::into_inner);
         writer.replace_log(|io| {
-            incoming.is_planned = true;
             plan.save(io)?;
             install::finish_install(io)?;
             open::rebuild(io, self.store.options())

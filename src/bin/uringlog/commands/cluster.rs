@@ -30,9 +30,12 @@ pub struct NodeArgs {
     /// A new leader is elected after about twice this much silence [default: 500ms]
     #[arg(long, value_name = "D", value_parser = units::positive_duration, requires = "node_id")]
     election_timeout: Option<Duration>,
-    /// Name only the leader in routes. Producers then pause until their next route when it fails
+    /// Show every node as a broker in routes. Producers then outlive a leader's death at once, but lose their order
+    #[arg(long, requires = "node_id", overrides_with = "leader_route")]
+    pub spread_sends: bool,
+    /// Name only the leader in routes [default]
     #[arg(long, requires = "node_id")]
-    pub leader_route: bool,
+    leader_route: bool,
     #[command(flatten)]
     tls: PeerTlsArgs,
 }
@@ -93,7 +96,7 @@ pub struct ClusterArgs {
 
 #[derive(Debug, Subcommand)]
 enum Action {
-    /// Show who leads, and how far behind each node is. It fails if no node leads
+    /// Show who leads, how far behind each node is, and what is wrong with it. It fails if no node leads
     Status {
         /// Print one JSON object
         #[arg(long)]
@@ -189,6 +192,7 @@ fn reach(args: &ClusterArgs) -> Result<(Operator, Status)> {
 
 fn role_of(status: &Status, member: &Member) -> &'static str {
     match member.is_voter {
+        _ if member.has_diverged => "diverged",
         _ if status.leader == Some(member.id) => "leader",
         _ if member.id == status.node && status.role == Role::Leader => "leader",
         true => "follower",
@@ -204,6 +208,7 @@ fn to_json(status: &Status) -> Value {
             "role": role_of(status, member),
             "lag_bytes": member.lag_bytes,
             "silent_ms": member.silent_for.map(|silence| silence.as_millis() as u64),
+            "problems": member.problems,
         })
     };
     json!({
@@ -239,5 +244,12 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         out,
         "\n{}",
         table(&["node", "address", "role", "lag", "last answer"], rows, |column| column > 2)
-    )
+    )?;
+    for member in &status.members {
+        member
+            .problems
+            .iter()
+            .try_for_each(|problem| writeln!(out, "node {}: {}", member.id, plain(problem)))?;
+    }
+    Ok(())
 }

@@ -55,7 +55,7 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
         return served;
     }
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
-    let name = server.name().to_owned();
+    let name = server.name_for(&store)?;
     let served = serve(server, &name, signals, || (), |server| server.start(store.clone()));
     store.close()?;
     served
@@ -103,8 +103,13 @@ fn serve(
 /// Starts a thread that waits for the signals. It ends with the process.
 fn obey_signals(mut signals: Signals, server: StopHandle, reload: impl Fn() + Send + 'static) -> Result<()> {
     let wait = move || {
+        let mut is_stopping = false;
         for signal in signals.forever() {
-            if signal == SIGHUP { reload() } else { server.stop() }
+            match signal {
+                SIGHUP => reload(),
+                SIGTERM if !std::mem::replace(&mut is_stopping, true) => server.stop(),
+                _ => server.stop_now(),
+            }
         }
     };
     thread::Builder::new()

@@ -53,6 +53,20 @@ impl Accounts {
         Ok(Self(content.accounts.into_iter().map(|(name, account)| (name, Arc::new(account))).collect()))
     }
 
+    /// The same for two sets of accounts if they are the same, however their files are laid out.
+    #[cfg(feature = "replication")]
+    pub fn fingerprint(&self) -> ring::digest::Digest {
+        use std::collections::BTreeMap;
+        let text_of = |account: &Account| {
+            let Account { name: _, secret, is_admin, default_topic, default_group, topics, groups } = account;
+            let [topics, groups] = [topics, groups].map(BTreeMap::from_iter);
+            format!("{:?}", (secret, is_admin, default_topic, default_group, topics, groups))
+        };
+        let all: BTreeMap<&String, String> =
+            self.0.iter().map(|(name, account)| (name, text_of(account))).collect();
+        ring::digest::digest(&ring::digest::SHA256, format!("{all:?}").as_bytes())
+    }
+
     /// The account that has taken the place of an earlier one. With another secret, it is another account.
     fn successor(&self, earlier: &Account) -> Option<&Arc<Account>> {
         self.0.get(&earlier.name).filter(|account| account.secret == earlier.secret)

@@ -7,6 +7,7 @@
 mod members;
 mod names;
 mod roles;
+mod roster;
 mod subscription;
 
 use std::cell::{Ref, RefCell};
@@ -16,6 +17,7 @@ use std::rc::Rc;
 pub use members::Members;
 pub use names::{GroupQueue, check_client_id, check_consumer_group};
 pub use roles::{Client, Consumer, Roles, check_group_count};
+pub use roster::Roster;
 pub use subscription::{Subscription, parse_filter};
 
 use super::access::{Right, Signer};

@@ -117,8 +117,8 @@ impl ServeArgs {
             config = config.delay_levels(self.delay_levels.iter().copied());
         }
         #[cfg(feature = "replication")]
-        if self.node.leader_route {
-            config = config.spread_sends(false);
+        if self.node.spread_sends {
+            config = config.spread_sends(true);
         }
         if self.no_auto_create {
             config = config.auto_create(false);
