@@ -131,6 +131,12 @@ impl Node {
         passed.await.map(LogOffset)
     }
 
+    /// The cluster's time in Unix milliseconds, which is the median of the nodes' clocks. Store times, timed messages and
+    /// retention go by it, so give [`Message::deliver_at_ms`](crate::Message::deliver_at_ms) a time that is based on it.
+    pub fn now_ms(&self) -> i64 {
+        self.store().options().clock.now_ms()
+    }
+
     /// Who takes appends, as far as this node knows now.
     pub fn leadership(&self) -> Leadership {
         *lock(&self.0.cluster.local.leadership)

@@ -5,8 +5,9 @@
 //! [`add_state`] makes of that: every kind of state record, a snapshot, and a position in files. `stores/v3`
 //! has the same. `stores/v1.txt` is what [`describe`] gives for the first.
 //!
-//! `stores/node-v2` is the only node of a replicated group, in store format 2. It was killed after its server had taken
-//! the messages `0` to `29` for queue 0 of topic `t`, and the position 7 of group `g`.
+//! `stores/node-v2` is the only node of a cluster, in store format 2. It was killed after its server had taken
+//! the messages `0` to `29` for queue 0 of topic `t`, and the position 7 of group `g`. `stores/cluster-v2` has three
+//! such nodes after the messages `0` to `59`, the first of which have expired. One node lacks the last five.
 
 use std::fs;
 use std::path::Path;
@@ -186,6 +187,36 @@ fn a_node_of_version_2_goes_on() {
         assert!(bodies.eq((0..=next).map(|number: u32| number.to_string().into_bytes())));
         assert_eq!(node.store().position("g", "t", 0).unwrap(), Some(QueueOffset(7)));
         node.close().unwrap();
+    }
+}
+
+#[cfg(feature = "replication")]
+#[test]
+fn a_cluster_of_version_2_goes_on() {
+    use uringlog::replication::{Config, Node};
+
+    let dir = tempfile::tempdir().unwrap();
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/cluster-v2"), dir.path());
+    // The nodes have these addresses in their logs.
+    let peers = [1, 2, 3].map(|id| (id, format!("127.85.91.{id}:10920")));
+    let start = |id: u64| {
+        Node::start(dir.path().join(id.to_string()), Options::default(), Config::new(id, peers.clone()))
+    };
+    let patience = std::time::Duration::from_secs(60);
+    for next in 60..62_u32 {
+        let nodes = [1, 2, 3].map(|id| start(id).unwrap());
+        let body = next.to_string();
+        let append = |_| {
+            let leader = &nodes[nodes[0].wait_for_leader(patience).unwrap() as usize - 1];
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            leader.store().append(Message::new("t", &body).numbered(&body, 0)).ok()?.wait().ok()
+        };
+        (0..100).find_map(append).unwrap();
+        for node in &nodes {
+            node.read_barrier(patience).unwrap();
+            let last = records(node.store()).into_iter().rev().take(15).map(|record| record.body().to_vec());
+            assert!(last.eq((next - 14..=next).rev().map(|number| number.to_string().into_bytes())));
+        }
     }
 }
 

@@ -136,6 +136,15 @@ impl Cluster {
         });
     }
 
+    /// Waits until the leader's status says this of a node.
+    pub fn await_problem(&self, id: u64, text: &str) {
+        eventually(text, || {
+            let member =
+                self.nodes[&self.leader()].status().members.into_iter().find(|member| member.id == id)?;
+            member.problems.into_iter().find(|problem| problem.contains(text))
+        });
+    }
+
     pub fn close_and_verify(mut self) {
         self.settle();
         for (id, node) in std::mem::take(&mut self.nodes) {

@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
@@ -197,35 +196,6 @@ fn a_node_whose_disk_is_full_stops_and_no_ticket_waits_for_it() {
     cluster.start(other);
     cluster.put("there is room again");
     cluster.close_and_verify();
-}
-
-#[test]
-fn a_leader_with_a_damaged_log_stops_and_the_node_that_it_was_to_serve_does_not() {
-    let mut cluster = Cluster::of_three();
-    let receipt = cluster.put("to be damaged");
-    cluster.fill(2);
-    cluster.settle();
-    let (damaged, wiped) = (cluster.leader(), cluster.follower());
-    let segment = cluster.dir(damaged).join("commitlog/00000000000000000000");
-    std::fs::OpenOptions::new()
-        .write(true)
-        .open(segment)
-        .unwrap()
-        .write_all_at(b"???", receipt.offset.0 + 90)
-        .unwrap();
-    cluster.kill(wiped);
-    std::fs::remove_dir_all(cluster.dir(wiped)).unwrap();
-    cluster.start(wiped);
-
-    let stopped = eventually("it stops", || {
-        cluster.nodes[&damaged]
-            .wait_for_leader(Duration::ZERO)
-            .err()
-            .filter(|it| it.kind() != ErrorKind::NotLeader)
-    });
-    assert!(stopped.to_string().contains("checksum"), "{stopped}");
-    let waiting = cluster.nodes[&wiped].wait_for_leader(Duration::ZERO).err();
-    assert!(waiting.is_none_or(|error| error.kind() == ErrorKind::NotLeader));
 }
 
 #[test]

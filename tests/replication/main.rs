@@ -2,6 +2,8 @@
 #![cfg(feature = "replication")]
 
 mod cluster;
+mod damage;
+mod embedding;
 mod failing;
 mod link;
 mod members;

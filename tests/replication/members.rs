@@ -72,6 +72,32 @@ fn a_wiped_node_helps_elect_no_node_that_lacks_a_message() {
 }
 
 #[test]
+fn a_wiped_node_whose_peers_name_only_itself_is_called_back_to_its_cluster() {
+    let mut cluster = Cluster::of_three();
+    cluster.put("before");
+    cluster.settle();
+    cluster.kill(1);
+    fs::remove_dir_all(cluster.dir(1)).unwrap();
+    // It founds a cluster if nobody has called within one election timeout, and this machine may be slow.
+    cluster.start_with(1, Config::new(1, [(1, cluster.address(1))]).election_timeout(Duration::from_secs(3)));
+    cluster.settle();
+    assert_eq!(bodies(cluster.nodes[&1].store()), ["before"]);
+    cluster.await_problem(1, "--peers name too few");
+}
+
+#[test]
+fn the_status_names_settings_that_differ() {
+    let mut cluster = Cluster::of_three();
+    let odd = cluster.follower();
+    cluster.kill(odd);
+    cluster.options = cluster.options.retention_bytes(99 * SEGMENT);
+    cluster.start(odd);
+    // The lead can be handed to a node that has only just started.
+    cluster.operator().transfer(Some(odd)).unwrap();
+    cluster.await_problem(cluster.follower(), &format!("differs from node {odd} in --retention-size"));
+}
+
+#[test]
 fn a_lone_store_becomes_the_first_node() {
     let cluster = Cluster::new(&[1, 2, 3]);
     lone_store(&cluster, 2);
@@ -90,8 +116,16 @@ fn a_cluster_grows_from_one_node_and_shrinks_again() {
     let cluster = Cluster::new(&[1]);
     lone_store(&cluster, 1);
     let mut cluster = cluster.started();
+    let refusal = cluster.operator().add(2, &cluster.address(2)).unwrap_err();
+    assert!(
+        refusal.kind() == ErrorKind::InvalidInput && refusal.to_string().contains("--peers"),
+        "{refusal}"
+    );
+    cluster.peers.push(2);
+    cluster.kill(1);
+    cluster.start(1);
     for id in [2, 3] {
-        cluster.peers.push(id);
+        cluster.peers = (1..=id).collect();
         cluster.start(id);
         let hint = format!("cluster add {id}=");
         eventually("it asks to be added", || {

@@ -1,8 +1,9 @@
 //! Three `serve` processes as one group, and `cluster`.
 
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 use uringlog::{Options, Store};
 
@@ -13,6 +14,7 @@ use crate::harness::*;
 struct Group {
     servers: [Option<Server>; 3],
     peers: String,
+    flags: String,
     dir: TempDir,
 }
 
@@ -20,7 +22,8 @@ impl Group {
     fn new() -> Self {
         let network = format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..));
         let peers = [1, 2, 3].map(|id| format!("{id}={network}.{id}:10920")).join(",");
-        let group = Self { servers: [None, None, None], peers, dir: tempdir().unwrap() };
+        let group =
+            Self { servers: [None, None, None], peers, flags: String::new(), dir: tempdir().unwrap() };
         (1..=3).for_each(|id| std::fs::create_dir(group.home(id)).unwrap());
         group
     }
@@ -36,7 +39,7 @@ impl Group {
     }
 
     fn start(&mut self, id: usize) {
-        let flags = format!("--node-id {id} --peers {}", self.peers);
+        let flags = format!("--node-id {id} --peers {} {}", self.peers, self.flags);
         self.servers[id - 1] = Some(Server::start(&self.home(id), &flags));
     }
 
@@ -87,7 +90,7 @@ fn create_topic(name: &str, queues: u32) -> Frame {
 
 #[test]
 fn any_node_takes_requests_and_topics_and_positions_fail_over() {
-    let mut group = Group::new().started();
+    let mut group = Group { flags: "--spread-sends".into(), ..Group::new() }.started();
     let leader = group.leader();
     let follower = leader % 3 + 1;
     group.ok(follower, create_topic("t", 3));
@@ -140,7 +143,8 @@ fn a_served_store_becomes_a_group_and_a_node_a_lone_store_again() {
     assert!(lone.ended_well());
 
     let mut group = group.started();
-    assert_eq!(group.route(1, "t")["queueDatas"][0]["readQueueNums"], 5);
+    let queues = group.route(1, "t")["queueDatas"].clone();
+    assert!(queues.as_array().unwrap().len() == 1 && queues[0]["readQueueNums"] == 5, "{queues}");
     eventually(|| group.cluster("transfer 1").status.success());
     assert_eq!(group.leader(), 1);
     assert!(holds(&group.ok(2, pull("t", 0, 0)), "from before"));
@@ -152,7 +156,89 @@ fn a_served_store_becomes_a_group_and_a_node_a_lone_store_again() {
     let home = group.home(1);
     assert_fails(run(&home, "serve store --listen 127.0.0.1:0", ""), 1, "--node-id");
     assert!(run(&home, "verify store", "").status.success());
+    let restored = tempdir().unwrap();
+    assert!(run(&home, &format!("backup store {}/store", restored.path().display()), "").status.success());
     assert!(run(&home, "cluster detach store", "").status.success());
-    let route = Server::start(&home, "").connect().ok(Frame::new(105).with("topic", "t"));
-    assert!(holds(&route, r#""readQueueNums":5"#));
+    for home in [home.as_path(), restored.path()] {
+        let route = Server::start(home, "").connect().ok(Frame::new(105).with("topic", "t"));
+        // They have the broker's name too.
+        assert_eq!(serde_json::from_slice::<Value>(&route.body).unwrap()["queueDatas"], queues);
+    }
+}
+
+fn lock(client: &str) -> Frame {
+    let body = json!({"consumerGroup": "g", "clientId": client, "mqSet": [{"topic": "t", "queueId": 0}]});
+    Frame::new(41).with_body(body.to_string())
+}
+
+fn heartbeat(client: &str) -> Frame {
+    Frame::new(34).with_body(json!({"clientID": client, "consumerDataSet": [{"groupName": "g"}]}).to_string())
+}
+
+#[test]
+fn a_leader_that_is_told_to_stop_passes_its_clients_on_and_the_next_knows_them() {
+    let mut group = Group::new().started();
+    let leader = group.leader();
+    group.ok(leader, send("t", "before"));
+    let [mut first, mut second] = [(); 2].map(|()| group.server(leader).connect());
+    first.ok(heartbeat("first"));
+    second.ok(heartbeat("second"));
+    assert!(holds(&first.ok(lock("first")), "queueId"));
+    first.ok(about_queue(15, "t").with("commitOffset", 1));
+
+    let old = group.servers[leader - 1].take().unwrap();
+    old.terminate();
+    eventually(|| group.leader() != leader);
+    assert_eq!(answer(&mut first, about_queue(14, "t")).text("offset"), Some("1"));
+    assert_eq!(answer(&mut first, send("t", "after")).text("queueOffset"), Some("1"));
+    // It has sent no heartbeat to the new leader, and the pull carries no subscription.
+    assert!(holds(&answer(&mut second, pull("t", 1, 0).with("sysFlag", 0)), "after"));
+    assert!(!holds(&answer(&mut second, lock("second")), "queueId"));
+    answer(&mut second, heartbeat("second"));
+    let members = Frame::new(38).with("consumerGroup", "g");
+    assert!(holds(&answer(&mut second, members.clone()), r#"["first","second"]"#));
+    answer(&mut first, Frame::new(35).with("consumerGroup", "g").with("clientID", "first"));
+    assert!(holds(&answer(&mut second, members), r#"["second"]"#));
+
+    drop((first, second));
+    assert!(old.ended_well());
+}
+
+/// The response, which must be a success. The server's own requests are passed over.
+fn answer(client: &mut Client<TcpStream>, request: Frame) -> Frame {
+    client.post(request);
+    let response = std::iter::from_fn(|| client.next()).find(Frame::is_response).unwrap();
+    assert_eq!(response.code, 0, "{response:?}");
+    response
+}
+
+#[test]
+fn a_lone_server_keeps_a_lease_through_a_crash() {
+    let home = tempdir().unwrap();
+    let server = Server::start(home.path(), "");
+    server.connect().ok(create_topic("t", 1));
+    assert!(holds(&server.connect().ok(lock("first")), "queueId"));
+    drop(server);
+    let server = Server::start(home.path(), "");
+    assert!(!holds(&server.connect().ok(lock("second")), "queueId"));
+    assert!(holds(&server.connect().ok(lock("first")), "queueId"));
+}
+
+#[test]
+fn the_status_names_a_node_whose_accounts_differ_until_they_are_the_same() {
+    let mut group = Group { flags: "--accounts accounts.yml".into(), ..Group::new() };
+    let write = |group: &Group, id: usize, secret: &str| {
+        let text = format!(
+            "# node {id}\naccounts:\n  - accessKey: operator\n    secretKey: {secret}\n    admin: true\n"
+        );
+        std::fs::write(group.home(id).join("accounts.yml"), text).unwrap();
+    };
+    (1..=3).for_each(|id| write(&group, id, if id == 3 { "the-odd-secret" } else { "the-usual-secret" }));
+    group = group.started();
+    let differs =
+        |group: &Group| String::from_utf8_lossy(&group.cluster("status").stdout).contains("in --accounts");
+    eventually(|| differs(&group));
+    write(&group, 3, "the-usual-secret");
+    group.server(3).hang_up();
+    eventually(|| !differs(&group));
 }

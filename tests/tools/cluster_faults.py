@@ -28,6 +28,7 @@ PATIENCE = 60.0
 SHUTDOWN = 0x8004587D
 NO_LOG_FLUSH = 2
 LOOP_MAJOR = 7
+STEP_SECONDS = 7200
 
 Heal = Callable[[], None]
 Fault = Callable[[int], Heal]
@@ -46,6 +47,7 @@ class Run:
         self.nodes: dict[int, subprocess.Popen[bytes]] = {}
         self.lives = 0
         self.blocks = 0
+        self.frozen: set[int] = set()
         self.made: Counter[str] = Counter()
 
     def set_up(self) -> None:
@@ -60,6 +62,15 @@ class Run:
             sh(f"ip -n node{n} link set wire up")
             self.disk(n).mkdir()
             self.mount(n)
+            self.set_clock(n, 0)
+
+    def set_clock(self, n: int, step_seconds: int) -> None:
+        (self.work / "new-clock").write_text(f"{step_seconds:+}\n")
+        (self.work / "new-clock").replace(self.work / f"clock{n}")
+
+    def check_is_own_mount(self, n: int) -> None:
+        if os.major(self.disk(n).stat().st_dev) != LOOP_MAJOR or not self.disk(n).is_mount():
+            raise RuntimeError(f"{self.disk(n)} is no loop mount")
 
     def disk(self, n: int) -> Path:
         return self.work / f"disk{n}"
@@ -79,8 +90,16 @@ class Run:
         life = "quiet" if is_quiet else str(self.lives)
         path = self.random.choice(["mmap", "mmap", "staged", "direct"])
         line = ["nsenter", f"--net=/run/netns/node{n}", self.fault_node, str(self.disk(n) / "store"), str(n), PEERS]
+        clock = {
+            **os.environ,
+            "LD_PRELOAD": os.environ["LIBFAKETIME"],
+            "FAKETIME_TIMESTAMP_FILE": str(self.work / f"clock{n}"),
+            "FAKETIME_NO_CACHE": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "NO_FAKE_STAT": "1",
+        }
         with open(self.work / f"seen-{self.lives}", "w") as seen:
-            self.nodes[n] = subprocess.Popen([*line, path, life], stdin=subprocess.PIPE, stdout=seen)
+            self.nodes[n] = subprocess.Popen([*line, path, life], stdin=subprocess.PIPE, stdout=seen, env=clock)
 
     def end(self, n: int) -> None:
         node = self.nodes.pop(n)
@@ -112,7 +131,8 @@ class Run:
     def has_group(self, n: int) -> bool:
         line = [self.uringlog, "cluster", "status", "--json", "--peer", f"10.9.0.{n}:{PORT}"]
         answer = subprocess.run(line, check=False, capture_output=True)
-        return answer.returncode == 0 and json.loads(answer.stdout)["role"] != "joining"
+        status = json.loads(answer.stdout) if answer.returncode == 0 else {"role": "joining"}
+        return status["role"] != "joining" and not any(it["problems"] for it in status["nodes"])
 
     def is_whole(self, most_lag: int = 1 << 20) -> bool:
         # Just after a wipe, the leader still reports the node as it was. Once it has a group again, the leader knows.
@@ -151,9 +171,8 @@ class Run:
             self.nodes[n].send_signal(signal.SIGSTOP)
         for n in ids:
             os.waitid(os.P_PID, self.nodes[n].pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            self.check_is_own_mount(n)
             root = os.open(self.disk(n), os.O_RDONLY)
-            if os.major(os.fstat(root).st_dev) != LOOP_MAJOR or not self.disk(n).is_mount():
-                raise RuntimeError(f"{self.disk(n)} is no loop mount")
             fcntl.ioctl(root, SHUTDOWN, struct.pack("I", NO_LOG_FLUSH))
             os.close(root)
             self.end(n)
@@ -170,6 +189,43 @@ class Run:
         self.end(n)
         shutil.rmtree(self.disk(n) / "store")
         return lambda: self.start(n)
+
+    def flipped_bit(self, n: int) -> Heal:
+        """After a power cut, in the last bytes of the log, anywhere in the log, or in one of the store's own files."""
+        heal = self.power_cut(n)
+        store = self.disk(n) / "store"
+        used = {file: len(file.read_bytes().rstrip(b"\0")) for file in store.glob("commitlog/0*")}
+        segments = sorted(file for file, length in used.items() if length)
+        own = sorted(file for file in store.glob("uringlog.*") if file.is_file() and file.stat().st_size)
+        file, within = self.random.choice(
+            [(segments[-1], 4000), (self.random.choice(segments), 1 << 30), (self.random.choice(own), 1 << 30)]
+        )
+        content = file.read_bytes()
+        length = max(1, len(content.rstrip(b"\0")))
+        at = length - 1 - self.random.randrange(min(length, within))
+        with open(file, "r+b") as spoiled:
+            spoiled.seek(at)
+            spoiled.write(bytes([content[at] ^ 1 << self.random.randrange(8)]))
+        return heal
+
+    def hung_disk(self, n: int) -> Heal:
+        self.freeze(n, "--freeze")
+        self.frozen.add(n)
+        return lambda: self.thaw(n)
+
+    def thaw(self, n: int) -> None:
+        self.frozen.remove(n)
+        self.freeze(n, "--unfreeze")
+
+    def freeze(self, n: int, flag: str) -> None:
+        self.check_is_own_mount(n)
+        subprocess.run(["fsfreeze", flag, self.disk(n)], check=True)
+
+    def clock_step(self, n: int) -> Heal:
+        """The node is offered the lead, too."""
+        self.set_clock(n, self.random.choice([-STEP_SECONDS, STEP_SECONDS]))
+        self.cluster(f"transfer {n}")
+        return lambda: self.set_clock(n, 0)
 
     def block(self, links: list[tuple[int, int]], selector: str = "") -> Heal:
         """Drops what the first of each pair sends to the second."""
@@ -202,17 +258,18 @@ class Run:
         if self.random.random() < 0.6:
             targets = [leader, next(n for n in targets if n != leader)]
         faults: list[Fault] = [self.kill, self.pause, self.partition, self.one_way_partition, self.power_cut]
+        faults.append(self.hung_disk)
         chosen = self.random.choices(faults, k=self.random.choice([1, 1, 2]))
         special = self.random.random()
         if special < 0.05:
             self.made["power cut of all nodes"] += 1
             self.power_cut(*IDS)()
             return
-        if special < 0.17:
-            # A second disk must not be lost before the first has been replaced.
+        if special < 0.4:
+            # A second disk or clock must not go wrong before the first is right again.
             self.wait_until("all nodes have caught up", self.is_whole)
-            chosen[0] = self.wipe
-        elif special < 0.22:
+            chosen[0] = self.random.choice([self.wipe, self.flipped_bit, self.flipped_bit, self.clock_step])
+        elif special < 0.45:
             chosen[0] = self.restart
         heals = [fault(n) for fault, n in zip(chosen, targets)]
         self.made.update(fault.__name__.replace("_", " ") for fault in chosen)
@@ -228,7 +285,8 @@ class Run:
             self.end(n)
             self.start(n, is_quiet=True)
         self.wait_until("all nodes have caught up", self.is_whole)
-        time.sleep(1.5)
+        # By then each node has also read its whole log, and mended it.
+        time.sleep(4)
         self.wait_until("all nodes have everything", lambda: self.is_whole(most_lag=0))
         time.sleep(0.5)
         leader = self.status().get("leader")
@@ -251,6 +309,8 @@ def main() -> None:
     except RuntimeError as error:
         checker.problems.append(str(error))
     finally:
+        for n in list(run.frozen):
+            run.thaw(n)
         for node in run.nodes.values():
             node.kill()
             node.wait()

@@ -6,6 +6,7 @@ queue, and someone would see that one there. So every sighting of a place must a
 
 import json
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,6 +74,10 @@ class Checker:
                 self.problems.append(f"{seen} has vanished")
 
     def note(self, kind: str, place: Place, seen: Sighting) -> None:
+        if seen.name.startswith("late"):
+            self.problems.append(f"{seen} was {kind} long before its time")
+        if seen.store_ms > time.time() * 1000:
+            self.problems.append(f"{seen} has the time of a clock that was ahead")
         if (other := self.by_place.setdefault(place, seen)) != seen:
             self.problems.append(f"{seen} was {kind} at {place}, where {other} was seen too")
         if (first := self.places.setdefault(seen.name, place)) != place:

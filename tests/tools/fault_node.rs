@@ -11,13 +11,15 @@
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use std::{env, process, thread};
 
 use uringlog::replication::{Config, Node};
 use uringlog::{ErrorKind, Message, Options, Receipt, Result, Start, Store, WritePath};
 
 const SEGMENT: u64 = 256 << 10;
+/// One message waits for this long, which is less than the step of a clock and more than a run takes.
+const HOUR_MS: i64 = 3_600_000;
 const PAUSE: Duration = Duration::from_millis(3);
 
 fn say(line: String) {
@@ -55,6 +57,17 @@ fn produce_numbered(store: &Store, queue: u32) -> Result<()> {
 
 /// It has many appends in flight, and some of them are timed.
 fn produce_plain(store: &Store, life: &str, count: &mut u64) -> Result<()> {
+    // This node's own clock may be wrong, so times are taken from receipts.
+    let name = format!("{life}.first.{count}");
+    *count += 1;
+    let receipt = store.append(Message::new("t", &body(&name)).key(&name))?.wait()?;
+    say_acked(&name, 0, receipt);
+    let mut last_store_ms = receipt.store_ms;
+    if store.stats().waiting < 3 {
+        let name = format!("late.{name}");
+        let body = body(&name);
+        store.append(Message::new("t", &body).key(&name).deliver_at_ms(last_store_ms + HOUR_MS))?.wait()?;
+    }
     let mut waiting = VecDeque::new();
     loop {
         *count += 1;
@@ -63,13 +76,13 @@ fn produce_plain(store: &Store, life: &str, count: &mut u64) -> Result<()> {
         let body = body(&name);
         let mut message = Message::new("t", &body).queue(queue).key(&name);
         if is_timed {
-            message =
-                message.deliver_at_ms(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64 + 700);
+            message = message.deliver_at_ms(last_store_ms + 700);
         }
         waiting.push_back((store.append(message)?, name, queue, is_timed));
         while waiting.len() > 32 || waiting.front().is_some_and(|(ticket, ..)| ticket.is_ready()) {
             let (ticket, name, queue, is_timed) = waiting.pop_front().unwrap();
             let receipt = ticket.wait()?;
+            last_store_ms = receipt.store_ms;
             if is_timed { say(format!("timed {name}")) } else { say_acked(&name, queue, receipt) }
         }
         if count.is_multiple_of(4) {
@@ -93,13 +106,15 @@ fn consume(store: &Store) -> Result<()> {
     Ok(())
 }
 
-/// Repeats `work` on a thread while it fails in a way that a change of the lead explains. Any other error is the end.
+/// Repeats `work` on a thread while it fails in a way that a fault explains. Any other error is the end.
 fn keep_at(store: &Store, mut work: impl FnMut(&Store) -> Result<()> + Send + 'static) {
     let store = store.clone();
     thread::spawn(move || {
         while let Err(error) = work(&store) {
             match error.kind() {
                 ErrorKind::NotLeader | ErrorKind::OutcomeUnknown => thread::sleep(PAUSE * 5),
+                // The first lasts until it is mended, and the second for as long as a disk hangs.
+                ErrorKind::Damaged | ErrorKind::SegmentTimeout => thread::sleep(PAUSE * 30),
                 ErrorKind::Closed => return,
                 _ => panic!("{error}"),
             }

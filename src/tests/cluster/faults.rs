@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use super::host::{ELECTION_TIMEOUT, HOUR_MS};
 use super::run::Run;
 use crate::Message;
+use crate::clock::Clock;
 use crate::format::names::offset_name;
 use crate::tests::support::{SEGMENT, Snapshot, is_segment};
 
@@ -151,6 +152,11 @@ impl Run {
         self.make(("clock step", step), ids[0]);
         let stepped = ids[0];
         self.operate(|operator| operator.transfer(Some(stepped)));
+        let true_ms = Clock::default().now_ms();
+        assert!(
+            self.nodes().all(|(_, node)| node.now_ms().abs_diff(true_ms) < 60_000),
+            "a node has the wrong time"
+        );
         self.await_appends(8);
         let other = self.rng.usize(..ids.len());
         self.make_any(&PASSING, &ids[other..=other]);

@@ -2,9 +2,12 @@
 //!
 //! A seed decides the faults, their order, and how long each lasts. It does not decide how the threads interleave, so
 //! neither who leads nor what a file holds when it is hit. The engine has threads of its own and maps its files, which
-//! rules out the crates that simulate a whole runtime. So run a seed that has failed several times:
+//! rules out the crates that simulate a whole runtime. So run a seed that has failed several times. An odd one has three
+//! nodes, and an even one five.
 //!
-//!     URINGLOG_SEED=7 URINGLOG_FAULTS=2500 cargo test --lib cluster::long_run -- --ignored --nocapture
+//! ```sh
+//! URINGLOG_SEED=7 URINGLOG_FAULTS=2500 cargo test --lib cluster::long_run -- --ignored --nocapture
+//! ```
 
 mod clients;
 mod faults;
@@ -17,7 +20,7 @@ use run::Run;
 
 fn simulate(size: usize, seed: u64, faults: usize) {
     let mut run = Run::new(&vec![Snapshot::new(); size], seed);
-    run.history.push(format!("{size} nodes"));
+    run.history.push(format!("seed {seed}"));
     run.start_all();
     run.settle();
     let mut made = 0;
@@ -38,11 +41,19 @@ fn five_nodes_keep_their_promise() {
     simulate(5, 2, 60);
 }
 
-/// An odd seed has three nodes, and an even one five.
+/// Clusters mostly wait, so the faults are shared among four, or among those of `URINGLOG_SEED`.
 #[test]
-#[ignore = "it takes many minutes"]
+#[ignore = "it takes ten minutes"]
 fn long_run() {
-    let number = |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let seed = number("URINGLOG_SEED", 1);
-    simulate(if seed % 2 == 1 { 3 } else { 5 }, seed, number("URINGLOG_FAULTS", 10_000) as usize);
+    let numbers = |name: &str, default: &str| -> Vec<u64> {
+        let text = std::env::var(name).unwrap_or(default.into());
+        text.split(',').map(|number| number.parse().unwrap()).collect()
+    };
+    let seeds = numbers("URINGLOG_SEED", "1,3,5,6");
+    let faults = numbers("URINGLOG_FAULTS", "10000")[0] as usize / seeds.len();
+    std::thread::scope(|scope| {
+        for seed in seeds {
+            scope.spawn(move || simulate(if seed % 2 == 1 { 3 } else { 5 }, seed, faults));
+        }
+    });
 }

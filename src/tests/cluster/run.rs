@@ -195,6 +195,7 @@ fn is_intact(node: &Node) -> bool {
 impl Drop for Run {
     fn drop(&mut self) {
         if thread::panicking() {
+            eprintln!("{:?}", self.history.first());
             eprintln!("{}", self.history[self.history.len().saturating_sub(25)..].join("\n"));
             self.nodes().for_each(|(_, node)| eprintln!("{:?}", node.status()));
         }

@@ -19,28 +19,12 @@ import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.SendStatus;
 import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 
-/** The leader of a replicated group is killed while RocketMQ's clients send and consume. It prints the pauses that they see. */
+/** The leader of a cluster is killed while RocketMQ's clients send and consume. It prints the pauses that they see. */
 public final class Failover {
     private static final String TOPIC = "survivors";
     private static final int QUEUES = 4;
     private static final int THREADS = 8;
     private static final int SENDS_PER_PHASE = 2000;
-
-    /** The longest time between two events. */
-    private static final class Pause {
-        private long last;
-        private long longest;
-
-        synchronized void note() {
-            long now = System.nanoTime();
-            longest = last == 0 ? 0 : Math.max(longest, now - last);
-            last = now;
-        }
-
-        synchronized double seconds() {
-            return longest / 1e9;
-        }
-    }
 
     private final Path binary;
     private final Path work;
@@ -65,8 +49,8 @@ public final class Failover {
     private void runAll() throws Exception {
         Set<String> acknowledged = ConcurrentHashMap.newKeySet();
         Path survivor;
-        try (var group = new Group(binary, work.resolve("alone"))) {
-            Checks.step("clients have the three addresses, and every SEND_OK is consumed",
+        try (var group = new Group(binary, work.resolve("alone"), "--spread-sends")) {
+            Checks.step("routes show all three nodes, and every SEND_OK is consumed",
                     () -> killUnderLoad(group, group.addresses(), 1, new ClientConfig().getPollNameServerInterval(), acknowledged));
             survivor = group.stop();
         }
@@ -107,7 +91,7 @@ public final class Failover {
             Set<String> consumed = ConcurrentHashMap.newKeySet();
             var consuming = new Pause();
             Clients.consume(consumer, message -> {
-                consuming.note();
+                consuming.note(0);
                 consumed.add(body(message));
                 return true;
             });
@@ -121,7 +105,7 @@ public final class Failover {
                     for (; !threads.isShutdown(); Thread.sleep(2)) {
                         String body = groups + "." + numbers.incrementAndGet() + "-".repeat(200);
                         if (trySend(producer, body)) {
-                            sending.note();
+                            sending.note(0);
                             acknowledged.add(body);
                         } else {
                             failures.incrementAndGet();
@@ -138,7 +122,7 @@ public final class Failover {
             check(threads.awaitTermination(60, TimeUnit.SECONDS), "the producers hang");
             await("every acknowledged message", () -> consumed.containsAll(acknowledged));
             System.out.printf("      %d SEND_OK, and %d sends failed. Sending paused for %.1f s, and consuming for %.1f s.%n",
-                    acknowledged.size(), failures.get(), sending.seconds(), consuming.seconds());
+                    acknowledged.size(), failures.get(), sending.take(), consuming.take());
         }
     }
 

@@ -12,7 +12,9 @@ import java.util.stream.Collectors;
 
 /** Three {@code uringlog serve} processes that replicate one store. */
 final class Group implements AutoCloseable {
-    private static final int SIZE = 3;
+    static final int SIZE = 3;
+    private static final int DOWNTIME_MILLIS = 4000;
+    private static final Pattern ANSWERS = Pattern.compile("\"silent_ms\":\\d{1,2}\\b");
     private static final Pattern LEADER = Pattern.compile("\"leader\":(\\d+)");
 
     private final Path binary;
@@ -47,6 +49,14 @@ final class Group implements AutoCloseable {
         killed.kill();
     }
 
+    /** Restarts a node as an operator would, and waits until all have caught up. */
+    void restart(int id) throws Exception {
+        nodes.get(id - 1).stop();
+        Thread.sleep(DOWNTIME_MILLIS);
+        nodes.get(id - 1).start();
+        await("the node's return", () -> ANSWERS.matcher(status()).results().count() == SIZE);
+    }
+
     void startKilled() throws Exception {
         killed.start();
         killed = null;
@@ -73,9 +83,15 @@ final class Group implements AutoCloseable {
     }
 
     /** The leader's id, or 0. */
-    private int leader() throws Exception {
+    int leader() throws Exception {
+        var found = LEADER.matcher(status());
+        return found.find() ? Integer.parseInt(found.group(1)) : 0;
+    }
+
+    /** As JSON. It is empty if no node leads. */
+    private String status() throws Exception {
         var status = new ProcessBuilder(binary.toString(), "cluster", "status", "--json", "--peer", peers).redirectErrorStream(true).start();
-        var found = LEADER.matcher(new String(status.getInputStream().readAllBytes(), StandardCharsets.UTF_8));
-        return status.waitFor() == 0 && found.find() ? Integer.parseInt(found.group(1)) : 0;
+        var text = new String(status.getInputStream().readAllBytes(), StandardCharsets.UTF_8);
+        return status.waitFor() == 0 ? text : "";
     }
 }
