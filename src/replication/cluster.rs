@@ -137,9 +137,9 @@ impl Local {
         self.log.is_complete() && self.clock.is_trusted() && self.divergence.get().is_none() && !is_unfit
     }
 
-    /// Whether another node has last said that it may.
-    pub fn could_lead(&self, node: u64) -> bool {
-        lock(&self.reports).get(&node).is_some_and(|(report, _)| report.may_lead)
+    /// Whether another node has said since this time that it could take over the lead.
+    pub fn could_lead(&self, node: u64, since: Instant) -> bool {
+        lock(&self.reports).get(&node).is_some_and(|(report, asked)| report.could_lead && *asked >= since)
     }
 
     /// Whether another node has reported lately, and its disk does not hang.

@@ -26,7 +26,7 @@ impl Cluster {
             time_ms: local.clock.own_ms(),
             has_messages: local.log.replica().end().0 > 0,
             leads: vote.filter(|_| metrics.state == ServerState::Leader).zip(last),
-            may_lead: local.may_lead(),
+            could_lead: local.may_lead() && matches!(*local.lead.borrow(), Lead::There { .. }),
             has_lost: local.log.has_lost(),
             is_hung: local.is_hung.load(Ordering::Relaxed),
             has_diverged: local.divergence.get().is_some(),

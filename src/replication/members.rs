@@ -4,7 +4,7 @@
 //! forgotten what it promised. So it first loses its vote, by a majority of the others.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use openraft::{BasicNode, ChangeMembers, RaftMetrics};
 use tokio::sync::watch;
@@ -87,15 +87,18 @@ async fn hand_over(cluster: &Cluster, to: Option<u64>) -> Result<()> {
     if let Some(to) = to.filter(|&to| voters().all(|voter| voter != to)) {
         return Err(Error::invalid(format!("node {to} is no voter of this cluster")));
     }
+    // An earlier report may be from before a restart.
+    let begun = Instant::now();
     let find_successor = || {
         let metrics = cluster.metrics();
-        let is_able = |&voter: &u64| answers(cluster, &metrics, voter) && local.could_lead(voter);
+        let is_able = |&voter: &u64| answers(cluster, &metrics, voter) && local.could_lead(voter, begun);
         let wanted = voters().filter(|&voter| voter != id && to.is_none_or(|to| to == voter));
         wanted.filter(is_able).max_by_key(|&voter| matched(&metrics, voter))
     };
-    if to.is_some() {
-        // It may just have been started.
-        holds_within(local.config.election_timeout * 4, || find_successor().is_some()).await;
+    if voters().any(|voter| voter != id) {
+        // A node that is asked for by name may just have been started.
+        let patience = local.config.election_timeout * if to.is_some() { 4 } else { 1 };
+        holds_within(patience, || find_successor().is_some()).await;
     }
     let Some(successor) = find_successor() else {
         return Err(Error::not_leader(

@@ -61,7 +61,8 @@ pub struct Report {
     pub has_messages: bool,
     /// If it leads, its vote and its last entry.
     pub leads: Option<(Ballot, Id)>,
-    pub may_lead: bool,
+    /// Whether it follows a leader, and could take over from that.
+    pub could_lead: bool,
     /// Whether it has lost entries, and has not got them again.
     pub has_lost: bool,
     pub is_hung: bool,

@@ -177,7 +177,7 @@ impl Front {
         let local = self.node.local();
         let status = self.node.status();
         let others = status.members.iter().filter(|member| member.id != status.node).map(|member| {
-            let is_of_use = local.answers(member.id) && local.could_lead(member.id);
+            let is_of_use = local.answers(member.id);
             local.server_of(member.id).filter(|_| is_of_use).unwrap_or(self.host.identity.address)
         });
         *lock(&leadership.others) = others.collect();
