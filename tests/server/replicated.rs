@@ -120,7 +120,10 @@ fn any_node_takes_requests_and_topics_and_positions_fail_over() {
         group.server(leader).metric(&format!(r#"replication_lag_bytes{{node="{follower}"}}"#)) == 0
     });
 
+    let mut kept = group.server(follower).connect();
+    kept.ok(about_queue(14, "t"));
     group.servers[leader - 1] = None;
+    eventually(|| kept.call(about_queue(14, "t")).code == 0);
     assert!(holds(&group.ok(follower, pull("t", 0, 0)), "through a follower"));
     assert_eq!(group.ok(follower, about_queue(14, "t")).text("offset"), Some("1"));
     assert_eq!(group.route(follower, "t")["queueDatas"], route["queueDatas"]);

@@ -24,6 +24,8 @@ mod service;
 mod socket;
 mod tls;
 mod transport;
+#[cfg(feature = "replication")]
+pub mod upstream;
 mod warnings;
 
 pub use memory::Memory;

@@ -1,28 +1,21 @@
-//! Passing a client's connection on to another server. A new one goes byte for byte, so TLS and signatures reach that
-//! unchanged. One that has been served here goes on frame by frame.
+//! Passing a client's connection on to another server. One with TLS goes byte for byte, and `upstream` takes a plain one.
 //!
 //! A line in HAProxy's PROXY format goes first, with the client's address. Anyone can send one, so that address is only
 //! for people to read.
 
 use std::io;
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Buf;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::task::spawn_local;
 
-use super::peer::Peer;
-use crate::rocketmq::remoting::frame::Frame;
+use super::tls::HANDSHAKE;
 
 /// No frame and no TLS handshake starts with this byte.
 const FIRST_BYTE: u8 = b'P';
 const MAX_LINE: usize = 107;
-const READ_LEN: usize = 16 << 10;
 
 /// Each direction gets a buffer of this length. Returns when either end has closed its connection.
 pub async fn relay(
@@ -43,52 +36,7 @@ pub fn reset_when_dropped(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_linger(Some(Duration::ZERO))
 }
 
-/// The way to another server for a plain connection that has been served here until now.
-#[derive(Debug)]
-pub struct Upstream(OwnedWriteHalf);
-
-impl Upstream {
-    /// What the server sends goes to `peer`. That is closed when the server closes, or when `is_lost` completes.
-    pub async fn start(
-        mut server: TcpStream,
-        peer: &Rc<Peer>,
-        is_lost: impl Future<Output = ()> + 'static,
-    ) -> io::Result<Self> {
-        introduce(&mut server, peer.address).await?;
-        let (input, output) = server.into_split();
-        let peer = Rc::clone(peer);
-        spawn_local(async move {
-            tokio::select! {
-                _ = pass_back(input, &peer) => {}
-                () = is_lost => {}
-                () = peer.gone.cancelled() => {}
-            }
-            peer.closing.cancel();
-        });
-        Ok(Self(output))
-    }
-
-    pub async fn send(&mut self, frame: &Frame) -> io::Result<()> {
-        let mut head = Vec::new();
-        frame.encode_head(&mut head);
-        self.0.write_all_buf(&mut Buf::chain(head.as_slice(), frame.body.as_slice())).await
-    }
-}
-
-async fn pass_back(mut server: OwnedReadHalf, peer: &Peer) -> Option<()> {
-    let mut input = Vec::new();
-    loop {
-        input.reserve(READ_LEN);
-        server.read_buf(&mut input).await.ok().filter(|&len| len > 0)?;
-        while let Some((frame, len)) = Frame::parse(&input, i32::MAX as usize).ok()? {
-            input.drain(..len);
-            let _turn = peer.take_turn().await?;
-            peer.send(frame);
-        }
-    }
-}
-
-async fn introduce(server: &mut TcpStream, from: SocketAddr) -> io::Result<()> {
+pub(super) async fn introduce(server: &mut TcpStream, from: SocketAddr) -> io::Result<()> {
     server.set_nodelay(true)?;
     let to = server.peer_addr()?;
     let family = if from.is_ipv4() { "TCP4" } else { "TCP6" };
@@ -107,6 +55,13 @@ pub async fn origin(stream: &mut TcpStream) -> io::Result<Option<SocketAddr>> {
         line.push(stream.read_u8().await?);
     }
     parse(&line).map(Some).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// Waits for the client's first byte, and leaves it in the stream.
+pub async fn starts_tls(stream: &TcpStream) -> io::Result<bool> {
+    let mut first = [0];
+    stream.peek(&mut first).await?;
+    Ok(first == [HANDSHAKE])
 }
 
 fn parse(line: &[u8]) -> Option<SocketAddr> {

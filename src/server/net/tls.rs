@@ -12,7 +12,7 @@ use crate::certificates::{Reload, ServerSide, Watched, explain};
 use crate::server::config::Tls;
 
 /// The first byte of a handshake. No plain frame starts with it, since that would claim over 350 MiB.
-const HANDSHAKE: u8 = 0x16;
+pub(super) const HANDSHAKE: u8 = 0x16;
 
 /// Decides for each new connection whether it is plain, uses TLS, or is refused.
 #[derive(Clone, Debug)]

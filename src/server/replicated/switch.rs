@@ -1,9 +1,10 @@
 //! Taking each connection, and each of its requests, to whichever node leads.
 //!
-//! A connection that has been served here stays open when the lead moves, so its client sees a pause and no error. One
-//! with TLS cannot be passed on then, and is closed.
+//! A plain connection stays open when the lead moves, so its client sees a pause and no error. One with TLS ends at the
+//! node that led when it began, and is closed when that no longer does.
 
 use std::cell::{Cell, RefCell};
+use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use crate::rocketmq::remoting::codes::status;
 use crate::rocketmq::remoting::frame::Frame;
 use crate::server::handlers::{self, ErrorResponse};
 use crate::server::net::listener::{Connections, accept_any};
-use crate::server::net::relay::{self, Upstream};
+use crate::server::net::relay;
+use crate::server::net::upstream::Upstream;
 use crate::server::net::{ConnectionId, Peer, Permit, Service, Transport};
 use crate::server::router::Router;
 
@@ -33,13 +35,12 @@ pub struct Switch {
     pub router: RefCell<Option<Rc<Router>>>,
     /// The connections that are passed on byte for byte, or wait for a leader.
     passing: Cell<usize>,
-    /// When a wait for a leader has last been in vain.
-    gave_up_at: Cell<Option<Instant>>,
 }
 
 #[derive(Default)]
 pub struct Session {
     served: Rc<handlers::Session>,
+    was_served: Cell<bool>,
     /// Set once the connection's requests go to another node.
     upstream: Cell<Option<Upstream>>,
 }
@@ -52,13 +53,7 @@ enum Leader {
 
 impl Switch {
     pub fn new(node: Node, transport: Rc<Transport>) -> Self {
-        Self {
-            node,
-            transport,
-            router: RefCell::default(),
-            passing: Cell::new(0),
-            gave_up_at: Cell::new(None),
-        }
+        Self { node, transport, router: RefCell::default(), passing: Cell::new(0) }
     }
 
     pub fn connections(&self) -> usize {
@@ -93,14 +88,16 @@ impl Switch {
 
     /// Serves a new connection, or passes it on byte for byte.
     async fn direct(&self, mut stream: TcpStream, address: SocketAddr, served: &Connections<Self>) {
-        let Ok(Ok(origin)) = timeout(self.transport.idle_timeout, relay::origin(&mut stream)).await else {
+        let first_bytes =
+            async { io::Result::Ok((relay::origin(&mut stream).await?, relay::starts_tls(&stream).await?)) };
+        let Ok(Ok((origin, is_encrypted))) = timeout(self.transport.idle_timeout, first_bytes).await else {
             return;
         };
         let address = origin.unwrap_or(address);
         // Without this, clients only take longer to notice a crash.
         let _ = relay::reset_when_dropped(&stream);
-        // A connection is passed on only once, so that two nodes that disagree cannot send it round and round.
-        let Leader::There(node, server) = self.find_leader(origin.is_none()).await else {
+        let leader = if is_encrypted { self.find_leader(origin.is_none()).await } else { Leader::Nowhere };
+        let Leader::There(node, server) = leader else {
             return served.add(stream, address, origin.is_some());
         };
         tokio::select! {
@@ -110,6 +107,9 @@ impl Switch {
     }
 
     /// Waits through an election, so that the client sees a pause and no error.
+    ///
+    /// A connection that has been passed on is not passed on again unless it has been served here. So two nodes that
+    /// disagree cannot send it round and round.
     async fn find_leader(&self, may_pass_on: bool) -> Leader {
         let local = self.node.local();
         let deadline = Instant::now() + local.election_timeout() * PATIENCE;
@@ -126,21 +126,22 @@ impl Switch {
                 return Leader::There(node, server);
             }
             if Instant::now() >= deadline {
-                self.gave_up_at.set(Some(Instant::now()));
                 return Leader::Nowhere;
             }
             sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// As [`find_leader`](Self::find_leader), for a request on a connection that is served here.
-    async fn find_leader_for(&self, peer: &Peer) -> Leader {
-        // A connection that has just waited in vain is told so at once.
-        let has_waited = self.gave_up_at.get().is_some_and(|at| at.elapsed() < POLL_INTERVAL * 10);
-        if has_waited || peer.is_encrypted.get() {
+    /// As [`find_leader`](Self::find_leader), for a request on a connection that ends here.
+    async fn find_leader_for(&self, session: &Session, peer: &Peer) -> Leader {
+        if let Some(router) = self.router.borrow().clone() {
+            return Leader::Here(router);
+        }
+        if peer.is_encrypted.get() {
             return Leader::Nowhere;
         }
-        peer.closing.run_until_cancelled(self.find_leader(true)).await.unwrap_or(Leader::Nowhere)
+        let found = self.find_leader(!peer.is_relayed || session.was_served.get());
+        peer.closing.run_until_cancelled(found).await.unwrap_or(Leader::Nowhere)
     }
 
     /// Tells a client why no node can serve it, and closes its connection, so that it tries another address.
@@ -164,25 +165,24 @@ impl Service for Switch {
     type Session = Session;
 
     async fn begin(self: &Rc<Self>, session: &Rc<Session>, frame: Frame, permit: Permit) {
-        let router = self.router.borrow().clone();
-        let upstream = match (session.upstream.take(), router) {
-            (Some(upstream), _) => Some(upstream),
-            (None, Some(router)) => return router.begin(&session.served, frame, permit).await,
-            (None, None) => match self.find_leader_for(permit.peer()).await {
-                Leader::Here(router) => return router.begin(&session.served, frame, permit).await,
+        let mut upstream = session.upstream.take().filter(|upstream| !upstream.is_lost());
+        if upstream.is_none() {
+            match self.find_leader_for(session, permit.peer()).await {
+                Leader::Here(router) => {
+                    session.was_served.set(true);
+                    return router.begin(&session.served, frame, permit).await;
+                }
                 Leader::There(node, server) => {
                     let this = Rc::clone(self);
                     let is_lost = async move { until_lost(this.node.local(), node).await };
-                    Upstream::start(server, permit.peer(), is_lost).await.ok()
+                    upstream = Upstream::start(server, permit.peer(), is_lost).await.ok();
                 }
-                Leader::Nowhere => None,
-            },
-        };
-        let Some(mut upstream) = upstream else { return self.refuse(&frame, permit.peer()) };
-        let sent = permit.peer().closing.run_until_cancelled(upstream.send(&frame)).await;
-        if !matches!(sent, Some(Ok(()))) {
-            self.refuse(&frame, permit.peer());
+                Leader::Nowhere => {}
+            }
         }
+        let Some(mut upstream) = upstream else { return self.refuse(&frame, permit.peer()) };
+        let closing = permit.peer().closing.clone();
+        closing.run_until_cancelled(upstream.send(&frame, permit)).await;
         session.upstream.set(Some(upstream));
     }
 
