@@ -14,6 +14,8 @@ use crate::{ErrorKind, Result};
 
 pub const STATE: &str = "uringlog.state";
 pub const REPLICA: &str = "uringlog.replica";
+/// An empty file that says the same, so that a replica which has lost those two does not pass for a lone store.
+pub const REPLICA_SIGN: &str = "uringlog.is-replica";
 const ABORT: &str = "abort";
 const CHECKPOINT: &str = "checkpoint";
 
@@ -49,7 +51,8 @@ impl Manifest {
 
     /// Whether the directory is a replica's. A file that is damaged says so too.
     pub fn marks_replica(disk: &Disk) -> bool {
-        [0, 1].iter().any(|copy| disk.is_file(&disk.path(format!("{REPLICA}.{copy}"))))
+        let names = [format!("{REPLICA}.0"), format!("{REPLICA}.1"), REPLICA_SIGN.to_owned()];
+        names.iter().any(|name| disk.is_file(&disk.path(name)))
     }
 
     pub fn is_replica(&self) -> bool {

@@ -33,7 +33,7 @@ pub use file_pair::FilePair;
 pub use flush::{Flusher, Histogram, Ticket};
 pub use handle::Log;
 pub use hint::{HintPublisher, read_hint};
-pub use manifest::{Manifest, REPLICA, STATE};
+pub use manifest::{Manifest, REPLICA, REPLICA_SIGN, STATE};
 pub use mark::{mark_at, mark_in};
 pub use offsets::Offsets;
 pub use queue_map::QueueMap;

@@ -10,11 +10,12 @@ use bytes::Bytes;
 use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use tokio::time::sleep;
 
+use super::agreement;
 use super::cluster::{Cluster, Local};
 use super::link::Connection;
 use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
 use super::storage::{Received, Seal};
-use super::types::{Ballot, Types, blocking};
+use super::types::{Ballot, Digest, Types, blocking};
 use crate::format::meta::Mark;
 use crate::store::{Outgoing, Seed};
 use crate::{Error, ErrorKind, Result};
@@ -61,6 +62,9 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     let members =
         members.ok_or_else(|| Error::new(ErrorKind::Conflict, "the membership has just changed"))?;
 
+    let mut history = local.log.saved(|saved| saved.history.clone());
+    history.retain(|earlier| earlier.id.made_by() < last.id.made_by());
+
     let from = match call(SnapshotPart::Begin { start: range.start }, BEGIN_PATIENCE).await? {
         Answer::Offset(from) if (range.start..=range.end).contains(&from) => from,
         Answer::Offset(_) => return Err(Error::new(ErrorKind::Conflict, "its earlier copy reaches further")),
@@ -82,8 +86,11 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
         send_part(SnapshotPart::Tables(Bytes::copy_from_slice(chunk))).await?;
     }
     let patience = PART_PATIENCE + Duration::from_secs((range.end - range.start) / SLOWEST_REBUILD);
-    match call(SnapshotPart::End { vote, last, members, end: mark.offset, anchor: mark.anchor }, patience)
-        .await?
+    match call(
+        SnapshotPart::End { vote, last, history, members, end: mark.offset, anchor: mark.anchor },
+        patience,
+    )
+    .await?
     {
         Answer::HasVoted(vote) => Ok(vote),
         other => Err(other.into_error()),
@@ -124,10 +131,14 @@ pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: Sna
         }
         SnapshotPart::Catalog(bytes) => received.seed.catalog.extend_from_slice(&bytes),
         SnapshotPart::Tables(bytes) => received.seed.tables.extend_from_slice(&bytes),
-        SnapshotPart::End { vote, last, members: (members_id, members), end, anchor } => {
+        SnapshotPart::End { vote, last, history, members: (members_id, members), end, anchor } => {
             if !vote.is_granted || !vote.covers(last.id) || members_id > last.id {
                 return Err(Error::invalid("the snapshot is ahead of its sender"));
             }
+            if let Err(error) = agreement::check_snapshot(&cluster.local.log, vote, &history, last) {
+                return Err(cluster.local.divergence.get_or_init(|| error).clone());
+            }
+            received.history = history;
             received.seed.mark = Mark { offset: end, anchor };
             received.digest = last.digest;
             let received = blocking(move || received.incoming.finish(end).map(|()| received)).await?;
@@ -151,7 +162,13 @@ async fn begin(local: &Local, start: u64) -> Result<Received> {
     local.may_have_incoming.store(true, Ordering::Relaxed);
     let log = Arc::clone(&local.log);
     blocking(move || {
-        Ok(Received { incoming: log.replica().receive_log(start)?, seed: Seed::default(), digest: 0, turn })
+        Ok(Received {
+            incoming: log.replica().receive_log(start)?,
+            seed: Seed::default(),
+            digest: Digest::default(),
+            history: Vec::new(),
+            turn,
+        })
     })
     .await
 }

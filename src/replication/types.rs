@@ -43,7 +43,7 @@ pub enum Content {
     /// It is in this node's log, up to this offset.
     EndsAt(u64),
     /// It is on its way to another node.
-    Raw { start: u64, bytes: Bytes, digest: u32 },
+    Raw { start: u64, bytes: Bytes, digest: Digest },
 }
 
 impl fmt::Display for Entry {
@@ -77,6 +77,13 @@ pub struct Id {
     pub index: u64,
 }
 
+impl Id {
+    /// The term and the leader, in their order.
+    pub fn made_by(self) -> (u64, u64) {
+        (self.term, self.leader)
+    }
+}
+
 impl From<LogId> for Id {
     fn from(id: LogId) -> Self {
         Self { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
@@ -93,7 +100,15 @@ impl From<Id> for LogId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Witness {
     pub id: Id,
-    pub digest: u32,
+    pub digest: Digest,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest {
+    /// A random number that is the same in all entries of one leader's term. It is 0 in those of an earlier release.
+    pub spell: u32,
+    /// The CRC-32 of the entry's seal.
+    pub crc: u32,
 }
 
 /// A [`Vote`].

@@ -113,17 +113,27 @@ pub fn path_beside(disk: &Disk, prefix: &str, start: u64) -> PathBuf {
     disk.path(log::DIR).join(format!("{prefix}{}", offset_name(start)))
 }
 
-/// Brings back the segments of a damaged log that was set aside, in place of what has been copied since.
+/// The files that tell what has expired from the log, each with the name under which it is set aside.
+pub fn state_files(disk: &Disk) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+    let names = [state::CATALOG, state::TABLES]
+        .into_iter()
+        .flat_map(|pair| [0, 1].map(|copy| format!("{pair}.{copy}")));
+    names.map(|name| (disk.path(&name), disk.path(format!("{DAMAGED_PREFIX}{name}"))))
+}
+
+/// Brings back the files of a damaged log that was set aside, in place of what has been copied since.
 pub fn bring_back_damaged(io: &mut Io) -> Result<()> {
     let disk = io.disk().clone();
     let damaged = list_beside(&disk, DAMAGED_PREFIX)?;
     if damaged.is_empty() {
         return Ok(());
     }
-    // Without these, the next open reads the whole log, and builds all else from it.
+    // Without a mark, the next open reads the whole log, and builds its queues and its index anew.
     Manifest::read(&disk)?.forget_hint(io)?;
-    for pair in [log::STATE, state::CATALOG, state::TABLES] {
-        FilePair::load(&disk, &disk.path(pair))?.0.remove(&disk)?;
+    FilePair::load(&disk, &disk.path(log::STATE))?.0.remove(&disk)?;
+    for (path, aside) in state_files(&disk).filter(|(_, aside)| disk.is_file(aside)) {
+        disk.remove(&path)?;
+        disk.rename(&aside, &path)?;
     }
     io.sync_dir(disk.root())?;
     // The first goes last, so that a second attempt still knows where the log starts.

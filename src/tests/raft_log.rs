@@ -14,7 +14,7 @@ use openraft::{RaftLogReader, RaftSnapshotBuilder, StorageError};
 use tempfile::{TempDir, tempdir};
 
 use super::support::*;
-use crate::replication::storage::{LogStore, Machine, RaftLog, Received, Seal};
+use crate::replication::storage::{LogStore, Machine, RaftLog, Received};
 use crate::replication::types::{Content, Entry, LogId, Membership, StoredMembership, Types};
 use crate::{Message, Options, WritePath};
 
@@ -166,7 +166,8 @@ async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
     let (mut follower, mut machine) = open(dirs[1].path(), tiny());
     leader.blocking_append((0..9).map(|index| Entry::new_blank(id(index)))).await.unwrap();
     follower.blocking_append(leader.limited_get_log_entries(0, 9).await.unwrap()).await.unwrap();
-    let Seal { end, digest, .. } = leader.log().seal(7).await.unwrap().unwrap();
+    let seal = leader.log().seal(7).await.unwrap().unwrap();
+    let (end, digest) = (seal.end, seal.witness().digest);
     leader.log().acknowledge(end).await.unwrap();
 
     let outgoing = leader.log().replica().send_log().unwrap();
@@ -178,7 +179,10 @@ async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
         StoredMembership::new(Some(id(0)), Membership::new_with_defaults(vec![[1].into()], []));
     let meta = SnapshotMetaOf::<Types> { last_log_id: Some(id(7)), last_membership };
     machine
-        .install_snapshot(&meta, Some(Received { incoming, seed: outgoing.seed, digest, turn }))
+        .install_snapshot(
+            &meta,
+            Some(Received { incoming, seed: outgoing.seed, digest, history: vec![], turn }),
+        )
         .await
         .unwrap();
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
-use uringlog::{ErrorKind, Receipt, Replica, Start, Store};
+use uringlog::{ErrorKind, Message, QueueOffset, Receipt, Replica, Start, Store};
 
 use crate::cluster::*;
 
@@ -121,6 +121,31 @@ fn a_node_that_has_lost_its_vote_waits_for_the_sound_copy() {
 }
 
 #[test]
+fn a_node_whose_vote_has_been_deleted_waits_for_the_sound_copy() {
+    check_waits_for_the_sound_copy(|cluster, id, _| {
+        (0..2).for_each(|copy| {
+            fs::remove_file(cluster.dir(id).join(format!("uringlog.replica.{copy}"))).unwrap()
+        });
+    });
+}
+
+#[test]
+fn a_crash_at_the_first_start_leaves_a_node_that_can_found_its_cluster() {
+    let cluster = Cluster::new(&[1, 2, 3]);
+    Store::open(cluster.dir(1), cluster.options.clone())
+        .unwrap()
+        .append(Message::new("t", "old"))
+        .unwrap()
+        .wait()
+        .unwrap();
+    drop(Replica::open(cluster.dir(1), cluster.options.clone()).unwrap());
+    fs::remove_file(cluster.dir(1).join("uringlog.replica.0")).unwrap();
+    let cluster = cluster.started();
+    cluster.settle();
+    assert_eq!(bodies(cluster.nodes[&3].store()), ["old"]);
+}
+
+#[test]
 fn one_damaged_copy_of_the_vote_loses_nothing() {
     let mut cluster = Cluster::of_three();
     cluster.put("kept");
@@ -139,7 +164,13 @@ fn one_damaged_copy_of_the_vote_loses_nothing() {
 
 #[test]
 fn a_log_that_was_set_aside_is_not_lost_if_the_cluster_is() {
-    let mut cluster = Cluster::of_three();
+    let mut cluster = Cluster::new(&[1, 2, 3]);
+    cluster.options = cluster.options.retention_bytes(2 * SEGMENT);
+    let mut cluster = cluster.started();
+    let append_quiet = |store: &Store| store.append(Message::new("quiet", "expires"))?.wait();
+    cluster.on_leader(append_quiet);
+    cluster.fill(4);
+    eventually("the first expires", || (cluster.nodes[&1].store().stats().min_offset.0 > 0).then_some(()));
     cluster.put("survives");
     cluster.settle();
     (1..=3).for_each(|id| cluster.kill(id));
@@ -149,7 +180,9 @@ fn a_log_that_was_set_aside_is_not_lost_if_the_cluster_is() {
     assert!((1..=2).all(|id| has_no_leader(&cluster, id)));
     cluster.nodes.clear();
     Replica::detach(cluster.dir(1), cluster.options.clone()).unwrap();
-    assert_eq!(bodies(&Store::open(cluster.dir(1), cluster.options.clone()).unwrap()), ["survives"]);
+    let store = Store::open(cluster.dir(1), cluster.options.clone()).unwrap();
+    assert_eq!(bodies(&store).last().unwrap(), "survives");
+    assert_eq!(append_quiet(&store).unwrap().queue_offset, Some(QueueOffset(1)));
 }
 
 #[test]

@@ -216,6 +216,17 @@ fn answer(client: &mut Client<TcpStream>, request: Frame) -> Frame {
 }
 
 #[test]
+fn a_connection_takes_one_hop_however_often_the_lead_moves_and_keeps_its_order() {
+    let group = Group::new().started();
+    let mut client = group.server(1).connect();
+    for turn in 0..6 {
+        eventually(|| group.cluster(&format!("transfer {}", turn % 2 + 1)).status.success());
+        assert_eq!(answer(&mut client, send("t", "x")).text("queueOffset"), Some(&*turn.to_string()));
+    }
+    eventually(|| (1..=2).all(|id| group.server(id).metric("server_connections") == 1));
+}
+
+#[test]
 fn a_lone_server_keeps_a_lease_through_a_crash() {
     let home = tempdir().unwrap();
     let server = Server::start(home.path(), "");

@@ -47,6 +47,8 @@ class Checker:
                 self.problems.append(f"the segments at {start} differ")
         for line in subprocess.check_output([self.uringlog, "dump", stores[0]]).splitlines():
             record = json.loads(line)
+            if "deliver_at_ms" in record:
+                continue
             place = (record["queue"], record["queue_offset"])
             self.in_stores.add(place)
             self.note("stored", place, Sighting(record["keys"][0], record["offset"], record["store_ms"]))

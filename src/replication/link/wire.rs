@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::replication::status::Status;
-use crate::replication::types::{Ballot, Id, Members, Witness};
+use crate::replication::types::{Ballot, Digest, Id, Members, Witness};
 use crate::{Error, ErrorKind};
 
 /// It opens the first frame of every connection.
@@ -77,7 +77,7 @@ pub enum RaftRequest {
     Append {
         vote: Ballot,
         previous: Option<Id>,
-        previous_digest: Option<u32>,
+        previous_digest: Option<Digest>,
         committed: Option<Id>,
         entries: Vec<RawEntry>,
     },
@@ -101,7 +101,7 @@ pub struct RawEntry {
     pub members: Option<Members>,
     pub start: u64,
     pub bytes: Bytes,
-    pub digest: u32,
+    pub digest: Digest,
 }
 
 /// The parts of one snapshot come on one connection, in this order.
@@ -111,7 +111,7 @@ pub enum SnapshotPart {
     Log(Bytes),
     Catalog(Bytes),
     Tables(Bytes),
-    End { vote: Ballot, last: Witness, members: (Id, Members), end: u64, anchor: u32 },
+    End { vote: Ballot, last: Witness, history: Vec<Witness>, members: (Id, Members), end: u64, anchor: u32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -200,11 +200,17 @@ pub fn exercise(bytes: &[u8]) {
 fn raft_requests_keep_their_bytes() {
     let vote = Ballot { term: 7, node: 2, is_granted: true };
     let id = Id { term: 7, leader: 2, index: 9 };
-    let entries = vec![RawEntry { id, members: None, start: 5, bytes: Bytes::from_static(&[42]), digest: 6 }];
+    let entries = vec![RawEntry {
+        id,
+        members: None,
+        start: 5,
+        bytes: Bytes::from_static(&[42]),
+        digest: Digest { spell: 8, crc: 6 },
+    }];
     let cases: [(RaftRequest, &[u8]); 4] = [
         (
             RaftRequest::Append { vote, previous: None, previous_digest: None, committed: Some(id), entries },
-            &[0, 0, 7, 2, 1, 0, 0, 1, 7, 2, 9, 1, 7, 2, 9, 0, 5, 1, 42, 6],
+            &[0, 0, 7, 2, 1, 0, 0, 1, 7, 2, 9, 1, 7, 2, 9, 0, 5, 1, 42, 8, 6],
         ),
         (
             RaftRequest::Vote { vote, last: Some(id), is_trial: false, handed_over_by: Some(vote) },

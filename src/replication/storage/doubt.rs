@@ -61,7 +61,8 @@ impl Tail {
 
 /// The state in a node's files. `None` for a replica that has not been a node yet.
 pub fn load(file: &StateFile, state: Option<&[u8]>, root: &Path, node: u64) -> Result<Option<Saved>> {
-    if state == Some(&[]) && !file.lacks_copy() {
+    // A node acts only on what is in both files, so one that is empty shows that it has promised nothing.
+    if state == Some(&[]) {
         return Ok(None);
     }
     let saved = state.and_then(|state| Saved::decode(state, file.lacks_copy()));

@@ -14,7 +14,7 @@ use super::saved::Saved;
 use super::seal::{self, Link, MEMBERS, Seal, skipped_to};
 use crate::log::{self, Cursor, Log};
 use crate::mapped::Segments;
-use crate::replication::types::{Content, Entry, Id, Members, Witness, blocking, encode};
+use crate::replication::types::{Content, Digest, Entry, Id, Members, Witness, blocking, encode};
 use crate::store::{Hold, Incoming, Seed, StateFile};
 use crate::sync::{Waited, Watermark, any_of, lock};
 use crate::{Error, ErrorKind, LogOffset, Options, Replica, Result};
@@ -165,6 +165,17 @@ impl RaftLog {
         Some((seal.witness(), seal.end <= self.replica.log().offsets.acknowledged().get()))
     }
 
+    /// The last acknowledged entry of each of the latest leaders, in order.
+    pub fn history(&self) -> Vec<Witness> {
+        let last = self.acknowledged().ok().flatten().and_then(|id| self.witness(id.index));
+        // This is read second, so that it has every leader before the last.
+        let mut history = self.saved(|saved| saved.history.clone());
+        history.extend(
+            last.map(|(last, _)| last).filter(|last| history.last().is_none_or(|known| known.id < last.id)),
+        );
+        history
+    }
+
     /// `None` if the entry has been purged, or has not been written.
     pub async fn seal(&self, index: u64) -> Result<Option<Seal>> {
         self.look(|segments, entries| entries.seal(segments, index)).await
@@ -219,7 +230,7 @@ impl RaftLog {
                 Ok(Entry {
                     id: seal.id.into(),
                     membership,
-                    content: Content::Raw { start: seal.start, bytes, digest: seal.digest },
+                    content: Content::Raw { start: seal.start, bytes, digest: seal.witness().digest },
                 })
             };
             this.replica.with_log(|log| seals.iter().map(|seal| entry(&log.segments, seal)).collect())
@@ -265,7 +276,7 @@ impl RaftLog {
             return Err(Error::invalid(format!("the bytes of entry {entry} end with the seal of another")));
         }
         let previous = self.last_digest().zip(last.link.map(|link| link.previous));
-        if previous.is_some_and(|(own, theirs)| theirs != 0 && theirs != own) {
+        if previous.is_some_and(|(own, theirs)| theirs != 0 && theirs != own.crc) {
             self.truncate_at(start).await?;
             return Err(self.divergence(last.id.index.saturating_sub(1)));
         }
@@ -314,7 +325,7 @@ impl RaftLog {
             None if last.is_some_and(|last| last.index < id.index) => end,
             None => self.saved(|saved| saved.base),
         };
-        let digest = seal.filter(|seal| seal.id == id).map(|seal| seal.digest);
+        let digest = seal.filter(|seal| seal.id == id).map(|seal| seal.witness().digest);
         self.save(move |saved| (saved.purged, saved.purged_digest, saved.base) = (Some(id), digest, base))
             .await?;
         let mut known = lock(&self.known);
@@ -332,6 +343,7 @@ impl RaftLog {
         seed: Seed,
         last: Witness,
         members: (Id, Members),
+        history: Vec<Witness>,
     ) -> Result<()> {
         let _held = self.truncating.write().await;
         let this = Arc::clone(self);
@@ -345,6 +357,7 @@ impl RaftLog {
                 base,
                 members: Some(members),
                 members_end: base,
+                history,
                 ..saved
             };
             this.replica.install_log(incoming, seed, saved.encode()?)?;
@@ -365,9 +378,9 @@ impl RaftLog {
         Error::damaged(self.replica.store().disk().root(), what)
     }
 
-    fn last_digest(&self) -> Option<u32> {
+    fn last_digest(&self) -> Option<Digest> {
         let Known { saved, entries } = &*lock(&self.known);
-        entries.map(|entries| entries.last.digest).or(saved.purged_digest)
+        entries.map(|entries| entries.last.witness().digest).or(saved.purged_digest)
     }
 
     async fn look<T: Default>(&self, find: impl Fn(&Segments, Entries) -> Result<T>) -> Result<T> {
@@ -412,7 +425,7 @@ impl RaftLog {
         let skip = self.seal(skipped_to(entry.id.index)).await?.map(|seal| seal.end);
         let id = entry.id.into();
         let link = Some(self.link(id, start)?);
-        let seal = Seal { id, start, end: 0, skip, members_at, link, digest: 0 };
+        let seal = Seal { id, start, end: 0, skip, members_at, link, crc: 0 };
         Ok(self.replica.append_note(&seal.encode()).await?.end)
     }
 
@@ -421,13 +434,20 @@ impl RaftLog {
         let last = lock(&self.known).entries.map(|entries| entries.last);
         let from = last.and_then(|last| last.link).map_or(start, |link| link.covered);
         let from = from.max(self.saved(|saved| saved.base));
-        let is_own = |settled: &Id| (settled.term, settled.leader) == (id.term, id.leader);
+        let is_own = |earlier: &Id| earlier.made_by() == id.made_by();
         // A seal that says less than it could is still true.
         let settled = self.acknowledged().ok().flatten().filter(is_own).map(|settled| settled.index);
-        let previous = self.last_digest().unwrap_or(0);
+        let Digest { spell, crc: previous } = self.last_digest().unwrap_or_default();
+        let spell = if self.last().0.as_ref().is_some_and(is_own) { spell } else { fastrand::u32(1..) };
         self.replica.with_log(|log| {
             let covered = log.offsets.in_file().get();
-            Ok(Link { settled, covered, previous, checksum: seal::checksum(&log.segments, from..covered)? })
+            Ok(Link {
+                settled,
+                covered,
+                spell,
+                previous,
+                checksum: seal::checksum(&log.segments, from..covered)?,
+            })
         })
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::store::{LogStore, to_io};
 use crate::Result;
-use crate::replication::types::{Content, LogId, Members, StoredMembership, Types, Witness};
+use crate::replication::types::{Content, Digest, Id, LogId, Members, StoredMembership, Types, Witness};
 use crate::store::{Incoming, Seed};
 
 /// The files of a snapshot that another node has sent.
@@ -22,7 +22,8 @@ pub struct Received {
     pub incoming: Incoming,
     pub seed: Seed,
     /// The digest of its last entry.
-    pub digest: u32,
+    pub digest: Digest,
+    pub history: Vec<Witness>,
     /// Keeps any other snapshot from being received, until this one has been installed or dropped.
     pub turn: OwnedMutexGuard<()>,
 }
@@ -43,6 +44,15 @@ impl Machine {
             applied: SnapshotMetaOf::<Types> { last_log_id, last_membership },
             has_snapshot: false,
         })
+    }
+
+    async fn end_spell(&self, id: Id) -> Result<()> {
+        let log = self.store.log();
+        let purged = log.saved(|saved| saved.purged_digest.filter(|_| saved.purged == Some(id)));
+        let sealed = log.seal(id.index).await?.map(|seal| seal.witness().digest);
+        // An earlier release has kept no digest of a purged entry, and its entries have no spell.
+        let digest = sealed.or(purged).unwrap_or_default();
+        log.save(move |saved| saved.end_spell(Witness { id, digest })).await
     }
 
     /// A restart must find the membership even if its entry has been purged, so it is saved before it is acknowledged.
@@ -74,6 +84,11 @@ impl RaftStateMachine<Types> for Machine {
                     "entry {entry} is to be applied, and is not in the log"
                 )));
             };
+            if let Some(before) =
+                self.applied.last_log_id.filter(|before| before.leader_id != entry.id.leader_id)
+            {
+                to_io(self.end_spell(before.into()).await)?;
+            }
             if let Some(membership) = &entry.membership {
                 to_io(self.apply_membership(entry.id, membership.into(), end).await)?;
             }
@@ -97,7 +112,8 @@ impl RaftStateMachine<Types> for Machine {
         files: Option<Received>,
     ) -> io::Result<()> {
         let ids = meta.last_log_id.zip(*meta.last_membership.log_id());
-        let Some((Received { incoming, seed, digest, turn }, (last, members_id))) = files.zip(ids) else {
+        let Some((Received { incoming, seed, digest, history, turn }, (last, members_id))) = files.zip(ids)
+        else {
             return Err(io::Error::other(
                 "a snapshot is to be installed, and lacks its files or its entries",
             ));
@@ -107,13 +123,14 @@ impl RaftStateMachine<Types> for Machine {
         let members = meta.last_membership.membership().into();
         let last = Witness { id: last.into(), digest };
         match to_io(log.seal(last.id.index).await)?.filter(|own| own.id == last.id) {
-            Some(own) if own.digest != digest => return to_io(Err(log.divergence(last.id.index))),
+            Some(own) if own.witness() != last => return to_io(Err(log.divergence(last.id.index))),
             // The entries after it may count towards a majority, and openraft takes them as kept.
             Some(own) => {
+                to_io(log.save(|saved| saved.history = history).await)?;
                 to_io(self.apply_membership(members_id, members, own.end).await)?;
                 to_io(log.acknowledge(own.end).await)?;
             }
-            None => to_io(log.install(incoming, seed, last, (members_id.into(), members)).await)?,
+            None => to_io(log.install(incoming, seed, last, (members_id.into(), members), history).await)?,
         }
         drop(turn);
         self.applied = meta.clone();

@@ -3,8 +3,8 @@
 //! Each seal says where the one before it ends. It also says where the one ends whose index is its own without the lowest
 //! bit that is set. So any entry is found from the last in a few steps, and no table of them has to be kept.
 //!
-//! The seals form a chain. Each has the digest of the one before, and a checksum of the records since that, and its own
-//! digest covers both. Only the leader computes these. So nodes can compare a log whose records have become fillers.
+//! The seals form a chain. Each has the CRC of the one before, and a checksum of the records since that, and its own
+//! CRC covers both. Only the leader computes these. So nodes can compare a log whose records have become fillers.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
@@ -18,14 +18,14 @@ use crate::format::record_crc;
 use crate::format::state::{self, Change};
 use crate::log::Cursor;
 use crate::mapped::Segments;
-use crate::replication::types::{Id, Members, Witness};
+use crate::replication::types::{Digest, Id, Members, Witness};
 use crate::{Error, Result};
 
 /// The first byte of a seal's note.
 const SEAL: u8 = 1;
 /// The first byte of the note with an entry's membership.
 pub const MEMBERS: u8 = 2;
-const LEN: usize = 1 + 9 * 8;
+const LEN: usize = 1 + 8 * 8 + 3 * 4;
 /// A seal that an earlier release has written ends before its link.
 const UNLINKED_LEN: usize = 1 + 6 * 8;
 
@@ -51,7 +51,9 @@ pub struct Link {
     pub settled: Option<u64>,
     /// Where the records end that `checksum` covers. The next seal covers those that have slipped in after them.
     pub covered: u64,
-    /// The digest of the seal before, or 0 if the leader did not know it.
+    /// As in a [`Digest`].
+    pub spell: u32,
+    /// The CRC-32 of the seal before, or 0 if the leader did not know it.
     pub previous: u32,
     /// The CRC-32 of the record CRCs from the earlier seal's `covered` on.
     pub checksum: u32,
@@ -70,7 +72,7 @@ pub struct Seal {
     pub members_at: Option<u64>,
     pub link: Option<Link>,
     /// The CRC-32 of the whole record. This is not in the record either.
-    pub digest: u32,
+    pub crc: u32,
 }
 
 pub fn skipped_to(index: u64) -> u64 {
@@ -87,24 +89,26 @@ impl Seal {
         if let Some(link) = self.link {
             note.put_u64(optional(link.settled));
             note.put_u64(link.covered);
+            note.put_u32(link.spell);
             note.put_u32(link.previous);
             note.put_u32(link.checksum);
         }
         note
     }
 
-    pub fn decode(note: &[u8], end: u64, digest: u32) -> Option<Self> {
+    pub fn decode(note: &[u8], end: u64, crc: u32) -> Option<Self> {
         let mut reader = note.strip_prefix(&[SEAL]).filter(|_| matches!(note.len(), LEN | UNLINKED_LEN))?;
         let [term, leader, index, start, skip, members_at] = [(); 6].map(|()| reader.get_u64());
         let link = reader.has_remaining().then(|| Link {
             settled: reader.get_u64().checked_sub(1),
             covered: reader.get_u64(),
+            spell: reader.get_u32(),
             previous: reader.get_u32(),
             checksum: reader.get_u32(),
         });
         let id = Id { term, leader, index };
         let skip = skip.checked_sub(1);
-        Some(Self { id, start, end, skip, members_at: members_at.checked_sub(1), link, digest })
+        Some(Self { id, start, end, skip, members_at: members_at.checked_sub(1), link, crc })
     }
 
     /// `None` for any other record.
@@ -128,7 +132,8 @@ impl Seal {
     }
 
     pub fn witness(&self) -> Witness {
-        Witness { id: self.id, digest: self.digest }
+        let spell = self.link.map_or(0, |link| link.spell);
+        Witness { id: self.id, digest: Digest { spell, crc: self.crc } }
     }
 
     /// The last entry that this seal shows a majority to have.

@@ -7,12 +7,14 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Buf;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::peer::{Peer, Permit};
@@ -63,6 +65,13 @@ impl Upstream {
 
     pub fn is_lost(&self) -> bool {
         self.lost.is_cancelled()
+    }
+
+    /// Has the server answer the open requests, and close. Those that it does not answer in time fail.
+    pub async fn finish(self, patience: Duration) {
+        drop(self.output);
+        let _ = timeout(patience, self.lost.cancelled()).await;
+        self.lost.cancel();
     }
 
     /// It must not be [lost](Self::is_lost). The client gets a response, whatever becomes of the request.

@@ -41,8 +41,8 @@ pub struct Switch {
 pub struct Session {
     served: Rc<handlers::Session>,
     was_served: Cell<bool>,
-    /// Set once the connection's requests go to another node.
-    upstream: Cell<Option<Upstream>>,
+    /// Set once the connection's requests go to another node, with that node's id.
+    upstream: Cell<Option<(u64, Upstream)>>,
 }
 
 enum Leader {
@@ -144,6 +144,18 @@ impl Switch {
         peer.closing.run_until_cancelled(found).await.unwrap_or(Leader::Nowhere)
     }
 
+    /// A way through a node that no longer leads is ended first, so that requests keep their order and take one hop.
+    async fn usable_upstream(&self, session: &Session) -> Option<(u64, Upstream)> {
+        let (node, upstream) = session.upstream.take()?;
+        let local = self.node.local();
+        let is_current = *local.lead.borrow() == Lead::There { node };
+        if is_current && !upstream.is_lost() {
+            return Some((node, upstream));
+        }
+        upstream.finish(local.election_timeout() * PATIENCE).await;
+        None
+    }
+
     /// Tells a client why no node can serve it, and closes its connection, so that it tries another address.
     fn refuse(&self, frame: &Frame, peer: &Peer) {
         let problem = match self.node.local().lead.borrow().clone() {
@@ -165,7 +177,7 @@ impl Service for Switch {
     type Session = Session;
 
     async fn begin(self: &Rc<Self>, session: &Rc<Session>, frame: Frame, permit: Permit) {
-        let mut upstream = session.upstream.take().filter(|upstream| !upstream.is_lost());
+        let mut upstream = self.usable_upstream(session).await;
         if upstream.is_none() {
             match self.find_leader_for(session, permit.peer()).await {
                 Leader::Here(router) => {
@@ -175,15 +187,18 @@ impl Service for Switch {
                 Leader::There(node, server) => {
                     let this = Rc::clone(self);
                     let is_lost = async move { until_lost(this.node.local(), node).await };
-                    upstream = Upstream::start(server, permit.peer(), is_lost).await.ok();
+                    upstream = Upstream::start(server, permit.peer(), is_lost)
+                        .await
+                        .ok()
+                        .map(|upstream| (node, upstream));
                 }
                 Leader::Nowhere => {}
             }
         }
-        let Some(mut upstream) = upstream else { return self.refuse(&frame, permit.peer()) };
+        let Some((node, mut upstream)) = upstream else { return self.refuse(&frame, permit.peer()) };
         let closing = permit.peer().closing.clone();
         closing.run_until_cancelled(upstream.send(&frame, permit)).await;
-        session.upstream.set(Some(upstream));
+        session.upstream.set(Some((node, upstream)));
     }
 
     async fn disconnect(&self, connection: ConnectionId) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::format::names::DAMAGED_PREFIX;
-use crate::io::{Disk, Io, Lock};
+use crate::io::{Access, Disk, Io, Lock};
 use crate::log::{self, Manifest, RecoveryScan};
 use crate::store::install::{self, Plan, list_beside, path_beside};
 use crate::store::{Replica, Seed, locate};
@@ -45,7 +45,7 @@ impl Closed {
         RecoveryScan::run_to_end(self.disk(), &self.manifest, self.segment_size)
     }
 
-    /// Makes the log an empty one, and gives the owner this state. The old segments stay, under other names.
+    /// Makes the log an empty one, and gives the owner this state. The old files stay, under other names.
     pub fn set_log_aside(mut self, state: Vec<u8>) -> Result<()> {
         let disk = self.disk().clone();
         // What was set aside earlier reaches further than the copy that has been made since.
@@ -53,8 +53,13 @@ impl Closed {
         for start in list_beside(&disk, "")?.into_iter().filter(|start| !earlier.contains(start)) {
             disk.rename(&path_beside(&disk, "", start), &path_beside(&disk, DAMAGED_PREFIX, start))?;
         }
+        for (path, aside) in install::state_files(&disk).filter(|(_, aside)| !disk.is_file(aside)) {
+            // An empty file stands for one that is missing, so that it also takes the place of the new log's.
+            disk.open(&path, Access::Create)?;
+            disk.rename(&path, &aside)?;
+        }
         self.io.create_dirs(&disk.path(log::DIR))?;
-        self.io.sync_dir(&disk.path(log::DIR))?;
+        self.io.sync_dirs(&[disk.path(log::DIR), disk.root().to_owned()])?;
         Plan { segment_size: self.segment_size, start: 0, seed: Seed::default(), state }
             .save(&mut self.io)?;
         install::finish_install(&mut self.io)
@@ -62,7 +67,7 @@ impl Closed {
 }
 
 impl Replica {
-    /// Deletes the segments that were set aside. With `only_for_room`, they stay if the disk has room for a second log.
+    /// Deletes the files that were set aside. With `only_for_room`, they stay if the disk has room for a second log.
     pub(crate) fn discard_damaged(&self, only_for_room: bool) -> Result<()> {
         let disk = self.store.disk();
         let segments = &self.log().segments;
@@ -71,6 +76,8 @@ impl Replica {
             return Ok(());
         }
         install::discard_beside(disk, DAMAGED_PREFIX)?;
-        Io::new(disk.clone(), IoBackend::Syscall)?.sync_dir(segments.dir())
+        install::state_files(disk).try_for_each(|(_, aside)| disk.remove(&aside))?;
+        Io::new(disk.clone(), IoBackend::Syscall)?
+            .sync_dirs(&[segments.dir().to_owned(), disk.root().to_owned()])
     }
 }

@@ -27,7 +27,7 @@ use super::write::Batch;
 use super::writer::Writer;
 use super::{Store, install, locate, open};
 use crate::format::names::INCOMING_PREFIX;
-use crate::io::{Io, Lock};
+use crate::io::{Access, Io, Lock};
 use crate::log::{self, Cursor, Epochs, FilePair, Log, Manifest, Run};
 use crate::{Error, ErrorKind, Flush, LogOffset, Options, Raw, Result, WritePath};
 
@@ -63,6 +63,11 @@ impl Replica {
             lock = convert(&mut io, lock, &options)?;
         }
         install::finish_install(&mut io)?;
+        // Recovery syncs the directory. On a full disk, a later open makes the file.
+        match io.disk().open(&io.disk().path(log::REPLICA_SIGN), Access::Create) {
+            Err(error) if error.kind() != ErrorKind::NoSpace => return Err(error),
+            _ => {}
+        }
         let writer = open::recover(io, lock, options.clone(), hold)?;
         Ok(Self { store: Store::of_writer(writer, options), truncating: RwLock::new(()) })
     }
@@ -101,6 +106,7 @@ impl Replica {
             Err(error) if error.kind() == ErrorKind::Damaged => locate::lock(&disk)?,
             Err(error) => return Err(error),
         };
+        disk.remove(&disk.path(log::REPLICA_SIGN))?;
         FilePair::load(&disk, &disk.path(log::REPLICA))?.0.remove(&disk)?;
         io.sync_dir(disk.root())
     }

@@ -177,6 +177,13 @@ impl Run {
         let mut trial = Self::new(&files, self.rng.u64(..1 << 32));
         trial.sends.store(false, Ordering::Relaxed);
         ids[..majority].iter().for_each(|&id| trial.start(id));
+        if self.rng.bool() {
+            // Retention deletes all that it has in common with the others, and its term gets ahead of theirs.
+            trial.sends.store(true, Ordering::Relaxed);
+            trial.await_appends(250);
+            ids[..majority].iter().for_each(|&id| trial.operate(|operator| operator.transfer(Some(id))));
+            trial.sends.store(false, Ordering::Relaxed);
+        }
         let end = trial.append_aside("trial");
         let has_it =
             |trial: &mut Self| (trial.host(odd).node.as_ref()?.status().acknowledged >= end).then_some(());
@@ -190,8 +197,19 @@ impl Run {
             self.host(id).put_files(if id == odd { &copy } else { files }, id);
         }
         ids[1..].iter().for_each(|&id| self.start(id));
-        self.append_aside("truth");
-        self.start_unseen(odd);
+        let end = self.append_aside("truth");
+        if self.rng.bool() {
+            // It is there for an election.
+            let all_know =
+                |run: &mut Self| run.nodes().all(|(_, node)| node.status().acknowledged >= end).then_some(());
+            self.wait_for("the others have their message", all_know);
+            ids[1..].iter().for_each(|&id| drop(self.host(id).node.take()));
+            self.start_unseen(odd);
+            self.pass_time(ELECTION_TIMEOUT);
+            self.start_all();
+        } else {
+            self.start_unseen(odd);
+        }
         let (id, failure) = self.wait_for("the copy stops", |run| run.failure());
         assert!(id == odd && failure.to_string().contains("diverged"), "node {id}: {failure}");
         self.damaged = vec![odd];
