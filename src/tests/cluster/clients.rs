@@ -50,7 +50,8 @@ impl Clients {
             self.produce(node, on, sends);
             self.consume(node, on);
             let stats = on.store.stats();
-            let kept = stats.written.0.saturating_sub(stats.min_offset.0);
+            // Damage may have taken the end of this node's log, after retention has taken its start.
+            let kept = stats.written.0.max(self.end).saturating_sub(stats.min_offset.0);
             let has_enough = stats.min_offset.0 == 0 || kept == 0 || kept > KEPT_SEGMENTS / 2 * SEGMENT;
             assert!(has_enough, "node {node} has let messages expire early: {kept} bytes are left");
         }
