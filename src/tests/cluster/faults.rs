@@ -1,6 +1,7 @@
 //! The faults. Any number of nodes may suffer those that lose no synced byte, and a minority the others.
 
 use std::fs;
+use std::iter::repeat_n;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
@@ -34,9 +35,21 @@ const DAMAGING: [Fault; 7] = [
     ("removal and return", Run::remove_and_add),
 ];
 
+/// A kind of round, with how many in a hundred are of it. It gets the nodes in a random order.
+type Round = (usize, fn(&mut Run, &[u64]));
+
+const ROUNDS: [Round; 6] = [
+    (45, Run::passing_faults),
+    (30, Run::damage),
+    (7, Run::power_cut_of_all),
+    (8, |run, _| run.damage_in_the_only_copy_that_is_up()),
+    (7, Run::clock_step),
+    (3, Run::fork),
+];
+
 impl Run {
-    /// Makes a few faults, and heals them. Returns how many.
-    pub fn round(&mut self) -> usize {
+    /// Makes a few faults, and heals them. Returns how many. The first rounds take each kind in turn, three times.
+    pub fn round(&mut self, number: usize) -> usize {
         let before = self.faults();
         let mut ids = self.ids();
         self.rng.shuffle(&mut ids);
@@ -44,14 +57,12 @@ impl Run {
             let leader = self.await_leader();
             ids.sort_by_key(|&id| id != leader);
         }
-        match self.rng.u32(..100) {
-            0..45 => self.passing_faults(&ids),
-            45..75 => self.damage(&ids),
-            75..82 => self.power_cut_of_all(&ids),
-            82..90 => self.damage_in_the_only_copy_that_is_up(),
-            90..97 => self.clock_step(&ids),
-            _ => self.fork(&ids),
-        }
+        let weighted: Vec<Round> = ROUNDS.iter().flat_map(|&round| repeat_n(round, round.0)).collect();
+        let (_, round) = match number < 3 * ROUNDS.len() {
+            true => ROUNDS[number % ROUNDS.len()],
+            false => weighted[self.rng.usize(..weighted.len())],
+        };
+        round(self, &ids);
         self.heal();
         self.faults() - before
     }

@@ -56,8 +56,9 @@ impl Host {
         let mut config = config.election_timeout(ELECTION_TIMEOUT);
         config.carrier = self.network.plug(self.id);
         let options = options().io(IoBackend::Syscall).write_path(path);
-        let options =
-            Options { faults: Some(self.disk.clone()), clock: Clock::new(self.clock.clone()), ..options };
+        let clock = Clock::new(self.clock.clone());
+        // The simulated disk sees each sync. The real one beneath it would only add its own delays.
+        let options = Options { faults: Some(self.disk.clone()), skips_syncs: true, clock, ..options };
         let started = Node::start(self.disk.simulator.store(), options, config);
         self.node = Some(started.unwrap_or_else(|error| panic!("node {} does not start: {error}", self.id)));
     }

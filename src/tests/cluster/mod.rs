@@ -23,9 +23,10 @@ fn simulate(size: usize, seed: u64, faults: usize) {
     run.history.push(format!("seed {seed}"));
     run.start_all();
     run.settle();
-    let mut made = 0;
+    let (mut made, mut rounds) = (0, 0);
     while made < faults {
-        made += run.round();
+        made += run.round(rounds);
+        rounds += 1;
     }
     run.settle();
     println!("seed {seed}: {size} nodes, {made} faults, {} appends acknowledged", run.clients().acknowledged);
