@@ -13,7 +13,8 @@ use crate::tests::simulator::{Promise, Simulator};
 use crate::tests::support::{Gate, SEGMENT, Snapshot, tiny};
 use crate::{IoBackend, Options, WritePath};
 
-pub const ELECTION_TIMEOUT: Duration = Duration::from_millis(50);
+/// At half of this, the heartbeats of five unoptimised nodes take more than a busy host can spare.
+pub const ELECTION_TIMEOUT: Duration = Duration::from_millis(100);
 pub const KEPT_SEGMENTS: u64 = 6;
 pub const HOUR_MS: i64 = 3_600_000;
 

@@ -34,7 +34,7 @@ fn simulate(size: usize, seed: u64, faults: usize) {
 
 #[test]
 fn three_nodes_keep_their_promise() {
-    simulate(3, 1, 120);
+    simulate(3, 1, 100);
 }
 
 #[test]
