@@ -131,7 +131,7 @@ class Run:
     def has_group(self, n: int) -> bool:
         line = [self.uringlog, "cluster", "status", "--json", "--peer", f"10.9.0.{n}:{PORT}"]
         answer = subprocess.run(line, check=False, capture_output=True)
-        status = json.loads(answer.stdout) if answer.returncode == 0 else {"role": "joining"}
+        status: dict[str, Any] = json.loads(answer.stdout) if answer.returncode == 0 else {"role": "joining"}
         return status["role"] != "joining" and not any(it["problems"] for it in status["nodes"])
 
     def is_whole(self, most_lag: int = 1 << 20) -> bool:
