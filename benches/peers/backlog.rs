@@ -10,15 +10,16 @@ use uringlog::{Flush, Message, Options, Start, Store};
 use crate::Failure;
 
 const QUEUES: u32 = 8;
+/// Multiplying a message's number by this scatters the keys over the index, as `uringlog bench` does.
+const SCATTER: u64 = 0x9E37_79B9_7F4A_7C15;
 
 pub fn run(dir: &Path, count: u32, segment: u64) -> Result<(), Failure> {
     let store = Store::open(dir, Options::default().segment_size(segment).flush(Flush::None))?;
     let mut body = [0; 1024];
     fastrand::fill(&mut body);
     for at in 0..count {
-        store
-            .append(Message::new("bench-0", &body).queue(at % QUEUES).tag("load").key(&format!("{at:016x}")))?
-            .wait()?;
+        let key = format!("{:016x}", u64::from(at).wrapping_mul(SCATTER));
+        store.append(Message::new("bench-0", &body).queue(at % QUEUES).tag("load").key(&key))?.wait()?;
     }
     store.flush()?;
     read(&store)?;

@@ -14,16 +14,8 @@ from rounds import Case, Choice, Run, Steady
 
 DEFAULT = "default"
 DIRECT = "direct"
-DIRECT_RECYCLE = "direct, recycle"
-MMAP_RECYCLE = "mmap, recycle"
-PATHS = {
-    DEFAULT: "",
-    DIRECT: "--write-path direct",
-    DIRECT_RECYCLE: "--write-path direct --recycle",
-    MMAP_RECYCLE: "--recycle",
-}
-# At a fixed rate, each path also runs with its syncs spaced.
-SPACED_PATHS = {f"{name}, spaced": f"{flags} --min-sync-interval 1ms" for name, flags in PATHS.items()}
+NO_RECYCLING = "no recycling"
+PATHS = {DEFAULT: "", DIRECT: "--write-path direct", NO_RECYCLING: "--no-recycle"}
 MSYNC = "--io msync"
 ROCKETMQ = "RocketMQ"
 CHRONICLE = "Chronicle Queue"
@@ -56,6 +48,29 @@ def describe(load: Load) -> str:
     return ", ".join(parts)
 
 
+def batching_settings(load: Load) -> dict[str, list[str]]:
+    """The candidate settings of the peers that commit a batch at a time. Their Rust files explain the words."""
+    if load.threads > 1:
+        short, long = "batch_wait_us=20", "batch_wait_us=1000"
+
+        def with_each_wait(words: str) -> list[str]:
+            return [words, f"{words} {short}", f"{words} {long}"]
+
+        return {
+            "RocksDB": with_each_wait("vector=1"),
+            "SQLite": [*with_each_wait("page_size=16384"), f"page_size=4096 {long}"],
+            "commonware": [*with_each_wait("io=uring"), f"io=tokio {long}"],
+            "walrus": with_each_wait("io=mmap"),
+        }
+    lone = load.in_flight == 1
+    return {
+        "RocksDB": ["vector=0", "vector=1", "vector=1 io=direct"],
+        "SQLite": [f"page_size={size}" for size in ((2048, 4096) if lone else (16384, 65536))],
+        "commonware": ["io=uring", "io=tokio"],
+        "walrus": ["io=mmap", "io=uring", "io=osync" if lone else "io=pwrite"],
+    }
+
+
 def new_case(load: Load, shown: tuple[str, ...], runs: dict[str, Run], most_rounds: int | None = None) -> Case:
     return Case("", shown, runs, about=describe(load), most_rounds=most_rounds)
 
@@ -79,15 +94,23 @@ class Bench:
     def ours(self, load: Load, flags: str = "", under: str = "") -> Run:
         """A recycled segment waits in the pool for one more segment before it is written."""
         run = partial(engines.uringlog, self.store, load, flags, under=under)
-        return self.steady(run, load, load.size + RECORD_OVERHEAD, 2 if "--recycle" in flags else 1)
+        return self.steady(run, load, load.size + RECORD_OVERHEAD, 1 if "--no-recycle" in flags else 2)
 
     def paths(self, load: Load, *names: str) -> dict[str, Run]:
         return {name: self.ours(load, PATHS[name]) for name in names}
 
     def rust(self, name: str, load: Load, settings: str = "") -> Run:
-        # okaywal recycles files of its own size, whatever the load retains.
-        load = replace(load, retain=0) if name == "okaywal" else load
-        return self.steady(partial(engines.rust_peer, name, self.store, load, settings), load, load.size)
+        # okaywal recycles files of its own size, whatever the load retains, and walrus deletes nothing.
+        load = replace(load, retain=0) if name in ("okaywal", "walrus") else load
+        # These two reuse space only after they have freed some.
+        segments = 2 if name in ("rocksdb", "sqlite") else 1
+        return self.steady(partial(engines.rust_peer, name, self.store, load, settings), load, load.size, segments)
+
+    def batching_peers(self, load: Load) -> dict[str, Run]:
+        return {
+            name: self.choice({words: self.rust(name.lower(), load, words) for words in settings})
+            for name, settings in batching_settings(load).items()
+        }
 
     def raft_log(self, load: Load) -> Run:
         if load.in_flight > 1:
@@ -121,16 +144,15 @@ class Bench:
         return {REWRITING_FLOOR: partial(floors.rewriting, self.store, load, self.seconds)}
 
     def pipelined(self, load: Load) -> Case:
-        runs = {MSYNC: self.ours(load, MSYNC)} | self.paths(load, DEFAULT) | {ROCKETMQ: self.rocketmq(load)}
-        runs |= self.paths(load, DIRECT_RECYCLE, DIRECT) | self.floor(load) | self.paths(load, MMAP_RECYCLE)
-        runs |= self.rewriting_floor(load) | {"raft-log": self.raft_log(load)}
+        runs = self.paths(load, NO_RECYCLING) | self.floor(load) | self.rewriting_floor(load)
+        runs |= self.paths(load, DIRECT) | {MSYNC: self.ours(load, MSYNC)} | self.paths(load, DEFAULT)
+        runs |= {ROCKETMQ: self.rocketmq(load), "raft-log": self.raft_log(load)} | self.batching_peers(load)
         return new_case(load, (RATE, CPU, "amplification", "heap_mib"), runs)
 
     def blocking(self, load: Load) -> Case:
-        runs = {ROCKETMQ: self.rocketmq(load)} | self.paths(load, DEFAULT, MMAP_RECYCLE)
-        runs |= {"okaywal": self.rust("okaywal", load)} | self.paths(load, DIRECT_RECYCLE)
-        runs |= {"raft-engine": self.rust("raft-engine", load)} | self.paths(load, DIRECT)
-        runs |= {"raft-log": self.raft_log(load)}
+        runs = {ROCKETMQ: self.rocketmq(load), "raft-log": self.raft_log(load)}
+        runs |= {name: self.rust(name, load) for name in ("okaywal", "raft-engine")}
+        runs |= self.paths(load, DEFAULT) | self.batching_peers(load) | self.paths(load, DIRECT, NO_RECYCLING)
         if load.threads == 1:
             return new_case(load, (RATE, "kib_per_message"), self.floor(load) | runs | self.rewriting_floor(load))
         return new_case(load, (RATE,), runs)
@@ -157,9 +179,7 @@ class Bench:
 
     def fixed_durable(self) -> Case:
         load = replace(retained(8), in_flight=4096, rate=self.half_of_rocketmq(PIPELINED, "durable-256"))
-        runs = self.paths(load, MMAP_RECYCLE, DEFAULT) | {ROCKETMQ: self.rocketmq(load)}
-        runs |= {name: self.ours(load, flags) for name, flags in SPACED_PATHS.items()}
-        runs |= self.paths(load, DIRECT_RECYCLE, DIRECT)
+        runs = self.paths(load, NO_RECYCLING, DEFAULT) | {ROCKETMQ: self.rocketmq(load)} | self.paths(load, DIRECT)
         return new_case(load, ("ack_us.p99", "ack_us.p50", RATE, "rate_missed"), runs)
 
     def fixed_buffered(self) -> Case:
@@ -178,7 +198,7 @@ class Bench:
 
     def memory(self) -> Case:
         """One round, long enough for a checkpoint to fall into it."""
-        runs = {name: self.timed(DEEP, PATHS[name], 0.1, 5.5, True) for name in (DEFAULT, DIRECT_RECYCLE)}
+        runs = {name: self.timed(DEEP, PATHS[name], 0.1, 5.5, True) for name in (DEFAULT, DIRECT)}
         runs["buffered, 128 B"] = self.timed(SMALL, "", 0.1, 5.5, True)
         return new_case(DEEP, ("heap_mib", "pool_mib"), runs, most_rounds=1)
 

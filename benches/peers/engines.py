@@ -15,8 +15,8 @@ Figures = dict[str, float]
 MIB = 1 << 20
 URINGLOG = "target/release/uringlog"
 PEERS = "target/peers/release/peers"
-# What a record of uringlog or RocketMQ holds besides its body, with the benchmark's topic, tag and key.
-RECORD_OVERHEAD = 136
+# What a record of uringlog holds besides its body, with the benchmark's topic, tag and key. RocketMQ's is similar.
+RECORD_OVERHEAD = 144
 # A run that takes this much longer than it was asked to has hung.
 GRACE_SECONDS = 30
 

@@ -21,10 +21,19 @@ pub struct Load {
     pub read: u32,
     pub warmup: Duration,
     pub duration: Duration,
-    /// For raft-log: how long its worker waits for more flushes to share a sync.
+    /// How long raft-log's worker, or the leader of a group commit, waits for more messages to share a sync.
     pub batch_wait: Duration,
     /// For raft-log: into how many flushes the messages in flight are divided.
     pub flushes: u64,
+    /// For SQLite: the bytes in a page.
+    #[cfg(feature = "sqlite")]
+    pub page_size: u32,
+    /// For commonware, RocksDB and walrus: how they write. Their files list the ways.
+    #[cfg(any(feature = "commonware", feature = "rocksdb", feature = "walrus"))]
+    pub io: String,
+    /// For RocksDB: whether a memtable is a vector and not a skip list.
+    #[cfg(feature = "rocksdb")]
+    pub vector: bool,
 }
 
 impl Load {
@@ -49,6 +58,12 @@ impl Load {
             duration: Duration::try_from_secs_f64(text("seconds").parse()?)?,
             batch_wait: Duration::from_micros(text("batch_wait_us").parse()?),
             flushes: text("flushes").parse()?,
+            #[cfg(feature = "sqlite")]
+            page_size: text("page_size").parse()?,
+            #[cfg(any(feature = "commonware", feature = "rocksdb", feature = "walrus"))]
+            io: values.get("io").cloned().unwrap_or_default(),
+            #[cfg(feature = "rocksdb")]
+            vector: text("vector") == "1",
         })
     }
 

@@ -16,12 +16,19 @@ def rocketmq_version(profile: str) -> str:
     return pom_version(profile, "rocketmq")
 
 
-def host(work: Path) -> dict[str, object]:
-    def output(*command: str) -> str:
-        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).splitlines()[0]
+def output(*command: str) -> str:
+    return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).splitlines()[0]
 
-    cpus = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+
+def peer_versions() -> dict[str, str]:
     crates = re.findall(r'(\S+) = .*"=(.*?)"', Path("benches/peers/Cargo.toml").read_text())
+    rocksdb = re.findall(r'"librocksdb-sys"\nversion = ".*\+(.*)"', Path("benches/peers/Cargo.lock").read_text())
+    libraries = {"librocksdb": rocksdb[0], "libsqlite3": output("pkg-config", "--modversion", "sqlite3")}
+    return dict(crates) | libraries | {"chronicle-queue": pom_version("chronicle", "artifact")}
+
+
+def host(work: Path) -> dict[str, object]:
+    cpus = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "date": date.today().isoformat(),
         "kernel": platform.release(),
@@ -31,5 +38,4 @@ def host(work: Path) -> dict[str, object]:
         "rustc": output("rustc", "--version"),
         "java": output("java", "-version"),
         "rocketmq": [rocketmq_version(profile) for profile in ("v5", "v4")],
-        "peers": dict(crates) | {"chronicle-queue": pom_version("chronicle", "artifact")},
     }

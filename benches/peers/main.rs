@@ -6,10 +6,20 @@
 
 mod backlog;
 mod commit_log;
+#[cfg(feature = "commonware")]
+mod commonware;
+#[cfg(any(feature = "commonware", feature = "rocksdb", feature = "sqlite", feature = "walrus"))]
+mod group_commit;
 mod load;
 mod okay_wal;
 mod raft_engine_log;
 mod raft_log_wal;
+#[cfg(feature = "rocksdb")]
+mod rocks_db;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+#[cfg(feature = "walrus")]
+mod walrus;
 
 use std::error::Error;
 use std::fs::{self, File};
@@ -39,7 +49,16 @@ fn open(engine: &str, load: &Load) -> Result<Box<dyn Peer>, Failure> {
         "okaywal" => Box::new(okay_wal::Log::open(load)?),
         "raft-engine" => Box::new(raft_engine_log::Log::open(load)?),
         "raft-log" => Box::new(raft_log_wal::Log::open(load)?),
-        _ => return Err(format!("unknown engine {engine}").into()),
+        #[cfg(feature = "commonware")]
+        "commonware" => commonware::open(load)?,
+        #[cfg(feature = "rocksdb")]
+        "rocksdb" => rocks_db::open(load)?,
+        #[cfg(feature = "sqlite")]
+        "sqlite" => sqlite::open(load)?,
+        #[cfg(feature = "walrus")]
+        // SAFETY: `main` opens the peer before it starts any thread.
+        "walrus" => unsafe { walrus::open(load)? },
+        _ => return Err(format!("the engine {engine} is unknown, or its feature is off").into()),
     })
 }
 

@@ -137,7 +137,7 @@ def main() -> None:
                 for name, run in case.runs.items():
                     case.rounds.setdefault(name, []).append(run())
 
-    about = {name: value for name, value in host(options.work).items() if name not in ("xfs", "peers")}
+    about = {name: value for name, value in host(options.work).items() if name != "xfs"}
     about["rocketmq"] = rocketmq_version("net5")
     raw = {"host": about, "seconds": options.seconds, "cases": {case.name: case.rounds for case in cases}}
     text = "# The current run over the network\n\nWritten by `scripts/bench-network`. "

@@ -125,7 +125,7 @@ def main() -> None:
                 for name in reversed(case.runs) if number % 2 else case.runs:
                     case.rounds.setdefault(name, []).append(case.runs[name]())
 
-    about = {name: value for name, value in host(options.work).items() if name not in ("xfs", "peers")}
+    about = {name: value for name, value in host(options.work).items() if name != "xfs"}
     about["rocketmq"] = rocketmq_version("net5")
     raw = {"host": about, "seconds": options.seconds, "cases": {case.name: case.rounds for case in cases}}
     text = "# The current run with replication\n\nWritten by `scripts/bench-replication`. "

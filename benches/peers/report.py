@@ -13,8 +13,9 @@ from targets import Row
 INTRODUCTION = """# The current run
 
 Written by `scripts/bench-peers`. [Performance](../docs/performance.md#method) explains it. Each ratio is the median of
-the ratios of single rounds, with their quartiles. "default", "direct", "direct, recycle" and "mmap, recycle" are
-uringlog's write paths; "default" is mmap and the ring. "spaced" adds `--min-sync-interval 1ms`."""
+the ratios of single rounds, with their quartiles. "default", "direct" and "no recycling" are uringlog's paths.
+"default" has no flags: it uses mmap and the ring, recycles segments, and spaces its syncs by itself. "direct" adds
+`--write-path direct`, and "no recycling" adds `--no-recycle`. Every target is for "default"."""
 
 
 def number(value: float) -> str:
@@ -38,11 +39,11 @@ def table(cases: list[Case]) -> str:
 
 
 def ratio_cells(row: Row) -> list[str]:
-    def side(name: str, best: str) -> str:
+    def side(name: str) -> str:
         engines = row[f"{name}_of"]
-        return str(engines[0]) if len(engines) == 1 else f"{best}: {row.get(name, 'unknown')}"
+        return str(engines[0]) if len(engines) == 1 else f"best peer: {row.get(name, 'unknown')}"
 
-    cells = [row["case"], row["filesystem"], row["figure"], side("ours", "best path"), side("theirs", "best peer")]
+    cells = [row["case"], row["filesystem"], row["figure"], side("ours"), side("theirs")]
     if "median" not in row:
         return [*cells, "", "", "0"]
     low, high = row["quartiles"]

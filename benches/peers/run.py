@@ -11,7 +11,7 @@ from pathlib import Path
 import report
 from cases import CASES, Bench
 from jvm import Jvm
-from machine import host, rocketmq_version
+from machine import host, peer_versions, rocketmq_version
 from report import table
 from rounds import FAILURES, Case, OutOfTime, measure
 from targets import TARGETS
@@ -49,7 +49,8 @@ def plan(names: list[str], filesystems: list[str]) -> list[tuple[str, str]]:
     places = []
     for word in names:
         if word == "targets":
-            places += [(target.filesystem, target.case) for target in TARGETS] + [("root", "memory")]
+            places += [(target.filesystem, target.case) for target in TARGETS]
+            places += [("root", "memory"), ("xfs", "backlog")]
             continue
         named, _, name = word.rpartition(":")
         for filesystem in [named] if named else filesystems:
@@ -79,7 +80,7 @@ def main() -> None:
     # An orderly exit ends the paused JVMs.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("bench-peers: terminated"))
     deadline = time.monotonic() + options.minutes * 60
-    about = host(options.work)
+    about = host(options.work) | {"peers": peer_versions()}
     cases = {(case.filesystem, case.name): case for case in report.read(options.output)} if options.add else {}
     page = ""
     with ExitStack() as stack:

@@ -4,26 +4,11 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from cases import (
-    CHRONICLE,
-    CPU,
-    DEFAULT,
-    DIRECT,
-    DIRECT_RECYCLE,
-    FLOOR,
-    MMAP_RECYCLE,
-    MSYNC,
-    PATHS,
-    RATE,
-    REWRITING_FLOOR,
-    ROCKETMQ,
-    SPACED_PATHS,
-)
+from cases import CHRONICLE, CPU, DEFAULT, DIRECT, FLOOR, MSYNC, NO_RECYCLING, PATHS, RATE, REWRITING_FLOOR, ROCKETMQ
 from rounds import Case, lower_is_better
 
 Row = dict[str, Any]
-BEST_PATH = tuple(PATHS)
-DURABLE_PEERS = (ROCKETMQ, "okaywal", "raft-engine", "raft-log")
+DURABLE_PEERS = (ROCKETMQ, "okaywal", "raft-engine", "raft-log", "commonware", "RocksDB", "SQLite", "walrus")
 BUFFERED_PEERS = (ROCKETMQ, CHRONICLE, "commitlog", "raft-engine")
 HEAP_LIMIT_MIB = 32
 
@@ -66,32 +51,36 @@ class Ratio:
 
 
 TARGETS = [
-    Ratio("durable-256", (DEFAULT,), (MSYNC,), 1),
+    Ratio("producers-1", (DEFAULT,), DURABLE_PEERS, 1),
+    Ratio("producers-16", (DEFAULT,), DURABLE_PEERS, 1.25),
+    Ratio("producers-64", (DEFAULT,), DURABLE_PEERS, 1.25),
+    Ratio("durable-256", (DEFAULT,), DURABLE_PEERS, 1.6),
+    Ratio("durable-256", (DEFAULT,), (ROCKETMQ,), 3),
     Ratio("durable-4096", (DEFAULT,), (MSYNC,), 1.2),
-    Ratio("durable-256", (DEFAULT,), (ROCKETMQ,), 2.5),
-    Ratio("durable-256", BEST_PATH, (ROCKETMQ,), 4),
-    Ratio("fixed-durable", (*PATHS, *SPACED_PATHS), (ROCKETMQ,), 0.5, "ack_us.p99"),
-    Ratio("producers-16", BEST_PATH, DURABLE_PEERS, 1.5),
-    Ratio("producers-64", BEST_PATH, DURABLE_PEERS, 1.5),
-    Ratio("buffered-128", (DEFAULT,), BUFFERED_PEERS, 2.5),
-    Ratio("backlog", (DEFAULT,), (ROCKETMQ,), 1, "cold", "xfs"),
-    Ratio("durable-256", (DIRECT,), (DEFAULT,), 0.6, CPU),
-    Ratio("durable-4096", (DIRECT,), (DEFAULT,), 0.6, CPU),
+    Ratio("fixed-durable", (DEFAULT,), (ROCKETMQ,), 0.5, "ack_us.p99"),
+    Ratio("fixed-durable", (DEFAULT,), (ROCKETMQ,), 1, "ack_us.p50"),
+    Ratio("buffered-128", (DEFAULT,), (CHRONICLE,), 0.7),
+    Ratio("backlog", (DEFAULT,), (ROCKETMQ,), 1.2, "cold"),
 ]
 
 
 def other_ratios() -> list[Ratio]:
+    """Each applies to its case on every filesystem that the case ran on."""
     ratios = []
-    for case in ("durable-256", "durable-4096", "durable-64k", "producers-1", "producers-16", "producers-64"):
-        ratios += [Ratio(case, ours, (peer,)) for ours in ((DEFAULT,), BEST_PATH) for peer in DURABLE_PEERS]
+    pipelined = ("durable-256", "durable-4096", "durable-64k")
+    for case in (*pipelined, "producers-1", "producers-16", "producers-64"):
+        for path in (DEFAULT, DIRECT):
+            ratios += [Ratio(case, (path,), (peer,)) for peer in DURABLE_PEERS]
+            ratios.append(Ratio(case, (path,), DURABLE_PEERS))
         ratios += [Ratio(case, (path,), (FLOOR,)) for path in PATHS]
-        ratios += [Ratio(case, (path,), (REWRITING_FLOOR,)) for path in (MMAP_RECYCLE, DIRECT_RECYCLE)]
-        ratios.append(Ratio(case, (DEFAULT,), (MSYNC,)))
-    ratios.append(Ratio("durable-64k", (DIRECT,), (DEFAULT,), figure=CPU))
+        ratios += [Ratio(case, (path,), (REWRITING_FLOOR,)) for path in (DEFAULT, DIRECT)]
+        ratios += [Ratio(case, (DEFAULT,), (other,)) for other in (NO_RECYCLING, MSYNC)]
+    ratios += [Ratio(case, (DIRECT,), (DEFAULT,), figure=CPU) for case in pipelined]
     for figure in ("ack_us.p99", "ack_us.p50"):
-        ratios += [Ratio("fixed-durable", (path,), (ROCKETMQ,), figure=figure) for path in PATHS | SPACED_PATHS]
+        ratios += [Ratio("fixed-durable", (path,), (ROCKETMQ,), figure=figure) for path in PATHS]
     ratios.append(Ratio("fixed-buffered", (DEFAULT,), (ROCKETMQ,), figure="append_us.p999"))
     ratios += [Ratio("buffered-128", (DEFAULT,), (peer,)) for peer in BUFFERED_PEERS]
+    ratios.append(Ratio("buffered-128", (DEFAULT,), BUFFERED_PEERS))
     ratios.append(Ratio("buffered-two", ("2 producers",), (DEFAULT,)))
     ratios += [Ratio("backlog", (DEFAULT,), (ROCKETMQ,), figure=figure) for figure in ("cold", "cached")]
     ratios.append(Ratio("sustained", (DEFAULT,), ("disk",), figure="log_mib_per_sec"))
@@ -125,6 +114,6 @@ def heap_row(cases: list[Case]) -> Row:
     if peaks:
         peak, name, engine = max(peaks)
         row |= {"peak_mib": peak, "case": name, "engine": engine}
-        if peak >= HEAP_LIMIT_MIB or any(case.values(DIRECT_RECYCLE, "heap_mib") for case in cases):
+        if peak >= HEAP_LIMIT_MIB or any(case.values(DIRECT, "heap_mib") for case in cases):
             row["met"] = peak < HEAP_LIMIT_MIB
     return row

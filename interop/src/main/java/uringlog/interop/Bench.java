@@ -9,6 +9,7 @@ import java.nio.ByteBuffer;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
 import java.util.Arrays;
+import java.util.HexFormat;
 import java.util.Map;
 import java.util.Properties;
 import java.util.Random;
@@ -33,6 +34,9 @@ import org.apache.rocketmq.store.util.LibC;
  */
 public final class Bench {
     private static final int QUEUES = 8;
+    /** Multiplying a message's number by this scatters the keys over the index, as {@code uringlog bench} does. */
+    private static final long SCATTER = 0x9E3779B97F4A7C15L;
+    private static final HexFormat HEX = HexFormat.of();
 
     private final Properties run;
     private final Broker broker;
@@ -167,7 +171,7 @@ public final class Bench {
         message.setBody(body);
         message.setBornHost(Broker.HOST);
         message.setStoreHost(Broker.HOST);
-        String name = Long.toHexString(key | 1L << 60);
+        String name = HEX.toHexDigits(key * SCATTER);
         message.setTags("load");
         message.setKeys(name);
         message.setTagsCode("load".hashCode());
