@@ -2,7 +2,6 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -13,6 +12,17 @@ use rustix::time::{ClockId, clock_gettime};
 pub fn coarse_ms() -> i64 {
     let now = clock_gettime(ClockId::MonotonicCoarse);
     now.tv_sec * 1000 + now.tv_nsec / 1_000_000
+}
+
+/// The system's time in Unix milliseconds. `SystemTime` takes four times the instructions, and rustix goes past the C
+/// library, where tools such as `faketime` step in.
+#[inline]
+#[allow(unsafe_code)]
+fn system_ms() -> i64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only to `now`.
+    unsafe { libc::clock_gettime(libc::CLOCK_REALTIME, &raw mut now) };
+    (now.tv_sec * 1000 + now.tv_nsec / 1_000_000).max(0)
 }
 
 /// A clock other than the system's: a cluster's, or one that a test sets.
@@ -35,10 +45,11 @@ impl Clock {
     }
 
     /// The time in Unix milliseconds.
+    #[inline]
     pub fn now_ms(&self) -> i64 {
         match &self.0 {
             Some(source) => source.now_ms(),
-            None => SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64),
+            None => system_ms(),
         }
     }
 

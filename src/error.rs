@@ -103,6 +103,13 @@ impl Error {
         self.0.os_error
     }
 
+    /// Fails with a copy of this error. Like the others that make one, it tells the compiler that this is rare.
+    #[cold]
+    pub(crate) fn again(&self) -> Result<()> {
+        Err(self.clone())
+    }
+
+    #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         Self(Arc::new(Details {
             kind,
@@ -116,10 +123,12 @@ impl Error {
         }))
     }
 
+    #[cold]
     pub(crate) fn invalid(text: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, text)
     }
 
+    #[cold]
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the store is closed")
     }
@@ -133,6 +142,7 @@ impl Error {
     }
 
     /// An error from the operating system. Its text is "cannot ACTION PATH: CAUSE".
+    #[cold]
     pub(crate) fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
         let (kind, hint) = match cause.raw_os_error() {
             Some(libc::ENOSPC | libc::EDQUOT) => (ErrorKind::NoSpace, ""),
@@ -148,6 +158,7 @@ impl Error {
     }
 
     /// The file at `path` is damaged, and `what` says how.
+    #[cold]
     pub(crate) fn damaged(path: &Path, what: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Damaged, format!("{} is damaged: {what}", path.display()))
             .edit(|details| details.path = Some(path.to_owned()))
@@ -167,6 +178,7 @@ impl Error {
     }
 
     /// A queue offset lies outside its queue.
+    #[cold]
     pub(crate) fn out_of_range(topic: &str, queue: u32, offset: u64, bounds: Range<u64>) -> Self {
         let Range { start, end } = bounds;
         let text = format!(
@@ -176,6 +188,7 @@ impl Error {
     }
 
     /// A message would not get the queue offset that it expects.
+    #[cold]
     pub(crate) fn unexpected_offset(topic: &str, queue: u32, expected: u64, next: u64) -> Self {
         let text = format!("the next offset of queue {topic}/{queue} is {next}, and {expected} was expected");
         Self::new(ErrorKind::Conflict, text).edit(|details| details.bounds = Some(next..next))

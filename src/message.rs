@@ -58,14 +58,15 @@ impl Transaction {
 
 impl<'a> Message<'a> {
     /// A message for queue 0 of `topic`: 1 to 127 characters from `A-Z a-z 0-9 % | _ -`.
+    #[inline(always)]
     pub fn new(topic: &'a str, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         Self {
             topic,
             body: body.as_ref(),
             queue: 0,
             tag: "",
-            keys: InlineVec::new(),
-            properties: InlineVec::new(),
+            keys: InlineVec::Empty,
+            properties: InlineVec::Empty,
             flag: 0,
             sys_flag: 0,
             born_ms: None,
@@ -80,30 +81,33 @@ impl<'a> Message<'a> {
     }
 
     /// The queue within the topic, below 2³¹. Queues come into being on first use.
+    #[inline(always)]
     pub fn queue(mut self, queue: u32) -> Self {
         self.queue = queue;
         self
     }
 
     /// The tag that readers can filter on. An empty tag is no tag.
+    #[inline(always)]
     pub fn tag(mut self, tag: &'a str) -> Self {
         self.tag = tag;
         self
     }
 
     /// Adds a key to find the message by. A key is not empty and holds no space.
-    pub fn key(mut self, key: &'a str) -> Self {
-        self.keys.push(key);
-        self
+    #[inline(always)]
+    pub fn key(self, key: &'a str) -> Self {
+        Self { keys: self.keys.with(key), ..self }
     }
 
     /// Adds a property. Neither part may be empty, or hold the bytes 1 or 2.
-    pub fn property(mut self, name: &'a str, value: &'a str) -> Self {
-        self.properties.push((name, value));
-        self
+    #[inline(always)]
+    pub fn property(self, name: &'a str, value: &'a str) -> Self {
+        Self { properties: self.properties.with((name, value)), ..self }
     }
 
     /// A number for the application's own use.
+    #[inline(always)]
     pub fn flag(mut self, flag: i32) -> Self {
         self.flag = flag;
         self
@@ -176,33 +180,39 @@ impl<'a> Message<'a> {
 /// A list that holds its first `N` items inline. `SmallVec` would make a message invariant in its lifetime.
 #[derive(Clone, Debug)]
 pub(crate) enum InlineVec<T, const N: usize> {
+    Empty,
     Inline([T; N], usize),
     Heap(Vec<T>),
 }
 
-impl<T: Copy + Default, const N: usize> InlineVec<T, N> {
-    fn new() -> Self {
-        Self::Inline([T::default(); N], 0)
-    }
-
-    fn push(&mut self, item: T) {
+impl<T: Copy, const N: usize> InlineVec<T, N> {
+    #[inline(always)]
+    fn with(self, item: T) -> Self {
         match self {
-            Self::Inline(items, len) if *len < N => {
-                items[*len] = item;
-                *len += 1;
+            Self::Empty => Self::Inline([item; N], 1),
+            // No place is chosen by a number, so that the compiler can build a message where it will be used.
+            Self::Inline(items, len) if len < N => {
+                Self::Inline(std::array::from_fn(|at| if at == len { item } else { items[at] }), len + 1)
             }
-            Self::Inline(items, _) => *self = Self::Heap([&items[..], &[item]].concat()),
-            Self::Heap(items) => items.push(item),
+            Self::Inline(items, _) => Self::Heap(pushed(Vec::from(items), item)),
+            Self::Heap(items) => Self::Heap(pushed(items, item)),
         }
     }
+}
+
+fn pushed<T>(mut items: Vec<T>, item: T) -> Vec<T> {
+    items.push(item);
+    items
 }
 
 impl<T, const N: usize> Deref for InlineVec<T, N> {
     type Target = [T];
 
+    #[inline(always)]
     fn deref(&self) -> &[T] {
         match self {
-            Self::Inline(items, len) => &items[..*len],
+            Self::Empty => &[],
+            Self::Inline(items, len) => &items[..N.min(*len)],
             Self::Heap(items) => items,
         }
     }

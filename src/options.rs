@@ -101,7 +101,7 @@ impl Default for Options {
             flush_thorough_interval: Duration::from_secs(10),
             mlock: false,
             cache_size: None,
-            recycle: false,
+            recycle: true,
             store_host: (Ipv4Addr::LOCALHOST, 10911).into(),
             checkpoint_bytes: 192 * MIB,
             checkpoint_interval: Duration::from_secs(5),
@@ -200,7 +200,7 @@ impl Options {
         /// The most page cache to keep for the log behind the tail. Older pages are given back once they are
         /// durable, which makes new pages cheap and leaves other data in the cache. Default: the kernel decides.
         cache_size: u64,
-        /// Reuse the segments that retention frees, so that syncs write to blocks that exist. Default: false.
+        /// Reuse the segments that retention frees, so that syncs write to blocks that exist. Default: true.
         ///
         /// After a crash, such a store must be opened by uringlog before a RocketMQ broker can use it.
         recycle: bool,

@@ -147,6 +147,7 @@ class Bench:
         runs = self.paths(load, NO_RECYCLING) | self.floor(load) | self.rewriting_floor(load)
         runs |= self.paths(load, DIRECT) | {MSYNC: self.ours(load, MSYNC)} | self.paths(load, DEFAULT)
         runs |= {ROCKETMQ: self.rocketmq(load), "raft-log": self.raft_log(load)} | self.batching_peers(load)
+        runs |= {"raft-engine": self.rust("raft-engine", load)}
         return new_case(load, (RATE, CPU, "amplification", "heap_mib"), runs)
 
     def blocking(self, load: Load) -> Case:

@@ -1,4 +1,4 @@
-//! raft-engine, with one entry for each write and one region for each thread. It recycles the files that it purges.
+//! raft-engine, with one write for all the entries in flight, and one region for each thread. It recycles the files that it purges.
 
 use std::time::Instant;
 
@@ -46,14 +46,17 @@ impl Peer for Log {
     fn produce(&self, thread: usize, body: &[u8], end: Instant) -> Result<u64, Failure> {
         let region = thread as u64 + 1;
         let mut index = self.engine.last_index(region).unwrap_or(0);
-        let mut entries = [BytesValue { value: body.to_vec(), ..BytesValue::default() }];
+        let entry = BytesValue { value: body.to_vec(), ..BytesValue::default() };
+        let mut entries = vec![entry; self.load.in_flight as usize];
         let mut batch = LogBatch::default();
         repeat(self.load.durable, end, || {
-            index += 1;
-            entries[0].value[..8].copy_from_slice(&index.to_le_bytes());
+            for entry in &mut entries {
+                index += 1;
+                entry.value[..8].copy_from_slice(&index.to_le_bytes());
+            }
             batch.add_entries::<Indexed>(region, &entries)?;
             self.engine.write(&mut batch, self.load.durable)?;
-            Ok(1)
+            Ok(self.load.in_flight)
         })
     }
 

@@ -1,5 +1,7 @@
 //! The catalog: what the queue and index files durably hold, as of one log offset.
 
+use std::ops::Range;
+
 use bytes::{Buf, BufMut};
 
 use super::entry::ENTRY_LEN;
@@ -8,6 +10,8 @@ use super::names;
 
 /// No queue offset reaches this, so a position in bytes cannot overflow.
 pub const MAX_QUEUE_OFFSET: u64 = 1 << 56;
+/// An index file has fewer entries than this that no slot leads to.
+pub const MAX_UNCHAINED: u32 = 1 << 22;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Catalog {
@@ -23,6 +27,8 @@ pub struct Catalog {
     pub index: Vec<IndexFile>,
     /// The tables' snapshot must cover the log up to here. Version 1 lacks this field.
     pub tables_end: u64,
+    /// The state records from here up to `offset` may be missing from the snapshot. Versions 1 and 2 lack this field.
+    pub tables_from: u64,
 }
 
 /// What one queue's files hold.
@@ -52,11 +58,23 @@ pub struct QueueFile {
 pub struct IndexFile {
     /// The 17 digits of its name.
     pub name: u64,
+    /// The header for all of its entries,
     pub header: Header,
-    /// The CRC of the file's entries.
+    /// and the one in the file, which counts only those that slots lead to. Only in the newest file can they differ.
+    pub chained: Header,
+    /// The CRC of the chained entries.
     pub links_crc: u32,
+    /// The CRC of the others, with zeros for the field that chains them.
+    pub unchained_crc: u32,
     /// The sum of [`slot_term`] over all slots, which can be updated one slot at a time.
     pub slots_sum: u64,
+}
+
+impl IndexFile {
+    /// The numbers of the entries that no slot leads to yet.
+    pub fn unchained(&self) -> Range<u32> {
+        self.chained.next..self.header.next
+    }
 }
 
 /// One slot's share of [`IndexFile::slots_sum`]. `head` is the number of the slot's newest entry.
@@ -81,6 +99,11 @@ impl Catalog {
         put_list(&mut out, &self.queues, |out, (topic, id, queue)| put_queue(out, topic, *id, queue));
         put_list(&mut out, &self.index, put_index_file);
         out.put_u64(self.tables_end);
+        out.put_u64(self.tables_from);
+        if let Some(newest) = self.index.last() {
+            out.put_slice(&newest.chained.encode());
+            out.put_u32(newest.unchained_crc);
+        }
         out
     }
 
@@ -91,7 +114,7 @@ impl Catalog {
         if !is_queue_file_size(queue_file_size) || !shape.is_valid() {
             return None;
         }
-        Some(Self {
+        let mut catalog = Self {
             queue_file_size,
             shape,
             complete: reader.try_get_u8().ok()? != 0,
@@ -100,7 +123,17 @@ impl Catalog {
             queues: get_list(reader, |reader| get_queue(reader, queue_file_size / ENTRY_LEN))?,
             index: get_list(reader, |reader| get_index_file(reader, shape))?,
             tables_end: reader.try_get_u64().unwrap_or(0),
-        })
+            tables_from: reader.try_get_u64().unwrap_or(u64::MAX),
+        };
+        catalog.tables_from = catalog.tables_from.min(catalog.offset);
+        if let Some(newest) = catalog.index.last_mut().filter(|_| reader.has_remaining()) {
+            let is_near = |chained: &Header| {
+                newest.header.next.checked_sub(chained.next).is_some_and(|count| count < MAX_UNCHAINED)
+            };
+            newest.chained = Header::decode(reader).filter(is_near)?;
+            newest.unchained_crc = reader.try_get_u32().ok()?;
+        }
+        Some(catalog)
     }
 }
 
@@ -142,9 +175,13 @@ fn put_index_file(out: &mut Vec<u8>, file: &IndexFile) {
 }
 
 fn get_index_file(reader: &mut &[u8], shape: Shape) -> Option<IndexFile> {
+    let name = reader.try_get_u64().ok()?;
+    let header = Header::decode(reader).filter(|header| header.next <= shape.entries)?;
     Some(IndexFile {
-        name: reader.try_get_u64().ok()?,
-        header: Header::decode(reader).filter(|header| header.next <= shape.entries)?,
+        name,
+        header,
+        chained: header,
+        unchained_crc: 0,
         links_crc: reader.try_get_u32().ok()?,
         slots_sum: reader.try_get_u64().ok()?,
     })

@@ -1,29 +1,31 @@
-//! Checking, measuring and writing a commit-log record. Nothing here allocates unless it fails.
+//! Measuring and writing a commit-log record. Nothing here allocates unless it fails.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use bytes::BufMut;
 use crc32fast::Hasher;
 
-use super::names::{self, MAX_RETRY_TOPIC, MAX_TOPIC};
-use super::properties::{self, BATCH, CRC, KEYS, MULTI_DISPATCH, NAME_END, PAIR_END, SYNC, TAGS};
+use super::crc_join::Factor;
+use super::names::MAX_TOPIC;
+use super::properties::{self, NAME_END, PAIR_END};
 use super::record::{self, BLANK_LEN, FIXED_LEN, IPV6_EXTRA};
-use super::{record_crc, state, sync_stamp};
-use crate::error::excerpt;
+use super::record_crc;
+use super::sync_stamp::{self, Salt};
 use crate::{Error, Message, Result, Transaction};
 
-/// For a body of this size or more, combining its CRC into the record's is quicker than reading it again.
-const COMBINE_FROM: usize = 8192;
-
-const MAX_PRODUCER: usize = 255;
+/// For a body of this size or more, joining its CRC into the record's is quicker than reading it again.
+const JOIN_FROM: usize = 512;
 
 /// Encodes one valid message. It measures the record in advance, before its place in the log is known.
 pub struct RecordEncoder<'a> {
-    message: &'a Message<'a>,
-    store_host: SocketAddr,
+    pub message: &'a Message<'a>,
+    pub keys: &'a [&'a str],
+    pub properties: &'a [(&'a str, &'a str)],
+    store_host: &'a SocketAddr,
     /// Whether another record of the same batch follows this one.
     continues_batch: bool,
-    has_stamp: bool,
+    has_own_mark: bool,
+    /// The stamp gives way to properties that leave it no room.
+    pub has_stamp: bool,
     properties_len: usize,
     /// The length of the whole record.
     pub size: usize,
@@ -37,137 +39,122 @@ pub struct Placement {
     pub store_ms: i64,
     /// How far the log is durable.
     pub durable: u64,
+    pub salt: Salt,
 }
 
-impl Message<'_> {
-    /// Checks the rules that hold in every store. An append does this too, and checks sizes.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the rule that is broken.
-    pub fn validate(&self) -> Result<()> {
-        validate(self, u64::MAX)
+impl Placement {
+    /// For a record that is in no queue, and whose stamp shows nothing.
+    pub const fn apart(offset: u64, store_ms: i64) -> Self {
+        Self { offset, queue_offset: 0, store_ms, durable: 0, salt: Salt::ZEROS }
     }
 }
 
-/// Checks a message's names, keys and properties, and that its body has at most `max_body` bytes.
-pub fn validate(message: &Message<'_>, max_body: u64) -> Result<()> {
-    if message.is_state {
-        return Ok(());
-    }
-    if message.topic == state::TOPIC {
-        return Err(Error::invalid(format!(
-            "the topic {} is reserved for the store's own records",
-            state::TOPIC
-        )));
-    }
-    if let Some((producer, _)) = message.number
-        && !(1..=MAX_PRODUCER).contains(&producer.len())
-    {
-        let len = producer.len();
-        return Err(Error::invalid(format!(
-            "a producer's name must have 1 to {MAX_PRODUCER} bytes, not {len}"
-        )));
-    }
-    if message.expected_offset.is_some()
-        && (message.deliver_at_ms.is_some() || !message.transaction.is_queued())
-    {
-        return Err(Error::invalid("a timed, prepared or rolled-back message cannot expect a queue offset"));
-    }
-    let max_topic = if message.topic.starts_with("%RETRY%") { MAX_RETRY_TOPIC } else { MAX_TOPIC };
-    names::check_queue(message.topic, message.queue, max_topic)?;
-    if message.body.len() as u64 > max_body {
-        let len = message.body.len();
-        return Err(Error::invalid(format!(
-            "the body has {len} bytes; the maximum message size is {max_body}"
-        )));
-    }
-    if message.sys_flag & record::INNER_BATCH != 0 {
-        return Err(Error::invalid("inner batches (sys_flag 0x80) are not supported"));
-    }
-    check_separators("the tag", message.tag)?;
-    for key in message.keys.iter() {
-        check_separators("a key", key)?;
-        if key.is_empty() || key.contains(' ') {
-            return Err(Error::invalid(format!(
-                "the key {:?} is empty or holds a space, which divides keys",
-                excerpt(key)
-            )));
-        }
-    }
-    for &(name, value) in message.properties.iter() {
-        check_separators("a property's name", name)?;
-        check_separators("a property's value", value)?;
-        if name.is_empty() || value.is_empty() {
-            return Err(Error::invalid(format!(
-                "the property {:?} has an empty name or value",
-                excerpt(name)
-            )));
-        }
-        if [TAGS, KEYS, CRC, BATCH, SYNC, MULTI_DISPATCH].contains(&name) {
-            return Err(Error::invalid(format!("the property name {name} is reserved")));
-        }
-    }
-    Ok(())
+/// What can be known of a record's checksums before it has its place.
+#[derive(Clone, Copy, Debug)]
+pub struct BodyCrc {
+    crc: u32,
+    factor: Option<Factor>,
 }
 
-/// Fails if `text` holds one of the bytes that divide properties.
-fn check_separators(what: &str, text: &str) -> Result<()> {
-    // A fold has no early exit, so it vectorises.
-    if text.bytes().fold(false, |found, byte| found | matches!(byte, NAME_END | PAIR_END)) {
-        return Err(Error::invalid(format!("{what} holds a separator byte (0x01 or 0x02)")));
+impl BodyCrc {
+    #[inline]
+    pub fn of(body: &[u8]) -> Self {
+        let factor = (body.len() >= JOIN_FROM).then(|| Factor::of_len(body.len() as u32));
+        Self { crc: crc32fast::hash(body), factor }
     }
-    Ok(())
 }
 
 impl<'a> RecordEncoder<'a> {
-    /// `message` must have passed [`validate`].
-    pub fn new(message: &'a Message<'a>, store_host: SocketAddr, continues_batch: bool) -> Self {
-        let mut encoder = Self {
-            message,
-            store_host,
-            continues_batch,
-            has_stamp: false,
-            properties_len: record_crc::LEN,
-            size: 0,
-        };
-        let mut len = 0;
-        encoder.emit_properties(|piece| len += piece.len());
-        encoder.properties_len += len;
-        // The stamp gives way to the message's own properties. A seal is found from its end by its length, which every
-        // release must agree on, so a note has none.
-        let has_room = encoder.properties_len + sync_stamp::LEN <= properties::MAX_LEN;
-        if !continues_batch && has_room && !state::is_note(message) {
-            encoder.has_stamp = true;
-            encoder.properties_len += sync_stamp::LEN;
-        }
-        encoder.size = FIXED_LEN
+    /// `message` must be valid.
+    #[inline(always)]
+    pub fn new(message: &'a Message<'a>, store_host: &'a SocketAddr, continues_batch: bool) -> Self {
+        let (keys, properties) = (&*message.keys, &*message.properties);
+        let has_own_mark =
+            properties.iter().any(|(name, _)| record_crc::is_restore_property(name.as_bytes()));
+        let mut properties_len =
+            record_crc::LEN + usize::from(continues_batch) * record_crc::BATCH_MARK.len();
+        emit_properties(message.tag, keys, properties, has_own_mark, |piece| properties_len += piece.len());
+        let has_stamp = properties_len + sync_stamp::LEN <= properties::MAX_LEN;
+        properties_len += usize::from(has_stamp) * sync_stamp::LEN;
+        let born_host = message.born_host.as_ref().unwrap_or(store_host);
+        let size = FIXED_LEN
             + usize::from(message.topic.len() > MAX_TOPIC)
-            + IPV6_EXTRA * (usize::from(encoder.born_host().is_ipv6()) + usize::from(store_host.is_ipv6()))
+            + IPV6_EXTRA * (usize::from(born_host.is_ipv6()) + usize::from(store_host.is_ipv6()))
             + message.body.len()
             + message.topic.len()
-            + encoder.properties_len;
-        encoder
+            + properties_len;
+        Self {
+            message,
+            keys,
+            properties,
+            store_host,
+            continues_batch,
+            has_own_mark,
+            has_stamp,
+            properties_len,
+            size,
+        }
     }
 
+    #[inline]
     pub fn check_properties_len(&self) -> Result<()> {
-        if self.properties_len <= properties::MAX_LEN {
+        if self.has_stamp || self.properties_len <= properties::MAX_LEN {
             return Ok(());
         }
+        let (len, limit) = (self.properties_len, properties::MAX_LEN);
         Err(Error::invalid(format!(
-            "the properties take {} bytes, with the tag, keys and checksum; the limit is {}",
-            self.properties_len,
-            properties::MAX_LEN
+            "the properties take {len} bytes, with the tag, keys and checksum; the limit is {limit}"
         )))
     }
 
-    pub fn body_crc(&self) -> u32 {
-        crc32fast::hash(self.message.body)
+    /// Writes the record into the first `self.size` bytes of `out`.
+    #[inline(always)]
+    pub fn write(&self, out: &mut [u8], place: Placement, body_crc: BodyCrc) {
+        let message = self.message;
+        let (covered, crc_property) = out[..self.size].split_at_mut(self.size - record_crc::LEN);
+        let covered_len = covered.len();
+        let mut out = Out(covered);
+        self.write_head(&mut out, place, body_crc.crc);
+        let body_at = covered_len - out.0.len();
+        out.put(message.body);
+        match message.topic.len() {
+            len @ ..=MAX_TOPIC => out.put(&[len as u8]),
+            len => out.put(&(len as u16).to_be_bytes()),
+        }
+        out.put_text(message.topic.as_bytes());
+        out.put(&(self.properties_len as u16).to_be_bytes());
+        emit_properties(
+            message.tag,
+            self.keys,
+            self.properties,
+            self.has_own_mark,
+            #[inline(always)]
+            |piece| out.put_text(piece),
+        );
+        if self.has_stamp {
+            out.put(&sync_stamp::encode(place.offset, place.durable, place.salt));
+        }
+        if self.continues_batch {
+            out.put(record_crc::BATCH_MARK);
+        }
+        debug_assert!(out.0.is_empty(), "a record is as long as it was measured");
+
+        let crc = match body_crc.factor {
+            Some(factor) => {
+                let head_crc = crc32fast::hash(&covered[..body_at]);
+                let mut crc = Hasher::new_with_initial(factor.join(head_crc, body_crc.crc));
+                crc.update(&covered[body_at + message.body.len()..]);
+                crc.finalize()
+            }
+            None => crc32fast::hash(covered),
+        };
+        crc_property.copy_from_slice(&record_crc::encode(crc));
     }
 
-    /// Writes the record into the first `self.size` bytes of `out`.
-    pub fn write(&self, out: &mut [u8], place: Placement, body_crc: u32) {
+    #[inline(always)]
+    fn write_head(&self, out: &mut Out<'_>, place: Placement, body_crc: u32) {
         let message = self.message;
-        let long_topic = message.topic.len() > MAX_TOPIC;
+        let born_host = message.born_host.as_ref().unwrap_or(self.store_host);
         let (state, prepared) = match message.transaction {
             Transaction::None => (0, 0),
             Transaction::Prepared => (record::PREPARED, 0),
@@ -176,96 +163,113 @@ impl<'a> RecordEncoder<'a> {
         };
         let sys_flag = message.sys_flag & !(record::TRANSACTION_BITS | record::BORN_V6 | record::STORE_V6)
             | state
-            | if self.born_host().is_ipv6() { record::BORN_V6 } else { 0 }
+            | if born_host.is_ipv6() { record::BORN_V6 } else { 0 }
             | if self.store_host.is_ipv6() { record::STORE_V6 } else { 0 };
+        let magic = if message.topic.len() > MAX_TOPIC { record::MAGIC_V2 } else { record::MAGIC_V1 };
 
-        let (covered, crc_property) = out[..self.size].split_at_mut(self.size - record_crc::LEN);
-        let covered_len = covered.len();
-        let mut out = &mut *covered;
-        out.put_u32(self.size as u32);
-        out.put_u32(if long_topic { record::MAGIC_V2 } else { record::MAGIC_V1 });
-        out.put_u32(record_crc::mask(body_crc));
-        out.put_u32(message.queue);
-        out.put_i32(message.flag);
-        out.put_u64(place.queue_offset);
-        out.put_u64(place.offset);
-        out.put_u32(sys_flag);
-        out.put_i64(message.born_ms.unwrap_or(place.store_ms));
-        put_host(&mut out, self.born_host());
-        out.put_i64(place.store_ms);
-        put_host(&mut out, self.store_host);
-        out.put_i32(message.redeliveries);
-        out.put_u64(prepared);
-        out.put_u32(message.body.len() as u32);
-        let body_at = covered_len - out.len();
-        out.put_slice(message.body);
-        if long_topic {
-            out.put_u8(0);
-        }
-        out.put_u8(message.topic.len() as u8);
-        out.put_slice(message.topic.as_bytes());
-        out.put_u16(self.properties_len as u16);
-        self.emit_properties(|piece| out.put_slice(piece));
-        if self.has_stamp {
-            out.put_slice(&sync_stamp::encode(place.offset, place.durable));
-        }
-        debug_assert!(out.is_empty(), "a record is as long as it was measured");
-
-        let mut crc = Hasher::new();
-        if message.body.len() < COMBINE_FROM {
-            crc.update(covered);
-        } else {
-            crc.update(&covered[..body_at]);
-            crc.combine(&Hasher::new_with_initial_len(body_crc, message.body.len() as u64));
-            crc.update(&covered[body_at + message.body.len()..]);
-        }
-        crc_property.copy_from_slice(&record_crc::encode(crc.finalize()));
-    }
-
-    fn born_host(&self) -> SocketAddr {
-        self.message.born_host.unwrap_or(self.store_host)
-    }
-
-    /// Passes the encoded properties to `put` piece by piece, all but the sync stamp and the record CRC.
-    #[inline]
-    fn emit_properties(&self, mut put: impl FnMut(&[u8])) {
-        let message = self.message;
-        if message.properties.iter().any(|(name, _)| record_crc::is_restore_property(name.as_bytes())) {
-            put(record_crc::OWN_MARK);
-        }
-        if !message.tag.is_empty() {
-            put(b"TAGS\x01");
-            put(message.tag.as_bytes());
-            put(&[PAIR_END]);
-        }
-        if let Some((first, others)) = message.keys.split_first() {
-            put(b"KEYS\x01");
-            put(first.as_bytes());
-            for key in others {
-                put(b" ");
-                put(key.as_bytes());
+        let mut fields = out.take(48);
+        fields.put(&(self.size as u32).to_be_bytes());
+        fields.put(&magic.to_be_bytes());
+        fields.put(&record_crc::mask(body_crc).to_be_bytes());
+        fields.put(&message.queue.to_be_bytes());
+        fields.put(&message.flag.to_be_bytes());
+        fields.put(&place.queue_offset.to_be_bytes());
+        fields.put(&place.offset.to_be_bytes());
+        fields.put(&sys_flag.to_be_bytes());
+        fields.put(&message.born_ms.unwrap_or(place.store_ms).to_be_bytes());
+        match (born_host, self.store_host) {
+            // The same code is compiled twice, so that the usual head has a fixed length.
+            (SocketAddr::V4(_), SocketAddr::V4(_)) => {
+                self.write_hosts(&mut out.take(40), born_host, place, prepared)
             }
-            put(&[PAIR_END]);
+            _ => self.write_hosts(out, born_host, place, prepared),
         }
-        for (name, value) in message.properties.iter() {
-            put(name.as_bytes());
-            put(&[NAME_END]);
-            put(value.as_bytes());
-            put(&[PAIR_END]);
-        }
-        if self.continues_batch {
-            put(record_crc::BATCH_MARK);
-        }
+    }
+
+    /// Writes the rest of the head, from the first host on.
+    #[inline(always)]
+    fn write_hosts(&self, out: &mut Out<'_>, born_host: &SocketAddr, place: Placement, prepared: u64) {
+        out.put_host(born_host);
+        out.put(&place.store_ms.to_be_bytes());
+        out.put_host(self.store_host);
+        out.put(&self.message.redeliveries.to_be_bytes());
+        out.put(&prepared.to_be_bytes());
+        out.put(&(self.message.body.len() as u32).to_be_bytes());
     }
 }
 
-#[inline]
-fn put_host(out: &mut &mut [u8], host: SocketAddr) {
-    match host.ip() {
-        IpAddr::V4(ip) => out.put_slice(&ip.octets()),
-        IpAddr::V6(ip) => out.put_slice(&ip.octets()),
+/// Passes the message's own encoded properties to `put`, piece by piece.
+#[inline(always)]
+fn emit_properties(
+    tag: &str,
+    keys: &[&str],
+    properties: &[(&str, &str)],
+    has_own_mark: bool,
+    mut put: impl FnMut(&[u8]),
+) {
+    if has_own_mark {
+        put(record_crc::OWN_MARK);
     }
-    out.put_u32(host.port().into());
+    if !tag.is_empty() {
+        put(b"TAGS\x01");
+        put(tag.as_bytes());
+        put(&[PAIR_END]);
+    }
+    if let Some((first, others)) = keys.split_first() {
+        put(b"KEYS\x01");
+        put(first.as_bytes());
+        for key in others {
+            put(b" ");
+            put(key.as_bytes());
+        }
+        put(&[PAIR_END]);
+    }
+    for (name, value) in properties {
+        put(name.as_bytes());
+        put(&[NAME_END]);
+        put(value.as_bytes());
+        put(&[PAIR_END]);
+    }
+}
+
+/// The bytes that are still to be filled. Unlike `BufMut`, it is always inlined, so a field takes one store.
+struct Out<'a>(&'a mut [u8]);
+
+impl<'a> Out<'a> {
+    /// Fields that are put into a part of a fixed length need no further check of their bounds.
+    #[inline(always)]
+    fn take(&mut self, len: usize) -> Self {
+        let (taken, rest) = std::mem::take(&mut self.0).split_at_mut(len);
+        self.0 = rest;
+        Self(taken)
+    }
+
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        self.take(bytes.len()).0.copy_from_slice(bytes);
+    }
+
+    /// As [`put`](Self::put). For a short text, a call to the C library would take longer than the copy.
+    #[inline(always)]
+    fn put_text(&mut self, text: &[u8]) {
+        let out = self.take(text.len()).0;
+        match text.len() {
+            len @ 4..=8 => {
+                out[..4].copy_from_slice(&text[..4]);
+                out[len - 4..].copy_from_slice(&text[len - 4..]);
+            }
+            _ => out.copy_from_slice(text),
+        }
+    }
+
+    #[inline(always)]
+    fn put_host(&mut self, host: &SocketAddr) {
+        match host {
+            SocketAddr::V4(host) => self.put(&host.ip().octets()),
+            SocketAddr::V6(host) => self.put(&host.ip().octets()),
+        }
+        self.put(&u32::from(host.port()).to_be_bytes());
+    }
 }
 
 /// The blank record that closes a segment with `room` bytes left.
@@ -281,13 +285,10 @@ pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
     let spare = len.saturating_sub(FIXED_LEN + topic.len());
     let body = vec![0; spare.checked_sub(own_len).unwrap_or(spare)];
     let message = Message::new(topic, &body).flag(flag).transaction(transaction);
-    let encoder = RecordEncoder::new(&message, ([0; 4], 0).into(), false);
+    let host = ([0; 4], 0).into();
+    let encoder = RecordEncoder::new(&message, &host, false);
     let mut bytes = vec![0; encoder.size];
-    encoder.write(
-        &mut bytes,
-        Placement { offset, queue_offset: 0, store_ms, durable: 0 },
-        encoder.body_crc(),
-    );
+    encoder.write(&mut bytes, Placement::apart(offset, store_ms), BodyCrc::of(&body));
     if encoder.size > len {
         // The properties do not fit. Cut them off, and correct their length and the record's size.
         bytes.truncate(encoder.size - own_len - 2);

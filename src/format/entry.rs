@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut};
-
 use super::properties;
-use super::record::View;
+use super::record::{View, field};
 
 pub const ENTRY_LEN: u64 = 20;
 /// The topic where a broker parks delayed messages. Its tag codes are delivery times.
@@ -56,21 +54,17 @@ impl Entry {
 
     pub fn encode(self) -> [u8; ENTRY_LEN as usize] {
         let mut bytes = [0; ENTRY_LEN as usize];
-        let mut out = &mut bytes[..];
-        out.put_slice(&self.offset.to_be_bytes());
-        out.put_slice(&self.size.to_be_bytes());
-        out.put_slice(&self.code.to_be_bytes());
+        bytes[..8].copy_from_slice(&self.offset.to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.size.to_be_bytes());
+        bytes[12..].copy_from_slice(&self.code.to_be_bytes());
         bytes
     }
 
-    pub fn decode_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
-        let mut reader = bytes;
-        std::iter::from_fn(move || {
-            Some(Self {
-                offset: reader.try_get_u64().ok()?,
-                size: reader.try_get_u32().ok()?,
-                code: reader.try_get_i64().ok()?,
-            })
+    pub fn decode_all(bytes: &[u8]) -> impl DoubleEndedIterator<Item = Self> {
+        bytes.as_chunks::<{ ENTRY_LEN as usize }>().0.iter().map(|bytes| Self {
+            offset: u64::from_be_bytes(field(bytes, 0)),
+            size: u32::from_be_bytes(field(bytes, 8)),
+            code: i64::from_be_bytes(field(bytes, 12)),
         })
     }
 }
@@ -83,22 +77,45 @@ fn delay(view: View<'_>) -> Option<Duration> {
     Some(Duration::from_secs(DELAY_SECONDS[index]))
 }
 
+#[inline]
 pub fn tag_code(tag: &str) -> i64 {
     string_hash(0, tag).into()
 }
 
 /// Java's `String.hashCode`, continued from `hash`.
+#[inline(always)]
 pub fn string_hash(hash: i32, text: &str) -> i32 {
-    let step = |hash: i32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
-    if !text.is_ascii() {
-        return text.encode_utf16().fold(hash, step);
-    }
-    // Four bytes are hashed at a time, so that each multiplication need not wait for the one before.
-    let (chunks, rest) = text.as_bytes().as_chunks::<4>();
-    let step_by_four = |hash: i32, chunk: &[u8; 4]| {
-        let chunk_hash = chunk.map(u16::from).into_iter().fold(0, step);
-        hash.wrapping_mul(31_i32.pow(4)).wrapping_add(chunk_hash)
+    ascii_hash(hash, text.as_bytes()).unwrap_or_else(|| utf16_hash(hash, text))
+}
+
+#[inline(always)]
+fn ascii_hash(mut hash: i32, bytes: &[u8]) -> Option<i32> {
+    const ASCII: u64 = u64::from_ne_bytes([0x7F; 8]);
+    // All the pairs of bytes in a word are hashed at once, and then the pairs of those.
+    let quads = |word: u64| {
+        let pairs = (word & 0x00FF_00FF_00FF_00FF) * 31 + (word >> 8 & 0x00FF_00FF_00FF_00FF);
+        (pairs & 0x0000_FFFF_0000_FFFF) * 31 * 31 + (pairs >> 16 & 0x0000_FFFF_0000_FFFF)
     };
-    let hash = chunks.iter().fold(hash, step_by_four);
-    rest.iter().map(|&byte| u16::from(byte)).fold(hash, step)
+    let append = |hash: i32, quad: u64| hash.wrapping_mul(31_i32.pow(4)).wrapping_add(quad as i32);
+    let mut rest = bytes;
+    while let Some((word, after)) = rest.split_first_chunk() {
+        let quads = quads(Some(u64::from_le_bytes(*word)).filter(|word| word & !ASCII == 0)?);
+        hash = append(append(hash, quads), quads >> 32);
+        rest = after;
+    }
+    if let Some((word, after)) = rest.split_first_chunk() {
+        let word = Some(u32::from_le_bytes(*word).into()).filter(|word| word & !ASCII == 0)?;
+        hash = append(hash, quads(word));
+        rest = after;
+    }
+    rest.iter().try_fold(hash, |hash, &byte| byte.is_ascii().then(|| hash_step(hash, byte.into())))
+}
+
+#[cold]
+fn utf16_hash(hash: i32, text: &str) -> i32 {
+    text.encode_utf16().fold(hash, hash_step)
+}
+
+fn hash_step(hash: i32, unit: u16) -> i32 {
+    hash.wrapping_mul(31).wrapping_add(unit.into())
 }

@@ -17,6 +17,11 @@ pub struct MessageId {
 }
 
 impl MessageId {
+    #[inline]
+    pub(crate) fn with_offset(self, offset: u64) -> Self {
+        Self { offset: LogOffset(offset), ..self }
+    }
+
     pub(crate) fn new(host: SocketAddr, offset: u64) -> Self {
         // This drops an IPv6 scope, which is not stored and must not make ids differ.
         Self { host: SocketAddr::new(host.ip(), host.port()), offset: LogOffset(offset) }

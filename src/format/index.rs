@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use super::entry::string_hash;
+use super::record::field;
 
 pub const HEADER_LEN: u64 = 40;
 pub const SLOT_LEN: u64 = 4;
@@ -88,25 +89,24 @@ pub struct Link {
 }
 
 impl Link {
+    /// The position of `previous`, which is the last field.
+    pub const PREVIOUS_AT: usize = 16;
+
     pub fn encode(self) -> [u8; LINK_LEN as usize] {
         let mut bytes = [0; LINK_LEN as usize];
-        let mut out = &mut bytes[..];
-        out.put_slice(&self.hash.to_be_bytes());
-        out.put_slice(&self.offset.to_be_bytes());
-        out.put_slice(&self.seconds.to_be_bytes());
-        out.put_slice(&self.previous.to_be_bytes());
+        bytes[..4].copy_from_slice(&self.hash.to_be_bytes());
+        bytes[4..12].copy_from_slice(&self.offset.to_be_bytes());
+        bytes[12..16].copy_from_slice(&self.seconds.to_be_bytes());
+        bytes[Self::PREVIOUS_AT..].copy_from_slice(&self.previous.to_be_bytes());
         bytes
     }
 
-    pub fn decode_all(bytes: &[u8]) -> impl Iterator<Item = Self> {
-        let mut reader = bytes;
-        std::iter::from_fn(move || {
-            Some(Self {
-                hash: reader.try_get_u32().ok()?,
-                offset: reader.try_get_u64().ok()?,
-                seconds: reader.try_get_u32().ok()?,
-                previous: reader.try_get_u32().ok()?,
-            })
+    pub fn decode_all(bytes: &[u8]) -> impl DoubleEndedIterator<Item = Self> {
+        bytes.as_chunks::<{ LINK_LEN as usize }>().0.iter().map(|bytes| Self {
+            hash: u32::from_be_bytes(field(bytes, 0)),
+            offset: u64::from_be_bytes(field(bytes, 4)),
+            seconds: u32::from_be_bytes(field(bytes, 12)),
+            previous: u32::from_be_bytes(field(bytes, Self::PREVIOUS_AT)),
         })
     }
 }
@@ -122,20 +122,20 @@ pub struct Key {
 
 /// The hash of `topic#key`.
 pub fn key_hash(topic: &str, key: &str) -> u32 {
-    finish_hash(topic_hash(topic), key)
+    KeyHasher::new(topic).hash(key)
 }
 
-/// As [`key_hash`], for several keys of one topic.
-#[inline]
-pub fn key_hashes<'a>(topic: &str, keys: impl Iterator<Item = &'a str>) -> impl Iterator<Item = u32> {
-    let topic_hash = topic_hash(topic);
-    keys.map(move |key| finish_hash(topic_hash, key))
-}
+/// Hashes the keys of one topic.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyHasher(i32);
 
-fn topic_hash(topic: &str) -> i32 {
-    string_hash(string_hash(0, topic), "#")
-}
+impl KeyHasher {
+    pub fn new(topic: &str) -> Self {
+        Self(string_hash(string_hash(0, topic), "#"))
+    }
 
-fn finish_hash(topic_hash: i32, key: &str) -> u32 {
-    string_hash(topic_hash, key).checked_abs().unwrap_or(0) as u32
+    #[inline(always)]
+    pub fn hash(self, key: &str) -> u32 {
+        string_hash(self.0, key).checked_abs().unwrap_or(0) as u32
+    }
 }

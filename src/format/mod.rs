@@ -4,6 +4,7 @@
 
 pub mod broker_topics;
 pub mod catalog;
+mod crc_join;
 pub mod encode;
 pub mod entry;
 pub mod id;
@@ -17,6 +18,7 @@ pub mod record_crc;
 pub mod snapshot;
 pub mod state;
 pub mod sync_stamp;
+pub mod validate;
 mod varint;
 
 #[cfg(test)]

@@ -25,12 +25,6 @@ pub fn check_name(what: &str, name: &str, max_len: usize) -> Result<()> {
     Ok(())
 }
 
-/// Checks the address of a queue that is appended to, allowing a topic of up to `max_topic` bytes.
-pub fn check_queue(topic: &str, queue: u32, max_topic: usize) -> Result<()> {
-    check_queue_id(queue)?;
-    check_name("topic", topic, max_topic)
-}
-
 /// Checks the address of a queue that is read.
 pub fn check_stored_queue(topic: &str, queue: u32) -> Result<()> {
     check_queue_id(queue)?;
@@ -49,7 +43,8 @@ pub fn check_stored_topic(topic: &str) -> Result<()> {
     check_name("topic", topic, MAX_RETRY_TOPIC)
 }
 
-fn check_queue_id(queue: u32) -> Result<()> {
+#[inline]
+pub fn check_queue_id(queue: u32) -> Result<()> {
     if queue > MAX_QUEUE_ID {
         return Err(Error::invalid(format!("queue {queue} is above the highest queue id, {MAX_QUEUE_ID}")));
     }
@@ -60,6 +55,17 @@ fn check_queue_id(queue: u32) -> Result<()> {
 pub fn check_position(group: &str, topic: &str, queue: u32) -> Result<()> {
     check_name("group", group, MAX_GROUP)?;
     check_stored_queue(topic, queue)
+}
+
+/// Whether two names are the same. For a short one, a call to the C library would take longer than the comparison.
+#[inline(always)]
+pub fn is_same(a: &[u8], b: &[u8]) -> bool {
+    match a.len() {
+        len if len != b.len() => false,
+        4..=8 => a.first_chunk::<4>() == b.first_chunk() && a.last_chunk::<4>() == b.last_chunk(),
+        9..=16 => a.first_chunk::<8>() == b.first_chunk() && a.last_chunk::<8>() == b.last_chunk(),
+        _ => a == b,
+    }
 }
 
 /// The name of the file that starts at this offset.
@@ -78,4 +84,17 @@ pub fn parse_digits(name: &str, len: usize) -> Option<u64> {
         return None;
     }
     name.parse().ok()
+}
+
+#[test]
+fn names_that_differ_in_any_place_are_not_the_same() {
+    for len in 0..20 {
+        let name = vec![b'a'; len];
+        assert!(is_same(&name, &name.clone()) && !is_same(&name, &vec![b'a'; len + 1]));
+        for at in 0..len {
+            let mut other = name.clone();
+            other[at] = b'b';
+            assert!(!is_same(&name, &other), "{at} of {len}");
+        }
+    }
 }

@@ -61,6 +61,7 @@ pub enum Defect {
     Text,
     BodyCrc,
     RecordCrc,
+    Salt,
     Unreadable,
 }
 
@@ -75,6 +76,9 @@ impl fmt::Display for Defect {
             Self::Text => "the record's topic or properties are not valid text",
             Self::BodyCrc => "the body's checksum does not match",
             Self::RecordCrc => "the whole-record checksum does not match",
+            Self::Salt => {
+                "the record lacks its segment's salt, so it is left from an earlier use of the file"
+            }
             Self::Unreadable => "the disk cannot read a block there",
         })
     }
@@ -105,11 +109,11 @@ pub struct View<'a> {
 
 /// Parses the record at the start of `rest`, which runs at most to the end of its segment, `room` bytes
 /// away. `None` is the blank record that closes the segment.
-#[inline]
+#[inline(always)]
 pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, Defect> {
-    let mut head = rest;
-    let size = head.try_get_u32().map_err(|_| Defect::Size)?;
-    let magic = head.try_get_u32().map_err(|_| Defect::Size)?;
+    let head: &[u8; BLANK_LEN] = rest.first_chunk().ok_or(Defect::Size)?;
+    let size = u32::from_be_bytes(field(head, 0));
+    let magic = u32::from_be_bytes(field(head, MAGIC_AT));
     match magic {
         MAGIC_V1 | MAGIC_V2 => {}
         MAGIC_BLANK if size as usize == room => return Ok(None),
@@ -125,7 +129,13 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
     }
     let topic = view.topic_bytes();
     // Nearly every topic is ASCII without a zero byte, which needs no closer look.
-    let is_ascii = topic.iter().fold(true, |ascii, byte| ascii & (1..0x80).contains(byte));
+    let is_plain = |word: &[u8; 4]| {
+        (u32::from_ne_bytes(*word).wrapping_sub(0x0101_0101) | u32::from_ne_bytes(*word)) & 0x8080_8080 == 0
+    };
+    let is_ascii = match topic.last_chunk() {
+        Some(last) => is_plain(last) && topic.as_chunks().0.iter().all(is_plain),
+        None => topic.iter().all(|byte| (1..0x80).contains(byte)),
+    };
     if topic.is_empty() || (!is_ascii && (topic.contains(&0) || view.topic().is_empty())) {
         return Err(Defect::Text);
     }
@@ -135,7 +145,13 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
 /// Whether these bytes start as a record does, and not as a blank.
 #[inline]
 pub fn has_magic(head: &[u8]) -> bool {
-    matches!(head.get(MAGIC_AT..).unwrap_or_default().try_get_u32().ok(), Some(MAGIC_V1 | MAGIC_V2))
+    matches!(u32::from_be_bytes(field(head, MAGIC_AT)), MAGIC_V1 | MAGIC_V2)
+}
+
+/// The `N` bytes at position `at`, or zeros if they are not all there.
+#[inline(always)]
+pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    bytes.get(at..at + N).and_then(|field| field.try_into().ok()).unwrap_or([0; N])
 }
 
 /// How many bytes [`parse`] needs. `head` is the record's first [`HEAD_LEN`] bytes, or all that are left.
@@ -175,45 +191,54 @@ pub fn fresh_len(head: &[u8], offset: u64, since_ms: i64) -> Option<u64> {
 }
 
 /// Finds where the record's parts start. `None` if their lengths do not add up to that of `bytes`.
-#[inline]
+#[inline(always)]
 fn measure(bytes: &[u8], magic: u32) -> Option<Layout> {
-    let position = |reader: &&[u8]| (bytes.len() - reader.len()) as u32;
-    let mut reader = bytes;
-    reader.split_off(..36)?;
-    let sys_flag = reader.try_get_u32().ok()?;
-    reader.split_off(..44 + IPV6_EXTRA * (sys_flag & (BORN_V6 | STORE_V6)).count_ones() as usize)?;
-    let body_len = reader.try_get_u32().ok()?;
-    let body = position(&reader);
-    reader.split_off(..body_len as usize)?;
-    let body_end = position(&reader);
-    let topic_len =
-        if magic == MAGIC_V2 { reader.try_get_u16().ok()? } else { reader.try_get_u8().ok()?.into() };
-    let topic = position(&reader);
-    reader.split_off(..topic_len.into())?;
-    let properties_len = reader.try_get_u16().ok()?;
-    let layout = Layout { size: bytes.len() as u32, body, body_end, topic, properties: position(&reader) };
-    (reader.len() == usize::from(properties_len)).then_some(layout)
+    if bytes.len() < FIXED_LEN {
+        return None;
+    }
+    let sys_flag = u32::from_be_bytes(field(bytes, 36));
+    let v6_hosts = usize::from(sys_flag & BORN_V6 != 0) + usize::from(sys_flag & STORE_V6 != 0);
+    let body = 88 + IPV6_EXTRA * v6_hosts;
+    let body_len = u32::from_be_bytes(*bytes.get(..body)?.last_chunk()?) as usize;
+    let body_end = body.checked_add(body_len)?;
+    let (topic, topic_len) = match (magic, bytes.get(body_end..)?) {
+        (MAGIC_V2, &[high, low, ..]) => (body_end + 2, u16::from_be_bytes([high, low]).into()),
+        (MAGIC_V1, &[len, ..]) => (body_end + 1, usize::from(len)),
+        _ => return None,
+    };
+    let properties = topic + topic_len + 2;
+    let properties_len = u16::from_be_bytes(*bytes.get(..properties)?.last_chunk()?);
+    let [size, body, body_end, topic, properties] =
+        [bytes.len(), body, body_end, topic, properties].map(|position| position as u32);
+    (size - properties == u32::from(properties_len)).then_some(Layout {
+        size,
+        body,
+        body_end,
+        topic,
+        properties,
+    })
 }
 
 impl<'a> View<'a> {
     /// `rest` must start with the record that `layout` came from.
+    #[inline]
     pub fn new(rest: &'a [u8], layout: Layout) -> Self {
         Self { bytes: &rest[..layout.size()], layout }
     }
 
     /// Tests the record CRC, or the body's CRC in a record that has no record CRC of its own.
-    #[inline]
+    #[inline(always)]
     pub fn check(self) -> Result<Self, Defect> {
+        if self.properties().len() >= record_crc::LEN && self.check_record_crc().is_ok() {
+            return Ok(self);
+        }
+        self.check_without_record_crc()
+    }
+
+    fn check_without_record_crc(self) -> Result<Self, Defect> {
         match record_crc::presence(self.properties()) {
-            Presence::Whole => {
-                if self.check_record_crc().is_ok() {
-                    return Ok(self);
-                }
-                if !record_crc::may_be_inherited(self.properties()) {
-                    return Err(Defect::RecordCrc);
-                }
-            }
-            Presence::Broken => return Err(Defect::RecordCrc),
+            Presence::Whole if record_crc::may_be_inherited(self.properties()) => {}
+            Presence::Whole | Presence::Broken => return Err(Defect::RecordCrc),
             Presence::Absent => {}
         }
         if record_crc::mask(crc32fast::hash(self.body())) != u32::from_be_bytes(self.field(8)) {
@@ -223,7 +248,7 @@ impl<'a> View<'a> {
     }
 
     /// As [`check`](Self::check), for a record that must be ours, and so must end in a record CRC that matches.
-    #[inline]
+    #[inline(always)]
     pub fn check_record_crc(self) -> Result<Self, Defect> {
         match self.bytes.split_last_chunk() {
             Some((covered, stored)) if record_crc::encode(crc32fast::hash(covered)) == *stored => Ok(self),
@@ -239,6 +264,7 @@ impl<'a> View<'a> {
         self.bytes
     }
 
+    #[inline]
     pub fn queue(self) -> u32 {
         u32::from_be_bytes(self.field(12))
     }
@@ -247,19 +273,23 @@ impl<'a> View<'a> {
         i32::from_be_bytes(self.field(16))
     }
 
+    #[inline]
     pub fn queue_offset(self) -> u64 {
         u64::from_be_bytes(self.field(20))
     }
 
+    #[inline]
     pub fn offset(self) -> u64 {
         u64::from_be_bytes(self.field(28))
     }
 
     /// The log offset just after the record.
+    #[inline]
     pub fn end(self) -> u64 {
         self.offset() + u64::from(self.layout.size)
     }
 
+    #[inline]
     pub fn sys_flag(self) -> u32 {
         u32::from_be_bytes(self.field(36))
     }
@@ -284,6 +314,7 @@ impl<'a> View<'a> {
         i32::from_be_bytes(self.field(self.layout.body as usize - 16))
     }
 
+    #[inline]
     pub fn transaction(self) -> Transaction {
         let prepared = || LogOffset(u64::from_be_bytes(self.field(self.layout.body as usize - 12)));
         match self.sys_flag() & TRANSACTION_BITS {
@@ -294,6 +325,7 @@ impl<'a> View<'a> {
         }
     }
 
+    #[inline]
     pub fn body(self) -> &'a [u8] {
         &self.bytes[self.layout.body as usize..self.layout.body_end as usize]
     }
@@ -302,10 +334,12 @@ impl<'a> View<'a> {
         str::from_utf8(self.topic_bytes()).unwrap_or_default()
     }
 
+    #[inline]
     pub fn topic_bytes(self) -> &'a [u8] {
         &self.bytes[self.layout.topic as usize..self.layout.properties as usize - 2]
     }
 
+    #[inline]
     pub fn properties(self) -> &'a [u8] {
         &self.bytes[self.layout.properties as usize..]
     }
@@ -357,6 +391,6 @@ impl<'a> View<'a> {
     /// The `N` bytes at position `at`.
     #[inline]
     fn field<const N: usize>(self, at: usize) -> [u8; N] {
-        self.bytes.get(at..).and_then(<[u8]>::first_chunk).copied().unwrap_or([0; N])
+        field(self.bytes, at)
     }
 }

@@ -21,15 +21,38 @@ pub fn mask(crc: u32) -> u32 {
 }
 
 /// The property for a record whose earlier bytes have this CRC. Digits go least significant first.
-#[inline]
+#[inline(always)]
 pub fn encode(crc: u32) -> [u8; LEN] {
     let mut property = [PAIR_END; LEN];
     property[..NAME.len()].copy_from_slice(NAME);
-    // Each digit is computed on its own, so that the processor can work on several at once.
-    for (power, digit) in (0..10).zip(&mut property[NAME.len()..]) {
-        *digit = b'0' + (mask(crc) / 10_u32.pow(power) % 10) as u8;
-    }
+    let (high, low) = (mask(crc) / 100_000_000, u64::from(mask(crc) % 100_000_000));
+    // Each step divides all the numbers in the word at once, and puts each quotient above its remainder.
+    let fours = (low % 10_000) | (low / 10_000) << 32;
+    let hundreds = (fours * 10_486) >> 20 & 0x7F_0000_007F;
+    let twos = (fours - hundreds * 100) | hundreds << 16;
+    let tens = (twos * 103) >> 10 & 0x000F_000F_000F_000F;
+    let digits = (twos - tens * 10) | tens << 8 | u64::from_ne_bytes([b'0'; 8]);
+    property[NAME.len()..][..8].copy_from_slice(&digits.to_le_bytes());
+    property[LEN - 3] = b'0' + (high % 10) as u8;
+    property[LEN - 2] = b'0' + (high / 10) as u8;
     property
+}
+
+/// Whether the bytes would end in their own record CRC if exactly one bit were flipped.
+#[cfg(feature = "replication")]
+pub fn is_one_bit_off(record: &[u8]) -> bool {
+    const GENERATOR: u32 = 0xEDB8_8320;
+    let Some((covered, stored)) = record.split_last_chunk::<LEN>() else { return false };
+    let crc = crc32fast::hash(covered);
+    if stored.iter().zip(encode(crc)).map(|(found, right)| (found ^ right).count_ones()).sum::<u32>() == 1 {
+        return true;
+    }
+    let digits = stored[NAME.len()..LEN - 1].iter().rev();
+    let value = digits.fold(0_u32, |sum, digit| sum.wrapping_mul(10).wrapping_add(u32::from(digit & 15)));
+    // This is what a flip of the last bit does to the CRC, then one of the bit before it, and so on.
+    let effects =
+        std::iter::successors(Some(GENERATOR), |effect| Some(effect >> 1 ^ (GENERATOR * (effect & 1))));
+    encode(value) == *stored && effects.take(8 * covered.len()).any(|effect| mask(crc ^ effect) == value)
 }
 
 /// Whether a record's properties end in a record CRC.
@@ -84,4 +107,14 @@ pub fn continues_batch(properties: &[u8]) -> bool {
     properties.split_last_chunk::<LEN>().is_some_and(|(before, property)| {
         before.ends_with(BATCH_MARK) && property.starts_with(NAME) && !may_be_inherited(properties)
     })
+}
+
+#[test]
+fn the_digits_are_those_of_the_number_in_reverse() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let each_group = (0..10_000).flat_map(|number| [number, number * 10_000]);
+    for crc in each_group.chain([u32::MAX]).chain((0..10_000).map(|_| rng.u32(..))) {
+        let digits: String = format!("{:010}", mask(crc)).chars().rev().collect();
+        assert_eq!(encode(crc), format!("__CRC32#\x01{digits}\x02").as_bytes());
+    }
 }

@@ -110,10 +110,6 @@ pub fn holds_message(record: &Message<'_>) -> bool {
     matches!(Change::decode(&mut { record.body }), Some(Change::Timer { .. }))
 }
 
-pub fn is_note(message: &Message<'_>) -> bool {
-    message.is_state && message.body.first() == Some(&NOTE)
-}
-
 pub fn is_state(view: View<'_>) -> bool {
     view.flag() == FLAG && view.topic_bytes() == TOPIC.as_bytes() && view.transaction() == NOT_QUEUED
 }

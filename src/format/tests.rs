@@ -4,19 +4,21 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use fastrand::Rng;
 
-use super::encode::{self, Placement, RecordEncoder};
+use super::encode::{self, BodyCrc, Placement, RecordEncoder};
 use super::record::{self, Defect, View};
+use super::sync_stamp::Salt;
 use super::{properties, record_crc};
 use crate::{LogOffset, Message, MessageId, Transaction};
 
 const HOST: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10911);
-const PLACE: Placement = Placement { offset: 97, queue_offset: 1, store_ms: 1_700_000_000_002, durable: 0 };
+const PLACE: Placement =
+    Placement { offset: 97, queue_offset: 1, store_ms: 1_700_000_000_002, durable: 0, salt: Salt::ZEROS };
 
 pub fn encoded(message: &Message<'_>, host: SocketAddr, place: Placement, continues_batch: bool) -> Vec<u8> {
-    encode::validate(message, u64::MAX).unwrap();
-    let encoder = RecordEncoder::new(message, host, continues_batch);
+    message.validate().unwrap();
+    let encoder = RecordEncoder::new(message, &host, continues_batch);
     let mut bytes = vec![0xEE; encoder.size];
-    encoder.write(&mut bytes, place, encoder.body_crc());
+    encoder.write(&mut bytes, place, BodyCrc::of(message.body));
     bytes
 }
 
@@ -55,6 +57,7 @@ fn every_field_round_trips() {
         let pairs: Vec<_> =
             (0..rng.usize(..7)).map(|at| (format!("{at}{}", text(rng, 5)), text(rng, 30))).collect();
         let place = Placement {
+            salt: Salt::random(),
             offset: rng.u64(..1 << 60),
             queue_offset: rng.u64(..1 << 50),
             store_ms: rng.i64(..),
@@ -107,13 +110,16 @@ fn layout_is_rocketmqs() {
     let message = Message::new("orders", "hello").queue(3).flag(-4).tag("paid").born_ms(1_700_000_000_001);
     let bytes = encoded(&message, HOST, PLACE, false);
     let hex: String = bytes[..88].iter().map(|byte| format!("{byte:02x}")).collect();
-    let expected = "00000092 daa320a7 3610a686 00000003 fffffffc 0000000000000001 0000000000000061 00000000 \
+    let expected = "0000009a daa320a7 3610a686 00000003 fffffffc 0000000000000001 0000000000000061 00000000 \
         0000018bcfe56801 7f00000100002a9f 0000018bcfe56802 7f00000100002a9f 00000000 0000000000000000 00000005";
     assert_eq!(hex, expected.replace(' ', ""));
-    assert_eq!(&bytes[88..135], b"hello\x06orders\x00\x2cTAGS\x01paid\x02__SYNC#\x01Q1000\x02__CRC32#\x01");
+    assert_eq!(
+        &bytes[88..143],
+        b"hello\x06orders\x00\x34TAGS\x01paid\x02__SYNC#\x01Q100000000000\x02__CRC32#\x01"
+    );
     let digits: String =
-        format!("{:010}", crc32fast::hash(&bytes[..126]) & 0x7FFF_FFFF).chars().rev().collect();
-    assert_eq!(bytes[135..], *format!("{digits}\x02").as_bytes());
+        format!("{:010}", crc32fast::hash(&bytes[..134]) & 0x7FFF_FFFF).chars().rev().collect();
+    assert_eq!(bytes[143..], *format!("{digits}\x02").as_bytes());
     assert_eq!(MessageId::new(HOST, 97).to_string(), "7F00000100002A9F0000000000000061");
     assert_eq!(encode::blank(300), [0, 0, 1, 44, 0xCB, 0xD4, 0x31, 0x94]);
 }

@@ -9,10 +9,11 @@ use std::sync::{Arc, LazyLock};
 use std::{fs, io};
 
 use memmap2::MmapOptions;
+use rustix::buffer::spare_capacity;
 use rustix::fs::{
     Advice, AtFlags, FallocateFlags, SeekFrom, StatxFlags, fadvise, fallocate, fstatfs, fstatvfs, seek, statx,
 };
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::{Errno, pread, retry_on_intr};
 use rustix::param::page_size;
 
 use super::{Identity, Op, Seam, sys};
@@ -189,9 +190,21 @@ impl File {
     }
 
     pub fn read_vec(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
-        self.read_at(range.start, &mut bytes)?;
-        Ok(bytes)
+        let mut bytes = Vec::new();
+        self.read_into(range, &mut bytes).map(|()| bytes)
+    }
+
+    /// As [`read_vec`](Self::read_vec), into a buffer that is used again.
+    pub fn read_into(&self, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
+        let len = range.end.saturating_sub(range.start) as usize;
+        let mut read = 0;
+        if bytes.capacity() < len {
+            // New memory need not be cleared first. An error comes again in the read of what is left.
+            *bytes = Vec::with_capacity(len);
+            read = pread(&self.file, spare_capacity(bytes), range.start).map_or(0, |read| read.min(len));
+        }
+        bytes.resize(len, 0);
+        self.read_at(range.start + read as u64, &mut bytes[read..])
     }
 
     /// As [`read_vec`](Self::read_vec), with zeros for the pages that the disk cannot read. Says whether there were any.
@@ -265,25 +278,39 @@ impl File {
     }
 
     /// Gives back the blocks after the first `used` of `len` bytes, which must hold only zeros. The length stays.
-    ///
-    /// One more page is kept, since a reader looks past the last record, and on tmpfs reading a hole takes space.
     pub fn release_blocks(&self, used: u64, len: u64) {
-        let page = page_size() as u64;
-        let from = used.next_multiple_of(page) + page;
-        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        if from < len
-            && let Err(cause) = fallocate(&self.file, flags, from, len - from)
-        {
+        if let Err(cause) = self.punch(kept_end(used).min(len)..len) {
             tracing::debug!("{} keeps its unused blocks: {cause}", self.path.display());
         }
+    }
+
+    /// Makes a hole of all but the first pages of a range, if the filesystem can. Returns where that starts.
+    pub fn punch_after(&self, range: Range<u64>) -> Result<u64> {
+        let hole = kept_end(range.start).min(range.end)..range.end;
+        match self.seam.run(Op::Write(&self.path, hole.clone()), || self.punch(hole.clone())) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSPC)) => {
+                Ok(range.end)
+            }
+            punched => punched.map(|()| hole.start),
+        }
+    }
+
+    fn punch(&self, range: Range<u64>) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if !range.is_empty() {
+            retry_on_intr(|| fallocate(&self.file, flags, range.start, range.end - range.start))?;
+        }
+        Ok(())
     }
 
     /// The CRC-32 of a range.
     pub fn crc(&self, range: Range<u64>) -> Result<u32> {
         const STEP: u64 = 256 << 10;
         let mut hasher = crc32fast::Hasher::new();
+        let mut bytes = Vec::new();
         for at in range.clone().step_by(STEP as usize) {
-            hasher.update(&self.read_vec(at..range.end.min(at + STEP))?);
+            self.read_into(at..range.end.min(at + STEP), &mut bytes)?;
+            hasher.update(&bytes);
         }
         Ok(hasher.finalize())
     }
@@ -330,6 +357,13 @@ impl File {
     fn metadata(&self) -> Result<fs::Metadata> {
         self.file.metadata().map_err(|cause| Error::io("examine", &self.path, &cause))
     }
+}
+
+/// The end of the blocks that a segment keeps if it has `used` bytes. That is one page more, since a reader looks past the
+/// last record, and on tmpfs reading a hole takes space.
+fn kept_end(used: u64) -> u64 {
+    let page = page_size() as u64;
+    used.next_multiple_of(page) + page
 }
 
 /// Cuts a range at the multiples of `step`.

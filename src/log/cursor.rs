@@ -26,12 +26,13 @@ pub struct UncheckedRecord<'a> {
 
 impl<'a> UncheckedRecord<'a> {
     /// Tests the checksum.
+    #[inline(always)]
     pub fn checked(self) -> Result<View<'a>> {
         self.view.check().map_err(|defect| damage(self.file, self.view.offset(), defect))
     }
 
     /// Tests the checksum, and makes a [`Record`] that keeps the segment mapped.
-    #[inline]
+    #[inline(always)]
     pub fn record(self) -> Result<Record> {
         Ok(Record::new(self.file, self.checked()?))
     }
@@ -70,7 +71,7 @@ impl Cursor {
     }
 
     /// The record that starts exactly at `offset`.
-    #[inline]
+    #[inline(always)]
     pub fn at(&mut self, segments: &Segments, offset: u64) -> Result<UncheckedRecord<'_>> {
         let file = self.segment_at(segments, offset)?;
         match parse_at(file, offset) {
@@ -87,6 +88,7 @@ impl Cursor {
     }
 
     /// Has the processor fetch a record that will be read soon, if that lies in the cursor's current segment.
+    #[inline]
     pub fn prefetch(&self, offset: u64, len: usize) {
         if let Some(file) = &self.file {
             file.prefetch_lines(offset, len);
@@ -98,32 +100,40 @@ impl Cursor {
     fn segment_at(&mut self, segments: &Segments, offset: u64) -> Result<&Arc<MappedFile>> {
         // It is not enough that the offset is in the kept segment's range. The last segment is mapped anew when
         // appends resume, and the old mapping does not show the new bytes.
-        let file = match self.file.take() {
-            Some(file) if !file.bytes_from(offset).is_empty() => file,
-            _ => segments.get(offset).ok_or_else(|| missing(segments, offset))?,
-        };
-        Ok(self.file.insert(file))
+        if self.file.as_ref().is_none_or(|file| file.bytes_from(offset).is_empty()) {
+            self.file = segments.get(offset);
+        }
+        self.file.as_ref().ok_or_else(|| missing(segments, offset))
     }
 }
 
 /// Parses the settled bytes at `offset`. `None` is a blank.
-#[inline]
+#[inline(always)]
 pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Defect> {
     let rest = file.bytes_from(offset);
-    let can_read = |len: usize| file.can_read(offset..offset + len.min(rest.len()) as u64);
-    if !can_read(BLANK_LEN) {
-        return Err(Defect::Unreadable);
-    }
-    if let Some(&size) = rest.first_chunk().filter(|_| record::has_magic(rest)) {
-        let size = u32::from_be_bytes(size) as usize;
-        if size <= rest.len() && !can_read(size) {
-            return Err(Defect::Unreadable);
-        }
+    let known = file.known_readable(offset);
+    if known < BLANK_LEN || known < u32::from_be_bytes(record::field(rest, 0)) as usize {
+        probe(file, offset, rest)?;
     }
     record::parse(rest, offset, (file.end() - offset) as usize)
 }
 
+/// Fails unless the disk can give the record at `offset`, which `rest` starts with.
+#[cold]
+fn probe(file: &MappedFile, offset: u64, rest: &[u8]) -> Result<(), Defect> {
+    let can_read = |len: usize| file.can_read(offset..offset + len.min(rest.len()) as u64);
+    if !can_read(BLANK_LEN) {
+        return Err(Defect::Unreadable);
+    }
+    let size = u32::from_be_bytes(record::field(rest, 0)) as usize;
+    if record::has_magic(rest) && size <= rest.len() && !can_read(size) {
+        return Err(Defect::Unreadable);
+    }
+    Ok(())
+}
+
 /// The error for a defect in the record at `offset`.
+#[cold]
 pub(super) fn damage(file: &MappedFile, offset: u64, defect: Defect) -> Error {
     file.suspect(offset);
     let position = offset - file.start();

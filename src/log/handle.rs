@@ -65,11 +65,13 @@ impl Log {
     /// Checks an invariant whose breach would lose data. If it does not hold, the store stops.
     #[inline]
     pub fn ensure(&self, holds: bool, invariant: &str) -> Result<()> {
-        if holds {
-            return Ok(());
-        }
+        if holds { Ok(()) } else { Err(self.fail_for(invariant)) }
+    }
+
+    #[cold]
+    fn fail_for(&self, invariant: &str) -> Error {
         let text = format!("uringlog has broken its own rule that {invariant}; please report this");
-        Err(self.offsets.fail(Error::new(ErrorKind::Io, text)))
+        self.offsets.fail(Error::new(ErrorKind::Io, text))
     }
 
     /// The mark for the acknowledged offset.

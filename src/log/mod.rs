@@ -28,8 +28,10 @@ pub use boundary::{
 };
 pub use cursor::Cursor;
 pub use epoch::{Epoch, Epochs};
-pub use feed::{Feed, Item, Items};
+pub use feed::{Feed, Item};
 pub use file_pair::FilePair;
+#[cfg(test)]
+pub use flush::{CommitDelay, Synced};
 pub use flush::{Flusher, Histogram, Ticket};
 pub use handle::Log;
 pub use hint::{HintPublisher, read_hint};
@@ -41,6 +43,7 @@ pub use raw::{Raw, Run, check_raw, read_raw_within};
 #[cfg(feature = "replication")]
 pub use raw::{blanks, read_raw};
 pub use record::Record;
+use record_copy::salt_before;
 #[cfg(feature = "replication")]
 pub use recovery::Found;
 pub use recovery::{

@@ -35,6 +35,8 @@ pub struct Offsets {
     span_bytes: AtomicU64,
     /// How many appends there have been. It only steers the commit delay, so `Relaxed` is enough.
     appends: AtomicU64,
+    /// It is stored before the written offset is, which publishes it. See `mapped/recycle.rs`.
+    unsalted_end: AtomicU64,
     failure: OnceLock<Error>,
     /// `None` if what is durable is acknowledged.
     epochs: Option<Epochs>,
@@ -55,6 +57,7 @@ impl Offsets {
             restarts: Watermark::new(0),
             span_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
+            unsalted_end: AtomicU64::new(0),
             failure: OnceLock::new(),
             epochs: None,
             process: Process::current(),
@@ -138,6 +141,16 @@ impl Offsets {
         self.appends.store(self.appends() + 1, Ordering::Relaxed);
     }
 
+    /// The end of the last append that recovery accepts only once the recycling marker vouches for it.
+    pub fn unsalted_end(&self) -> u64 {
+        self.unsalted_end.load(Ordering::Relaxed)
+    }
+
+    /// Call it under the append lock.
+    pub fn note_unsalted(&self, end: u64) {
+        self.unsalted_end.store(end, Ordering::Relaxed);
+    }
+
     /// Records that a sync has made the log durable up to `end`, and wakes those who wait for that.
     pub fn set_durable(&self, end: u64) {
         let before = self.durable.get();
@@ -155,6 +168,7 @@ impl Offsets {
         for watermark in [&self.requested, &self.durable, self.in_file(), &self.written] {
             watermark.set(end);
         }
+        self.unsalted_end.fetch_min(end, Ordering::Relaxed);
         self.restarts.bump();
     }
 
@@ -219,9 +233,10 @@ impl Offsets {
     }
 
     /// Gives the error that stopped the log, if one has.
+    #[inline]
     pub fn check(&self) -> Result<()> {
         self.process.check()?;
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+        self.failure.get().map_or(Ok(()), Error::again)
     }
 
     /// The error for a wait that ended because the log has stopped.

@@ -22,20 +22,24 @@ pub struct Record {
 
 impl Record {
     /// `view` must be of a record in `file`.
+    #[inline]
     pub(crate) fn new(file: &Arc<MappedFile>, view: View<'_>) -> Self {
         Self { file: Arc::clone(file), offset: view.offset(), layout: view.layout() }
     }
 
+    #[inline]
     pub(crate) fn view(&self) -> View<'_> {
         View::new(self.file.bytes_from(self.offset), self.layout)
     }
 
     /// Where the record starts in the log.
+    #[inline]
     pub fn offset(&self) -> LogOffset {
         LogOffset(self.offset)
     }
 
     /// The whole record as stored, which is also RocketMQ's wire form of it.
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         self.view().bytes()
     }
@@ -56,11 +60,13 @@ impl Record {
     }
 
     /// The position in the queue. It is 0 for prepared and rolled-back records, which have none.
+    #[inline]
     pub fn queue_offset(&self) -> QueueOffset {
         QueueOffset(self.view().queue_offset())
     }
 
     /// The body as stored. One that the producer compressed is not unpacked.
+    #[inline]
     pub fn body(&self) -> &[u8] {
         self.view().body()
     }

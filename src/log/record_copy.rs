@@ -4,19 +4,25 @@ use std::ops::Range;
 
 use crate::format::encode;
 use crate::format::record::{self, BLANK_LEN, Defect, HEAD_LEN, View};
+use crate::format::sync_stamp::{self, Salt};
 use crate::mapped::MappedFile;
+
+/// The salt of the record that ends at `offset` in this segment.
+pub fn salt_before(file: &MappedFile, offset: u64) -> Option<Salt> {
+    Salt::of(file.copy(offset.saturating_sub(sync_stamp::REACH as u64)..offset, &mut Vec::new())?)
+}
 
 /// A buffer that holds the copy of one record at a time.
 #[derive(Debug, Default)]
 pub struct RecordCopy {
     bytes: Vec<u8>,
     /// From this offset on, stale bytes may lie where a write has not arrived; see `mapped/recycle.rs`.
-    recycled_from: Option<u64>,
+    guarded_from: Option<u64>,
 }
 
 impl RecordCopy {
-    pub fn new(recycled_from: Option<u64>) -> Self {
-        Self { bytes: Vec::new(), recycled_from }
+    pub fn new(guarded_from: Option<u64>) -> Self {
+        Self { bytes: Vec::new(), guarded_from }
     }
 
     /// Copies and parses the record at `offset`, in a segment that should end at `end`. `None` is a blank.
@@ -33,7 +39,7 @@ impl RecordCopy {
 
     /// As [`parse`](Self::parse), with the record's checksum tested.
     pub fn checked(&mut self, file: &MappedFile, offset: u64, end: u64) -> Result<Option<View<'_>>, Defect> {
-        if self.recycled_from.is_none_or(|from| offset < from) {
+        if self.guarded_from.is_none_or(|from| offset < from) {
             return self.parse(file, offset, end)?.map(View::check).transpose();
         }
         // Stale bytes in a body could look like a blank. But zeros follow ours, to the end of the segment.

@@ -11,7 +11,7 @@ use super::file::Prepared;
 use super::reserve::Reserver;
 use super::retire::{READAHEAD_STEP, Retirer};
 use super::warm::Warmer;
-use super::{FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail};
+use super::{FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail, read_marker};
 use crate::io::{Access, Claim, File, Io, WriteLock};
 use crate::sync::{lock, wait_any};
 use crate::{ErrorKind, Options, Result};
@@ -127,6 +127,7 @@ impl Allocator {
         self.retirer.restart_at(&self.segments, end);
         self.reserver.restart_at(end);
         self.next = end;
+        self.next_is_recycled = false;
         self.opened_at = end;
         self.retry_at = None;
         self.pool.wanted().set(0);
@@ -210,10 +211,12 @@ impl Allocator {
 
     fn prepare(&mut self) -> Result<Tail> {
         let path = self.segments.path(self.next);
+        let is_new = self.io.disk().len(&path)?.is_none();
+        let is_recycled = match &self.recycler {
+            Some(recycler) if is_new => recycler.reuse_as(&mut self.io, &path, self.next)?,
+            _ => false,
+        };
         let disk = self.io.disk();
-        let is_new = disk.len(&path)?.is_none();
-        let is_recycled =
-            is_new && self.recycler.as_ref().is_some_and(|recycler| recycler.reuse_as(disk, &path));
         if is_new && !is_recycled {
             self.reserver.check_room(disk, self.segments.dir(), self.segments.size())?;
         } else if !is_new && self.next.is_multiple_of(self.segments.size()) {
@@ -240,10 +243,6 @@ impl Allocator {
         let is_direct = self.layout.is_direct();
         let write_locks = lanes.iter().filter(|_| is_direct).map(WriteLock::new).collect::<Result<_>>()?;
         let is_recycled = self.next_is_recycled;
-        if is_recycled && is_direct {
-            // A direct write must first remove the cached pages that it covers, which takes a kernel thread.
-            file.drop_cache_from(0);
-        }
         let prepared = Prepared {
             file: file.clone(),
             lanes,
@@ -251,6 +250,7 @@ impl Allocator {
             position: position as usize,
             reserved,
             is_recycled,
+            is_guarded: read_marker(self.io.disk(), self.segments.dir())?.is_some(),
             may_share: self.layout.may_share,
         };
         let tail =

@@ -24,7 +24,7 @@ use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 use super::count::{Counted, MappingCount};
 use super::probes::Probes;
 use super::unshare::Unsharer;
-use crate::io::{Access, Data, Disk, File, Identity, Io, Op, Populate, Request, page_size};
+use crate::io::{Access, Data, Disk, File, Identity, Io, MAX_FOLIO, Op, Populate, Request, page_size};
 use crate::sync::lock;
 use crate::{Error, IoBackend, Result};
 
@@ -55,6 +55,8 @@ pub struct MappedFile {
     map: Arc<MmapRaw>,
     backing: Backing,
     start: u64,
+    /// Asking for it takes a call to the C library.
+    page_size: u64,
     path: PathBuf,
     identity: Identity,
     /// The end of the settled bytes. Stored with `Release`, which publishes them.
@@ -67,6 +69,7 @@ pub struct MappedFile {
     pub(super) wanted: AtomicU64,
     claims: Mutex<Claims>,
     is_recycled: bool,
+    is_guarded: bool,
     probes: Probes,
     /// The bytes from this position on are being written by this process, and need no probe until it is retired.
     probes_end: AtomicUsize,
@@ -100,6 +103,7 @@ impl MappedFile {
             map: Arc::new(map),
             backing,
             start,
+            page_size: page_size() as u64,
             path: file.path().to_owned(),
             identity: file.identity()?,
             readable: AtomicUsize::new(0),
@@ -108,6 +112,7 @@ impl MappedFile {
             wanted: AtomicU64::new(0),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
             is_recycled: false,
+            is_guarded: false,
             last_store_ms: OnceLock::new(),
             early_blank: OnceLock::new(),
             suspect: AtomicU64::new(0),
@@ -166,6 +171,11 @@ impl MappedFile {
         self.is_recycled
     }
 
+    /// Whether recovery may take this segment for a recycled one; see `recycle.rs`.
+    pub fn is_guarded(&self) -> bool {
+        self.is_guarded
+    }
+
     /// The log offset up to which blocks are reserved.
     pub(super) fn reserved_end(&self) -> u64 {
         self.start + self.reserved.load(Ordering::Acquire) as u64
@@ -176,8 +186,9 @@ impl MappedFile {
     }
 
     /// Whether an append may end at this log offset. Readers look past it, so one more page must be reserved too.
+    #[inline]
     pub fn is_reserved(&self, end: u64) -> bool {
-        self.reserved_end() >= self.end().min(end + page_size() as u64)
+        self.reserved_end() >= self.end().min(end + self.page_size)
     }
 
     /// Whether the disk can give the bytes at these log offsets. Where it cannot, reading them raises SIGBUS.
@@ -187,14 +198,27 @@ impl MappedFile {
         self.probes.can_read(&self.map, range.start..range.end.min(self.probes_end.load(Ordering::Relaxed)))
     }
 
+    /// How many bytes from a log offset in this file on are already known to be readable.
+    #[inline]
+    pub fn known_readable(&self, offset: u64) -> usize {
+        let position = offset.wrapping_sub(self.start) as usize;
+        if position >= self.probes_end.load(Ordering::Relaxed) {
+            usize::MAX
+        } else {
+            self.probes.known_from(position)
+        }
+    }
+
     /// The settled bytes from a log offset on. Ask [`can_read`](Self::can_read) before looking at any.
+    #[inline]
     pub fn bytes_from(&self, offset: u64) -> &[u8] {
         // SAFETY: `readable` is within the mapping, which lives as long as `self`. No store changes the bytes
         // below it: the tail has passed them, and recovery keeps every whole append as it is. A truncation waits
         // for those who read beyond its end. That no other program changes them is an assumption; see the top of this file.
         let bytes =
             unsafe { slice::from_raw_parts(self.map.as_ptr(), self.readable.load(Ordering::Acquire)) };
-        offset.checked_sub(self.start).and_then(|at| bytes.get(at as usize..)).unwrap_or_default()
+        // An offset before the start wraps to one far beyond the end.
+        bytes.get(offset.wrapping_sub(self.start) as usize..).unwrap_or_default()
     }
 
     /// Copies a range of log offsets that a writer may be changing, as far as it lies in this file.
@@ -354,13 +378,38 @@ impl MappedFile {
         }
     }
 
+    /// Whether the page with this log offset is in memory. If the kernel does not tell, it is taken to be.
+    pub fn is_cached(&self, offset: u64) -> bool {
+        let position = self.positions(0..offset).end.min(self.len() - 1);
+        let page = self.map.as_mut_ptr().wrapping_add(position - position % self.page_size as usize);
+        let mut state = 1;
+        // SAFETY: the call only looks at that page of our mapping, and writes one byte for it.
+        unsafe { libc::mincore(page.cast(), 1, &raw mut state) };
+        state & 1 == 1
+    }
+
+    /// The request that reads a range of settled log offsets in huge pages, and maps them.
+    pub(super) fn huge_read_request(&self, file: File, offsets: Range<u64>) -> Request {
+        let range = self.positions(offsets);
+        let _ = self.map.advise_range(Advice::HugePage, range.start, range.len());
+        Request::Populate { file, map: Arc::clone(&self.map), range, how: Populate::Read }
+    }
+
+    pub(super) fn end_huge_reads(&self) {
+        let settled = self.bytes_from(self.start).len();
+        let _ = self.map.advise_range(Advice::NoHugePage, 0, settled - settled % MAX_FOLIO as usize);
+    }
+
     /// Starts loading a record into the processor's cache.
+    #[inline]
     pub fn prefetch_lines(&self, offset: u64, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        for line in self.bytes_from(offset).iter().take(len.min(2048)).step_by(64) {
+        for at in (0..len.min(2048)).step_by(64) {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            // SAFETY: a prefetch cannot fault, and every x86-64 processor has it.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(line).cast()) };
+            let line =
+                self.map.as_ptr().wrapping_add(offset.wrapping_sub(self.start) as usize).wrapping_add(at);
+            // SAFETY: a prefetch cannot fault, whatever its address, and every x86-64 processor has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = (offset, len);
@@ -424,6 +473,7 @@ pub struct Prepared {
     /// The end of the reserved blocks.
     pub reserved: usize,
     pub is_recycled: bool,
+    pub is_guarded: bool,
     /// Whether a copy of the file may come to share the blocks that the mapping stores into.
     pub may_share: bool,
 }
@@ -435,13 +485,17 @@ pub struct Tail {
     /// The written position.
     position: usize,
     claimed: usize,
+    len: usize,
+    /// How many [`Gap`]s lie before the position.
+    gaps: usize,
     unsharer: Option<Unsharer>,
 }
 
 impl Tail {
     /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
     pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
-        let Prepared { file, lanes, start, position, reserved, is_recycled, may_share } = prepared;
+        let Prepared { file, lanes, start, position, reserved, is_recycled, is_guarded, may_share } =
+            prepared;
         let map = map(&lanes[0], backing, file.len()? as usize)?;
         let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
         let position = position.min(mapped.len());
@@ -457,13 +511,14 @@ impl Tail {
             }
         }
         mapped.is_recycled = is_recycled;
+        mapped.is_guarded = is_guarded;
         mapped.set_reserved(reserved);
         *mapped.readable.get_mut() = position;
         *mapped.probes_end.get_mut() = position;
         lock(&mapped.claims).tail_end = position;
         let unsharer = may_share.then(|| Unsharer::new(lanes[0].clone(), mapped.len() as u64));
         *lock(&mapped.files) = Some(lanes);
-        Ok(Self { file: Arc::new(mapped), position, claimed: position, unsharer })
+        Ok(Self { len: mapped.len(), file: Arc::new(mapped), position, claimed: position, gaps: 0, unsharer })
     }
 
     pub fn file(&self) -> &Arc<MappedFile> {
@@ -476,7 +531,7 @@ impl Tail {
     }
 
     pub fn room(&self) -> usize {
-        self.file.len() - self.position
+        self.len - self.position
     }
 
     /// Makes sure that storing the next `len` bytes takes no new block.
@@ -487,35 +542,78 @@ impl Tail {
     }
 
     /// Claims the next `len` bytes, which must fit and be reserved. False means that the warmer is filling them just now.
+    #[inline]
     pub fn claim(&mut self, len: usize) -> bool {
-        let end = self.position + len;
-        if end > self.claimed {
-            let mut claims = lock(&self.file.claims);
-            let limit = claims.filling_from.unwrap_or(usize::MAX).min(self.file.len());
-            if end > limit {
-                return false;
-            }
-            self.claimed = end.next_multiple_of(CLAIM_STEP).min(limit);
-            claims.tail_end = self.claimed;
+        self.position + len <= self.claimed || self.claim_up_to(self.position + len)
+    }
+
+    #[cold]
+    fn claim_up_to(&mut self, end: usize) -> bool {
+        let mut claims = lock(&self.file.claims);
+        let limit = claims.filling_from.unwrap_or(usize::MAX).min(self.file.len());
+        if end > limit {
+            return false;
         }
+        self.claimed = end.next_multiple_of(CLAIM_STEP).min(limit);
+        claims.tail_end = self.claimed;
         true
     }
 
-    /// Has `write` fill the next `len` bytes, which must be claimed, and publishes them.
-    pub fn append(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
+    /// The next `len` bytes, which must be claimed.
+    #[inline(always)]
+    pub fn next_bytes(&mut self, len: usize) -> &mut [u8] {
         assert!(
             self.file.backing != Backing::ReadOnly && len <= self.claimed - self.position,
             "append to bytes that are not claimed"
         );
         // SAFETY: claimed bytes lie within the writable mapping. They are above `readable`, so no shared
         // slice covers them, and `&mut self` on the only tail rules out another writer.
-        write(unsafe { slice::from_raw_parts_mut(self.file.map.as_mut_ptr().add(self.position), len) });
-        self.position += len;
-        self.file.readable.store(self.position, Ordering::Release);
+        unsafe { slice::from_raw_parts_mut(self.file.map.as_mut_ptr().add(self.position), len) }
     }
 
-    /// Moves past `len` claimed bytes that have been staged.
-    pub fn skip(&mut self, len: usize) {
+    /// Moves past `len` claimed bytes that have been filled or staged. Those that have been filled are then settled.
+    #[inline]
+    pub fn advance(&mut self, len: usize) {
         self.position = (self.position + len).min(self.claimed);
+        if self.gaps == 0 && self.file.backing != Backing::ReadOnly {
+            self.file.readable.store(self.position, Ordering::Release);
+        }
+    }
+
+    /// Moves past the next `len` bytes, which must be claimed, and leaves them to be filled later.
+    pub fn leave_gap(&mut self, len: usize) -> Gap {
+        let range = self.position..self.position + self.next_bytes(len).len();
+        self.gaps += 1;
+        self.position = range.end;
+        Gap { file: Arc::clone(&self.file), range }
+    }
+
+    /// Settles the bytes of this tail's first gap.
+    pub fn close_gap(&mut self, gap: Gap) {
+        let is_first = gap.range.start == self.file.readable.load(Ordering::Relaxed);
+        assert!(is_first && Arc::ptr_eq(&gap.file, &self.file), "gaps are closed in order");
+        self.gaps -= 1;
+        self.file.readable.store(gap.range.end, Ordering::Release);
+    }
+
+    pub fn has_gaps(&self) -> bool {
+        self.gaps > 0
+    }
+}
+
+/// Bytes that the tail has passed, and that are not settled yet.
+#[derive(Debug)]
+pub struct Gap {
+    file: Arc<MappedFile>,
+    range: Range<usize>,
+}
+
+impl Gap {
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: `next_bytes` has checked that these bytes lie within the writable mapping. The tail has passed them, and
+        // does not raise `readable` over them until it is given the gap back. So no other slice covers them.
+        unsafe {
+            slice::from_raw_parts_mut(self.file.map.as_mut_ptr().add(self.range.start), self.range.len())
+        }
     }
 }

@@ -13,6 +13,8 @@ pub struct Layout {
     pub block: usize,
     /// Whether appends are stored through a mapping into blocks that a copy of the file may come to share.
     pub(super) may_share: bool,
+    /// Where each write takes a new block anyway, recycling a file gains nothing.
+    pub overwrites_in_place: bool,
 }
 
 impl Layout {
@@ -29,8 +31,9 @@ impl Layout {
             WritePath::Direct => Backing::Memory,
         };
         let may_share = backing == Backing::File && overwrites == Overwrites::InPlaceUnlessShared;
+        let overwrites_in_place = overwrites != Overwrites::ByCopy;
         if backing != Backing::Memory {
-            return Ok(Self { backing, block: page_size(), may_share });
+            return Ok(Self { backing, block: page_size(), may_share, overwrites_in_place });
         }
         let block = match disk.open(sample, Access::Direct) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => None,
@@ -47,7 +50,7 @@ impl Layout {
                 "the direct write path needs a segment size that is a multiple of {block} here, and {size} is not"
             )));
         }
-        Ok(Self { backing, block, may_share })
+        Ok(Self { backing, block, may_share, overwrites_in_place })
     }
 
     /// The write path that is really used.

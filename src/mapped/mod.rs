@@ -1,7 +1,8 @@
 //! The log's segments as mapped files, and the thread that keeps the next one ready and warm.
 //!
 //! `file` is one mapping, and `segments` is the run of them. The `allocator` puts the next in the `pool`, has blocks
-//! `reserve`d and pages made `warm` ahead of the tail, and has them `retire`d behind it. `recycle` reuses freed files.
+//! `reserve`d and pages made `warm` ahead of the tail, and has them `retire`d behind it. `recycle` reuses freed files,
+//! and `prefetch` reads ahead of readers.
 
 mod allocator;
 mod ballast;
@@ -10,6 +11,7 @@ mod file;
 mod free_space;
 mod layout;
 mod pool;
+mod prefetch;
 mod probes;
 mod progress;
 mod recycle;
@@ -25,7 +27,8 @@ pub use file::{LANES, MappedFile, Tail};
 pub use free_space::FreeSpace;
 pub use layout::Layout;
 pub use pool::SegmentPool;
+pub use prefetch::Prefetcher;
 pub use progress::LogProgress;
-pub use recycle::{Recycler, end_recycling, is_recycling_file, read_marker, remove_freed};
+pub use recycle::{Recycler, end_recycling, is_recycling_file, read_marker, remove_freed, write_marker};
 pub use reserve::FIRST_STEP;
 pub use segments::Segments;

@@ -21,10 +21,19 @@ impl Probes {
     }
 
     /// Whether a range within the mapping can be read.
-    #[inline]
     pub fn can_read(&self, map: &MmapRaw, range: Range<usize>) -> bool {
-        let is_known = |chunk: usize| self.0[chunk / 64].load(Ordering::Relaxed) >> (chunk % 64) & 1 == 1;
-        range.is_empty() || chunks(&range).all(is_known) || self.probe(map, range)
+        range.is_empty() || chunks(&range).all(|chunk| self.is_known(chunk)) || self.probe(map, range)
+    }
+
+    /// How many bytes from a position within the mapping on have been read, as far as its own chunk shows.
+    #[inline]
+    pub fn known_from(&self, position: usize) -> usize {
+        if self.is_known(position / CHUNK) { CHUNK - position % CHUNK } else { 0 }
+    }
+
+    #[inline]
+    fn is_known(&self, chunk: usize) -> bool {
+        self.0[chunk / 64].load(Ordering::Relaxed) >> (chunk % 64) & 1 == 1
     }
 
     #[cold]

@@ -1,11 +1,15 @@
 //! Reusing the segments that retention frees, so that syncs write to blocks that exist.
 //!
-//! A recycled segment holds the records of its earlier life beyond the tail. These keep them from being read:
+//! A recycled segment holds the bytes of its earlier life beyond the tail, and a producer may have shaped those to look
+//! like a record for any later offset. So a marker file gives a log offset from which the log is **guarded**:
 //!
-//! - A stale record has the wrong offset in it. A blank has no offset, so the stale one is erased beforehand.
-//! - A new record that is torn could pass for a broker's, which has no record CRC. So a marker file says from
-//!   which offset on the records are all ours, and the recovery walk is strict from there.
-//! - RocketMQ checks no offsets. It refuses to start while the marker is there, since that has no segment's length.
+//! - A record counts only with a record CRC, and with the salt of the one before it (`format/sync_stamp.rs`). A
+//!   segment's first record brings a new salt. No stale bytes lie there, since that place is erased beforehand.
+//! - A blank counts only if zeros follow it to the segment's end. The stale one is erased too.
+//! - Some records lack the salt: those that a replica copies from a broker or an earlier release, and those whose
+//!   properties leave no room. The marker is moved past them when they are synced, before they count as durable.
+//!
+//! RocketMQ checks none of this. It refuses to start while the marker is there, since that has no segment's length.
 //!
 //! Invariant: the marker is durable for as long as any segment holds stale bytes.
 //! Invariant: a file is written to again only if nobody else has it open or mapped, in any process.
@@ -13,12 +17,13 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::io::{Access, Disk, Io};
+use crate::io::{Access, Disk, File, Io};
 use crate::sync::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Options, Result, Warm, WritePath};
 
-/// The marker's name. It holds a big-endian log offset.
+/// The marker's name. It holds a big-endian log offset, or 0 while no segment has been reused.
 const MARKER: &str = "NEEDS-URINGLOG-RECOVER";
 /// A freed segment waits for its turn under this prefix and its old name.
 const FREED_PREFIX: &str = "recycled-";
@@ -33,19 +38,23 @@ pub struct Recycler {
     dir: PathBuf,
     /// Where the log ended when the store was opened.
     own_from: u64,
-    stock: Mutex<Stock>,
-}
-
-#[derive(Debug, Default)]
-struct Stock {
-    is_marked: bool,
-    ready: Vec<PathBuf>,
+    /// A freed file's folios may be far larger than the next appends, each of which would write a whole one. And a direct
+    /// write must first remove the cached pages that it covers. But without warming, a fault would have to read each page.
+    drops_cache: bool,
+    /// Whether the marker's name is durable. Only retention uses this.
+    is_marked: AtomicBool,
+    ready: Mutex<Vec<PathBuf>>,
 }
 
 impl Recycler {
-    pub fn new(dir: &Path, end: u64) -> Self {
-        // In the marker, 0 means that it is not yet complete.
-        Self { dir: dir.to_owned(), own_from: end.max(1), stock: Mutex::default() }
+    pub fn new(dir: &Path, end: u64, options: &Options) -> Self {
+        Self {
+            dir: dir.to_owned(),
+            own_from: end,
+            drops_cache: options.warm == Warm::Auto || options.write_path == WritePath::Direct,
+            is_marked: AtomicBool::new(false),
+            ready: Mutex::default(),
+        }
     }
 
     /// The records from this offset on have been appended since the store was opened.
@@ -54,18 +63,19 @@ impl Recycler {
     }
 
     pub fn has_room(&self) -> bool {
-        lock(&self.stock).ready.len() < MAX_READY
+        lock(&self.ready).len() < MAX_READY
     }
 
     /// Takes a segment out of the log by renaming it, and returns its new path.
     /// The caller syncs the directory, lets go of its own mapping, and calls [`offer`](Self::offer).
     pub fn set_aside(&self, io: &mut Io, segment: &Path) -> Result<PathBuf> {
-        if !lock(&self.stock).is_marked {
-            let marker = io.disk().open(&self.dir.join(MARKER), Access::Create)?;
-            marker.write_at(0, &self.own_from.to_be_bytes())?;
-            io.sync_file(&marker)?;
+        if !self.is_marked.load(Ordering::Relaxed) {
+            let guarded_from = read_marker(io.disk(), &self.dir)?;
+            if guarded_from.is_none() {
+                write_marker(io, &self.dir, 0)?;
+            }
             io.sync_dir(&self.dir)?;
-            lock(&self.stock).is_marked = true;
+            self.is_marked.store(true, Ordering::Relaxed);
         }
         let name = segment.file_name().unwrap_or_default().to_string_lossy();
         let freed = self.dir.join(format!("{FREED_PREFIX}{name}"));
@@ -76,7 +86,13 @@ impl Recycler {
     /// Makes a file that was set aside ready for reuse, or else deletes it. `blank` is where its blank starts.
     pub fn offer(&self, io: &mut Io, freed: PathBuf, blank: u64) -> Result<()> {
         match erase_head_and_blank(io, &freed, blank) {
-            Ok(()) => lock(&self.stock).ready.push(freed),
+            Ok(file) => {
+                if self.drops_cache {
+                    file.drop_cache_from(0);
+                }
+                drop(file);
+                lock(&self.ready).push(freed);
+            }
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
             Err(error) => {
                 tracing::debug!("a segment is not recycled: {error}");
@@ -88,22 +104,31 @@ impl Recycler {
 
     /// Deletes all the files that have been set aside, to give their space back.
     pub fn discard(&self, disk: &Disk) -> Result<()> {
-        lock(&self.stock).ready.clear();
+        lock(&self.ready).clear();
         remove_freed(disk, &self.dir)
     }
 
-    /// Moves a ready file to a new segment's path, if there is one. The caller syncs the directory.
-    pub(super) fn reuse_as(&self, disk: &Disk, segment: &Path) -> bool {
-        let Some(freed) = lock(&self.stock).ready.pop() else { return false };
-        let Err(error) = disk.rename(&freed, segment) else { return true };
-        tracing::debug!("a segment is not recycled: {error}");
-        // If this fails too, closing or the next recovery removes the file.
-        let _ = disk.remove(&freed);
-        false
+    /// Makes a ready file the segment that starts at `start`, if there is one. The caller syncs the directory.
+    pub(super) fn reuse_as(&self, io: &mut Io, segment: &Path, start: u64) -> Result<bool> {
+        let Some(freed) = lock(&self.ready).pop() else { return Ok(false) };
+        let guarded = read_marker(io.disk(), &self.dir).and_then(|from| match from {
+            Some(from) if from <= start => Ok(()),
+            _ => write_marker(io, &self.dir, start),
+        });
+        match guarded.and_then(|()| io.disk().rename(&freed, segment)) {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::Failed => Err(error),
+            Err(error) => {
+                tracing::debug!("a segment is not recycled: {error}");
+                // If this fails too, closing or the next recovery removes the file.
+                let _ = io.disk().remove(&freed);
+                Ok(false)
+            }
+        }
     }
 }
 
-fn erase_head_and_blank(io: &mut Io, path: &Path, blank: u64) -> Result<()> {
+fn erase_head_and_blank(io: &mut Io, path: &Path, blank: u64) -> Result<File> {
     let file = io.disk().open(path, Access::Write)?;
     if io.disk().is_link(path) || !file.has_no_other_user() {
         return Err(Error::new(ErrorKind::Io, format!("{} is in use, or has another name", path.display())));
@@ -111,7 +136,7 @@ fn erase_head_and_blank(io: &mut Io, path: &Path, blank: u64) -> Result<()> {
     file.no_readahead();
     file.write_zeros(HEAD)?;
     file.write_zeros(blank..file.len()?)?;
-    io.sync_file(&file)
+    io.sync_file(&file).map(|()| file)
 }
 
 /// Whether a file in the log's directory is the marker or a freed segment.
@@ -119,13 +144,20 @@ pub fn is_recycling_file(name: &str) -> bool {
     name == MARKER || name.starts_with(FREED_PREFIX)
 }
 
-/// The offset from which the log may have stale bytes beyond its end, if it may have any.
+/// The offset from which the log is guarded, if it may have stale bytes beyond its end.
 /// Call it after mapping the segments that it is to speak for.
 pub fn read_marker(disk: &Disk, dir: &Path) -> Result<Option<u64>> {
     let Some(marker) = disk.open_if_exists(&dir.join(MARKER), Access::Read)? else { return Ok(None) };
     let mut bytes = [0; 8];
     marker.read_at(0, &mut bytes)?;
     Ok(Some(u64::from_be_bytes(bytes)).filter(|&offset| offset > 0))
+}
+
+/// Durably has the log guarded from this offset on. No stale byte may lie before it.
+pub fn write_marker(io: &mut Io, dir: &Path, offset: u64) -> Result<()> {
+    let marker = io.disk().open(&dir.join(MARKER), Access::Create)?;
+    marker.write_at(0, &offset.to_be_bytes())?;
+    io.sync_file(&marker)
 }
 
 /// Removes the segments that wait for their turn.

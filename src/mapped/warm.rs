@@ -87,7 +87,10 @@ impl Warmer {
             let chunk_end = file.start() + (from - file.start() + 1).next_multiple_of(chunk);
             let range = from..chunk_end.min(file.end()).min(limit);
             self.warmed = range.end;
-            let plan = Plan { margin: (span * 2).min(MAX_CHUNK) as usize, ..self.plan(span) };
+            let plan = match self.plan(span) {
+                plan if file.is_recycled() && self.method == Warm::Auto => self.for_recycled(plan),
+                plan => Plan { margin: (span * 2).min(MAX_CHUNK) as usize, ..plan },
+            };
             match self.warm(io, &file, pool, range, plan) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
@@ -123,12 +126,23 @@ impl Warmer {
         }
     }
 
+    /// A recycled file's blocks are written already. But a fault would read them, so each page is filled first, even
+    /// if an append has to wait for that.
+    fn for_recycled(&self, plan: Plan) -> Plan {
+        if self.backing == Backing::Memory {
+            return plan;
+        }
+        let populate = (self.backing == Backing::File && self.ranged).then_some(Populate::Write);
+        let fill = plan.fill.or(Some(page_size() as u64));
+        Plan { fill, margin: 0, populate, sync: false }
+    }
+
     fn warm(
         &mut self,
         io: &mut Io,
         map: &MappedFile,
         pool: &SegmentPool,
-        offsets: Range<u64>,
+        mut offsets: Range<u64>,
         plan: Plan,
     ) -> Result<()> {
         let file = match self.file.take() {
@@ -138,9 +152,11 @@ impl Warmer {
         if let Some(folio) = plan.fill {
             for start in offsets.clone().step_by(MAX_FOLIO as usize) {
                 let piece = start..offsets.end.min(start + MAX_FOLIO);
-                let filled = map.fill_ahead(piece, plan.margin, |range| io.fill(file, range, folio));
+                let filled = map.fill_ahead(piece.clone(), plan.margin, |range| io.fill(file, range, folio));
                 pool.notifications().bump();
-                filled?;
+                if !filled? && map.is_recycled() {
+                    offsets.start = piece.end;
+                }
             }
         }
         if let Some(how) = plan.populate.filter(|_| self.can_populate) {

@@ -22,6 +22,22 @@ const QUEUE_BATCH: usize = 256;
 /// A replay dispatches this much log at a time, and then checks whether a checkpoint must free memory.
 const REPLAY_STEP: u64 = 4 << 20;
 
+/// The tables' snapshot is saved again once the log has grown by this many times its size. Until then, recovery reads
+/// the changes from the log.
+const LOG_PER_SNAPSHOT: u64 = 8;
+/// A snapshot of up to this size is saved with each checkpoint.
+const SMALL_SNAPSHOT: u64 = 16 << 10;
+
+/// What a checkpoint is for, which says what it may leave for later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Routine,
+    /// Recovery must not need the log before this offset.
+    Deleting(u64),
+    /// It leaves nothing.
+    Closing,
+}
+
 /// Takes checkpoints. A store that is open for writing has one.
 #[derive(Debug)]
 pub struct Checkpointer {
@@ -32,6 +48,10 @@ pub struct Checkpointer {
     tables_version: Option<u64>,
     /// The end of the state records that the catalog says the snapshot must cover.
     tables_end: u64,
+    /// The saved snapshot has all the state records before this log offset.
+    tables_from: u64,
+    /// The size of the last snapshot that this process has saved.
+    snapshot_len: u64,
     clock: Clock,
     /// The offset that the saved catalog covers; 0 while it is incomplete.
     offset: u64,
@@ -53,12 +73,15 @@ impl Checkpointer {
         catalog_files.set_slack((state.log.segments.size() / 16).min(512 << 10));
         let offset = if rebuilding { 0 } else { state.dispatched.get() };
         let rebuild_until = rebuilding.then(|| state.log.offsets.acknowledged().get());
+        let tables_from = if state.tables().version() == 0 { offset } else { 0 };
         Self {
             state,
             catalog_files,
             table_files,
             tables_version: Some(0),
             tables_end,
+            tables_from,
+            snapshot_len: 0,
             clock,
             offset,
             rebuild_until,
@@ -79,13 +102,21 @@ impl Checkpointer {
         self.offset
     }
 
+    /// Where recovery would begin to read the log.
+    pub fn needed_from(&self) -> u64 {
+        self.offset.min(self.tables_from)
+    }
+
     pub fn is_rebuilding(&self) -> bool {
         self.rebuild_until.is_some()
     }
 
     /// Whether a checkpoint at `offset` would change anything.
-    pub fn is_behind(&self, offset: u64) -> bool {
-        offset > self.offset
+    pub fn is_behind(&self, offset: u64, purpose: Purpose) -> bool {
+        let has_unchained =
+            || self.state.lists().index_files.last().is_some_and(|last| !last.unchained().is_empty());
+        offset > self.needed_from()
+            || (purpose == Purpose::Closing && has_unchained())
             || self.is_rebuilding()
             || self.index_ahead
             || self.tables_version != Some(self.state.tables().version())
@@ -102,7 +133,7 @@ impl Checkpointer {
             let reached = state.dispatched.get();
             let ends_rebuild = reached >= end && self.is_rebuilding();
             if has_room && (state.needs_checkpoint() || ends_rebuild) {
-                match self.checkpoint(io, reached, |_| Ok(())) {
+                match self.checkpoint(io, reached, Purpose::Routine, |_| Ok(())) {
                     Err(error) if error.kind() == ErrorKind::NoSpace => has_room = false,
                     other => other?,
                 }
@@ -139,6 +170,11 @@ impl Checkpointer {
         catalog
     }
 
+    /// Has the next checkpoint save the tables, which a repair or a recovery may have changed in ways that the log cannot tell.
+    pub fn expect_other_changes(&mut self) {
+        self.snapshot_len = 0;
+    }
+
     /// Saves the tables in place of the snapshot that was loaded, if there was one. After a failed sync that may be
     /// only in the page cache, and before a rebuild it may be out of date or ahead of the log.
     pub fn replace_snapshot(&mut self, io: &mut Io) -> Result<()> {
@@ -165,6 +201,7 @@ impl Checkpointer {
         before(io)?;
         self.table_files.save(io, &snapshot)?;
         self.tables_version = version;
+        self.snapshot_len = snapshot.len() as u64;
         Ok(())
     }
 
@@ -174,6 +211,7 @@ impl Checkpointer {
         &mut self,
         io: &mut Io,
         offset: u64,
+        purpose: Purpose,
         before_tables: impl FnOnce(&mut Io) -> Result<()>,
     ) -> Result<()> {
         let state = Arc::clone(&self.state);
@@ -193,21 +231,39 @@ impl Checkpointer {
             self.write_queues(io, batch, offset, ends_rebuild)?;
         }
 
-        self.write_keys(io, offset)?;
+        self.write_keys(io, offset, purpose)?;
 
         if self.is_rebuilding() && !ends_rebuild {
             return Ok(());
         }
-        self.save_tables(io, before_tables)?;
+        let mut tables_from = self.tables_from;
+        if self.is_snapshot_due(offset, purpose) {
+            self.save_tables(io, before_tables)?;
+            tables_from = offset;
+        }
         let complete = !state.found_damage.load(Ordering::Relaxed);
-        self.catalog_files.save(io, &self.catalog(offset, complete).encode())?;
+        self.catalog_files.save(io, &Catalog { tables_from, ..self.catalog(offset, complete) }.encode())?;
         self.offset = offset;
+        self.tables_from = tables_from;
         self.rebuild_until = None;
         Ok(())
     }
 
+    fn is_snapshot_due(&self, offset: u64, purpose: Purpose) -> bool {
+        let kept_from = match purpose {
+            Purpose::Routine => self.state.log.segments.start(),
+            Purpose::Deleting(before) => before,
+            Purpose::Closing => return true,
+        };
+        self.tables_version == Some(self.state.tables().version())
+            || self.is_rebuilding()
+            || self.snapshot_len <= SMALL_SNAPSHOT
+            || self.tables_from < kept_from
+            || offset - self.tables_from >= LOG_PER_SNAPSHOT * self.snapshot_len
+    }
+
     /// Durably moves the keys before `offset` to the index files.
-    fn write_keys(&mut self, io: &mut Io, offset: u64) -> Result<()> {
+    fn write_keys(&mut self, io: &mut Io, offset: u64, purpose: Purpose) -> Result<()> {
         let state = &self.state;
         let (files, keys) = {
             let lists = &mut *state.lists();
@@ -226,7 +282,10 @@ impl Checkpointer {
         }
         // This stays set if the append fails.
         self.index_ahead = true;
-        let files = state.index.append(io, &self.clock, files, &keys)?;
+        let mut files = state.index.append(io, &self.clock, files, &keys)?;
+        if purpose == Purpose::Closing {
+            state.index.chain_all(io, &mut files)?;
+        }
         self.index_ahead = false;
 
         let mut lists = state.lists();
@@ -325,6 +384,7 @@ impl Checkpointer {
             queues: queues.collect(),
             index: state.lists().index_files.clone(),
             tables_end: self.tables_end,
+            tables_from: offset,
         }
     }
 }

@@ -13,11 +13,11 @@ use std::time::Duration;
 use super::queue::Queue;
 use super::{Lists, State, TransactionRecord};
 use crate::format::entry::Entry;
-use crate::format::index::{Key, key_hashes};
+use crate::format::index::{Key, KeyHasher};
 use crate::format::properties::Lookup;
 use crate::format::record::View;
 use crate::format::state;
-use crate::log::{self, Cursor, Item, Items};
+use crate::log::{self, Cursor, Item};
 use crate::sync::{deadline_after, lock, wait_any};
 use crate::{Result, Transaction};
 
@@ -49,6 +49,21 @@ impl TailingReader {
 impl Drop for TailingReader {
     fn drop(&mut self) {
         self.0.tailing_readers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The queues that have got an entry for the log from `from` on.
+struct Touched<'a> {
+    from: u64,
+    queues: &'a mut Vec<Arc<Queue>>,
+}
+
+impl Touched<'_> {
+    #[inline(always)]
+    fn add(&mut self, queue: &Arc<Queue>, queue_offset: u64, entry: Entry) {
+        if queue.push(queue_offset, entry).is_none_or(|previous| previous < self.from) {
+            self.queues.push(Arc::clone(queue));
+        }
     }
 }
 
@@ -121,8 +136,7 @@ impl State {
     /// Forgets what the sequencer has handed over, before it goes on at another end with new numbers for the queues.
     pub fn clear_feed(&self) {
         let mut lists = self.lists();
-        self.log.feed.move_to(&mut lists.fed);
-        lists.fed = Items::default();
+        self.log.feed.clear();
         lists.numbered_queues.clear();
     }
 
@@ -164,53 +178,46 @@ impl State {
 
     /// Dispatches the records that start before `until`. The queues that get entries are added to `touched`.
     fn dispatch(&self, lists: &mut Lists, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
-        self.log.feed.move_to(&mut lists.fed);
-        let from = lists.cursor.offset;
-        let mut add_entry = |queue: &Arc<Queue>, queue_offset: u64, entry: Entry| {
-            // A queue goes into `touched` only once, with the first entry that this call gives it.
-            if queue.push(queue_offset, entry).is_none_or(|previous| previous < from) {
-                touched.push(Arc::clone(queue));
-            }
-        };
+        let mut touched = Touched { from: lists.cursor.offset, queues: touched };
         while lists.cursor.offset < until {
-            if let Some(item) = lists.fed.take(lists.cursor.offset, &mut lists.keys) {
-                add_entry(self.queue_of(lists, item)?, item.queue_offset, item.entry);
-                lists.cursor.offset += u64::from(item.entry.size);
-                lists.pending_entries += 1;
-            } else {
-                self.parse_next(lists, until, &mut add_entry)?;
+            if !self.take_fed(lists, until, &mut touched) {
+                self.parse_next(lists, until, &mut touched)?;
             }
         }
         Ok(())
     }
 
-    /// The queue that an item goes to. The first item of each is looked up by the names in its record.
-    #[inline]
-    fn queue_of<'a>(&self, lists: &'a mut Lists, item: Item) -> Result<&'a Arc<Queue>> {
-        let Lists { cursor, queues, numbered_queues, .. } = lists;
-        let number = item.queue as usize;
-        if numbered_queues.len() <= number {
-            numbered_queues.resize(number + 1, None);
-        }
-        match &mut numbered_queues[number] {
-            Some(queue) => Ok(queue),
-            unknown => {
-                let view = cursor.at(&self.log.segments, item.entry.offset)?.view;
-                Ok(unknown.insert(self.get_or_add_queue(queues, view.topic(), view.queue())))
+    /// Dispatches the next records by their items, for as long as those follow each other. Says whether there were any.
+    fn take_fed(&self, lists: &mut Lists, until: u64, touched: &mut Touched<'_>) -> bool {
+        let Lists { cursor, queues, numbered_queues, pending_entries, keys, .. } = lists;
+        let start = cursor.offset;
+        cursor.offset = self.log.feed.take(start, keys, |Item { entry, queue, queue_offset, .. }| {
+            if entry.offset >= until {
+                return false;
             }
-        }
+            let number = queue as usize;
+            if let Some(Some(queue)) = numbered_queues.get(number) {
+                touched.add(queue, queue_offset, entry);
+            } else {
+                // The first item of each queue is looked up by the names in its record.
+                let Ok(record) = cursor.at(&self.log.segments, entry.offset) else { return false };
+                let queue = self.get_or_add_queue(queues, record.view.topic(), record.view.queue());
+                numbered_queues.resize(numbered_queues.len().max(number + 1), None);
+                touched.add(numbered_queues[number].insert(queue), queue_offset, entry);
+            }
+            *pending_entries += 1;
+            true
+        });
+        cursor.offset > start
     }
 
     /// Dispatches the next record by its bytes. On an error the cursor stays before it.
-    fn parse_next(
-        &self,
-        lists: &mut Lists,
-        until: u64,
-        mut add_entry: impl FnMut(&Arc<Queue>, u64, Entry),
-    ) -> Result<()> {
-        let Lists { cursor, queues, pending_entries, keys, transaction_records, .. } = lists;
+    fn parse_next(&self, lists: &mut Lists, until: u64, touched: &mut Touched<'_>) -> Result<()> {
+        let Lists { cursor, queues, pending_entries, keys, transaction_records, parsed_ms, .. } = lists;
         let Some(record) = cursor.next(&self.log.segments, until)? else { return Ok(()) };
         let view = record.view;
+        let store_ms = view.store_ms();
+        *parsed_ms = store_ms;
         let offset = view.offset();
         let checked =
             if offset < self.checked_from { record.checked().and_then(log::check_supported) } else { Ok(()) };
@@ -224,8 +231,8 @@ impl State {
         let lookup = Lookup::of(view.properties());
         // The state record that ends a numbered append has its producer's key.
         if is_state || !matches!(transaction, Transaction::RolledBack(_)) {
-            let store_ms = view.store_ms();
-            keys.extend(key_hashes(topic, lookup.indexed_keys()).map(|hash| Key { hash, offset, store_ms }));
+            let hasher = KeyHasher::new(topic);
+            keys.extend(lookup.indexed_keys().map(|key| Key { hash: hasher.hash(key), offset, store_ms }));
         }
         match transaction {
             _ if is_state => {}
@@ -238,10 +245,12 @@ impl State {
         if transaction.is_queued() {
             let entry = Entry::of(view, lookup.tag);
             match queues.get(topic, view.queue()) {
-                Some(queue) => add_entry(queue, view.queue_offset(), entry),
-                None => {
-                    add_entry(&self.get_or_add_queue(queues, topic, view.queue()), view.queue_offset(), entry)
-                }
+                Some(queue) => touched.add(queue, view.queue_offset(), entry),
+                None => touched.add(
+                    &self.get_or_add_queue(queues, topic, view.queue()),
+                    view.queue_offset(),
+                    entry,
+                ),
             }
             *pending_entries += 1;
         }

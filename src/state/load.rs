@@ -12,8 +12,10 @@ use super::{Lists, PositionFiles, State, Topics};
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Shape;
 use crate::format::snapshot::Snapshot;
+use crate::format::state;
 use crate::io::Disk;
 use crate::log::{Cursor, FilePair, Log, Offsets, RecoveryScan};
+use crate::mapped::Prefetcher;
 use crate::sync::Watermark;
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -87,7 +89,10 @@ impl State {
         let log_start = log.segments.start();
         let log_end = log.visible().get();
         let mut usable = catalog.as_ref().filter(|catalog| {
-            catalog.complete && !externally_modified && (log_start..=log_end).contains(&catalog.offset)
+            catalog.complete
+                && !externally_modified
+                && log_start <= catalog.tables_from
+                && catalog.offset <= log_end
         });
         let mut damage = None;
         if let Some(catalog) = usable
@@ -118,6 +123,15 @@ impl State {
             tables.truncate(log_end);
         }
 
+        if let Some(catalog) = usable {
+            let mut cursor = Cursor::new(catalog.tables_from);
+            while let Some(view) = cursor.next_checked(&log.segments, catalog.offset)? {
+                if state::is_state(view) {
+                    tables.apply(&log.segments, view)?;
+                }
+            }
+        }
+
         let addresses = if usable.is_some() { Vec::new() } else { queue::addresses(&disk)? };
         let sizes = match &catalog {
             // A broker may have been given other sizes since our catalog was written.
@@ -138,6 +152,7 @@ impl State {
             found_damage: AtomicBool::new(false),
             pending_limit: options.pending_limit,
             position_files: PositionFiles::new(disk.clone(), options.io),
+            prefetcher: Prefetcher::new(disk.clone(), options.io),
             topics,
             tables: Mutex::new(tables),
             tables_seen: Mutex::new(0),

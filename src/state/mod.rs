@@ -24,7 +24,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub use checkpoint::Checkpointer;
+pub use checkpoint::{Checkpointer, Purpose};
 pub use dispatch::TailingReader;
 pub use load::{CATALOG, Checkpoint, TABLES, read_catalog};
 pub use numbered::{digest, producer_key};
@@ -39,7 +39,8 @@ use crate::format::catalog::{IndexFile, QueueFiles};
 use crate::format::index::Key;
 use crate::format::snapshot::Timer;
 use crate::io::Disk;
-use crate::log::{Cursor, Items, Log, QueueMap};
+use crate::log::{Cursor, Log, QueueMap};
+use crate::mapped::Prefetcher;
 use crate::sync::{Watermark, lock};
 use crate::{Error, Record, Result};
 
@@ -68,6 +69,7 @@ pub struct State {
     /// How many entries or keys may wait in memory before a checkpoint is asked for.
     pending_limit: usize,
     position_files: PositionFiles,
+    prefetcher: Arc<Prefetcher>,
     topics: Arc<Topics>,
     /// It is locked after `lists`.
     tables: Mutex<Tables>,
@@ -81,8 +83,8 @@ pub struct State {
 struct Lists {
     /// The next record to dispatch.
     cursor: Cursor,
-    /// What has been taken from the log's feed, and not dispatched yet.
-    fed: Items,
+    /// The store time of the last record that has been parsed.
+    parsed_ms: i64,
     queues: QueueMap<Arc<Queue>>,
     /// The queues by the sequencer's numbers for them, as far as those are known.
     numbered_queues: Vec<Option<Arc<Queue>>>,
@@ -156,6 +158,15 @@ impl State {
 
     pub fn tables(&self) -> MutexGuard<'_, Tables> {
         lock(&self.tables)
+    }
+
+    /// After a replay, the store time of the log's last record, if no checkpoint has covered that.
+    pub fn replayed_ms(&self) -> i64 {
+        self.lists().parsed_ms
+    }
+
+    pub fn prefetcher(&self) -> &Arc<Prefetcher> {
+        &self.prefetcher
     }
 
     pub fn position_files(&self) -> &PositionFiles {

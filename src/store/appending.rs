@@ -14,8 +14,9 @@ impl Store {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) names the rule that the message breaks.
     /// [`NoSpace`](crate::ErrorKind::NoSpace) and [`SegmentTimeout`](crate::ErrorKind::SegmentTimeout) are worth a retry.
     /// [`Failed`](crate::ErrorKind::Failed), [`Closed`](crate::ErrorKind::Closed) and [`ReadOnly`](crate::ErrorKind::ReadOnly) are not.
+    #[inline]
     pub fn append(&self, message: Message<'_>) -> Result<Ticket> {
-        self.append_batch(slice::from_ref(&message))
+        self.append_or(&message, Self::write)
     }
 
     /// As [`append`](Self::append), but it never waits for a sync, a segment or a background thread.
@@ -23,7 +24,7 @@ impl Store {
     /// # Errors
     /// [`WouldBlock`](crate::ErrorKind::WouldBlock) in place of such a wait. Otherwise as `append`.
     pub fn try_append(&self, message: Message<'_>) -> Result<Ticket> {
-        self.try_append_batch(slice::from_ref(&message))
+        self.append_or(&message, Self::try_write)
     }
 
     /// As [`append`](Self::append), but under back-pressure it awaits room, on any executor.
@@ -177,7 +178,18 @@ impl Store {
         self.append_async(roll_back_message(&record)).await
     }
 
-    #[inline]
+    /// Appends a message, and leaves it to `write` if it has to wait or be checked.
+    #[inline(never)]
+    fn append_or(
+        &self,
+        message: &Message<'_>,
+        write: fn(&Self, Batch<'_>) -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        self.writer()?
+            .appender()
+            .append_or(message, || write(self, Batch::Messages(slice::from_ref(message), &[])))
+    }
+
     pub(super) fn write(&self, batch: Batch<'_>) -> Result<Ticket> {
         let appender = self.writer()?.appender();
         let epoch = appender.epoch()?;

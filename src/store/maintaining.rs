@@ -120,7 +120,7 @@ impl Store {
 
     #[cfg(test)]
     pub(crate) fn checkpoint(&self) -> Result<()> {
-        self.writer()?.with_maintenance(Maintenance::checkpoint)
+        self.writer()?.with_maintenance(|maintenance| maintenance.checkpoint(crate::state::Purpose::Routine))
     }
 }
 

@@ -89,6 +89,7 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, hold: Option<Ar
     }
     if rebuilds || !recovery.clean {
         state.pull_back_positions()?;
+        checkpointer.expect_other_changes();
     }
     Writer::start(
         Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout },
@@ -111,6 +112,7 @@ pub fn rebuild(io: &mut Io, options: &Options) -> Result<(Manifest, Checkpointer
     checkpointer.replay(io)?;
     state.tables().check_records(&scan.segments);
     state.pull_back_positions()?;
+    checkpointer.expect_other_changes();
     Ok((manifest, checkpointer))
 }
 
@@ -129,7 +131,7 @@ pub fn for_reading(disk: &Disk, options: &Options) -> Result<Source> {
     // A writer that starts, rolls or deletes a segment meanwhile can look like damage, or can take away records that
     // the checkpoint does not cover. What is still so when nothing has changed is real.
     let outline = |checkpoint: &Checkpoint, scan: &RecoveryScan| {
-        (checkpoint.catalog.as_ref().map(|catalog| catalog.offset), scan.segments.start(), scan.end)
+        (checkpoint.catalog.as_ref().map(|catalog| catalog.tables_from), scan.segments.start(), scan.end)
     };
     let mut previous = None;
     for _ in 0..MAX_LOOKS {

@@ -19,6 +19,7 @@ pub mod primitives {
 }
 
 /// Locks a mutex even if it is poisoned. Its data must be valid at every step, so that a panic leaves it usable.
+#[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,48 +1,38 @@
-//! Waking many blocked threads with one syscall.
+//! Waking a group of blocked threads with one syscall.
 
-use std::sync::{Arc, Mutex, OnceLock};
-use std::task::{Poll, Wake, Waker};
+use std::sync::{Arc, OnceLock};
+use std::task::{Wake, Waker};
 
-use super::{Waited, Watch, Watermark, lock};
+use super::{Watch, Watermark};
 
-/// Threads that wait for about the same value. They share one waker, whose first call wakes them all.
-/// A thread whose own target is not reached yet goes back to sleep.
+/// Threads that wait together until a watermark reaches one target, or is closed.
+///
+/// A condition variable would have the woken threads queue for its mutex, whereas these need no lock.
 #[derive(Debug, Default)]
-pub struct WaitGroup(Mutex<Arc<Latch>>);
+pub struct WaitGroup(OnceLock<()>);
 
-/// A one-time signal that threads block on. A condition variable would have the woken threads queue for its
-/// mutex, whereas these need no lock.
-#[derive(Debug, Default)]
-struct Latch(OnceLock<()>);
-
-impl Wake for Latch {
+impl Wake for WaitGroup {
     fn wake(self: Arc<Self>) {
         let _ = self.0.set(());
     }
 }
 
 impl WaitGroup {
-    /// Blocks until `mark` reaches `target` or is closed.
-    pub fn wait(&self, mark: &Watermark, target: u64) -> Waited {
-        let mut watch = Watch::new(target);
-        while mark.get() < target {
-            let latch = self.unset_latch();
-            match mark.poll(&mut watch, &Waker::from(Arc::clone(&latch))) {
-                // This may leave our waker registered. The watermark's next advance removes it.
-                Poll::Ready(true) => break,
-                Poll::Ready(false) => return Waited::Closed,
-                Poll::Pending => latch.0.wait(),
-            };
+    pub fn new(mark: &Watermark, target: u64) -> Arc<Self> {
+        let group = Arc::new(Self::default());
+        let waker = Waker::from(Arc::clone(&group));
+        // The watermark forgets the waker when it calls it.
+        if mark.poll(&mut Watch::new(target), &waker).is_ready() {
+            waker.wake();
         }
-        Waited::Reached
+        group
     }
 
-    /// The latch to block on. One that has been set is replaced first.
-    fn unset_latch(&self) -> Arc<Latch> {
-        let mut latch = lock(&self.0);
-        if latch.0.get().is_some() {
-            *latch = Arc::default();
-        }
-        Arc::clone(&latch)
+    pub fn is_over(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub fn wait(&self) {
+        self.0.wait();
     }
 }

@@ -153,7 +153,7 @@ fn the_live_state_equals_a_followers_a_recovered_one_and_a_rebuilt_one() {
     for_seeds("URINGLOG_STATE_RUNS", 8, |rng| {
         let [dir, followers_dir] = [(); 2].map(|()| tempdir().unwrap());
         let quiet = |options: Options| Options { skips_syncs: true, ..options.deliver_timed(false) };
-        let store = Store::open(dir.path(), quiet(model::options(rng).recycle(false))).unwrap();
+        let store = Store::open(dir.path(), quiet(model::options(rng))).unwrap();
         let follower = Replica::open(followers_dir.path(), quiet(tiny())).unwrap();
         let mut model = Model::default();
         for _ in 0..4 {

@@ -187,7 +187,7 @@ fn a_record_within_a_body_is_no_evidence() {
     let (files, torn) = without_marks(small().flush(Flush::None), |store| {
         let torn = put(store, "torn");
         let offset = torn.end.0 + 88;
-        let place = encode::Placement { offset, queue_offset: 0, store_ms: i64::MAX, durable: offset };
+        let place = encode::Placement { durable: offset, ..encode::Placement::apart(offset, i64::MAX) };
         put(store, crate::format::tests::encoded(&Message::new("t", ""), ([0; 4], 0).into(), place, false));
         torn
     });

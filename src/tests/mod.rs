@@ -4,6 +4,7 @@ mod acknowledged;
 mod bounds;
 #[cfg(feature = "replication")]
 mod cluster;
+mod costs;
 mod crashes;
 mod damage;
 mod direct;

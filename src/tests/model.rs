@@ -220,7 +220,7 @@ impl Model {
             (sent.offset, sent.queue_offset) =
                 (offset, if sent.transaction.is_queued() { self.queued(sent.topic, sent.queue) } else { 0 });
             offset +=
-                crate::format::encode::RecordEncoder::new(&sent.message(), store_host(), sent.batch_goes_on)
+                crate::format::encode::RecordEncoder::new(&sent.message(), &store_host(), sent.batch_goes_on)
                     .size as u64;
             self.log.push(sent);
         }

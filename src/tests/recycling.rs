@@ -9,16 +9,18 @@ use tempfile::{TempDir, tempdir};
 
 use super::model::assert_sound;
 use super::support::*;
-use crate::format::encode;
+use crate::format::encode::{self, Placement};
+use crate::format::sync_stamp::Salt;
+use crate::format::tests::{encoded, without_record_crc};
 use crate::io::Op;
-use crate::{LogOffset, Options, Receipt, Store, Warm, WritePath};
+use crate::{Flush, LogOffset, Message, Options, Receipt, Replica, Store, Warm, WritePath};
 
 const MARKER: &str = "commitlog/NEEDS-URINGLOG-RECOVER";
 const STALE: u8 = b's';
 
 /// Nothing but the appends overwrites stale bytes.
 fn recycling(path: WritePath) -> Options {
-    small().write_path(path).warm(Warm::Off).recycle(true).cache_size(0)
+    small().write_path(path).warm(Warm::Off).cache_size(0)
 }
 
 /// Appends until a record lands in the segment with this number, and returns that record's receipt.
@@ -88,19 +90,115 @@ fn a_tail_that_lands_on_a_stale_record_or_the_stale_blank_ends_the_log() {
 
 #[test]
 fn stale_bytes_that_look_like_a_blank_are_none() {
-    // The stale body says "blank" exactly where the new log ends.
+    assert_ignored_at_the_end(|offset| encode::blank((6 * SEGMENT - offset) as usize).to_vec());
+}
+
+#[test]
+fn a_record_that_a_body_has_forged_for_a_later_offset_is_none() {
+    // Its stamp also claims that the log was durable up to there, which would make any gap before it damage.
+    let forged = |offset: u64| {
+        let place =
+            Placement { durable: offset, salt: Salt::random(), ..Placement::apart(offset, i64::MAX / 2) };
+        encoded(&Message::new("t", "forged"), small().store_host, place, false)
+    };
+    assert_ignored_at_the_end(forged);
+    assert_ignored_at_the_end(|offset| [vec![STALE; 700], forged(offset + 700)].concat());
+    assert_ignored_at_the_end(|offset| {
+        without_record_crc(&Message::new("t", "forged"), Placement::apart(offset, 9), b"")
+    });
+}
+
+/// Has a stale body hold the bytes that `forge` makes for the offset at which the log then ends.
+fn assert_ignored_at_the_end(forge: impl Fn(u64) -> Vec<u8>) {
+    const BODY_AT: u64 = 88;
     let probe = tempdir().unwrap();
-    let end = put(&Store::open(probe.path(), small()).unwrap(), [1; 1000]).end.0 as usize;
-    let body_at = snapshot(probe.path())[Path::new("commitlog/00000000000000000000")]
-        .windows(1000)
-        .position(|bytes| bytes == [1; 1000])
-        .unwrap();
+    let position = 5 * put(&Store::open(probe.path(), small()).unwrap(), [1; 1000]).end.0;
+    let forged = forge(5 * SEGMENT + position);
     let mut stale = [STALE; 9000];
-    stale[5 * end - body_at..][..8].copy_from_slice(&encode::blank(SEGMENT as usize - 5 * end));
+    stale[(position - BODY_AT) as usize..][..forged.len()].copy_from_slice(&forged);
 
     let (dir, store, _) = with_recycled_tail(WritePath::Mmap, &stale);
     let [.., last] = [(); 4].map(|()| put(&store, [1; 1000]));
-    assert_ends_at(crash_copy(dir.path()).path(), last.end);
+    let copy = crash_copy(dir.path());
+    assert!(
+        fs::read(segment_path(copy.path(), last.end.0)).unwrap()[(last.end.0 % SEGMENT) as usize..]
+            .starts_with(&forged)
+    );
+    assert_eq!(Store::verify(copy.path(), small(), |_, _| {}).unwrap().problems.len(), 0);
+    assert_ends_at(copy.path(), last.end);
+}
+
+#[test]
+fn each_use_of_a_file_has_a_salt_of_its_own() {
+    let (_dir, store, _) = with_recycled_tail(WritePath::Mmap, &[STALE; 1000]);
+    let salted = |record: crate::Record| (record.offset().0 / SEGMENT, Salt::of(record.as_bytes()).unwrap());
+    let mut salts: Vec<_> = store.scan_all().map(|record| salted(record.unwrap())).collect();
+    salts.dedup();
+    assert_eq!(Vec::from_iter(salts.iter().map(|&(segment, _)| segment)), [1, 2, 3, 4, 5]);
+    assert!(salts.windows(2).all(|pair| pair[0].1 != pair[1].1));
+}
+
+#[test]
+fn a_record_that_has_no_room_for_the_salt_survives_with_those_after_it() {
+    const LARGE: u64 = 128 << 10;
+    for flush in [Flush::GroupCommit, Flush::None] {
+        let dir = tempdir().unwrap();
+        let options = recycling(WritePath::Mmap).segment_size(LARGE).flush(flush);
+        let store = Store::open(dir.path(), options.clone().retention_bytes(LARGE)).unwrap();
+        let is_guarded = || {
+            let marker = fs::read(dir.path().join(MARKER)).unwrap_or_default();
+            marker
+                .try_into()
+                .is_ok_and(|from| (1..store.stats().written.0).contains(&u64::from_be_bytes(from)))
+        };
+        eventually("a segment is reused", || {
+            put(&store, [STALE; 20_000]);
+            store.flush().and_then(|()| store.trim()).unwrap();
+            is_guarded()
+        });
+        let value = "v".repeat(32_735);
+        let crowded = store.append(Message::new("t", "").property("p", &value)).unwrap().wait().unwrap();
+        assert_eq!(Salt::of(store.read(crowded.offset).unwrap().as_bytes()), None);
+        let last = [(); 2].map(|()| put(&store, "after"))[1];
+        store.trim().unwrap();
+        assert_eq!(Store::open(crash_copy(dir.path()).path(), options).unwrap().stats().written, last.end);
+    }
+}
+
+#[test]
+fn a_replica_recycles_whether_it_copies_our_records_or_a_brokers() {
+    for is_brokers in [false, true] {
+        let dir = tempdir().unwrap();
+        let replica = Replica::open(dir.path(), recycling(WritePath::Mmap)).unwrap();
+        let inode = |segment: u64| fs::metadata(segment_path(dir.path(), segment * SEGMENT)).unwrap().ino();
+        let mut number = 0;
+        let mut copy_until = |end: u64| {
+            while replica.end().0 < end {
+                let mut offset = replica.end().0;
+                let room = SEGMENT - offset % SEGMENT;
+                let mut bytes = Vec::new();
+                if room < 1200 {
+                    bytes.extend(encode::blank(room as usize));
+                    offset += room;
+                }
+                let place = Placement { queue_offset: number, ..Placement::apart(offset, 9) };
+                let message = Message::new("t", &[STALE; 1000]);
+                bytes.extend(match is_brokers {
+                    true => without_record_crc(&message, place, b""),
+                    false => encoded(&message, small().store_host, place, false),
+                });
+                replica.append_raw(replica.end(), &bytes).unwrap();
+                replica.acknowledge(replica.sync().unwrap()).unwrap();
+                number += 1;
+            }
+        };
+        copy_until(3 * SEGMENT + 1);
+        let first = inode(0);
+        assert!(free_first(replica.store(), dir.path()));
+        copy_until(5 * SEGMENT + 4000);
+        assert_eq!(inode(5), first);
+        assert_eq!(Replica::open(crash_copy(dir.path()).path(), small()).unwrap().end(), replica.end());
+    }
 }
 
 #[test]

@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub fn replica_options(rng: &mut Rng) -> Options {
-    model::options(rng).flush(Flush::GroupCommit).recycle(false).deliver_timed(false)
+    model::options(rng).flush(Flush::GroupCommit).deliver_timed(false)
 }
 
 /// A store with every kind of record, which is the log that replicas copy.

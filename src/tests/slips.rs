@@ -185,13 +185,13 @@ fn a_store_whose_log_is_deleted_or_replaced_stops_acknowledging() {
     for (slip, &flush) in slips.iter().flat_map(|slip| Flush::ALL.iter().map(move |flush| (slip, flush))) {
         let top = tempdir().unwrap();
         let root = top.path().join("data");
-        // The wall clock stands still, as store times do after it has stepped back.
-        let (options, _) = Clock::attach(tiny().flush(flush), 1000);
+        let (options, clock) = Clock::attach(tiny().flush(flush), 1000);
         let store = Store::open(&root, options).unwrap();
         append(&store, 0).unwrap();
         eventually("the next segment is ready", || store.stats().mapped_files == 2);
         slip(&root);
-        thread::sleep(Duration::from_millis(50));
+        // The wall clock steps back, so store times stand still.
+        clock.set(950);
         assert_eq!(append(&store, 1).unwrap_err().kind(), ErrorKind::Failed, "{flush}");
         assert_eq!(store.close().unwrap_err().kind(), ErrorKind::Failed);
     }

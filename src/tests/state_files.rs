@@ -173,7 +173,7 @@ fn foreign(records: &[(u64, u32, &[u8])]) -> tempfile::TempDir {
         let (body, at) = (format!("{:200}", log.len()), log.len());
         log.extend(without_record_crc(
             &Message::new("t", &body),
-            Placement { offset: at as u64, queue_offset, store_ms: 5, durable: 0 },
+            Placement { queue_offset, ..Placement::apart(at as u64, 5) },
             properties,
         ));
         log[at + 36..at + 40].copy_from_slice(&sys_flag.to_be_bytes());

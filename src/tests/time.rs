@@ -29,6 +29,8 @@ fn seeking_and_finding_by_time_stay_well_defined_when_the_clock_steps() {
     let store = Store::open(dir.path(), options.clone()).unwrap();
     assert_eq!([10, 11, 10, 12].map(|now| append(&store, now)), [10, 11, 11, 12]);
 
+    let hinted = || crate::log::Manifest::read(store.disk()).unwrap().mark().map(|mark| mark.offset);
+    eventually("the hint is at the end", || hinted() == Some(store.stats().written.0));
     let crashed = restore(&snapshot(dir.path()));
     let store = Store::open(crashed.path(), options).unwrap();
     assert_eq!([9, 14].map(|now| append(&store, now)), [12, 14]);

@@ -153,7 +153,7 @@ fn a_panic_in_a_background_thread_is_an_error_for_callers() {
 }
 
 #[test]
-fn a_panic_inside_the_append_lock_is_reported_and_is_no_permanent_busy() {
+fn a_clock_that_panics_harms_no_other_append() {
     let dir = tempdir().unwrap();
     let (options, clock) = Clock::attach(tiny(), 1);
     let store = Store::open(dir.path(), options).unwrap();
@@ -161,9 +161,9 @@ fn a_panic_inside_the_append_lock_is_reported_and_is_no_permanent_busy() {
     clock.set(-1);
     assert!(catch_unwind(AssertUnwindSafe(|| keyed(&store))).is_err());
     clock.set(2);
-    assert!(keyed(&store).unwrap_err().to_string().contains("an append panicked"));
+    keyed(&store).unwrap();
     drop(store);
-    assert_serves(&Store::open(dir.path(), tiny()).unwrap(), 1);
+    assert_serves(&Store::open(dir.path(), tiny()).unwrap(), 2);
 }
 
 #[test]
@@ -176,7 +176,7 @@ fn an_appender_touches_no_file_and_is_not_held_up_by_a_deletion() {
         if !is_log_sync(op) {
             seen.lock().unwrap().push(thread::current().id());
         }
-        if matches!(op, Op::Remove(_)) {
+        if matches!(op, Op::Remove(path) | Op::Rename(path, _) if is_segment(path)) {
             held.pass();
         }
         Ok(())
@@ -217,9 +217,13 @@ fn a_mapping_outlives_a_madvise_that_is_in_flight_during_retention_and_close() {
 fn a_record_whose_checksums_are_zero_survives_recovery() {
     let dir = tempdir().unwrap();
     let (options, _) = Clock::attach(tiny(), 5);
+    let store = Store::open(dir.path(), options.clone()).unwrap();
+    let offset = put(&store, "").end.0;
+    let salt = crate::format::sync_stamp::Salt::of(store.read(LogOffset(0)).unwrap().as_bytes()).unwrap();
     // CRC-32 is linear, so each bit of the flag changes the record's in a fixed way. Solve for zero.
     let crc = |flag: u32| {
-        let place = crate::format::encode::Placement { offset: 0, queue_offset: 0, store_ms: 5, durable: 0 };
+        let place =
+            crate::format::encode::Placement { offset, queue_offset: 1, store_ms: 5, durable: offset, salt };
         let bytes = crate::format::tests::encoded(
             &Message::new("t", "").flag(flag as i32),
             options.store_host,
@@ -239,10 +243,9 @@ fn a_record_whose_checksums_are_zero_survives_recovery() {
     }
     let flag = reduce(&basis, (crc(0), 0)).1 as i32;
 
-    let store = Store::open(dir.path(), options.clone().flush(crate::Flush::None)).unwrap();
     store.append(Message::new("t", "").flag(flag)).unwrap().wait().unwrap();
     let crashed = restore(&snapshot(dir.path()));
-    let record = Store::open(crashed.path(), tiny()).unwrap().read(LogOffset(0)).unwrap();
+    let record = Store::open(crashed.path(), tiny()).unwrap().read(LogOffset(offset)).unwrap();
     assert!(record.as_bytes().ends_with(b"0000000000\x02") && record.as_bytes()[8..12] == [0; 4]);
 }
 

@@ -25,7 +25,7 @@ fn dump_prints_what_put_took_and_can_be_put_again() {
     lines(run(dir.path(), "put copy --segment-size 64KiB --format jsonl", &dump.stdout));
     for mut messages in [lines(dump), lines(run(dir.path(), "dump copy", ""))] {
         assert!(messages[0].as_object_mut().unwrap().remove("store_ms").unwrap().as_i64().unwrap() > 0);
-        let expected = json!({"offset": 0, "size": 166, "id": receipts[0]["id"], "topic": "orders", "queue": 2, "queue_offset": 0,
+        let expected = json!({"offset": 0, "size": 174, "id": receipts[0]["id"], "topic": "orders", "queue": 2, "queue_offset": 0,
             "tag": "paid", "keys": ["a", "b"], "properties": {"region": "eu"}, "flag": -4, "sys_flag": 0, "born_ms": 5, "body": "héllo"});
         assert_eq!(messages[0], expected);
         assert_eq!(

@@ -70,7 +70,7 @@ fn flags_that_cannot_apply_are_refused_before_a_store_is_made() {
         let connect = format!("bench --connect {}", listener.local_addr().unwrap());
         fails(&format!("{connect} --batch 2"), "--batch needs a local store");
         fails(&format!("{connect} --backlog 2 --consumers 1"), "--backlog needs a local store");
-        for flag in ["--recycle", "--retention-consumed", "--segment-age 1s", "--min-sync-interval 1ms"] {
+        for flag in ["--no-recycle", "--retention-consumed", "--segment-age 1s", "--min-sync-interval 1ms"] {
             fails(&format!("{connect} {flag}"), "cannot be used with");
         }
     }

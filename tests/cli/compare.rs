@@ -45,7 +45,7 @@ fn the_direct_strategy_the_floor_and_processor_time_are_in_every_form() {
 
     let floor = &results["floor"];
     let record_bytes = floor["record_bytes"].as_u64().unwrap();
-    assert!((1100..1200).contains(&record_bytes), "{floor}");
+    assert!((1100..1220).contains(&record_bytes), "{floor}");
     assert_eq!((&floor["window"], &floor["write_bytes"]), (&json!(16), &json!(16 * record_bytes)));
     assert_eq!(floor["prewritten"], false);
     let [rate, limit] = [direct, floor].map(|it| it["msgs_per_sec"]["median"].as_f64().unwrap());
@@ -103,11 +103,11 @@ fn a_direct_strategy_that_cannot_open_is_skipped_unless_it_is_the_only_one() {
 fn recycling_is_compared_with_retention_and_refused_without() {
     let dir = on_disk();
     let results = results(dir.path(), "--flush group-commit --retention-size 2MiB");
-    assert_eq!(names(&results)[5..], ["group-commit/mmap/recycle", "group-commit/direct/recycle"]);
-    let row = &results["strategies"][6];
-    assert_eq!(row["flags"], "--flush group-commit --write-path direct --recycle");
+    assert_eq!(names(&results)[5..], ["group-commit/no-recycle"]);
+    let row = &results["strategies"][5];
+    assert_eq!(row["flags"], "--flush group-commit --no-recycle");
     assert_eq!(row["verified"], true);
-    for flags in ["--strategies none,group-commit/mmap/recycle", "--recycle"] {
+    for flags in ["--strategies none,group-commit/mmap/recycle", "--strategies group-commit/no-recycle"] {
         assert_fails(run(dir.path(), &format!("{COMPARE} {flags}"), ""), 2, "needs --retention-size");
     }
 }

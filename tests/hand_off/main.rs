@@ -37,7 +37,7 @@ mod log {
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use commit_delay::Synced;
 use loom::thread::{self, JoinHandle};
@@ -63,6 +63,10 @@ impl Error {
 
     fn closed() -> Self {
         Self
+    }
+
+    fn again(&self) -> Result<()> {
+        Err(Self)
     }
 
     fn fatal(self) -> Self {
@@ -91,10 +95,8 @@ impl Log {
     /// Each append is one byte. Producers take over after `streak` syncs.
     fn new(streak: u32, fails_at: u64) -> Arc<Self> {
         let offsets = Arc::new(Offsets::new(0, false));
-        let turns = Turns::new(
-            offsets.clone(),
-            Policy { streak: Some(streak), large_bytes: 100, has_commit_delay: true },
-        );
+        let turns =
+            Turns::new(offsets.clone(), Policy { streak, large_bytes: 100, spacing: Some(Duration::ZERO) });
         let zero = || AtomicU64::new(0);
         Arc::new(Self { end: Mutex::new(0), copied: zero(), on_disk: zero(), fails_at, offsets, turns })
     }
@@ -131,6 +133,7 @@ impl Log {
             end: span.end,
             bytes: span.end - span.start,
             appends,
+            began: Instant::now(),
             took: Duration::ZERO,
         });
     }

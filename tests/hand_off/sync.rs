@@ -8,7 +8,8 @@ pub mod primitives {
 mod watermark;
 
 use std::future::poll_fn;
-use std::task::Poll;
+use std::sync::Arc;
+use std::task::{Poll, Wake};
 use std::time::{Duration, Instant};
 
 use loom::future::block_on;
@@ -28,12 +29,16 @@ pub trait Stoppable {
     fn fail(&self, cause: Error) -> Error;
 }
 
-pub fn deadline_after(timeout: Duration) -> Option<Instant> {
-    Instant::now().checked_add(timeout)
+/// This deadline never comes, so a wake-up that only the flusher's periodic check would make up for is a deadlock.
+pub fn deadline_after(_: Duration) -> Option<Instant> {
+    None
 }
 
-/// The deadline never comes, so a wake-up that only the flusher's periodic check would make up for is a deadlock.
-pub fn wait_any<const N: usize>(targets: [(&Watermark, u64); N], _deadline: Option<Instant>) -> Waited {
+/// Any other deadline comes at once. Loom tries the other threads before that, too.
+pub fn wait_any<const N: usize>(targets: [(&Watermark, u64); N], deadline: Option<Instant>) -> Waited {
+    if deadline.is_some() && targets.iter().all(|(mark, target)| mark.get() < *target) {
+        return Waited::TimedOut;
+    }
     let mut watches = targets.map(|(mark, target)| (mark, Watch::new(target)));
     let is_reached = block_on(poll_fn(|context| {
         let mut polls = watches.iter_mut().map(|(mark, watch)| mark.poll(watch, context.waker()));
@@ -46,22 +51,35 @@ pub fn wait_any<const N: usize>(targets: [(&Watermark, u64); N], _deadline: Opti
 }
 
 impl Watermark {
-    /// A deadline comes at once. Loom tries the other threads before that, too.
     pub fn wait(&self, target: u64, deadline: Option<Instant>) -> Waited {
-        match deadline {
-            None => wait_any([(self, target)], None),
-            Some(_) if self.get() >= target => Waited::Reached,
-            Some(_) => Waited::TimedOut,
-        }
+        wait_any([(self, target)], deadline)
     }
 }
 
-#[derive(Debug, Default)]
-pub struct WaitGroup(());
+#[derive(Debug)]
+pub struct WaitGroup(Watermark);
+
+impl Wake for WaitGroup {
+    fn wake(self: Arc<Self>) {
+        self.0.close();
+    }
+}
 
 impl WaitGroup {
-    pub fn wait(&self, mark: &Watermark, target: u64) -> Waited {
-        mark.wait(target, None)
+    pub fn new(mark: &Watermark, target: u64) -> Arc<Self> {
+        let group = Arc::new(Self(Watermark::new(0)));
+        if mark.poll(&mut Watch::new(target), &Arc::clone(&group).into()).is_ready() {
+            group.0.close();
+        }
+        group
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    pub fn wait(&self) {
+        self.0.wait(1, None);
     }
 }
 

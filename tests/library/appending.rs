@@ -10,9 +10,9 @@ use uringlog::{ErrorKind, Flush, LogOffset, Message, Options, Store, Warm, Write
 fn a_full_segment_gets_a_blank_record_and_the_log_rolls() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), small()).unwrap();
-    // A record of this topic takes 126 bytes more than its body. The first leaves exactly room for a blank.
-    let sizes = [SEGMENT - 8, SEGMENT - 207, 200, 126];
-    let offsets = sizes.map(|size| put(&store, Message::new("t", &vec![1; size as usize - 126])).offset.0);
+    // A record of this topic takes 134 bytes more than its body. The first leaves exactly room for a blank.
+    let sizes = [SEGMENT - 8, SEGMENT - 207, 200, 134];
+    let offsets = sizes.map(|size| put(&store, Message::new("t", &vec![1; size as usize - 134])).offset.0);
     assert_eq!(offsets, [0, SEGMENT, 2 * SEGMENT, 2 * SEGMENT + 200]);
     store.close().unwrap();
 
@@ -52,6 +52,19 @@ fn warming_never_overwrites_records() {
             1500,
             6000,
         );
+    }
+}
+
+#[test]
+fn large_messages_that_are_encoded_side_by_side_keep_their_places_among_small_ones() {
+    for &path in WritePath::ALL {
+        for flush in [Flush::GroupCommit, Flush::None] {
+            produce_concurrently(
+                Options::default().segment_size(2 << 20).write_path(path).flush(flush),
+                200,
+                60_000,
+            );
+        }
     }
 }
 
@@ -132,7 +145,7 @@ fn bad_input_names_its_cause_and_uses_no_offset() {
     );
 
     let at_limit = put(&store, good.property("p", &long[..32_744]));
-    assert_eq!((at_limit.offset.0, at_limit.queue_offset.unwrap().0), (130, 1));
+    assert_eq!((at_limit.offset.0, at_limit.queue_offset.unwrap().0), (138, 1));
     assert_eq!(store.read(at_limit.offset).unwrap().property("p"), Some(&long[..32_744]));
     assert_eq!(store.read(put(&store, Message::new(&long[..127], "")).offset).unwrap().topic().len(), 127);
 }

@@ -33,7 +33,7 @@ fn a_message_is_readable_as_soon_as_it_is_acknowledged() {
 fn batches_are_bounded_by_count_and_bytes_but_never_withhold_their_first() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), small()).unwrap();
-    store.append_batch(&vec![Message::new("t", &[0; 77]); 10]).unwrap().wait().unwrap();
+    store.append_batch(&vec![Message::new("t", &[0; 55]); 10]).unwrap().wait().unwrap();
     let mut reader = store.reader("t", 0, Start::Earliest).unwrap();
     // Each takes 200 bytes, and the last 189.
     let sizes = [(2, 9999), (9, 599), (9, 600), (9, 1), (0, 9999), (9, 9999), (9, 9999)]

@@ -208,6 +208,7 @@ fn bad_settings_are_named_before_anything_is_made() {
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(text), "{error}");
     }
     let config = Config::new(1, [(1, cluster.address(1))]);
-    let error = Node::start(cluster.dir(1), cluster.options.clone().recycle(true), config).unwrap_err();
-    assert!(error.to_string().contains("cannot recycle") && !cluster.dir(1).exists());
+    let error = Node::start(cluster.dir(1), cluster.options.clone().flush(uringlog::Flush::None), config)
+        .unwrap_err();
+    assert!(error.to_string().contains("group-commit") && !cluster.dir(1).exists());
 }

@@ -1,6 +1,7 @@
 //! The index's part of a verification. Its entries are in log order, so it is read once, beside the log.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use super::Verification;
@@ -23,8 +24,8 @@ pub struct IndexCheck<'a> {
     /// The keys of all records before this offset must be there.
     covered: u64,
     is_ours: bool,
-    /// The files still to read, each with the number of its entries if the catalog gives that.
-    files: VecDeque<(u64, Option<u32>)>,
+    /// The files still to read, each with the numbers of its unchained entries if the catalog gives those.
+    files: VecDeque<(u64, Option<Range<u32>>)>,
     current: Option<OpenFile>,
     /// The file that entries last came from.
     path: PathBuf,
@@ -37,8 +38,8 @@ struct OpenFile {
     file: File,
     /// The number of the next entry to read.
     next: u32,
-    /// The number after that of the last entry.
-    end: u32,
+    /// The numbers of the last entries, which no slot leads to.
+    unchained: Range<u32>,
     /// Each slot's newest entry so far.
     heads: Vec<u32>,
 }
@@ -49,10 +50,10 @@ impl<'a> IndexCheck<'a> {
         let dir = state.index();
         let log_start = state.log().segments.start();
         let is_ours = known.is_some();
-        let (files, covered): (VecDeque<(u64, Option<u32>)>, u64) = match known {
+        let (files, covered): (VecDeque<(u64, Option<Range<u32>>)>, u64) = match known {
             Some(known) => {
                 let live = known.iter().filter(|file| file.header.last_offset >= log_start);
-                (live.map(|file| (file.name, Some(file.header.next))).collect(), covered)
+                (live.map(|file| (file.name, Some(file.unchained()))).collect(), covered)
             }
             None => {
                 let names = dir.list()?;
@@ -144,20 +145,26 @@ impl<'a> IndexCheck<'a> {
         let mut current = match self.current.take() {
             Some(current) => current,
             None => {
-                let Some((name, end)) = self.files.pop_front() else { return Ok(()) };
+                let Some((name, unchained)) = self.files.pop_front() else { return Ok(()) };
                 self.path = self.dir.path_of(name);
                 let file = self.dir.open(name, Access::Read)?;
-                let end = end.unwrap_or(IndexDir::header(&file)?.next.min(shape.entries));
-                OpenFile { file, next: 1, end, heads: vec![0; shape.slots as usize] }
+                let end = IndexDir::header(&file)?.next.min(shape.entries);
+                OpenFile {
+                    file,
+                    next: 1,
+                    unchained: unchained.unwrap_or(end..end),
+                    heads: vec![0; shape.slots as usize],
+                }
             }
         };
         let broken =
             |slot: u32| Error::damaged(&self.path, format_args!("the chain of slot {slot} is broken"));
-        if current.next >= current.end {
+        let Range { start: chained_end, end } = current.unchained;
+        if current.next >= end {
             self.dir.for_each_slot(&current.file, false, |slot, head| {
                 // A writer may be adding entries beyond those that we know.
                 let expected = std::mem::take(&mut current.heads[slot as usize]);
-                if head == expected || (current.end..shape.entries).contains(&head) {
+                if head == expected || (chained_end..shape.entries).contains(&head) {
                     Ok(head)
                 } else {
                     Err(broken(slot))
@@ -169,9 +176,11 @@ impl<'a> IndexCheck<'a> {
                 None => Ok(()),
             };
         }
-        for link in self.dir.links(&current.file, current.next, current.end.min(current.next + READ_AHEAD))? {
+        for link in self.dir.links(&current.file, current.next, end.min(current.next + READ_AHEAD))? {
             let slot = link.hash % shape.slots;
-            if link.previous != std::mem::replace(&mut current.heads[slot as usize], current.next) {
+            if current.next < chained_end
+                && link.previous != std::mem::replace(&mut current.heads[slot as usize], current.next)
+            {
                 return Err(broken(slot));
             }
             current.next += 1;

@@ -57,8 +57,11 @@ pub struct StoreArgs {
     /// The largest body [default: 4MiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub max_message_size: Option<u64>,
-    /// Reuse the segments that retention frees
-    #[arg(long)]
+    /// Delete the segments that retention frees, and reuse none
+    #[arg(long, overrides_with = "recycle")]
+    pub no_recycle: bool,
+    /// Reuse those segments, which is the default
+    #[arg(long, overrides_with = "no_recycle")]
     pub recycle: bool,
     /// The most page cache to keep for the log behind the tail [default: the kernel decides]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
@@ -102,8 +105,8 @@ impl StoreArgs {
         if self.retention_consumed {
             options = options.retention_consumed(true);
         }
-        if self.recycle {
-            options = options.recycle(true);
+        if self.no_recycle {
+            options = options.recycle(false);
         }
         if self.delete_when_full {
             options = options.delete_when_full(true);

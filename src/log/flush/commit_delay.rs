@@ -1,20 +1,22 @@
-//! The commit delay: a short pause after a sync, so that the producers it woke can join the next one.
+//! The commit delay: a short pause after a sync, so that more appends share the next.
 //!
-//! Take 16 producers that each wait for their acknowledgement. Without the delay they split in two:
-//! one half appends while the other's sync runs. Each append then waits for the sync under way and for its own. With
-//! the delay, the woken half appends again before the next sync starts, and all 16 share it.
+//! Producers that each wait for their acknowledgement would split in two without it: one half appends while the other's
+//! sync runs, and each append waits for two syncs. So the pause lasts until as many appends have come as the sync covered.
 //!
-//! The delay ends as soon as they are back, and lasts at most half as long as the sync did. A lone producer never
-//! gets one. If the producers do not come back in time, the delay is skipped for more and more syncs.
+//! Under a steady load that waits for nothing, that many never come in time. But they keep coming, and the pause then
+//! spaces the syncs, which shortens the tail. After any other pause that runs out, more and more syncs go without one.
 
 use std::time::{Duration, Instant};
 
 use crate::log::Offsets;
-use crate::sync::deadline_after;
 
-/// If the delay gathers no more appends, it is skipped for up to this many syncs.
+/// A pause lasts twice as long as the sync did, but on a slow disk only half as long. It is steady load's spacing only
+/// if it ends within this time of that sync's start.
+const MAX_CYCLE: Duration = Duration::from_millis(1);
+/// Fewer appends than this in one pause are no steady load.
+const MIN_STEADY: u64 = 4;
 const MAX_SKIPS: u32 = 256;
-/// The penalty is counted in these fractions of a skipped sync, so that one miss skips none.
+/// The penalty is counted in these fractions of a skipped pause, so that one miss skips none.
 const PENALTY_PER_SKIP: u32 = 4;
 
 /// A sync that has just succeeded.
@@ -25,23 +27,18 @@ pub struct Synced {
     pub bytes: u64,
     /// The count of all appends when it began.
     pub appends: u64,
+    pub began: Instant,
     pub took: Duration,
 }
 
-/// A delay that is running.
+/// A pause that is running. It ends when the written offset or the count of appends gets here, or at the deadline.
 #[derive(Clone, Copy, Debug)]
 pub struct Delay {
-    /// The producers are back when the written offset gets here,
     pub written: u64,
-    /// or when the count of appends does.
     appends: u64,
     pub deadline: Option<Instant>,
-}
-
-impl Delay {
-    fn are_back(&self, offsets: &Offsets) -> bool {
-        offsets.written().get() >= self.written || offsets.appends() >= self.appends
-    }
+    /// With this count of appends by then, it has not been in vain.
+    steady_appends: u64,
 }
 
 #[derive(Debug, Default)]
@@ -50,46 +47,50 @@ pub struct CommitDelay {
     /// The count of all appends when the previous sync began.
     appends: u64,
     skips_left: u32,
-    /// Doubles with each delay that is in vain, and shrinks with each that is not.
+    /// Doubles with each pause that is in vain, and shrinks with each that is not.
     penalty: u32,
 }
 
 impl CommitDelay {
-    /// Starts a delay after a sync, if one is `wanted` and may pay. Call it before the producers are woken.
-    pub fn start(&mut self, offsets: &Offsets, synced: Synced, wanted: bool) {
-        let covered = synced.appends.saturating_sub(self.appends);
-        self.appends = synced.appends;
-        let written = offsets.written().get();
+    /// Starts a pause after a sync, if one may pay. Call it before the producers are woken.
+    pub fn start(&mut self, offsets: &Offsets, synced: Synced, has_blocked: bool) {
+        let covered = synced.appends.saturating_sub(std::mem::replace(&mut self.appends, synced.appends));
+        let (written, appends) = (offsets.written().get(), offsets.appends());
         let is_lone_producer = covered <= 1 && written <= synced.end;
-        if !wanted || is_lone_producer {
+        if is_lone_producer || self.skips_left > 0 {
+            self.skips_left = self.skips_left.saturating_sub(1);
             return;
         }
-        if self.skips_left > 0 {
-            self.skips_left -= 1;
-            return;
-        }
-        // Messages differ in size, so half a message less than the sync covered counts as all of them.
-        let half_a_message = synced.bytes / covered.max(1) / 2;
+        let cycle = (synced.took * 3).min(MAX_CYCLE).max(synced.took * 3 / 2);
+        let may_space = cycle <= MAX_CYCLE && !has_blocked;
         self.current = Some(Delay {
-            written: written + synced.bytes - half_a_message,
-            appends: offsets.appends() + covered,
-            deadline: deadline_after(synced.took / 2),
+            // Messages differ in size, so half a message less than the sync covered counts as all of them.
+            written: written + synced.bytes - synced.bytes / covered.max(1) / 2,
+            appends: appends + covered,
+            deadline: synced.began.checked_add(cycle),
+            steady_appends: appends + if may_space { MIN_STEADY.max(covered / 3) } else { u64::MAX / 2 },
         });
     }
 
-    /// The delay that the next sync should wait for, if producers are still missing.
+    /// Starts a pause that only the deadline ends, or the log's reaching `written`.
+    pub fn start_fixed(&mut self, written: u64, deadline: Option<Instant>) {
+        self.current = Some(Delay { written, appends: u64::MAX, deadline, steady_appends: 0 });
+    }
+
+    /// The pause that the next sync should wait for, if appends are still missing.
     pub fn pending(&self, offsets: &Offsets) -> Option<Delay> {
-        self.current.filter(|delay| !delay.are_back(offsets))
+        self.current
+            .filter(|delay| offsets.written().get() < delay.written && offsets.appends() < delay.appends)
     }
 
     /// Call it when the next sync begins.
     pub fn end(&mut self, offsets: &Offsets) {
-        let Some(delay) = self.current.take() else { return };
-        if delay.are_back(offsets) {
-            self.penalty /= PENALTY_PER_SKIP;
-        } else {
+        if self.pending(offsets).is_some_and(|delay| offsets.appends() < delay.steady_appends) {
             self.skips_left = self.penalty / PENALTY_PER_SKIP;
             self.penalty = (self.penalty * 2 + 1).min(PENALTY_PER_SKIP * MAX_SKIPS);
+        } else if self.current.is_some() {
+            self.penalty /= PENALTY_PER_SKIP;
         }
+        self.current = None;
     }
 }

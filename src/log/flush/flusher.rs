@@ -8,10 +8,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::commit_delay::Synced;
-use super::metrics::{SyncCounts, SyncMetrics};
+use super::metrics::SyncCounts;
 use super::pipeline::Pipeline;
 use super::turns::{Policy, Turns};
 use crate::io::Io;
@@ -31,40 +31,27 @@ pub struct Flusher {
     log: Log,
     writer: Arc<dyn SegmentWriter>,
     options: Options,
-    /// `min_sync_interval`, where it applies.
-    spacing: Option<Duration>,
     turns: Turns,
     /// For the producer whose turn it is. The flusher's thread has its own.
     producers_pipeline: Mutex<Pipeline>,
-    metrics: SyncMetrics,
-}
-
-/// The offsets as they were when the flusher began to wait.
-#[derive(Clone, Copy)]
-struct Since {
-    restarts: u64,
-    durable: u64,
+    counts: Mutex<SyncCounts>,
 }
 
 impl Flusher {
     pub fn new(log: Log, writer: Arc<dyn SegmentWriter>, options: &Options, producers_io: Io) -> Self {
         let gathers_appends = options.flush == Flush::GroupCommit && !log.offsets.has_owner();
-        let spacing =
-            Some(options.min_sync_interval).filter(|interval| gathers_appends && !interval.is_zero());
-        // Only the flusher's thread spaces its syncs, and that gathers the producers without a commit delay.
-        let policy = Policy {
-            streak: spacing.is_none().then_some(STREAK),
-            large_bytes: options.overlap_bytes,
-            has_commit_delay: gathers_appends && spacing.is_none(),
-        };
+        let spacing = gathers_appends.then_some(options.min_sync_interval);
+        let mut policy = Policy { streak: STREAK, large_bytes: options.overlap_bytes, spacing };
+        if gathers_appends {
+            policy.large_bytes = policy.large_bytes.min(options.unsynced_limit().div_ceil(2));
+        }
         Self {
-            spacing,
             turns: Turns::new(Arc::clone(&log.offsets), policy),
             producers_pipeline: Mutex::new(Pipeline::new(producers_io, log.clone(), Arc::clone(&writer))),
             log,
             writer,
             options: options.clone(),
-            metrics: SyncMetrics::default(),
+            counts: Mutex::default(),
         }
     }
 
@@ -73,7 +60,7 @@ impl Flusher {
     }
 
     pub fn counts(&self) -> SyncCounts {
-        self.metrics.snapshot()
+        lock(&self.counts).clone()
     }
 
     /// Blocks until the log is acknowledged up to `end`, or has stopped. The caller may make the sync itself.
@@ -101,9 +88,7 @@ impl Flusher {
     pub fn run(&self, mut io: Io) -> Result<()> {
         let waker = io.waker()?;
         let mut pipeline = Pipeline::new(io, self.log.clone(), Arc::clone(&self.writer));
-        let mut last_start = None;
-        while self.wait_until_due(last_start) {
-            last_start = Some(Instant::now());
+        while self.wait_until_due() {
             let can_overlap = pipeline.can_overlap();
             let Some(span) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
                 continue;
@@ -114,17 +99,6 @@ impl Flusher {
                 pipeline.abandon();
                 return Err(failure);
             }
-        }
-        Ok(())
-    }
-
-    /// The thread that drains the write path's buffers between syncs, so that readers need not wait for one.
-    pub fn run_drain(&self, mut io: Io) -> Result<()> {
-        let offsets = self.offsets();
-        while !offsets.is_stopped() {
-            let next_restart = (offsets.restarts(), offsets.restarts().get() + 1);
-            self.writer.drain(&mut io, offsets.written().get())?;
-            wait_any([(offsets.written(), offsets.in_file().get() + 1), next_restart], None);
         }
         Ok(())
     }
@@ -146,9 +120,12 @@ impl Flusher {
     /// Syncs a span, and starts more for as long as enough is appended while one is under way.
     fn sync_while_busy(&self, pipeline: &mut Pipeline, first: Range<u64>, waker: &Waker) -> Result<()> {
         let written = self.offsets().written();
+        let least = self.options.overlap_bytes;
+        // Two spans overlap best if each has about half of what the producers keep in flight.
+        let mut half = least;
         pipeline.start(first)?;
         while let Some(started) = pipeline.end() {
-            let mut enough = Watch::new(started + self.options.overlap_bytes);
+            let mut enough = Watch::new(started + half);
             let may_start = pipeline.has_room() && self.syncs_at_once();
             if may_start && written.poll(&mut enough, waker) == Poll::Ready(true) {
                 written.cancel(&mut enough);
@@ -160,6 +137,8 @@ impl Flusher {
             let polled = pipeline.poll();
             written.cancel(&mut enough);
             if let Some(synced) = polled? {
+                let in_flight = written.get() - (synced.end - synced.bytes);
+                half = (in_flight * 7 / 16).clamp(least, 8 * least);
                 self.finish(synced, false);
             }
         }
@@ -175,24 +154,30 @@ impl Flusher {
     }
 
     fn finish(&self, synced: Synced, by_producer: bool) {
-        self.metrics.record(synced, by_producer);
+        lock(&self.counts).record(synced, by_producer);
         self.turns.finish(synced);
     }
 
     /// Blocks until a sync is due. Returns false if the store stops first.
-    fn wait_until_due(&self, last_start: Option<Instant>) -> bool {
-        let offsets = self.offsets();
+    fn wait_until_due(&self) -> bool {
+        let (offsets, options) = (self.offsets(), &self.options);
         self.turns.stand_back();
-        let since = Since { restarts: offsets.restarts().get(), durable: offsets.durable().get() };
-        if wait_any([(offsets.written(), since.durable + 1), (offsets.restarts(), since.restarts + 1)], None)
-            != Waited::Reached
-        {
-            return false;
-        }
-        if !self.syncs_at_once() {
-            self.let_bytes_collect(since);
-        } else if let Some((spacing, last_start)) = self.spacing.zip(last_start) {
-            self.wait_for_bytes(since, self.options.overlap_bytes, last_start.checked_add(spacing));
+        let next_restart = (offsets.restarts(), offsets.restarts().get() + 1);
+        let durable = offsets.durable().get();
+        wait_any([(offsets.written(), durable + 1), next_restart], None);
+
+        let has_timer = options.flush == Flush::Interval;
+        // Starting at half the bound lets appends go on during the sync.
+        let enough = options.unsynced_limit().div_ceil(2).min(if has_timer { EAGER_BYTES } else { u64::MAX });
+        let reasons =
+            [(offsets.written(), durable + enough), (offsets.requested(), durable + 1), next_restart];
+        let dirty_since = Instant::now();
+        let mut is_due = self.syncs_at_once();
+        while !is_due {
+            is_due = wait_any(reasons, deadline_after(options.flush_interval).filter(|_| has_timer))
+                != Waited::TimedOut
+                || offsets.written().get() - durable >= options.flush_min_bytes
+                || dirty_since.elapsed() >= options.flush_thorough_interval;
         }
         !offsets.is_stopped()
     }
@@ -200,33 +185,5 @@ impl Flusher {
     /// A log that has an owner is synced when that asks, since nothing is acknowledged before that anyway.
     fn syncs_at_once(&self) -> bool {
         self.options.flush.is_durable() && !self.offsets().has_owner()
-    }
-
-    /// Waits for the strategy's timer, for enough bytes, or for a request.
-    fn let_bytes_collect(&self, since: Since) {
-        let offsets = self.offsets();
-        let options = &self.options;
-        let has_timer = options.flush == Flush::Interval;
-        let enough = if has_timer { EAGER_BYTES } else { u64::MAX };
-        let dirty_since = Instant::now();
-        loop {
-            let tick = deadline_after(options.flush_interval).filter(|_| has_timer);
-            if self.wait_for_bytes(since, enough, tick) != Waited::TimedOut
-                || offsets.written().get() - since.durable >= options.flush_min_bytes
-                || dirty_since.elapsed() >= options.flush_thorough_interval
-            {
-                return;
-            }
-        }
-    }
-
-    /// Waits until `enough` bytes are unsynced, or someone asks for a sync.
-    fn wait_for_bytes(&self, since: Since, enough: u64, deadline: Option<Instant>) -> Waited {
-        let offsets = self.offsets();
-        // Starting at half the bound lets appends go on during the sync.
-        let enough = enough.min(self.options.unsynced_limit().div_ceil(2));
-        let is_asked_for = (offsets.requested(), since.durable + 1);
-        let next_restart = (offsets.restarts(), since.restarts + 1);
-        wait_any([(offsets.written(), since.durable + enough), is_asked_for, next_restart], deadline)
     }
 }

@@ -10,6 +10,8 @@ mod pipeline;
 mod ticket;
 mod turns;
 
+#[cfg(test)]
+pub use commit_delay::{CommitDelay, Synced};
 pub use flusher::Flusher;
 pub use metrics::Histogram;
 pub use ticket::Ticket;

@@ -12,7 +12,7 @@ use super::commit_delay::Synced;
 use crate::io::{Completion, Io};
 use crate::log::Log;
 use crate::log::write::SegmentWriter;
-use crate::mapped::LANES;
+use crate::mapped::{LANES, write_marker};
 use crate::{Error, IoBackend, Result};
 
 #[derive(Debug)]
@@ -112,16 +112,28 @@ impl Pipeline {
         self.io.complete_all();
     }
 
-    fn conclude(&self, span: &Span) -> Result<Synced> {
+    fn conclude(&mut self, span: &Span) -> Result<Synced> {
         let Log { segments, offsets, .. } = &self.log;
         let Range { start, end } = span.range;
+        let mut is_guarded = false;
         for start in (segments.floor(start)..end).step_by(segments.size() as usize) {
+            let file = segments.get(start).ok_or_else(Error::closed)?;
             // The sync of a file that has been deleted succeeds too.
-            segments.get(start).ok_or_else(Error::closed)?.check_in_place(self.io.disk())?;
+            file.check_in_place(self.io.disk())?;
+            is_guarded = file.is_guarded();
+        }
+        if is_guarded && offsets.unsalted_end() > start {
+            write_marker(&mut self.io, segments.dir(), end)?;
         }
         offsets.check()?;
         self.log.ensure(start == offsets.durable().get(), "syncs finish in order")?;
         self.log.ensure(end <= offsets.in_file().get(), "only what is in the file becomes durable")?;
-        Ok(Synced { end, bytes: end - start, appends: span.appends, took: span.began.elapsed() })
+        Ok(Synced {
+            end,
+            bytes: end - start,
+            appends: span.appends,
+            began: span.began,
+            took: span.began.elapsed(),
+        })
     }
 }

@@ -23,12 +23,12 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(2);
 /// The settings of [`Turns`].
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
-    /// Producers take over after this many syncs in a row for which only blocked producers waited. With `None`
-    /// they never do.
-    pub streak: Option<u32>,
+    /// Producers take over after this many syncs in a row for which only blocked producers waited.
+    pub streak: u32,
     /// With this many unsynced bytes, appending during a sync gains more than saving hand-offs does.
     pub large_bytes: u64,
-    pub has_commit_delay: bool,
+    /// The least time between the starts of two syncs. Zero leaves it to the commit delay, and `None` has no pause at all.
+    pub spacing: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -42,10 +42,9 @@ pub struct Turns {
     has_other_waiters: AtomicBool,
     /// Counts the times that the flusher was called back.
     wakeups: Watermark,
-    waiters: WaitGroup,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Schedule {
     /// The end of the last span that was started. A sync is under way while this is beyond the durable offset.
     started: u64,
@@ -55,58 +54,40 @@ struct Schedule {
     has_blocked: bool,
     streak: u32,
     delay: CommitDelay,
+    /// The producers that sleep until the syncs under way have ended, and those that wait for the next.
+    sleepers: [Option<Arc<WaitGroup>>; 2],
 }
 
 /// What a blocked producer does next.
 enum Step {
     Sync(Range<u64>),
-    /// Someone else sees to its sync.
-    Sleep,
-    /// As the standby, it waits for the sync that ends here.
-    AwaitSync(u64),
+    Sleep(Arc<WaitGroup>),
     /// As the standby, it waits for the other producers.
-    AwaitOthers(Delay),
+    Pause(Delay),
 }
 
 impl Turns {
     pub fn new(offsets: Arc<Offsets>, policy: Policy) -> Self {
-        let started = offsets.durable().get();
-        let schedule =
-            Schedule { started, standby: 0, has_blocked: false, streak: 0, delay: CommitDelay::default() };
-        Self {
-            offsets,
-            policy,
-            schedule: Mutex::new(schedule),
-            producers_sync: AtomicBool::new(false),
-            has_other_waiters: AtomicBool::new(false),
-            wakeups: Watermark::new(0),
-            waiters: WaitGroup::default(),
-        }
+        let schedule = Mutex::new(Schedule { started: offsets.durable().get(), ..Schedule::default() });
+        let [producers_sync, has_other_waiters] = [false; 2].map(AtomicBool::new);
+        Self { offsets, policy, schedule, producers_sync, has_other_waiters, wakeups: Watermark::new(0) }
     }
 
-    /// Blocks a producer until the log is acknowledged up to `end`, or has stopped. If the turn is this
-    /// producer's, `sync` is called with a span. It must call [`finish`](Self::finish), or fail the log.
-    pub fn wait(&self, end: u64, sync: impl FnOnce(Range<u64>)) -> Waited {
-        let acknowledged = self.offsets.acknowledged();
-        let mut delay_is_over = false;
-        loop {
-            match self.next_step(end, delay_is_over) {
-                Step::Sync(span) => {
-                    sync(span);
-                    break;
-                }
-                Step::Sleep => break,
-                Step::AwaitSync(started) => {
-                    self.offsets.durable().wait(started, None);
-                    delay_is_over = false;
-                }
-                Step::AwaitOthers(delay) => {
-                    acknowledged.wait(end, delay.deadline);
-                    delay_is_over = true;
-                }
+    /// Blocks a producer until the log is durable up to `end`, or has stopped. If the turn is this producer's, `sync` is
+    /// called with a span. It must call [`finish`](Self::finish), or fail the log.
+    pub fn wait(&self, end: u64, sync: impl Fn(Range<u64>)) -> Waited {
+        let durable = self.offsets.durable();
+        let mut has_paused = false;
+        while durable.get() < end && !self.offsets.is_stopped() {
+            let step = self.next_step(end, has_paused);
+            has_paused = matches!(step, Step::Pause(_));
+            match step {
+                Step::Sync(span) => sync(span),
+                Step::Sleep(group) => group.wait(),
+                Step::Pause(delay) => _ = durable.wait(end, delay.deadline),
             }
         }
-        self.waiters.wait(acknowledged, end)
+        durable.wait(end, None)
     }
 
     /// For a caller who waits without blocking, or not at all, and so will not sync for itself.
@@ -123,19 +104,16 @@ impl Turns {
     pub fn stand_back(&self) {
         let offsets = &*self.offsets;
         loop {
-            let durable = offsets.durable().get();
-            let wakeups = self.wakeups.get();
-            if !self.producers_sync.load(Ordering::Relaxed) {
-                return;
-            }
+            let (durable, wakeups) = (offsets.durable().get(), self.wakeups.get());
             let calls =
                 [(&self.wakeups, wakeups + 1), (offsets.requested(), durable + 1), (offsets.stopped(), 1)];
-            if wait_any(calls, deadline_after(CHECK_INTERVAL)) != Waited::TimedOut {
+            if !self.producers_sync.load(Ordering::Relaxed)
+                || wait_any(calls, deadline_after(CHECK_INTERVAL)) != Waited::TimedOut
+            {
                 return;
             }
             let mut schedule = self.schedule();
-            let is_idle = schedule.started == durable && offsets.durable().get() == durable;
-            if is_idle {
+            if schedule.started == durable && offsets.durable().get() == durable {
                 schedule.streak = 0;
                 self.producers_sync.store(false, Ordering::Relaxed);
             }
@@ -148,8 +126,9 @@ impl Turns {
         let offsets = &*self.offsets;
         let mut schedule = self.schedule();
         if let Some(delay) = schedule.delay.pending(offsets) {
+            let is_asked_for = (offsets.requested(), schedule.started + 1);
             drop(schedule);
-            offsets.written().wait(delay.written, delay.deadline);
+            wait_any([(offsets.written(), delay.written), is_asked_for], delay.deadline);
             schedule = self.schedule();
         }
         let started = schedule.started;
@@ -168,31 +147,35 @@ impl Turns {
 
     /// Ends the oldest sync that is under way, and wakes those who wait for it.
     pub fn finish(&self, synced: Synced) {
-        let offsets = &*self.offsets;
+        let (offsets, Policy { streak, large_bytes, spacing }) = (&*self.offsets, self.policy);
         let mut schedule = self.schedule();
         debug_assert_eq!(synced.end - synced.bytes, offsets.durable().get(), "syncs finish in order");
         let unsynced = offsets.written().get() - offsets.durable().get();
-        let is_small = unsynced < self.policy.large_bytes && schedule.started == synced.end;
-        schedule.delay.start(offsets, synced, is_small && self.policy.has_commit_delay);
-
+        let is_small = unsynced < large_bytes && schedule.started == synced.end;
         let has_blocked = std::mem::take(&mut schedule.has_blocked);
+        match spacing {
+            Some(Duration::ZERO) if is_small => schedule.delay.start(offsets, synced, has_blocked),
+            Some(Duration::ZERO) | None => {}
+            Some(spacing) => {
+                schedule.delay.start_fixed(synced.end + large_bytes, synced.began.checked_add(spacing))
+            }
+        }
+
         let has_other_waiters = self.has_other_waiters.swap(false, Ordering::Relaxed);
         let producers_synced = self.producers_sync.load(Ordering::Relaxed);
         let suits_producers = is_small && !has_other_waiters && (has_blocked || producers_synced);
         schedule.streak = if suits_producers { schedule.streak.saturating_add(1) } else { 0 };
-        let is_long_streak = self.policy.streak.is_some_and(|streak| schedule.streak >= streak);
-        let producers_take_over = !producers_synced && is_long_streak;
-        if producers_take_over {
+        if !producers_synced && schedule.streak >= streak {
             self.producers_sync.store(true, Ordering::Relaxed);
-        }
-        drop(schedule);
-
-        if producers_take_over {
+            drop(schedule);
             // Those who wait already count on the flusher. This pairs with the fence that follows each append:
             // either we see the append here, or its `call_flusher` sees that the producers have taken over.
             fence(Ordering::SeqCst);
             offsets.requested().advance(offsets.written().get());
-        } else if producers_synced && !suits_producers {
+        } else {
+            drop(schedule);
+        }
+        if producers_synced && !suits_producers {
             self.call_flusher();
         }
         offsets.set_durable(synced.end);
@@ -205,26 +188,33 @@ impl Turns {
         self.offsets.restart_at(end);
     }
 
-    fn next_step(&self, end: u64, delay_is_over: bool) -> Step {
+    fn next_step(&self, end: u64, has_paused: bool) -> Step {
         let offsets = &*self.offsets;
         let mut schedule = self.schedule();
         schedule.has_blocked = true;
-        if end <= schedule.started || offsets.is_stopped() || !self.producers_sync.load(Ordering::Relaxed) {
-            return Step::Sleep;
+        let mut target = end;
+        if end > schedule.started && self.producers_sync.load(Ordering::Relaxed) && !offsets.is_stopped() {
+            let is_syncing = schedule.started > offsets.durable().get();
+            let delay = schedule.delay.pending(offsets).filter(|_| !is_syncing && !has_paused);
+            if !is_syncing
+                && delay.is_none()
+                && let Some(span) = self.start_span(&mut schedule, |unsynced| unsynced.end)
+            {
+                return Step::Sync(span);
+            }
+            if schedule.standby <= schedule.started || schedule.standby == end {
+                schedule.standby = end;
+                if let Some(delay) = delay {
+                    return Step::Pause(delay);
+                }
+                target = schedule.started;
+            }
         }
-        let step = if schedule.started > offsets.durable().get() {
-            Step::AwaitSync(schedule.started)
-        } else if let Some(delay) = schedule.delay.pending(offsets).filter(|_| !delay_is_over) {
-            Step::AwaitOthers(delay)
-        } else {
-            return self.start_span(&mut schedule, |unsynced| unsynced.end).map_or(Step::Sleep, Step::Sync);
-        };
-        let has_another_standby = schedule.standby > schedule.started && schedule.standby != end;
-        if has_another_standby {
-            return Step::Sleep;
-        }
-        schedule.standby = end;
-        step
+        // A group is woken at its first member's target. Any other for whom that is too soon joins the next.
+        let is_for_next = target > schedule.started;
+        let group = &mut schedule.sleepers[usize::from(is_for_next)];
+        group.take_if(|group| group.is_over());
+        Step::Sleep(Arc::clone(group.get_or_insert_with(|| WaitGroup::new(offsets.durable(), target))))
     }
 
     fn start_span(
@@ -232,18 +222,15 @@ impl Turns {
         schedule: &mut Schedule,
         choose_end: impl FnOnce(Range<u64>) -> u64,
     ) -> Option<Range<u64>> {
-        let unsynced = schedule.started..self.offsets.written().get();
-        if unsynced.is_empty() {
-            return None;
-        }
+        let unsynced = Some(schedule.started..self.offsets.written().get()).filter(|it| !it.is_empty())?;
         schedule.delay.end(&self.offsets);
-        let start = unsynced.start;
+        schedule.sleepers = [schedule.sleepers[1].take(), None];
         schedule.started = choose_end(unsynced.clone());
         if schedule.started < unsynced.end {
             // A standby that is covered stands down, although some who counted on it may not be.
             self.offsets.requested().advance(unsynced.end);
         }
-        Some(start..schedule.started)
+        Some(unsynced.start..schedule.started)
     }
 
     fn schedule(&self) -> MutexGuard<'_, Schedule> {

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::RecoveryScan;
+use super::guard::Guard;
 use crate::Result;
 use crate::format::record::{self, View};
 use crate::format::sync_stamp;
@@ -35,7 +36,18 @@ impl RecoveryScan {
     pub(super) fn visit_intact<T>(
         &self,
         disk: &Disk,
+        from: u64,
+        visit: impl FnMut(View<'_>) -> ControlFlow<T>,
+    ) -> Result<Option<T>> {
+        self.visit_admitted(disk, from, self.guarded_from, visit)
+    }
+
+    /// As [`visit_intact`](Self::visit_intact). Without `guarded_from`, a record needs no salt.
+    pub(super) fn visit_admitted<T>(
+        &self,
+        disk: &Disk,
         mut from: u64,
+        guarded_from: Option<u64>,
         mut visit: impl FnMut(View<'_>) -> ControlFlow<T>,
     ) -> Result<Option<T>> {
         let size = self.segments.size();
@@ -48,6 +60,7 @@ impl RecoveryScan {
             let map = self.segments.map(disk, start)?;
             let (Some(file), Some(map)) = (file, map) else { continue };
             file.no_readahead();
+            let guard = Guard::of(&map, guarded_from);
             for piece in file.data_within(from.saturating_sub(start)..size)? {
                 let (bytes, _) = file.salvage(piece.clone())?;
                 for hit in memchr::memchr_iter(record::MAGIC_LEAD, &bytes) {
@@ -55,6 +68,7 @@ impl RecoveryScan {
                     if let Some(offset) = position.map(|position| start + position)
                         && offset >= from
                         && let Ok(Some(view)) = copy.checked(&map, offset, start + size)
+                        && guard.admits(view)
                     {
                         if let ControlFlow::Break(found) = visit(view) {
                             return Ok(Some(found));

@@ -35,7 +35,7 @@ pub struct Cut {
 
 impl Cut {
     pub(super) fn new(disk: &Disk, scan: &RecoveryScan, clock: &Clock) -> Result<Self> {
-        let is_recycled = read_marker(disk, scan.segments.dir())?.is_some();
+        let is_recycled = scan.guarded_from.is_some();
         let doubt_end = if is_recycled { end_of_fresh(disk, scan, scan.fault)? } else { u64::MAX };
         Ok(Self {
             segments: Arc::clone(&scan.segments),
@@ -89,14 +89,19 @@ pub fn cut_off(io: &mut Io, segments: &Segments, end: u64) -> Result<()> {
 fn erase_from(io: &mut Io, segments: &Segments, end: u64, trusts_cache: bool) -> Result<u64> {
     let Some(file) = io.disk().open_if_exists(&segments.path(end), Access::Write)? else { return Ok(0) };
     file.no_readahead();
-    let erased = file.erase(end - segments.floor(end)..segments.size(), trusts_cache)?;
+    let mut range = end - segments.floor(end)..segments.size();
+    // Reading and overwriting all that is stale would take seconds.
+    if read_marker(io.disk(), segments.dir())?.is_some() {
+        range.end = file.punch_after(range.clone())?;
+    }
+    let erased = file.erase(range, trusts_cache)?;
     io.sync_file(&file).map(|()| erased)
 }
 
 /// In a log with recycled segments, where the bytes end that are not stale. The first that are no record lie at `fault`.
 fn end_of_fresh(disk: &Disk, scan: &RecoveryScan, fault: u64) -> Result<u64> {
     let mut end = fault;
-    scan.visit_intact(disk, fault, |view| {
+    scan.visit_admitted(disk, fault, None, |view| {
         end = view.end();
         ControlFlow::<()>::Continue(())
     })?;

@@ -6,13 +6,14 @@
 use std::ops::Range;
 
 use super::RecoveryScan;
+use super::guard::Guard;
 use crate::Result;
 use crate::format::encode;
 use crate::format::record::{Defect, FIXED_LEN, View};
 use crate::io::{Disk, File};
 use crate::log::Manifest;
 use crate::log::record_copy::RecordCopy;
-use crate::mapped::{MappedFile, read_marker};
+use crate::mapped::MappedFile;
 
 /// A hole is filled with records of this size. The last one also takes the remainder.
 const FILLER_LEN: u64 = 1 << 20;
@@ -49,18 +50,24 @@ pub fn find_holes(
     let mut at = segments.start();
     let mut holes = Holes { end: at, last_store_ms: 1, ..Holes::default() };
     let mut map: Option<MappedFile> = None;
-    let mut copy = RecordCopy::new(read_marker(disk, segments.dir())?);
+    let mut copy = RecordCopy::new(scan.guarded_from);
+    let mut guard = Guard::All;
     loop {
         let start = segments.floor(at);
         if map.as_ref().is_none_or(|map| map.start() != start) {
             map = segments.map(disk, start)?;
             if let Some(map) = &map {
                 map.allow_readahead(scan.end.min(torn_from));
+                guard = Guard::of(map, scan.guarded_from);
             }
         }
         let parsed = match &map {
             Some(map) => copy.checked(map, at, start + size),
             None => Err(Defect::Empty),
+        };
+        let parsed = match parsed {
+            Ok(Some(view)) if !guard.admits(view) => Err(Defect::Salt),
+            parsed => parsed,
         };
         match parsed {
             Ok(Some(view)) => {

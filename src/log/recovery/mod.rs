@@ -2,6 +2,7 @@
 
 mod beyond;
 mod cut;
+mod guard;
 mod holes;
 mod quarantine;
 mod scan;

@@ -19,7 +19,7 @@ use crate::format::record::SEGMENT_SIZES;
 use crate::io::{Claim, Disk};
 use crate::log::record_copy::RecordCopy;
 use crate::log::{DIR, Manifest, mark_at};
-use crate::mapped::{Segments, is_recycling_file};
+use crate::mapped::{Segments, is_recycling_file, read_marker};
 use crate::{Error, Result};
 
 /// What the recovery scan found.
@@ -44,6 +44,8 @@ pub struct RecoveryScan {
     pub externally_modified: bool,
     /// Where the scan has stopped, at or after `end`.
     pub fault: u64,
+    /// From this offset on, where an append ends, the files may have stale bytes.
+    pub guarded_from: Option<u64>,
     /// What is wrong at or just after `end`, if that is no torn tail.
     pub damage: Option<Error>,
 }
@@ -98,7 +100,9 @@ impl RecoveryScan {
         let is_replica = manifest.is_replica();
         // A replica copies a broker's records as they are.
         let has_foreign_record = walk.saw_record_without_crc && !is_replica;
+        let known_end = walk.end.max(mark.map_or(0, |mark| mark.offset));
         let mut scan = Self {
+            guarded_from: read_marker(disk, segments.dir())?.map(|from| from.max(known_end)),
             segments,
             listed,
             start,

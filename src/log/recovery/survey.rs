@@ -3,6 +3,9 @@
 //! A copy of another log has no stamps of its own. But its segments start as zeros, so a write that a crash has
 //! interrupted leaves zeros: at the record's head, up to the end of a sector, or in place of its end. A flipped bit and
 //! an overwritten block do not.
+//!
+//! A recycled segment has stale bytes in place of those zeros, and they look like an overwritten block. So there, only a
+//! record that is whole but for one bit counts as damage.
 
 use std::ops::{ControlFlow, Range};
 
@@ -11,9 +14,10 @@ use bytes::Buf;
 use super::RecoveryScan;
 use crate::Result;
 use crate::format::encode;
-use crate::format::record::{self, BLANK_LEN, View};
+use crate::format::record::{self, BLANK_LEN, HEAD_LEN, View, field};
 use crate::format::record_crc::{self, Presence};
 use crate::io::{Access, Disk};
+use crate::mapped::read_marker;
 
 const SECTOR: usize = 512;
 /// No record's own fields have this many zeros in a row.
@@ -73,11 +77,38 @@ impl RecoveryScan {
         if head == encode::blank((size - position) as usize) {
             return self.has_damage(disk, gap.start + size - position..gap.end);
         }
+        if read_marker(disk, self.segments.dir())?.is_some_and(|from| gap.start >= from) {
+            let read = |len: u64| file.salvage(position..position + len.min(size - position).min(MAX_LEN));
+            return is_flipped(read, gap.start, (size - position) as usize);
+        }
         let claimed = if record::has_magic(&head) { u64::from(head.as_slice().get_u32()) } else { 0 };
         let len = claimed.clamp(SECTOR as u64, MAX_LEN).min(size - position).min(gap.end - gap.start);
         let (bytes, is_unreadable) = file.salvage(position..position + len)?;
         Ok(is_unreadable || !is_cut_short(&bytes, position as usize, claimed as usize))
     }
+}
+
+/// Whether the bytes at `offset` cannot be read, or are a record or a blank with one bit flipped. `read` gives so many of
+/// them, as `File::salvage` does, and the segment has `room`.
+fn is_flipped(read: impl Fn(u64) -> Result<(Vec<u8>, bool)>, offset: u64, room: usize) -> Result<bool> {
+    let (head, is_unreadable) = read(HEAD_LEN as u64)?;
+    let distance = |at: usize, right: u64| (u64::from_be_bytes(field(&head, at)) ^ right).count_ones();
+    if is_unreadable || distance(0, u64::from_be_bytes(encode::blank(room))) == 1 {
+        return Ok(true);
+    }
+    if distance(28, offset) > 1 {
+        return Ok(false);
+    }
+    let claimed = u32::from_be_bytes(field(&head, 0));
+    let fits_head =
+        |size: &u32| record::needed_len(&[&size.to_be_bytes(), &head[4..]].concat(), offset).is_ok();
+    for size in [claimed].into_iter().chain((0..32).map(|bit| claimed ^ 1 << bit).filter(fits_head)) {
+        let (bytes, is_unreadable) = read(size.into())?;
+        if is_unreadable || record_crc::is_one_bit_off(&bytes) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// `bytes` lie at `position` in their file, and their head claims this length for the record, or 0 if it is no head.
@@ -100,10 +131,18 @@ fn is_cut_short(bytes: &[u8], position: usize, claimed: usize) -> bool {
 
 #[test]
 fn no_flipped_bit_looks_like_a_write_that_was_cut_short_and_each_lost_sector_does() {
-    use crate::format::encode::{Placement, RecordEncoder};
+    use crate::format::encode::{BodyCrc, Placement, RecordEncoder};
 
     let message = crate::Message::new("t", &[7; 1200]);
-    let encoder = RecordEncoder::new(&message, ([127, 0, 0, 1], 1).into(), false);
+    let host = ([127, 0, 0, 1], 1).into();
+    let encoder = RecordEncoder::new(&message, &host, false);
+    let judge_recycled = |bytes: &[u8], position: usize| {
+        let read = |len: u64| Ok((bytes[..bytes.len().min(len as usize)].to_vec(), false));
+        !is_flipped(read, position as u64, bytes.len()).unwrap()
+    };
+    let mut stale = vec![0; 4096];
+    encoder.write(&mut stale, Placement::apart(1 << 20, 1 << 39), BodyCrc::of(b"other"));
+    stale[100..1200].fill(8);
     let judge = |bytes: &[u8], position: usize| {
         let claimed = if record::has_magic(bytes) { (&mut &*bytes).get_u32() as usize } else { 0 };
         is_cut_short(&bytes[..claimed.clamp(SECTOR, bytes.len())], position, claimed)
@@ -111,16 +150,22 @@ fn no_flipped_bit_looks_like_a_write_that_was_cut_short_and_each_lost_sector_doe
     for position in [0, 4, 300, 470, 500, 507] {
         let mut whole = vec![0; 4096];
         let offset = position as u64;
-        encoder.write(&mut whole, Placement { offset, queue_offset: 0, store_ms: 1 << 40, durable: 0 }, 1);
+        encoder.write(&mut whole, Placement::apart(offset, 1 << 40), BodyCrc::of(message.body));
         for bit in 0..encoder.size * 8 {
             let mut flipped = whole.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(!judge(&flipped, position), "bit {bit} at {position}");
+            assert!(
+                !judge(&flipped, position) && !judge_recycled(&flipped, position),
+                "bit {bit} at {position}"
+            );
         }
         for sector in (0..position + encoder.size).step_by(SECTOR) {
             let mut torn = whole.clone();
-            torn[sector.saturating_sub(position)..sector + SECTOR - position].fill(0);
+            let lost = sector.saturating_sub(position)..sector + SECTOR - position;
+            torn[lost.clone()].fill(0);
             assert!(judge(&torn, position), "sector {sector} at {position}");
+            torn[lost.clone()].copy_from_slice(&stale[lost]);
+            assert!(judge_recycled(&torn, position), "stale sector {sector} at {position}");
         }
         for written in 0..encoder.size - 1 {
             let mut torn = whole.clone();

@@ -104,7 +104,8 @@ pub fn erase_stale(io: &mut Io, segments: &Segments, end: u64) -> Result<()> {
     if let Some(tail) = segments.get(end).filter(|tail| tail.is_recycled()) {
         let file = io.disk().open(tail.path(), Access::Write)?;
         file.no_readahead();
-        file.write_zeros(end - tail.start()..segments.size())?;
+        let stale = end - tail.start()..segments.size();
+        file.write_zeros(stale.start..file.punch_after(stale)?)?;
         io.sync_file(&file)?;
     }
     end_recycling(io, segments.dir())

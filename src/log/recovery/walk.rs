@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use super::guard::first_salt;
 use crate::format::catalog::MAX_QUEUE_OFFSET;
 use crate::format::names;
 use crate::format::properties::{self, MULTI_DISPATCH};
 use crate::format::record::{self, Defect, View};
 use crate::format::record_crc::{self, Presence};
+use crate::format::sync_stamp::Salt;
 use crate::io::Disk;
 use crate::log::cursor::{damage, missing};
-use crate::log::record_copy::RecordCopy;
+use crate::log::record_copy::{RecordCopy, salt_before};
 use crate::mapped::{MappedFile, Segments, read_marker};
 use crate::{Error, ErrorKind, Result};
 
@@ -33,7 +35,10 @@ pub struct Walk {
 /// Reads and checks records from `start`, the start of an append, until one is not whole or an append ends at or
 /// after `until`. It reads copies, so it is safe beside a writer.
 pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<Walk> {
-    let mut copy = RecordCopy::new(read_marker(disk, segments.dir())?);
+    let guarded_from = read_marker(disk, segments.dir())?;
+    let mut copy = RecordCopy::new(guarded_from);
+    let guarded = guarded_from.and_then(|_| segments.get(start));
+    let mut salt = guarded.and_then(|file| salt_before(&file, start).or_else(|| first_salt(&file).ok()?));
     let mut segment: Option<Arc<MappedFile>> = None;
     let mut offset = start;
     let mut end = start;
@@ -66,6 +71,11 @@ pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<
                 break damage(file, offset, defect);
             }
         };
+        let salt_before = std::mem::replace(&mut salt, Salt::of(view.properties()));
+        let is_salted = salt.is_some() && (salt == salt_before || offset == file.start());
+        if !is_salted && guarded_from.is_some_and(|from| offset >= from) {
+            break damage(file, offset, Defect::Salt);
+        }
         offset = view.end();
         check_supported(view)?;
         saw_record_without_crc |= record_crc::presence(view.properties()) != Presence::Whole;

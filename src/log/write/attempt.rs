@@ -19,6 +19,15 @@ pub struct Receipt {
     pub store_ms: i64,
 }
 
+/// A receipt without its id, which is quicker to pass on.
+#[derive(Clone, Copy, Debug)]
+pub struct Placed {
+    pub offset: u64,
+    pub end: u64,
+    pub queue_offset: Option<QueueOffset>,
+    pub store_ms: i64,
+}
+
 /// The outcome of one attempt to append.
 #[derive(Clone, Copy, Debug)]
 pub enum Attempt {

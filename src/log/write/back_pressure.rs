@@ -60,10 +60,13 @@ impl BackPressure {
         self.refusals.bump();
     }
 
+    #[inline(always)]
     pub fn check_refusal(&self) -> Result<()> {
-        if !self.refusing.load(Ordering::Relaxed) {
-            return Ok(());
-        }
+        if self.refusing.load(Ordering::Relaxed) { self.refusal() } else { Ok(()) }
+    }
+
+    #[cold]
+    fn refusal(&self) -> Result<()> {
         lock(&self.refusal).clone().map_or(Ok(()), Err)
     }
 
@@ -78,7 +81,6 @@ impl BackPressure {
     }
 
     /// Repeats an attempt to append until it has gone in, and blocks in between.
-    #[inline]
     pub fn retry(&self, attempt: impl Fn() -> Result<Attempt>) -> Result<Receipt> {
         let mut held = None;
         loop {

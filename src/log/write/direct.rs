@@ -21,7 +21,7 @@ use memmap2::MmapMut;
 
 use super::SegmentWriter;
 use crate::io::{Data, Io, Request};
-use crate::mapped::{MappedFile, Tail};
+use crate::mapped::MappedFile;
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -71,15 +71,12 @@ impl DirectWriter {
 }
 
 impl SegmentWriter for DirectWriter {
-    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        let start = tail.offset();
-        tail.append(len, encode);
+    fn appended(&self, file: &MappedFile, Range { start, end }: Range<u64>) {
         // The block size is a power of two. The start of a segment is no append's end, since a blank comes before it.
-        let fills_block = (start ^ tail.offset()) >= self.block;
-        if fills_block && start > tail.file().start() {
+        let fills_block = (start ^ end) >= self.block;
+        if fills_block && start > file.start() {
             self.full_block_end.store(start, Ordering::Release);
         }
-        Ok(())
     }
 
     fn overlapping_end(&self, from: u64, written: u64) -> u64 {

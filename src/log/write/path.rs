@@ -2,32 +2,23 @@
 
 use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::staged::StagedWriter;
 use crate::Result;
 use crate::io::{Io, Request};
-use crate::mapped::{MappedFile, Tail};
+use crate::mapped::MappedFile;
 
 /// Gets the bytes of appends to where readers see them, and makes the requests that make them durable.
 /// The defaults are for a path that stores straight into a mapping of the page cache.
-///
-/// The sequencer calls `has_room`, `append` and `close_segment` under the append lock, so they must not wait.
 pub trait SegmentWriter: Debug + Send + Sync {
-    /// Whether one more append can be taken now, after a blank record if the log `rolls` to a new segment.
-    fn has_room(&self, _rolls: bool) -> bool {
-        true
+    /// The buffers that appends go to, if they do not go to the segment's own addresses.
+    fn staging(self: Arc<Self>) -> Option<Arc<StagedWriter>> {
+        None
     }
 
-    /// Has `encode` fill the next `len` bytes of the segment, which are claimed, and moves the tail past them.
-    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        tail.append(len, encode);
-        Ok(())
-    }
-
-    /// As `append`, for the blank record that ends a segment.
-    fn close_segment(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        tail.append(len, encode);
-        Ok(())
-    }
+    /// Learns that the next append is in a segment, at these log offsets. The append lock is held.
+    fn appended(&self, _file: &MappedFile, _offsets: Range<u64>) {}
 
     /// Blocks until the in-file offset has reached `target`, which has been written.
     fn drain(&self, _io: &mut Io, _target: u64) -> Result<()> {

@@ -1,12 +1,40 @@
-//! Giving out the offsets of the queues.
+//! Giving out the offsets of the queues. What depends only on a topic's name is worked out once, and kept here too.
 
+use foldhash::HashMap;
+
+use crate::format::entry::SCHEDULE_TOPIC;
+use crate::format::index::KeyHasher;
+use crate::format::names;
 use crate::format::record::View;
-use crate::log::QueueMap;
+use crate::format::validate::check_topic;
 use crate::{Error, Message, Result};
+
+const LOW_IDS: u32 = 64;
 
 /// Where each queue ends, with the appends that are not acknowledged yet.
 #[derive(Debug, Default)]
-pub struct QueueEnds(QueueMap<Slot>);
+pub struct QueueEnds {
+    topics: Vec<Topic>,
+    by_name: HashMap<Box<str>, TopicId>,
+    /// The topic that was looked up last. Comparing its name is quicker than hashing one.
+    last: TopicId,
+    queue_count: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TopicId(usize);
+
+#[derive(Debug)]
+struct Topic {
+    name: Box<str>,
+    /// A broker's own topics have queues, and take no appends.
+    is_legal: bool,
+    /// `None` if its entries depend on more than the tag, so that dispatch must parse its records.
+    key_hasher: Option<KeyHasher>,
+    /// The queues with low ids, by id. Nearly all are such.
+    low: Vec<Option<Slot>>,
+    high: HashMap<u32, Slot>,
+}
 
 /// A place in a queue.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,28 +47,55 @@ pub struct Slot {
 impl QueueEnds {
     /// The offset that a queue's next message gets.
     pub fn get(&self, topic: &str, queue: u32) -> u64 {
-        self.0.get(topic, queue).map_or(0, |next| next.offset)
+        let Some(topic) = self.by_name.get(topic).map(|id| &self.topics[id.0]) else { return 0 };
+        let next = topic.low.get(queue as usize).and_then(Option::as_ref).or_else(|| topic.high.get(&queue));
+        next.map_or(0, |next| next.offset)
     }
 
-    /// Returns the queue's number.
-    pub fn set(&mut self, topic: &str, queue: u32, end: u64) -> u32 {
-        if let Some(next) = self.0.get_mut(topic, queue) {
-            next.offset = end;
-            return next.queue;
+    pub fn set(&mut self, topic: &str, queue: u32, end: u64) {
+        let topic = self.find_or_add(topic);
+        self.next_in(topic, queue).offset = end;
+    }
+
+    /// Fails unless the message may go to its topic.
+    #[inline(always)]
+    pub(super) fn checked_topic(&mut self, message: &Message<'_>) -> Result<TopicId> {
+        match self.find(message.topic) {
+            Some(id) if self.topics[id.0].is_legal || message.is_state => Ok(id),
+            _ if message.is_state => Ok(self.find_or_add(message.topic)),
+            _ => check_topic(message.topic).map(|()| self.find_or_add(message.topic)),
         }
-        let number = self.0.len() as u32;
-        self.0.insert(topic, queue, Slot { queue: number, offset: end });
-        number
+    }
+
+    pub(super) fn find_or_add(&mut self, name: &str) -> TopicId {
+        self.find(name).unwrap_or_else(|| {
+            let id = TopicId(self.topics.len());
+            self.topics.push(Topic {
+                name: name.into(),
+                is_legal: check_topic(name).is_ok(),
+                key_hasher: (name != SCHEDULE_TOPIC).then(|| KeyHasher::new(name)),
+                low: Vec::new(),
+                high: HashMap::default(),
+            });
+            self.by_name.insert(name.into(), id);
+            id
+        })
+    }
+
+    #[inline]
+    pub(super) fn key_hasher(&self, topic: TopicId) -> Option<KeyHasher> {
+        self.topics[topic.0].key_hasher
     }
 
     /// Gives a message the next place in its queue. Prepared and rolled-back records take none, and state the offset 0.
-    #[inline]
-    pub(super) fn take(&mut self, message: &Message<'_>) -> Slot {
+    #[inline(always)]
+    pub(super) fn take(&mut self, topic: TopicId, message: &Message<'_>) -> Slot {
         if !message.transaction.is_queued() {
             return Slot::default();
         }
-        let Some(next) = self.0.get_mut(message.topic, message.queue) else {
-            return Slot { queue: self.set(message.topic, message.queue, 1), offset: 0 };
+        let next = match self.topics[topic.0].low.get_mut(message.queue as usize) {
+            Some(Some(next)) => next,
+            _ => self.next_in(topic, message.queue),
         };
         let taken = *next;
         next.offset += 1;
@@ -52,7 +107,8 @@ impl QueueEnds {
         let mut taken = Self::default();
         for message in messages {
             let Message { topic, queue, .. } = *message;
-            let next = self.get(topic, queue) + taken.take(message).offset;
+            let id = taken.find_or_add(topic);
+            let next = self.get(topic, queue) + taken.take(id, message).offset;
             if let Some(expected) = message.expected_offset.filter(|&expected| expected != next) {
                 return Err(Error::unexpected_offset(topic, queue, expected, next));
             }
@@ -65,5 +121,31 @@ impl QueueEnds {
         if view.transaction().is_queued() {
             self.set(view.topic(), view.queue(), view.queue_offset() + 1);
         }
+    }
+
+    #[inline(always)]
+    fn find(&mut self, name: &str) -> Option<TopicId> {
+        if self
+            .topics
+            .get(self.last.0)
+            .is_none_or(|last| !names::is_same(last.name.as_bytes(), name.as_bytes()))
+        {
+            self.last = *self.by_name.get(name)?;
+        }
+        Some(self.last)
+    }
+
+    #[inline(never)]
+    fn next_in(&mut self, topic: TopicId, queue: u32) -> &mut Slot {
+        let new = || {
+            self.queue_count += 1;
+            Slot { queue: self.queue_count - 1, offset: 0 }
+        };
+        let Topic { low, high, .. } = &mut self.topics[topic.0];
+        if queue >= LOW_IDS {
+            return high.entry(queue).or_insert_with(new);
+        }
+        low.resize(low.len().max(queue as usize + 1), None);
+        low[queue as usize].get_or_insert_with(new)
     }
 }

@@ -1,26 +1,33 @@
 //! The sequencer: it gives each append its place in the log and in its queue, and rolls to the next segment.
 //!
 //! Invariant: an append either writes all its records and uses up their offsets, or changes nothing.
-//! It never waits, and never creates, unmaps or deletes a file.
+//! It waits only for other appends to be encoded, and never creates, unmaps or deletes a file.
 
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::slice;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use super::attempt::{Attempt, Receipt, Stall};
+use smallvec::SmallVec;
+
+use super::attempt::{Attempt, Placed, Receipt, Stall};
 use super::back_pressure::BackPressure;
 use super::needs::{Needs, Origin};
+use super::queue_ends::TopicId;
+use super::staged::StagedWriter;
 use super::{QueueEnds, SegmentWriter, writer_for};
 use crate::clock::Clock;
-use crate::format::encode::{self, Placement, RecordEncoder};
-use crate::format::entry::Entry;
+use crate::format::encode::{self, BodyCrc, Placement, RecordEncoder};
+use crate::format::entry::{Entry, tag_code};
+use crate::format::properties::UNIQ_KEY;
 use crate::format::record::{BLANK_LEN, View};
-use crate::format::state;
-use crate::log::{Item, Log, Run};
+use crate::format::sync_stamp::Salt;
+use crate::format::{record_crc, state, validate};
+use crate::io::Disk;
+use crate::log::{Item, Log, Run, salt_before};
 use crate::mapped::{Layout, SegmentPool, Tail};
 use crate::sync::{Stoppable, lock};
-use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result};
+use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
@@ -29,18 +36,29 @@ const RECORD_ALLOWANCE: u64 = 64 << 10;
 pub const MAX_UNACKNOWLEDGED: u64 = 8 << 20;
 /// Messages leave this much reserved, or a sixteenth of a segment, for the state records that can free a full disk.
 const STATE_ROOM: u64 = 1 << 20;
+/// The record of a body of this size is encoded outside the lock. A smaller copy is quicker than taking the lock again.
+const LARGE_BODY: usize = 8 << 10;
+/// Where a ticket waits for no sync, an append checks this often that the log has not been deleted.
+const CHECK_IN_PLACE_MS: u64 = 40;
 
 /// Puts all appends in one order.
 #[derive(Debug)]
 pub struct Sequencer {
     /// Its mutex is the append lock.
     head: Mutex<Head>,
+    /// Tells of a gap that has been closed, and of the end of the waiting for that.
+    gaps_changed: Condvar,
     log: Log,
     pool: Arc<SegmentPool>,
     writer: Arc<dyn SegmentWriter>,
+    staging: Option<Arc<StagedWriter>>,
     back_pressure: BackPressure,
     clock: Clock,
+    disk: Disk,
+    /// When an append last checked that the log is in its place. It guards no other data, so `Relaxed` is enough.
+    checked_ms: AtomicI64,
     store_host: SocketAddr,
+    first_id: MessageId,
     max_body: u64,
     max_append: usize,
     max_unsynced: u64,
@@ -53,17 +71,26 @@ struct Head {
     tail: Option<Tail>,
     /// The segment after `tail`, once it has been taken from the pool.
     next: Option<Tail>,
-    /// The written offset.
+    /// The written offset, once all gaps are closed.
     end: u64,
+    /// How many threads wait for that. No gap is left meanwhile.
+    waiting: usize,
     /// The end of the last append that is the store's own, and not its owner's.
     own_end: u64,
     queue_ends: QueueEnds,
+    /// The salt of the last record, if it has one.
+    salt: Option<Salt>,
     last_store_ms: i64,
     appended: u64,
     closed: bool,
 }
 
 impl Head {
+    #[inline(always)]
+    fn has_gaps(&self) -> bool {
+        self.tail.as_ref().is_some_and(Tail::has_gaps)
+    }
+
     /// Takes account of a record whose offsets were given out by another sequencer.
     fn take_in(&mut self, view: View<'_>) {
         self.last_store_ms = self.last_store_ms.max(view.store_ms());
@@ -75,6 +102,7 @@ impl Sequencer {
     /// Call [`restart`](Self::restart) before the first append.
     pub fn new(
         log: Log,
+        disk: Disk,
         pool: Arc<SegmentPool>,
         layout: Layout,
         options: &Options,
@@ -83,9 +111,12 @@ impl Sequencer {
         let fits_segment = options.segment_size - BLANK_LEN as u64;
         let max_append = (options.max_message_size + RECORD_ALLOWANCE).min(fits_segment) as usize;
         log.feed.reserve();
+        let writer = writer_for(layout.write_path(), &log, layout, max_append);
         Self {
             head: Mutex::new(Head { last_store_ms, ..Head::default() }),
-            writer: writer_for(layout.write_path(), &log, layout, max_append),
+            gaps_changed: Condvar::new(),
+            staging: Arc::clone(&writer).staging(),
+            writer,
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
                 Arc::clone(&pool),
@@ -94,7 +125,10 @@ impl Sequencer {
             log,
             pool,
             clock: options.clock.clone(),
+            disk,
+            checked_ms: AtomicI64::new(0),
             store_host: options.store_host,
+            first_id: MessageId::new(options.store_host, 0),
             max_body: options.max_message_size,
             max_append,
             max_unsynced: options.unsynced_limit(),
@@ -121,20 +155,17 @@ impl Sequencer {
 
     /// The length of a valid message's record.
     pub fn record_len(&self, message: &Message<'_>, continues_batch: bool) -> u64 {
-        RecordEncoder::new(message, self.store_host, continues_batch).size as u64
+        RecordEncoder::new(message, &self.store_host, continues_batch).size as u64
     }
 
     /// Checks a message, and encodes it as a record that has no place in the log.
     pub fn encode_apart(&self, message: &Message<'_>, store_ms: i64) -> Result<Vec<u8>> {
+        message.validate()?;
         let (encoder, size) = self.measure(slice::from_ref(message))?;
         // It is delivered as part of a batch, whose mark takes room among the properties.
-        RecordEncoder::new(message, self.store_host, true).check_properties_len()?;
+        RecordEncoder::new(message, &self.store_host, true).check_properties_len()?;
         let mut record = vec![0; size];
-        encoder.write(
-            &mut record,
-            Placement { offset: 0, queue_offset: 0, store_ms, durable: 0 },
-            encoder.body_crc(),
-        );
+        encoder.write(&mut record, Placement::apart(0, store_ms), BodyCrc::of(message.body));
         Ok(record)
     }
 
@@ -155,20 +186,32 @@ impl Sequencer {
         self.try_append_from(messages, 0)
     }
 
+    /// A quicker first attempt for one message. In this copy of the code, the compiler leaves out what a batch needs.
+    #[inline(always)]
+    pub fn try_append_one(&self, message: &Message<'_>) -> Result<Option<Placed>> {
+        let placed = if message.body.len() >= LARGE_BODY {
+            self.try_write_large(message)?
+        } else {
+            self.try_write(slice::from_ref(message), 0, Origin::Store)?.ok()
+        };
+        Ok(placed.inspect(|placed| self.log.offsets.written().announce(placed.end)))
+    }
+
     /// As [`try_append`](Self::try_append), but not before `from`, which is at most the next segment's start.
     pub fn try_append_from(&self, messages: &[Message<'_>], from: u64) -> Result<Attempt> {
-        self.try_write(messages, from, Origin::Store).inspect(|attempt| self.announce(attempt))
+        self.try_write_any(messages, from, Origin::Store).inspect(|attempt| self.announce(attempt))
     }
 
     /// As [`try_append`](Self::try_append), for a caller that holds a lock. It must then [announce](Self::announce) it.
     pub fn try_append_without_waking(&self, messages: &[Message<'_>]) -> Result<Attempt> {
-        self.try_write(messages, 0, Origin::Store)
+        self.try_write_any(messages, 0, Origin::Store)
     }
 
     /// As [`try_append`](Self::try_append), in an epoch or between two.
     #[cfg(feature = "replication")]
     pub fn try_append_for_owner(&self, message: &Message<'_>) -> Result<Attempt> {
-        self.try_write(slice::from_ref(message), 0, Origin::Owner).inspect(|attempt| self.announce(attempt))
+        self.try_write_any(slice::from_ref(message), 0, Origin::Owner)
+            .inspect(|attempt| self.announce(attempt))
     }
 
     /// Wakes those who wait for the log to grow.
@@ -201,25 +244,36 @@ impl Sequencer {
         }
         let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
         self.log.ensure(tail.offset() == run.offset, "copied records keep their offsets")?;
-        self.writer.append(tail, size, &mut |out| out.copy_from_slice(run.bytes))?;
+        let (segment_start, is_guarded) = (tail.file().start(), tail.file().is_guarded());
+        self.fill(tail, size, false, |out| out.copy_from_slice(run.bytes))?;
+        let mut is_salted = true;
         for &view in &run.records {
+            let salt =
+                Salt::of(view.properties()).filter(|_| !record_crc::may_be_inherited(view.properties()));
+            is_salted &= salt.is_some() && (salt == head.salt || view.offset() == segment_start);
+            head.salt = salt;
             head.take_in(view);
         }
         let end = run.offset + size as u64;
+        if is_guarded && !is_salted {
+            self.log.offsets.note_unsalted(end);
+        }
         head.end = end;
         head.appended += count;
         self.log.offsets.count_append();
         self.log.offsets.written().set(end);
-        Ok(Attempt::Appended(self.receipt(run.offset..end, None, head.last_store_ms)))
+        let placed = Placed { offset: run.offset, end, queue_offset: None, store_ms: head.last_store_ms };
+        Ok(Attempt::Appended(self.receipt(placed)))
     }
 
     /// Goes on at the written offset. `queue_ends` are as of the acknowledged one, and the records in between must be
     /// [taken in](Self::take_in).
     pub fn restart(&self, queue_ends: QueueEnds) {
-        let mut head = lock(&self.head);
+        let mut head = self.await_gaps(lock(&self.head));
         head.end = self.log.offsets.written().get();
         head.own_end = head.own_end.min(head.end);
         head.queue_ends = queue_ends;
+        head.salt = self.log.segments.get(head.end).and_then(|file| salt_before(&file, head.end));
     }
 
     pub fn take_in(&self, view: View<'_>) {
@@ -231,51 +285,78 @@ impl Sequencer {
         lock(&self.head).own_end
     }
 
-    fn try_write(&self, messages: &[Message<'_>], from: u64, origin: Origin) -> Result<Attempt> {
-        // Checking, measuring and the first body's checksum need no lock.
+    fn try_write_any(&self, messages: &[Message<'_>], from: u64, origin: Origin) -> Result<Attempt> {
+        Ok(self
+            .try_write(messages, from, origin)?
+            .map_or_else(|stall| self.stalled(stall), |placed| Attempt::Appended(self.receipt(placed))))
+    }
+
+    #[inline(always)]
+    fn try_write(
+        &self,
+        messages: &[Message<'_>],
+        from: u64,
+        origin: Origin,
+    ) -> Result<Result<Placed, Stall>> {
+        // Checking, measuring, the clock and the bodies' checksums need no lock.
         let (first_encoder, size) = self.measure(messages)?;
-        let first_body_crc = first_encoder.body_crc();
+        let (first, others) = (&messages[0], &messages[1..]);
+        let first_crc = BodyCrc::of(first.body);
+        let other_crcs: Option<SmallVec<[BodyCrc; 32]>> =
+            (!others.is_empty()).then(|| others.iter().map(|message| BodyCrc::of(message.body)).collect());
         let count = messages.iter().filter(|message| !message.is_state).count() as u64;
-        let leaves_room = count > 0 || state::holds_message(&messages[0]);
+        let leaves_room = count > 0 || state::holds_message(first);
         let needs = Needs { size, from, has_messages: count > 0, leaves_room, origin };
+        let now_ms = self.now_ms()?;
 
         let mut guard = self.lock()?;
         let head = &mut *guard;
+        let topic = head.queue_ends.checked_topic(first)?;
         if let Some(stall) = self.find_stall(head, needs)? {
-            drop(guard);
-            return Ok(self.stalled(stall));
+            return Ok(Err(stall));
         }
         if messages.iter().any(|message| message.expected_offset.is_some()) {
             head.queue_ends.check_expected(messages)?;
         }
-        let store_ms = self.clock.now_ms().max(head.last_store_ms);
+        let store_ms = now_ms.max(head.last_store_ms);
         let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
         let offset = tail.offset();
-        self.log.ensure(offset == head.end || offset == tail.file().start(), "appends are adjacent")?;
+        let starts_segment = offset == tail.file().start();
+        self.log.ensure(offset == head.end || starts_segment, "appends are adjacent")?;
 
-        let durable = self.log.offsets.durable().get();
+        let salt = head.salt.filter(|_| !starts_segment).unwrap_or_else(Salt::random);
+        let mut is_salted = starts_segment || head.salt.is_some();
+        let mut has_stamp = first_encoder.has_stamp;
+        let place =
+            Placement { offset, queue_offset: 0, store_ms, durable: self.log.offsets.durable().get(), salt };
         let queue_ends = &mut head.queue_ends;
         let mut queue_offset = 0;
-        self.writer.append(tail, size, &mut |out| {
-            let mut done = 0;
-            let mut write = |message: &Message<'_>, encoder: &RecordEncoder<'_>, body_crc: u32| {
-                let slot = queue_ends.take(message);
-                let place =
-                    Placement { offset: offset + done as u64, queue_offset: slot.offset, store_ms, durable };
-                encoder.write(&mut out[done..], place, body_crc);
-                done += encoder.size;
-                let entry = Entry { offset: place.offset, size: encoder.size as u32, code: 0 };
-                let item = Item { entry, queue: slot.queue, queue_offset: slot.offset };
-                self.log.feed.lock().add(message, item, store_ms);
-                slot.offset
-            };
-            queue_offset = write(&messages[0], &first_encoder, first_body_crc);
-            for (at, message) in messages.iter().enumerate().skip(1) {
-                let encoder = self.encoder(messages, at);
-                write(message, &encoder, encoder.body_crc());
-            }
-        })?;
+        self.fill(
+            tail,
+            size,
+            false,
+            #[inline(always)]
+            |out| {
+                let place = self.enqueue(place, queue_ends, topic, &first_encoder);
+                queue_offset = place.queue_offset;
+                first_encoder.write(out, place, first_crc);
+                let mut done = first_encoder.size;
+                for (at, &crc) in (1..).zip(other_crcs.as_deref().unwrap_or_default()) {
+                    let encoder = self.encoder(messages, at);
+                    let topic = queue_ends.find_or_add(messages[at].topic);
+                    let place = Placement { offset: offset + done as u64, ..place };
+                    encoder.write(&mut out[done..], self.enqueue(place, queue_ends, topic, &encoder), crc);
+                    done += encoder.size;
+                    is_salted &= has_stamp;
+                    has_stamp = encoder.has_stamp;
+                }
+            },
+        )?;
         let end = offset + size as u64;
+        if !(is_salted && has_stamp) && tail.file().is_guarded() {
+            self.log.offsets.note_unsalted(end);
+        }
+        head.salt = has_stamp.then_some(salt);
         head.end = end;
         if origin == Origin::Store {
             head.own_end = end;
@@ -286,32 +367,159 @@ impl Sequencer {
         self.log.offsets.written().set(end);
         drop(guard);
 
-        let queue_offset = messages[0].transaction.is_queued().then_some(QueueOffset(queue_offset));
-        Ok(Attempt::Appended(self.receipt(offset..end, queue_offset, store_ms)))
+        let queue_offset = first.transaction.is_queued().then_some(QueueOffset(queue_offset));
+        Ok(Ok(Placed { offset, end, queue_offset, store_ms }))
+    }
+
+    /// Leaves a gap for the record, and fills that outside the lock, beside other threads that do the same. `None` leaves
+    /// a case that is out of the ordinary to [`try_write`](Self::try_write).
+    #[inline(never)]
+    fn try_write_large(&self, message: &Message<'_>) -> Result<Option<Placed>> {
+        let (encoder, size) = self.measure(slice::from_ref(message))?;
+        if self.staging.is_some()
+            || message.expected_offset.is_some()
+            || message.is_state
+            || !encoder.has_stamp
+        {
+            return Ok(None);
+        }
+        let body_crc = BodyCrc::of(message.body);
+        let needs = Needs { size, from: 0, has_messages: true, leaves_room: true, origin: Origin::Store };
+        let now_ms = self.now_ms()?;
+        let offsets = &self.log.offsets;
+
+        let mut guard = self.wait_while(self.lock_with_gaps()?, |head| head.waiting > 0);
+        let head = &mut *guard;
+        let topic = head.queue_ends.checked_topic(message)?;
+        if self.find_stall(head, needs)?.is_some() {
+            return Ok(None);
+        }
+        let offset = head.end;
+        let goes_on =
+            |tail: &&mut Tail| !needs.rolls(tail) && tail.offset() == offset && offset > tail.file().start();
+        let (Some(salt), Some(tail)) = (head.salt, head.tail.as_mut().filter(goes_on)) else {
+            return Ok(None);
+        };
+        let mut gap = tail.leave_gap(size);
+        let (end, store_ms) = (offset + size as u64, now_ms.max(head.last_store_ms));
+        let place = Placement { offset, queue_offset: 0, store_ms, durable: offsets.durable().get(), salt };
+        let place = self.enqueue(place, &mut head.queue_ends, topic, &encoder);
+        head.end = end;
+        head.own_end = end;
+        head.last_store_ms = store_ms;
+        head.appended += 1;
+        drop(guard);
+
+        encoder.write(gap.bytes(), place, body_crc);
+
+        let mut head = self.wait_while(lock(&self.head), |_| offsets.written().get() < offset);
+        let tail = head.tail.as_mut().ok_or_else(Error::closed)?;
+        tail.close_gap(gap);
+        self.writer.appended(tail.file(), offset..end);
+        offsets.count_append();
+        offsets.written().set(end);
+        let is_awaited = head.has_gaps() || head.waiting > 0;
+        drop(head);
+        if is_awaited {
+            self.gaps_changed.notify_all();
+        }
+        Ok(Some(Placed { offset, end, queue_offset: Some(QueueOffset(place.queue_offset)), store_ms }))
+    }
+
+    /// The time for an append. Now and then it also checks that the log is in its place, if no sync will.
+    #[inline(always)]
+    fn now_ms(&self) -> Result<i64> {
+        let now_ms = self.clock.now_ms();
+        if !self.log.waits_for_sync
+            && now_ms.abs_diff(self.checked_ms.load(Ordering::Relaxed)) >= CHECK_IN_PLACE_MS
+        {
+            self.check_in_place(now_ms)?;
+        }
+        Ok(now_ms)
+    }
+
+    /// Stops the store if the segment at the tail has been deleted or replaced.
+    #[cold]
+    fn check_in_place(&self, now_ms: i64) -> Result<()> {
+        self.log.offsets.check()?;
+        self.log.check_in_place(&self.disk, self.log.offsets.written().get())?;
+        self.checked_ms.store(now_ms, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Has `encode` fill the next `len` bytes of a segment, which are claimed, and moves the tail past them.
+    #[inline(always)]
+    fn fill(
+        &self,
+        tail: &mut Tail,
+        len: usize,
+        is_blank: bool,
+        encode: impl FnOnce(&mut [u8]),
+    ) -> Result<()> {
+        let start = tail.offset();
+        let mut lent = self.staging.as_ref().map(|staging| staging.lend(tail, len, is_blank)).transpose()?;
+        encode(match &mut lent {
+            Some(lent) => lent.bytes(),
+            None => tail.next_bytes(len),
+        });
+        drop(lent);
+        tail.advance(len);
+        if !is_blank {
+            self.writer.appended(tail.file(), start..tail.offset());
+        }
+        Ok(())
+    }
+
+    /// Gives a message its place in its queue, and hands that to dispatch, which takes it once the record is written.
+    #[inline(always)]
+    fn enqueue(
+        &self,
+        place: Placement,
+        queue_ends: &mut QueueEnds,
+        topic: TopicId,
+        encoder: &RecordEncoder<'_>,
+    ) -> Placement {
+        let &RecordEncoder { message, keys, properties, size, .. } = encoder;
+        let slot = queue_ends.take(topic, message);
+        if let Some(hasher) =
+            queue_ends.key_hasher(topic).filter(|_| message.transaction == Transaction::None)
+        {
+            let entry = Entry { offset: place.offset, size: size as u32, code: tag_code(message.tag) };
+            let item = Item { entry, queue: slot.queue, queue_offset: slot.offset, store_ms: place.store_ms };
+            let unique = properties.iter().rev().find(|(name, _)| *name == UNIQ_KEY).map(|&(_, value)| value);
+            self.log.feed.add(item, hasher, unique, keys);
+        }
+        Placement { queue_offset: slot.offset, ..place }
     }
 
     /// The segment that an append goes to, once the last has been closed if need be.
-    #[inline]
+    #[inline(always)]
     fn tail_for<'a>(
         &self,
         tail: &'a mut Option<Tail>,
         next: &mut Option<Tail>,
         needs: Needs,
     ) -> Result<&'a mut Tail> {
-        if let Some(mut full) = tail.take_if(|tail| needs.rolls(tail)) {
-            let blank = encode::blank(full.room());
-            let len = blank_len(&full);
-            self.writer.close_segment(&mut full, len, &mut |out| {
-                let (record, rest) = out.split_at_mut(BLANK_LEN);
-                record.copy_from_slice(&blank);
-                rest.fill(0);
-            })?;
+        if let Some(full) = tail.take_if(|tail| needs.rolls(tail)) {
+            self.close_segment(full)?;
             *tail = next.take();
         }
         tail.as_mut().ok_or_else(Error::closed)
     }
 
+    #[cold]
+    fn close_segment(&self, mut full: Tail) -> Result<()> {
+        let blank = encode::blank(full.room());
+        let len = blank_len(&full);
+        self.fill(&mut full, len, true, |out| {
+            let (record, rest) = out.split_at_mut(BLANK_LEN);
+            record.copy_from_slice(&blank);
+            rest.fill(0);
+        })
+    }
+
     /// Call it outside the lock.
+    #[cold]
     fn stalled(&self, stall: Stall) -> Attempt {
         // Retention, too, follows only what is durable.
         if let Stall::Unsynced(target) | Stall::Oversize(target) = stall {
@@ -320,33 +528,21 @@ impl Sequencer {
         Attempt::Stalled(stall)
     }
 
-    #[inline]
-    fn receipt(&self, offsets: Range<u64>, queue_offset: Option<QueueOffset>, store_ms: i64) -> Receipt {
-        Receipt {
-            offset: LogOffset(offsets.start),
-            end: LogOffset(offsets.end),
-            queue_offset,
-            id: MessageId::new(self.store_host, offsets.start),
-            store_ms,
-        }
+    #[inline(always)]
+    pub fn receipt(&self, placed: Placed) -> Receipt {
+        let Placed { offset, end, queue_offset, store_ms } = placed;
+        let id = self.first_id.with_offset(offset);
+        Receipt { offset: LogOffset(offset), end: LogOffset(end), queue_offset, id, store_ms }
     }
 
-    /// Checks the messages. Returns the first one's encoder, and the size of all their records.
-    #[inline]
-    fn measure<'a>(&self, messages: &'a [Message<'a>]) -> Result<(RecordEncoder<'a>, usize)> {
-        if messages.is_empty() {
-            return Err(Error::invalid("a batch must hold a message"));
-        }
-        let checked = |at: usize| {
-            encode::validate(&messages[at], self.max_body)?;
-            let encoder = self.encoder(messages, at);
-            encoder.check_properties_len().map(|()| encoder)
-        };
-        let first_encoder = checked(0)?;
-        let mut size = first_encoder.size;
-        for at in 1..messages.len() {
-            size += checked(at)?.size;
-        }
+    /// Checks all but the first message's topic. Returns its encoder, and the size of all the records.
+    #[inline(always)]
+    fn measure<'a>(&'a self, messages: &'a [Message<'a>]) -> Result<(RecordEncoder<'a>, usize)> {
+        let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
+        let first_encoder = self.encoder(messages, 0);
+        validate::check_content(first, first_encoder.keys, first_encoder.properties, self.max_body)?;
+        first_encoder.check_properties_len()?;
+        let size = first_encoder.size + if messages.len() > 1 { self.measure_others(messages)? } else { 0 };
         let limit = self.max_append;
         if size > limit {
             let what = if messages.len() > 1 { "batch" } else { "record" };
@@ -357,12 +553,29 @@ impl Sequencer {
         Ok((first_encoder, size))
     }
 
-    fn encoder<'a>(&self, messages: &'a [Message<'a>], at: usize) -> RecordEncoder<'a> {
+    fn measure_others(&self, messages: &[Message<'_>]) -> Result<usize> {
+        let mut size = 0;
+        for (at, message) in messages.iter().enumerate().skip(1) {
+            let before = &messages[at - 1];
+            if !message.is_state && (message.topic != before.topic || before.is_state) {
+                validate::check_topic(message.topic)?;
+            }
+            validate::check_content(message, &message.keys, &message.properties, self.max_body)?;
+            let encoder = self.encoder(messages, at);
+            encoder.check_properties_len()?;
+            size += encoder.size;
+        }
+        Ok(size)
+    }
+
+    #[inline(always)]
+    fn encoder<'a>(&'a self, messages: &'a [Message<'a>], at: usize) -> RecordEncoder<'a> {
         let continues_batch = at + 1 < messages.len();
-        RecordEncoder::new(&messages[at], self.store_host, continues_batch)
+        RecordEncoder::new(&messages[at], &self.store_host, continues_batch)
     }
 
     /// Says what an append has to wait for. If that is nothing, its bytes are claimed for it.
+    #[inline(always)]
     fn find_stall(&self, head: &mut Head, needs: Needs) -> Result<Option<Stall>> {
         let offsets = &self.log.offsets;
         offsets.check()?;
@@ -424,15 +637,14 @@ impl Sequencer {
         if !is_claimed {
             return Ok(Some(Stall::Warming(next_notification)));
         }
+        let Some(staging) = &self.staging else { return Ok(None) };
         // The offset is read before the buffers are, so that a buffer which is freed in between is not missed.
         let in_file = offsets.in_file().get();
-        if !self.writer.has_room(rolls) {
-            return Ok(Some(Stall::Staging(in_file + 1)));
-        }
-        Ok(None)
+        Ok((!staging.has_room(rolls)).then_some(Stall::Staging(in_file + 1)))
     }
 
     /// Whether the next `size` bytes of a segment have their blocks. If not, the allocator is asked for them.
+    #[inline(always)]
     fn is_reserved(&self, tail: &Tail, size: usize) -> Result<bool> {
         let end = tail.offset() + size.min(tail.room()) as u64;
         if tail.file().is_reserved(end) {
@@ -442,8 +654,33 @@ impl Sequencer {
         self.pool.check().map(|()| false)
     }
 
+    /// Takes the append lock, once no record is being encoded outside it.
+    #[inline(always)]
     fn lock(&self) -> Result<MutexGuard<'_, Head>> {
+        let head = self.lock_with_gaps()?;
+        Ok(if head.has_gaps() { self.await_gaps(head) } else { head })
+    }
+
+    #[inline(always)]
+    fn lock_with_gaps(&self) -> Result<MutexGuard<'_, Head>> {
         self.head.lock().map_err(|_| self.log.offsets.fail(Error::new(ErrorKind::Io, "an append panicked")))
+    }
+
+    #[cold]
+    fn await_gaps<'a>(&self, mut head: MutexGuard<'a, Head>) -> MutexGuard<'a, Head> {
+        head.waiting += 1;
+        head = self.wait_while(head, |head| head.has_gaps());
+        head.waiting -= 1;
+        self.gaps_changed.notify_all();
+        head
+    }
+
+    fn wait_while<'a>(
+        &self,
+        head: MutexGuard<'a, Head>,
+        holds: impl FnMut(&mut Head) -> bool,
+    ) -> MutexGuard<'a, Head> {
+        self.gaps_changed.wait_while(head, holds).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Refuses all further appends.
@@ -456,7 +693,7 @@ impl Sequencer {
     /// which it must not do meanwhile.
     pub fn release(&self) {
         while let Ok(Some(_)) = self.pool.take() {}
-        let mut head = lock(&self.head);
+        let mut head = self.await_gaps(lock(&self.head));
         let held = [head.tail.take(), head.next.take()];
         // They are unmapped outside the lock.
         drop(head);
@@ -474,7 +711,7 @@ impl Sequencer {
 }
 
 /// Readies the next `len` bytes of a segment for an append. False means that the warmer is filling them just now.
-#[inline]
+#[inline(always)]
 fn claim(tail: &mut Tail, len: usize) -> Result<bool> {
     tail.unshare(len)?;
     Ok(tail.claim(len))

@@ -4,14 +4,14 @@
 //! page cache. Nothing is stored through a mapping, so a full or failing disk gives an error and not SIGBUS.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::SegmentWriter;
 use crate::format::record::BLANK_LEN;
 use crate::io::Io;
 use crate::log::Log;
 use crate::mapped::Tail;
-use crate::sync::{Stoppable, lock};
+use crate::sync::{Stoppable, lock, wait_any};
 use crate::{Error, Result};
 
 const BUFFERS: usize = 4;
@@ -55,13 +55,25 @@ impl StagedWriter {
         Self { log, buffers: Mutex::new(buffers), draining: Mutex::new(()) }
     }
 
-    fn stage(
-        &self,
-        tail: &mut Tail,
-        len: usize,
-        closes_segment: bool,
-        encode: &mut dyn FnMut(&mut [u8]),
-    ) -> Result<()> {
+    /// The thread that drains the buffers between syncs, so that readers need not wait for one.
+    pub fn run(&self, mut io: Io) -> Result<()> {
+        let offsets = &self.log.offsets;
+        while !offsets.is_stopped() {
+            let next_restart = (offsets.restarts(), offsets.restarts().get() + 1);
+            self.drain(&mut io, offsets.written().get())?;
+            wait_any([(offsets.written(), offsets.in_file().get() + 1), next_restart], None);
+        }
+        Ok(())
+    }
+
+    /// Whether one more append can be taken now, after a blank record if the log `rolls` to a new segment.
+    pub fn has_room(&self, rolls: bool) -> bool {
+        // Draining can take the buffer that is being filled at any moment, so only free ones count.
+        lock(&self.buffers).free.len() > usize::from(rolls)
+    }
+
+    /// Lends the place of the next `len` bytes of a segment. Nothing is drained until that is given back.
+    pub fn lend(&self, tail: &Tail, len: usize, closes_segment: bool) -> Result<Lent<'_>> {
         let mut buffers = lock(&self.buffers);
         let continues = |last: &Buffer| !last.closes_segment && last.len + len <= last.bytes.len();
         if !buffers.filled.back().is_some_and(continues) {
@@ -72,27 +84,28 @@ impl StagedWriter {
         }
         if let Some(last) = buffers.filled.back_mut() {
             debug_assert_eq!(last.start + last.len as u64, tail.offset(), "a buffer's bytes are consecutive");
-            encode(&mut last.bytes[last.len..last.len + len]);
             last.len += len;
             last.closes_segment = closes_segment;
         }
-        tail.skip(len);
-        Ok(())
+        Ok(Lent { buffers, len })
+    }
+}
+
+/// The last `len` bytes of the buffer that is being filled.
+pub struct Lent<'a> {
+    buffers: MutexGuard<'a, Buffers>,
+    len: usize,
+}
+
+impl Lent<'_> {
+    pub fn bytes(&mut self) -> &mut [u8] {
+        self.buffers.filled.back_mut().map_or(&mut [], |last| &mut last.bytes[last.len - self.len..last.len])
     }
 }
 
 impl SegmentWriter for StagedWriter {
-    fn has_room(&self, rolls: bool) -> bool {
-        // Draining can take the buffer that is being filled at any moment, so only free ones count.
-        lock(&self.buffers).free.len() > usize::from(rolls)
-    }
-
-    fn append(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        self.stage(tail, len, false, encode)
-    }
-
-    fn close_segment(&self, tail: &mut Tail, len: usize, encode: &mut dyn FnMut(&mut [u8])) -> Result<()> {
-        self.stage(tail, len, true, encode)
+    fn staging(self: Arc<Self>) -> Option<Arc<Self>> {
+        Some(self)
     }
 
     fn drain(&self, io: &mut Io, target: u64) -> Result<()> {

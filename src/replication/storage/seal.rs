@@ -14,8 +14,8 @@ use bytes::{Buf, BufMut};
 
 use crate::format::encode::RecordEncoder;
 use crate::format::record::View;
-use crate::format::record_crc;
 use crate::format::state::{self, Change};
+use crate::format::{record_crc, sync_stamp};
 use crate::log::Cursor;
 use crate::mapped::Segments;
 use crate::replication::types::{Digest, Id, Members, Witness};
@@ -26,7 +26,7 @@ const SEAL: u8 = 1;
 /// The first byte of the note with an entry's membership.
 pub const MEMBERS: u8 = 2;
 const LEN: usize = 1 + 8 * 8 + 3 * 4;
-/// A seal that an earlier release has written ends before its link.
+/// A seal that an earlier release has written ends before its link, and its record has no sync stamp.
 const UNLINKED_LEN: usize = 1 + 6 * 8;
 
 /// The lengths that a seal's record can have. They depend on whether its leader had an IPv4 address or an IPv6 one.
@@ -35,7 +35,8 @@ static RECORD_LENS: LazyLock<[u64; 4]> = LazyLock::new(|| {
     let v6: SocketAddr = (Ipv6Addr::LOCALHOST, 0).into();
     [(LEN, v4), (LEN, v6), (UNLINKED_LEN, v4), (UNLINKED_LEN, v6)].map(|(len, host)| {
         let body = state::encode(&[Change::Note(&vec![0; len])]);
-        RecordEncoder::new(&state::message(&body), host, false).size as u64
+        let size = RecordEncoder::new(&state::message(&body), &host, false).size;
+        (if len == LEN { size } else { size - sync_stamp::LEN }) as u64
     })
 });
 

@@ -64,14 +64,14 @@ impl IndexDir {
             for _ in 0..CHAIN_STEPS {
                 let Some((number, link)) = chain.step(query.from)? else { break };
                 // A writer may have added entries that the caller's catalog does not know yet.
-                if number < known.header.next && query.may_match(known, number, link) {
+                if number < known.chained.next && query.may_match(known, number, link) {
                     newer.push((number, link.offset));
                 }
             }
             if scanned == 0 && chain.next > 0 {
                 scanned = self.first_from(&file, known, query.from)?;
             }
-            let end = (scanned + SCAN_STEPS).min(chain.next + 1).min(known.header.next);
+            let end = (scanned + SCAN_STEPS).min(chain.next + 1).min(known.chained.next);
             if chain.next == 0 || scanned >= end {
                 break;
             }
@@ -91,10 +91,19 @@ impl IndexDir {
                 return Ok(ControlFlow::Break(()));
             }
         }
+        let blocks = self.unchained_blocks(&file, known, query.hash)?;
+        let first = if blocks.len() > CHAIN_STEPS { self.first_from(&file, known, query.from)? } else { 0 };
+        for block in blocks.into_iter().filter(|block| block.end > first) {
+            for (number, link) in block.clone().zip(self.links(&file, block.start, block.end)?) {
+                if query.may_match(known, number, link) && visit(link.offset).is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+        }
         Ok(ControlFlow::Continue(()))
     }
 
-    /// As [`lookup`](Self::lookup), newest first. That is the order of the chain, so it only follows that.
+    /// As [`lookup`](Self::lookup), newest first. That is the order of the chain.
     pub fn lookup_newest(
         &self,
         known: &IndexFile,
@@ -103,14 +112,21 @@ impl IndexDir {
     ) -> Result<ControlFlow<()>> {
         let file = self.open(known.name, Access::Read)?;
         file.no_readahead();
-        let mut chain = Chain::new(self, &file, query.hash)?;
         let any_later = Query { store_ms: *query.store_ms.start()..=i64::MAX, ..query.clone() };
-        while let Some((number, link)) = chain.step(query.from)? {
-            if number >= known.header.next || link.hash != query.hash {
-                continue;
+        let mut is_last = |number: u32, link: Link| {
+            let is_too_old = || !any_later.may_match(known, number, link);
+            link.hash == query.hash
+                && (is_too_old() || (query.may_match(known, number, link) && visit(link.offset).is_break()))
+        };
+        for block in self.unchained_blocks(&file, known, query.hash)?.into_iter().rev() {
+            let mut links = block.clone().zip(self.links(&file, block.start, block.end)?).rev();
+            if links.any(|(number, link)| is_last(number, link)) {
+                return Ok(ControlFlow::Break(()));
             }
-            let is_too_old = !any_later.may_match(known, number, link);
-            if is_too_old || (query.may_match(known, number, link) && visit(link.offset).is_break()) {
+        }
+        let mut chain = Chain::new(self, &file, query.hash)?;
+        while let Some((number, link)) = chain.step(query.from)? {
+            if number < known.chained.next && is_last(number, link) {
                 return Ok(ControlFlow::Break(()));
             }
         }

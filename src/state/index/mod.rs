@@ -1,16 +1,20 @@
 //! The key index: from a topic and key to the records that may have it.
 //!
-//! New keys wait in memory, and a checkpoint adds them to the files in bulk. Nothing is mapped, and only
-//! the pages that keys touch are written, so a file occupies little more than its keys.
+//! New keys wait in memory, and a checkpoint adds them to the files in bulk. They stay `unchained` until there are
+//! enough to `chain`. Nothing is mapped, and only the pages that keys touch are written, so a file occupies little more than its keys.
 
+mod chain;
 mod lookup;
 mod slots;
+mod unchained;
 mod write;
 
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 pub use lookup::Query;
 
+use self::unchained::Unchained;
 use crate::format::catalog::IndexFile;
 use crate::format::index::{HEADER_LEN, Header, Link, Shape};
 use crate::format::names::parse_digits;
@@ -20,16 +24,18 @@ use crate::{Error, Result};
 pub const DIR: &str = "index";
 
 /// The index's directory. It keeps no file open.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct IndexDir {
     disk: Disk,
     path: PathBuf,
     pub shape: Shape,
+    /// It is filled by the first lookup that needs it.
+    unchained: Mutex<Unchained>,
 }
 
 impl IndexDir {
     pub fn new(disk: &Disk, shape: Shape) -> Self {
-        Self { disk: disk.clone(), path: disk.path(DIR), shape }
+        Self { disk: disk.clone(), path: disk.path(DIR), shape, unchained: Mutex::default() }
     }
 
     pub fn path_of(&self, name: u64) -> PathBuf {
@@ -78,17 +84,18 @@ impl IndexDir {
                 break;
             }
             let file = self.open(known.name, Access::Read)?;
-            let links = self.shape.link_at(1)..self.shape.link_at(known.header.next);
+            let links = self.shape.link_at(1)..self.shape.link_at(known.chained.next);
             let header = Self::header(&file)?;
             // The newest file may be ahead of the catalog.
-            let mut sound = header == known.header || (is_newest && header.next > known.header.next);
+            let mut sound = header == known.chained || (is_newest && header.next > known.chained.next);
+            Unchained::of(known).read(self, &file, known)?;
             let left = budget.checked_sub(links.end - links.start);
             if let Some(left) = left {
                 *budget = left.saturating_sub(file.allocated()?.min(links.start));
                 sound &= file.crc(links)? == known.links_crc;
             }
             if left.is_some() || is_newest {
-                sound &= self.rewind_slots(&file, known.header.next, false)? == known.slots_sum;
+                sound &= self.rewind_slots(&file, known.chained.next, false)? == known.slots_sum;
             }
             if !sound {
                 return Err(Error::damaged(file.path(), "its header or checksums do not match"));

@@ -175,16 +175,15 @@ impl QueueDir {
 
     /// The bytes of the entries from queue offset `from` on. A delivery time that a broker wrote is kept.
     fn encode(&self, from: u64, entries: &[Entry]) -> Result<Vec<u8>> {
+        let mut encoded: Vec<[u8; ENTRY_LEN as usize]> = entries.iter().map(|entry| entry.encode()).collect();
         let old = if self.keeps_codes { self.read(from, entries.len() as u64)? } else { Vec::new() };
-        let mut bytes = Vec::with_capacity(entries.len() * ENTRY_LEN as usize);
-        for (at, &new) in entries.iter().enumerate() {
-            let brokers = old.get(at).filter(|old| {
-                let is_same_record = **old == Entry { code: old.code, ..new };
-                is_same_record && old.code > i64::from(u32::MAX)
-            });
-            bytes.extend(brokers.unwrap_or(&new).encode());
+        for ((old, &new), bytes) in old.into_iter().zip(entries).zip(&mut encoded) {
+            let is_same_record = old == Entry { code: old.code, ..new };
+            if is_same_record && old.code > i64::from(u32::MAX) {
+                *bytes = old.encode();
+            }
         }
-        Ok(bytes)
+        Ok(encoded.into_flattened())
     }
 
     /// Ends a rebuild: removes every file and entry that `stored` does not account for.

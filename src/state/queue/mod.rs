@@ -96,6 +96,7 @@ impl Queue {
     }
 
     /// Adds the entry for the record that has this queue offset. Returns the log offset of the pending one before.
+    #[inline(always)]
     pub fn push(&self, queue_offset: u64, entry: Entry) -> Option<u64> {
         let mut contents = self.contents();
         let previous = contents.pending.last().map(|last| last.offset);

@@ -11,7 +11,7 @@ use super::{Hold, Retention, Trimmed};
 use crate::io::Io;
 use crate::log::{self, Manifest, PendingCut};
 use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
-use crate::state::{Checkpointer, State};
+use crate::state::{Checkpointer, Purpose, State};
 use crate::store::write::Appender;
 use crate::sync::{lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
@@ -144,14 +144,14 @@ impl Maintenance {
     }
 
     /// Brings the queue and index files up to the acknowledged offset.
-    pub fn checkpoint(&mut self) -> Result<()> {
+    pub fn checkpoint(&mut self, purpose: Purpose) -> Result<()> {
         self.check_files_are_ours()?;
         let mark = self.state.log().acknowledged_mark();
         self.state.catch_up(mark.offset)?;
         self.manifest.advance(&mut self.io, mark, self.appender.sequencer().last_store_ms())?;
-        if self.checkpointer.is_behind(mark.offset) {
+        if self.checkpointer.is_behind(mark.offset, purpose) {
             let before_tables = |io: &mut Io| save_acknowledged(&mut self.manifest, &self.appender, io);
-            self.checkpointer.checkpoint(&mut self.io, mark.offset, before_tables)?;
+            self.checkpointer.checkpoint(&mut self.io, mark.offset, purpose, before_tables)?;
         }
         self.checkpoint_at = None;
         Ok(())
@@ -211,8 +211,8 @@ impl Maintenance {
             let tables_end = self.state.tables().end();
             self.state.log().offsets.flush_to(tables_end)?;
             self.check_files_are_ours()?;
-            if plan.min_offset.0 > self.checkpointer.offset() {
-                self.checkpoint_before_deleting(end)?;
+            if plan.min_offset.0 > self.checkpointer.needed_from() {
+                self.checkpoint_before_deleting(plan.min_offset.0, end)?;
             }
             self.expiry_due = true;
             let recycler = self.recycler.as_deref().filter(|_| self.can_spare_space());
@@ -244,7 +244,7 @@ impl Maintenance {
         log::release_spares(&mut self.io, &segments, end)?;
         log::erase_stale(&mut self.io, &segments, end)?;
         log::release_unused_blocks(self.io.disk(), &segments, end)?;
-        self.checkpoint()?;
+        self.checkpoint(Purpose::Closing)?;
         // RocketMQ looks for a queue's first message only in its first file, so that must not have expired.
         self.checkpointer.expire(&mut self.io)?;
         let broker = self.checkpointer.broker_checkpoint(self.appender.sequencer().last_store_ms());
@@ -292,9 +292,9 @@ impl Maintenance {
         if self.state.needs_checkpoint() {
             // Only entries of acknowledged records can leave memory.
             self.state.log().offsets.flush_to(self.state.dispatched().get())?;
-            self.checkpoint()?;
+            self.checkpoint(Purpose::Routine)?;
         } else if is_due || has_grown {
-            self.checkpoint()?;
+            self.checkpoint(Purpose::Routine)?;
         }
         trimmed?;
         self.manifest.create_abort(&mut self.io)?;
@@ -316,8 +316,8 @@ impl Maintenance {
     }
 
     /// Recovery dispatches from the catalog's offset, so that must lie in a segment that stays.
-    fn checkpoint_before_deleting(&mut self, end: u64) -> Result<()> {
-        match self.checkpoint() {
+    fn checkpoint_before_deleting(&mut self, before: u64, end: u64) -> Result<()> {
+        match self.checkpoint(Purpose::Deleting(before)) {
             // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
             // but not the next offset of a queue whose records are all deleted.
             Err(error) if error.kind() == ErrorKind::NoSpace => {

@@ -22,8 +22,13 @@ impl Filter {
     }
 
     /// Whether the record's own tag is wanted. Different tags can have the same hash, so this decides.
+    #[inline]
     pub(super) fn matches(&self, record: &Record) -> bool {
-        self.0.is_empty() || record.tag().is_some_and(|tag| self.0.iter().any(|(_, wanted)| wanted == tag))
+        self.0.is_empty() || self.lists(record.tag())
+    }
+
+    fn lists(&self, tag: Option<&str>) -> bool {
+        self.0.iter().any(|(_, wanted)| Some(&**wanted) == tag)
     }
 }
 

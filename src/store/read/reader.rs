@@ -14,7 +14,9 @@ use crate::sync::{Waited, any_of, deadline_after, wait_any};
 use crate::{Error, ErrorKind, QueueOffset, Record, Result};
 
 /// How many entries are fetched at a time.
-const READ_AHEAD: u64 = 256;
+const READ_AHEAD: u64 = 512;
+/// This many are a backlog, whose records are worth asking the disk for beforehand.
+const BACKLOG: usize = 64;
 
 /// Where in a queue to begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -298,6 +300,7 @@ impl Reader {
     }
 
     /// The next matching message before the queue offset `end`, unless its record has more than `max_bytes`.
+    #[inline(always)]
     fn next_within(&mut self, end: u64, max_bytes: usize) -> Result<Option<Record>> {
         loop {
             if self.position >= end || (self.buffered.is_empty() && !self.refill()?) {
@@ -316,11 +319,11 @@ impl Reader {
                 self.resolver.prefetch(upcoming);
             }
             let resolved = self.resolver.resolve(self.source.state(), queue, self.position, entry)?;
-            let is_live = |(_, record): &(u64, Record)| record.offset().0 >= queue.shared.deleted_before();
-            let Some((at, record)) = resolved.filter(is_live) else {
-                let bounds = self.current_bounds()?;
-                return Err(self.out_of_range(self.position, bounds));
-            };
+            let deleted_before = queue.shared.deleted_before();
+            let Some((at, record)) = resolved else { return Err(self.overtaken()) };
+            if record.offset().0 < deleted_before {
+                return Err(self.overtaken());
+            }
             if at == self.position {
                 self.advance();
             } else {
@@ -334,12 +337,19 @@ impl Reader {
         }
     }
 
+    /// The error for a reader whose next message has expired or been deleted.
+    #[cold]
+    fn overtaken(&mut self) -> Error {
+        self.current_bounds().map_or_else(|error| error, |bounds| self.out_of_range(self.position, bounds))
+    }
+
     fn advance(&mut self) {
         self.buffered.pop();
         self.position += 1;
     }
 
     /// Fills `buffered`, and says whether it got any entries. At the queue's end it first catches dispatch up.
+    #[cold]
     fn refill(&mut self) -> Result<bool> {
         self.check_process()?;
         let mut failure = None;
@@ -352,9 +362,17 @@ impl Reader {
                 return Err(self.out_of_range(self.position, bounds));
             }
             self.buffered = queue.entries(self.position, READ_AHEAD)?;
-            // A full buffer means that this reader has a backlog, which is worth readahead.
-            if let Some(last) = self.buffered.get(READ_AHEAD as usize - 1) {
-                self.source.log().segments.expect_run(last.offset);
+            if self.buffered.len() >= BACKLOG {
+                let wanted = self
+                    .buffered
+                    .iter()
+                    .filter(|&&entry| entry.is_present() && self.filter.may_match(entry, &self.topic));
+                let records = wanted.map(|entry| entry.offset..entry.offset + u64::from(entry.size));
+                self.source.state().prefetcher().expect(
+                    &self.source.log().segments,
+                    records,
+                    self.resolver.has_read(),
+                );
             }
             self.buffered.reverse();
         }

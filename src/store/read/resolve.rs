@@ -4,6 +4,7 @@
 //! record, so a damaged queue file makes a read slow, but not wrong.
 
 use crate::format::entry::Entry;
+use crate::format::names;
 use crate::format::record::View;
 use crate::log::Cursor;
 use crate::state::State;
@@ -21,6 +22,7 @@ pub struct Resolver {
 impl Resolver {
     /// The record for `entry`, which is at queue offset `at`, and the record's queue offset. That is later than
     /// `at` if a repair lost the record, in which case the next one is returned. `None` if it has expired.
+    #[inline(always)]
     pub fn resolve(
         &mut self,
         state: &State,
@@ -28,22 +30,41 @@ impl Resolver {
         at: u64,
         entry: Entry,
     ) -> Result<Option<(u64, Record)>> {
-        let segments = &state.log().segments;
-        let record = match self.cursor.at(segments, entry.offset) {
-            Ok(found) if belongs(found.view, queue) && found.view.queue_offset() == at => found.record()?,
-            Ok(found) if belongs(found.view, queue) && lies_between_neighbours(queue, at, entry)? => {
-                return Ok(Some((at, found.record()?)));
+        match self.cursor.at(&state.log().segments, entry.offset) {
+            Ok(found) if found.view.queue_offset() == at && belongs(found.view, queue) => {
+                self.last_end = Some(found.view.end());
+                Ok(Some((at, found.record()?)))
             }
-            _ => match self.resolve_by_search(state, queue, at, entry)? {
-                Some(record) => record,
-                None => return Ok(None),
-            },
-        };
+            _ => self.resolve_otherwise(state, queue, at, entry),
+        }
+    }
+
+    #[cold]
+    fn resolve_otherwise(
+        &mut self,
+        state: &State,
+        queue: &Queue,
+        at: u64,
+        entry: Entry,
+    ) -> Result<Option<(u64, Record)>> {
+        if let Ok(found) = self.cursor.at(&state.log().segments, entry.offset)
+            && belongs(found.view, queue)
+            && lies_between_neighbours(queue, at, entry)?
+        {
+            return Ok(Some((at, found.record()?)));
+        }
+        let Some(record) = self.resolve_by_search(state, queue, at, entry)? else { return Ok(None) };
         self.last_end = Some(record.view().end());
         Ok(Some((record.queue_offset().0, record)))
     }
 
+    /// Whether it has found any record.
+    pub fn has_read(&self) -> bool {
+        self.last_end.is_some()
+    }
+
     /// Has the processor fetch the record of an entry that will be resolved soon.
+    #[inline]
     pub fn prefetch(&self, entry: Entry) {
         self.cursor.prefetch(entry.offset, entry.size as usize);
     }
@@ -55,7 +76,6 @@ impl Resolver {
 
     /// For an entry that does not point at its record. Either the record has expired, which gives `None`, or it
     /// is searched for in the log.
-    #[cold]
     fn resolve_by_search(
         &self,
         state: &State,
@@ -107,8 +127,11 @@ impl Resolver {
 }
 
 /// Whether the record has a place in this queue.
+#[inline(always)]
 fn belongs(view: View<'_>, queue: &Queue) -> bool {
-    view.queue() == queue.id && view.topic_bytes() == queue.topic.as_bytes() && view.transaction().is_queued()
+    view.queue() == queue.id
+        && names::is_same(view.topic_bytes(), queue.topic.as_bytes())
+        && view.transaction().is_queued()
 }
 
 /// Whether the entry points between the records of its two neighbours. If so, it can mean no other record of the

@@ -11,7 +11,7 @@ use crate::sync::{Waited, Watch, Watermark, deadline_after, wait_any};
 use crate::{Error, ErrorKind, Position, Record, Result};
 
 /// After this many looks that find only unwanted messages, a wait checks its deadline and a stream lets other tasks run.
-const MAX_SKIPS: usize = 64;
+const MAX_SKIPS: usize = 32;
 
 /// The messages of a topic or of the whole log, those that are there and those that come.
 /// From [`Store::subscribe`](crate::Store::subscribe) and the calls beside it.

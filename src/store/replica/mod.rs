@@ -48,8 +48,7 @@ impl Replica {
     /// After a crash, the acknowledged offset may be a few milliseconds older than it was.
     ///
     /// # Errors
-    /// As [`Store::open`]. [`InvalidInput`](ErrorKind::InvalidInput) unless the flush strategy is group commit, and
-    /// recycling is off.
+    /// As [`Store::open`]. [`InvalidInput`](ErrorKind::InvalidInput) unless the flush strategy is group commit.
     pub fn open(dir: impl AsRef<Path>, options: Options) -> Result<Self> {
         Self::open_with(dir.as_ref(), options, None)
     }
@@ -74,10 +73,8 @@ impl Replica {
 
     fn check_options(options: &Options) -> Result<()> {
         options.validate()?;
-        if options.flush != Flush::GroupCommit || options.recycle {
-            return Err(Error::invalid(
-                "a replica needs the flush strategy group-commit, and cannot recycle segments",
-            ));
+        if options.flush != Flush::GroupCommit {
+            return Err(Error::invalid("a replica needs the flush strategy group-commit"));
         }
         Ok(())
     }
@@ -99,7 +96,7 @@ impl Replica {
         install::discard_beside(&disk, INCOMING_PREFIX)?;
         install::bring_back_damaged(&mut io)?;
         // A torn tail is cut now. A lone store would believe the stamps in it, which speak of another node's disk.
-        let options = options.flush(Flush::GroupCommit).recycle(false);
+        let options = options.flush(Flush::GroupCommit);
         let _lock = match open::recover(io.another(options.io)?, lock, options, None) {
             Ok(writer) => writer.close_keeping_lock()?,
             // Only a lone store can be repaired.

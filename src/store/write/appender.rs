@@ -3,7 +3,6 @@
 //! Invariant: the overlay's lock is held from the check of a batch until its effect is noted. So a number is used once,
 //! a transaction is decided once, and a timer is delivered or cancelled once. Plain messages need no check, and skip it.
 
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Batch;
@@ -11,7 +10,7 @@ use super::checks::{Conditions, check_retry, receipt_of};
 use super::pending::Pending;
 use super::records::Records;
 use super::undecided::Undecided;
-use crate::clock::{Clock, coarse_ms};
+use crate::clock::Clock;
 use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state::{self, Change, NumberedAppend};
@@ -23,8 +22,6 @@ use crate::{
     Error, ErrorKind, LogOffset, Message, Options, Position, Receipt, Record, Result, Ticket, Transaction,
 };
 
-/// Where a ticket waits for no sync, an append checks this often that the log has not been deleted.
-const CHECK_IN_PLACE_MS: i64 = 40;
 /// Rows are written again in records of at most this size.
 const MAX_ROWS_LEN: usize = 1 << 20;
 
@@ -39,8 +36,6 @@ pub struct Appender {
     clock: Clock,
     /// Whether a timed message whose time has passed goes straight to its queue.
     delivers: bool,
-    /// When the next such check is due, on the monotonic clock. It guards no other data, so `Relaxed` is enough.
-    check_due_ms: AtomicI64,
 }
 
 #[derive(Debug, Default)]
@@ -63,7 +58,6 @@ impl Appender {
             flusher,
             clock: options.clock.clone(),
             delivers: options.deliver_timed,
-            check_due_ms: AtomicI64::new(0),
         };
         appender.restart().map(|()| appender)
     }
@@ -100,8 +94,24 @@ impl Appender {
         &self.sequencer
     }
 
+    /// A quicker first attempt for a lone message that needs no check, as most are. `otherwise` is called for any other,
+    /// and for one that has to wait.
+    #[inline(always)]
+    pub fn append_or(
+        &self,
+        message: &Message<'_>,
+        otherwise: impl FnOnce() -> Result<Ticket>,
+    ) -> Result<Ticket> {
+        if is_plain(message) {
+            let epoch = self.epoch()?;
+            if let Some(placed) = self.sequencer.try_append_one(message)? {
+                return Ok(self.ticket(epoch, self.sequencer.receipt(placed)));
+            }
+        }
+        otherwise()
+    }
+
     /// Blocks under back-pressure.
-    #[inline]
     pub fn write(&self, batch: Batch<'_>) -> Result<Receipt> {
         self.sequencer.back_pressure().retry(|| self.attempt(batch))
     }
@@ -131,10 +141,9 @@ impl Appender {
         offsets.check_epoch().map(|()| offsets.epoch())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ticket(&self, epoch: Epoch, receipt: Receipt) -> Ticket {
-        // If the log has gone, the store has now failed, so waiting for the sync gives that error.
-        let waits_for_sync = self.log().waits_for_sync || !self.is_in_place(&receipt);
+        let waits_for_sync = self.log().waits_for_sync || self.awaits_voucher(&receipt);
         Ticket::new(receipt, epoch, waits_for_sync.then(|| Arc::clone(&self.flusher)))
     }
 
@@ -198,10 +207,7 @@ impl Appender {
         self.state.log()
     }
 
-    #[inline]
     fn attempt(&self, batch: Batch<'_>) -> Result<Attempt> {
-        let is_plain =
-            |message: &Message<'_>| !has_state(message) && message.transaction == Transaction::None;
         match batch {
             Batch::Messages(messages, []) if messages.iter().all(is_plain) => {
                 self.sequencer.try_append(messages)
@@ -416,18 +422,21 @@ impl Appender {
         }
     }
 
-    /// Whether the record's segment file has been neither deleted nor replaced. Between checks, it says yes.
-    fn is_in_place(&self, receipt: &Receipt) -> bool {
-        let now_ms = coarse_ms();
-        if now_ms < self.check_due_ms.load(Ordering::Relaxed) {
-            return true;
+    /// Whether recovery could not get as far as this append yet. If so, it asks for the sync that will change that.
+    #[inline(always)]
+    fn awaits_voucher(&self, receipt: &Receipt) -> bool {
+        let offsets = &self.log().offsets;
+        let awaits = offsets.unsalted_end() > offsets.durable().get();
+        if awaits {
+            offsets.requested().advance(receipt.end.0);
         }
-        let is_in_place = self.log().check_in_place(self.state.disk(), receipt.offset.0).is_ok();
-        if is_in_place {
-            self.check_due_ms.store(now_ms + CHECK_IN_PLACE_MS, Ordering::Relaxed);
-        }
-        is_in_place
+        awaits
     }
+}
+
+#[inline]
+fn is_plain(message: &Message<'_>) -> bool {
+    !has_state(message) && message.transaction == Transaction::None
 }
 
 fn has_state(message: &Message<'_>) -> bool {

@@ -1,6 +1,5 @@
 //! The records that a user's append takes if it has a number, a time or positions.
 
-use crate::format::encode;
 use crate::format::state::{self, Change, Content};
 use crate::log::Sequencer;
 use crate::state::{digest, producer_key};
@@ -82,6 +81,6 @@ fn check_number<'a>(messages: &[Message<'a>]) -> Result<Option<(&'a str, u64)>> 
     }
     // A retry must be refused for the same faults as a first attempt, although it is not written.
     let Some(first) = messages.first().filter(|first| first.number.is_some()) else { return Ok(None) };
-    encode::validate(first, u64::MAX)?;
+    first.validate()?;
     Ok(first.number)
 }

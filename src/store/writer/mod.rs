@@ -59,9 +59,16 @@ impl Writer {
         let Recovered { io, lock, manifest, checkpointer, state, recovery, cut, layout } = recovered;
         let log = state.log();
         let pool = Arc::new(SegmentPool::new());
-        let last_store_ms = manifest.last_store_ms();
-        let sequencer =
-            Arc::new(Sequencer::new(log.clone(), Arc::clone(&pool), layout, options, last_store_ms));
+        // Recovery has read no record if the hint was at the log's end.
+        let last_store_ms = manifest.last_store_ms().max(state.replayed_ms());
+        let sequencer = Arc::new(Sequencer::new(
+            log.clone(),
+            state.disk().clone(),
+            Arc::clone(&pool),
+            layout,
+            options,
+            last_store_ms,
+        ));
 
         let allocator_io = io.another(options.io)?;
         let flusher_io = io.another(options.io)?;
@@ -77,7 +84,8 @@ impl Writer {
         let flusher =
             Arc::new(Flusher::new(log.clone(), Arc::clone(sequencer.writer()), options, producers_io));
         let end = log.offsets.written().get();
-        let recycler = options.recycle.then(|| Arc::new(Recycler::new(log.segments.dir(), end)));
+        let recycles = options.recycle && layout.overwrites_in_place;
+        let recycler = recycles.then(|| Arc::new(Recycler::new(log.segments.dir(), end, options)));
         let allocator = Allocator::new(
             allocator_io,
             Arc::clone(&log.segments),
@@ -110,9 +118,8 @@ impl Writer {
         workers.spawn("allocate", move || Allocator::run(&shared))?;
         let shared = Arc::clone(&flusher);
         workers.spawn("flush", move || shared.run(flusher_io))?;
-        if let Some(io) = drain_io {
-            let shared = Arc::clone(&flusher);
-            workers.spawn("drain", move || shared.run_drain(io))?;
+        if let Some((staging, io)) = Arc::clone(sequencer.writer()).staging().zip(drain_io) {
+            workers.spawn("drain", move || staging.run(io))?;
         }
         workers.spawn("publish", move || publisher.run())?;
         let shared = Arc::clone(&state);

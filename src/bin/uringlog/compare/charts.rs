@@ -9,13 +9,14 @@ use super::spread::Spread;
 const FONT: (&str, u32) = ("sans-serif", 16);
 const GRID: RGBColor = RGBColor(228, 228, 228);
 pub const MARK: RGBColor = RGBColor(150, 150, 150);
-/// Okabe and Ito's colours, which people with any colour vision can tell apart, and three of Paul Tol's.
-pub const COLOURS: [RGBColor; 10] = [
+/// Okabe and Ito's colours, which people with any colour vision can tell apart, and four of Paul Tol's.
+pub const COLOURS: [RGBColor; 11] = [
     RGBColor(0, 114, 178),
     RGBColor(86, 180, 233),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
     RGBColor(51, 34, 136),
+    RGBColor(17, 119, 51),
     RGBColor(153, 153, 51),
     RGBColor(136, 34, 85),
     RGBColor(0, 0, 0),

@@ -46,7 +46,7 @@ pub struct CompareArgs {
     /// Where the scratch stores go: a directory on the disk to measure
     #[arg(long, default_value = ".")]
     dir: PathBuf,
-    /// The strategies to run, with commas between them; those that recycle need retention [default: all]
+    /// The strategies to run, with commas between them; those about recycling need retention [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = strategy::parser(), conflicts_with = "flush")]
     strategies: Vec<String>,
     /// How often to run each

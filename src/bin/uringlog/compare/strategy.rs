@@ -16,13 +16,13 @@ pub struct Strategy {
     pub flush: Flush,
     io: Option<IoBackend>,
     write_path: Option<WritePath>,
-    recycle: bool,
+    recycle: Option<bool>,
 }
 
 /// If two strategies tie, the one that comes first here is recommended.
-pub const ALL: [Strategy; 10] = {
+pub const ALL: [Strategy; 11] = {
     const fn of(name: &'static str, flush: Flush) -> Strategy {
-        Strategy { name, flush, io: None, write_path: None, recycle: false }
+        Strategy { name, flush, io: None, write_path: None, recycle: None }
     }
     const fn on_path(name: &'static str, path: WritePath) -> Strategy {
         Strategy { write_path: Some(path), ..of(name, Flush::GroupCommit) }
@@ -33,8 +33,9 @@ pub const ALL: [Strategy; 10] = {
         Strategy { io: Some(IoBackend::Msync), ..of("group-commit/msync", Flush::GroupCommit) },
         on_path("group-commit/staged", WritePath::Staged),
         on_path("group-commit/direct", WritePath::Direct),
-        Strategy { recycle: true, ..on_path("group-commit/mmap/recycle", WritePath::Mmap) },
-        Strategy { recycle: true, ..on_path("group-commit/direct/recycle", WritePath::Direct) },
+        Strategy { recycle: Some(false), ..of("group-commit/no-recycle", Flush::GroupCommit) },
+        Strategy { recycle: Some(true), ..on_path("group-commit/mmap/recycle", WritePath::Mmap) },
+        Strategy { recycle: Some(true), ..on_path("group-commit/direct/recycle", WritePath::Direct) },
         of("per-append", Flush::PerAppend),
         of("interval", Flush::Interval),
         of("none", Flush::None),
@@ -47,25 +48,19 @@ pub fn parser() -> impl TypedValueParser<Value = String> {
 
 /// The strategies with these names, or without names, all that suit the flags.
 pub fn pick(names: &[String], flags: &StoreArgs, has_retention: bool) -> Result<Vec<Strategy>, Usage> {
-    let needs_retention = |what: &str| {
-        Usage(format!(
-            "{what} reuses the segments that retention frees, so it needs --retention-size or --retention-age"
-        ))
-    };
-    if flags.recycle && !has_retention {
-        return Err(needs_retention("--recycle"));
-    }
     let mut picked = ALL.to_vec();
     if names.is_empty() {
-        // With `--recycle` every strategy recycles, so those that are named for it would only repeat others.
-        let compares_recycling = has_retention && !flags.recycle;
-        picked.retain(|strategy| compares_recycling || !strategy.recycle);
+        // A strategy that chooses what the flags choose anyway would only repeat another.
+        let differs = |recycle: bool| has_retention && recycle == flags.no_recycle;
+        picked.retain(|strategy| strategy.recycle.is_none_or(differs));
         picked.retain(|strategy| flags.flush.is_none_or(|flush| flush == strategy.flush));
     } else {
         picked.retain(|strategy| names.iter().any(|name| name == strategy.name));
     }
-    match picked.iter().find(|strategy| strategy.recycle) {
-        Some(strategy) if !has_retention => Err(needs_retention(strategy.name)),
+    match picked.iter().find(|strategy| strategy.recycle.is_some()) {
+        Some(Strategy { name, .. }) if !has_retention => Err(Usage(format!(
+            "{name} is about the segments that retention frees, so it needs --retention-size or --retention-age"
+        ))),
         _ => Ok(picked),
     }
 }
@@ -80,14 +75,14 @@ impl Strategy {
     pub fn override_flags(self, flags: &StoreArgs) -> StoreArgs {
         let io = self.io.or(flags.io);
         let write_path = self.write_path.or(flags.write_path);
-        let recycle = self.recycle || flags.recycle;
-        StoreArgs { flush: Some(self.flush), io, write_path, recycle, ..flags.clone() }
+        let no_recycle = self.recycle.map_or(flags.no_recycle, |recycle| !recycle);
+        StoreArgs { flush: Some(self.flush), io, write_path, no_recycle, ..flags.clone() }
     }
 
     /// The flags, and the Rust expression, that choose this strategy.
     pub fn snippets(self, flags: &StoreArgs) -> (String, String) {
         let StoreArgs {
-            io, write_path, warm, recycle, cache_size, flush_interval, min_sync_interval, ..
+            io, write_path, warm, no_recycle, cache_size, flush_interval, min_sync_interval, ..
         } = self.override_flags(flags);
         let mut flags = format!("--flush {}", self.flush);
         let mut rust = format!("Options::default().flush(Flush::{:?})", self.flush);
@@ -103,9 +98,9 @@ impl Strategy {
             flags += &format!(" --warm {warm}");
             rust += &format!(".warm(Warm::{warm:?})");
         }
-        if recycle {
-            flags += " --recycle";
-            rust += ".recycle(true)";
+        if no_recycle {
+            flags += " --no-recycle";
+            rust += ".recycle(false)";
         }
         if let Some(bytes) = cache_size {
             flags += &format!(" --cache-size {bytes}");

@@ -17,9 +17,14 @@ const MAX_QUEUES: u64 = 1_000_000;
 /// A file of bodies is held in memory, so that reading it is no part of the measurement.
 const MAX_BODIES_BYTES: usize = 256 << 20;
 /// The most bytes that the record of a generated message has besides its body.
-const MAX_RECORD_OVERHEAD: u64 = 160;
+const MAX_RECORD_OVERHEAD: u64 = 192;
 /// How much a batch may exceed the maximum message size. See [`Options::max_message_size`].
 const BATCH_ALLOWANCE: u64 = 64 << 10;
+
+/// Real keys fall on random slots of the index. Multiplying by this makes ours do that too,
+const SCATTER: u64 = 0x9E37_79B9_7F4A_7C15;
+/// and multiplying by this undoes it.
+const GATHER: u64 = 0xF1DE_83E1_9937_733D;
 
 #[derive(Clone, Debug)]
 enum Bodies {
@@ -102,10 +107,11 @@ impl Messages {
         same.then_some((producer, number))
     }
 
-    /// A producer's message with this number. Its key is 16 hex digits: 4 for the producer and 12 for the number.
+    /// A producer's message with this number. Its key is 16 hex digits, which [`identity`] turns back into those.
     pub fn make(&mut self, producer: u32, number: u64) -> Parts<'_> {
         let identity = u64::from(producer) << 48 | number;
-        self.key = std::array::from_fn(|at| b"0123456789abcdef"[(identity >> (60 - 4 * at)) as usize & 15]);
+        let key = identity.wrapping_mul(SCATTER);
+        self.key = std::array::from_fn(|at| b"0123456789abcdef"[(key >> (60 - 4 * at)) as usize & 15]);
         let body = match &self.bodies {
             Bodies::Lines(lines) => &lines[(u64::from(producer) + number) as usize % lines.len()],
             Bodies::Random(sizes, words) => {
@@ -149,7 +155,8 @@ fn check_batch_fits(batch: u64, bodies: &Bodies, options: &Options) -> Result<()
 
 /// The producer and number that a key stands for.
 pub fn identity(key: &str) -> Option<(u32, u64)> {
-    u64::from_str_radix(key, 16).ok().map(|identity| ((identity >> 48) as u32, identity & ((1 << 48) - 1)))
+    let identity = u64::from_str_radix(key, 16).ok()?.wrapping_mul(GATHER);
+    Some(((identity >> 48) as u32, identity & ((1 << 48) - 1)))
 }
 
 fn read_lines(path: &Path, limit: u64) -> Result<Arc<[Box<[u8]>]>> {

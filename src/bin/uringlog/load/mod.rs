@@ -45,7 +45,7 @@ pub struct BenchArgs {
     /// Send the load to `uringlog serve` or a RocketMQ broker, in topics named bench-0, bench-1 and so on
     #[cfg(feature = "server")]
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "flush", "io", "write_path", "warm", "segment_size", "queue_file_size", "index_slots", "index_entries",
-        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock", "recycle", "cache_size", "flush_interval",
+        "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock", "recycle", "no_recycle", "cache_size", "flush_interval",
         "min_sync_interval", "retention_consumed", "segment_age"])]
     connect: Option<String>,
     #[command(flatten)]
@@ -81,9 +81,6 @@ pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
         None => StoreDir::scratch(".".as_ref())?,
     };
     let options = store.apply(store_dir.fit_segment_size(base, u64::MAX));
-    if store.recycle && !options.has_retention() {
-        tracing::warn!("--recycle reuses the segments that retention frees, but no retention is set");
-    }
     let report = run("bench", workload, &messages, &store_dir, options, &interrupt)?;
     print(&report, *json, &report.outcome)
 }
