@@ -32,15 +32,11 @@ pub struct Factor(u32);
 impl Factor {
     #[inline]
     pub fn of_len(len: u32) -> Self {
+        if let Some(&factor) = FACTORS[0].get(len as usize) {
+            return Self(factor);
+        }
         let [low, middle, high] = [0, 1, 2].map(|place| (len as usize >> (place * DIGIT_BITS)) % DIGITS);
-        let mut factor = FACTORS[0][low];
-        if middle > 0 {
-            factor = multiply(factor, FACTORS[1][middle]);
-        }
-        if high > 0 {
-            factor = multiply(factor, FACTORS[2][high]);
-        }
-        Self(factor)
+        Self(multiply(multiply(FACTORS[0][low], FACTORS[1][middle]), FACTORS[2][high]))
     }
 
     /// The CRC of the earlier bytes and the later ones together.
@@ -50,7 +46,34 @@ impl Factor {
     }
 }
 
+#[inline]
+#[allow(unsafe_code)]
 fn multiply(a: u32, b: u32) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("pclmulqdq") {
+        // SAFETY: the processor has that instruction.
+        return unsafe { multiply_carryless(a, b) };
+    }
+    multiply_portably(a, b)
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "pclmulqdq")]
+fn multiply_carryless(a: u32, b: u32) -> u32 {
+    use std::arch::x86_64::{_mm_clmulepi64_si128, _mm_cvtsi64_si128, _mm_cvtsi128_si64};
+    // The generator, and x to the power of 64 divided by it, for Barrett's reduction.
+    const GENERATOR: u64 = 0x1_DB71_0641;
+    const QUOTIENT: u64 = 0x1_F701_1641;
+    let times = |a: u32, b: u64| {
+        _mm_cvtsi128_si64(_mm_clmulepi64_si128::<0>(_mm_cvtsi64_si128(a.into()), _mm_cvtsi64_si128(b as i64)))
+            as u64
+    };
+    let product = times(a, b.into()) << 1;
+    let multiple = times(times(product as u32, QUOTIENT) as u32, GENERATOR);
+    ((product ^ multiple) >> 32) as u32
+}
+
+fn multiply_portably(a: u32, b: u32) -> u32 {
     // With three empty bits after each that counts, an integer multiplication carries into no other bit that counts.
     const EVERY_FOURTH: u64 = 0x1111_1111_1111_1111;
     let part = |number: u32, shift: usize| u64::from(number) & EVERY_FOURTH << shift;
@@ -75,5 +98,6 @@ fn joining_gives_what_the_crate_gives() {
         let mut expected = Hasher::new_with_initial(earlier);
         expected.combine(&Hasher::new_with_initial_len(later, len.into()));
         assert_eq!(Factor::of_len(len).join(earlier, later), expected.finalize(), "{len}");
+        assert_eq!(multiply(earlier, later), multiply_portably(earlier, later));
     }
 }

@@ -117,12 +117,13 @@ impl<'a> RecordEncoder<'a> {
         self.write_head(&mut out, place, body_crc.crc);
         let body_at = covered_len - out.0.len();
         out.put(message.body);
-        match message.topic.len() {
-            len @ ..=MAX_TOPIC => out.put(&[len as u8]),
-            len => out.put(&(len as u16).to_be_bytes()),
+        if message.topic.len() > MAX_TOPIC {
+            out.put(&[0]);
         }
-        out.put_text(message.topic.as_bytes());
-        out.put(&(self.properties_len as u16).to_be_bytes());
+        let mut topic = out.take(1 + message.topic.len() + 2);
+        topic.put(&[message.topic.len() as u8]);
+        topic.put_text(message.topic.as_bytes());
+        topic.put(&(self.properties_len as u16).to_be_bytes());
         emit_properties(
             message.tag,
             self.keys,
@@ -254,10 +255,8 @@ impl<'a> Out<'a> {
     fn put_text(&mut self, text: &[u8]) {
         let out = self.take(text.len()).0;
         match text.len() {
-            len @ 4..=8 => {
-                out[..4].copy_from_slice(&text[..4]);
-                out[len - 4..].copy_from_slice(&text[len - 4..]);
-            }
+            4..=8 => copy_ends::<4>(out, text),
+            9..=16 => copy_ends::<8>(out, text),
             _ => out.copy_from_slice(text),
         }
     }
@@ -269,6 +268,17 @@ impl<'a> Out<'a> {
             SocketAddr::V6(host) => self.put(&host.ip().octets()),
         }
         self.put(&u32::from(host.port()).to_be_bytes());
+    }
+}
+
+/// Copies a text of `N` to `2 * N` bytes by its first and its last `N`.
+#[inline(always)]
+fn copy_ends<const N: usize>(out: &mut [u8], text: &[u8]) {
+    if let (Some(to), Some(from)) = (out.first_chunk_mut::<N>(), text.first_chunk()) {
+        *to = *from;
+    }
+    if let (Some(to), Some(from)) = (out.last_chunk_mut::<N>(), text.last_chunk()) {
+        *to = *from;
     }
 }
 

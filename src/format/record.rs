@@ -132,8 +132,10 @@ pub fn parse(rest: &[u8], offset: u64, room: usize) -> Result<Option<View<'_>>, 
     let is_plain = |word: &[u8; 4]| {
         (u32::from_ne_bytes(*word).wrapping_sub(0x0101_0101) | u32::from_ne_bytes(*word)) & 0x8080_8080 == 0
     };
-    let is_ascii = match topic.last_chunk() {
-        Some(last) => is_plain(last) && topic.as_chunks().0.iter().all(is_plain),
+    let is_ascii = match topic.first_chunk().zip(topic.last_chunk()) {
+        Some((first, last)) => {
+            is_plain(first) & is_plain(last) && (topic.len() <= 8 || topic.as_chunks().0.iter().all(is_plain))
+        }
         None => topic.iter().all(|byte| (1..0x80).contains(byte)),
     };
     if topic.is_empty() || (!is_ascii && (topic.contains(&0) || view.topic().is_empty())) {

@@ -44,8 +44,9 @@ pub fn encode(offset: u64, durable: u64, salt: Salt) -> [u8; LEN] {
     let distance = (offset - durable).min(TOO_FAR);
     let mut property = [PAIR_END; LEN];
     property[..NAME.len()].copy_from_slice(NAME);
-    // Each addition moves the digits that are left up by two bits, so that each comes to have a byte.
-    let spread = [6, 14, 22, 30].into_iter().fold(distance, |word, from| word + 3 * (word >> from << from));
+    // The digits move apart in pairs, and then one by one, so that each comes to have a byte.
+    let pairs = distance & 0xFFF | (distance & 0xFF_F000) << 4 | (distance >> 24) << 32;
+    let spread = pairs + 3 * (pairs & 0x0FC0_0FC0);
     property[NAME.len()..][..8].copy_from_slice(&(spread + u64::from_ne_bytes([b'0'; 8])).to_le_bytes());
     property[SALT_AT..LEN - 1].copy_from_slice(&salt.0);
     property

@@ -110,13 +110,15 @@ fn check_separators(what: &str, text: &str) -> Result<()> {
 fn has_byte_up_to(limit: u8, text: &str) -> bool {
     const ONES: u32 = u32::from_ne_bytes([1; 4]);
     let bytes = text.as_bytes();
-    let Some(last) = bytes.last_chunk() else { return bytes.iter().any(|&byte| byte <= limit) };
+    let (Some(first), Some(last)) = (bytes.first_chunk(), bytes.last_chunk()) else {
+        return bytes.iter().any(|&byte| byte <= limit);
+    };
     // The subtraction sets a byte's top bit if it has to borrow.
     let borrows = |word: &[u8; 4]| {
         let word = u32::from_ne_bytes(*word);
         word.wrapping_sub(ONES * u32::from(limit + 1)) & !word & ONES << 7 != 0
     };
-    borrows(last) || bytes[..bytes.len() - 1].as_chunks().0.iter().any(borrows)
+    borrows(first) | borrows(last) || bytes.len() > 8 && bytes[4..].as_chunks().0.iter().any(borrows)
 }
 
 #[test]

@@ -214,13 +214,19 @@ impl Offsets {
     /// The latest epoch. Take it before the append that is to be waited for.
     #[inline]
     pub fn epoch(&self) -> Epoch {
-        self.epochs().map_or(Epoch(None), Epochs::latest)
+        match self.epochs() {
+            Some(epochs) => epochs.latest(),
+            None => Epoch(None),
+        }
     }
 
     /// Fails if no epoch is taking appends, in a log that has not stopped.
     #[inline]
     pub fn check_epoch(&self) -> Result<()> {
-        self.epochs().filter(|_| !self.is_stopped()).map_or(Ok(()), Epochs::check)
+        match self.epochs() {
+            Some(epochs) if !self.is_stopped() => epochs.check(),
+            _ => Ok(()),
+        }
     }
 
     /// How a wait for an append that ends at `end` has ended.
@@ -236,7 +242,10 @@ impl Offsets {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.process.check()?;
-        self.failure.get().map_or(Ok(()), Error::again)
+        match self.failure.get() {
+            Some(failure) => failure.again(),
+            None => Ok(()),
+        }
     }
 
     /// The error for a wait that ended because the log has stopped.

@@ -33,7 +33,7 @@ use crate::{Error, IoBackend, Result};
 pub const LANES: usize = 2;
 
 /// The tail claims this much at a time, so that most appends skip the claims' lock.
-const CLAIM_STEP: usize = 4096;
+const CLAIM_STEP: usize = 16 << 10;
 
 /// Below this many bytes, unmapping before a sync costs more than it saves.
 const UNMAP_FROM: usize = 32 << 10;
@@ -404,12 +404,20 @@ impl MappedFile {
     #[inline]
     pub fn prefetch_lines(&self, offset: u64, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        for at in (0..len.min(2048)).step_by(64) {
+        {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            let line =
-                self.map.as_ptr().wrapping_add(offset.wrapping_sub(self.start) as usize).wrapping_add(at);
-            // SAFETY: a prefetch cannot fault, whatever its address, and every x86-64 processor has it.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
+            let record = self.map.as_ptr().wrapping_add(offset.wrapping_sub(self.start) as usize);
+            let fetch = |lines: Range<usize>| {
+                // SAFETY: a prefetch cannot fault, whatever its address, and every x86-64 processor has it.
+                lines.for_each(|line| unsafe {
+                    _mm_prefetch::<_MM_HINT_T0>(record.wrapping_add(64 * line).cast())
+                });
+            };
+            // A small record needs no loop.
+            fetch(0..5);
+            if len > 5 * 64 {
+                fetch(5..len.min(2048).div_ceil(64));
+            }
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = (offset, len);
@@ -485,6 +493,8 @@ pub struct Tail {
     /// The written position.
     position: usize,
     claimed: usize,
+    /// The file's own start and length, which are quicker to get at here.
+    start: u64,
     len: usize,
     /// How many [`Gap`]s lie before the position.
     gaps: usize,
@@ -518,7 +528,15 @@ impl Tail {
         lock(&mapped.claims).tail_end = position;
         let unsharer = may_share.then(|| Unsharer::new(lanes[0].clone(), mapped.len() as u64));
         *lock(&mapped.files) = Some(lanes);
-        Ok(Self { len: mapped.len(), file: Arc::new(mapped), position, claimed: position, gaps: 0, unsharer })
+        Ok(Self {
+            start,
+            len: mapped.len(),
+            file: Arc::new(mapped),
+            position,
+            claimed: position,
+            gaps: 0,
+            unsharer,
+        })
     }
 
     pub fn file(&self) -> &Arc<MappedFile> {
@@ -527,7 +545,7 @@ impl Tail {
 
     /// The log offset of the next byte to write.
     pub fn offset(&self) -> u64 {
-        self.file.start + self.position as u64
+        self.start + self.position as u64
     }
 
     pub fn room(&self) -> usize {

@@ -16,6 +16,8 @@ use crate::sync::{Watermark, deadline_after, lock};
 
 /// Records lie close together if they make up one part in this many of the log.
 const DENSE: u64 = 32;
+/// That is judged by this many.
+const SAMPLE: usize = 64;
 /// A reader that has shown that it goes on gets this much more.
 const AHEAD: u64 = 16 << 20;
 const IN_FLIGHT: usize = 4;
@@ -50,15 +52,18 @@ impl Prefetcher {
     pub fn expect(
         self: &Arc<Self>,
         segments: &Segments,
-        records: impl Iterator<Item = Range<u64>> + Clone,
+        records: impl DoubleEndedIterator<Item = Range<u64>> + Clone,
         goes_on: bool,
     ) {
-        let Some(first) = records.clone().next() else { return };
+        let (Some(first), Some(Range { end, .. })) = (records.clone().next(), records.clone().next_back())
+        else {
+            return;
+        };
         let add =
             |(bytes, _): (u64, u64), record: Range<u64>| (bytes + (record.end - record.start), record.end);
-        let (bytes, end) = records.clone().fold((0, 0), add);
-        let span = end.saturating_sub(first.start);
-        if span <= bytes.saturating_mul(DENSE) {
+        let (sampled_bytes, sample_end) = records.clone().take(SAMPLE).fold((0, 0), add);
+        if sample_end.saturating_sub(first.start) <= sampled_bytes.saturating_mul(DENSE) {
+            let span = end.saturating_sub(first.start);
             let len = span.min(AHEAD) + if goes_on { AHEAD } else { 0 };
             return self.expect_all(segments, first.start..first.start + len);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::{FutureExt, Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption};
@@ -15,6 +15,7 @@ use openraft::raft::{
 };
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
+use tokio::time::timeout;
 
 use super::cluster::Local;
 use super::link::Connection;
@@ -26,6 +27,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// How many requests to append may be under way to one node.
 const WINDOW: usize = 8;
+/// A follower may learn of a commit this much later, with the next entries.
+const COMMIT_WAIT: Duration = Duration::from_millis(1);
 /// A request gets one more second for each of this many bytes in it.
 const SLOWEST_BYTES_PER_SECOND: u64 = 256 << 10;
 
@@ -118,7 +121,7 @@ impl RaftNetworkV2<Types> for Peer {
             let local = Arc::clone(&self.local);
             let connection = self.connect().await.map_err(unreachable)?;
             let sender = Arc::clone(&local);
-            let calls = requests.map(move |request| {
+            let calls = without_needless_commits(requests).map(move |request| {
                 let last_index = request.entries.last().map(|last| last.id.index);
                 let call = append_request(&sender, request).map(|(request, len)| {
                     let patience = patience + Duration::from_secs(len / SLOWEST_BYTES_PER_SECOND);
@@ -192,6 +195,22 @@ impl RaftNetworkV2<Types> for Peer {
     fn backoff(&self) -> Option<Backoff> {
         Some(Backoff::new(iter::repeat(self.local.config.election_timeout / 5)))
     }
+}
+
+/// Leaves out a request that only tells of a commit, if the next comes soon and tells of that too. With one append after
+/// another, those would be half of all.
+fn without_needless_commits(
+    requests: impl Stream<Item = AppendEntriesRequest<Types>> + Unpin,
+) -> impl Stream<Item = AppendEntriesRequest<Types>> {
+    stream::unfold(requests.fuse(), async |mut requests| {
+        let mut request = requests.next().await?;
+        if request.entries.is_empty()
+            && let Ok(Some(next)) = timeout(COMMIT_WAIT, requests.next()).await
+        {
+            request = next;
+        }
+        Some((request, requests))
+    })
 }
 
 /// Also returns how many bytes of log it has.

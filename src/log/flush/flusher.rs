@@ -22,6 +22,8 @@ use crate::{Flush, Options, Result};
 
 /// Producers sync for themselves after this many syncs in a row for which only they waited.
 const STREAK: u32 = 8;
+/// An owner waits for each sync. Below this many bytes, its syncs are made as a producer's are, which saves two hand-offs.
+const SMALL_SPAN: u64 = 64 << 10;
 /// Under `Interval`, this much is synced without waiting for the timer, so that the disk is kept busy.
 const EAGER_BYTES: u64 = 32 << 20;
 
@@ -65,7 +67,7 @@ impl Flusher {
 
     /// Blocks until the log is acknowledged up to `end`, or has stopped. The caller may make the sync itself.
     pub fn wait_for(&self, end: u64) -> Waited {
-        self.turns.wait(end, |span| self.sync_as_producer(span))
+        self.turns.wait(end, |span| self.sync_blocking(span, true))
     }
 
     /// For a caller who will not block in [`wait_for`](Self::wait_for), so that the flusher's thread must sync.
@@ -93,7 +95,9 @@ impl Flusher {
             let Some(span) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
                 continue;
             };
-            if let Err(cause) = self.sync_while_busy(&mut pipeline, span, &waker) {
+            if self.offsets().has_owner() && span.end - span.start < SMALL_SPAN {
+                self.sync_blocking(span, false);
+            } else if let Err(cause) = self.sync_while_busy(&mut pipeline, span, &waker) {
                 // The waiters need not wait for the other requests.
                 let failure = self.offsets().fail(cause);
                 pipeline.abandon();
@@ -103,7 +107,7 @@ impl Flusher {
         Ok(())
     }
 
-    fn sync_as_producer(&self, span: Range<u64>) {
+    fn sync_blocking(&self, span: Range<u64>, by_producer: bool) {
         let mut pipeline = lock(&self.producers_pipeline);
         let synced = pipeline.run(span);
         if synced.is_err() {
@@ -112,7 +116,7 @@ impl Flusher {
         // Whoever is woken next may need the pipeline at once, to sync or to close.
         drop(pipeline);
         match synced {
-            Ok(synced) => self.finish(synced, true),
+            Ok(synced) => self.finish(synced, by_producer),
             Err(cause) => _ = self.offsets().fail(cause),
         }
     }

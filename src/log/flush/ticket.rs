@@ -131,14 +131,10 @@ fn outcome(flusher: &Flusher, epoch: &Epoch, receipt: Receipt) -> Result<Receipt
 }
 
 impl Drop for Ticket {
+    #[inline]
     fn drop(&mut self) {
-        if self.check_process().is_err() {
-            return;
-        }
-        if let Some(flusher) = self.pending() {
-            flusher.wake();
-        }
-        if let Some(flusher) = &self.flusher {
+        if let Some(flusher) = self.flusher.as_ref().filter(|_| self.check_process().is_ok()) {
+            self.pending().inspect(|flusher| flusher.wake());
             flusher.offsets().acknowledged_in(&self.epoch).cancel(&mut self.watch);
         }
     }

@@ -27,7 +27,9 @@ use crate::io::Disk;
 use crate::log::{Item, Log, Run, salt_before};
 use crate::mapped::{Layout, SegmentPool, Tail};
 use crate::sync::{Stoppable, lock};
-use crate::{Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction};
+use crate::{
+    Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction, WritePath,
+};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
@@ -51,6 +53,8 @@ pub struct Sequencer {
     log: Log,
     pool: Arc<SegmentPool>,
     writer: Arc<dyn SegmentWriter>,
+    /// Only the direct path needs to know where appends end.
+    tells_writer: bool,
     staging: Option<Arc<StagedWriter>>,
     back_pressure: BackPressure,
     clock: Clock,
@@ -117,6 +121,7 @@ impl Sequencer {
             gaps_changed: Condvar::new(),
             staging: Arc::clone(&writer).staging(),
             writer,
+            tells_writer: layout.write_path() == WritePath::Direct,
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
                 Arc::clone(&pool),
@@ -462,9 +467,11 @@ impl Sequencer {
             Some(lent) => lent.bytes(),
             None => tail.next_bytes(len),
         });
-        drop(lent);
+        if let Some(lent) = lent {
+            lent.give_back();
+        }
         tail.advance(len);
-        if !is_blank {
+        if !is_blank && self.tells_writer {
             self.writer.appended(tail.file(), start..tail.offset());
         }
         Ok(())
@@ -486,7 +493,12 @@ impl Sequencer {
         {
             let entry = Entry { offset: place.offset, size: size as u32, code: tag_code(message.tag) };
             let item = Item { entry, queue: slot.queue, queue_offset: slot.offset, store_ms: place.store_ms };
-            let unique = properties.iter().rev().find(|(name, _)| *name == UNIQ_KEY).map(|&(_, value)| value);
+            let mut unique = None;
+            for &(name, value) in properties {
+                if name == UNIQ_KEY {
+                    unique = Some(value);
+                }
+            }
             self.log.feed.add(item, hasher, unique, keys);
         }
         Placement { queue_offset: slot.offset, ..place }

@@ -98,6 +98,8 @@ pub struct Lent<'a> {
 }
 
 impl Lent<'_> {
+    pub fn give_back(self) {}
+
     pub fn bytes(&mut self) -> &mut [u8] {
         self.buffers.filled.back_mut().map_or(&mut [], |last| &mut last.bytes[last.len - self.len..last.len])
     }

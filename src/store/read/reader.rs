@@ -46,8 +46,8 @@ pub struct Reader {
     queue: Option<Arc<Queue>>,
     filter: Filter,
     position: u64,
-    /// The entries that have been read ahead, from `position` on. They are reversed, so that `pop` gives the next.
-    buffered: Vec<Entry>,
+    /// The entries that have been read ahead, from `position` on.
+    buffered: std::vec::IntoIter<Entry>,
     resolver: Resolver,
     /// Set once this reader has waited at the queue's end.
     tailing: Option<TailingReader>,
@@ -73,7 +73,7 @@ impl Reader {
             queue: None,
             filter: Filter::default(),
             position: 0,
-            buffered: Vec::new(),
+            buffered: Vec::new().into_iter(),
             resolver: Resolver::default(),
             tailing: None,
         };
@@ -119,7 +119,7 @@ impl Reader {
             })?,
             (Start::Earliest | Start::Time(_), _) => bounds.start,
         };
-        self.buffered.clear();
+        self.buffered = Vec::new().into_iter();
         self.resolver = Resolver::default();
         Ok(())
     }
@@ -224,7 +224,7 @@ impl Reader {
     /// Moves the reader to an offset that may have expired.
     pub(super) fn jump_to(&mut self, position: QueueOffset) {
         self.position = position.0;
-        self.buffered.clear();
+        self.buffered = Vec::new().into_iter();
     }
 
     pub(super) fn set_filter(&mut self, filter: Filter) {
@@ -238,7 +238,7 @@ impl Reader {
 
     /// Whether dispatch has added messages that this reader has not looked at.
     pub(super) fn has_backlog(&self) -> bool {
-        !self.buffered.is_empty()
+        !self.buffered.as_slice().is_empty()
             || self.queue.as_ref().is_some_and(|queue| queue.contents().end() > self.position)
     }
 
@@ -267,7 +267,7 @@ impl Reader {
         loop {
             // The target is read first, so that a message which comes after the look is not missed.
             let wait = match &self.queue {
-                Some(queue) if self.tailing.is_some() && self.buffered.is_empty() => {
+                Some(queue) if self.tailing.is_some() && self.buffered.as_slice().is_empty() => {
                     Some(Next::Wait { queue: Arc::clone(queue), target: queue.notifications.get() + 1 })
                 }
                 _ => None,
@@ -303,10 +303,12 @@ impl Reader {
     #[inline(always)]
     fn next_within(&mut self, end: u64, max_bytes: usize) -> Result<Option<Record>> {
         loop {
-            if self.position >= end || (self.buffered.is_empty() && !self.refill()?) {
+            if self.position >= end || (self.buffered.as_slice().is_empty() && !self.refill()?) {
                 return Ok(None);
             }
-            let (Some(queue), Some(&entry)) = (&self.queue, self.buffered.last()) else { return Ok(None) };
+            let (Some(queue), Some(&entry)) = (&self.queue, self.buffered.as_slice().first()) else {
+                return Ok(None);
+            };
             if entry.is_present() && !self.filter.may_match(entry, &self.topic) {
                 self.advance();
                 continue;
@@ -315,7 +317,7 @@ impl Reader {
                 return Ok(None);
             }
             // A queue's records lie far apart in the log, so the processor cannot predict which comes next.
-            if let Some(&upcoming) = self.buffered.iter().rev().nth(2) {
+            if let Some(&upcoming) = self.buffered.as_slice().get(2) {
                 self.resolver.prefetch(upcoming);
             }
             let resolved = self.resolver.resolve(self.source.state(), queue, self.position, entry)?;
@@ -329,7 +331,7 @@ impl Reader {
             } else {
                 // A repair lost the messages in between.
                 self.position = at + 1;
-                self.buffered.clear();
+                self.buffered = Vec::new().into_iter();
             }
             if self.filter.matches(&record) {
                 return Ok(Some(record));
@@ -344,7 +346,7 @@ impl Reader {
     }
 
     fn advance(&mut self) {
-        self.buffered.pop();
+        self.buffered.next();
         self.position += 1;
     }
 
@@ -361,10 +363,9 @@ impl Reader {
             if self.position < bounds.start {
                 return Err(self.out_of_range(self.position, bounds));
             }
-            self.buffered = queue.entries(self.position, READ_AHEAD)?;
-            if self.buffered.len() >= BACKLOG {
-                let wanted = self
-                    .buffered
+            let entries = queue.entries(self.position, READ_AHEAD)?;
+            if entries.len() >= BACKLOG {
+                let wanted = entries
                     .iter()
                     .filter(|&&entry| entry.is_present() && self.filter.may_match(entry, &self.topic));
                 let records = wanted.map(|entry| entry.offset..entry.offset + u64::from(entry.size));
@@ -374,15 +375,15 @@ impl Reader {
                     self.resolver.has_read(),
                 );
             }
-            self.buffered.reverse();
+            self.buffered = entries.into_iter();
         }
-        if self.buffered.is_empty() {
+        if self.buffered.as_slice().is_empty() {
             self.resolver.release();
             if let Some(failure) = failure {
                 return Err(failure);
             }
         }
-        Ok(!self.buffered.is_empty())
+        Ok(!self.buffered.as_slice().is_empty())
     }
 
     /// Catches dispatch up, and returns the offsets that the queue then holds.

@@ -40,7 +40,9 @@ pub fn append(
             break;
         }
         // The flush below waits for all appends at once.
-        producers[turn % producers.len()].append(store, epoch, None).context("cannot append the backlog")?;
+        producers[turn % producers.len()]
+            .append(store, epoch, Instant::now(), None)
+            .context("cannot append the backlog")?;
         appended += u64::from(workload.batch);
         if turn % CHECK_EVERY == 0 {
             check_is_whole(appended)?;

@@ -94,8 +94,9 @@ impl Messages {
 
     /// The topic and queue of the `slot`th queue, starting again after the last.
     pub fn address(&self, slot: u64) -> (&str, u32) {
-        let slot = slot % self.queue_count();
-        (&self.topics[(slot / self.queues) as usize], (slot % self.queues) as u32)
+        // Division is slow, and mostly there is one topic.
+        let topic = if self.topics.len() == 1 { 0 } else { slot % self.queue_count() / self.queues };
+        (&self.topics[topic as usize], (slot % self.queues) as u32)
     }
 
     /// The producer and number of a record, if it is exactly what `make` gives for them.
@@ -126,7 +127,8 @@ impl Messages {
             }
         };
         // All messages of a batch must go to one queue.
-        let (topic, queue) = self.address(u64::from(producer) + number / self.batch);
+        let append = if self.batch == 1 { number } else { number / self.batch };
+        let (topic, queue) = self.address(u64::from(producer) + append);
         Parts { topic, queue, key: str::from_utf8(&self.key).unwrap_or_default(), body }
     }
 }

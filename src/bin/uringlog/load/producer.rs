@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use uringlog::{ErrorKind, Message, Store, Ticket};
+use uringlog::{ErrorKind, Message, Receipt, Store, Ticket};
 
 use super::arrivals::Schedule;
 use super::consumer::stamp;
@@ -18,6 +18,8 @@ use super::{Interrupt, Workload};
 
 /// The longest that a producer sleeps before it checks whether the run has been stopped.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
+/// Making a body of up to this size takes about as long as reading the clock again would. So it counts as part of the append.
+const QUICK_BODY: usize = 2 << 10;
 
 /// One stretch of load: the warm-up, or the measured time.
 #[derive(Debug)]
@@ -106,17 +108,19 @@ impl Producer {
     }
 
     /// Appends the next message or batch, stamped with the time from `epoch` to `due`. By default it is due now.
+    /// `now` is the last reading of the clock.
     #[inline]
     pub fn append(
         &mut self,
         store: &Store,
         epoch: Instant,
+        now: Instant,
         due: Option<Instant>,
     ) -> uringlog::Result<Append> {
         let append = if let [generator] = &mut self.generators[..] {
             // A single message is not collected, which saves two allocations.
             let parts = generator.make(self.id, self.sent);
-            let began = Instant::now();
+            let began = if parts.body.len() <= QUICK_BODY { now } else { Instant::now() };
             let due = due.unwrap_or(began);
             let ticket = store.append(parts.message().flag(stamp(epoch, due)))?;
             Append { ticket, began, due, bytes: parts.body.len() }
@@ -125,7 +129,7 @@ impl Producer {
             let batch: Vec<Parts> =
                 numbered.map(|(generator, number)| generator.make(self.id, number)).collect();
             let bytes = batch.iter().map(|parts| parts.body.len()).sum();
-            let due = due.unwrap_or_else(Instant::now);
+            let due = due.unwrap_or(now);
             let flag = stamp(epoch, due);
             let messages: Vec<Message> = batch.iter().map(|parts| parts.message().flag(flag)).collect();
             let began = Instant::now();
@@ -148,24 +152,32 @@ impl Producer {
         loop {
             let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
             let must_wait = over || window.len() >= capacity;
-            if let Some(append) = window.pop_front() {
-                if must_wait || append.ticket.is_ready() {
-                    let outcome = append.ticket.wait();
-                    // A ticket that waited for a sync may have become ready long after the clock was read.
-                    if self.waits_for_syncs {
-                        now = Instant::now();
-                    }
-                    if let Err(error) = outcome {
-                        tally.fail(error, phase);
-                    } else {
-                        let latency = now.saturating_duration_since(append.due);
-                        tally.ack.record_many(latency, batch);
-                        timeline.record(now, latency, batch);
-                        tally.bytes += append.bytes as u64;
-                    }
-                    continue;
+            if window.front().is_some_and(|first| must_wait || first.ticket.is_ready())
+                && let Some(first) = window.pop_front()
+            {
+                let (due, bytes) = (first.due, first.bytes);
+                let outcome = first.ticket.wait();
+                // One sync acknowledges many, so the clock is read once for all that are ready by now.
+                let ready = window.iter().take_while(|append| append.ticket.is_ready()).count();
+                if self.waits_for_syncs {
+                    now = Instant::now();
                 }
-                window.push_front(append);
+                let mut note = |outcome: uringlog::Result<Receipt>, due: Instant, bytes: usize| {
+                    if let Err(error) = outcome {
+                        return tally.fail(error, phase);
+                    }
+                    let latency = now.saturating_duration_since(due);
+                    tally.ack.record_many(latency, batch);
+                    timeline.record(now, latency, batch);
+                    tally.bytes += bytes as u64;
+                };
+                note(outcome, due, bytes);
+                window.drain(..ready).for_each(|append| note(append.ticket.wait(), append.due, append.bytes));
+                // An append's own time must not include that of the tally.
+                if ready > 0 {
+                    now = Instant::now();
+                }
+                continue;
             }
             let due = schedule.as_ref().map(|schedule| phase.start + schedule.due);
             if over {
@@ -190,7 +202,7 @@ impl Producer {
             if let Some(schedule) = &mut schedule {
                 schedule.advance();
             }
-            let appended = self.append(store, phase.start, due);
+            let appended = self.append(store, phase.start, now, due);
             now = Instant::now();
             match appended {
                 Ok(append) => {

@@ -18,6 +18,9 @@ impl Sizes {
     }
 
     pub fn pick(&self, random: &mut fastrand::Rng) -> u64 {
+        if let [(sizes, _)] = &self.0[..] {
+            return random.u64(sizes.clone());
+        }
         let total_weight: u64 = self.0.iter().map(|(_, weight)| u64::from(*weight)).sum();
         let mut draw = random.u64(..total_weight.max(1));
         for (sizes, weight) in &self.0 {
