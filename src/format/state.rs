@@ -67,7 +67,7 @@ pub enum Change<'a> {
     Rolled {
         last: u64,
     },
-    /// Fills space.
+    /// Fills space. Only format 2 has it.
     Padding(&'a [u8]),
     /// One of the server's settings. An empty value removes it.
     Setting {

@@ -295,6 +295,21 @@ impl File {
         }
     }
 
+    /// Zeroes a range, which keeps its blocks. Most filesystems can do that without writing them.
+    pub fn zero_range(&self, range: Range<u64>) -> Result<()> {
+        let zero = || {
+            retry_on_intr(|| {
+                fallocate(&self.file, FallocateFlags::ZERO_RANGE, range.start, range.end - range.start)
+            })
+        };
+        match self.seam.run(Op::Write(&self.path, range.clone()), || Ok(zero()?)) {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSPC)) => {
+                self.write_zeros(range)
+            }
+            zeroed => zeroed,
+        }
+    }
+
     fn punch(&self, range: Range<u64>) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         if !range.is_empty() {

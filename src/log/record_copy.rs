@@ -45,22 +45,22 @@ impl RecordCopy {
         // Stale bytes in a body could look like a blank. But zeros follow ours, to the end of the segment.
         let head = file.copy(offset..offset + BLANK_LEN as u64, &mut self.bytes).ok_or(Defect::Unreadable)?;
         if head == encode::blank((end - offset) as usize) {
-            return if self.is_zeros(file, offset + BLANK_LEN as u64..end) {
-                Ok(None)
-            } else {
-                Err(Defect::Magic)
-            };
+            return self.check_zeros(file, offset + BLANK_LEN as u64..end).map(|()| None);
         }
         // The blank may have been written since its head was copied. The next walk finds it.
         let view = self.parse(file, offset, end)?.ok_or(Defect::Empty)?;
         view.check_record_crc().map(Some)
     }
 
-    fn is_zeros(&mut self, file: &MappedFile, offsets: Range<u64>) -> bool {
+    fn check_zeros(&mut self, file: &MappedFile, offsets: Range<u64>) -> Result<(), Defect> {
         const STEP: u64 = 64 << 10;
-        let mut pieces = offsets.clone().step_by(STEP as usize).map(|at| at..offsets.end.min(at + STEP));
-        pieces.all(|piece| {
-            file.copy(piece, &mut self.bytes).is_some_and(|bytes| bytes.iter().all(|&byte| byte == 0))
-        })
+        for at in offsets.clone().step_by(STEP as usize) {
+            let bytes =
+                file.copy(at..offsets.end.min(at + STEP), &mut self.bytes).ok_or(Defect::Unreadable)?;
+            if bytes.iter().any(|&byte| byte != 0) {
+                return Err(Defect::Magic);
+            }
+        }
+        Ok(())
     }
 }

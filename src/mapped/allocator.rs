@@ -162,15 +162,18 @@ impl Allocator {
     /// Reserves more blocks or adds a segment to the pool, if either is due, and says whether it tried.
     /// The pool learns of any error. This fails only if no retry can help.
     fn make_room(&mut self, written: u64, wanted: u64) -> Result<bool> {
-        let outcome = match self.reserver.step(&mut self.io, written) {
-            Ok(false) if written >= self.prepare_at() || wanted > self.next => self.prepare_next(written),
-            Ok(false) => {
-                // Whatever failed is not needed any more.
-                self.retry_at = None;
-                return Ok(false);
-            }
-            reserved => reserved.map(drop),
-        };
+        let outcome =
+            match self.wipe().and_then(|wiped| Ok(wiped || self.reserver.step(&mut self.io, written)?)) {
+                Ok(false) if written >= self.prepare_at() || wanted > self.next => self.prepare_next(written),
+                Ok(false) => {
+                    // Whatever failed is not needed any more.
+                    if self.retry_at.take().is_some() {
+                        self.pool.report(Ok(()));
+                    }
+                    return Ok(false);
+                }
+                reserved => reserved.map(drop),
+            };
         match &outcome {
             Ok(()) => {
                 self.backoff = FIRST_BACKOFF;
@@ -189,6 +192,17 @@ impl Allocator {
             }
         }
         self.pool.report(outcome);
+        Ok(true)
+    }
+
+    /// Says whether an append had asked for that.
+    fn wipe(&mut self) -> Result<bool> {
+        let Some(from) = self.pool.take_wipe() else { return Ok(false) };
+        if let Some(segment) = self.segments.get(from)
+            && let Some(file) = segment.wipe_from(&mut self.io, from)?
+        {
+            self.reserver.release_later(segment, file);
+        }
         Ok(true)
     }
 

@@ -69,6 +69,8 @@ pub struct MappedFile {
     pub(super) wanted: AtomicU64,
     claims: Mutex<Claims>,
     is_recycled: bool,
+    /// No stale byte lies beyond this position. Stored with `Release`, once those have been durably wiped.
+    stale_end: AtomicUsize,
     is_guarded: bool,
     probes: Probes,
     /// The bytes from this position on are being written by this process, and need no probe until it is retired.
@@ -112,6 +114,7 @@ impl MappedFile {
             wanted: AtomicU64::new(0),
             claims: Mutex::new(Claims { tail_end: 0, filling_from: None }),
             is_recycled: false,
+            stale_end: AtomicUsize::new(0),
             is_guarded: false,
             last_store_ms: OnceLock::new(),
             early_blank: OnceLock::new(),
@@ -308,6 +311,21 @@ impl MappedFile {
         let result = fill(range.start as u64..range.end as u64);
         lock(&self.claims).filling_from = None;
         result.map(|()| true)
+    }
+
+    /// Durably zeroes the stale bytes from a log offset on, unless the tail has got there. Returns the file if it did.
+    pub(super) fn wipe_from(&self, io: &mut Io, offset: u64) -> Result<Option<File>> {
+        let position = (offset - self.start) as usize;
+        if position >= self.stale_end.load(Ordering::Acquire) {
+            return Ok(None);
+        }
+        let file = io.disk().open(&self.path, Access::Write)?;
+        if !self.fill_ahead(offset..self.end(), 0, |range| file.zero_range(range))? {
+            return Ok(None);
+        }
+        io.sync_file(&file)?;
+        self.stale_end.store(position, Ordering::Release);
+        Ok(Some(file))
     }
 
     /// Gives back the memory or the cached pages of a range of log offsets, which must be durable and start on a
@@ -521,6 +539,7 @@ impl Tail {
             }
         }
         mapped.is_recycled = is_recycled;
+        *mapped.stale_end.get_mut() = if is_recycled { mapped.len() } else { 0 };
         mapped.is_guarded = is_guarded;
         mapped.set_reserved(reserved);
         *mapped.readable.get_mut() = position;
@@ -550,6 +569,17 @@ impl Tail {
 
     pub fn room(&self) -> usize {
         self.len - self.position
+    }
+
+    /// How many of the next bytes may be stale.
+    pub fn stale_len(&self) -> usize {
+        self.file.stale_end.load(Ordering::Acquire).saturating_sub(self.position)
+    }
+
+    /// Lets the allocator at the bytes that have been claimed and not used.
+    pub fn give_up_claim(&mut self) {
+        self.claimed = self.position;
+        lock(&self.file.claims).tail_end = self.position;
     }
 
     /// Makes sure that storing the next `len` bytes takes no new block.

@@ -29,6 +29,9 @@ pub use layout::Layout;
 pub use pool::SegmentPool;
 pub use prefetch::Prefetcher;
 pub use progress::LogProgress;
-pub use recycle::{Recycler, end_recycling, is_recycling_file, read_marker, remove_freed, write_marker};
+pub use recycle::{
+    HEAD as ERASED_HEAD, MARKER, Recycler, end_recycling, is_recycling_file, read_marker, remove_freed,
+    write_marker,
+};
 pub use reserve::FIRST_STEP;
 pub use segments::Segments;

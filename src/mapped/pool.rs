@@ -23,6 +23,8 @@ struct Stock {
     ready: VecDeque<Tail>,
     /// Why the last attempt to prepare a segment, or to reserve more of one, failed.
     failure: Option<Error>,
+    /// An append waits for its segment's stale bytes to be wiped from this log offset on.
+    wipe_from: Option<u64>,
 }
 
 impl SegmentPool {
@@ -59,6 +61,16 @@ impl SegmentPool {
     pub fn want_blocks(&self, segment: &MappedFile, end: u64) {
         segment.wanted.fetch_max(end, Ordering::Release);
         self.requests.bump();
+    }
+
+    /// Asks for a recycled segment to be wiped from a log offset on, so that it can be closed early.
+    pub fn want_wiped(&self, from: u64) {
+        lock(&self.stock).wipe_from = Some(from);
+        self.requests.bump();
+    }
+
+    pub(super) fn take_wipe(&self) -> Option<u64> {
+        lock(&self.stock).wipe_from.take()
     }
 
     /// Counts the times that an append has asked for something.

@@ -4,7 +4,7 @@
 //! like a record for any later offset. So a marker file gives a log offset from which the log is **guarded**:
 //!
 //! - A record counts only with a record CRC, and with the salt of the one before it (`format/sync_stamp.rs`). A
-//!   segment's first record brings a new salt. No stale bytes lie there, since that place is erased beforehand.
+//!   segment's first record brings a new salt. Its head cannot be stale, since that place is erased beforehand.
 //! - A blank counts only if zeros follow it to the segment's end. The stale one is erased too.
 //! - Some records lack the salt: those that a replica copies from a broker or an earlier release, and those whose
 //!   properties leave no room. The marker is moved past them when they are synced, before they count as durable.
@@ -23,14 +23,15 @@ use crate::io::{Access, Disk, File, Io};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Options, Result, Warm, WritePath};
 
-/// The marker's name. It holds a big-endian log offset, or 0 while no segment has been reused.
-const MARKER: &str = "NEEDS-URINGLOG-RECOVER";
+/// The marker's name. It holds a big-endian log offset, or 0 while no segment has been reused, and then the
+/// byte 1. An earlier release has written no such byte, and no salts.
+pub const MARKER: &str = "NEEDS-URINGLOG-RECOVER";
 /// A freed segment waits for its turn under this prefix and its old name.
 const FREED_PREFIX: &str = "recycled-";
 /// Retention frees one segment for each that is filled, so more than this many would only take space.
 const MAX_READY: usize = 2;
 /// A segment whose first bytes are zeros counts as unused.
-const HEAD: Range<u64> = 0..4096;
+pub const HEAD: Range<u64> = 0..4096;
 
 /// Hands freed segments from retention to the allocator.
 #[derive(Debug)]
@@ -111,8 +112,8 @@ impl Recycler {
     /// Makes a ready file the segment that starts at `start`, if there is one. The caller syncs the directory.
     pub(super) fn reuse_as(&self, io: &mut Io, segment: &Path, start: u64) -> Result<bool> {
         let Some(freed) = lock(&self.ready).pop() else { return Ok(false) };
-        let guarded = read_marker(io.disk(), &self.dir).and_then(|from| match from {
-            Some(from) if from <= start => Ok(()),
+        let guarded = read_marker(io.disk(), &self.dir).and_then(|marker| match marker {
+            Some(marker) if marker.from <= start => Ok(()),
             _ => write_marker(io, &self.dir, start),
         });
         match guarded.and_then(|()| io.disk().rename(&freed, segment)) {
@@ -144,19 +145,28 @@ pub fn is_recycling_file(name: &str) -> bool {
     name == MARKER || name.starts_with(FREED_PREFIX)
 }
 
-/// The offset from which the log is guarded, if it may have stale bytes beyond its end.
+/// From where a log is guarded, and whether by salts too.
+#[derive(Clone, Copy, Debug)]
+pub struct Marker {
+    pub from: u64,
+    pub has_salts: bool,
+}
+
+/// `None` if the log has no stale bytes beyond its end.
 /// Call it after mapping the segments that it is to speak for.
-pub fn read_marker(disk: &Disk, dir: &Path) -> Result<Option<u64>> {
+pub fn read_marker(disk: &Disk, dir: &Path) -> Result<Option<Marker>> {
     let Some(marker) = disk.open_if_exists(&dir.join(MARKER), Access::Read)? else { return Ok(None) };
-    let mut bytes = [0; 8];
+    let mut bytes = [0; 9];
     marker.read_at(0, &mut bytes)?;
-    Ok(Some(u64::from_be_bytes(bytes)).filter(|&offset| offset > 0))
+    let [offset @ .., has_salts] = bytes;
+    let from = u64::from_be_bytes(offset);
+    Ok((from > 0).then_some(Marker { from, has_salts: has_salts != 0 }))
 }
 
 /// Durably has the log guarded from this offset on. No stale byte may lie before it.
 pub fn write_marker(io: &mut Io, dir: &Path, offset: u64) -> Result<()> {
     let marker = io.disk().open(&dir.join(MARKER), Access::Create)?;
-    marker.write_at(0, &offset.to_be_bytes())?;
+    marker.write_at(0, &[&offset.to_be_bytes()[..], &[1]].concat())?;
     io.sync_file(&marker)
 }
 

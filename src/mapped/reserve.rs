@@ -23,11 +23,13 @@ pub struct Reserver {
     ahead: u64,
     /// The segments that are not reserved to their ends, in the order of the log.
     partial: Vec<(Arc<MappedFile>, File)>,
+    /// The recycled ones that are about to be closed early.
+    wiped: Vec<(Arc<MappedFile>, File)>,
 }
 
 impl Reserver {
     pub fn new(free_space: FreeSpace) -> Self {
-        Self { free_space, ahead: FIRST_STEP, partial: Vec::new() }
+        Self { free_space, ahead: FIRST_STEP, partial: Vec::new(), wiped: Vec::new() }
     }
 
     /// The next step is due when the tail comes this near to the end of what is reserved.
@@ -81,9 +83,14 @@ impl Reserver {
         }
     }
 
+    pub fn release_later(&mut self, segment: Arc<MappedFile>, file: File) {
+        self.wiped.push((segment, file));
+    }
+
     /// Forgets the segments that reach beyond the log's new end.
     pub fn restart_at(&mut self, end: u64) {
         self.partial.retain(|(segment, _)| segment.end() <= end);
+        self.wiped.retain(|(segment, _)| segment.end() <= end);
     }
 
     /// The end of what is reserved without a gap from `written` on, if that lies within a segment.
@@ -120,7 +127,10 @@ impl Reserver {
 
     /// Gives back the unused blocks of the segments that were closed early, once they are durable.
     pub fn release(&mut self, durable: u64) {
-        for (segment, file) in self.partial.extract_if(.., |(segment, _)| segment.end() <= durable) {
+        let is_durable = |(segment, _): &mut (Arc<MappedFile>, File)| segment.end() <= durable;
+        for (segment, file) in
+            self.partial.extract_if(.., is_durable).chain(self.wiped.extract_if(.., is_durable))
+        {
             let used = segment.bytes_from(segment.start()).len() as u64;
             file.release_blocks(used, segment.len() as u64);
         }

@@ -123,13 +123,9 @@ impl State {
             tables.truncate(log_end);
         }
 
-        if let Some(catalog) = usable {
-            let mut cursor = Cursor::new(catalog.tables_from);
-            while let Some(view) = cursor.next_checked(&log.segments, catalog.offset)? {
-                if state::is_state(view) {
-                    tables.apply(&log.segments, view)?;
-                }
-            }
+        match usable.map_or(Ok(()), |catalog| bring_up_to_date(&mut tables, &log, catalog)) {
+            Err(error) if error.kind() == ErrorKind::Damaged => (damage, usable) = (Some(error), None),
+            applied => applied?,
         }
 
         let addresses = if usable.is_some() { Vec::new() } else { queue::addresses(&disk)? };
@@ -230,6 +226,17 @@ impl State {
         lists.mark_stored(catalog.offset, catalog.index);
         Ok(catalog.offset)
     }
+}
+
+/// Applies the state records that the catalog covers, and the snapshot may not.
+fn bring_up_to_date(tables: &mut Tables, log: &Log, catalog: &Catalog) -> Result<()> {
+    let mut cursor = Cursor::new(catalog.tables_from);
+    while let Some(view) = cursor.next_checked(&log.segments, catalog.offset)? {
+        if state::is_state(view) {
+            tables.apply(&log.segments, view)?;
+        }
+    }
+    Ok(())
 }
 
 /// Fails with `Damaged` if a queue or index file does not match the catalog.

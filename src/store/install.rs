@@ -13,6 +13,7 @@ use crate::format::meta::Mark;
 use crate::format::names::{DAMAGED_PREFIX, INCOMING_PREFIX, offset_name, parse_offset_name};
 use crate::io::{Disk, Io};
 use crate::log::{self, FilePair, Manifest};
+use crate::mapped::MARKER;
 use crate::state::{self, index, queue};
 use crate::{Error, Result};
 
@@ -113,12 +114,14 @@ pub fn path_beside(disk: &Disk, prefix: &str, start: u64) -> PathBuf {
     disk.path(log::DIR).join(format!("{prefix}{}", offset_name(start)))
 }
 
-/// The files that tell what has expired from the log, each with the name under which it is set aside.
+/// The files that tell what has expired from the log and what in it is stale, each with the name under which it is set aside.
 pub fn state_files(disk: &Disk) -> impl Iterator<Item = (PathBuf, PathBuf)> {
     let names = [state::CATALOG, state::TABLES]
         .into_iter()
         .flat_map(|pair| [0, 1].map(|copy| format!("{pair}.{copy}")));
-    names.map(|name| (disk.path(&name), disk.path(format!("{DAMAGED_PREFIX}{name}"))))
+    let paths =
+        names.map(|name| (disk.root().to_owned(), name)).chain([(disk.path(log::DIR), MARKER.to_owned())]);
+    paths.map(|(dir, name)| (dir.join(&name), dir.join(format!("{DAMAGED_PREFIX}{name}"))))
 }
 
 /// Brings back the files of a damaged log that was set aside, in place of what has been copied since.
@@ -135,7 +138,7 @@ pub fn bring_back_damaged(io: &mut Io) -> Result<()> {
         disk.remove(&path)?;
         disk.rename(&aside, &path)?;
     }
-    io.sync_dir(disk.root())?;
+    io.sync_dirs(&[disk.root().to_owned(), disk.path(log::DIR)])?;
     // The first goes last, so that a second attempt still knows where the log starts.
     for start in list_beside(&disk, "")?.into_iter().filter(|start| *start < damaged[0]) {
         disk.remove(&path_beside(&disk, "", start))?;

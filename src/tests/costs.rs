@@ -101,9 +101,19 @@ fn large_tables_are_not_saved_for_a_small_change_and_lose_none_to_a_crash_or_to_
     assert!(written.swap(0, Ordering::SeqCst) > 20_000);
 
     let changed = save("group-7", 2);
+    put(&store, "");
     store.checkpoint().unwrap();
     assert_eq!(written.load(Ordering::SeqCst), 0);
     assert_eq!(recovered_position(), 2);
+
+    let damaged = restore(&snapshot(dir.path()));
+    overwrite(
+        &damaged.path().join(format!("commitlog/{:020}", changed.offset.0 >> 18 << 18)),
+        changed.offset.0 % (256 << 10) + 90,
+        b"x",
+    );
+    assert_eq!(Store::repair(damaged.path(), small()).unwrap().lost_log.len(), 1);
+    assert_eq!(Store::open(damaged.path(), small()).unwrap().positions().unwrap().len(), 2000);
 
     (0..3).for_each(|_| _ = put(&store, [0; 100_000]));
     assert!(store.trim_before(LogOffset(u64::MAX)).unwrap().min_offset > changed.offset);

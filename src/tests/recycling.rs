@@ -4,12 +4,14 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use tempfile::{TempDir, tempdir};
 
 use super::model::assert_sound;
 use super::support::*;
 use crate::format::encode::{self, Placement};
+use crate::format::record_crc;
 use crate::format::sync_stamp::Salt;
 use crate::format::tests::{encoded, without_record_crc};
 use crate::io::Op;
@@ -148,8 +150,8 @@ fn a_record_that_has_no_room_for_the_salt_survives_with_those_after_it() {
         let is_guarded = || {
             let marker = fs::read(dir.path().join(MARKER)).unwrap_or_default();
             marker
-                .try_into()
-                .is_ok_and(|from| (1..store.stats().written.0).contains(&u64::from_be_bytes(from)))
+                .first_chunk()
+                .is_some_and(|&from| (1..store.stats().written.0).contains(&u64::from_be_bytes(from)))
         };
         eventually("a segment is reused", || {
             put(&store, [STALE; 20_000]);
@@ -292,4 +294,85 @@ fn freed_segments_are_given_up_when_the_disk_is_full() {
     put(&store, "needs a queue entry");
     eventually("the file goes", || !dir.path().join("commitlog/recycled-00000000000000000000").exists());
     full.store(false, Ordering::SeqCst);
+}
+
+#[test]
+fn a_crashed_store_that_an_earlier_release_has_recycled_keeps_its_records_without_salts() {
+    let mut log = Vec::new();
+    for queue_offset in 0..3 {
+        let place = Placement { queue_offset, ..Placement::apart(log.len() as u64, 5) };
+        let mut record = without_record_crc(&Message::new("t", "kept"), place, &[0; record_crc::LEN]);
+        let (covered, crc) = record.split_last_chunk_mut().unwrap();
+        *crc = record_crc::encode(crc32fast::hash(covered));
+        log.extend(record);
+    }
+    let end = LogOffset(log.len() as u64);
+    log.resize(SEGMENT as usize, STALE);
+    let files = [
+        (segment_path("".as_ref(), 0), log),
+        (MARKER.into(), 1_u64.to_be_bytes().into()),
+        ("abort".into(), vec![]),
+    ];
+    assert_ends_at(restore(&files.into()).path(), end);
+}
+
+#[test]
+fn no_repair_keeps_a_forged_record_behind_a_torn_first_one() {
+    let offset = 5 * SEGMENT + 7000;
+    let place = Placement { durable: offset, salt: Salt::random(), ..Placement::apart(offset, i64::MAX / 2) };
+    let forged = encoded(&Message::new("t", "forged"), small().store_host, place, false);
+    let mut stale = [STALE; 9000];
+    stale[7000 - 88..][..forged.len()].copy_from_slice(&forged);
+    let (dir, _store, first) = with_recycled_tail(WritePath::Mmap, &stale);
+    let copy = crash_copy(dir.path());
+    fs::remove_file(copy.path().join("uringlog.durable")).unwrap();
+    overwrite(&segment_path(copy.path(), offset), 512, &[0; 1024]);
+
+    Store::repair(copy.path(), small()).unwrap();
+    let store = Store::open(copy.path(), small()).unwrap();
+    assert!(store.scan_all().all(|record| record.unwrap().offset() < first.offset));
+}
+
+#[test]
+fn a_recycled_segment_that_is_closed_early_has_nothing_stale_and_gives_its_blocks_back() {
+    const LARGE: u64 = 512 << 10;
+    for &path in WritePath::ALL {
+        let [dir, followers_dir] = [(); 2].map(|()| tempdir().unwrap());
+        let options = recycling(path).segment_size(LARGE).max_message_size(20_000);
+        let (aging, clock) = Clock::attach(options.clone().segment_age(Duration::from_secs(60)), 1000);
+        let store = Store::open(dir.path(), aging).unwrap();
+        let follower = Replica::open(followers_dir.path(), options.clone()).unwrap();
+        let follow = || {
+            follower
+                .append_raw(follower.end(), &store.read_raw(follower.end(), usize::MAX).unwrap().bytes)
+                .unwrap();
+            follower.acknowledge(follower.sync().unwrap()).unwrap();
+        };
+        let fill_until = |segment: u64| {
+            while put(&store, [STALE; 20_000]).offset.0 < segment * LARGE {}
+            follow();
+        };
+        let file =
+            |dir: &TempDir, segment: u64| dir.path().join(format!("commitlog/{:020}", segment * LARGE));
+        fill_until(3);
+        let inodes = [(&dir, &store), (&followers_dir, follower.store())].map(|(dir, store)| {
+            eventually("the next segment is ready", || file(dir, 4).exists());
+            let inode = fs::metadata(file(dir, 0)).unwrap().ino();
+            store.trim_before(LogOffset(LARGE)).unwrap();
+            inode
+        });
+        fill_until(5);
+        clock.set(100_000);
+        store.trim().unwrap();
+        let last = put(&store, "after");
+        assert_eq!(last.offset.0 / LARGE, 6);
+        follow();
+
+        for (dir, inode) in [&dir, &followers_dir].into_iter().zip(inodes) {
+            assert_eq!(fs::metadata(file(dir, 5)).unwrap().ino(), inode);
+            assert!(fs::read(file(dir, 5)).unwrap()[21_000..].iter().all(|&byte| byte == 0), "{path}");
+            eventually("the blocks go", || fs::metadata(file(dir, 5)).unwrap().blocks() * 512 < LARGE / 4);
+        }
+        assert_eq!(Store::open(crash_copy(dir.path()).path(), options).unwrap().stats().written, last.end);
+    }
 }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use crate::log::Offsets;
 
-/// A pause lasts twice as long as the sync did, but on a slow disk only half as long. It is steady load's spacing only
-/// if it ends within this time of that sync's start.
+/// A pause lasts as long as the sync did, or twice that for threads that must each be woken. But it ends this long after
+/// that sync's start, unless the disk is slow. Then it lasts half as long as the sync, and spaces no steady load.
 const MAX_CYCLE: Duration = Duration::from_millis(1);
 /// Fewer appends than this in one pause are no steady load.
 const MIN_STEADY: u64 = 4;
@@ -35,7 +35,7 @@ pub struct Synced {
 #[derive(Clone, Copy, Debug)]
 pub struct Delay {
     pub written: u64,
-    appends: u64,
+    pub appends: u64,
     pub deadline: Option<Instant>,
     /// With this count of appends by then, it has not been in vain.
     steady_appends: u64,
@@ -61,7 +61,7 @@ impl CommitDelay {
             self.skips_left = self.skips_left.saturating_sub(1);
             return;
         }
-        let cycle = (synced.took * 3).min(MAX_CYCLE).max(synced.took * 3 / 2);
+        let cycle = (synced.took * if has_blocked { 3 } else { 2 }).min(MAX_CYCLE).max(synced.took * 3 / 2);
         let may_space = cycle <= MAX_CYCLE && !has_blocked;
         self.current = Some(Delay {
             // Messages differ in size, so half a message less than the sync covered counts as all of them.

@@ -42,6 +42,8 @@ pub struct Turns {
     has_other_waiters: AtomicBool,
     /// Counts the times that the flusher was called back.
     wakeups: Watermark,
+    /// The count of all appends when someone last began to wait. It ends a pause that their bytes would not.
+    awaited: Watermark,
 }
 
 #[derive(Debug, Default)]
@@ -70,13 +72,15 @@ impl Turns {
     pub fn new(offsets: Arc<Offsets>, policy: Policy) -> Self {
         let schedule = Mutex::new(Schedule { started: offsets.durable().get(), ..Schedule::default() });
         let [producers_sync, has_other_waiters] = [false; 2].map(AtomicBool::new);
-        Self { offsets, policy, schedule, producers_sync, has_other_waiters, wakeups: Watermark::new(0) }
+        let [wakeups, awaited] = [0; 2].map(Watermark::new);
+        Self { offsets, policy, schedule, producers_sync, has_other_waiters, wakeups, awaited }
     }
 
     /// Blocks a producer until the log is durable up to `end`, or has stopped. If the turn is this producer's, `sync` is
     /// called with a span. It must call [`finish`](Self::finish), or fail the log.
     pub fn wait(&self, end: u64, sync: impl Fn(Range<u64>)) -> Waited {
         let durable = self.offsets.durable();
+        self.awaited.advance(self.offsets.appends());
         let mut has_paused = false;
         while durable.get() < end && !self.offsets.is_stopped() {
             let step = self.next_step(end, has_paused);
@@ -92,6 +96,7 @@ impl Turns {
 
     /// For a caller who waits without blocking, or not at all, and so will not sync for itself.
     pub fn call_flusher(&self) {
+        self.awaited.advance(self.offsets.appends());
         if !self.has_other_waiters.load(Ordering::Relaxed) {
             self.has_other_waiters.store(true, Ordering::Relaxed);
         }
@@ -128,7 +133,10 @@ impl Turns {
         if let Some(delay) = schedule.delay.pending(offsets) {
             let is_asked_for = (offsets.requested(), schedule.started + 1);
             drop(schedule);
-            wait_any([(offsets.written(), delay.written), is_asked_for], delay.deadline);
+            wait_any(
+                [(offsets.written(), delay.written), (&self.awaited, delay.appends), is_asked_for],
+                delay.deadline,
+            );
             schedule = self.schedule();
         }
         let started = schedule.started;

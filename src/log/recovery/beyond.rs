@@ -39,15 +39,15 @@ impl RecoveryScan {
         from: u64,
         visit: impl FnMut(View<'_>) -> ControlFlow<T>,
     ) -> Result<Option<T>> {
-        self.visit_admitted(disk, from, self.guarded_from, visit)
+        self.visit_admitted(disk, from, self.salted_from, visit)
     }
 
-    /// As [`visit_intact`](Self::visit_intact). Without `guarded_from`, a record needs no salt.
+    /// As [`visit_intact`](Self::visit_intact). Without `salted_from`, a record needs no salt.
     pub(super) fn visit_admitted<T>(
         &self,
         disk: &Disk,
         mut from: u64,
-        guarded_from: Option<u64>,
+        salted_from: Option<u64>,
         mut visit: impl FnMut(View<'_>) -> ControlFlow<T>,
     ) -> Result<Option<T>> {
         let size = self.segments.size();
@@ -60,7 +60,7 @@ impl RecoveryScan {
             let map = self.segments.map(disk, start)?;
             let (Some(file), Some(map)) = (file, map) else { continue };
             file.no_readahead();
-            let guard = Guard::of(&map, guarded_from);
+            let guard = Guard::of(&map, salted_from);
             for piece in file.data_within(from.saturating_sub(start)..size)? {
                 let (bytes, _) = file.salvage(piece.clone())?;
                 for hit in memchr::memchr_iter(record::MAGIC_LEAD, &bytes) {

@@ -1,10 +1,10 @@
 //! Telling this log's records from those that a body has forged in an earlier use of the file, where the record before
 //! is not there to show the salt. `mapped/recycle.rs` has the rules.
 
-use crate::format::record::{Defect, View};
+use crate::format::record::{Defect, View, field};
 use crate::format::sync_stamp::Salt;
 use crate::log::record_copy::{RecordCopy, salt_before};
-use crate::mapped::MappedFile;
+use crate::mapped::{ERASED_HEAD, MappedFile};
 
 /// Which intact records of one segment count.
 #[derive(Clone, Copy, Debug)]
@@ -14,26 +14,36 @@ pub enum Guard {
     Salted {
         from: u64,
         salts: [Option<Salt>; 2],
+        /// False if damage or a tear may hide the right salt.
+        is_sure: bool,
     },
 }
 
 impl Guard {
-    /// The log may have stale bytes from `guarded_from` on, where an append ends.
-    pub fn of(file: &MappedFile, guarded_from: Option<u64>) -> Self {
-        let Some(from) = guarded_from.filter(|&from| from < file.end()) else { return Self::All };
-        let first = first_salt(file);
-        let salts = [salt_before(file, from), first.ok().flatten()];
-        // Where damage hides the salt, it is safer to report a record than to cut it off.
-        if salts == [None; 2] && first.is_err_and(|defect| defect != Defect::Empty) {
-            return Self::All;
-        }
-        Self::Salted { from, salts }
+    /// The log may have stale bytes from `salted_from` on, where an append ends.
+    pub fn of(file: &MappedFile, salted_from: Option<u64>) -> Self {
+        let Some(from) = salted_from.filter(|&from| from < file.end()) else { return Self::All };
+        let (before, first) = (salt_before(file, from), first_salt(file));
+        let is_sure = before.is_some() || matches!(first, Ok(_) | Err(Defect::Empty));
+        Self::Salted { from, salts: [before, first.unwrap_or_else(|_| claimed_salt(file))], is_sure }
     }
 
+    /// Whether a record may be this log's. It is safer to report damage on its word than to cut it off in silence.
     pub fn admits(self, view: View<'_>) -> bool {
-        let Self::Salted { from, salts } = self else { return true };
+        matches!(self, Self::Salted { is_sure: false, .. }) || self.vouches_for(view)
+    }
+
+    /// Whether it is known to be, so that it may be served.
+    pub fn vouches_for(self, view: View<'_>) -> bool {
+        let Self::Salted { from, salts, .. } = self else { return true };
         view.offset() < from || Salt::of(view.properties()).is_some_and(|salt| salts.contains(&Some(salt)))
     }
+}
+
+/// The salt of a first record that is not whole, if that claims to end where no stale byte can be.
+fn claimed_salt(file: &MappedFile) -> Option<Salt> {
+    let size = u32::from_be_bytes(field(file.copy(file.start()..file.start() + 4, &mut Vec::new())?, 0));
+    ERASED_HEAD.contains(&size.into()).then(|| salt_before(file, file.start() + u64::from(size)))?
 }
 
 /// The salt of a segment's first record. The others have the same, unless one without a salt has come in between.

@@ -58,7 +58,7 @@ pub fn find_holes(
             map = segments.map(disk, start)?;
             if let Some(map) = &map {
                 map.allow_readahead(scan.end.min(torn_from));
-                guard = Guard::of(map, scan.guarded_from);
+                guard = Guard::of(map, scan.salted_from);
             }
         }
         let parsed = match &map {
@@ -66,7 +66,7 @@ pub fn find_holes(
             None => Err(Defect::Empty),
         };
         let parsed = match parsed {
-            Ok(Some(view)) if !guard.admits(view) => Err(Defect::Salt),
+            Ok(Some(view)) if !guard.vouches_for(view) => Err(Defect::Salt),
             parsed => parsed,
         };
         match parsed {

@@ -46,6 +46,8 @@ pub struct RecoveryScan {
     pub fault: u64,
     /// From this offset on, where an append ends, the files may have stale bytes.
     pub guarded_from: Option<u64>,
+    /// The same, unless an earlier release has written the log without salts.
+    pub salted_from: Option<u64>,
     /// What is wrong at or just after `end`, if that is no torn tail.
     pub damage: Option<Error>,
 }
@@ -101,8 +103,11 @@ impl RecoveryScan {
         // A replica copies a broker's records as they are.
         let has_foreign_record = walk.saw_record_without_crc && !is_replica;
         let known_end = walk.end.max(mark.map_or(0, |mark| mark.offset));
+        let marker = read_marker(disk, segments.dir())?;
+        let guarded_from = marker.map(|marker| marker.from.max(known_end));
         let mut scan = Self {
-            guarded_from: read_marker(disk, segments.dir())?.map(|from| from.max(known_end)),
+            guarded_from,
+            salted_from: guarded_from.filter(|_| marker.is_some_and(|marker| marker.has_salts)),
             segments,
             listed,
             start,

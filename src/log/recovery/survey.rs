@@ -77,7 +77,7 @@ impl RecoveryScan {
         if head == encode::blank((size - position) as usize) {
             return self.has_damage(disk, gap.start + size - position..gap.end);
         }
-        if read_marker(disk, self.segments.dir())?.is_some_and(|from| gap.start >= from) {
+        if read_marker(disk, self.segments.dir())?.is_some_and(|marker| gap.start >= marker.from) {
             let read = |len: u64| file.salvage(position..position + len.min(size - position).min(MAX_LEN));
             return is_flipped(read, gap.start, (size - position) as usize);
         }

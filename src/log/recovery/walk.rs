@@ -35,9 +35,10 @@ pub struct Walk {
 /// Reads and checks records from `start`, the start of an append, until one is not whole or an append ends at or
 /// after `until`. It reads copies, so it is safe beside a writer.
 pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<Walk> {
-    let guarded_from = read_marker(disk, segments.dir())?;
-    let mut copy = RecordCopy::new(guarded_from);
-    let guarded = guarded_from.and_then(|_| segments.get(start));
+    let marker = read_marker(disk, segments.dir())?;
+    let mut copy = RecordCopy::new(marker.map(|marker| marker.from));
+    let salted_from = marker.filter(|marker| marker.has_salts).map(|marker| marker.from);
+    let guarded = salted_from.and_then(|_| segments.get(start));
     let mut salt = guarded.and_then(|file| salt_before(&file, start).or_else(|| first_salt(&file).ok()?));
     let mut segment: Option<Arc<MappedFile>> = None;
     let mut offset = start;
@@ -73,7 +74,7 @@ pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<
         };
         let salt_before = std::mem::replace(&mut salt, Salt::of(view.properties()));
         let is_salted = salt.is_some() && (salt == salt_before || offset == file.start());
-        if !is_salted && guarded_from.is_some_and(|from| offset >= from) {
+        if !is_salted && salted_from.is_some_and(|from| offset >= from) {
             break damage(file, offset, Defect::Salt);
         }
         offset = view.end();

@@ -626,6 +626,13 @@ impl Sequencer {
         }
         let Some(tail) = &mut head.tail else { return Ok(Some(Stall::Segment(next_notification))) };
         let rolls = needs.rolls(tail);
+        if rolls && blank_len(tail) > self.max_append + BLANK_LEN {
+            // One append can overwrite only so much of a recycled segment that is closed early.
+            tail.give_up_claim();
+            let position = tail.offset() - tail.file().start() + BLANK_LEN as u64;
+            self.pool.want_wiped(tail.file().start() + position.next_multiple_of(RECORD_ALLOWANCE));
+            return self.pool.check().map(|()| Some(Stall::Segment(next_notification)));
+        }
         let size = needs.size;
         let reserved = if needs.leaves_room { size + self.state_room } else { size };
         let needs_next = rolls || reserved + BLANK_LEN > tail.room();
@@ -731,5 +738,5 @@ fn claim(tail: &mut Tail, len: usize) -> Result<bool> {
 
 /// How many bytes closing a segment writes. In a recycled one, zeros replace the stale bytes after the blank.
 fn blank_len(tail: &Tail) -> usize {
-    if tail.file().is_recycled() { tail.room() } else { BLANK_LEN }
+    tail.stale_len().max(BLANK_LEN)
 }

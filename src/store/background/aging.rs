@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Result;
 use crate::clock::Clock;
-use crate::format::state::{self, Change};
+use crate::format::state;
 use crate::log::Cursor;
 use crate::store::write::{Appender, Batch};
 
@@ -46,7 +46,7 @@ impl Aging {
             let since_ms = known.map_or(store_ms, |(_, seen_ms)| seen_ms).min(now_ms);
             self.first = Some((found.view.offset(), since_ms));
             if now_ms.saturating_sub(since_ms) >= self.max_age_ms {
-                roll(appender, start)?;
+                appender.write(Batch::Roll(start + log.segments.size()))?;
                 // Retention keeps the segment of the last acknowledged record, so the roll must be that.
                 log.offsets.flush_to(u64::MAX)?;
             }
@@ -54,18 +54,4 @@ impl Aging {
         }
         Ok(())
     }
-}
-
-/// Closes the segment that starts at `start` although it is not full, unless it has been closed meanwhile.
-fn roll(appender: &Appender, start: u64) -> Result<()> {
-    let log = appender.state().log();
-    let end = start + log.segments.size();
-    let max_append = appender.sequencer().max_append();
-    let is_recycled = log.segments.get(start).is_some_and(|file| file.is_recycled());
-    // The rest of a recycled segment must be overwritten, and one append can do only so much of that.
-    while is_recycled && log.offsets.written().get() + (max_append as u64) < end {
-        let zeros = vec![0; max_append.saturating_sub(state::OVERHEAD)];
-        appender.write(Batch::Changes(&[Change::Padding(&zeros)]))?;
-    }
-    appender.write(Batch::Roll(end)).map(drop)
 }

@@ -182,7 +182,7 @@ impl Retention {
         let log = self.state.log();
         while log.segments.start() < plan.min_offset.0 {
             log.ensure(plan.min_offset.0 < log.offsets.acknowledged().get(), "the last record stays")?;
-            // A quiet store would have to overwrite a whole recycled segment each time that it rolls by age.
+            // One that was closed early has given its blocks back.
             let was_full =
                 || log::early_blank(&log.segments, log.segments.start(), log.visible().get()).is_none();
             let recycler = recycler.filter(|recycler| recycler.has_room() && was_full());

@@ -53,12 +53,12 @@ impl Closed {
         for start in list_beside(&disk, "")?.into_iter().filter(|start| !earlier.contains(start)) {
             disk.rename(&path_beside(&disk, "", start), &path_beside(&disk, DAMAGED_PREFIX, start))?;
         }
+        self.io.create_dirs(&disk.path(log::DIR))?;
         for (path, aside) in install::state_files(&disk).filter(|(_, aside)| !disk.is_file(aside)) {
             // An empty file stands for one that is missing, so that it also takes the place of the new log's.
             disk.open(&path, Access::Create)?;
             disk.rename(&path, &aside)?;
         }
-        self.io.create_dirs(&disk.path(log::DIR))?;
         self.io.sync_dirs(&[disk.path(log::DIR), disk.root().to_owned()])?;
         Plan { segment_size: self.segment_size, start: 0, seed: Seed::default(), state }
             .save(&mut self.io)?;

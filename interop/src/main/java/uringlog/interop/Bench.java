@@ -208,6 +208,8 @@ public final class Bench {
             String file = "%s/commitlog/%020d".formatted(run.getProperty("dir"), start);
             new ProcessBuilder("dd", "if=" + file, "iflag=nocache", "count=0", "status=none").inheritIO().start().waitFor();
         }
+        // A virtual machine's host may have taken back free memory. This gives each engine pages that it has not.
+        new ProcessBuilder("dd", "if=/dev/zero", "of=/dev/null", "bs=1G", "count=1", "status=none").inheritIO().start().waitFor();
         return read();
     }
 
