@@ -7,11 +7,12 @@ use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::file::Prepared;
+use super::file::{Backing, Prepared};
+use super::recycle::Origin;
 use super::reserve::Reserver;
 use super::retire::{READAHEAD_STEP, Retirer};
 use super::warm::Warmer;
-use super::{FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail, read_marker};
+use super::{Folios, FreeSpace, Layout, LogProgress, Recycler, SegmentPool, Segments, Tail, read_marker};
 use crate::io::{Access, Claim, File, Io, WriteLock};
 use crate::sync::{lock, wait_any};
 use crate::{ErrorKind, Options, Result};
@@ -226,10 +227,12 @@ impl Allocator {
     fn prepare(&mut self) -> Result<Tail> {
         let path = self.segments.path(self.next);
         let is_new = self.io.disk().len(&path)?.is_none();
-        let is_recycled = match &self.recycler {
+        let origin = match &self.recycler {
             Some(recycler) if is_new => recycler.reuse_as(&mut self.io, &path, self.next)?,
-            _ => false,
+            _ => Origin::New,
         };
+        let is_recycled = matches!(origin, Origin::Recycled(_));
+        let kept_folios = if let Origin::Recycled(folios) = origin { folios } else { None };
         let disk = self.io.disk();
         if is_new && !is_recycled {
             self.reserver.check_room(disk, self.segments.dir(), self.segments.size())?;
@@ -238,7 +241,7 @@ impl Allocator {
         }
         // If an attempt fails and cannot remove the file, the next finds it there.
         self.next_is_recycled |= is_recycled;
-        let opened = disk.open(&path, Access::Create).and_then(|file| self.open_tail(file));
+        let opened = disk.open(&path, Access::Create).and_then(|file| self.open_tail(file, kept_folios));
         // A segment that recovery kept stays whatever happens, since it has records or says where the log starts.
         if opened.is_err() && is_new {
             // If this fails too, the next attempt or the next recovery takes the file over.
@@ -247,7 +250,7 @@ impl Allocator {
         opened
     }
 
-    fn open_tail(&mut self, file: File) -> Result<Tail> {
+    fn open_tail(&mut self, file: File, kept_folios: Option<Folios>) -> Result<Tail> {
         let start = self.segments.floor(self.next);
         let position = self.next - start;
         let claim = Claim::of_file(self.io.disk(), file.path())?;
@@ -257,6 +260,7 @@ impl Allocator {
         let is_direct = self.layout.is_direct();
         let write_locks = lanes.iter().filter(|_| is_direct).map(WriteLock::new).collect::<Result<_>>()?;
         let is_recycled = self.next_is_recycled;
+        let knows_folios = self.layout.backing == Backing::File && position == 0;
         let prepared = Prepared {
             file: file.clone(),
             lanes,
@@ -265,6 +269,8 @@ impl Allocator {
             reserved,
             is_recycled,
             is_guarded: read_marker(self.io.disk(), self.segments.dir())?.is_some(),
+            folios: knows_folios
+                .then(|| kept_folios.unwrap_or_else(|| Folios::unknown(self.segments.size()))),
             may_share: self.layout.may_share,
         };
         let tail =

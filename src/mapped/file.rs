@@ -22,6 +22,7 @@ use std::{io, slice};
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::count::{Counted, MappingCount};
+use super::folios::Folios;
 use super::probes::Probes;
 use super::unshare::Unsharer;
 use crate::io::{Access, Data, Disk, File, Identity, Io, MAX_FOLIO, Op, Populate, Request, page_size};
@@ -72,6 +73,8 @@ pub struct MappedFile {
     /// No stale byte lies beyond this position. Stored with `Release`, once those have been durably wiped.
     stale_end: AtomicUsize,
     is_guarded: bool,
+    /// `None` unless this process has written the whole segment.
+    pub folios: Option<Folios>,
     probes: Probes,
     /// The bytes from this position on are being written by this process, and need no probe until it is retired.
     probes_end: AtomicUsize,
@@ -116,6 +119,7 @@ impl MappedFile {
             is_recycled: false,
             stale_end: AtomicUsize::new(0),
             is_guarded: false,
+            folios: None,
             last_store_ms: OnceLock::new(),
             early_blank: OnceLock::new(),
             suspect: AtomicU64::new(0),
@@ -338,6 +342,7 @@ impl MappedFile {
         if self.backing == Backing::Memory {
             return self.replace_by_file(&self.file(0)?, range);
         }
+        self.folios.iter().for_each(Folios::spoil);
         self.unmap_pages(range.clone());
         disk.open(&self.path, Access::Read)?.drop_cache(range.start as u64..range.end as u64);
         Ok(())
@@ -409,6 +414,7 @@ impl MappedFile {
     /// The request that reads a range of settled log offsets in huge pages, and maps them.
     pub(super) fn huge_read_request(&self, file: File, offsets: Range<u64>) -> Request {
         let range = self.positions(offsets);
+        self.folios.iter().for_each(Folios::spoil);
         let _ = self.map.advise_range(Advice::HugePage, range.start, range.len());
         Request::Populate { file, map: Arc::clone(&self.map), range, how: Populate::Read }
     }
@@ -500,6 +506,7 @@ pub struct Prepared {
     pub reserved: usize,
     pub is_recycled: bool,
     pub is_guarded: bool,
+    pub folios: Option<Folios>,
     /// Whether a copy of the file may come to share the blocks that the mapping stores into.
     pub may_share: bool,
 }
@@ -522,7 +529,7 @@ pub struct Tail {
 impl Tail {
     /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
     pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
-        let Prepared { file, lanes, start, position, reserved, is_recycled, is_guarded, may_share } =
+        let Prepared { file, lanes, start, position, reserved, is_recycled, is_guarded, folios, may_share } =
             prepared;
         let map = map(&lanes[0], backing, file.len()? as usize)?;
         let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
@@ -541,6 +548,7 @@ impl Tail {
         mapped.is_recycled = is_recycled;
         *mapped.stale_end.get_mut() = if is_recycled { mapped.len() } else { 0 };
         mapped.is_guarded = is_guarded;
+        mapped.folios = folios;
         mapped.set_reserved(reserved);
         *mapped.readable.get_mut() = position;
         *mapped.probes_end.get_mut() = position;

@@ -2,12 +2,13 @@
 //!
 //! `file` is one mapping, and `segments` is the run of them. The `allocator` puts the next in the `pool`, has blocks
 //! `reserve`d and pages made `warm` ahead of the tail, and has them `retire`d behind it. `recycle` reuses freed files,
-//! and `prefetch` reads ahead of readers.
+//! with their `folios` if it can, and `prefetch` reads ahead of readers.
 
 mod allocator;
 mod ballast;
 mod count;
 mod file;
+mod folios;
 mod free_space;
 mod layout;
 mod pool;
@@ -24,6 +25,7 @@ mod warm;
 pub use allocator::{Allocator, Obstacle};
 pub use ballast::{release_ballast, take_ballast};
 pub use file::{LANES, MappedFile, Tail};
+pub use folios::Folios;
 pub use free_space::FreeSpace;
 pub use layout::Layout;
 pub use pool::SegmentPool;

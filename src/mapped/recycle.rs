@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::Folios;
 use crate::io::{Access, Disk, File, Io};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Options, Result, Warm, WritePath};
@@ -39,12 +40,20 @@ pub struct Recycler {
     dir: PathBuf,
     /// Where the log ended when the store was opened.
     own_from: u64,
-    /// A freed file's folios may be far larger than the next appends, each of which would write a whole one. And a direct
+    /// Folios of an unknown size may be far larger than the next appends, each of which would write a whole one. And a direct
     /// write must first remove the cached pages that it covers. But without warming, a fault would have to read each page.
     drops_cache: bool,
     /// Whether the marker's name is durable. Only retention uses this.
     is_marked: AtomicBool,
-    ready: Mutex<Vec<PathBuf>>,
+    /// Each with its folios, if the file has kept them.
+    ready: Mutex<Vec<(PathBuf, Option<Folios>)>>,
+}
+
+/// Where a segment's file has come from.
+#[derive(Debug)]
+pub(super) enum Origin {
+    New,
+    Recycled(Option<Folios>),
 }
 
 impl Recycler {
@@ -85,14 +94,14 @@ impl Recycler {
     }
 
     /// Makes a file that was set aside ready for reuse, or else deletes it. `blank` is where its blank starts.
-    pub fn offer(&self, io: &mut Io, freed: PathBuf, blank: u64) -> Result<()> {
+    pub fn offer(&self, io: &mut Io, freed: PathBuf, blank: u64, folios: Option<Folios>) -> Result<()> {
         match erase_head_and_blank(io, &freed, blank) {
             Ok(file) => {
-                if self.drops_cache {
+                if self.drops_cache && folios.is_none() {
                     file.drop_cache_from(0);
                 }
                 drop(file);
-                lock(&self.ready).push(freed);
+                lock(&self.ready).push((freed, folios));
             }
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
             Err(error) => {
@@ -110,20 +119,20 @@ impl Recycler {
     }
 
     /// Makes a ready file the segment that starts at `start`, if there is one. The caller syncs the directory.
-    pub(super) fn reuse_as(&self, io: &mut Io, segment: &Path, start: u64) -> Result<bool> {
-        let Some(freed) = lock(&self.ready).pop() else { return Ok(false) };
+    pub(super) fn reuse_as(&self, io: &mut Io, segment: &Path, start: u64) -> Result<Origin> {
+        let Some((freed, folios)) = lock(&self.ready).pop() else { return Ok(Origin::New) };
         let guarded = read_marker(io.disk(), &self.dir).and_then(|marker| match marker {
             Some(marker) if marker.from <= start => Ok(()),
             _ => write_marker(io, &self.dir, start),
         });
         match guarded.and_then(|()| io.disk().rename(&freed, segment)) {
-            Ok(()) => Ok(true),
+            Ok(()) => Ok(Origin::Recycled(folios)),
             Err(error) if error.kind() == ErrorKind::Failed => Err(error),
             Err(error) => {
                 tracing::debug!("a segment is not recycled: {error}");
                 // If this fails too, closing or the next recovery removes the file.
                 let _ = io.disk().remove(&freed);
-                Ok(false)
+                Ok(Origin::New)
             }
         }
     }

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::file::Backing;
+use super::folios::PIECE;
 use super::{Layout, LogProgress, MappedFile, SegmentPool, Segments};
 use crate::io::{Access, File, Io, Populate, page_size};
 use crate::{ErrorKind, IoBackend, Options, Result, Warm};
@@ -21,7 +22,7 @@ const SMALL_SPAN: u64 = 32 << 10;
 /// The folio at the tail is written twice, so folios are this many times smaller than a span.
 const FOLIOS_PER_SPAN: u64 = 16;
 /// Larger folios save no more faults to speak of, and are harder for the kernel to come by.
-const MAX_FOLIO: u64 = 256 << 10;
+const MAX_FOLIO: u64 = PIECE;
 
 /// What to do to the next chunk, in this order.
 #[derive(Clone, Copy, Debug, Default)]
@@ -126,8 +127,8 @@ impl Warmer {
         }
     }
 
-    /// A recycled file's blocks are written already. But a fault would read them, so each page is filled first, even
-    /// if an append has to wait for that.
+    /// A recycled file's blocks are written already. But a fault would read them, so each page that it has not kept is
+    /// filled first, even if an append has to wait for that.
     fn for_recycled(&self, plan: Plan) -> Plan {
         if self.backing == Backing::Memory {
             return plan;
@@ -152,7 +153,19 @@ impl Warmer {
         if let Some(folio) = plan.fill {
             for start in offsets.clone().step_by(MAX_FOLIO as usize) {
                 let piece = start..offsets.end.min(start + MAX_FOLIO);
-                let filled = map.fill_ahead(piece.clone(), plan.margin, |range| io.fill(file, range, folio));
+                let position = start - map.start();
+                let kept = map.folios.as_ref().filter(|_| map.is_recycled());
+                if kept.is_some_and(|kept| kept.suit(position, folio))
+                    && map.is_cached(start)
+                    && map.is_cached(piece.end - 1)
+                {
+                    continue;
+                }
+                let filled = map.fill_ahead(piece.clone(), plan.margin, |range| {
+                    kept.inspect(|_| file.drop_cache(range.clone()));
+                    map.folios.iter().for_each(|folios| folios.set(position, folio));
+                    io.fill(file, range, folio)
+                });
                 pool.notifications().bump();
                 if !filled? && map.is_recycled() {
                     offsets.start = piece.end;

@@ -197,9 +197,11 @@ impl Retention {
                 io.disk().remove(&log.segments.path(log.segments.start()))?;
             }
             io.sync_dir(log.segments.dir())?;
+            let folios =
+                log.segments.get(log.segments.start()).and_then(|file| file.folios.as_ref()?.handed_on());
             log.segments.forget_first();
             if let Some((recycler, (freed, blank))) = recycler.zip(set_aside) {
-                recycler.offer(io, freed, blank)?;
+                recycler.offer(io, freed, blank, folios)?;
             }
         }
         Ok(())

@@ -1,0 +1,57 @@
+//! The sizes of the folios that the warmer has made in one file, so that its next use can keep those that suit it.
+//!
+//! The kernel does not tell a folio's size. One that it has evicted and read again may be far larger, and each small sync
+//! would write all of that. So this is believed only for a short while, and not after a cold read in huge pages.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+/// One size is kept for each piece of this length. No folio that the warmer makes is larger.
+pub const PIECE: u64 = 256 << 10;
+const BELIEVED_FOR: Duration = Duration::from_secs(60);
+
+/// It only steers the warmer, so every access is `Relaxed`.
+#[derive(Debug)]
+pub struct Folios {
+    /// Each size as a power of two, or 0 if it is unknown.
+    powers: Box<[AtomicU8]>,
+    since: Instant,
+    is_spoilt: AtomicBool,
+}
+
+impl Folios {
+    pub fn unknown(len: u64) -> Self {
+        Self::new((0..len.div_ceil(PIECE)).map(|_| 0))
+    }
+
+    fn new(powers: impl Iterator<Item = u8>) -> Self {
+        Self {
+            powers: powers.map(AtomicU8::new).collect(),
+            since: Instant::now(),
+            is_spoilt: AtomicBool::new(false),
+        }
+    }
+
+    /// A copy for the file's next use, if it can still be believed.
+    pub fn handed_on(&self) -> Option<Self> {
+        let is_believed = self.since.elapsed() < BELIEVED_FOR && !self.is_spoilt.load(Ordering::Relaxed);
+        is_believed.then(|| Self::new(self.powers.iter().map(|power| power.load(Ordering::Relaxed))))
+    }
+
+    pub(super) fn spoil(&self) {
+        self.is_spoilt.store(true, Ordering::Relaxed);
+    }
+
+    /// Notes that a piece has been filled anew. A part of one may still lie in an older folio.
+    pub(super) fn set(&self, position: u64, size: u64) {
+        if position.is_multiple_of(PIECE) {
+            self.powers[(position / PIECE) as usize].store(size.ilog2() as u8, Ordering::Relaxed);
+        }
+    }
+
+    /// Whether the folios at a position have about this size.
+    pub(super) fn suit(&self, position: u64, size: u64) -> bool {
+        u32::from(self.powers[(position / PIECE) as usize].load(Ordering::Relaxed)).abs_diff(size.ilog2())
+            <= 1
+    }
+}
