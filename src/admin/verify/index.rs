@@ -24,8 +24,8 @@ pub struct IndexCheck<'a> {
     /// The keys of all records before this offset must be there.
     covered: u64,
     is_ours: bool,
-    /// The files still to read, each with the numbers of its unchained entries if the catalog gives those.
-    files: VecDeque<(u64, Option<Range<u32>>)>,
+    /// The files still to read.
+    files: VecDeque<ListedFile>,
     current: Option<OpenFile>,
     /// The file that entries last came from.
     path: PathBuf,
@@ -44,13 +44,16 @@ struct OpenFile {
     heads: Vec<u32>,
 }
 
+/// A file's name, and the numbers of its unchained entries if the catalog gives those.
+type ListedFile = (u64, Option<Range<u32>>);
+
 impl<'a> IndexCheck<'a> {
     /// `known` is the catalog's list of files. Without it, the files in the directory are checked.
     pub fn new(state: &'a State, known: Option<Vec<IndexFile>>, covered: u64) -> Result<Self> {
         let dir = state.index();
         let log_start = state.log().segments.start();
         let is_ours = known.is_some();
-        let (files, covered): (VecDeque<(u64, Option<Range<u32>>)>, u64) = match known {
+        let (files, covered): (VecDeque<ListedFile>, u64) = match known {
             Some(known) => {
                 let live = known.iter().filter(|file| file.header.last_offset >= log_start);
                 (live.map(|file| (file.name, Some(file.unchained()))).collect(), covered)

@@ -23,15 +23,25 @@ pub use queue_ends::QueueEnds;
 pub use sequencer::MAX_UNACKNOWLEDGED;
 pub use sequencer::Sequencer;
 
+use self::staged::StagedWriter;
 use super::Log;
 use crate::WritePath;
 use crate::mapped::Layout;
 
-/// The implementation of a write path. `max_append` is the most bytes that one append can have.
-fn writer_for(path: WritePath, log: &Log, layout: Layout, max_append: usize) -> Arc<dyn SegmentWriter> {
-    match path {
-        WritePath::Mmap => Arc::new(mmap::MmapWriter),
-        WritePath::Staged => Arc::new(staged::StagedWriter::new(log.clone(), max_append)),
-        WritePath::Direct => Arc::new(direct::DirectWriter::new(layout.block, log.offsets.written().get())),
+/// The implementation of a write path, and its buffers if appends go to those. `max_append` is the most bytes that one can have.
+fn writer_for(
+    log: &Log,
+    layout: Layout,
+    max_append: usize,
+) -> (Arc<dyn SegmentWriter>, Option<Arc<StagedWriter>>) {
+    match layout.write_path() {
+        WritePath::Mmap => (Arc::new(mmap::MmapWriter), None),
+        WritePath::Staged => {
+            let staged = Arc::new(StagedWriter::new(log.clone(), max_append));
+            (staged.clone(), Some(staged))
+        }
+        WritePath::Direct => {
+            (Arc::new(direct::DirectWriter::new(layout.block, log.offsets.written().get())), None)
+        }
     }
 }

@@ -2,9 +2,7 @@
 
 use std::fmt::Debug;
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::staged::StagedWriter;
 use crate::Result;
 use crate::io::{Io, Request};
 use crate::mapped::MappedFile;
@@ -12,11 +10,6 @@ use crate::mapped::MappedFile;
 /// Gets the bytes of appends to where readers see them, and makes the requests that make them durable.
 /// The defaults are for a path that stores straight into a mapping of the page cache.
 pub trait SegmentWriter: Debug + Send + Sync {
-    /// The buffers that appends go to, if they do not go to the segment's own addresses.
-    fn staging(self: Arc<Self>) -> Option<Arc<StagedWriter>> {
-        None
-    }
-
     /// Learns that the next append is in a segment, at these log offsets. The append lock is held.
     fn appended(&self, _file: &MappedFile, _offsets: Range<u64>) {}
 

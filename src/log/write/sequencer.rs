@@ -115,11 +115,11 @@ impl Sequencer {
         let fits_segment = options.segment_size - BLANK_LEN as u64;
         let max_append = (options.max_message_size + RECORD_ALLOWANCE).min(fits_segment) as usize;
         log.feed.reserve();
-        let writer = writer_for(layout.write_path(), &log, layout, max_append);
+        let (writer, staging) = writer_for(&log, layout, max_append);
         Self {
             head: Mutex::new(Head { last_store_ms, ..Head::default() }),
             gaps_changed: Condvar::new(),
-            staging: Arc::clone(&writer).staging(),
+            staging,
             writer,
             tells_writer: layout.write_path() == WritePath::Direct,
             back_pressure: BackPressure::new(
@@ -139,6 +139,10 @@ impl Sequencer {
             max_unsynced: options.unsynced_limit(),
             state_room: STATE_ROOM.min(options.segment_size / 16) as usize,
         }
+    }
+
+    pub fn staging(&self) -> Option<Arc<StagedWriter>> {
+        self.staging.clone()
     }
 
     pub fn writer(&self) -> &Arc<dyn SegmentWriter> {

@@ -4,7 +4,7 @@
 //! page cache. Nothing is stored through a mapping, so a full or failing disk gives an error and not SIGBUS.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
 use super::SegmentWriter;
 use crate::format::record::BLANK_LEN;
@@ -106,10 +106,6 @@ impl Lent<'_> {
 }
 
 impl SegmentWriter for StagedWriter {
-    fn staging(self: Arc<Self>) -> Option<Arc<Self>> {
-        Some(self)
-    }
-
     fn drain(&self, io: &mut Io, target: u64) -> Result<()> {
         let Log { segments, offsets, .. } = &self.log;
         let _draining = lock(&self.draining);

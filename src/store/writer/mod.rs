@@ -118,7 +118,7 @@ impl Writer {
         workers.spawn("allocate", move || Allocator::run(&shared))?;
         let shared = Arc::clone(&flusher);
         workers.spawn("flush", move || shared.run(flusher_io))?;
-        if let Some((staging, io)) = Arc::clone(sequencer.writer()).staging().zip(drain_io) {
+        if let Some((staging, io)) = sequencer.staging().zip(drain_io) {
             workers.spawn("drain", move || staging.run(io))?;
         }
         workers.spawn("publish", move || publisher.run())?;
