@@ -156,6 +156,14 @@ pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     bytes.get(at..at + N).and_then(|field| field.try_into().ok()).unwrap_or([0; N])
 }
 
+/// The sizes that a record with this head may have, if one of its bits is flipped.
+pub fn possible_sizes(head: &[u8], offset: u64) -> impl Iterator<Item = u32> {
+    let claimed = u32::from_be_bytes(field(head, 0));
+    let rest = head.get(MAGIC_AT..).unwrap_or_default();
+    let fits_head = move |size: &u32| needed_len(&[&size.to_be_bytes(), rest].concat(), offset).is_ok();
+    [claimed].into_iter().chain((0..32).map(move |bit| claimed ^ 1 << bit).filter(fits_head))
+}
+
 /// How many bytes [`parse`] needs. `head` is the record's first [`HEAD_LEN`] bytes, or all that are left.
 /// A size that disagrees with the rest of the head is refused, so that garbage does not lead to a huge copy.
 pub fn needed_len(head: &[u8], offset: u64) -> Result<usize, Defect> {

@@ -38,21 +38,26 @@ pub fn encode(crc: u32) -> [u8; LEN] {
     property
 }
 
-/// Whether the bytes would end in their own record CRC if exactly one bit were flipped.
-#[cfg(feature = "replication")]
-pub fn is_one_bit_off(record: &[u8]) -> bool {
+/// If the bytes would end in their own record CRC with exactly one bit flipped, that bit's number from the start.
+pub fn flipped_bit(record: &[u8]) -> Option<usize> {
     const GENERATOR: u32 = 0xEDB8_8320;
-    let Some((covered, stored)) = record.split_last_chunk::<LEN>() else { return false };
+    let (covered, stored) = record.split_last_chunk::<LEN>()?;
     let crc = crc32fast::hash(covered);
-    if stored.iter().zip(encode(crc)).map(|(found, right)| (found ^ right).count_ones()).sum::<u32>() == 1 {
-        return true;
+    let right = encode(crc);
+    let mut wrong = (0..8 * LEN).filter(|bit| (stored[bit / 8] ^ right[bit / 8]) >> (bit % 8) & 1 == 1);
+    if let (Some(bit), None) = (wrong.next(), wrong.next()) {
+        return Some(8 * covered.len() + bit);
     }
     let digits = stored[NAME.len()..LEN - 1].iter().rev();
     let value = digits.fold(0_u32, |sum, digit| sum.wrapping_mul(10).wrapping_add(u32::from(digit & 15)));
     // This is what a flip of the last bit does to the CRC, then one of the bit before it, and so on.
     let effects =
         std::iter::successors(Some(GENERATOR), |effect| Some(effect >> 1 ^ (GENERATOR * (effect & 1))));
-    encode(value) == *stored && effects.take(8 * covered.len()).any(|effect| mask(crc ^ effect) == value)
+    if encode(value) != *stored {
+        return None;
+    }
+    let mut bits = (0..8 * covered.len()).rev().zip(effects);
+    bits.find(|&(_, effect)| mask(crc ^ effect) == value).map(|(bit, _)| bit)
 }
 
 /// Whether a record's properties end in a record CRC.

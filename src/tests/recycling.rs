@@ -208,6 +208,7 @@ fn a_record_whose_end_is_still_stale_is_torn_and_not_a_brokers() {
     let (dir, store, _) = with_recycled_tail(WritePath::Mmap, &[STALE; 1000]);
     let torn = put(&store, [1; 1000]);
     let copy = crash_copy(dir.path());
+    fs::remove_file(copy.path().join("uringlog.durable")).unwrap();
     // The body is whole, and the properties are text without a record CRC.
     overwrite(&segment_path(copy.path(), torn.end.0), torn.end.0 % SEGMENT - 20, &[STALE; 20]);
     assert_ends_at(copy.path(), torn.offset);
@@ -374,5 +375,22 @@ fn a_recycled_segment_that_is_closed_early_has_nothing_stale_and_gives_its_block
             eventually("the blocks go", || fs::metadata(file(dir, 5)).unwrap().blocks() * 512 < LARGE / 4);
         }
         assert_eq!(Store::open(crash_copy(dir.path()).path(), options).unwrap().stats().written, last.end);
+    }
+}
+
+#[test]
+fn a_repair_keeps_the_records_behind_a_first_one_that_has_a_flipped_bit() {
+    let (dir, store, _) = with_recycled_tail(WritePath::Mmap, &[STALE; 1000]);
+    let first = fill_until(&store, 6, &[1; 5000]);
+    let last = [(); 2].map(|()| put(&store, "after"))[1];
+    let mut files = snapshot(dir.path());
+    files.retain(|path, _| !path.to_string_lossy().starts_with("uringlog."));
+    let len = (first.end.0 - first.offset.0) as usize;
+    for at in [1, 2, 3, 5, 86, 3000, len - 40, len - 25, len - 21, len - 15, len - 5] {
+        let mut files = files.clone();
+        files.get_mut(&segment_path("".as_ref(), first.offset.0)).unwrap()[at] ^= 1 << (at % 8);
+        let copy = restore(&files);
+        Store::repair(copy.path(), small()).unwrap();
+        assert_eq!(Store::open(copy.path(), small()).unwrap().stats().written, last.end, "byte {at}");
     }
 }

@@ -99,12 +99,9 @@ fn is_flipped(read: impl Fn(u64) -> Result<(Vec<u8>, bool)>, offset: u64, room: 
     if distance(28, offset) > 1 {
         return Ok(false);
     }
-    let claimed = u32::from_be_bytes(field(&head, 0));
-    let fits_head =
-        |size: &u32| record::needed_len(&[&size.to_be_bytes(), &head[4..]].concat(), offset).is_ok();
-    for size in [claimed].into_iter().chain((0..32).map(|bit| claimed ^ 1 << bit).filter(fits_head)) {
+    for size in record::possible_sizes(&head, offset) {
         let (bytes, is_unreadable) = read(size.into())?;
-        if is_unreadable || record_crc::is_one_bit_off(&bytes) {
+        if is_unreadable || record_crc::flipped_bit(&bytes).is_some() {
             return Ok(true);
         }
     }
