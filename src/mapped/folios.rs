@@ -6,7 +6,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-/// One size is kept for each piece of this length. No folio that the warmer makes is larger.
+/// One size is kept for each piece of this length. The warmer makes no larger folios: those save no more faults to speak
+/// of, and are harder for the kernel to come by.
 pub const PIECE: u64 = 256 << 10;
 const BELIEVED_FOR: Duration = Duration::from_secs(60);
 

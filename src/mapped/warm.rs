@@ -21,8 +21,6 @@ const CHUNKS_AHEAD: u64 = 3;
 const SMALL_SPAN: u64 = 32 << 10;
 /// The folio at the tail is written twice, so folios are this many times smaller than a span.
 const FOLIOS_PER_SPAN: u64 = 16;
-/// Larger folios save no more faults to speak of, and are harder for the kernel to come by.
-const MAX_FOLIO: u64 = PIECE;
 
 /// What to do to the next chunk, in this order.
 #[derive(Clone, Copy, Debug, Default)]
@@ -121,7 +119,7 @@ impl Warmer {
             _ if !mapped => Plan::default(),
             _ if self.durable && !self.ranged => clean,
             _ => {
-                let folio = (span / FOLIOS_PER_SPAN).next_power_of_two().min(MAX_FOLIO);
+                let folio = (span / FOLIOS_PER_SPAN).next_power_of_two().min(PIECE);
                 Plan { fill: Some(folio).filter(|&folio| folio > page), ..dirty }
             }
         }
@@ -151,8 +149,8 @@ impl Warmer {
             _ => self.file.insert(io.disk().open(map.path(), Access::Write)?),
         };
         if let Some(folio) = plan.fill {
-            for start in offsets.clone().step_by(MAX_FOLIO as usize) {
-                let piece = start..offsets.end.min(start + MAX_FOLIO);
+            for start in offsets.clone().step_by(PIECE as usize) {
+                let piece = start..offsets.end.min(start + PIECE);
                 let position = start - map.start();
                 let kept = map.folios.as_ref().filter(|_| map.is_recycled());
                 if kept.is_some_and(|kept| kept.suit(position, folio))

@@ -1,6 +1,6 @@
 //! The direct write path: records are encoded into memory, and go from there to the device with `O_DIRECT`.
 //!
-//! Readers see that memory at the segment's own addresses; see `mapped/file.rs`. A write is durable when it
+//! Readers see that memory at the segment's own addresses; see `mapped/file/`. A write is durable when it
 //! completes, so there is no separate sync.
 //!
 //! A direct write covers whole blocks, but a span ends in the middle of one, and the log has no padding. So there

@@ -72,7 +72,7 @@ impl StagedWriter {
         lock(&self.buffers).free.len() > usize::from(rolls)
     }
 
-    /// Lends the place of the next `len` bytes of a segment. Nothing is drained until that is given back.
+    /// Lends the place of the next `len` bytes of a segment. Nothing is drained until that is dropped.
     pub fn lend(&self, tail: &Tail, len: usize, closes_segment: bool) -> Result<Lent<'_>> {
         let mut buffers = lock(&self.buffers);
         let continues = |last: &Buffer| !last.closes_segment && last.len + len <= last.bytes.len();
@@ -98,8 +98,6 @@ pub struct Lent<'a> {
 }
 
 impl Lent<'_> {
-    pub fn give_back(self) {}
-
     pub fn bytes(&mut self) -> &mut [u8] {
         self.buffers.filled.back_mut().map_or(&mut [], |last| &mut last.bytes[last.len - self.len..last.len])
     }

@@ -21,6 +21,9 @@ const MAX_RECORD_OVERHEAD: u64 = 192;
 /// How much a batch may exceed the maximum message size. See [`Options::max_message_size`].
 const BATCH_ALLOWANCE: u64 = 64 << 10;
 
+/// Random bodies start at this many different places. A filesystem compresses in smaller units, and so finds no repeats.
+const BODY_STARTS: u64 = 256 << 10;
+
 /// Real keys fall on random slots of the index. Multiplying by this makes ours do that too,
 const SCATTER: u64 = 0x9E37_79B9_7F4A_7C15;
 /// and multiplying by this undoes it.
@@ -28,9 +31,8 @@ const GATHER: u64 = 0xF1DE_83E1_9937_733D;
 
 #[derive(Clone, Debug)]
 enum Bodies {
-    /// Random 64-bit words. Each body adds its own salt to every word, which is cheap, and leaves nothing for
-    /// a filesystem to compress or deduplicate.
-    Random(Sizes, Arc<[u64]>),
+    /// Each body is a slice of these random bytes, so making one copies nothing.
+    Random(Sizes, Arc<[u8]>),
     Lines(Arc<[Box<[u8]>]>),
 }
 
@@ -40,7 +42,6 @@ pub struct Messages {
     queues: u64,
     batch: u64,
     bodies: Bodies,
-    body: Vec<u8>,
     key: [u8; 16],
 }
 
@@ -78,14 +79,15 @@ impl Messages {
                 "--size is {size}, but the maximum message size and the segment size allow {limit}"
             ))),
             (None, size) => {
-                let mut random = fastrand::Rng::with_seed(size);
-                Bodies::Random(sizes, (0..size.div_ceil(8)).map(|_| random.u64(..)).collect())
+                let mut bytes = vec![0; (BODY_STARTS + size) as usize];
+                fastrand::Rng::with_seed(size).fill(&mut bytes);
+                Bodies::Random(sizes, bytes.into())
             }
         };
         let topics = (0..workload.topics).map(|topic| format!("bench-{topic}")).collect();
         let batch = u64::from(workload.batch);
         check_batch_fits(batch, &bodies, options)?;
-        Ok(Self { topics, queues: workload.queues.into(), batch, bodies, body: Vec::new(), key: [0; 16] })
+        Ok(Self { topics, queues: workload.queues.into(), batch, bodies, key: [0; 16] })
     }
 
     pub fn queue_count(&self) -> u64 {
@@ -112,18 +114,15 @@ impl Messages {
     pub fn make(&mut self, producer: u32, number: u64) -> Parts<'_> {
         let identity = u64::from(producer) << 48 | number;
         let key = identity.wrapping_mul(SCATTER);
-        self.key = std::array::from_fn(|at| b"0123456789abcdef"[(key >> (60 - 4 * at)) as usize & 15]);
+        self.key = hex_digits(key);
         let body = match &self.bodies {
             Bodies::Lines(lines) => &lines[(u64::from(producer) + number) as usize % lines.len()],
-            Bodies::Random(sizes, words) => {
-                let mut random = fastrand::Rng::with_seed(identity);
-                let salt = random.u64(..);
-                let size = sizes.pick(&mut random) as usize;
-                self.body.resize(size.next_multiple_of(8), 0);
-                for (bytes, word) in self.body.as_chunks_mut().0.iter_mut().zip(words.iter()) {
-                    *bytes = word.wrapping_add(salt).to_le_bytes();
-                }
-                &self.body[..size]
+            Bodies::Random(sizes, bytes) => {
+                // A producer's bodies follow one another, and each producer starts elsewhere.
+                let step = (bytes.len() as u64 - BODY_STARTS) | 1;
+                let start = number.wrapping_mul(step).wrapping_add(u64::from(producer).wrapping_mul(SCATTER));
+                let size = sizes.pick(&mut fastrand::Rng::with_seed(identity));
+                &bytes[(start % BODY_STARTS) as usize..][..size as usize]
             }
         };
         // All messages of a batch must go to one queue.
@@ -131,6 +130,20 @@ impl Messages {
         let (topic, queue) = self.address(u64::from(producer) + append);
         Parts { topic, queue, key: str::from_utf8(&self.key).unwrap_or_default(), body }
     }
+}
+
+/// The same as `{:016x}` gives, in a few instructions.
+fn hex_digits(number: u64) -> [u8; 16] {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    let digits = |half: u64| {
+        // Each of the eight nibbles moves to a byte of its own.
+        let spread = (half | half << 16) & 0x0000_FFFF_0000_FFFF;
+        let spread = (spread | spread << 8) & 0x00FF_00FF_00FF_00FF;
+        let nibbles = (spread | spread << 4) & (0x0F * ONES);
+        let letters = (nibbles + 6 * ONES) >> 4 & ONES;
+        u128::from(nibbles + u64::from(b'0') * ONES + letters * u64::from(b'a' - b'0' - 10))
+    };
+    (digits(number >> 32) << 64 | digits(number & 0xFFFF_FFFF)).to_be_bytes()
 }
 
 /// The longest body that a store with these options takes, with the rest of a generated message.
@@ -183,4 +196,11 @@ fn read_lines(path: &Path, limit: u64) -> Result<Arc<[Box<[u8]>]>> {
     }
     ensure!(!lines.is_empty(), "it has no line that is not blank");
     Ok(lines.into())
+}
+
+#[test]
+fn keys_are_the_usual_hex_digits() {
+    for number in (0..1000).map(|number| SCATTER.wrapping_mul(number)).chain([u64::MAX]) {
+        assert_eq!(hex_digits(number), format!("{number:016x}").as_bytes());
+    }
 }

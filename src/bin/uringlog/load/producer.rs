@@ -18,8 +18,6 @@ use super::{Interrupt, Workload};
 
 /// The longest that a producer sleeps before it checks whether the run has been stopped.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
-/// Making a body of up to this size takes about as long as reading the clock again would. So it counts as part of the append.
-const QUICK_BODY: usize = 2 << 10;
 
 /// One stretch of load: the warm-up, or the measured time.
 #[derive(Debug)]
@@ -120,10 +118,10 @@ impl Producer {
         let append = if let [generator] = &mut self.generators[..] {
             // A single message is not collected, which saves two allocations.
             let parts = generator.make(self.id, self.sent);
-            let began = if parts.body.len() <= QUICK_BODY { now } else { Instant::now() };
-            let due = due.unwrap_or(began);
+            let due = due.unwrap_or(now);
             let ticket = store.append(parts.message().flag(stamp(epoch, due)))?;
-            Append { ticket, began, due, bytes: parts.body.len() }
+            // Making the message has taken less time than reading the clock again would.
+            Append { ticket, began: now, due, bytes: parts.body.len() }
         } else {
             let numbered = self.generators.iter_mut().zip(self.sent..);
             let batch: Vec<Parts> =

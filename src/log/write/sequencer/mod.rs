@@ -2,14 +2,25 @@
 //!
 //! Invariant: an append either writes all its records and uses up their offsets, or changes nothing.
 //! It waits only for other appends to be encoded, and never creates, unmaps or deletes a file.
+//!
+//! `measure` checks the messages, and `stalls` finds what they must wait for. `gaps` writes large records outside the lock,
+//! and `copy` writes those of another log.
+
+mod copy;
+mod gaps;
+mod measure;
+mod stalls;
 
 use std::net::SocketAddr;
 use std::slice;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 
 use smallvec::SmallVec;
 
+use self::gaps::LARGE_BODY;
+#[cfg(feature = "replication")]
+pub use self::stalls::MAX_UNACKNOWLEDGED;
 use super::attempt::{Attempt, Placed, Receipt, Stall};
 use super::back_pressure::BackPressure;
 use super::needs::{Needs, Origin};
@@ -21,25 +32,18 @@ use crate::format::encode::{self, BodyCrc, Placement, RecordEncoder};
 use crate::format::entry::{Entry, tag_code};
 use crate::format::properties::UNIQ_KEY;
 use crate::format::record::{BLANK_LEN, View};
+use crate::format::state;
 use crate::format::sync_stamp::Salt;
-use crate::format::{record_crc, state, validate};
 use crate::io::Disk;
-use crate::log::{Item, Log, Run, salt_before};
+use crate::log::{Item, Log, salt_before};
 use crate::mapped::{Layout, SegmentPool, Tail};
-use crate::sync::{Stoppable, lock};
-use crate::{
-    Error, ErrorKind, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction, WritePath,
-};
+use crate::sync::lock;
+use crate::{Error, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction, WritePath};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
-/// The store's appends wait while the log's owner has not acknowledged this much. That bounds what the owner must send
-/// at once, and what it may have to discard.
-pub const MAX_UNACKNOWLEDGED: u64 = 8 << 20;
 /// Messages leave this much reserved, or a sixteenth of a segment, for the state records that can free a full disk.
 const STATE_ROOM: u64 = 1 << 20;
-/// The record of a body of this size is encoded outside the lock. A smaller copy is quicker than taking the lock again.
-const LARGE_BODY: usize = 8 << 10;
 /// Where a ticket waits for no sync, an append checks this often that the log has not been deleted.
 const CHECK_IN_PLACE_MS: u64 = 40;
 
@@ -93,6 +97,16 @@ impl Head {
     #[inline(always)]
     fn has_gaps(&self) -> bool {
         self.tail.as_ref().is_some_and(Tail::has_gaps)
+    }
+
+    /// Takes account of an append with `count` messages, which ends at `end`.
+    #[inline(always)]
+    fn advance(&mut self, end: u64, count: u64, origin: Origin) {
+        self.end = end;
+        self.appended += count;
+        if origin == Origin::Store {
+            self.own_end = end;
+        }
     }
 
     /// Takes account of a record whose offsets were given out by another sequencer.
@@ -162,32 +176,9 @@ impl Sequencer {
         self.max_append
     }
 
-    /// The length of a valid message's record.
-    pub fn record_len(&self, message: &Message<'_>, continues_batch: bool) -> u64 {
-        RecordEncoder::new(message, &self.store_host, continues_batch).size as u64
-    }
-
-    /// Checks a message, and encodes it as a record that has no place in the log.
-    pub fn encode_apart(&self, message: &Message<'_>, store_ms: i64) -> Result<Vec<u8>> {
-        message.validate()?;
-        let (encoder, size) = self.measure(slice::from_ref(message))?;
-        // It is delivered as part of a batch, whose mark takes room among the properties.
-        RecordEncoder::new(message, &self.store_host, true).check_properties_len()?;
-        let mut record = vec![0; size];
-        encoder.write(&mut record, Placement::apart(0, store_ms), BodyCrc::of(message.body));
-        Ok(record)
-    }
-
     /// The offset that a queue's next message gets.
     pub fn queue_end(&self, topic: &str, queue: u32) -> u64 {
         lock(&self.head).queue_ends.get(topic, queue)
-    }
-
-    /// What a user's append of state records has to wait for, if the log has outgrown its size. Retention's own
-    /// records must not wait for retention, so the other calls hold back only messages.
-    pub fn oversize(&self) -> Option<Attempt> {
-        let reach = self.log.offsets.written().get() + (self.max_append + BLANK_LEN) as u64;
-        (reach > self.log.offsets.size_limit().get()).then(|| self.stalled(Stall::Oversize(reach)))
     }
 
     /// Appends messages as adjacent records, unless that would have to wait.
@@ -229,50 +220,6 @@ impl Sequencer {
         if let Attempt::Appended(receipt) = attempt {
             self.log.offsets.written().announce(receipt.end.0);
         }
-    }
-
-    /// Appends another log's records as they are. The caller must then [announce](Self::announce) it.
-    pub fn try_copy(&self, run: &Run<'_>) -> Result<Attempt> {
-        let size = run.bytes.len();
-        let count = run.records.iter().filter(|&&view| !state::is_state(view)).count() as u64;
-        let needs = Needs {
-            size,
-            from: run.offset,
-            has_messages: count > 0,
-            leaves_room: false,
-            origin: Origin::Owner,
-        };
-        let mut guard = self.lock()?;
-        let head = &mut *guard;
-        if head.end != run.after {
-            return Err(Error::not_at_end(run.after, head.end));
-        }
-        if let Some(stall) = self.find_stall(head, needs)? {
-            drop(guard);
-            return Ok(self.stalled(stall));
-        }
-        let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
-        self.log.ensure(tail.offset() == run.offset, "copied records keep their offsets")?;
-        let (segment_start, is_guarded) = (tail.file().start(), tail.file().is_guarded());
-        self.fill(tail, size, false, |out| out.copy_from_slice(run.bytes))?;
-        let mut is_salted = true;
-        for &view in &run.records {
-            let salt =
-                Salt::of(view.properties()).filter(|_| !record_crc::may_be_inherited(view.properties()));
-            is_salted &= salt.is_some() && (salt == head.salt || view.offset() == segment_start);
-            head.salt = salt;
-            head.take_in(view);
-        }
-        let end = run.offset + size as u64;
-        if is_guarded && !is_salted {
-            self.log.offsets.note_unsalted(end);
-        }
-        head.end = end;
-        head.appended += count;
-        self.log.offsets.count_append();
-        self.log.offsets.written().set(end);
-        let placed = Placed { offset: run.offset, end, queue_offset: None, store_ms: head.last_store_ms };
-        Ok(Attempt::Appended(self.receipt(placed)))
     }
 
     /// Goes on at the written offset. `queue_ends` are as of the acknowledged one, and the records in between must be
@@ -366,73 +313,20 @@ impl Sequencer {
             self.log.offsets.note_unsalted(end);
         }
         head.salt = has_stamp.then_some(salt);
-        head.end = end;
-        if origin == Origin::Store {
-            head.own_end = end;
-        }
         head.last_store_ms = store_ms;
-        head.appended += count;
-        self.log.offsets.count_append();
-        self.log.offsets.written().set(end);
+        head.advance(end, count, origin);
+        self.publish(end);
         drop(guard);
 
         let queue_offset = first.transaction.is_queued().then_some(QueueOffset(queue_offset));
         Ok(Ok(Placed { offset, end, queue_offset, store_ms }))
     }
 
-    /// Leaves a gap for the record, and fills that outside the lock, beside other threads that do the same. `None` leaves
-    /// a case that is out of the ordinary to [`try_write`](Self::try_write).
-    #[inline(never)]
-    fn try_write_large(&self, message: &Message<'_>) -> Result<Option<Placed>> {
-        let (encoder, size) = self.measure(slice::from_ref(message))?;
-        if self.staging.is_some()
-            || message.expected_offset.is_some()
-            || message.is_state
-            || !encoder.has_stamp
-        {
-            return Ok(None);
-        }
-        let body_crc = BodyCrc::of(message.body);
-        let needs = Needs { size, from: 0, has_messages: true, leaves_room: true, origin: Origin::Store };
-        let now_ms = self.now_ms()?;
-        let offsets = &self.log.offsets;
-
-        let mut guard = self.wait_while(self.lock_with_gaps()?, |head| head.waiting > 0);
-        let head = &mut *guard;
-        let topic = head.queue_ends.checked_topic(message)?;
-        if self.find_stall(head, needs)?.is_some() {
-            return Ok(None);
-        }
-        let offset = head.end;
-        let goes_on =
-            |tail: &&mut Tail| !needs.rolls(tail) && tail.offset() == offset && offset > tail.file().start();
-        let (Some(salt), Some(tail)) = (head.salt, head.tail.as_mut().filter(goes_on)) else {
-            return Ok(None);
-        };
-        let mut gap = tail.leave_gap(size);
-        let (end, store_ms) = (offset + size as u64, now_ms.max(head.last_store_ms));
-        let place = Placement { offset, queue_offset: 0, store_ms, durable: offsets.durable().get(), salt };
-        let place = self.enqueue(place, &mut head.queue_ends, topic, &encoder);
-        head.end = end;
-        head.own_end = end;
-        head.last_store_ms = store_ms;
-        head.appended += 1;
-        drop(guard);
-
-        encoder.write(gap.bytes(), place, body_crc);
-
-        let mut head = self.wait_while(lock(&self.head), |_| offsets.written().get() < offset);
-        let tail = head.tail.as_mut().ok_or_else(Error::closed)?;
-        tail.close_gap(gap);
-        self.writer.appended(tail.file(), offset..end);
-        offsets.count_append();
-        offsets.written().set(end);
-        let is_awaited = head.has_gaps() || head.waiting > 0;
-        drop(head);
-        if is_awaited {
-            self.gaps_changed.notify_all();
-        }
-        Ok(Some(Placed { offset, end, queue_offset: Some(QueueOffset(place.queue_offset)), store_ms }))
+    /// Moves the written offset past an append. The lock must be held.
+    #[inline(always)]
+    fn publish(&self, end: u64) {
+        self.log.offsets.count_append();
+        self.log.offsets.written().set(end);
     }
 
     /// The time for an append. Now and then it also checks that the log is in its place, if no sync will.
@@ -471,9 +365,7 @@ impl Sequencer {
             Some(lent) => lent.bytes(),
             None => tail.next_bytes(len),
         });
-        if let Some(lent) = lent {
-            lent.give_back();
-        }
+        drop(lent);
         tail.advance(len);
         if !is_blank && self.tells_writer {
             self.writer.appended(tail.file(), start..tail.offset());
@@ -534,176 +426,11 @@ impl Sequencer {
         })
     }
 
-    /// Call it outside the lock.
-    #[cold]
-    fn stalled(&self, stall: Stall) -> Attempt {
-        // Retention, too, follows only what is durable.
-        if let Stall::Unsynced(target) | Stall::Oversize(target) = stall {
-            self.log.offsets.requested().advance(target);
-        }
-        Attempt::Stalled(stall)
-    }
-
     #[inline(always)]
     pub fn receipt(&self, placed: Placed) -> Receipt {
         let Placed { offset, end, queue_offset, store_ms } = placed;
         let id = self.first_id.with_offset(offset);
         Receipt { offset: LogOffset(offset), end: LogOffset(end), queue_offset, id, store_ms }
-    }
-
-    /// Checks all but the first message's topic. Returns its encoder, and the size of all the records.
-    #[inline(always)]
-    fn measure<'a>(&'a self, messages: &'a [Message<'a>]) -> Result<(RecordEncoder<'a>, usize)> {
-        let Some(first) = messages.first() else { return Err(Error::invalid("a batch must hold a message")) };
-        let first_encoder = self.encoder(messages, 0);
-        validate::check_content(first, first_encoder.keys, first_encoder.properties, self.max_body)?;
-        first_encoder.check_properties_len()?;
-        let size = first_encoder.size + if messages.len() > 1 { self.measure_others(messages)? } else { 0 };
-        let limit = self.max_append;
-        if size > limit {
-            let what = if messages.len() > 1 { "batch" } else { "record" };
-            return Err(Error::invalid(format!(
-                "the {what} takes {size} bytes; the segment size and the maximum message size allow {limit}"
-            )));
-        }
-        Ok((first_encoder, size))
-    }
-
-    fn measure_others(&self, messages: &[Message<'_>]) -> Result<usize> {
-        let mut size = 0;
-        for (at, message) in messages.iter().enumerate().skip(1) {
-            let before = &messages[at - 1];
-            if !message.is_state && (message.topic != before.topic || before.is_state) {
-                validate::check_topic(message.topic)?;
-            }
-            validate::check_content(message, &message.keys, &message.properties, self.max_body)?;
-            let encoder = self.encoder(messages, at);
-            encoder.check_properties_len()?;
-            size += encoder.size;
-        }
-        Ok(size)
-    }
-
-    #[inline(always)]
-    fn encoder<'a>(&'a self, messages: &'a [Message<'a>], at: usize) -> RecordEncoder<'a> {
-        let continues_batch = at + 1 < messages.len();
-        RecordEncoder::new(&messages[at], &self.store_host, continues_batch)
-    }
-
-    /// Says what an append has to wait for. If that is nothing, its bytes are claimed for it.
-    #[inline(always)]
-    fn find_stall(&self, head: &mut Head, needs: Needs) -> Result<Option<Stall>> {
-        let offsets = &self.log.offsets;
-        offsets.check()?;
-        let awaits_owner = needs.origin == Origin::Store && offsets.has_owner();
-        if awaits_owner {
-            offsets.check_epoch()?;
-        }
-        if head.closed {
-            return Err(Error::closed());
-        }
-        if awaits_owner && head.end.saturating_sub(offsets.acknowledged().get()) >= MAX_UNACKNOWLEDGED {
-            return Ok(Some(Stall::Unacknowledged(head.end - MAX_UNACKNOWLEDGED + 1)));
-        }
-        // State records alone add nothing to the queues. Retention needs them in order to make room.
-        if needs.has_messages {
-            self.back_pressure.check_refusal()?;
-        }
-        if head.end.saturating_sub(offsets.durable().get()) >= self.max_unsynced {
-            return Ok(Some(Stall::Unsynced(head.end - self.max_unsynced + 1)));
-        }
-        // Dispatch can follow only what readers may see, so unsynced bytes do not count as its lag.
-        let dispatchable = if self.log.waits_for_sync { offsets.acknowledged().get() } else { head.end };
-        if needs.has_messages && dispatchable >= offsets.lag_limit().get() {
-            return Ok(Some(Stall::Lagging(dispatchable + 1)));
-        }
-
-        let reach = head.end + (needs.size + BLANK_LEN) as u64;
-        if needs.has_messages && needs.origin == Origin::Store && reach > offsets.size_limit().get() {
-            return Ok(Some(Stall::Oversize(reach)));
-        }
-
-        // The count is read before the pool is, so that a notification which comes in between is not missed.
-        let next_notification = self.pool.notifications().get() + 1;
-        if head.tail.is_none() {
-            head.tail = self.pool.take()?;
-        }
-        let Some(tail) = &mut head.tail else { return Ok(Some(Stall::Segment(next_notification))) };
-        let rolls = needs.rolls(tail);
-        if rolls && blank_len(tail) > self.max_append + BLANK_LEN {
-            // One append can overwrite only so much of a recycled segment that is closed early.
-            tail.give_up_claim();
-            let position = tail.offset() - tail.file().start() + BLANK_LEN as u64;
-            self.pool.want_wiped(tail.file().start() + position.next_multiple_of(RECORD_ALLOWANCE));
-            return self.pool.check().map(|()| Some(Stall::Segment(next_notification)));
-        }
-        let size = needs.size;
-        let reserved = if needs.leaves_room { size + self.state_room } else { size };
-        let needs_next = rolls || reserved + BLANK_LEN > tail.room();
-        if needs_next && head.next.is_none() {
-            self.pool.want_next(tail.file());
-            head.next = self.pool.take()?;
-        }
-        let is_ready = match &head.next {
-            Some(next) if rolls => self.is_reserved(next, reserved)?,
-            None if needs_next => false,
-            _ => self.is_reserved(tail, reserved)?,
-        };
-        if !is_ready {
-            return Ok(Some(Stall::Segment(next_notification)));
-        }
-        let is_claimed = match &mut head.next {
-            // The page after the last append is always reserved, so the blank has its blocks.
-            Some(next) if rolls => claim(tail, blank_len(tail))? && claim(next, size)?,
-            _ => claim(tail, size)?,
-        };
-        if !is_claimed {
-            return Ok(Some(Stall::Warming(next_notification)));
-        }
-        let Some(staging) = &self.staging else { return Ok(None) };
-        // The offset is read before the buffers are, so that a buffer which is freed in between is not missed.
-        let in_file = offsets.in_file().get();
-        Ok((!staging.has_room(rolls)).then_some(Stall::Staging(in_file + 1)))
-    }
-
-    /// Whether the next `size` bytes of a segment have their blocks. If not, the allocator is asked for them.
-    #[inline(always)]
-    fn is_reserved(&self, tail: &Tail, size: usize) -> Result<bool> {
-        let end = tail.offset() + size.min(tail.room()) as u64;
-        if tail.file().is_reserved(end) {
-            return Ok(true);
-        }
-        self.pool.want_blocks(tail.file(), end);
-        self.pool.check().map(|()| false)
-    }
-
-    /// Takes the append lock, once no record is being encoded outside it.
-    #[inline(always)]
-    fn lock(&self) -> Result<MutexGuard<'_, Head>> {
-        let head = self.lock_with_gaps()?;
-        Ok(if head.has_gaps() { self.await_gaps(head) } else { head })
-    }
-
-    #[inline(always)]
-    fn lock_with_gaps(&self) -> Result<MutexGuard<'_, Head>> {
-        self.head.lock().map_err(|_| self.log.offsets.fail(Error::new(ErrorKind::Io, "an append panicked")))
-    }
-
-    #[cold]
-    fn await_gaps<'a>(&self, mut head: MutexGuard<'a, Head>) -> MutexGuard<'a, Head> {
-        head.waiting += 1;
-        head = self.wait_while(head, |head| head.has_gaps());
-        head.waiting -= 1;
-        self.gaps_changed.notify_all();
-        head
-    }
-
-    fn wait_while<'a>(
-        &self,
-        head: MutexGuard<'a, Head>,
-        holds: impl FnMut(&mut Head) -> bool,
-    ) -> MutexGuard<'a, Head> {
-        self.gaps_changed.wait_while(head, holds).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Refuses all further appends.
@@ -731,13 +458,6 @@ impl Sequencer {
     pub fn appended(&self) -> u64 {
         lock(&self.head).appended
     }
-}
-
-/// Readies the next `len` bytes of a segment for an append. False means that the warmer is filling them just now.
-#[inline(always)]
-fn claim(tail: &mut Tail, len: usize) -> Result<bool> {
-    tail.unshare(len)?;
-    Ok(tail.claim(len))
 }
 
 /// How many bytes closing a segment writes. In a recycled one, zeros replace the stale bytes after the blank.
