@@ -37,6 +37,8 @@ pub struct Offsets {
     appends: AtomicU64,
     /// It is stored before the written offset is, which publishes it. See `mapped/recycle.rs`.
     unsalted_end: AtomicU64,
+    /// Stored with `Release`, after the bytes of the append that starts there.
+    overlap_end: AtomicU64,
     failure: OnceLock<Error>,
     /// `None` if what is durable is acknowledged.
     epochs: Option<Epochs>,
@@ -58,6 +60,7 @@ impl Offsets {
             span_bytes: AtomicU64::new(0),
             appends: AtomicU64::new(0),
             unsalted_end: AtomicU64::new(0),
+            overlap_end: AtomicU64::new(0),
             failure: OnceLock::new(),
             epochs: None,
             process: Process::current(),
@@ -151,6 +154,17 @@ impl Offsets {
         self.unsalted_end.store(end, Ordering::Relaxed);
     }
 
+    /// The last end of an append whose block or folio has been filled by the next append. A span that ends there leaves
+    /// the tail's own alone. See `SegmentWriter::overlap_unit`.
+    pub fn overlap_end(&self) -> u64 {
+        self.overlap_end.load(Ordering::Acquire)
+    }
+
+    /// Call it under the append lock.
+    pub fn note_overlap_end(&self, end: u64) {
+        self.overlap_end.store(end, Ordering::Release);
+    }
+
     /// Records that a sync has made the log durable up to `end`, and wakes those who wait for that.
     pub fn set_durable(&self, end: u64) {
         let before = self.durable.get();
@@ -169,6 +183,7 @@ impl Offsets {
             watermark.set(end);
         }
         self.unsalted_end.fetch_min(end, Ordering::Relaxed);
+        self.overlap_end.store(0, Ordering::Release);
         self.restarts.bump();
     }
 

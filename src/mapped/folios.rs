@@ -3,6 +3,7 @@
 //! The kernel does not tell a folio's size. One that it has evicted and read again may be far larger, and each small sync
 //! would write all of that. So this is believed only for a short while, and not after a cold read in huge pages.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
@@ -50,9 +51,25 @@ impl Folios {
         }
     }
 
+    /// Widens a range of positions, which is not empty, to the whole of each folio that is known to hold a part of it.
+    pub(super) fn widen(&self, Range { start, end }: Range<usize>) -> Range<usize> {
+        let size = |position: usize| 1 << self.powers[position / PIECE as usize].load(Ordering::Relaxed);
+        start - start % size(start)..end.next_multiple_of(size(end - 1))
+    }
+
     /// Whether the folios at a position have about this size.
     pub(super) fn suit(&self, position: u64, size: u64) -> bool {
         u32::from(self.powers[(position / PIECE) as usize].load(Ordering::Relaxed)).abs_diff(size.ilog2())
             <= 1
     }
+}
+
+#[test]
+fn a_range_widens_to_the_folios_that_are_known() {
+    let folios = Folios::unknown(3 * PIECE);
+    folios.set(0, 16 << 10);
+    folios.set(PIECE, 64 << 10);
+    assert_eq!(folios.widen(20_000..300_000), 16 << 10..320 << 10);
+    assert_eq!(folios.widen(0..256 << 10), 0..256 << 10);
+    assert_eq!(folios.widen(300_000..600_000), 256 << 10..600_000);
 }

@@ -25,7 +25,7 @@ mod warm;
 pub use allocator::{Allocator, Obstacle};
 pub use ballast::{release_ballast, take_ballast};
 pub use file::{LANES, MappedFile, Tail};
-pub use folios::Folios;
+pub use folios::{Folios, PIECE};
 pub use free_space::FreeSpace;
 pub use layout::Layout;
 pub use pool::SegmentPool;

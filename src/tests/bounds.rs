@@ -76,7 +76,7 @@ fn what_must_stay_is_allowed_beyond_the_size() {
 #[test]
 fn an_append_that_may_not_wait_for_retention_would_block() {
     let dir = tempdir().unwrap();
-    let removes = |op: &Op<'_>| matches!(op, Op::Remove(path) if is_segment(path));
+    let removes = |op: &Op<'_>| matches!(op, Op::Remove(path) | Op::Rename(path, _) if is_segment(path));
     let (options, gate) = gated(small().retention_bytes(SEGMENT), removes);
     let store = Store::open(dir.path(), options).unwrap();
     gate.shut(true);

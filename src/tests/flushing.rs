@@ -199,6 +199,39 @@ fn a_spaced_sync_starts_early_for_a_flush_a_large_group_the_bound_and_closing() 
 }
 
 #[test]
+fn a_large_span_ends_in_a_folio_that_is_full() {
+    const FOLIO: u64 = 256 << 10;
+    // The longer record is encoded outside the lock.
+    for len in [1000, 10_000] {
+        let dir = tempdir().unwrap();
+        let ends = Arc::new(Mutex::new(Vec::new()));
+        let seen = ends.clone();
+        let options = small().segment_size(4 << 20).min_sync_interval(Duration::MAX);
+        let options = hooked(options, move |op| {
+            if let Op::Sync(_, range) = op
+                && is_log_sync(op)
+            {
+                seen.lock().unwrap().push(range.end);
+            }
+            Ok(())
+        });
+        let store = Store::open(dir.path(), options).unwrap();
+        let first = put(&store, "the first waits for nothing").end.0;
+        let mut tickets = Vec::new();
+        while store.stats().written.0 < first + 4 * FOLIO {
+            tickets.push(store.append(Message::new("t", &vec![1; len])).unwrap());
+        }
+        eventually("a large span is synced", || store.stats().durable.0 > first);
+        let end = *ends.lock().unwrap().iter().find(|&&end| end > first).unwrap();
+        let last_start = tickets.iter().map(|ticket| ticket.offset().0).rfind(|&start| start < 4 * FOLIO);
+        let has_ring = store.stats().io == Some(IoBackend::Uring);
+        assert_eq!(Some(end), if has_ring { last_start } else { Some(store.stats().written.0) });
+        store.flush().unwrap();
+        assert!(tickets.iter().all(|ticket| ticket.is_ready()));
+    }
+}
+
+#[test]
 fn per_append_ignores_the_spacing_of_syncs() {
     let dir = tempdir().unwrap();
     let store =

@@ -151,10 +151,9 @@ impl Flusher {
 
     /// A large span ends where the next can start while it is under way.
     fn choose_end(&self, unsynced: Range<u64>, can_overlap: bool) -> u64 {
-        if can_overlap && unsynced.end - unsynced.start >= self.options.overlap_bytes {
-            return self.writer.overlapping_end(unsynced.start, unsynced.end);
-        }
-        unsynced.end
+        let is_large = can_overlap && unsynced.end - unsynced.start >= self.options.overlap_bytes;
+        let end = self.offsets().overlap_end();
+        if is_large && unsynced.start < end { end.min(unsynced.end) } else { unsynced.end }
     }
 
     fn finish(&self, synced: Synced, by_producer: bool) {

@@ -15,7 +15,6 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::MmapMut;
 
@@ -28,8 +27,6 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct DirectWriter {
     block: u64,
-    /// The last end of an append whose block has been filled by the next. Stored with `Release`, after those bytes.
-    full_block_end: AtomicU64,
     progress: Mutex<Progress>,
 }
 
@@ -53,7 +50,7 @@ impl DirectWriter {
     /// For a log that ends at `end`. Segments are a multiple of `block` long.
     pub fn new(block: usize, end: u64) -> Self {
         let block = block as u64;
-        Self { block, full_block_end: AtomicU64::new(0), progress: Mutex::new(Progress::at(end, block)) }
+        Self { block, progress: Mutex::new(Progress::at(end, block)) }
     }
 
     /// A copy of a block that is still being appended to. Some devices need a write's bytes to stay unchanged.
@@ -71,17 +68,8 @@ impl DirectWriter {
 }
 
 impl SegmentWriter for DirectWriter {
-    fn appended(&self, file: &MappedFile, Range { start, end }: Range<u64>) {
-        // The block size is a power of two. The start of a segment is no append's end, since a blank comes before it.
-        let fills_block = (start ^ end) >= self.block;
-        if fills_block && start > file.start() {
-            self.full_block_end.store(start, Ordering::Release);
-        }
-    }
-
-    fn overlapping_end(&self, from: u64, written: u64) -> u64 {
-        let end = self.full_block_end.load(Ordering::Acquire);
-        if from < end && end <= written { end } else { written }
+    fn overlap_unit(&self) -> u64 {
+        self.block
     }
 
     fn may_overlap(&self) -> bool {
@@ -110,7 +98,6 @@ impl SegmentWriter for DirectWriter {
     }
 
     fn restart_at(&self, end: u64) {
-        self.full_block_end.store(0, Ordering::Release);
         *lock(&self.progress) = Progress::at(end, self.block);
     }
 

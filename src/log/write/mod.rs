@@ -33,9 +33,10 @@ fn writer_for(
     log: &Log,
     layout: Layout,
     max_append: usize,
+    overlap_bytes: u64,
 ) -> (Arc<dyn SegmentWriter>, Option<Arc<StagedWriter>>) {
     match layout.write_path() {
-        WritePath::Mmap => (Arc::new(mmap::MmapWriter), None),
+        WritePath::Mmap => (Arc::new(mmap::MmapWriter { overlap_bytes }), None),
         WritePath::Staged => {
             let staged = Arc::new(StagedWriter::new(log.clone(), max_append));
             (staged.clone(), Some(staged))

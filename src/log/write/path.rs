@@ -10,18 +10,13 @@ use crate::mapped::MappedFile;
 /// Gets the bytes of appends to where readers see them, and makes the requests that make them durable.
 /// The defaults are for a path that stores straight into a mapping of the page cache.
 pub trait SegmentWriter: Debug + Send + Sync {
-    /// Learns that the next append is in a segment, at these log offsets. The append lock is held.
-    fn appended(&self, _file: &MappedFile, _offsets: Range<u64>) {}
-
     /// Blocks until the in-file offset has reached `target`, which has been written.
     fn drain(&self, _io: &mut Io, _target: u64) -> Result<()> {
         Ok(())
     }
 
-    /// Where a span that starts at `from` should end, if another is to start while it is under way.
-    fn overlapping_end(&self, _from: u64, written: u64) -> u64 {
-        written
-    }
+    /// The size of the pieces that a sync takes whole, as a power of two. A large span ends in one that is full.
+    fn overlap_unit(&self) -> u64;
 
     /// Whether another span may start while the last one is under way.
     fn may_overlap(&self) -> bool {

@@ -104,6 +104,11 @@ impl Lent<'_> {
 }
 
 impl SegmentWriter for StagedWriter {
+    /// Appends go to the buffers, so a span may end anywhere. No append fills a unit of this size.
+    fn overlap_unit(&self) -> u64 {
+        1 << 63
+    }
+
     fn drain(&self, io: &mut Io, target: u64) -> Result<()> {
         let Log { segments, offsets, .. } = &self.log;
         let _draining = lock(&self.draining);

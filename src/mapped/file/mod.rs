@@ -265,8 +265,9 @@ impl MappedFile {
         let range = self.positions(offsets);
         if range.len() >= UNMAP_FROM {
             // Writeback write-protects each mapped page by itself, and interrupts the other cores for each.
-            // Taking the pages out of the page table beforehand does that once.
-            self.unmap_pages(range.start - range.start % page_size()..range.end);
+            // Taking the pages of each folio out of the page table beforehand does that once.
+            let whole = self.folios.as_ref().map_or(range.clone(), |folios| folios.widen(range.clone()));
+            self.unmap_pages(whole.start - whole.start % page_size()..whole.end.min(self.len()));
         }
         if io.backend() == IoBackend::Msync {
             // A mapping counts as the open file that it was made from, which is that of the first lane.

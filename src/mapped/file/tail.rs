@@ -43,9 +43,10 @@ pub struct Tail {
     /// The written position.
     position: usize,
     claimed: usize,
-    /// The file's own start and length, which are quicker to get at here.
+    /// The file's own start and length, and whether its mapping takes stores. They are quicker to get at here.
     start: u64,
     len: usize,
+    is_writable: bool,
     /// How many [`Gap`]s lie before the position.
     gaps: usize,
     unsharer: Option<Unsharer>,
@@ -83,6 +84,7 @@ impl Tail {
         Ok(Self {
             start,
             len: mapped.len(),
+            is_writable: backing != Backing::ReadOnly,
             file: Arc::new(mapped),
             position,
             claimed: position,
@@ -98,6 +100,10 @@ impl Tail {
     /// The log offset of the next byte to write.
     pub fn offset(&self) -> u64 {
         self.start + self.position as u64
+    }
+
+    pub fn position(&self) -> usize {
+        self.position
     }
 
     pub fn room(&self) -> usize {
@@ -144,7 +150,7 @@ impl Tail {
     #[inline(always)]
     pub fn next_bytes(&mut self, len: usize) -> &mut [u8] {
         assert!(
-            self.file.backing != Backing::ReadOnly && len <= self.claimed - self.position,
+            self.is_writable && len <= self.claimed - self.position,
             "append to bytes that are not claimed"
         );
         // SAFETY: claimed bytes lie within the writable mapping. They are above `readable`, so no shared
@@ -156,7 +162,7 @@ impl Tail {
     #[inline]
     pub fn advance(&mut self, len: usize) {
         self.position = (self.position + len).min(self.claimed);
-        if self.gaps == 0 && self.file.backing != Backing::ReadOnly {
+        if self.gaps == 0 && self.is_writable {
             self.file.readable.store(self.position, Ordering::Release);
         }
     }
@@ -169,12 +175,13 @@ impl Tail {
         Gap { file: Arc::clone(&self.file), range }
     }
 
-    /// Settles the bytes of this tail's first gap.
-    pub fn close_gap(&mut self, gap: Gap) {
+    /// Settles the bytes of this tail's first gap, and returns their positions.
+    pub fn close_gap(&mut self, gap: Gap) -> Range<usize> {
         let is_first = gap.range.start == self.file.readable.load(Ordering::Relaxed);
         assert!(is_first && Arc::ptr_eq(&gap.file, &self.file), "gaps are closed in order");
         self.gaps -= 1;
         self.file.readable.store(gap.range.end, Ordering::Release);
+        gap.range
     }
 
     pub fn has_gaps(&self) -> bool {

@@ -41,8 +41,7 @@ impl Sequencer {
             return Ok(None);
         }
         let offset = head.end;
-        let goes_on =
-            |tail: &&mut Tail| !needs.rolls(tail) && tail.offset() == offset && offset > tail.file().start();
+        let goes_on = |tail: &&mut Tail| !needs.rolls(tail) && tail.offset() == offset && tail.position() > 0;
         let (Some(salt), Some(tail)) = (head.salt, head.tail.as_mut().filter(goes_on)) else {
             return Ok(None);
         };
@@ -58,8 +57,8 @@ impl Sequencer {
 
         let mut head = self.wait_while(lock(&self.head), |_| offsets.written().get() < offset);
         let tail = head.tail.as_mut().ok_or_else(Error::closed)?;
-        tail.close_gap(gap);
-        self.writer.appended(tail.file(), offset..end);
+        let positions = tail.close_gap(gap);
+        self.note_filled(tail, positions);
         self.publish(end);
         let is_awaited = head.has_gaps() || head.waiting > 0;
         drop(head);

@@ -12,6 +12,7 @@ mod measure;
 mod stalls;
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::slice;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -38,7 +39,7 @@ use crate::io::Disk;
 use crate::log::{Item, Log, salt_before};
 use crate::mapped::{Layout, SegmentPool, Tail};
 use crate::sync::lock;
-use crate::{Error, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction, WritePath};
+use crate::{Error, LogOffset, Message, MessageId, Options, QueueOffset, Result, Transaction};
 
 /// How much a record or batch may exceed the largest body, as in RocketMQ.
 const RECORD_ALLOWANCE: u64 = 64 << 10;
@@ -57,8 +58,7 @@ pub struct Sequencer {
     log: Log,
     pool: Arc<SegmentPool>,
     writer: Arc<dyn SegmentWriter>,
-    /// Only the direct path needs to know where appends end.
-    tells_writer: bool,
+    overlap_unit: u64,
     staging: Option<Arc<StagedWriter>>,
     back_pressure: BackPressure,
     clock: Clock,
@@ -129,13 +129,13 @@ impl Sequencer {
         let fits_segment = options.segment_size - BLANK_LEN as u64;
         let max_append = (options.max_message_size + RECORD_ALLOWANCE).min(fits_segment) as usize;
         log.feed.reserve();
-        let (writer, staging) = writer_for(&log, layout, max_append);
+        let (writer, staging) = writer_for(&log, layout, max_append, options.overlap_bytes);
         Self {
             head: Mutex::new(Head { last_store_ms, ..Head::default() }),
             gaps_changed: Condvar::new(),
             staging,
+            overlap_unit: writer.overlap_unit(),
             writer,
-            tells_writer: layout.write_path() == WritePath::Direct,
             back_pressure: BackPressure::new(
                 Arc::clone(&log.offsets),
                 Arc::clone(&pool),
@@ -277,7 +277,7 @@ impl Sequencer {
         let store_ms = now_ms.max(head.last_store_ms);
         let tail = self.tail_for(&mut head.tail, &mut head.next, needs)?;
         let offset = tail.offset();
-        let starts_segment = offset == tail.file().start();
+        let starts_segment = tail.position() == 0;
         self.log.ensure(offset == head.end || starts_segment, "appends are adjacent")?;
 
         let salt = head.salt.filter(|_| !starts_segment).unwrap_or_else(Salt::random);
@@ -359,18 +359,25 @@ impl Sequencer {
         is_blank: bool,
         encode: impl FnOnce(&mut [u8]),
     ) -> Result<()> {
-        let start = tail.offset();
-        let mut lent = self.staging.as_ref().map(|staging| staging.lend(tail, len, is_blank)).transpose()?;
-        encode(match &mut lent {
-            Some(lent) => lent.bytes(),
-            None => tail.next_bytes(len),
-        });
-        drop(lent);
+        match &self.staging {
+            Some(staging) => encode(staging.lend(tail, len, is_blank)?.bytes()),
+            None => encode(tail.next_bytes(len)),
+        }
+        let start = tail.position();
         tail.advance(len);
-        if !is_blank && self.tells_writer {
-            self.writer.appended(tail.file(), start..tail.offset());
+        if !is_blank {
+            self.note_filled(tail, start..start + len);
         }
         Ok(())
+    }
+
+    /// Notes where an append starts, if it has filled the block or folio there. It lies at these positions of the segment.
+    #[inline(always)]
+    fn note_filled(&self, tail: &Tail, Range { start, end }: Range<usize>) {
+        // The start of a segment is no append's end, since a blank comes before it.
+        if (start ^ end) as u64 >= self.overlap_unit && start > 0 {
+            self.log.offsets.note_overlap_end(tail.file().start() + start as u64);
+        }
     }
 
     /// Gives a message its place in its queue, and hands that to dispatch, which takes it once the record is written.
