@@ -232,6 +232,19 @@ fn a_large_span_ends_in_a_folio_that_is_full() {
 }
 
 #[test]
+fn a_large_span_that_nothing_will_overlap_takes_one_sync() {
+    for &path in WritePath::ALL {
+        let dir = tempdir().unwrap();
+        let options = small().segment_size(4 << 20).flush(Flush::None).write_path(path);
+        let store = Store::open(dir.path(), options).unwrap();
+        (0..1200).for_each(|_| _ = put(&store, [1; 1000]));
+        let before = store.stats().syncs;
+        store.flush().unwrap();
+        assert_eq!(store.stats().syncs, before + 1, "{path}");
+    }
+}
+
+#[test]
 fn per_append_ignores_the_spacing_of_syncs() {
     let dir = tempdir().unwrap();
     let store =

@@ -91,7 +91,7 @@ impl Flusher {
         let waker = io.waker()?;
         let mut pipeline = Pipeline::new(io, self.log.clone(), Arc::clone(&self.writer));
         while self.wait_until_due() {
-            let can_overlap = pipeline.can_overlap();
+            let can_overlap = pipeline.can_overlap() && self.syncs_at_once();
             let Some(span) = self.turns.start(|unsynced| self.choose_end(unsynced, can_overlap)) else {
                 continue;
             };
