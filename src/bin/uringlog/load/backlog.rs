@@ -1,7 +1,6 @@
 //! `--backlog`: putting the consumers behind, and how they caught up.
 
 use std::fmt;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
@@ -33,16 +32,13 @@ pub fn append(
         );
         Ok(())
     };
-    let epoch = Instant::now();
     let mut appended = 0;
     for turn in 0.. {
         if appended >= workload.backlog || interrupt.happened() {
             break;
         }
         // The flush below waits for all appends at once.
-        producers[turn % producers.len()]
-            .append(store, epoch, Instant::now(), None)
-            .context("cannot append the backlog")?;
+        producers[turn % producers.len()].append(store, 0).map(drop).context("cannot append the backlog")?;
         appended += u64::from(workload.batch);
         if turn % CHECK_EVERY == 0 {
             check_is_whole(appended)?;

@@ -2,6 +2,7 @@
 
 mod arrivals;
 mod backlog;
+mod burst;
 mod consumer;
 mod latencies;
 mod messages;

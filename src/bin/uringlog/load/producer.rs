@@ -12,9 +12,9 @@ use uringlog::{ErrorKind, Message, Receipt, Store, Ticket};
 
 use super::arrivals::Schedule;
 use super::consumer::stamp;
-use super::latencies::{Latencies, Timeline};
+use super::latencies::{Latencies, Recorder, Timeline};
 use super::messages::{Messages, Parts};
-use super::{Interrupt, Workload};
+use super::{Interrupt, Workload, burst};
 
 /// The longest that a producer sleeps before it checks whether the run has been stopped.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
@@ -80,10 +80,8 @@ impl Tally {
 
 /// An append that has not been acknowledged yet.
 #[derive(Debug)]
-pub struct Append {
+struct Append {
     ticket: Ticket,
-    /// When the store was called.
-    began: Instant,
     /// When it was meant to be sent.
     due: Instant,
     /// The bytes in its bodies.
@@ -105,110 +103,177 @@ impl Producer {
         Self { id, sent: 0, generators: vec![messages.clone(); batch as usize], waits_for_syncs }
     }
 
-    /// Appends the next message or batch, stamped with the time from `epoch` to `due`. By default it is due now.
-    /// `now` is the last reading of the clock.
+    /// Appends the next message or batch with this [`stamp`], and returns the bytes in its bodies too.
     #[inline]
-    pub fn append(
-        &mut self,
-        store: &Store,
-        epoch: Instant,
-        now: Instant,
-        due: Option<Instant>,
-    ) -> uringlog::Result<Append> {
-        let append = if let [generator] = &mut self.generators[..] {
+    pub fn append(&mut self, store: &Store, stamp: i32) -> uringlog::Result<(Ticket, usize)> {
+        let appended = if let [generator] = &mut self.generators[..] {
             // A single message is not collected, which saves two allocations.
             let parts = generator.make(self.id, self.sent);
-            let due = due.unwrap_or(now);
-            let ticket = store.append(parts.message().flag(stamp(epoch, due)))?;
-            // Making the message has taken less time than reading the clock again would.
-            Append { ticket, began: now, due, bytes: parts.body.len() }
+            (store.append(parts.message().flag(stamp))?, parts.body.len())
         } else {
             let numbered = self.generators.iter_mut().zip(self.sent..);
             let batch: Vec<Parts> =
                 numbered.map(|(generator, number)| generator.make(self.id, number)).collect();
-            let bytes = batch.iter().map(|parts| parts.body.len()).sum();
-            let due = due.unwrap_or(now);
-            let flag = stamp(epoch, due);
-            let messages: Vec<Message> = batch.iter().map(|parts| parts.message().flag(flag)).collect();
-            let began = Instant::now();
-            Append { ticket: store.append_batch(&messages)?, began, due, bytes }
+            let messages: Vec<Message> = batch.iter().map(|parts| parts.message().flag(stamp)).collect();
+            (store.append_batch(&messages)?, batch.iter().map(|parts| parts.body.len()).sum())
         };
         self.sent += self.generators.len() as u64;
-        Ok(append)
+        Ok(appended)
     }
 
     pub fn run(&mut self, store: &Store, workload: &Workload, phase: &Phase) -> Tally {
-        let mut tally = Tally::default();
-        let mut timeline = phase.timeline.recorder();
-        let batch = u64::from(workload.batch);
         let capacity = workload.appends_in_flight() as usize;
-        let mut window: VecDeque<Append> = VecDeque::with_capacity(capacity);
         let mut schedule = workload.rate.map(|rate| {
             Schedule::new(workload.arrivals, rate, self.id, workload.producers).in_batches_of(workload.batch)
         });
-        let mut now = Instant::now();
+        let mut sending = Sending {
+            keeps_tickets: self.waits_for_syncs || schedule.is_some(),
+            producer: self,
+            store,
+            phase,
+            batch: workload.batch.into(),
+            tally: Tally::default(),
+            timeline: phase.timeline.recorder(),
+            window: VecDeque::with_capacity(capacity),
+            now: Instant::now(),
+        };
+        // A schedule and a consumer need each message's own time.
+        let longest_burst = if schedule.is_none() && workload.consumers == 0 { burst::LEN } else { 1 };
         loop {
+            let Sending { now, ref window, .. } = sending;
             let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
             let must_wait = over || window.len() >= capacity;
-            if window.front().is_some_and(|first| must_wait || first.ticket.is_ready())
-                && let Some(first) = window.pop_front()
-            {
-                let (due, bytes) = (first.due, first.bytes);
-                let outcome = first.ticket.wait();
-                // One sync acknowledges many, so the clock is read once for all that are ready by now.
-                let ready = window.iter().take_while(|append| append.ticket.is_ready()).count();
-                if self.waits_for_syncs {
-                    now = Instant::now();
-                }
-                let mut note = |outcome: uringlog::Result<Receipt>, due: Instant, bytes: usize| {
-                    if let Err(error) = outcome {
-                        return tally.fail(error, phase);
-                    }
-                    let latency = now.saturating_duration_since(due);
-                    tally.ack.record_many(latency, batch);
-                    timeline.record(now, latency, batch);
-                    tally.bytes += bytes as u64;
-                };
-                note(outcome, due, bytes);
-                window.drain(..ready).for_each(|append| note(append.ticket.wait(), append.due, append.bytes));
-                // An append's own time must not include that of the tally.
-                if ready > 0 {
-                    now = Instant::now();
-                }
+            if window.front().is_some_and(|first| must_wait || first.ticket.is_ready()) {
+                sending.collect();
                 continue;
             }
             let due = schedule.as_ref().map(|schedule| phase.start + schedule.due);
             if over {
-                if let Some(due) = due {
-                    tally.behind = now.min(phase.end).saturating_duration_since(due);
-                }
-                tally.overrun = now.saturating_duration_since(phase.end);
-                return tally;
+                let behind =
+                    due.map_or(Duration::ZERO, |due| now.min(phase.end).saturating_duration_since(due));
+                return Tally { behind, overrun: now.saturating_duration_since(phase.end), ..sending.tally };
             }
             if let Some(due) = due
                 && now < due.min(phase.end)
             {
-                let pause = (due.min(phase.end) - now).min(MAX_SLEEP);
-                match window.front() {
-                    // The outcome is collected at the top of the loop.
-                    Some(append) => drop(append.ticket.wait_timeout(pause)),
-                    None => thread::sleep(pause),
-                }
-                now = Instant::now();
+                sending.pause((due.min(phase.end) - now).min(MAX_SLEEP));
                 continue;
             }
             if let Some(schedule) = &mut schedule {
                 schedule.advance();
             }
-            let appended = self.append(store, phase.start, now, due);
-            now = Instant::now();
-            match appended {
-                Ok(append) => {
-                    tally.append.record(now - append.began);
-                    window.push_back(append);
-                }
-                Err(error) => tally.fail(error, phase),
+            let room = if sending.keeps_tickets { (capacity - window.len()) as u32 } else { u32::MAX };
+            sending.send(due.unwrap_or(now), longest_burst.min(room));
+        }
+    }
+}
+
+/// One producer's work in one phase.
+struct Sending<'a> {
+    producer: &'a mut Producer,
+    store: &'a Store,
+    phase: &'a Phase,
+    /// The messages in each append.
+    batch: u64,
+    /// If not, an append is due when it begins, and acknowledged when it returns.
+    keeps_tickets: bool,
+    tally: Tally,
+    timeline: Recorder<'a>,
+    /// Oldest first.
+    window: VecDeque<Append>,
+    /// The last reading of the clock. Making a message takes less time than reading it again would.
+    now: Instant,
+}
+
+impl Sending<'_> {
+    /// Makes one append, and up to `most` in all if that was quick.
+    fn send(&mut self, due: Instant, most: u32) {
+        let began = self.now;
+        let is_appended = self.append(due, stamp(self.phase.start, due));
+        self.now = Instant::now();
+        if !is_appended {
+            return;
+        }
+        let (first, between) = (self.now - began, self.now);
+        let mut others = 0;
+        if most > 1 && first <= burst::QUICK {
+            let stamp = stamp(self.phase.start, between);
+            others = (1..most).take_while(|_| self.append(between, stamp)).count() as u32;
+            self.now = Instant::now();
+        }
+        for (took, count) in
+            burst::times(first, others, self.now - between).into_iter().filter(|time| time.1 > 0)
+        {
+            self.tally.append.record_many(took, count);
+            if !self.keeps_tickets {
+                self.acknowledge(took, count);
             }
         }
+    }
+
+    #[inline]
+    fn append(&mut self, due: Instant, stamp: i32) -> bool {
+        match self.producer.append(self.store, stamp) {
+            Ok((ticket, bytes)) if self.keeps_tickets => self.window.push_back(Append { ticket, due, bytes }),
+            Ok((_, bytes)) => self.tally.bytes += bytes as u64,
+            Err(error) => {
+                self.tally.fail(error, self.phase);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Waits for the oldest append, and counts it with all the others that are ready by then.
+    fn collect(&mut self) {
+        let Some(Append { ticket, mut due, bytes }) = self.window.pop_front() else { return };
+        let outcome = ticket.wait();
+        // Tickets become ready in order.
+        let ready = self.window.partition_point(|append| append.ticket.is_ready());
+        if self.producer.waits_for_syncs {
+            self.now = Instant::now();
+        }
+        // The appends of a burst were due together, and so are counted together.
+        let mut count = self.settle(outcome, bytes);
+        for _ in 0..ready {
+            let Some(append) = self.window.pop_front() else { break };
+            if append.due != due {
+                self.acknowledge(self.now.saturating_duration_since(due), count);
+                (due, count) = (append.due, 0);
+            }
+            count += self.settle(append.ticket.wait(), append.bytes);
+        }
+        self.acknowledge(self.now.saturating_duration_since(due), count);
+        // The next append's time must not include that of all this counting.
+        if ready > 0 {
+            self.now = Instant::now();
+        }
+    }
+
+    /// Returns 1 if the append has succeeded.
+    #[inline]
+    fn settle(&mut self, outcome: uringlog::Result<Receipt>, bytes: usize) -> u64 {
+        if let Err(error) = outcome {
+            self.tally.fail(error, self.phase);
+            return 0;
+        }
+        self.tally.bytes += bytes as u64;
+        1
+    }
+
+    fn acknowledge(&mut self, latency: Duration, appends: u64) {
+        if appends > 0 {
+            self.tally.ack.record_many(latency, appends * self.batch);
+            self.timeline.record(self.now, latency, appends * self.batch);
+        }
+    }
+
+    /// Waits for this long, or until the oldest append is ready to be collected.
+    fn pause(&mut self, time: Duration) {
+        match self.window.front() {
+            Some(append) => drop(append.ticket.wait_timeout(time)),
+            None => thread::sleep(time),
+        }
+        self.now = Instant::now();
     }
 }
