@@ -397,6 +397,18 @@ fn an_async_append_awaits_room_and_writes_nothing_if_it_is_dropped() {
 
 /// How many of 200 syncs are followed by a pause, if each covers `covered` appends and `arriving` of those come in time.
 fn pauses(covered: u64, arriving: u64, has_blocked: bool, took_us: u64) -> usize {
+    pauses_costing(0, 160, covered, arriving, has_blocked, took_us)
+}
+
+/// As [`pauses`], in so many syncs, for producers that each pause holds up by `cost_us`.
+fn pauses_costing(
+    cost_us: u64,
+    syncs: u32,
+    covered: u64,
+    arriving: u64,
+    has_blocked: bool,
+    took_us: u64,
+) -> usize {
     use crate::log::{CommitDelay, Offsets, Synced};
 
     let (offsets, mut delay) = (Offsets::new(0, false), CommitDelay::default());
@@ -405,29 +417,33 @@ fn pauses(covered: u64, arriving: u64, has_blocked: bool, took_us: u64) -> usize
         (0..count).for_each(|_| offsets.count_append());
     };
     append(covered);
+    let mut began = Instant::now();
     let cycle = |_: &u32| {
         let (end, appends, took) =
             (offsets.written().get(), offsets.appends(), Duration::from_micros(took_us));
-        delay.start(
-            &offsets,
-            Synced { end, bytes: 100 * covered, appends, began: Instant::now(), took },
-            has_blocked,
-        );
+        delay.start(&offsets, Synced { end, bytes: 100 * covered, appends, began, took }, has_blocked);
         let is_pausing = delay.pending(&offsets).is_some();
         append(arriving);
         delay.end(&offsets);
         append(covered - arriving);
+        began += 2 * took + Duration::from_micros(cost_us * u64::from(is_pausing));
         is_pausing
     };
-    (0..200).filter(cycle).count()
+    (0..syncs).filter(cycle).count()
 }
 
 #[test]
 fn syncs_pause_for_a_group_and_for_a_steady_load_and_hardly_ever_in_vain() {
-    assert_eq!(pauses(16, 16, true, 200), 200, "producers that all come back");
-    assert_eq!(pauses(60, 40, false, 200), 200, "a steady load");
+    assert_eq!(pauses(16, 16, true, 200), 160, "producers that all come back");
+    assert_eq!(pauses(60, 40, false, 200), 160, "a steady load");
     assert_eq!(pauses(1, 1, true, 200) + pauses(1, 1, false, 200), 0, "a lone producer");
     assert!(pauses(16, 10, true, 200) < 12, "producers that take their time");
     assert!(pauses(3, 2, false, 200) < 12, "a trickle");
     assert!(pauses(60, 40, false, 5000) < 12, "a slow disk");
+}
+
+#[test]
+fn spacing_goes_on_for_a_steady_load_and_stops_for_clients_that_it_slows() {
+    let [steady, slowed] = [0, 120].map(|cost_us| pauses_costing(cost_us, 10_000, 16, 8, false, 200));
+    assert!(steady > 9000 && slowed < 2500, "{steady} and {slowed} of 10,000");
 }

@@ -12,6 +12,8 @@ mod epoch;
 mod mapped;
 #[path = "../../src/log/offsets.rs"]
 mod offsets;
+#[path = "../../src/log/flush/spacing.rs"]
+mod spacing;
 mod sync;
 #[path = "../../src/log/flush/turns.rs"]
 mod turns;

@@ -4,14 +4,16 @@
 //! sync runs, and each append waits for two syncs. So the pause lasts until as many appends have come as the sync covered.
 //!
 //! Under a steady load that waits for nothing, that many never come in time. But they keep coming, and the pause then
-//! spaces the syncs, which shortens the tail. After any other pause that runs out, more and more syncs go without one.
+//! spaces the syncs, which shortens the tail, unless `spacing.rs` finds that it slows them. After any other pause
+//! that runs out, more and more syncs go without one.
 
 use std::time::{Duration, Instant};
 
+use super::spacing::Spacing;
 use crate::log::Offsets;
 
 /// A pause lasts as long as the sync did, or twice that for threads that must each be woken. But it ends this long after
-/// that sync's start, unless the disk is slow. Then it lasts half as long as the sync, and spaces no steady load.
+/// that sync's start. On a slow disk, or with spacing off, it lasts half as long as the sync, and spaces no steady load.
 const MAX_CYCLE: Duration = Duration::from_millis(1);
 /// Fewer appends than this in one pause are no steady load.
 const MIN_STEADY: u64 = 4;
@@ -49,6 +51,7 @@ pub struct CommitDelay {
     skips_left: u32,
     /// Doubles with each pause that is in vain, and shrinks with each that is not.
     penalty: u32,
+    spacing: Spacing,
 }
 
 impl CommitDelay {
@@ -56,13 +59,19 @@ impl CommitDelay {
     pub fn start(&mut self, offsets: &Offsets, synced: Synced, has_blocked: bool) {
         let covered = synced.appends.saturating_sub(std::mem::replace(&mut self.appends, synced.appends));
         let (written, appends) = (offsets.written().get(), offsets.appends());
+        let was_spacing = self.spacing.is_on();
+        self.spacing.count(synced.began, synced.appends);
+        if self.spacing.is_on() && !was_spacing && !has_blocked {
+            (self.skips_left, self.penalty) = (0, 0);
+        }
         let is_lone_producer = covered <= 1 && written <= synced.end;
         if is_lone_producer || self.skips_left > 0 {
             self.skips_left = self.skips_left.saturating_sub(1);
             return;
         }
-        let cycle = (synced.took * if has_blocked { 3 } else { 2 }).min(MAX_CYCLE).max(synced.took * 3 / 2);
-        let may_space = cycle <= MAX_CYCLE && !has_blocked;
+        let syncs = if has_blocked { 3 } else { 1 + u32::from(self.spacing.is_on()) };
+        let cycle = (synced.took * syncs).min(MAX_CYCLE).max(synced.took * 3 / 2);
+        let may_space = cycle <= MAX_CYCLE && !has_blocked && self.spacing.is_on();
         self.current = Some(Delay {
             // Messages differ in size, so half a message less than the sync covered counts as all of them.
             written: written + synced.bytes - synced.bytes / covered.max(1) / 2,
