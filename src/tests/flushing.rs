@@ -395,7 +395,7 @@ fn an_async_append_awaits_room_and_writes_nothing_if_it_is_dropped() {
     assert_eq!(bodies(&store), [b"a", b"b", b"c"]);
 }
 
-/// How many of 200 syncs are followed by a pause, if each covers `covered` appends and `arriving` of those come in time.
+/// How many of 160 syncs are followed by a pause, if each covers `covered` appends and `arriving` of those come in time.
 fn pauses(covered: u64, arriving: u64, has_blocked: bool, took_us: u64) -> usize {
     pauses_costing(0, 160, covered, arriving, has_blocked, took_us)
 }
