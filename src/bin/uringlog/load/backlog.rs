@@ -96,7 +96,7 @@ impl fmt::Display for CatchUp {
 
 #[test]
 fn consumers_that_reach_no_end_have_not_caught_up() {
-    let catch_up = CatchUp::new(1000, 234, &Progress::new(Instant::now(), &[]));
+    let catch_up = CatchUp::new(1000, 234, &Progress::new(std::time::Instant::now(), &[]));
     assert_eq!((catch_up.caught_up, catch_up.caught_up_seconds, catch_up.unread), (false, None, 1234));
     assert!(catch_up.to_string().ends_with("did NOT catch up: 1,234 were unread at the end"));
 }
