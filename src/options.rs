@@ -54,6 +54,7 @@ pub struct Options {
     pub flush_interval: Duration,
     pub(crate) flush_min_bytes: u64,
     pub(crate) flush_thorough_interval: Duration,
+    pub(crate) sync_after_write: bool,
     pub(crate) mlock: bool,
     pub(crate) cache_size: Option<u64>,
     pub(crate) recycle: bool,
@@ -99,6 +100,7 @@ impl Default for Options {
             flush_interval: Duration::from_millis(500),
             flush_min_bytes: 16 * 1024,
             flush_thorough_interval: Duration::from_secs(10),
+            sync_after_write: false,
             mlock: false,
             cache_size: None,
             recycle: true,
@@ -195,6 +197,9 @@ impl Options {
         flush_min_bytes: u64,
         /// Under [`Flush::Interval`], how long fewer bytes than that may stay unsynced. Default: 10 s.
         flush_thorough_interval: Duration,
+        /// On the direct write path, follow each write with a sync, in place of writing with `O_DSYNC`. Both are equally
+        /// durable, and `uringlog compare` tells which is faster on a device. Default: false.
+        sync_after_write: bool,
         /// Keep the pages of the segment being written in memory. Failure is a warning. Default: false.
         mlock: bool,
         /// The most page cache to keep for the log behind the tail. Older pages are given back once they are

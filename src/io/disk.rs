@@ -124,9 +124,9 @@ impl Disk {
         let file = match access {
             Access::Read => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDONLY)?)),
             Access::Write => self.seam.run(Op::Open(path), || Ok(open_at(&place, OFlags::RDWR)?)),
-            Access::Direct => {
+            Access::Direct | Access::Durable => {
                 // rustix's `DSYNC` has the value of `O_SYNC` on some targets, which would sync the file's times too.
-                let sync = if self.skips_syncs { 0 } else { libc::O_DSYNC };
+                let sync = if access == Access::Durable && !self.skips_syncs { libc::O_DSYNC } else { 0 };
                 let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::from_bits_retain(sync as u32);
                 self.seam.run(Op::Open(path), || Ok(open_at(&place, flags)?))
             }

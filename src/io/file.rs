@@ -31,8 +31,10 @@ pub enum Access {
     Write,
     /// As `Write`, creating the file if it is missing.
     Create,
-    /// As `Write`, past the page cache, and each write is durable when it completes.
+    /// As `Write`, past the page cache.
     Direct,
+    /// As `Direct`, and each write is durable when it completes.
+    Durable,
     /// As `Read`, past the page cache.
     #[cfg(feature = "replication")]
     Uncached,
@@ -81,8 +83,8 @@ impl File {
         &self.seam
     }
 
-    pub(super) fn is_direct(&self) -> bool {
-        self.access == Access::Direct
+    pub fn writes_durably(&self) -> bool {
+        self.access == Access::Durable
     }
 
     /// The size of the blocks in which this file can be written directly, or `None` if it cannot.

@@ -28,7 +28,7 @@ pub enum Request {
         range: Range<usize>,
         how: Populate,
     },
-    /// If the file was opened for direct writes, the bytes are durable when this completes.
+    /// If the file was opened for durable writes, the bytes are durable when this completes.
     Write {
         file: File,
         offset: u64,
@@ -109,7 +109,7 @@ impl Data {
         }
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.parts().iter().map(|part| part.iov_len).sum()
     }
 }
@@ -138,7 +138,7 @@ impl Request {
             Self::Populate { .. } => Op::Warm(path),
             Self::Write { file, offset, data } => {
                 let range = *offset..offset + data.len() as u64;
-                if file.is_direct() { Op::WriteDurably(path, range) } else { Op::Write(path, range) }
+                if file.writes_durably() { Op::WriteDurably(path, range) } else { Op::Write(path, range) }
             }
             Self::SyncData { span, .. } => Op::Sync(path, span.covers()),
             Self::SyncMapping { range, .. } => Op::Sync(path, range.start as u64..range.end as u64),

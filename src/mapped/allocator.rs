@@ -255,7 +255,7 @@ impl Allocator {
         let position = self.next - start;
         let claim = Claim::of_file(self.io.disk(), file.path())?;
         let reserved = self.reserve(&file, position)? as usize;
-        let lane = || self.io.disk().open(file.path(), self.layout.access());
+        let lane = || self.io.disk().open(file.path(), self.layout.access);
         let lanes = [lane()?, lane()?];
         let is_direct = self.layout.is_direct();
         let write_locks = lanes.iter().filter(|_| is_direct).map(WriteLock::new).collect::<Result<_>>()?;

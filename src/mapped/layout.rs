@@ -15,6 +15,8 @@ pub struct Layout {
     pub(super) may_share: bool,
     /// Where each write takes a new block anyway, recycling a file gains nothing.
     pub overwrites_in_place: bool,
+    /// How the lanes are opened.
+    pub(super) access: Access,
 }
 
 impl Layout {
@@ -33,7 +35,13 @@ impl Layout {
         let may_share = backing == Backing::File && overwrites == Overwrites::InPlaceUnlessShared;
         let overwrites_in_place = overwrites != Overwrites::ByCopy;
         if backing != Backing::Memory {
-            return Ok(Self { backing, block: page_size(), may_share, overwrites_in_place });
+            return Ok(Self {
+                backing,
+                block: page_size(),
+                may_share,
+                overwrites_in_place,
+                access: Access::Write,
+            });
         }
         let block = match disk.open(sample, Access::Direct) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => None,
@@ -50,7 +58,8 @@ impl Layout {
                 "the direct write path needs a segment size that is a multiple of {block} here, and {size} is not"
             )));
         }
-        Ok(Self { backing, block, may_share, overwrites_in_place })
+        let access = if options.sync_after_write { Access::Direct } else { Access::Durable };
+        Ok(Self { backing, block, may_share, overwrites_in_place, access })
     }
 
     /// The write path that is really used.
@@ -70,9 +79,5 @@ impl Layout {
     /// Whether appends go to the process's own memory, and from there to the device.
     pub(super) fn is_direct(self) -> bool {
         self.backing == Backing::Memory
-    }
-
-    pub(super) fn access(self) -> Access {
-        if self.is_direct() { Access::Direct } else { Access::Write }
     }
 }

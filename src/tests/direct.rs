@@ -1,4 +1,4 @@
-//! Direct writes that are still under way when their writer has gone.
+//! The direct write path: its syncs, and writes that are still under way when their writer has gone.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,7 +9,7 @@ use tempfile::tempdir;
 
 use super::support::*;
 use crate::io::{Access, Disk, Op, WriteLock};
-use crate::{ErrorKind, LogOffset, Message, Store, WritePath};
+use crate::{ErrorKind, IoBackend, LogOffset, Message, Store, WritePath};
 
 #[test]
 fn opening_waits_for_the_writes_of_a_writer_that_was_killed() {
@@ -40,6 +40,23 @@ fn a_record_that_outlives_its_store_keeps_its_bytes_and_no_lock() {
     store.close().unwrap();
     assert_eq!(bodies(&Store::open(dir.path(), options).unwrap()).len(), 6);
     assert_eq!(held.body(), b"held");
+}
+
+#[test]
+fn with_a_sync_after_each_write_nothing_is_acknowledged_without_that_sync() {
+    for io in [IoBackend::Auto, IoBackend::Syscall] {
+        let dir = tempdir().unwrap();
+        let options = small().io(io).write_path(WritePath::Direct).sync_after_write(true);
+        let (options, fails) =
+            failing(options, libc::EIO, |op| matches!(op, Op::Sync(..)) && is_log_sync(op));
+        fails.store(false, SeqCst);
+        let store = Store::open(dir.path(), options).unwrap();
+        put(&store, "a");
+        assert_eq!(bodies(&store), [b"a"]);
+        fails.store(true, SeqCst);
+        let outcome = store.append(Message::new("t", "b")).and_then(|ticket| ticket.wait());
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Failed);
+    }
 }
 
 #[test]

@@ -89,6 +89,7 @@ pub fn options(rng: &mut Rng) -> Options {
         .write_path(*rng.choice(WritePath::ALL).unwrap())
         .warm(*rng.choice(Warm::ALL).unwrap())
         .recycle(rng.bool())
+        .sync_after_write(rng.bool())
         .max_message_size(4000)
         .index_slots(rng.choice([1, 7, 3000]).unwrap());
     Options {

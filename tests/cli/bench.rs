@@ -135,3 +135,20 @@ fn a_backlog_that_retention_deletes_is_an_error() {
     assert_fails(run(dir.path(), line, ""), 1, "retention deleted a part of the backlog");
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn the_intervals_are_the_seconds_of_the_run_and_add_up_to_it() {
+    let dir = tempdir().unwrap();
+    let report = report(dir.path(), "--rate 200 --warmup 0s --duration 2300ms");
+    let intervals = report["intervals"].as_array().unwrap();
+    let figure = |interval: &serde_json::Value, name: &str| interval[name].as_f64().unwrap();
+    assert_eq!(
+        (intervals.len(), figure(&intervals[0], "seconds"), figure(&intervals[1], "seconds")),
+        (3, 1.0, 1.0)
+    );
+    let messages: f64 = intervals.iter().map(|it| figure(it, "msgs_per_sec") * figure(it, "seconds")).sum();
+    assert_eq!(messages.round(), figure(&report, "messages"));
+    for name in ["ack_p99_us", "sync_p99_us", "sync_mean_us", "stalls", "steal_ms", "throttled_ms"] {
+        assert!(intervals.iter().any(|interval| interval[name].is_number()), "{name}");
+    }
+}

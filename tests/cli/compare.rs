@@ -1,4 +1,4 @@
-//! `compare`: the direct and recycling strategies, the floor, and what it says of each run.
+//! `compare`: its verdict, its strategies, the floor, and what it says of each run.
 
 use std::fs;
 use std::path::Path;
@@ -38,7 +38,7 @@ fn the_direct_strategy_the_floor_and_processor_time_are_in_every_form() {
     let flags = format!("{QUICK} --flush group-commit --producers 2 --in-flight 9 --batch 4");
     let (text, results, page) = all_forms(dir.path(), &flags);
     let direct = &results["strategies"][4];
-    assert_eq!((names(&results).len(), &direct["strategy"]), (5, &json!("group-commit/direct")));
+    assert_eq!((names(&results).len(), &direct["strategy"]), (6, &json!("group-commit/direct")));
     assert_eq!((&direct["rounds"][0]["write_path"], &direct["verified"]), (&json!("direct"), &json!(true)));
     assert!(direct["cpu_us_per_message"]["median"].as_f64().unwrap() > 0.0);
     assert_eq!(direct["cpu_us_per_message"]["median"], direct["rounds"][0]["cpu_us_per_message"]);
@@ -56,6 +56,117 @@ fn the_direct_strategy_the_floor_and_processor_time_are_in_every_form() {
         }
     }
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn every_form_opens_with_the_recommendation_and_the_series_has_every_run() {
+    let dir = on_disk();
+    let flags = format!("{QUICK} --strategies group-commit,group-commit/direct/sync,none");
+    let (text, results, page) = all_forms(dir.path(), &flags);
+    let advice = &results["recommendation"];
+    let [reason, flags, rust] = ["reason", "flags", "rust"].map(|field| advice[field].as_str().unwrap());
+    // One pair shows nothing, however far apart its runs are.
+    assert_eq!(
+        reason,
+        "Use the default, group-commit: no other durable strategy was shown to be faster, and a power cut loses nothing acknowledged."
+    );
+    assert_eq!((&advice["strategy"], flags), (&json!("group-commit"), "--flush group-commit"));
+    assert!(text.starts_with(&format!("{reason}\n    {flags}\n    {rust}\n")), "{text}");
+    assert!(page.find(reason).unwrap() < page.find("<table").unwrap());
+    for form in [&text, &page] {
+        for part in [
+            "run again with --strategies group-commit,group-commit/direct/sync --budget",
+            "The device: ",
+            "O_DSYNC",
+        ] {
+            assert!(form.contains(part), "{part} is not in {form}");
+        }
+    }
+
+    let rows = results["strategies"].as_array().unwrap();
+    assert_eq!(rows[0]["against_default"], json!({"median": 1.0, "low": 1.0, "high": 1.0, "pairs": 0}));
+    assert_eq!(rows[1]["flags"], "--flush group-commit --write-path direct --sync-after-write");
+    let rate = |row: &Value| row["rounds"][0]["msgs_per_sec"].as_f64().unwrap();
+    assert!(
+        (rows[1]["against_default"]["median"].as_f64().unwrap() - rate(&rows[1]) / rate(&rows[0])).abs()
+            < 1e-9
+    );
+    assert_eq!((&rows[1]["verdict"], &rows[1]["verified"]), (&json!("undecided"), &json!(true)));
+
+    let csv = fs::read_to_string(dir.path().join("report/intervals.csv")).unwrap();
+    let table: Vec<Vec<&str>> = csv.lines().map(|line| line.split(',').collect()).collect();
+    assert_eq!((table.len(), table[0][4]), (4, "msgs_per_sec"));
+    for (line, row) in table[1..].iter().zip(rows) {
+        assert_eq!((line.len(), line[0], line[1]), (table[0].len(), row["strategy"].as_str().unwrap(), "1"));
+        assert!((line[4].parse::<f64>().unwrap() - rate(row)).abs() < 0.01);
+    }
+}
+
+#[test]
+fn a_strategy_that_is_far_better_is_recommended_and_a_lossy_one_is_not() {
+    let dir = on_disk();
+    // Only group commit is held to ten syncs a second.
+    let line = "compare --json --rounds 6 --in-flight 1 --min-sync-interval 100ms --duration 100ms --warmup 0s \
+        --index-slots 1000 --index-entries 100000 --strategies group-commit,per-append,none";
+    let results = lines(run(dir.path(), line, "")).remove(0);
+    let advice = &results["recommendation"];
+    assert_eq!(advice["flags"], "--flush per-append", "{results}");
+    assert!(
+        advice["reason"].as_str().unwrap().contains(") that of the default, and a power cut loses nothing")
+    );
+    let row = &results["strategies"][1];
+    assert_eq!(
+        (&row["verdict"], &row["place"], &row["against_default"]["pairs"]),
+        (&json!("better"), &json!(1), &json!(6))
+    );
+    assert_eq!(results["strategies"][0]["place"], 2);
+}
+
+#[test]
+fn a_budget_ends_the_rounds_and_a_lone_strategy_stops_by_itself() {
+    let dir = on_disk();
+    let rounds = |flags: &str| -> Vec<usize> {
+        let line =
+            format!("compare --json --index-slots 1000 --rate 100 --duration 20ms --warmup 0s {flags}");
+        let results = lines(run(dir.path(), &line, "")).remove(0);
+        assert_eq!(results["recommendation"]["strategy"], names(&results)[0]);
+        results["strategies"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["rounds"].as_array().unwrap().len())
+            .collect()
+    };
+    // Two strategies share each run of the default.
+    assert_eq!(rounds("--budget 1ms --strategies group-commit,per-append,interval,none"), [2, 1, 1, 1]);
+    assert_eq!(rounds("--budget 1h --strategies none"), [12]);
+    assert_fails(run(dir.path(), "compare --budget 5s --rounds 2", ""), 2, "cannot be used with");
+}
+
+#[test]
+fn runs_that_share_a_store_are_all_verified_and_leave_nothing() {
+    let dir = on_disk();
+    let line = "compare --json --strategies none --budget 1h --segment-size 256KiB --duration 20ms --index-slots 1000";
+    let results = lines(run(dir.path(), line, "")).remove(0);
+    let rounds = results["strategies"][0]["rounds"].as_array().unwrap();
+    assert_eq!(rounds.iter().filter(|round| round["verified"] == true).count(), 12);
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn retention_frees_segments_in_the_measured_time_with_no_flag() {
+    let dir = on_disk();
+    let line = "compare --json --rounds 1 --strategies none --segment-size 64KiB --warmup 1s --duration 50ms --index-slots 1000";
+    let row = &lines(run(dir.path(), line, ""))[0]["strategies"][0];
+    assert_eq!((&row["steady_state"], &row["verified"]), (&json!(true), &json!(true)));
+}
+
+#[test]
+fn syncs_that_reach_no_disk_get_a_warning() {
+    let (text, results, page) =
+        all_forms(tempdir_in("/dev/shm").unwrap().path(), &format!("{QUICK} --strategies group-commit"));
+    assert_eq!(results["warnings"].as_array().unwrap().len(), 1);
+    assert!([text, page].iter().all(|form| form.contains("too fast to have reached stable storage")));
 }
 
 #[test]
@@ -100,15 +211,19 @@ fn a_direct_strategy_that_cannot_open_is_skipped_unless_it_is_the_only_one() {
 }
 
 #[test]
-fn recycling_is_compared_with_retention_and_refused_without() {
+fn recycling_is_compared_unless_consumers_rule_out_retention() {
     let dir = on_disk();
-    let results = results(dir.path(), "--flush group-commit --retention-size 2MiB");
+    let results = results(dir.path(), "--flush group-commit");
     assert_eq!(names(&results)[5..], ["group-commit/no-recycle"]);
     let row = &results["strategies"][5];
     assert_eq!(row["flags"], "--flush group-commit --no-recycle");
     assert_eq!(row["verified"], true);
     for flags in ["--strategies none,group-commit/mmap/recycle", "--strategies group-commit/no-recycle"] {
-        assert_fails(run(dir.path(), &format!("{COMPARE} {flags}"), ""), 2, "needs --retention-size");
+        assert_fails(
+            run(dir.path(), &format!("{COMPARE} {flags} --consumers 1"), ""),
+            2,
+            "needs --retention-size",
+        );
     }
 }
 

@@ -55,7 +55,7 @@ fn the_report_is_self_contained_keeps_text_as_text_and_its_logs_hold_every_messa
         page.contains("&lt;script&gt;.txt")
             && ["<script", "src=", "href=", "url("].iter().all(|it| !page.contains(it))
     );
-    assert_eq!(page.matches("<svg").count(), 6);
+    assert_eq!(page.matches("<svg").count(), 9);
 
     let log = read("group-commit-msync.hlog");
     let count = |entry| match entry {
@@ -74,7 +74,7 @@ fn the_report_is_self_contained_keeps_text_as_text_and_its_logs_hold_every_messa
 }
 
 #[test]
-fn an_objective_that_nothing_meets_gets_no_recommendation() {
+fn an_objective_that_nothing_meets_leaves_the_reference_recommended() {
     let dir = tempdir().unwrap();
     let results = &lines(run(
         dir.path(),
@@ -82,6 +82,7 @@ fn an_objective_that_nothing_meets_gets_no_recommendation() {
         "",
     ))[0];
     assert_eq!(results["slo"], json!({"objective": "p50=1ns", "recommended": null, "tied_with": []}));
+    assert_eq!(results["recommendation"]["strategy"], "per-append");
 }
 
 #[test]

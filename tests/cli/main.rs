@@ -12,4 +12,5 @@ mod groups;
 mod limits;
 mod load;
 mod reading;
+mod replay;
 mod transactions;

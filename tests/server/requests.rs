@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 
 use crate::TRANSPORTS;
-use crate::common::{assert_fails, lines, run};
+use crate::common::{assert_fails, command, lines, put, run, small};
 use crate::frame::Frame;
 use crate::harness::*;
 
@@ -262,4 +262,27 @@ fn bench_measures_and_verifies_over_the_network() {
     }
     assert_fails(bench("--size 5KiB"), 1, "maximum message size");
     assert_fails(bench("--flush none"), 2, "--flush");
+}
+
+#[test]
+fn generators_that_share_a_server_each_know_their_own_messages() {
+    let dir = tempdir().unwrap();
+    let server = Server::start(dir.path(), "");
+    let store = uringlog::Store::open(dir.path().join("source"), small()).unwrap();
+    put(&store, uringlog::Message::new("orders", "replayed").queue(2));
+    let start = |flags: &str| {
+        let line =
+            format!("bench --json --connect {} --warmup 0s --rate 200 --consumers 1 {flags}", server.address);
+        command(dir.path(), &line).spawn().unwrap()
+    };
+    let first = start("--duration 2s --queues 8");
+    // The others have fewer queues, which must not shrink the topic.
+    std::thread::sleep(std::time::Duration::from_millis(700));
+    let others = ["--duration 300ms --queues 2 --size 100", "--duration 300ms --replay source"].map(start);
+    for child in others.into_iter().chain([first]) {
+        let report = &lines(child.wait_with_output().unwrap())[0];
+        assert_eq!((&report["verified"], &report["errors"]), (&json!(true), &json!(0)));
+        assert!(report["intervals"][0]["sync_p99_us"].is_null() && report["messages"].as_u64() > Some(0));
+    }
+    assert!(!dir.path().join("store/consumequeue/orders").exists());
 }

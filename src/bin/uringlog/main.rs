@@ -10,6 +10,7 @@ mod json;
 mod load;
 mod location;
 mod settings;
+mod spread;
 mod terminal;
 mod text;
 mod units;

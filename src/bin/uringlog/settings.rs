@@ -25,6 +25,9 @@ pub struct StoreArgs {
     /// How bytes get into the log's files [default: mmap]
     #[arg(long, value_parser = one_of(WritePath::ALL, WritePath::name))]
     pub write_path: Option<WritePath>,
+    /// On the direct write path, follow each write with a sync, in place of writing with O_DSYNC
+    #[arg(long)]
+    pub sync_after_write: bool,
     /// How pages ahead of the tail are prepared [default: auto]
     #[arg(long, value_parser = one_of(Warm::ALL, Warm::name))]
     pub warm: Option<Warm>,
@@ -104,6 +107,9 @@ impl StoreArgs {
         set!(options from self: segment_age, min_sync_interval);
         if self.retention_consumed {
             options = options.retention_consumed(true);
+        }
+        if self.sync_after_write {
+            options = options.sync_after_write(true);
         }
         if self.no_recycle {
             options = options.recycle(false);

@@ -85,8 +85,9 @@ impl Pipeline {
             && let Some(Completion { tag, request, result }) = self.io.complete()?
         {
             result?;
-            self.writer.take_back(request);
-            if let Some(span) = self.spans.iter_mut().find(|span| span.range.end == tag) {
+            if let Some(next) = self.writer.take_back(&self.io, request) {
+                self.io.submit(tag, next);
+            } else if let Some(span) = self.spans.iter_mut().find(|span| span.range.end == tag) {
                 span.open_requests -= 1;
             }
         }

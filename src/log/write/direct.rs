@@ -1,7 +1,7 @@
 //! The direct write path: records are encoded into memory, and go from there to the device with `O_DIRECT`.
 //!
 //! Readers see that memory at the segment's own addresses; see `mapped/file/`. A write is durable when it
-//! completes, so there is no separate sync.
+//! completes, unless `sync_after_write` has a sync follow it.
 //!
 //! A direct write covers whole blocks, but a span ends in the middle of one, and the log has no padding. So there
 //! are two ways to end a span. With blocks of 4,096 bytes and appends that end at 4,000, 5,000 and 6,000:
@@ -101,9 +101,13 @@ impl SegmentWriter for DirectWriter {
         *lock(&self.progress) = Progress::at(end, self.block);
     }
 
-    fn take_back(&self, request: Request) {
-        if let Request::Write { data: Data::Blocks { last: Some(buffer), .. }, .. } = request {
+    fn take_back(&self, io: &Io, request: Request) -> Option<Request> {
+        let Request::Write { file, offset, data } = request else { return None };
+        let sync =
+            (!file.writes_durably()).then(|| io.sync_request(&file, offset..offset + data.len() as u64));
+        if let Data::Blocks { last: Some(buffer), .. } = data {
             lock(&self.progress).spare = Some(buffer);
         }
+        sync
     }
 }

@@ -31,6 +31,8 @@ pub trait SegmentWriter: Debug + Send + Sync {
     /// Forgets what it knows of the log's end, which is now `end`. All is durable.
     fn restart_at(&self, _end: u64) {}
 
-    /// Takes back a request that `persist` made, once it has succeeded.
-    fn take_back(&self, _request: Request) {}
+    /// Takes back a request that `persist` made, once it has succeeded. Returns the one that must follow it, if any.
+    fn take_back(&self, _io: &Io, _request: Request) -> Option<Request> {
+        None
+    }
 }

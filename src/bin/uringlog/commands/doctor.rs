@@ -1,20 +1,20 @@
 //! `doctor`: whether this host suits the store, and what to change if not.
 
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use io_uring::{IoUring, Probe, opcode};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::host::{filesystem, sysctl};
+use crate::host::{Device, doubt_sync_time, filesystem, sysctl, time_syncs};
+use crate::spread::Spread;
+use crate::terminal::plain;
 use crate::units::{show_micros, show_size};
 
-/// The sync time is measured over this many syncs, or for `SYNC_TIME` if that ends first.
-const SYNCS: usize = 200;
+/// The sync time is measured for at most this long.
 const SYNC_TIME: Duration = Duration::from_secs(2);
 
 struct Finding {
@@ -37,6 +37,7 @@ pub fn run(dir: &Path) -> Result<()> {
         ("kernel", Finding { found: kernel, advice: None }),
         ("io_uring", ring),
         ("filesystem", Finding { found: format!("{kind}, {free} free"), advice: risk }),
+        ("device", device(dir)),
         ("sync time", sync_time),
         ("memlock", memlock()),
         ("descriptors", descriptors()),
@@ -50,6 +51,13 @@ pub fn run(dir: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn device(dir: &Path) -> Finding {
+    let device = Device::under(dir);
+    let advice =
+        device.doubt_mount().map(|_| "With these options, a sync does not flush the device's cache.");
+    Finding { found: plain(device.describe()), advice }
 }
 
 fn show_limit(resource: Resource, show: fn(u64) -> String) -> String {
@@ -131,27 +139,15 @@ fn ring() -> Finding {
 }
 
 fn sync_time(dir: &Path) -> io::Result<Finding> {
-    let file = tempfile::tempfile_in(dir)?;
-    file.write_all_at(&vec![0; SYNCS * 1024], 0)?;
-    file.sync_all()?;
-    let mut micros = Vec::new();
-    let began = Instant::now();
-    while micros.is_empty() || (micros.len() < SYNCS && began.elapsed() < SYNC_TIME) {
-        let start = Instant::now();
-        file.write_all_at(&[1; 1024], micros.len() as u64 * 1024)?;
-        file.sync_data()?;
-        micros.push(start.elapsed().as_secs_f64() * 1e6);
-    }
-    micros.sort_by(f64::total_cmp);
-    let median = micros[micros.len() / 2];
-    let slowest = micros[micros.len() - 1];
+    let micros = time_syncs(dir, SYNC_TIME)?;
+    let Spread { median, max: slowest, .. } = Spread::of(micros.iter().copied());
     let found = format!(
         "{} for 1 KiB, at worst {} in {} syncs",
         show_micros(median),
         show_micros(slowest),
         micros.len()
     );
-    let advice =
-        (median < 10.0).then_some("That is too quick for a disk. Check that syncs reach stable storage.");
+    let advice = doubt_sync_time(median)
+        .map(|_| "That is too quick for a disk. Check that syncs reach stable storage.");
     Ok(Finding { found, advice })
 }

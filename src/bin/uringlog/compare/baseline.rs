@@ -1,4 +1,7 @@
 //! `--baseline`: finding regressions against the JSON of an earlier comparison.
+//!
+//! Its runs cannot be paired with today's, and the host may have another speed by now. The floor shows that, since no
+//! setting of the store moves it.
 
 use std::fs::File;
 use std::io::Read;
@@ -8,10 +11,12 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::results::Row;
-use super::spread::Spread;
+use super::entrant::Entrant;
+use super::floor::Floor;
+use super::ratio::{Ratio, Verdict};
 use super::strategy::{self, Strategy};
-use crate::load::Workload;
+use crate::load::{Report, Workload};
+use crate::spread::Spread;
 use crate::units::{show_count, show_micros, show_size};
 use crate::{Usage, text};
 
@@ -25,6 +30,17 @@ pub struct Baseline {
     segment_size: f64,
     interrupted: bool,
     strategies: Vec<BaselineRow>,
+    floor: Option<BaselineFloor>,
+    /// How much worse still passes, as a fraction.
+    #[serde(skip)]
+    tolerance: f64,
+}
+
+#[derive(Debug, Deserialize)]
+struct BaselineFloor {
+    msgs_per_sec: Spread,
+    #[serde(default)]
+    rounds: Vec<f64>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -32,14 +48,45 @@ struct BaselineRow {
     strategy: String,
     msgs_per_sec: Spread,
     ack_p99_us: Spread,
+    #[serde(default)]
+    rounds: Vec<Value>,
+}
+
+impl BaselineRow {
+    fn throughputs(&self) -> Vec<f64> {
+        samples(
+            self.msgs_per_sec,
+            self.rounds.iter().filter_map(|round| round["msgs_per_sec"].as_f64()).collect(),
+        )
+    }
+
+    fn p99s(&self) -> Vec<f64> {
+        samples(
+            self.ack_p99_us,
+            self.rounds.iter().filter_map(|round| round["ack_us"]["p99"].as_f64()).collect(),
+        )
+    }
+}
+
+/// The rounds' figures. If they are missing, or someone has changed their spread, that stands in for them.
+fn samples(spread: Spread, rounds: Vec<f64>) -> Vec<f64> {
+    let is_theirs = Spread::of_any(rounds.iter().copied())
+        .is_some_and(|it| (it.median / spread.median - 1.0).abs() < 1e-3);
+    if is_theirs { rounds } else { vec![spread.min, spread.median, spread.max] }
 }
 
 impl Baseline {
     /// Fails unless the file is of the same workload, and has one of the strategies.
-    pub fn read(path: &Path, workload: &Workload, strategies: &[Strategy]) -> Result<Self> {
+    pub fn read(
+        path: &Path,
+        workload: &Workload,
+        strategies: &[Strategy],
+        tolerance_percent: u32,
+    ) -> Result<Self> {
         let now = serde_json::to_value(workload)?;
         let mut baseline = Self::parse(path, &now)
             .with_context(|| format!("cannot use {} as the JSON of an earlier `compare`", path.display()))?;
+        baseline.tolerance = f64::from(tolerance_percent) / 100.0;
         if baseline.interrupted {
             tracing::warn!("the baseline is of a comparison that was interrupted");
         }
@@ -76,7 +123,7 @@ impl Baseline {
         let baseline: Self = serde_json::from_str(&json)?;
         let fields = baseline.workload.keys().filter(|name| workload.get(name).is_none());
         let strategies = baseline.strategies.iter().map(|row| &row.strategy);
-        let strategies = strategies.filter(|name| strategy::ALL.iter().all(|known| known.name != *name));
+        let strategies = strategies.filter(|name| strategy::position(name).is_none());
         if let Some(name) = fields.chain(strategies).next() {
             let quoted = format!("\"{name}\"");
             let line = json.lines().position(|line| line.contains(&quoted)).map_or(1, |at| at + 1);
@@ -87,7 +134,7 @@ impl Baseline {
 
     pub fn warn_if_settings_differ(&self, workload: &Workload, segment_size: u64) {
         if (self.seconds_per_round, self.segment_size)
-            != (workload.duration.as_secs_f64(), segment_size as f64)
+            != (workload.duration().as_secs_f64(), segment_size as f64)
         {
             let seconds = self.seconds_per_round;
             let size = show_size(self.segment_size as u64);
@@ -95,29 +142,75 @@ impl Baseline {
         }
     }
 
-    /// What has become worse by more than the noise, and by more than `tolerance` percent.
-    pub fn regressions(&self, rows: &[Row], tolerance: u32) -> Vec<String> {
+    /// Today's floor over the baseline's, if it was shown to have fallen.
+    pub fn slower_host(&self, floor: Option<&Floor>) -> Option<Ratio> {
+        let then = self.floor.as_ref()?;
+        let ratio = Ratio::of_samples(&floor?.rounds, &samples(then.msgs_per_sec, then.rounds.clone()))?;
+        (ratio.verdict() == Verdict::Worse).then_some(ratio)
+    }
+
+    /// Whether more runs would not change what is said of a strategy's throughput.
+    pub fn is_settled(&self, entrant: &Entrant, floor: Option<&Floor>) -> bool {
+        let bound = (1.0 - self.tolerance) * self.slower_host(floor).map_or(1.0, |ratio| ratio.median);
+        self.ratios(entrant).0.is_none_or(|ratio| !(ratio.low..ratio.high).contains(&bound))
+    }
+
+    /// What has become worse by more than the noise, the tolerance and the host's own slowness.
+    pub fn regressions(&self, entrants: &[Entrant], slower_host: Option<Ratio>) -> Vec<String> {
+        let host = slower_host.map_or(1.0, |ratio| ratio.median);
         let mut found = Vec::new();
-        let fraction = f64::from(tolerance) / 100.0;
-        for row in rows {
-            let Some(earlier) = self.find(row.strategy) else { continue };
-            let then = earlier.msgs_per_sec;
-            let now = row.msgs_per_sec;
-            if !now.ties(then) && now.median < then.median * (1.0 - fraction) {
-                let [then, now] = [then.median, now.median].map(show_count);
-                found.push(format!("{}: throughput fell from {then} to {now} per second", row.strategy));
+        for entrant in entrants {
+            let name = entrant.strategy.name;
+            let Some(earlier) = self.find(name) else { continue };
+            let (throughput, p99) = self.ratios(entrant);
+            if let Some(ratio) = throughput.filter(|&ratio| has_fallen(ratio, self.tolerance, host)) {
+                let [then, now] =
+                    [1.0, ratio.median].map(|factor| show_count(earlier.msgs_per_sec.median * factor));
+                found.push(format!("{name}: throughput fell from {then} to {now} per second"));
             }
-            let then = earlier.ack_p99_us;
-            let now = row.ack_p99_us;
-            if !now.ties(then) && now.median > then.median * (1.0 + fraction) {
-                let [then, now] = [then.median, now.median].map(show_micros);
-                found.push(format!("{}: p99 rose from {then} to {now}", row.strategy));
+            // A p99 varies far more, so its whole interval must lie beyond the tolerance.
+            if let Some(ratio) = p99.filter(|ratio| ratio.low * host > 1.0 + self.tolerance) {
+                let [then, now] =
+                    [1.0, ratio.median].map(|factor| show_micros(earlier.ack_p99_us.median * factor));
+                found.push(format!("{name}: p99 rose from {then} to {now}"));
             }
         }
         found
     }
 
+    /// Today's throughput and p99 over the baseline's.
+    fn ratios(&self, entrant: &Entrant) -> (Option<Ratio>, Option<Ratio>) {
+        let Some(earlier) = self.find(entrant.strategy.name) else { return (None, None) };
+        let now = |figure: fn(&Report) -> f64| -> Vec<f64> { entrant.reports.iter().map(figure).collect() };
+        // A run that has acknowledged nothing must count too.
+        let throughputs = now(|report| report.outcome.msgs_per_sec.max(1e-9));
+        let p99s = now(|report| report.outcome.ack_us.p99);
+        (Ratio::of_samples(&throughputs, &earlier.throughputs()), Ratio::of_samples(&p99s, &earlier.p99s()))
+    }
+
     fn find(&self, name: &str) -> Option<&BaselineRow> {
         self.strategies.iter().find(|earlier| earlier.strategy == name)
     }
+}
+
+/// The estimate must lie beyond the tolerance, and the whole interval beyond half of it. `host` is the floor's ratio.
+fn has_fallen(ratio: Ratio, tolerance: f64, host: f64) -> bool {
+    ratio.median < (1.0 - tolerance) * host && ratio.high < (1.0 - tolerance / 2.0) * host
+}
+
+#[test]
+fn a_fall_of_a_fifth_is_found_and_noise_or_a_slower_host_is_not() {
+    use super::ratio::tests::run;
+
+    let alarms = |truth: f64, host: f64| {
+        let raises_alarm = |seed: &u64| {
+            let random = &mut fastrand::Rng::with_seed(*seed);
+            let then: Vec<f64> = (0..12).map(|_| run(random, 1.0, 0.07)).collect();
+            let now: Vec<f64> = (0..20).map(|_| run(random, truth, 0.07)).collect();
+            has_fallen(Ratio::of_samples(&now, &then).unwrap(), 0.1, host)
+        };
+        (0..200).filter(raises_alarm).count()
+    };
+    let found = [alarms(1.0, 1.0), alarms(0.7, 0.7), alarms(0.8, 1.0), alarms(0.56, 0.7)];
+    assert!(found[0] <= 2 && found[1] <= 2 && found[2] >= 190 && found[3] >= 190, "{found:?} of 200");
 }

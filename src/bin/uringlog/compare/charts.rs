@@ -4,18 +4,19 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::spread::Spread;
+use crate::spread::Spread;
 
 const FONT: (&str, u32) = ("sans-serif", 16);
 const GRID: RGBColor = RGBColor(228, 228, 228);
 pub const MARK: RGBColor = RGBColor(150, 150, 150);
-/// Okabe and Ito's colours, which people with any colour vision can tell apart, and four of Paul Tol's.
-pub const COLOURS: [RGBColor; 11] = [
+/// Okabe and Ito's colours, which people with any colour vision can tell apart, and five of Paul Tol's.
+pub const COLOURS: [RGBColor; 12] = [
     RGBColor(0, 114, 178),
     RGBColor(86, 180, 233),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
     RGBColor(51, 34, 136),
+    RGBColor(170, 68, 153),
     RGBColor(17, 119, 51),
     RGBColor(153, 153, 51),
     RGBColor(136, 34, 85),

@@ -18,6 +18,7 @@ pub fn write(dir: &Path, results: &Results) -> Result<()> {
         fs::write(&path, bytes).with_context(|| format!("cannot write {}", path.display()))
     };
     write("compare.json", &serde_json::to_vec_pretty(results)?)?;
+    write("intervals.csv", intervals_csv(results).as_bytes())?;
     for strategy in strategy::ALL {
         let name = format!("{}.hlog", strategy.name.replace('/', "-"));
         match results.strategies.iter().find(|row| row.strategy == strategy.name) {
@@ -27,6 +28,34 @@ pub fn write(dir: &Path, results: &Results) -> Result<()> {
         }
     }
     write(PAGE, page::render(results)?.as_bytes())
+}
+
+/// No field needs quoting, and one that has no value is empty.
+fn intervals_csv(results: &Results) -> String {
+    let mut csv = "strategy,round,start_seconds,seconds,msgs_per_sec,ack_p99_us,sync_p99_us,sync_mean_us,stalls,steal_ms,throttled_ms\n".to_owned();
+    for row in &results.strategies {
+        for (round, start, it) in results.intervals(row) {
+            let figures = [
+                Some(start),
+                Some(it.seconds),
+                Some(it.msgs_per_sec),
+                it.ack_p99_us,
+                it.sync_p99_us,
+                it.sync_mean_us,
+            ];
+            let counts = [it.stalls.map(|stalls| stalls as f64), Some(it.steal_ms), Some(it.throttled_ms)];
+            let show = |value: Option<f64>| {
+                value.map_or(String::new(), |value| ((value * 1e3).round() / 1e3).to_string())
+            };
+            csv += &format!(
+                "{},{round},{},{}\n",
+                row.strategy,
+                figures.map(show).join(","),
+                counts.map(show).join(",")
+            );
+        }
+    }
+    csv
 }
 
 /// All of a strategy's rounds, each at the time when it ran.

@@ -6,9 +6,9 @@ use plotters::style::RGBColor;
 
 use super::charts::{self, Axis, COLOURS, Line};
 use super::results::{Results, Row};
-use super::spread::Spread;
 use super::{strategy, summary};
-use crate::load::Percentiles;
+use crate::load::{Interval, Percentiles};
+use crate::spread::Spread;
 use crate::units::{show_count, show_micros, show_size};
 
 const WIDE: (u32, u32) = (1000, 420);
@@ -18,12 +18,13 @@ const LATENCY: Axis = Axis {
     log: Some(10.0),
     label: |micros| show_micros(micros).replace(".00 ", " ").replace(".0 ", " "),
 };
+const SECONDS: Axis = Axis { title: "seconds", log: None, label: show_plainly };
 const RATE: Axis = Axis { title: "messages per second", log: None, label: show_count };
 
 pub fn render(results: &Results) -> Result<String> {
     let rows = &results.strategies[..];
     let host = &results.host;
-    let rounds = rows.first().map_or(0, |row| row.rounds.len());
+    let advice = &results.recommendation;
     let amplification =
         Axis {
             title: "device bytes for each byte of log", log: None, label: |times| format!("{times:.2}×")
@@ -34,6 +35,7 @@ pub fn render(results: &Results) -> Result<String> {
         ("Processor", format!("{} × {}", host.cores, host.cpu)),
         ("Directory", host.dir.clone()),
         ("Filesystem", format!("{}. {}", host.filesystem, host.risk.unwrap_or_default())),
+        ("Device", host.device.describe()),
         ("Segments", show_size(results.segment_size)),
         ("Measured", format!("{}, by uringlog {}", results.date, results.version)),
     ];
@@ -48,24 +50,25 @@ pub fn render(results: &Results) -> Result<String> {
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {
-                h1 { "Flush strategies on " (host.name) }
-                p { (results.workload.describe()) "; " (rounds) " × " (results.seconds_per_round) " s for each strategy, interleaved" }
-                ul { @for line in summary::findings(results) { li { (line) } } }
-                (table(&summary::HEADER, rows.iter().map(summary::cells), summary::is_number))
-                p {
-                    "Figures are medians of the rounds, and the spread is from the lowest round to the highest. Two \
-                     strategies tie if their rounds overlap, or their medians are within 5%. Those that can lose \
-                     messages are placed apart from those that cannot. The floor is what bare O_DIRECT, O_DSYNC writes \
-                     reached on this device, with one write for all the messages in flight. The processor time \
-                     includes the ring's workers and the load generator."
+                p.title { "Flush strategies on " (host.name) }
+                h1 { (advice.reason) }
+                pre { (advice.flags) "\n" (advice.rust) }
+                @for line in summary::alerts(results) { p.alert { (line) } }
+                (verdicts(results))
+                p.note {
+                    (results.workload.describe()) ". Each run measured for " (results.seconds_per_round) " s. A ratio is \
+                     of runs that lay next to each other, and has its 95% confidence interval in brackets."
                 }
+                ul { @for line in summary::findings(results) { li { (line) } } }
+                (section("Details", "Medians of the runs. The floor is what bare durable writes reached on this device. \
+                    The processor time includes the ring's workers and the load generator."))
+                (table(&summary::DETAILS_HEADER, rows.iter().map(summary::details), |column| column > 1))
                 @if !backlog.is_empty() {
                     (section("Backlog", "How fast the consumers read while they were behind and the producers went on."))
                     (table(&summary::BACKLOG_HEADER, backlog.into_iter(), |column| column > 0))
                 }
-                @if let Some((sentence, snippets)) = summary::recommendation(results) {
-                    (section("Recommendation", &sentence))
-                    @if !snippets.is_empty() { pre { (snippets.join("\n")) } }
+                @if let Some(slo) = &results.slo {
+                    (section("Within the bound", &format!("The highest rate at which each strategy kept {}.", slo.objective)))
                     (table(&summary::RATES_HEADER, rows.iter().map(summary::rate_cells), |column| column > 0))
                 }
                 (section("Latency by percentile", "From the intended send time to the acknowledgement, over all rounds."))
@@ -78,6 +81,8 @@ pub fn render(results: &Results) -> Result<String> {
                         row.sweep.iter().map(|point| (point.msgs_per_sec, point.ack_us.p99)).collect()
                     })?)
                 }
+                (section("Second by second", "The whole comparison. Each point is a second of a run, or all of a shorter run."))
+                (series(results)?)
                 (section("Latency over time", "Each strategy's typical round. A grey line marks a roll to a new segment."))
                 div.grid { @for row in rows { figure { figcaption { (row.strategy) } (over_time(row)?) } } }
                 (section("Group sizes", "How many appends one sync covered."))
@@ -85,7 +90,7 @@ pub fn render(results: &Results) -> Result<String> {
                 (section("Write amplification", "It counts the queues, the index, and what other programs wrote meanwhile."))
                 (bars(rows, amplification, |row| row.write_amplification)?)
                 h2 { "The host" }
-                table { @for (name, fact) in facts { tr { th { (name) } td { (fact) } } } }
+                table.facts { @for (name, fact) in facts { tr { th { (name) } td { (fact) } } } }
             }
         }
     };
@@ -94,6 +99,59 @@ pub fn render(results: &Results) -> Result<String> {
 
 fn section(title: &str, text: &str) -> Markup {
     html! { h2 { (title) } p { (text) } }
+}
+
+/// On a narrow screen each row becomes a card, so its cells carry their column's name.
+fn verdicts(results: &Results) -> Markup {
+    let (header, rows) = summary::verdict_table(results);
+    let is_number = |column: usize| (2..5).contains(&column);
+    html! {
+        table.verdicts {
+            tr.header { @for (at, name) in header.iter().enumerate() { th.number[is_number(at)] { (name) } } }
+            @for row in rows {
+                tr.chosen[row[0] == results.recommendation.strategy] {
+                    @for (at, cell) in row.iter().enumerate() { td.number[is_number(at)] data-name=(header[at]) { (cell) } }
+                }
+            }
+        }
+    }
+}
+
+/// On a narrow screen a chart scrolls, where it would shrink until nobody could read it.
+fn wide(svg: String) -> Markup {
+    html! { div.scrolls.wide { (PreEscaped(svg)) } }
+}
+
+/// Each strategy's throughput, and then for the recommended one what may explain its p99.
+fn series(results: &Results) -> Result<Markup> {
+    let rows = &results.strategies;
+    let line = |name: &'static str, colour: RGBColor, row: &Row, figure: fn(&Interval) -> Option<f64>| {
+        let point = |(_, start, interval): (usize, f64, &Interval)| Some((start, figure(interval)?));
+        Line { name, colour, points: results.intervals(row).into_iter().filter_map(point).collect() }
+    };
+    let rates: Vec<Line> =
+        rows.iter().map(|row| line(row.strategy, colour(row), row, |it| Some(it.msgs_per_sec))).collect();
+    let row = rows.iter().find(|row| row.strategy == results.recommendation.strategy).unwrap_or(&rows[0]);
+    let latencies = [
+        line("ack p99", COLOURS[0], row, |it| it.ack_p99_us),
+        line("sync p99", COLOURS[10], row, |it| it.sync_p99_us),
+    ];
+    let losses = [
+        line("steal", COLOURS[11], row, |it| Some(it.steal_ms / it.seconds)),
+        line("throttled", COLOURS[2], row, |it| Some(it.throttled_ms / it.seconds)),
+    ];
+    let lost = Axis { title: "ms in a second", log: None, label: show_plainly };
+    Ok(html! {
+        (wide(charts::lines(WIDE, SECONDS, RATE, &rates, &[])?))
+        div.grid {
+            figure { figcaption { (row.strategy) ": acknowledgements and syncs" } (PreEscaped(charts::lines(SMALL, SECONDS, LATENCY, &latencies, &[])?)) }
+            figure { figcaption { "Time that the host took from it" } (PreEscaped(charts::lines(SMALL, SECONDS, lost, &losses, &[])?)) }
+        }
+    })
+}
+
+fn show_plainly(value: f64) -> String {
+    ((value * 1e3).round() / 1e3).to_string()
 }
 
 fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>, is_number: fn(usize) -> bool) -> Markup {
@@ -106,7 +164,7 @@ fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>, is_number: fn
 }
 
 fn colour(row: &Row) -> RGBColor {
-    COLOURS[strategy::ALL.iter().position(|strategy| strategy.name == row.strategy).unwrap_or(0)]
+    COLOURS[strategy::position(row.strategy).unwrap_or(0)]
 }
 
 /// A line for each strategy.
@@ -115,12 +173,12 @@ fn line_chart(rows: &[Row], x: Axis, y: Axis, points: fn(&Row) -> Vec<(f64, f64)
         .iter()
         .map(|row| Line { name: row.strategy, colour: colour(row), points: points(row) })
         .collect();
-    charts::lines(WIDE, x, y, &lines, &[]).map(PreEscaped)
+    charts::lines(WIDE, x, y, &lines, &[]).map(wide)
 }
 
 fn bars(rows: &[Row], x: Axis, figure: fn(&Row) -> Spread) -> Result<Markup> {
     let bars: Vec<_> = rows.iter().map(|row| (row.strategy, colour(row), figure(row))).collect();
-    charts::bars(WIDE.0, x, &bars).map(PreEscaped)
+    charts::bars(WIDE.0, x, &bars).map(wide)
 }
 
 /// A bar for each strategy and, at full speed, one for the floor.
@@ -132,7 +190,7 @@ fn throughput(results: &Results) -> Result<Markup> {
     {
         bars.push(("floor (bare writes)", charts::MARK, floor.msgs_per_sec));
     }
-    charts::bars(WIDE.0, RATE, &bars).map(PreEscaped)
+    charts::bars(WIDE.0, RATE, &bars).map(wide)
 }
 
 fn by_percentile(rows: &[Row]) -> Result<Markup> {
@@ -167,8 +225,6 @@ fn over_time(row: &Row) -> Result<Markup> {
         colour: COLOURS[colour],
         points: round.timeline.iter().map(|(seconds, latency)| (*seconds, pick(latency))).collect(),
     };
-    let lines = [line("max", 9, |it| it.max), line("p99", 8, |it| it.p99), line("p50", 0, |it| it.p50)];
-    let seconds =
-        Axis { title: "seconds", log: None, label: |seconds| ((seconds * 1e3).round() / 1e3).to_string() };
-    charts::lines(SMALL, seconds, LATENCY, &lines, &round.rolls).map(PreEscaped)
+    let lines = [line("max", 10, |it| it.max), line("p99", 9, |it| it.p99), line("p50", 0, |it| it.p50)];
+    charts::lines(SMALL, SECONDS, LATENCY, &lines, &round.rolls).map(PreEscaped)
 }

@@ -1,17 +1,20 @@
 //! All that a comparison found. This is the shape of its JSON.
 
 use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
 
 use serde::Serialize;
 use uringlog::Options;
 
+use super::advice::Recommendation;
+use super::entrant::Entrant;
 use super::floor::Floor;
 use super::objective::Objective;
-use super::spread::{self, Spread};
-use super::strategy::Strategy;
+use super::ratio::{DIFFERENT, Ratio, SAME, Verdict};
 use crate::host::Host;
-use crate::load::{CatchUp, Latencies, Percentiles, Report, Workload, as_text};
+use crate::load::{CatchUp, Interval, Latencies, Percentiles, Report, Workload, as_text, tail};
 use crate::settings::StoreArgs;
+use crate::spread::Spread;
 
 /// The percentile curve has this many points from p90 to p99, as many from p99 to p99.9, and so on.
 const POINTS_PER_NINE: u32 = 8;
@@ -20,18 +23,28 @@ const POINTS_PER_NINE: u32 = 8;
 pub struct Results {
     pub version: &'static str,
     pub date: String,
+    pub recommendation: Recommendation,
+    /// The strategy that the others are compared with: the default, unless that has not run.
+    pub reference: &'static str,
+    /// Which strategies are undecided, and what would decide them.
+    pub undecided: Option<String>,
+    /// Reasons to doubt that syncs reach stable storage.
+    pub warnings: Vec<String>,
     pub host: Host,
     pub workload: Workload,
     pub seconds_per_round: f64,
+    /// That of the reference.
     pub segment_size: u64,
     pub interrupted: bool,
     pub strategies: Vec<Row>,
     pub skipped: Vec<Skipped>,
     /// `None` if it could not be measured.
     pub floor: Option<Floor>,
-    pub slo: Option<Recommendation>,
+    pub slo: Option<SloResult>,
     /// `None` without a baseline.
     pub regressions: Option<Vec<String>>,
+    /// The floor over the baseline's, if it was shown to have fallen.
+    pub slower_host: Option<Ratio>,
 }
 
 /// A strategy, or the floor, that cannot be measured here.
@@ -59,6 +72,19 @@ pub struct Row {
     pub io: &'static str,
     pub durable: bool,
     pub power_cut_loses: String,
+    /// The paired ratio of its throughput to the reference's. `None` if no pair has ended.
+    pub against_default: Option<Ratio>,
+    pub p99_against_default: Option<Ratio>,
+    /// The one of those that decides, turned so that more is better.
+    #[serde(skip)]
+    pub score: Option<Ratio>,
+    /// `None` for the reference itself.
+    pub verdict: Option<Verdict>,
+    /// The likely cause of a long tail, if it has one.
+    pub tail: Option<String>,
+    pub segment_size: u64,
+    /// Whether retention was freeing segments in most of its runs.
+    pub steady_state: bool,
     /// The rank, from 1, among the strategies with the same `durable`. It goes by throughput, or at a fixed
     /// rate by p99.
     pub place: usize,
@@ -131,22 +157,43 @@ pub struct SweepPoint {
 
 /// The result of `--slo`.
 #[derive(Debug, Serialize)]
-pub struct Recommendation {
+pub struct SloResult {
     #[serde(serialize_with = "as_text")]
     pub objective: Objective,
     pub recommended: Option<&'static str>,
     pub tied_with: Vec<&'static str>,
 }
 
+/// How an entrant stands against the reference.
+#[derive(Clone, Copy, Debug)]
+pub struct Standing {
+    throughput: Option<Ratio>,
+    p99: Option<Ratio>,
+    score: Option<Ratio>,
+    is_reference: bool,
+}
+
+impl Standing {
+    pub fn new(entrant: &Entrant, reference: &Entrant, workload: &Workload) -> Self {
+        Self {
+            throughput: entrant.throughput_against(reference),
+            p99: entrant.p99_against(reference),
+            score: entrant.score_against(reference, workload),
+            is_reference: entrant.strategy == reference.strategy,
+        }
+    }
+}
+
 impl Row {
     /// `None` if no round has run.
     pub fn new(
-        strategy: Strategy,
+        entrant: Entrant,
+        standing: Standing,
         store: &StoreArgs,
         options: &Options,
         floor: Option<&Floor>,
-        reports: Vec<Report>,
     ) -> Option<Self> {
+        let Entrant { strategy, reports, .. } = entrant;
         let first_io = reports.first()?.io;
         let io = if reports.iter().all(|report| report.io == first_io) { first_io } else { "mixed" };
         let spread = |figure: fn(&Report) -> f64| Spread::of(reports.iter().map(figure));
@@ -172,6 +219,14 @@ impl Row {
             io,
             durable: strategy.flush.is_durable(),
             power_cut_loses: strategy.power_cut_loses(options),
+            against_default: standing.throughput,
+            p99_against_default: standing.p99,
+            score: standing.score,
+            verdict: (!standing.is_reference)
+                .then(|| standing.score.map_or(Verdict::Undecided, Ratio::verdict)),
+            tail: tail::explain(&reports.iter().collect::<Vec<_>>()),
+            segment_size: options.segment_size,
+            steady_state: 2 * reports.iter().filter(|report| report.steady_state).count() > reports.len(),
             place: 1,
             tied_with: Vec::new(),
             verified: reports.iter().all(|report| report.outcome.verified),
@@ -200,6 +255,21 @@ impl Row {
     }
 }
 
+impl Results {
+    /// Each interval of a strategy with its round, from 1, and its start in seconds from that of the first run of all.
+    pub fn intervals<'a>(&self, row: &'a Row) -> Vec<(usize, f64, &'a Interval)> {
+        let rounds = self.strategies.iter().flat_map(|row| &row.rounds);
+        let first = rounds.map(|round| round.report.trace.began).min().unwrap_or(UNIX_EPOCH);
+        let mut intervals = Vec::new();
+        for (number, Round { report, .. }) in (1..).zip(&row.rounds) {
+            let began = report.trace.began.duration_since(first).unwrap_or_default().as_secs_f64();
+            let seconds = (0..).zip(&report.outcome.intervals);
+            intervals.extend(seconds.map(|(second, interval)| (number, began + f64::from(second), interval)));
+        }
+        intervals
+    }
+}
+
 impl Round {
     fn new(report: Report) -> Self {
         let trace = &report.trace;
@@ -211,22 +281,27 @@ impl Round {
 }
 
 /// Gives each row its place. A strategy that can lose messages does not compete with one that cannot.
-pub fn rank(rows: &mut [Row], by_throughput: bool) {
+/// All that tie with the best share its place, and the rest are ranked in the same way.
+pub fn rank(rows: &mut [Row]) {
+    // A strategy that has no pair comes last.
+    let score = |row: &Row| row.score.unwrap_or_default();
     for durable in [true, false] {
-        let mut ranked: Vec<&mut Row> = rows.iter_mut().filter(|row| row.durable == durable).collect();
-        let spreads: Vec<Spread> =
-            ranked.iter().map(|row| if by_throughput { row.msgs_per_sec } else { row.ack_p99_us }).collect();
-        let placed: Vec<(usize, &str)> = spread::places(&spreads, by_throughput)
-            .into_iter()
-            .zip(ranked.iter().map(|row| row.strategy))
-            .collect();
-        for (row, &(place, name)) in ranked.iter_mut().zip(&placed) {
-            row.place = place;
-            row.tied_with = placed
-                .iter()
-                .filter(|other| other.0 == place && other.1 != name)
-                .map(|other| other.1)
-                .collect();
+        let mut left: Vec<&mut Row> = rows.iter_mut().filter(|row| row.durable == durable).collect();
+        let mut place = 1;
+        while let Some(best) = left.iter().map(|row| score(row)).max_by(|a, b| a.median.total_cmp(&b.median))
+        {
+            let tied: Vec<&mut Row> = left.extract_if(.., |row| ties(score(row), best)).collect();
+            let names: Vec<&str> = tied.iter().map(|row| row.strategy).collect();
+            for row in tied {
+                row.place = place;
+                row.tied_with = names.iter().copied().filter(|&name| name != row.strategy).collect();
+            }
+            place += names.len();
         }
     }
+}
+
+/// Two tie unless their intervals show a difference.
+fn ties(score: Ratio, best: Ratio) -> bool {
+    score.high * DIFFERENT >= best.low || score.low * SAME >= best.high
 }

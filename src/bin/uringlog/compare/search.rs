@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::objective::Objective;
-use super::results::{Recommendation, Row, SweepPoint};
+use super::results::{Row, SloResult, SweepPoint};
 use crate::load::{Outcome, Report};
 
 /// The sweep's rates, as fractions of a strategy's full speed.
@@ -16,9 +16,9 @@ const HALVINGS: usize = 6;
 const TIE: f64 = 0.1;
 
 /// Runs a strategy at a rate. `None` once the user has interrupted.
-pub type Runner<'a> = dyn FnMut(&'static str, u64) -> Result<Option<Report>> + 'a;
+pub type AtRate<'a> = dyn FnMut(&'static str, u64) -> Result<Option<Report>> + 'a;
 
-pub fn sweep(rows: &mut [Row], run: &mut Runner<'_>) -> Result<()> {
+pub fn sweep(rows: &mut [Row], run: &mut AtRate<'_>) -> Result<()> {
     for fraction in SWEEP {
         for row in rows.iter_mut() {
             let rate = rate(row.msgs_per_sec.median * fraction);
@@ -38,8 +38,8 @@ pub fn search(
     rows: &mut [Row],
     objective: Objective,
     rounds: u32,
-    run: &mut Runner<'_>,
-) -> Result<Option<Recommendation>> {
+    run: &mut AtRate<'_>,
+) -> Result<Option<SloResult>> {
     let mut ranges: Vec<(f64, f64)> =
         rows.iter().map(|row| (row.msgs_per_sec.median * LOWEST, row.msgs_per_sec.median)).collect();
     for _ in 0..HALVINGS {
@@ -70,7 +70,7 @@ pub fn search(
 
 /// Takes each passing strategy's name, whether it is durable, and its rate. A durable strategy wins
 /// over any that is not, however fast that is.
-fn recommend(objective: Objective, rates: &[(&'static str, bool, u64)]) -> Recommendation {
+fn recommend(objective: Objective, rates: &[(&'static str, bool, u64)]) -> SloResult {
     let (best_is_durable, best_rate) =
         rates.iter().map(|&(_, durable, rate)| (durable, rate)).max().unwrap_or_default();
     let mut leaders = rates
@@ -79,7 +79,7 @@ fn recommend(objective: Objective, rates: &[(&'static str, bool, u64)]) -> Recom
             durable == best_is_durable && rate as f64 >= best_rate as f64 * (1.0 - TIE)
         })
         .map(|&(name, ..)| name);
-    Recommendation { objective, recommended: leaders.next(), tied_with: leaders.collect() }
+    SloResult { objective, recommended: leaders.next(), tied_with: leaders.collect() }
 }
 
 fn rate(per_second: f64) -> u64 {

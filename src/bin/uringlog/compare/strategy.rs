@@ -17,30 +17,42 @@ pub struct Strategy {
     io: Option<IoBackend>,
     write_path: Option<WritePath>,
     recycle: Option<bool>,
+    sync_after_write: bool,
 }
 
-/// If two strategies tie, the one that comes first here is recommended.
-pub const ALL: [Strategy; 11] = {
-    const fn of(name: &'static str, flush: Flush) -> Strategy {
-        Strategy { name, flush, io: None, write_path: None, recycle: None }
-    }
-    const fn on_path(name: &'static str, path: WritePath) -> Strategy {
-        Strategy { write_path: Some(path), ..of(name, Flush::GroupCommit) }
-    }
-    [
-        of("group-commit", Flush::GroupCommit),
-        Strategy { io: Some(IoBackend::Syscall), ..of("group-commit/syscall", Flush::GroupCommit) },
-        Strategy { io: Some(IoBackend::Msync), ..of("group-commit/msync", Flush::GroupCommit) },
-        on_path("group-commit/staged", WritePath::Staged),
-        on_path("group-commit/direct", WritePath::Direct),
-        Strategy { recycle: Some(false), ..of("group-commit/no-recycle", Flush::GroupCommit) },
-        Strategy { recycle: Some(true), ..on_path("group-commit/mmap/recycle", WritePath::Mmap) },
-        Strategy { recycle: Some(true), ..on_path("group-commit/direct/recycle", WritePath::Direct) },
-        of("per-append", Flush::PerAppend),
-        of("interval", Flush::Interval),
-        of("none", Flush::None),
-    ]
-};
+pub const DEFAULT: Strategy = of("group-commit", Flush::GroupCommit);
+/// Unless it is named, it runs only where the floor suggests it.
+pub const SYNC_AFTER_WRITE: Strategy =
+    Strategy { sync_after_write: true, ..on_path("group-commit/direct/sync", WritePath::Direct) };
+
+/// If two strategies tie, the one that comes first here is recommended. The durable ones come before the others.
+pub const ALL: [Strategy; 12] = [
+    DEFAULT,
+    Strategy { io: Some(IoBackend::Syscall), ..of("group-commit/syscall", Flush::GroupCommit) },
+    Strategy { io: Some(IoBackend::Msync), ..of("group-commit/msync", Flush::GroupCommit) },
+    on_path("group-commit/staged", WritePath::Staged),
+    on_path("group-commit/direct", WritePath::Direct),
+    SYNC_AFTER_WRITE,
+    Strategy { recycle: Some(false), ..of("group-commit/no-recycle", Flush::GroupCommit) },
+    Strategy { recycle: Some(true), ..on_path("group-commit/mmap/recycle", WritePath::Mmap) },
+    Strategy { recycle: Some(true), ..on_path("group-commit/direct/recycle", WritePath::Direct) },
+    of("per-append", Flush::PerAppend),
+    of("interval", Flush::Interval),
+    of("none", Flush::None),
+];
+
+const fn of(name: &'static str, flush: Flush) -> Strategy {
+    Strategy { name, flush, io: None, write_path: None, recycle: None, sync_after_write: false }
+}
+
+const fn on_path(name: &'static str, path: WritePath) -> Strategy {
+    Strategy { write_path: Some(path), ..of(name, Flush::GroupCommit) }
+}
+
+/// A strategy's place in [`ALL`].
+pub fn position(name: &str) -> Option<usize> {
+    ALL.iter().position(|strategy| strategy.name == name)
+}
 
 pub fn parser() -> impl TypedValueParser<Value = String> {
     PossibleValuesParser::new(ALL.map(|strategy| strategy.name))
@@ -52,14 +64,14 @@ pub fn pick(names: &[String], flags: &StoreArgs, has_retention: bool) -> Result<
     if names.is_empty() {
         // A strategy that chooses what the flags choose anyway would only repeat another.
         let differs = |recycle: bool| has_retention && recycle == flags.no_recycle;
-        picked.retain(|strategy| strategy.recycle.is_none_or(differs));
+        picked.retain(|strategy| strategy.recycle.is_none_or(differs) && !strategy.sync_after_write);
         picked.retain(|strategy| flags.flush.is_none_or(|flush| flush == strategy.flush));
     } else {
         picked.retain(|strategy| names.iter().any(|name| name == strategy.name));
     }
     match picked.iter().find(|strategy| strategy.recycle.is_some()) {
         Some(Strategy { name, .. }) if !has_retention => Err(Usage(format!(
-            "{name} is about the segments that retention frees, so it needs --retention-size or --retention-age"
+            "{name} is about the segments that retention frees, so with --consumers it needs --retention-size or --retention-age"
         ))),
         _ => Ok(picked),
     }
@@ -76,13 +88,22 @@ impl Strategy {
         let io = self.io.or(flags.io);
         let write_path = self.write_path.or(flags.write_path);
         let no_recycle = self.recycle.map_or(flags.no_recycle, |recycle| !recycle);
-        StoreArgs { flush: Some(self.flush), io, write_path, no_recycle, ..flags.clone() }
+        let sync_after_write = self.sync_after_write || flags.sync_after_write;
+        StoreArgs { flush: Some(self.flush), io, write_path, no_recycle, sync_after_write, ..flags.clone() }
     }
 
     /// The flags, and the Rust expression, that choose this strategy.
     pub fn snippets(self, flags: &StoreArgs) -> (String, String) {
         let StoreArgs {
-            io, write_path, warm, no_recycle, cache_size, flush_interval, min_sync_interval, ..
+            io,
+            write_path,
+            sync_after_write,
+            warm,
+            no_recycle,
+            cache_size,
+            flush_interval,
+            min_sync_interval,
+            ..
         } = self.override_flags(flags);
         let mut flags = format!("--flush {}", self.flush);
         let mut rust = format!("Options::default().flush(Flush::{:?})", self.flush);
@@ -93,6 +114,10 @@ impl Strategy {
         if let Some(path) = write_path {
             flags += &format!(" --write-path {path}");
             rust += &format!(".write_path(WritePath::{path:?})");
+        }
+        if sync_after_write && write_path == Some(WritePath::Direct) {
+            flags += " --sync-after-write";
+            rust += ".sync_after_write(true)";
         }
         if let Some(warm) = warm {
             flags += &format!(" --warm {warm}");

@@ -1,52 +1,56 @@
 //! The results as a table and in sentences, which the terminal and the page share.
 
+use super::advice;
+use super::ratio::{Ratio, Verdict};
 use super::results::{Results, Row};
-use super::spread::Spread;
 use crate::load::describe_missed_rate;
+use crate::spread::Spread;
 use crate::terminal::{plain, table};
 use crate::units::{show_count, show_micros, show_size};
 
-pub const HEADER: [&str; 14] = [
-    "strategy",
-    "io",
-    "place",
-    "msgs/s",
-    "spread",
-    "of floor",
-    "cpu/msg",
-    "ack p50",
-    "p99",
-    "spread",
-    "p99.9",
-    "msgs/sync",
-    "disk/log",
-    "a power cut loses",
-];
-
-pub fn is_number(column: usize) -> bool {
-    (3..13).contains(&column)
+/// The table that gives the answer. Its third to fifth columns are numbers.
+pub fn verdict_table(results: &Results) -> ([String; 6], Vec<Vec<String>>) {
+    let is_at_rate = results.workload.rate.is_some();
+    let reference = advice::name(&results.strategies[0]);
+    let against = format!("{} against {reference}", if is_at_rate { "p99" } else { "msgs/s" });
+    let cells = |row: &Row| {
+        let ratio = if is_at_rate { row.p99_against_default } else { row.against_default };
+        let verdict = match row.verdict {
+            None => "the reference",
+            Some(Verdict::Better) if is_at_rate => "lower p99",
+            Some(Verdict::Worse) if is_at_rate => "higher p99",
+            Some(Verdict::Better) => "faster",
+            Some(Verdict::Worse) => "slower",
+            Some(Verdict::Same) => "the same, to within 5%",
+            Some(Verdict::Undecided) => "undecided",
+        };
+        vec![
+            row.strategy.to_owned(),
+            verdict.to_owned(),
+            ratio.filter(|_| row.verdict.is_some()).as_ref().map_or("-".to_owned(), Ratio::to_string),
+            mark_if_missed(row.msgs_per_sec.median, row.rate_missed),
+            show_micros(row.ack_p99_us.median),
+            row.power_cut_loses.clone(),
+        ]
+    };
+    let header = ["strategy", "verdict", &against, "msgs/s", "ack p99", "a power cut loses"];
+    (header.map(str::to_owned), results.strategies.iter().map(cells).collect())
 }
 
-pub fn cells(row: &Row) -> Vec<String> {
-    let spread = |Spread { median, min, max }: Spread| match row.rounds.len() {
-        1 => "?".to_owned(),
-        _ => format!("{:.0}%", (max - min) / median.max(f64::MIN_POSITIVE) * 100.0),
-    };
+pub const DETAILS_HEADER: [&str; 9] =
+    ["strategy", "io", "runs", "of floor", "cpu/msg", "ack p50", "p99.9", "msgs/sync", "disk/log"];
+
+pub fn details(row: &Row) -> Vec<String> {
     vec![
         row.strategy.to_owned(),
         row.io.to_owned(),
-        format!("{} {}{}", class(row.durable), row.place, if row.tied_with.is_empty() { "" } else { " tie" }),
-        mark_if_missed(row.msgs_per_sec.median, row.rate_missed),
-        spread(row.msgs_per_sec),
+        row.rounds.len().to_string(),
         row.share_of_floor.map_or("-".to_owned(), |share| format!("{:.0}%", share * 100.0)),
         row.cpu_us_per_message.map_or("-".to_owned(), |micros| show_micros(micros.median)),
         show_micros(row.ack_p50_us.median),
-        show_micros(row.ack_p99_us.median),
-        spread(row.ack_p99_us),
         show_micros(row.ack_p999_us.median),
         show_count(row.msgs_per_sync.median),
         format!("{:.2}×", row.write_amplification.median),
-        row.power_cut_loses.clone(),
     ]
 }
 
@@ -91,21 +95,34 @@ fn missed_rates(results: &Results) -> Vec<String> {
     results.strategies.iter().filter_map(sentence).collect()
 }
 
-/// What to conclude from the table.
+/// What a reader must know before acting on the recommendation.
+pub fn alerts(results: &Results) -> Vec<String> {
+    let mut lines: Vec<String> =
+        results.warnings.iter().map(|warning| format!("WARNING: {warning}.")).collect();
+    lines.extend(missed_rates(results));
+    if let Some(row) = results.strategies.iter().find(|row| !row.verified) {
+        lines.push(format!("The messages of {} were NOT read back as they were sent.", row.strategy));
+    }
+    if let Some(slo) = results.slo.as_ref().filter(|slo| slo.recommended.is_none()) {
+        lines.push(format!("No strategy kept {} at any rate that was tried.", slo.objective));
+    }
+    if results.interrupted {
+        lines.push("The comparison was interrupted.".into());
+    }
+    lines.extend(results.regressions.iter().flatten().map(|what| format!("Regression in {what}.")));
+    lines
+}
+
+/// What explains the tables.
 pub fn findings(results: &Results) -> Vec<String> {
     let rows = &results.strategies;
-    let mut lines = missed_rates(results);
-    let best = if results.workload.rate.is_some() { "By p99, the best" } else { "The fastest" };
-    for durable in [true, false] {
-        if let Some(row) = rows.iter().find(|row| row.durable == durable && row.place == 1) {
-            lines.push(format!(
-                "{best} {} strategy: \"{}\"{}.",
-                class(durable),
-                row.strategy,
-                tie(&row.tied_with)
-            ));
-        }
+    let mut lines: Vec<String> = results.undecided.iter().cloned().collect();
+    let is_of_interest =
+        |row: &&Row| [results.reference, results.recommendation.strategy].contains(&row.strategy);
+    for row in rows.iter().filter(is_of_interest) {
+        lines.extend(row.tail.iter().map(|tail| format!("With {}, {tail}.", row.strategy)));
     }
+    lines.push(format!("The device: {}.", plain(results.host.device.describe())));
     if let Some(floor) = &results.floor {
         lines.push(format!(
             "The floor: with {} in flight, bare durable writes of {} reached {} messages per second.",
@@ -113,59 +130,55 @@ pub fn findings(results: &Results) -> Vec<String> {
             show_size(floor.write_bytes),
             show_count(floor.msgs_per_sec.median)
         ));
+        lines.push(format!(
+            "A write that a sync follows was {} as fast as one with O_DSYNC.",
+            floor.sync_after_write
+        ));
+    }
+    let growing: Vec<&str> = rows.iter().filter(|row| !row.steady_state).map(|row| row.strategy).collect();
+    if !growing.is_empty() {
+        let which = if growing.len() == rows.len() { "any strategy".to_owned() } else { growing.join(", ") };
+        lines.push(format!(
+            "Retention had not yet freed a segment for {which}, so those figures are of a log that grows."
+        ));
     }
     for skipped in &results.skipped {
         lines.push(format!("Skipped {}: {}.", skipped.name, plain(&skipped.reason)));
     }
-    if rows.iter().any(|row| row.rounds.len() == 1) {
-        lines.push("One round cannot show the noise, so a small difference may be chance.".into());
+    if let Some(ratio) = results.slower_host {
+        lines.push(format!(
+            "The floor is {ratio} the baseline's, so this host is slower. That much is no regression."
+        ));
     }
-    lines.push(match rows.iter().find(|row| !row.verified) {
-        Some(row) => format!("The messages of {} were NOT read back as they were sent.", row.strategy),
-        None => "Every run's messages were read back and verified.".into(),
-    });
-    if results.interrupted {
-        lines.push("The comparison was interrupted.".into());
+    if results.regressions.as_ref().is_some_and(Vec::is_empty) {
+        lines.push("No regression against the baseline was shown.".into());
     }
-    match results.regressions.as_deref() {
-        Some([]) => lines.push("Nothing has regressed against the baseline.".into()),
-        Some(found) => lines.extend(found.iter().map(|what| format!("Regression in {what}."))),
-        None => {}
+    if rows.iter().all(|row| row.verified) {
+        lines.push(
+            "All messages were counted, and those that retention had left were read back and verified."
+                .into(),
+        );
     }
     lines
 }
 
-/// With `--slo`: the recommendation as a sentence, and the flags and the Rust code that choose it.
-pub fn recommendation(results: &Results) -> Option<(String, Vec<&str>)> {
-    let slo = results.slo.as_ref()?;
-    let Some(row) = results.strategies.iter().find(|row| Some(row.strategy) == slo.recommended) else {
-        return Some((format!("No strategy kept {} at any rate that was tried.", slo.objective), Vec::new()));
-    };
-    let objective = slo.objective;
-    let name = row.strategy;
-    let rate = slo_rate(row);
-    let tie = tie(&slo.tied_with);
-    let sentence = format!(
-        "For {objective}, use \"{name}\"{tie}. It kept {rate} per second, and a power cut loses {}.",
-        row.power_cut_loses
-    );
-    Some((sentence, vec![&row.flags, &row.rust]))
-}
-
 pub fn rate_cells(row: &Row) -> Vec<String> {
-    vec![row.strategy.to_owned(), slo_rate(row)]
-}
-
-fn slo_rate(row: &Row) -> String {
-    row.slo_rate.map_or("none".into(), |rate| show_count(rate as f64))
+    vec![row.strategy.to_owned(), row.slo_rate.map_or("none".into(), |rate| show_count(rate as f64))]
 }
 
 pub const RATES_HEADER: [&str; 2] = ["strategy", "highest msgs/s within the bound"];
 
 pub fn for_terminal(results: &Results) -> String {
     let rows = &results.strategies;
-    let mut parts =
-        vec![plain(results.workload.describe()), table(&HEADER, rows.iter().map(cells), is_number)];
+    let advice = &results.recommendation;
+    let (header, verdicts) = verdict_table(results);
+    let mut parts = vec![
+        format!("{}\n    {}\n    {}", advice.reason, advice.flags, advice.rust),
+        alerts(results).join("\n"),
+        plain(results.workload.describe()),
+        table(&header.each_ref().map(String::as_str), verdicts, |column| (2..5).contains(&column)),
+        table(&DETAILS_HEADER, rows.iter().map(details), |column| column > 1),
+    ];
     let backlog = backlog_rows(results);
     if !backlog.is_empty() {
         parts.push(table(&BACKLOG_HEADER, backlog, |column| column > 0));
@@ -186,18 +199,10 @@ pub fn for_terminal(results: &Results) -> String {
             |column| column > 0,
         ));
     }
-    parts.push(findings(results).join("\n"));
-    if let Some((sentence, snippets)) = recommendation(results) {
+    if results.slo.is_some() {
         parts.push(table(&RATES_HEADER, rows.iter().map(rate_cells), |column| column > 0));
-        parts.push([&sentence[..]].into_iter().chain(snippets).collect::<Vec<_>>().join("\n    "));
     }
+    parts.push(findings(results).join("\n"));
+    parts.retain(|part| !part.is_empty());
     parts.join("\n\n") + "\n"
-}
-
-fn class(durable: bool) -> &'static str {
-    if durable { "durable" } else { "buffered" }
-}
-
-fn tie(others: &[&str]) -> String {
-    if others.is_empty() { String::new() } else { format!(" (a tie with {})", others.join(", ")) }
 }

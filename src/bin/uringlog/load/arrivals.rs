@@ -2,8 +2,11 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::replay::Replay;
+use super::{Messages, Workload};
 use crate::units;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,22 +28,53 @@ pub struct Schedule {
     stride: u64,
     slot: u64,
     random: fastrand::Rng,
+    /// With the seconds of it that lie before the start. It takes the place of `arrivals`.
+    replay: Option<(Arc<Replay>, f64)>,
     /// When the next message is due, from the start.
     pub due: Duration,
 }
 
 impl Schedule {
-    pub fn new(arrivals: Arrivals, rate: u64, producer: u32, producers: u32) -> Self {
+    /// For a producer that has `sent` so many messages in `elapsed` time before. `None` without a rate.
+    pub fn of(
+        workload: &Workload,
+        messages: &Messages,
+        producer: u32,
+        sent: u64,
+        elapsed: Duration,
+    ) -> Option<Self> {
+        let rate = workload.rate?;
+        let mut schedule =
+            Self::new(workload.arrivals, rate, producer, workload.producers).in_batches_of(workload.batch);
+        if let Some(replay) = messages.replay() {
+            schedule.slot = messages.slot(producer, sent);
+            let reached = replay.seconds(messages.slot(0, 0), rate) + elapsed.as_secs_f64();
+            // A producer that has fallen behind, or appended a backlog, starts with its next message.
+            let start = if workload.backlog > 0 { f64::MAX } else { reached };
+            schedule.replay = Some((Arc::clone(replay), start.min(replay.seconds(schedule.slot, rate))));
+            schedule.update_due();
+        }
+        Some(schedule)
+    }
+
+    fn new(arrivals: Arrivals, rate: u64, producer: u32, producers: u32) -> Self {
         let slot = producer.into();
         let random = fastrand::Rng::with_seed(producer.into());
-        let mut schedule =
-            Self { arrivals, rate, stride: producers.into(), slot, random, due: Duration::ZERO };
+        let mut schedule = Self {
+            arrivals,
+            rate,
+            stride: producers.into(),
+            slot,
+            random,
+            replay: None,
+            due: Duration::ZERO,
+        };
         schedule.update_due();
         schedule
     }
 
     /// Makes a new schedule count appends of `batch` messages, at the same rate of messages.
-    pub fn in_batches_of(mut self, batch: u32) -> Self {
+    fn in_batches_of(mut self, batch: u32) -> Self {
         self.slot *= u64::from(batch);
         self.stride *= u64::from(batch);
         self.due = Duration::ZERO;
@@ -54,6 +88,10 @@ impl Schedule {
     }
 
     fn update_due(&mut self) {
+        if let Some((replay, start)) = &self.replay {
+            self.due = Duration::from_secs_f64((replay.seconds(self.slot, self.rate) - start).max(0.0));
+            return;
+        }
         let at = |slot: u64| {
             Duration::from_nanos((u128::from(slot) * 1_000_000_000 / u128::from(self.rate)) as u64)
         };

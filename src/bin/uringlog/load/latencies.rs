@@ -71,8 +71,10 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn new(start: Instant, length: Duration) -> Self {
-        // An interval log gives times in whole milliseconds.
-        let interval = Duration::from_millis((length / INTERVALS).as_millis().clamp(10, 1000) as u64);
+        // An interval log gives times in whole milliseconds, and the series needs intervals that add up to a second.
+        let mut choices = [1000, 500, 200, 100, 50, 20].map(Duration::from_millis).into_iter();
+        let interval =
+            choices.find(|&choice| choice <= length / INTERVALS).unwrap_or(Duration::from_millis(10));
         Self { start, interval, intervals: Mutex::default() }
     }
 
@@ -85,8 +87,9 @@ impl Timeline {
         }
     }
 
-    pub fn into_intervals(self) -> Vec<Latencies> {
-        self.intervals.into_inner().unwrap_or_else(PoisonError::into_inner)
+    /// Call it once all recorders have been dropped.
+    pub fn take_intervals(&self) -> Vec<Latencies> {
+        std::mem::take(&mut self.intervals.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use uringlog::{Message, Options, Record};
 
 use super::Workload;
+use super::replay::{Replay, Replayed};
 use super::sizes::Sizes;
 use crate::{Usage, text};
 
-pub const TAG: &str = "load";
 const MAX_QUEUES: u64 = 1_000_000;
 /// A file of bodies is held in memory, so that reading it is no part of the measurement.
 const MAX_BODIES_BYTES: usize = 256 << 20;
@@ -34,14 +34,35 @@ enum Bodies {
     /// Each body is a slice of these random bytes, so making one copies nothing.
     Random(Sizes, Arc<[u8]>),
     Lines(Arc<[Box<[u8]>]>),
+    /// These bring their topics and queues too.
+    Replayed(Arc<Replay>),
+}
+
+impl Bodies {
+    fn longest_and_mean(&self) -> (u64, u64) {
+        let lens: Vec<u64> = match self {
+            Self::Random(sizes, _) => return (sizes.max(), sizes.mean()),
+            Self::Lines(lines) => lines.iter().map(|line| line.len() as u64).collect(),
+            Self::Replayed(replay) => replay.body_lens().collect(),
+        };
+        (lens.iter().copied().max().unwrap_or(0), lens.iter().sum::<u64>() / lens.len() as u64)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Messages {
     topics: Arc<[String]>,
     queues: u64,
+    producers: u64,
     batch: u64,
     bodies: Bodies,
+    /// About how many bytes of log a message takes on average,
+    pub mean_record: u64,
+    /// and an append at most.
+    pub longest_append: u64,
+    /// Where in a replay the first message lies.
+    first_slot: u64,
+    pub tag: Arc<str>,
     key: [u8; 16],
 }
 
@@ -49,53 +70,93 @@ pub struct Messages {
 pub struct Parts<'a> {
     pub topic: &'a str,
     pub queue: u32,
+    pub tag: &'a str,
     pub key: &'a str,
     pub body: &'a [u8],
 }
 
 impl<'a> Parts<'a> {
     pub fn message(self) -> Message<'a> {
-        Message::new(self.topic, self.body).queue(self.queue).tag(TAG).key(self.key)
+        Message::new(self.topic, self.body).queue(self.queue).tag(self.tag).key(self.key)
     }
 }
 
 impl Messages {
     /// Fails if a store with these options would refuse a body or a batch for its size.
-    pub fn new(workload: &Workload, options: &Options) -> Result<Self> {
+    pub fn new(workload: &Workload, replay: Option<Replay>, options: &Options) -> Result<Self> {
         let limit = max_body(options);
-        let queues = u64::from(workload.topics) * u64::from(workload.queues);
+        let generated_queues = u64::from(workload.topics) * u64::from(workload.queues);
+        let queues = replay.as_ref().map_or(generated_queues, |replay| replay.queues.len() as u64);
         if u64::from(workload.consumers) > queues || queues > MAX_QUEUES {
             bail!(Usage(format!(
                 "there are {queues} queues; there must be at least one for each consumer, and at most {MAX_QUEUES}"
             )));
         }
         let sizes = workload.size.clone().unwrap_or_default();
-        let bodies = match (&workload.bodies, sizes.max()) {
-            (Some(path), _) => Bodies::Lines(
+        let bodies = match (replay, &workload.bodies, sizes.max()) {
+            (Some(replay), ..) => Bodies::Replayed(Arc::new(replay)),
+            (None, Some(path), _) => Bodies::Lines(
                 read_lines(path, limit)
                     .with_context(|| format!("cannot take bodies from {}", path.display()))?,
             ),
-            (None, size) if size > limit => bail!(Usage(format!(
+            (None, None, size) if size > limit => bail!(Usage(format!(
                 "--size is {size}, but the maximum message size and the segment size allow {limit}"
             ))),
-            (None, size) => {
+            (None, None, size) => {
                 let mut bytes = vec![0; (BODY_STARTS + size) as usize];
                 fastrand::Rng::with_seed(size).fill(&mut bytes);
                 Bodies::Random(sizes, bytes.into())
             }
         };
-        let topics = (0..workload.topics).map(|topic| format!("bench-{topic}")).collect();
+        let (longest, mean) = bodies.longest_and_mean();
+        if longest > limit {
+            bail!(Usage(format!(
+                "--replay has a body of {longest} bytes, but --max-message-size and --segment-size allow {limit}"
+            )));
+        }
         let batch = u64::from(workload.batch);
-        check_batch_fits(batch, &bodies, options)?;
-        Ok(Self { topics, queues: workload.queues.into(), batch, bodies, key: [0; 16] })
+        let longest_append = batch.saturating_mul(longest + MAX_RECORD_OVERHEAD);
+        check_batch_fits(batch, longest_append, options)?;
+        Ok(Self {
+            topics: (0..workload.topics as usize).map(topic_name).collect(),
+            queues: workload.queues.into(),
+            producers: workload.producers.into(),
+            batch,
+            bodies,
+            mean_record: mean + MAX_RECORD_OVERHEAD,
+            longest_append,
+            first_slot: 0,
+            tag: "load".into(),
+            key: [0; 16],
+        })
+    }
+
+    /// The same messages, with a replay that starts elsewhere in each round.
+    pub fn for_round(&self, round: u32) -> Self {
+        let len = self.replay().map_or(0, |replay| replay.len());
+        let first_slot = (u128::from(SCATTER.wrapping_mul(round.into())) * u128::from(len)) >> 64;
+        Self { first_slot: first_slot as u64, ..self.clone() }
+    }
+
+    pub fn replay(&self) -> Option<&Arc<Replay>> {
+        if let Bodies::Replayed(replay) = &self.bodies { Some(replay) } else { None }
+    }
+
+    /// Where in a replay a producer's message lies. The producers take turns.
+    pub fn slot(&self, producer: u32, number: u64) -> u64 {
+        self.first_slot + number * self.producers + u64::from(producer)
     }
 
     pub fn queue_count(&self) -> u64 {
-        self.topics.len() as u64 * self.queues
+        self.replay().map_or(self.topics.len() as u64 * self.queues, |replay| replay.queues.len() as u64)
     }
 
     /// The topic and queue of the `slot`th queue, starting again after the last.
     pub fn address(&self, slot: u64) -> (&str, u32) {
+        if let Some(replay) = self.replay() {
+            let (topic, queue) = &replay.queues[slot as usize % replay.queues.len()];
+            return (topic, *queue);
+        }
         // Division is slow, and mostly there is one topic.
         let topic = if self.topics.len() == 1 { 0 } else { slot % self.queue_count() / self.queues };
         (&self.topics[topic as usize], (slot % self.queues) as u32)
@@ -104,18 +165,22 @@ impl Messages {
     /// The producer and number of a record, if it is exactly what `make` gives for them.
     pub fn identify(&mut self, record: &Record) -> Option<(u32, u64)> {
         let (producer, number) = identity(record.keys().next()?)?;
-        let Parts { topic, queue, body, .. } = self.make(producer, number);
+        let Parts { topic, queue, tag, body, .. } = self.make(producer, number);
         let same =
-            (record.topic(), record.queue(), record.tag(), record.body()) == (topic, queue, Some(TAG), body);
+            (record.topic(), record.queue(), record.tag(), record.body()) == (topic, queue, Some(tag), body);
         same.then_some((producer, number))
     }
 
     /// A producer's message with this number. Its key is 16 hex digits, which [`identity`] turns back into those.
     pub fn make(&mut self, producer: u32, number: u64) -> Parts<'_> {
         let identity = u64::from(producer) << 48 | number;
-        let key = identity.wrapping_mul(SCATTER);
-        self.key = hex_digits(key);
+        self.key = hex_digits(identity.wrapping_mul(SCATTER));
+        let key = str::from_utf8(&self.key).unwrap_or_default();
         let body = match &self.bodies {
+            Bodies::Replayed(replay) => {
+                let Replayed { topic, queue, body, .. } = replay.message(self.slot(producer, number));
+                return Parts { topic, queue: *queue, tag: &self.tag, key, body };
+            }
             Bodies::Lines(lines) => &lines[(u64::from(producer) + number) as usize % lines.len()],
             Bodies::Random(sizes, bytes) => {
                 // A producer's bodies follow one another, and each producer starts elsewhere.
@@ -128,8 +193,12 @@ impl Messages {
         // All messages of a batch must go to one queue.
         let append = if self.batch == 1 { number } else { number / self.batch };
         let (topic, queue) = self.address(u64::from(producer) + append);
-        Parts { topic, queue, key: str::from_utf8(&self.key).unwrap_or_default(), body }
+        Parts { topic, queue, tag: &self.tag, key, body }
     }
+}
+
+pub fn topic_name(number: usize) -> String {
+    format!("bench-{number}")
 }
 
 /// The same as `{:016x}` gives, in a few instructions.
@@ -153,12 +222,7 @@ fn max_body(options: &Options) -> u64 {
     if limit > 0 { limit } else { 4 << 20 }
 }
 
-fn check_batch_fits(batch: u64, bodies: &Bodies, options: &Options) -> Result<(), Usage> {
-    let longest = match bodies {
-        Bodies::Random(sizes, _) => sizes.max(),
-        Bodies::Lines(lines) => lines.iter().map(|line| line.len() as u64).max().unwrap_or(0),
-    };
-    let bytes = batch.saturating_mul(longest + MAX_RECORD_OVERHEAD);
+fn check_batch_fits(batch: u64, bytes: u64, options: &Options) -> Result<(), Usage> {
     let limit = options.max_message_size.saturating_add(BATCH_ALLOWANCE).min(options.segment_size);
     if batch > 1 && bytes > limit {
         return Err(Usage(format!(

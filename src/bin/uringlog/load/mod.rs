@@ -1,4 +1,4 @@
-//! The load generator: `bench`, and the single run that `compare` repeats.
+//! The load generator: `bench`, and the runs that `compare` repeats.
 
 mod arrivals;
 mod backlog;
@@ -10,18 +10,22 @@ mod producer;
 mod read_back;
 #[cfg(feature = "server")]
 mod remote;
+mod replay;
 mod report;
 mod run;
+mod series;
 mod sizes;
 mod store_dir;
 mod system;
+pub mod tail;
+mod target;
 mod workload;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use serde::Serialize;
 use uringlog::Options;
@@ -30,13 +34,15 @@ pub use backlog::CatchUp;
 pub use latencies::{Latencies, Percentiles};
 pub use messages::Messages;
 pub use report::{Outcome, Report, describe_missed_rate};
-pub use run::run;
+pub use series::Interval;
 pub use store_dir::StoreDir;
 pub use system::Interrupt;
+pub use target::Target;
 pub use workload::{Workload, as_text};
 
-use crate::json;
 use crate::settings::StoreArgs;
+use crate::{host, json};
+use replay::Replay;
 
 #[derive(Debug, Args)]
 pub struct BenchArgs {
@@ -47,7 +53,7 @@ pub struct BenchArgs {
     #[cfg(feature = "server")]
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "flush", "io", "write_path", "warm", "segment_size", "queue_file_size", "index_slots", "index_entries",
         "retention_age", "retention_bytes", "delete_when_full", "min_free_bytes", "mlock", "recycle", "no_recycle", "cache_size", "flush_interval",
-        "min_sync_interval", "retention_consumed", "segment_age"])]
+        "min_sync_interval", "sync_after_write", "retention_consumed", "segment_age"])]
     connect: Option<String>,
     #[command(flatten)]
     load: LoadArgs,
@@ -65,24 +71,48 @@ pub struct LoadArgs {
     pub store: StoreArgs,
 }
 
+impl LoadArgs {
+    /// The workload, and what `--replay` names. If that `keeps_pace`, its rate stands in for a missing `--rate`.
+    pub fn prepare(&self, base: &Options, keeps_pace: bool) -> Result<(Workload, Option<Replay>)> {
+        let mut workload = self.workload.clone();
+        workload.check()?;
+        let Some(dir) = &self.workload.replay else { return Ok((workload, None)) };
+        let mut replay =
+            Replay::read(dir, base.clone()).with_context(|| format!("cannot replay {}", dir.display()))?;
+        workload.adopt(&replay);
+        replay.keeps_pace = keeps_pace && workload.rate.is_none();
+        workload.rate = workload.rate.or(keeps_pace.then(|| replay.rate()));
+        Ok((workload, Some(replay)))
+    }
+}
+
 pub fn bench(args: &BenchArgs, base: Options) -> Result<()> {
-    let LoadArgs { json, workload, store } = &args.load;
-    workload.check()?;
+    let LoadArgs { json, store, .. } = &args.load;
+    let (workload, replay) = args.load.prepare(&base, true)?;
+    let workload = &workload;
     workload.check_arrivals()?;
-    let messages = Messages::new(workload, &store.apply(base.clone()))?;
     let interrupt = Interrupt::catch()?;
     #[cfg(feature = "server")]
     if let Some(server) = &args.connect {
         check_remote(workload)?;
-        let report = remote::run(server, workload, &messages, &interrupt)?;
+        // The real topics may be on that server, and their consumers must not get the load.
+        let replay = replay.map(|replay| replay.renamed(messages::topic_name));
+        let messages = Messages::new(workload, replay, &store.apply(base))?;
+        let report = remote::run(server, workload, messages, &interrupt)?;
         return print(&report, *json, &report.outcome);
     }
+    let messages = Messages::new(workload, replay, &store.apply(base.clone()))?;
     let store_dir = match &args.dir {
         Some(dir) => StoreDir::kept(dir)?,
         None => StoreDir::scratch(".".as_ref())?,
     };
     let options = store.apply(store_dir.fit_segment_size(base, u64::MAX));
-    let report = run("bench", workload, &messages, &store_dir, options, &interrupt)?;
+    let report =
+        Target::open(workload.clone(), messages, store_dir, options)?.measure_once("bench", &interrupt)?;
+    let sync_means = report.outcome.intervals.iter().filter_map(|interval| interval.sync_mean_us);
+    if let Some(warning) = sync_means.reduce(f64::max).and_then(host::doubt_sync_time) {
+        tracing::warn!("{warning}");
+    }
     print(&report, *json, &report.outcome)
 }
 

@@ -16,7 +16,7 @@ use super::latencies::{Latencies, Recorder, Timeline};
 use super::messages::{Messages, Parts};
 use super::{Interrupt, Workload, burst};
 
-/// The longest that a producer sleeps before it checks whether the run has been stopped.
+/// The longest that a thread sleeps before it checks whether the run has been stopped.
 const MAX_SLEEP: Duration = Duration::from_millis(50);
 
 /// One stretch of load: the warm-up, or the measured time.
@@ -30,6 +30,13 @@ pub struct Phase {
 }
 
 impl Phase {
+    /// Sleeps for a moment, but not beyond `until`. Returns false once the phase is over.
+    pub fn watch(&self, until: Instant, interrupt: &Interrupt) -> bool {
+        thread::sleep(MAX_SLEEP.min(until.min(self.end).saturating_duration_since(Instant::now())));
+        self.stop.fetch_or(interrupt.happened(), Ordering::Relaxed);
+        Instant::now() < self.end && !self.stop.load(Ordering::Relaxed)
+    }
+
     pub fn begin(length: Duration, interrupt: &Interrupt) -> Self {
         let start = Instant::now();
         let stop = AtomicBool::new(interrupt.happened());
@@ -93,6 +100,8 @@ pub struct Producer {
     id: u32,
     /// Messages appended, over all phases.
     pub sent: u64,
+    /// The length of the phases so far.
+    elapsed: Duration,
     /// One generator for each message of a batch, since a message borrows its generator's buffers.
     generators: Vec<Messages>,
     waits_for_syncs: bool,
@@ -100,7 +109,13 @@ pub struct Producer {
 
 impl Producer {
     pub fn new(id: u32, messages: &Messages, batch: u32, waits_for_syncs: bool) -> Self {
-        Self { id, sent: 0, generators: vec![messages.clone(); batch as usize], waits_for_syncs }
+        Self {
+            id,
+            sent: 0,
+            elapsed: Duration::ZERO,
+            generators: vec![messages.clone(); batch as usize],
+            waits_for_syncs,
+        }
     }
 
     /// Appends the next message or batch with this [`stamp`], and returns the bytes in its bodies too.
@@ -123,9 +138,8 @@ impl Producer {
 
     pub fn run(&mut self, store: &Store, workload: &Workload, phase: &Phase) -> Tally {
         let capacity = workload.appends_in_flight() as usize;
-        let mut schedule = workload.rate.map(|rate| {
-            Schedule::new(workload.arrivals, rate, self.id, workload.producers).in_batches_of(workload.batch)
-        });
+        let mut schedule = Schedule::of(workload, &self.generators[0], self.id, self.sent, self.elapsed);
+        self.elapsed += phase.end - phase.start;
         let mut sending = Sending {
             keeps_tickets: self.waits_for_syncs || schedule.is_some(),
             producer: self,

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use serde::Serialize;
 
 use super::backlog::CatchUp;
 use super::producer::Tally;
-use super::{Interrupt, Latencies, Percentiles, Workload};
+use super::{Interrupt, Interval, Latencies, Percentiles, Workload, tail};
 use crate::terminal::{plain, table};
 use crate::units::{show_count, show_micros, show_size};
 
@@ -46,6 +46,7 @@ pub struct Outcome {
     pub rate_missed: bool,
     pub ack_us: Percentiles,
     pub end_to_end_us: Option<Percentiles>,
+    pub intervals: Vec<Interval>,
     pub verified: bool,
     pub interrupted: bool,
     /// The first error, or why the read-back failed.
@@ -71,21 +72,20 @@ pub struct Report {
     pub backlog: Option<CatchUp>,
     pub disk_bytes_written: u64,
     pub log_bytes: u64,
+    /// Whether retention was already freeing segments when the measured time began.
+    pub steady_state: bool,
+    #[serde(skip)]
+    pub waits_for_syncs: bool,
     #[serde(skip)]
     pub trace: Trace,
 }
 
 impl Outcome {
-    /// `checked` is the result of reading the messages back.
-    pub fn new(
-        workload: &Workload,
-        tally: Tally,
-        seconds: f64,
-        checked: Result<()>,
-        interrupt: &Interrupt,
-    ) -> Self {
+    /// It is not verified until [`note_read_back`](Self::note_read_back) says so.
+    pub fn new(workload: &Workload, tally: Tally, intervals: Vec<Interval>, interrupt: &Interrupt) -> Self {
+        let seconds = intervals.iter().map(|interval| interval.seconds).sum();
         // A run that was cut short is judged by the time that it had.
-        let length = workload.duration.min(Duration::from_secs_f64(seconds));
+        let length = workload.duration().min(Duration::from_secs_f64(seconds));
         Self {
             workload: workload.clone(),
             seconds,
@@ -97,13 +97,22 @@ impl Outcome {
             rate_missed: workload.rate.is_some() && missed_rate(&tally, length),
             ack_us: tally.ack.percentiles(),
             end_to_end_us: (workload.consumers > 0).then(|| tally.end_to_end.percentiles()),
-            verified: checked.is_ok(),
+            intervals,
+            verified: false,
             interrupted: interrupt.happened(),
-            failure: tally
-                .first_error
-                .or(checked.context("the read-back failed").err())
-                .map(|error| format!("{error:#}")),
+            failure: tally.first_error.map(|error| format!("{error:#}")),
         }
+    }
+
+    pub fn note_read_back(&mut self, checked: &Result<()>) {
+        self.verified = checked.is_ok();
+        if let Err(error) = checked {
+            self.note_failure(format_args!("the read-back failed: {error:#}"));
+        }
+    }
+
+    pub fn note_failure(&mut self, failure: impl fmt::Display) {
+        self.failure.get_or_insert_with(|| failure.to_string());
     }
 
     /// Fails if the run had an error, or its messages were not read back as they were sent.
@@ -194,6 +203,9 @@ impl fmt::Display for Report {
         }
         if let Some(backlog) = self.backlog {
             details += &format!("backlog     {backlog}\n");
+        }
+        if let Some(cause) = tail::explain(&[self]) {
+            details += &format!("tail        {cause}\n");
         }
         self.outcome.write(f, &details, Some(self.append_us))
     }

@@ -17,12 +17,21 @@ impl Sizes {
         self.0.iter().map(|(sizes, _)| *sizes.end()).max().unwrap_or(0)
     }
 
+    pub fn mean(&self) -> u64 {
+        let weighted =
+            self.0.iter().map(|(sizes, weight)| (sizes.start() + sizes.end()) / 2 * u64::from(*weight));
+        weighted.sum::<u64>() / self.total_weight()
+    }
+
+    fn total_weight(&self) -> u64 {
+        self.0.iter().map(|(_, weight)| u64::from(*weight)).sum::<u64>().max(1)
+    }
+
     pub fn pick(&self, random: &mut fastrand::Rng) -> u64 {
         if let [(sizes, _)] = &self.0[..] {
             return random.u64(sizes.clone());
         }
-        let total_weight: u64 = self.0.iter().map(|(_, weight)| u64::from(*weight)).sum();
-        let mut draw = random.u64(..total_weight.max(1));
+        let mut draw = random.u64(..self.total_weight());
         for (sizes, weight) in &self.0 {
             match draw.checked_sub((*weight).into()) {
                 Some(rest) => draw = rest,

@@ -1,6 +1,6 @@
 //! What load to generate.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -8,6 +8,7 @@ use clap::builder::ArgPredicate;
 use serde::{Serialize, Serializer};
 
 use super::arrivals::Arrivals;
+use super::replay::Replay;
 use super::sizes::Sizes;
 use crate::{Usage, units};
 
@@ -28,12 +29,18 @@ pub struct Workload {
         long,
         value_name = "BYTES",
         default_value = "1KiB",
-        default_value_if("bodies", ArgPredicate::IsPresent, None)
+        default_value_if("bodies", ArgPredicate::IsPresent, None),
+        default_value_if("replay", ArgPredicate::IsPresent, None)
     )]
     pub size: Option<Sizes>,
     /// Take the bodies from this file, one from each line that is not blank
     #[arg(long, value_name = "FILE", conflicts_with = "size")]
+    #[serde(serialize_with = "as_path")]
     pub bodies: Option<PathBuf>,
+    /// Take the bodies, topics, queues and arrival times from this store, which is only read; --rate scales the times
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["size", "bodies", "batch", "arrivals", "topics", "queues"])]
+    #[serde(serialize_with = "as_path")]
+    pub replay: Option<PathBuf>,
     /// Messages per second in all, on a schedule, such as 500 or 10k [default: as fast as possible]
     #[arg(long, value_name = "N", value_parser = units::count_in(1_u64..=1_000_000_000))]
     pub rate: Option<u64>,
@@ -41,14 +48,14 @@ pub struct Workload {
     #[arg(long, value_name = "HOW", default_value = "steady")]
     #[serde(serialize_with = "as_text")]
     pub arrivals: Arrivals,
-    /// How long to measure
-    #[arg(long, value_name = "D", default_value = "5s", value_parser = run_duration)]
+    /// How long to measure [default: 5s]
+    #[arg(long, value_name = "D", value_parser = run_duration)]
     #[serde(skip)]
-    pub duration: Duration,
-    /// How long to run before measuring
-    #[arg(long, value_name = "D", default_value = "1s", value_parser = units::duration)]
+    pub duration: Option<Duration>,
+    /// How long to run before measuring [default: 1s]
+    #[arg(long, value_name = "D", value_parser = units::duration)]
     #[serde(skip)]
-    pub warmup: Duration,
+    pub warmup: Option<Duration>,
     /// Topics to spread the messages over
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count_in(1_u32..=100_000))]
     pub topics: u32,
@@ -64,21 +71,41 @@ pub struct Workload {
 }
 
 impl Workload {
+    pub fn duration(&self) -> Duration {
+        self.duration.unwrap_or(Duration::from_secs(5))
+    }
+
+    pub fn warmup(&self) -> Duration {
+        self.warmup.unwrap_or(Duration::from_secs(1))
+    }
+
+    /// Takes over the counts of a replay's topics and queues.
+    pub fn adopt(&mut self, replay: &Replay) {
+        self.topics = replay.queues.chunk_by(|a, b| a.0 == b.0).count() as u32;
+        self.queues = replay.queues.iter().map(|(_, queue)| queue + 1).max().unwrap_or(1);
+    }
+
     pub fn describe(&self) -> String {
+        let arrivals =
+            if self.replay.is_some() { "as they came".to_owned() } else { self.arrivals.to_string() };
         let pace = self
             .rate
-            .map_or("as fast as possible".to_owned(), |rate| format!("{rate} per second, {}", self.arrivals));
-        let bodies = match (&self.bodies, &self.size) {
-            (Some(file), _) => format!("bodies from {}", file.display()),
-            (None, size) => format!("bodies of {} bytes", size.clone().unwrap_or_default()),
+            .map_or("as fast as possible".to_owned(), |rate| format!("{rate} per second, {arrivals}"));
+        let bodies = match (&self.replay, &self.bodies) {
+            (Some(dir), _) => format!("the messages of {}", dir.display()),
+            (None, Some(file)) => format!("bodies from {}", file.display()),
+            (None, None) => format!("bodies of {} bytes", self.size.clone().unwrap_or_default()),
         };
         let Self { producers, in_flight, consumers, .. } = self;
-        let queues = u64::from(self.topics) * u64::from(self.queues);
+        let queues = match self.replay {
+            Some(_) => format!("{} topics", self.topics),
+            None => format!("{} queues", u64::from(self.topics) * u64::from(self.queues)),
+        };
         let mut text = format!("{bodies}, {producers} × {in_flight} in flight");
         if self.batch > 1 {
             text += &format!(" in batches of {}", self.batch);
         }
-        text += &format!(", {queues} queues, {consumers} consumers");
+        text += &format!(", {queues}, {consumers} consumers");
         if self.backlog > 0 {
             text += &format!(" that start {} messages behind", self.backlog);
         }
@@ -113,12 +140,12 @@ impl Workload {
         match (self.rate, self.arrivals) {
             (None, Arrivals::Poisson | Arrivals::Burst(_)) => Err(Usage("--arrivals needs --rate".into())),
             (Some(rate), Arrivals::Burst(size))
-                if f64::from(size) > rate as f64 * self.duration.as_secs_f64() =>
+                if f64::from(size) > rate as f64 * self.duration().as_secs_f64() =>
             {
                 Err(Usage(format!("a burst of {size} is more than --rate gives in the whole --duration")))
             }
             (Some(rate), _)
-                if self.batch > 1 && f64::from(self.batch) > rate as f64 * self.duration.as_secs_f64() =>
+                if self.batch > 1 && f64::from(self.batch) > rate as f64 * self.duration().as_secs_f64() =>
             {
                 Err(Usage(format!(
                     "a batch of {} is more than --rate gives in the whole --duration",
@@ -137,4 +164,10 @@ fn run_duration(text: &str) -> Result<Duration, String> {
 
 pub fn as_text<S: Serializer>(value: &impl std::fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(value)
+}
+
+/// A path need not be UTF-8, which JSON must be.
+#[allow(clippy::ref_option, reason = "serde passes a reference to the field")]
+fn as_path<S: Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    path.as_deref().map(Path::to_string_lossy).serialize(serializer)
 }

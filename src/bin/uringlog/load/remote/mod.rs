@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
+use serde_json::Value;
 use uringlog::remoting::client::Client;
-use uringlog::remoting::codes::request::{CREATE_TOPIC, MAX_OFFSET};
+use uringlog::remoting::codes::request::{ALL_TOPIC_CONFIGS, CREATE_TOPIC, MAX_OFFSET};
 use uringlog::remoting::frame::Frame;
 
 use super::consumer::since_stamp;
@@ -20,7 +21,8 @@ use super::messages::identity;
 use super::producer::{Phase, Tally};
 use super::report::Outcome;
 use super::run::spawn;
-use super::{Interrupt, Latencies, Messages, Workload};
+use super::series::Series;
+use super::{Interrupt, Interval, Latencies, Messages, Workload};
 use crate::terminal;
 use puller::{Puller, QueuePosition};
 use sender::Sender;
@@ -38,56 +40,75 @@ pub struct Report {
     pub outcome: Outcome,
 }
 
-pub fn run(server: &str, workload: &Workload, messages: &Messages, interrupt: &Interrupt) -> Result<Report> {
+pub fn run(
+    server: &str,
+    workload: &Workload,
+    mut messages: Messages,
+    interrupt: &Interrupt,
+) -> Result<Report> {
+    // Other generators may be using the same topics. Each knows its own messages by this tag.
+    messages.tag = format!("load-{:012x}", fastrand::u64(..1 << 48)).into();
+    let messages = &messages;
     let found = server.to_socket_addrs().map_err(|cause| {
         crate::Usage(format!("--connect takes HOST:PORT, and cannot use {server}: {cause}"))
     });
     let server = found?.next().with_context(|| format!("{server} has no address"))?;
-    let starts = prepare(&mut Client::connect(server)?, workload, messages)?;
+    let starts = prepare(&mut Client::connect(server)?, messages)?;
     let sender = |id: u32| Ok(Sender::new(id, Client::connect(server)?, messages.clone()));
     let puller = |id: u32| {
         let queues = starts.iter().skip(id as usize).step_by(workload.consumers as usize).cloned();
-        Ok(Puller::new(Client::connect(server)?, queues))
+        Ok(Puller::new(Client::connect(server)?, &messages.tag, queues))
     };
     let mut senders: Vec<Sender> = (0..workload.producers).map(sender).collect::<Result<_>>()?;
     let mut pullers: Vec<Puller> = (0..workload.consumers).map(puller).collect::<Result<_>>()?;
 
     let spinner = terminal::spinner("bench");
-    let (warmup, _) = phase(&mut senders, &mut pullers, workload, workload.warmup, interrupt)?;
-    let (mut tally, seconds) = phase(&mut senders, &mut pullers, workload, workload.duration, interrupt)?;
+    let (warmup, _) = phase(&mut senders, &mut pullers, workload, workload.warmup(), interrupt)?;
+    let (mut tally, intervals) = phase(&mut senders, &mut pullers, workload, workload.duration(), interrupt)?;
     spinner.set_message("reading back");
     let checked = read_back(server, &starts, messages.clone(), &senders);
     tally.first_error = tally.first_error.or(warmup.first_error);
-    Ok(Report { server, outcome: Outcome::new(workload, tally, seconds, checked, interrupt) })
+    let mut outcome = Outcome::new(workload, tally, intervals, interrupt);
+    outcome.note_read_back(&checked);
+    Ok(Report { server, outcome })
 }
 
 /// Creates the topics, and returns each queue's end.
-fn prepare(client: &mut Client, workload: &Workload, messages: &Messages) -> Result<Vec<QueuePosition>> {
+fn prepare(client: &mut Client, messages: &Messages) -> Result<Vec<QueuePosition>> {
+    let queues: Vec<(&str, u32)> = (0..messages.queue_count()).map(|slot| messages.address(slot)).collect();
+    let listed = client
+        .call(Frame::new(ALL_TOPIC_CONFIGS))
+        .ok()
+        .and_then(|list| serde_json::from_slice(&list.body).ok());
+    let existing: Value = listed.unwrap_or_default();
+    for &(topic, last) in queues.chunk_by(|a, b| a.0 == b.0).filter_map(<[_]>::last) {
+        // Another generator may be using more queues, so a topic never loses any.
+        let count = existing["topicConfigTable"][topic]["writeQueueNums"]
+            .as_u64()
+            .unwrap_or(0)
+            .max(u64::from(last) + 1);
+        let sizes = Frame::new(CREATE_TOPIC).with("readQueueNums", count).with("writeQueueNums", count);
+        let request = sizes.with("topic", topic).with("defaultTopic", "TBW102").with("perm", 6);
+        client
+            .call(request.with("topicFilterType", "SINGLE_TAG").with("order", false))
+            .with_context(|| format!("cannot create topic {topic}"))?;
+    }
     let mut starts = Vec::new();
-    for (topic, queue) in (0..messages.queue_count()).map(|slot| messages.address(slot)) {
-        if queue == 0 {
-            let sizes = Frame::new(CREATE_TOPIC)
-                .with("readQueueNums", workload.queues)
-                .with("writeQueueNums", workload.queues);
-            let request = sizes.with("topic", topic).with("defaultTopic", "TBW102").with("perm", 6);
-            client
-                .call(request.with("topicFilterType", "SINGLE_TAG").with("order", false))
-                .with_context(|| format!("cannot create topic {topic}"))?;
-        }
+    for (topic, queue) in queues {
         let end = client.call(Frame::new(MAX_OFFSET).with("topic", topic).with("queueId", queue))?;
         starts.push((topic.to_owned(), queue, end.text("offset").unwrap_or_default().parse()?));
     }
     Ok(starts)
 }
 
-/// Sends for a time, and waits until the consumers have it all. Also returns the seconds until the last acknowledgement.
+/// Sends for a time, and waits until the consumers have it all. The intervals end with the last acknowledgement.
 fn phase(
     senders: &mut [Sender],
     pullers: &mut [Puller],
     workload: &Workload,
     length: Duration,
     interrupt: &Interrupt,
-) -> Result<(Tally, f64)> {
+) -> Result<(Tally, Vec<Interval>)> {
     let phase = &Phase::begin(length, interrupt);
     // Neither counter guards other data, so `Relaxed` is enough.
     let consumed = &AtomicU64::new(0);
@@ -124,18 +145,15 @@ fn phase(
             .map(|sender| spawn(scope, "producer", phase, || sender.run(workload, phase)))
             .collect::<Result<_>>()
             .inspect_err(release_consumers)?;
-        while Instant::now() < phase.end {
-            let was_stopped = phase.stop.fetch_or(interrupt.happened(), Ordering::Relaxed);
-            if was_stopped {
-                break;
-            }
-            thread::sleep(POLL_INTERVAL.min(phase.end.saturating_duration_since(Instant::now())));
+        let mut series = Series::begin(phase.start, length, None);
+        while phase.watch(series.due(), interrupt) {
+            series.update(None);
         }
         let mut tally = Tally::default();
         for thread in writing {
             tally.add(thread.join().map_err(|_| anyhow!("a producer panicked"))?);
         }
-        let seconds = phase.start.elapsed().as_secs_f64();
+        let intervals = series.end(None, &phase.timeline.take_intervals(), phase.timeline.interval);
         wanted.store(tally.ack.count(), Ordering::Relaxed);
         for thread in reading {
             let (outcome, latencies) = thread.join().map_err(|_| anyhow!("a consumer panicked"))?;
@@ -144,7 +162,7 @@ fn phase(
                 tally.note_error(error);
             }
         }
-        Ok((tally, seconds))
+        Ok((tally, intervals))
     })
 }
 
@@ -160,7 +178,7 @@ fn read_back(
         senders.iter().map(|sender| vec![false; sender.acknowledged.len()]).collect();
     let mut missing =
         senders.iter().flat_map(|sender| &sender.acknowledged).filter(|&&acknowledged| acknowledged).count();
-    let mut puller = Puller::new(Client::connect(server)?, starts.iter().cloned());
+    let mut puller = Puller::new(Client::connect(server)?, &messages.tag, starts.iter().cloned());
     let mut last_arrival = Instant::now();
     while missing > 0 {
         ensure!(last_arrival.elapsed() < DELIVERY_TIMEOUT, "{missing} acknowledged messages are missing");

@@ -19,6 +19,7 @@ pub type QueuePosition = (String, u32, u64);
 #[derive(Debug)]
 pub struct Puller {
     client: Client,
+    tag: String,
     /// The pulls that are under way, by the number that the response will carry.
     open: HashMap<i32, QueuePosition>,
 }
@@ -30,11 +31,13 @@ pub struct Pulled<'a> {
     pub flag: i32,
     pub body: &'a [u8],
     pub key: &'a str,
+    tag: &'a str,
 }
 
 impl Puller {
-    pub fn new(client: Client, positions: impl Iterator<Item = QueuePosition>) -> Self {
-        let mut puller = Self { client, open: HashMap::new() };
+    /// It takes only the messages that have this tag.
+    pub fn new(client: Client, tag: &str, positions: impl Iterator<Item = QueuePosition>) -> Self {
+        let mut puller = Self { client, tag: tag.to_owned(), open: HashMap::new() };
         for position in positions {
             puller.pull_from(position);
         }
@@ -50,7 +53,11 @@ impl Puller {
             }
             let mut records = &response.body[..];
             while !records.is_empty() {
-                take(parse_record(&mut records).context("a pulled record is malformed")?)?;
+                let pulled = parse_record(&mut records).context("a pulled record is malformed")?;
+                // A broker compares only the tags' hashes.
+                if pulled.tag == self.tag {
+                    take(pulled)?;
+                }
             }
             self.pull_from((topic, queue, response.text("nextBeginOffset").unwrap_or_default().parse()?));
         }
@@ -67,7 +74,7 @@ impl Puller {
             .with("sysFlag", pull::HAS_SUBSCRIPTION | pull::WAITS)
             .with("commitOffset", 0)
             .with("suspendTimeoutMillis", WAIT_MS)
-            .with("subscription", "*")
+            .with("subscription", &self.tag)
             .with("subVersion", 0)
             .with("expressionType", "TAG");
         self.open.insert(self.client.enqueue(request), position);
@@ -86,6 +93,7 @@ fn parse_record<'a>(input: &mut &'a [u8]) -> Option<Pulled<'a>> {
     let body = sized(input, 4)?;
     let topic = sized_text(input, 1)?;
     let properties = sized_text(input, 2)?;
-    let key = properties.split('\x02').find_map(|pair| pair.strip_prefix("KEYS\x01")).unwrap_or_default();
-    Some(Pulled { topic, queue, flag, body, key })
+    let property =
+        |start: &str| properties.split('\x02').find_map(|pair| pair.strip_prefix(start)).unwrap_or_default();
+    Some(Pulled { topic, queue, flag, body, key: property("KEYS\x01"), tag: property("TAGS\x01") })
 }

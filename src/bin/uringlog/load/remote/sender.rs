@@ -13,7 +13,7 @@ use super::{GROUP, POLL_INTERVAL};
 use crate::load::Workload;
 use crate::load::arrivals::Schedule;
 use crate::load::consumer::stamp;
-use crate::load::messages::{Messages, Parts, TAG};
+use crate::load::messages::{Messages, Parts};
 use crate::load::producer::{Phase, Tally};
 
 #[derive(Debug)]
@@ -21,13 +21,15 @@ pub struct Sender {
     id: u32,
     client: Client,
     messages: Messages,
+    /// The length of the phases so far.
+    elapsed: Duration,
     /// For each message sent, over all phases, whether it was acknowledged.
     pub acknowledged: Vec<bool>,
 }
 
 impl Sender {
     pub fn new(id: u32, client: Client, messages: Messages) -> Self {
-        Self { id, client, messages, acknowledged: Vec::new() }
+        Self { id, client, messages, elapsed: Duration::ZERO, acknowledged: Vec::new() }
     }
 
     pub fn run(&mut self, workload: &Workload, phase: &Phase) -> Tally {
@@ -40,8 +42,10 @@ impl Sender {
     }
 
     fn send(&mut self, workload: &Workload, phase: &Phase, tally: &mut Tally) -> Result<()> {
-        let mut schedule =
-            workload.rate.map(|rate| Schedule::new(workload.arrivals, rate, self.id, workload.producers));
+        let sent = self.acknowledged.len() as u64;
+        let mut schedule = Schedule::of(workload, &self.messages, self.id, sent, self.elapsed);
+        self.elapsed += phase.end - phase.start;
+        let mut timeline = phase.timeline.recorder();
         // Each open request's message, when it was due, and the size of its body.
         let mut window: HashMap<i32, (usize, Instant, usize)> = HashMap::new();
         loop {
@@ -79,6 +83,7 @@ impl Sender {
                 } else {
                     self.acknowledged[number] = true;
                     tally.ack.record(now - due);
+                    timeline.record(now, now - due, 1);
                     tally.bytes += size as u64;
                 }
             }
@@ -86,7 +91,7 @@ impl Sender {
     }
 }
 
-fn request(Parts { topic, queue, key, body }: Parts<'_>, flag: i32) -> Frame {
+fn request(Parts { topic, queue, tag, key, body }: Parts<'_>, flag: i32) -> Frame {
     Frame::new(SEND_V2)
         .with("a", GROUP)
         .with("b", topic)
@@ -96,6 +101,6 @@ fn request(Parts { topic, queue, key, body }: Parts<'_>, flag: i32) -> Frame {
         .with("f", 0)
         .with("g", jiff::Timestamp::now().as_millisecond())
         .with("h", flag)
-        .with("i", format_args!("KEYS\x01{key}\x02TAGS\x01{TAG}\x02WAIT\x01true\x02"))
+        .with("i", format_args!("KEYS\x01{key}\x02TAGS\x01{tag}\x02WAIT\x01true\x02"))
         .with_body(body)
 }

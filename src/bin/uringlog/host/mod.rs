@@ -1,10 +1,16 @@
 //! What kind of machine and filesystem this is.
 
+mod device;
+mod sync_time;
+
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+
+pub use device::Device;
+pub use sync_time::{doubt_sync_time, time_syncs};
 
 pub const TMPFS: &str = "tmpfs";
 
@@ -18,6 +24,7 @@ pub struct Host {
     pub filesystem: String,
     /// What to beware of on this filesystem.
     pub risk: Option<&'static str>,
+    pub device: Device,
 }
 
 impl Host {
@@ -34,6 +41,7 @@ impl Host {
             dir: dir.canonicalize()?.display().to_string(),
             filesystem,
             risk,
+            device: Device::under(dir),
         })
     }
 }
