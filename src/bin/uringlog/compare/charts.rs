@@ -78,7 +78,7 @@ pub fn lines(size: (u32, u32), x: Axis, y: Axis, lines: &[Line], marks: &[f64]) 
             .margin(12)
             .margin_right(30)
             .x_label_area_size(44)
-            .y_label_area_size(76)
+            .y_label_area_size(if y.title.is_empty() { 76 } else { 110 })
             .build_cartesian_2d(x_range, y_range.clone())?;
         chart
             .configure_mesh()

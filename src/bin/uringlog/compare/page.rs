@@ -198,7 +198,9 @@ fn by_percentile(rows: &[Row]) -> Result<Markup> {
         format!("{:.*}%", (one_in.log10().round() as usize).saturating_sub(2), 100.0 - 100.0 / one_in)
     };
     line_chart(rows, Axis { title: "percentile", log: Some(10.0), label }, LATENCY, |row| {
-        row.ack_curve.iter().map(|&(quantile, micros)| (1.0 / (1.0 - quantile), micros)).collect()
+        let points = row.ack_curve.iter().map(|&(quantile, micros)| (1.0 / (1.0 - quantile), micros));
+        // Further labels would overlap.
+        points.filter(|point| point.0 < 9e5).collect()
     })
 }
 
