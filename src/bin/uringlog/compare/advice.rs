@@ -2,21 +2,10 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::ratio::{Ratio, SAME, Verdict};
-use super::results::{Row, SloResult};
+use super::results::{Recommendation, Row, SloResult};
 use super::strategy::DEFAULT;
 use crate::units::show_count;
-
-#[derive(Debug, Serialize)]
-pub struct Recommendation {
-    pub strategy: &'static str,
-    pub flags: String,
-    pub rust: String,
-    /// One sentence: what to use, what it gains, and what a power cut loses.
-    pub reason: String,
-}
 
 /// The first row is the reference.
 pub fn recommend(rows: &[Row], is_at_rate: bool, slo: Option<&SloResult>) -> Recommendation {

@@ -6,13 +6,12 @@ use std::time::UNIX_EPOCH;
 use serde::Serialize;
 use uringlog::Options;
 
-use super::advice::Recommendation;
 use super::entrant::Entrant;
 use super::floor::Floor;
 use super::objective::Objective;
 use super::ratio::{DIFFERENT, Ratio, SAME, Verdict};
 use crate::host::Host;
-use crate::load::{CatchUp, Interval, Latencies, Percentiles, Report, Workload, as_text, tail};
+use crate::load::{CatchUp, Interval, Latencies, Percentiles, Report, Workload, as_text, explain_tail};
 use crate::settings::StoreArgs;
 use crate::spread::Spread;
 
@@ -45,6 +44,15 @@ pub struct Results {
     pub regressions: Option<Vec<String>>,
     /// The floor over the baseline's, if it was shown to have fallen.
     pub slower_host: Option<Ratio>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Recommendation {
+    pub strategy: &'static str,
+    pub flags: String,
+    pub rust: String,
+    /// One sentence: what to use, what it gains, and what a power cut loses.
+    pub reason: String,
 }
 
 /// A strategy, or the floor, that cannot be measured here.
@@ -224,7 +232,7 @@ impl Row {
             score: standing.score,
             verdict: (!standing.is_reference)
                 .then(|| standing.score.map_or(Verdict::Undecided, Ratio::verdict)),
-            tail: tail::explain(&reports.iter().collect::<Vec<_>>()),
+            tail: explain_tail(&reports),
             segment_size: options.segment_size,
             steady_state: 2 * reports.iter().filter(|report| report.steady_state).count() > reports.len(),
             place: 1,

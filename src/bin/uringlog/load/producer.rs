@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use uringlog::{ErrorKind, Message, Receipt, Store, Ticket};
 
-use super::arrivals::Schedule;
 use super::consumer::stamp;
 use super::latencies::{Latencies, Recorder, Timeline};
 use super::messages::{Messages, Parts};
+use super::schedule::Schedule;
 use super::{Interrupt, Workload, burst};
 
 /// The longest that a thread sleeps before it checks whether the run has been stopped.

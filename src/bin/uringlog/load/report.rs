@@ -1,7 +1,7 @@
 //! What a run measured.
 
-use std::fmt;
 use std::time::{Duration, SystemTime};
+use std::{fmt, slice};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::backlog::CatchUp;
 use super::producer::Tally;
 use super::{Interrupt, Interval, Latencies, Percentiles, Workload, tail};
+use crate::spread::Spread;
 use crate::terminal::{plain, table};
 use crate::units::{show_count, show_micros, show_size};
 
@@ -174,6 +175,18 @@ pub fn describe_missed_rate(reached: f64, asked: u64) -> String {
     )
 }
 
+/// The likely cause of a long tail in the runs of one strategy. A rate that was missed needs no other.
+pub fn explain_tail(reports: &[Report]) -> Option<String> {
+    let outcomes = || reports.iter().map(|report| &report.outcome);
+    if outcomes().any(|outcome| outcome.rate_missed) {
+        return None;
+    }
+    let p50 = Spread::of(outcomes().map(|outcome| outcome.ack_us.p50)).median;
+    let p99 = Spread::of(outcomes().map(|outcome| outcome.ack_us.p99)).median;
+    let intervals: Vec<Interval> = outcomes().flat_map(|outcome| outcome.intervals.iter().copied()).collect();
+    tail::explain(p50, p99, &intervals, reports.first()?.waits_for_syncs)
+}
+
 impl Report {
     pub fn amplification(&self) -> f64 {
         self.disk_bytes_written as f64 / self.log_bytes.max(1) as f64
@@ -204,7 +217,7 @@ impl fmt::Display for Report {
         if let Some(backlog) = self.backlog {
             details += &format!("backlog     {backlog}\n");
         }
-        if let Some(cause) = tail::explain(&[self]) {
+        if let Some(cause) = explain_tail(slice::from_ref(self)) {
             details += &format!("tail        {cause}\n");
         }
         self.outcome.write(f, &details, Some(self.append_us))

@@ -1,6 +1,6 @@
 //! Naming the likely cause of a long tail: the host, the device, or the store's own stalls.
 
-use super::{Interval, Report};
+use super::Interval;
 use crate::spread::Spread;
 use crate::units::{show_count, show_micros};
 
@@ -11,22 +11,15 @@ const LEAST_MICROS: f64 = 500.0;
 /// To move a p99, the host must take at least this share of the time.
 const HOST_SHARE: f64 = 0.02;
 
-/// A sentence without its full stop, on the runs of one strategy. `None` if their tail is not long.
-pub fn explain(reports: &[&Report]) -> Option<String> {
-    let median = |figure: fn(&Report) -> f64| Spread::of(reports.iter().map(|report| figure(report))).median;
-    let (p50, p99) = (median(|report| report.outcome.ack_us.p50), median(|report| report.outcome.ack_us.p99));
-    if p99 < LEAST_MICROS.max(LONG * p50) {
-        return None;
-    }
-    let intervals: Vec<Interval> =
-        reports.iter().flat_map(|report| report.outcome.intervals.iter().copied()).collect();
-    let has_missed_rate = reports.iter().any(|report| report.outcome.rate_missed);
-    let cause = if has_missed_rate {
-        "the rate, which was not held".to_owned()
-    } else {
-        cause(&intervals, reports.first()?.waits_for_syncs)
-    };
-    Some(format!("the p99 is {:.0} times the median, and the likely cause is {cause}", p99 / p50.max(0.001)))
+/// A sentence without its full stop, for latencies in microseconds. `None` if the tail is not long.
+pub fn explain(p50: f64, p99: f64, intervals: &[Interval], waits_for_syncs: bool) -> Option<String> {
+    let factor = p99 / p50.max(0.001);
+    (p99 >= LEAST_MICROS && factor >= LONG).then(|| {
+        format!(
+            "the p99 is {factor:.0} times the median, and the likely cause is {}",
+            cause(intervals, waits_for_syncs)
+        )
+    })
 }
 
 /// It goes by the worse half of the intervals. The host comes first, since it makes syncs look slow too.

@@ -11,10 +11,10 @@ use uringlog::remoting::frame::Frame;
 
 use super::{GROUP, POLL_INTERVAL};
 use crate::load::Workload;
-use crate::load::arrivals::Schedule;
 use crate::load::consumer::stamp;
 use crate::load::messages::{Messages, Parts};
 use crate::load::producer::{Phase, Tally};
+use crate::load::schedule::Schedule;
 
 #[derive(Debug)]
 pub struct Sender {
