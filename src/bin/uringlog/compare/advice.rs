@@ -5,21 +5,19 @@ use std::time::Duration;
 use super::ratio::{Ratio, SAME, Verdict};
 use super::results::{Recommendation, Row, SloResult};
 use super::strategy::DEFAULT;
-use crate::units::show_count;
 
 /// The first row is the reference.
 pub fn recommend(rows: &[Row], is_at_rate: bool, slo: Option<&SloResult>) -> Recommendation {
     let reference = name(&rows[0]);
     let within_bound =
         slo.and_then(|slo| Some((slo, rows.iter().find(|row| Some(row.strategy) == slo.recommended)?)));
-    let standings: Vec<Standing> = rows.iter().map(|row| (row.durable, row.score)).collect();
-    let row = within_bound.map_or(&rows[choose(&standings)], |(_, row)| row);
+    let candidates: Vec<Candidate> = rows.iter().map(|row| (row.durable, row.score)).collect();
+    let row = within_bound.map_or(&rows[choose(&candidates)], |(_, row)| row);
     let gain = match (within_bound, row.against_default, row.p99_against_default) {
         (Some((slo, _)), ..) => {
-            let rate = |row: &Row| row.slo_rate.map_or("none".to_owned(), |rate| show_count(rate as f64));
-            let other = format!(" against {} for {reference}", rate(&rows[0]));
+            let other = format!(" against {} for {reference}", rows[0].show_slo_rate());
             let other = if row.strategy == rows[0].strategy { "" } else { &other };
-            format!("it kept {} up to {} messages a second{other}", slo.objective, rate(row))
+            format!("it kept {} up to {} messages a second{other}", slo.objective, row.show_slo_rate())
         }
         _ if row.strategy == rows[0].strategy => no_gain(rows, is_at_rate),
         (None, _, Some(p99)) if is_at_rate => format!("its p99 is {p99} that of {reference}"),
@@ -54,17 +52,17 @@ fn no_gain(rows: &[Row], is_at_rate: bool) -> String {
 }
 
 /// Whether a strategy is durable, and its score against the reference.
-type Standing = (bool, Option<Ratio>);
+type Candidate = (bool, Option<Ratio>);
 
 /// A strategy replaces the reference only if it was shown to be better, and one that can lose messages replaces none
 /// that cannot. Of those within 5% of the best, the earliest wins.
-fn choose(standings: &[Standing]) -> usize {
-    let is_better = |&(durable, score): &Standing| {
-        durable == standings[0].0 && score.is_some_and(|it| it.verdict() == Verdict::Better)
+fn choose(candidates: &[Candidate]) -> usize {
+    let is_better = |&(durable, score): &Candidate| {
+        durable == candidates[0].0 && score.is_some_and(|it| it.verdict() == Verdict::Better)
     };
-    let median = |(_, score): &Standing| score.map_or(0.0, |score| score.median);
-    let best = standings.iter().filter(|it| is_better(it)).map(median).fold(0.0, f64::max);
-    standings.iter().position(|it| is_better(it) && median(it) * SAME >= best).unwrap_or(0)
+    let median = |(_, score): &Candidate| score.map_or(0.0, |score| score.median);
+    let best = candidates.iter().filter(|it| is_better(it)).map(median).fold(0.0, f64::max);
+    candidates.iter().position(|it| is_better(it) && median(it) * SAME >= best).unwrap_or(0)
 }
 
 /// A sentence on the strategies that are neither better, worse nor the same, and on what would decide them.

@@ -141,10 +141,9 @@ fn measure(
     baseline: Option<&Baseline>,
 ) -> Result<(Results, Result<()>)> {
     let (picked, mut skipped) = skip_refused(runner, &workload, picked)?;
-    let options =
-        |strategy: Strategy| Ok(runner.options(strategy, &workload, &StoreDir::scratch(&args.dir)?));
-    let reference: Result<Options> = options(picked[0]);
-    let segment_size = reference?.segment_size;
+    let scratch = StoreDir::scratch(&args.dir)?;
+    let options = |strategy: Strategy| runner.options(strategy, &workload, &scratch);
+    let segment_size = options(picked[0]).segment_size;
     if let Some(baseline) = baseline {
         baseline.warn_if_settings_differ(&workload, segment_size);
     }
@@ -166,7 +165,7 @@ fn measure(
         entrants.iter().map(|it| Standing::new(it, &entrants[0], &workload)).collect();
     let mut rows = Vec::new();
     for (entrant, standing) in entrants.into_iter().zip(standings) {
-        let options = options(entrant.strategy)?;
+        let options = options(entrant.strategy);
         rows.extend(Row::new(entrant, standing, runner.flags, &options, floor.as_ref()));
     }
     rows.sort_by_key(|row| strategy::position(row.strategy));

@@ -14,6 +14,7 @@ use crate::host::Host;
 use crate::load::{CatchUp, Interval, Latencies, Percentiles, Report, Workload, as_text, explain_tail};
 use crate::settings::StoreArgs;
 use crate::spread::Spread;
+use crate::units::show_count;
 
 /// The percentile curve has this many points from p90 to p99, as many from p99 to p99.9, and so on.
 const POINTS_PER_NINE: u32 = 8;
@@ -254,6 +255,10 @@ impl Row {
             sweep: Vec::new(),
             slo_rate: None,
         })
+    }
+
+    pub fn show_slo_rate(&self) -> String {
+        self.slo_rate.map_or("none".to_owned(), |rate| show_count(rate as f64))
     }
 
     /// The round whose p99 lies in the middle.

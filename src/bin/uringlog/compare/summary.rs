@@ -163,7 +163,7 @@ pub fn findings(results: &Results) -> Vec<String> {
 }
 
 pub fn rate_cells(row: &Row) -> Vec<String> {
-    vec![row.strategy.to_owned(), row.slo_rate.map_or("none".into(), |rate| show_count(rate as f64))]
+    vec![row.strategy.to_owned(), row.show_slo_rate()]
 }
 
 pub const RATES_HEADER: [&str; 2] = ["strategy", "highest msgs/s within the bound"];
