@@ -6,12 +6,12 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
 use std::time::Duration;
+use std::{hint, thread};
 
 use super::{MappedFile, Segments};
 use crate::IoBackend;
-use crate::io::{Access, Disk, Io, MAX_FOLIO};
+use crate::io::{Access, Completion, Disk, Io, MAX_FOLIO};
 use crate::sync::{Watermark, deadline_after, lock};
 
 /// Records lie close together if they make up one part in this many of the log.
@@ -21,6 +21,8 @@ const SAMPLE: usize = 64;
 /// A reader that has shown that it goes on gets this much more.
 const AHEAD: u64 = 16 << 20;
 const IN_FLIGHT: usize = 4;
+/// The smallest page that a hypervisor maps.
+const PAGE: usize = 4096;
 /// This many chunks are remembered, and wait at most.
 const MAX_CHUNKS: usize = 64;
 /// The thread ends when it has had nothing to do for this long.
@@ -149,8 +151,24 @@ impl Prefetcher {
                 return;
             } else {
                 let Ok(completion) = io.complete() else { return };
-                in_flight -= usize::from(completion.is_some());
+                let Some(Completion { tag: chunk, result, .. }) = completion else { continue };
+                in_flight -= 1;
+                let mut files = advised.iter().filter_map(Weak::upgrade);
+                if result.is_ok()
+                    && let Some(file) = files.find(|file| (file.start()..file.end()).contains(&chunk))
+                {
+                    touch(&file, chunk);
+                }
             }
         }
+    }
+}
+
+/// Reads one byte of each page. Under a hypervisor, the first use of a page that has lain free traps, and that takes as long
+/// as fetching it did. Here it happens while the disk is busy with the next chunks, and not on the reader's thread.
+fn touch(file: &MappedFile, chunk: u64) {
+    if file.can_read(chunk..chunk + MAX_FOLIO) {
+        let bytes = file.bytes_from(chunk).iter().take(MAX_FOLIO as usize);
+        hint::black_box(bytes.step_by(PAGE).fold(0, |all, byte| all | byte));
     }
 }

@@ -209,7 +209,7 @@ public final class Bench {
             new ProcessBuilder("dd", "if=" + file, "iflag=nocache", "count=0", "status=none").inheritIO().start().waitFor();
         }
         // A virtual machine's host may have taken back free memory. This gives each engine pages that it has not.
-        new ProcessBuilder("dd", "if=/dev/zero", "of=/dev/null", "bs=1G", "count=1", "status=none").inheritIO().start().waitFor();
+        new ProcessBuilder("dd", "if=/dev/zero", "of=/dev/null", "bs=400M", "count=1", "status=none").inheritIO().start().waitFor();
         return read();
     }
 
