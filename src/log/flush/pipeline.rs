@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::commit_delay::Synced;
 use crate::io::{Completion, Io};
@@ -26,13 +26,10 @@ pub struct Pipeline {
 
 #[derive(Debug)]
 struct Span {
-    /// Its end is the tag of its requests.
-    range: Range<u64>,
+    /// What it will have done. Its end is the tag of its requests.
+    synced: Synced,
     lane: usize,
     open_requests: usize,
-    /// The count of all appends when it began.
-    appends: u64,
-    began: Instant,
 }
 
 impl Pipeline {
@@ -47,7 +44,7 @@ impl Pipeline {
 
     /// The end of the last span that is under way, if there is one.
     pub fn end(&self) -> Option<u64> {
-        self.spans.back().map(|span| span.range.end)
+        self.spans.back().map(|span| span.synced.end)
     }
 
     /// Whether another span can start before those under way have finished.
@@ -63,8 +60,9 @@ impl Pipeline {
             .ensure(range.start == self.end().unwrap_or(offsets.durable().get()), "syncs leave no gap")?;
         self.log.ensure(range.end <= offsets.written().get(), "a sync covers only what is written")?;
         let lane = self.spans.back().map_or(0, |last| (last.lane + 1) % LANES);
-        let appends = offsets.appends();
-        let mut span = Span { range: range.clone(), lane, open_requests: 0, appends, began: Instant::now() };
+        let (end, bytes, appends) = (range.end, range.end - range.start, offsets.appends());
+        let synced = Synced { end, bytes, appends, began: Instant::now(), took: Duration::ZERO };
+        let mut span = Span { synced, lane, open_requests: 0 };
         self.writer.drain(&mut self.io, range.end)?;
         for start in (segments.floor(range.start)..range.end).step_by(segments.size() as usize) {
             let file = segments.get(start).ok_or_else(Error::closed)?;
@@ -87,14 +85,14 @@ impl Pipeline {
             result?;
             if let Some(next) = self.writer.take_back(&self.io, request) {
                 self.io.submit(tag, next);
-            } else if let Some(span) = self.spans.iter_mut().find(|span| span.range.end == tag) {
+            } else if let Some(span) = self.spans.iter_mut().find(|span| span.synced.end == tag) {
                 span.open_requests -= 1;
             }
         }
         if !self.spans.front_mut().is_some_and(is_complete) {
             return Ok(None);
         }
-        self.spans.pop_front().map(|span| self.conclude(&span)).transpose()
+        self.spans.pop_front().map(|span| self.conclude(span.synced)).transpose()
     }
 
     /// Syncs one span, while no other is under way.
@@ -113,9 +111,9 @@ impl Pipeline {
         self.io.complete_all();
     }
 
-    fn conclude(&mut self, span: &Span) -> Result<Synced> {
+    fn conclude(&mut self, synced: Synced) -> Result<Synced> {
         let Log { segments, offsets, .. } = &self.log;
-        let Range { start, end } = span.range;
+        let (start, end) = (synced.end - synced.bytes, synced.end);
         let mut is_guarded = false;
         for start in (segments.floor(start)..end).step_by(segments.size() as usize) {
             let file = segments.get(start).ok_or_else(Error::closed)?;
@@ -129,12 +127,6 @@ impl Pipeline {
         offsets.check()?;
         self.log.ensure(start == offsets.durable().get(), "syncs finish in order")?;
         self.log.ensure(end <= offsets.in_file().get(), "only what is in the file becomes durable")?;
-        Ok(Synced {
-            end,
-            bytes: end - start,
-            appends: span.appends,
-            began: span.began,
-            took: span.began.elapsed(),
-        })
+        Ok(Synced { took: synced.began.elapsed(), ..synced })
     }
 }
