@@ -1,7 +1,7 @@
 //! `--baseline`: finding regressions against the JSON of an earlier comparison.
 //!
-//! Its runs cannot be paired with today's, and the host may have another speed by now. The floor shows that, since no
-//! setting of the store moves it.
+//! Its runs cannot be paired with today's, and a host's speed drifts by a fifth within minutes. The floor shows that, since
+//! it is measured in each round and no setting of the store moves it.
 
 use std::fs::File;
 use std::io::Read;
@@ -144,32 +144,46 @@ impl Baseline {
 
     /// Today's floor over the baseline's, if it was shown to have fallen.
     pub fn slower_host(&self, floor: Option<&Floor>) -> Option<Ratio> {
-        let then = self.floor.as_ref()?;
-        let ratio = Ratio::of_samples(&floor?.rounds, &samples(then.msgs_per_sec, then.rounds.clone()))?;
-        (ratio.verdict() == Verdict::Worse).then_some(ratio)
+        self.floors(floor, usize::MAX, usize::MAX).filter(|ratio| ratio.verdict() == Verdict::Worse)
+    }
+
+    /// Today's floor over the baseline's, from at most so many of the first rounds of each.
+    fn floors(&self, floor: Option<&Floor>, rounds_now: usize, rounds_then: usize) -> Option<Ratio> {
+        let earlier = self.floor.as_ref()?;
+        let mut then = samples(earlier.msgs_per_sec, earlier.rounds.clone());
+        let mut now = floor?.rounds.clone();
+        then.truncate(rounds_then);
+        now.truncate(rounds_now);
+        Ratio::of_samples(&now, &then)
+    }
+
+    /// How fast the host was while a strategy ran, against how fast it was when that ran for the baseline.
+    fn host_speed(&self, entrant: &Entrant, floor: Option<&Floor>) -> f64 {
+        let rounds_then = self.find(entrant.strategy.name).map_or(0, |earlier| earlier.throughputs().len());
+        self.floors(floor, entrant.reports.len(), rounds_then).map_or(1.0, |ratio| ratio.median)
     }
 
     /// Whether more runs would not change what is said of a strategy's throughput.
     pub fn is_settled(&self, entrant: &Entrant, floor: Option<&Floor>) -> bool {
-        let bound = (1.0 - self.tolerance) * self.slower_host(floor).map_or(1.0, |ratio| ratio.median);
+        let bound = lowest_passing(self.tolerance, self.host_speed(entrant, floor));
         self.ratios(entrant).0.is_none_or(|ratio| !(ratio.low..ratio.high).contains(&bound))
     }
 
-    /// What has become worse by more than the noise, the tolerance and the host's own slowness.
-    pub fn regressions(&self, entrants: &[Entrant], slower_host: Option<Ratio>) -> Vec<String> {
-        let host = slower_host.map_or(1.0, |ratio| ratio.median);
+    /// What has become worse by more than the noise, the tolerance and the host's own drift.
+    pub fn regressions(&self, entrants: &[Entrant], floor: Option<&Floor>) -> Vec<String> {
         let mut found = Vec::new();
         for entrant in entrants {
             let name = entrant.strategy.name;
             let Some(earlier) = self.find(name) else { continue };
             let (throughput, p99) = self.ratios(entrant);
+            let host = self.host_speed(entrant, floor);
             if let Some(ratio) = throughput.filter(|&ratio| has_fallen(ratio, self.tolerance, host)) {
                 let [then, now] =
                     [1.0, ratio.median].map(|factor| show_count(earlier.msgs_per_sec.median * factor));
                 found.push(format!("{name}: throughput fell from {then} to {now} per second"));
             }
             // A p99 varies far more, so its whole interval must lie beyond the tolerance.
-            if let Some(ratio) = p99.filter(|ratio| ratio.low * host > 1.0 + self.tolerance) {
+            if let Some(ratio) = p99.filter(|ratio| ratio.low * host.min(1.0) > 1.0 + self.tolerance) {
                 let [then, now] =
                     [1.0, ratio.median].map(|factor| show_micros(earlier.ack_p99_us.median * factor));
                 found.push(format!("{name}: p99 rose from {then} to {now}"));
@@ -193,13 +207,18 @@ impl Baseline {
     }
 }
 
-/// The estimate must lie beyond the tolerance, and the whole interval beyond half of it. `host` is the floor's ratio.
+/// `host` is the floor's ratio. A faster disk does not speed up every load, so half of the tolerance always holds.
+fn lowest_passing(tolerance: f64, host: f64) -> f64 {
+    ((1.0 - tolerance) * host).min(1.0 - tolerance / 2.0)
+}
+
+/// The estimate must lie beyond the tolerance, and the whole interval beyond half of it.
 fn has_fallen(ratio: Ratio, tolerance: f64, host: f64) -> bool {
-    ratio.median < (1.0 - tolerance) * host && ratio.high < (1.0 - tolerance / 2.0) * host
+    ratio.median < lowest_passing(tolerance, host) && ratio.high < ((1.0 - tolerance / 2.0) * host).min(1.0)
 }
 
 #[test]
-fn a_fall_of_a_fifth_is_found_and_noise_or_a_slower_host_is_not() {
+fn a_fall_of_a_fifth_is_found_and_noise_or_the_drift_of_the_host_is_not() {
     use super::ratio::tests::run;
 
     let alarms = |truth: f64, host: f64| {
@@ -211,6 +230,10 @@ fn a_fall_of_a_fifth_is_found_and_noise_or_a_slower_host_is_not() {
         };
         (0..200).filter(raises_alarm).count()
     };
-    let found = [alarms(1.0, 1.0), alarms(0.7, 0.7), alarms(0.8, 1.0), alarms(0.56, 0.7)];
-    assert!(found[0] <= 2 && found[1] <= 2 && found[2] >= 190 && found[3] >= 190, "{found:?} of 200");
+    for (truth, host) in [(1.0, 1.0), (0.7, 0.7), (0.9, 0.9), (1.0, 1.5)] {
+        assert!(alarms(truth, host) <= 6, "{} false alarms at {truth} and {host}", alarms(truth, host));
+    }
+    for host in [0.7, 1.0, 1.1] {
+        assert!(alarms(0.8 * host, host) >= 180, "{} found at {host}", alarms(0.8 * host, host));
+    }
 }

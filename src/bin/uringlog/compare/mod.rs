@@ -160,7 +160,7 @@ fn measure(
     }
 
     let slower_host = baseline.and_then(|baseline| baseline.slower_host(floor.as_ref()));
-    let regressions = baseline.map(|baseline| baseline.regressions(&entrants, slower_host));
+    let regressions = baseline.map(|baseline| baseline.regressions(&entrants, floor.as_ref()));
     let standings: Vec<Standing> =
         entrants.iter().map(|it| Standing::new(it, &entrants[0], &workload)).collect();
     let mut rows = Vec::new();

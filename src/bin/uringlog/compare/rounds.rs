@@ -19,8 +19,6 @@ use crate::terminal;
 
 /// After this many rounds, the floor says whether a sync after each write is worth trying.
 const ROUNDS_TO_CHOOSE: u32 = 3;
-/// The floor is measured in this many rounds, and from then on once in as many.
-const FLOOR_EVERY: u32 = 5;
 /// Fewer runs would lie too close together in time to stand for the host.
 const LEAST_RUNS: usize = 12;
 
@@ -168,13 +166,10 @@ impl<'a> Rounds<'a> {
     }
 
     fn measure_floor(&mut self, round: u32) {
-        let is_due =
-            matches!(self.plan, Plan::Rounds(_)) || round < FLOOR_EVERY || round.is_multiple_of(FLOOR_EVERY);
         if self.probe.is_none() {
             self.probe = Probe::new(self.workload, self.entrants.iter().flat_map(|entrant| &entrant.reports));
         }
-        if is_due
-            && self.floor_error.is_none()
+        if self.floor_error.is_none()
             && self.has_time_for(1, round)
             && let Some(probe) = &mut self.probe
         {
