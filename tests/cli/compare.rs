@@ -68,7 +68,7 @@ fn every_form_opens_with_the_recommendation_and_the_series_has_every_run() {
     // One pair shows nothing, however far apart its runs are.
     assert_eq!(
         reason,
-        "Use the default, group-commit: no other durable strategy was shown to be faster, and a power cut loses nothing acknowledged."
+        "Use the default, group-commit: no other durable strategy was shown to be more than 10% faster, and a power cut loses nothing acknowledged."
     );
     assert_eq!((&advice["strategy"], flags), (&json!("group-commit"), "--flush group-commit"));
     assert!(text.starts_with(&format!("{reason}\n    {flags}\n    {rust}\n")), "{text}");

@@ -41,24 +41,22 @@ pub fn name(reference: &Row) -> &'static str {
 fn no_gain(rows: &[Row], is_at_rate: bool) -> String {
     let class = if rows[0].durable { "durable " } else { "" };
     let rivals = || rows[1..].iter().filter(|row| row.durable == rows[0].durable);
-    let better = if is_at_rate { "have a lower p99" } else { "be faster" };
+    let better =
+        if is_at_rate { "have a p99 that is more than 10% lower" } else { "be more than 10% faster" };
     match rivals().next() {
         None => format!("it is the only {class}strategy that has run"),
-        Some(_) if rivals().any(|row| row.verdict == Some(Verdict::Undecided)) => {
-            format!("no other {class}strategy was shown to {better}")
-        }
-        Some(_) => format!("no other {class}strategy is more than 5% better"),
+        Some(_) => format!("no other {class}strategy was shown to {better}"),
     }
 }
 
 /// Whether a strategy is durable, and its score against the reference.
 type Candidate = (bool, Option<Ratio>);
 
-/// A strategy replaces the reference only if it was shown to be better, and one that can lose messages replaces none
+/// A strategy replaces the reference only if it was shown to be worth that, and one that can lose messages replaces none
 /// that cannot. Of those within 5% of the best, the earliest wins.
 fn choose(candidates: &[Candidate]) -> usize {
     let is_better = |&(durable, score): &Candidate| {
-        durable == candidates[0].0 && score.is_some_and(|it| it.verdict() == Verdict::Better)
+        durable == candidates[0].0 && score.is_some_and(Ratio::is_worth_a_change)
     };
     let median = |(_, score): &Candidate| score.map_or(0.0, |score| score.median);
     let best = candidates.iter().filter(|it| is_better(it)).map(median).fold(0.0, f64::max);
@@ -92,9 +90,10 @@ fn only_a_strategy_that_was_shown_to_be_better_replaces_the_default() {
     let default = (true, Some(Ratio::ONE));
     let (same, undecided) = (scored(true, 1.03, 1.04, 1.05), scored(true, 0.9, 1.3, 1.8));
     let (better, close, best) =
-        (scored(true, 1.05, 1.1, 1.15), scored(true, 1.2, 1.27, 1.3), scored(true, 1.2, 1.3, 1.4));
+        (scored(true, 1.11, 1.15, 1.2), scored(true, 1.2, 1.27, 1.3), scored(true, 1.2, 1.3, 1.4));
+    let slight = scored(true, 1.05, 1.1, 1.15);
     let lossy = scored(false, 2.0, 3.0, 4.0);
-    assert_eq!(choose(&[default, same, undecided, lossy, (true, None)]), 0);
+    assert_eq!(choose(&[default, same, slight, undecided, lossy, (true, None)]), 0);
     assert_eq!(choose(&[default, undecided, better, lossy]), 2);
     assert_eq!(choose(&[default, better, close, best]), 2);
     assert_eq!(choose(&[(false, Some(Ratio::ONE)), lossy]), 1);

@@ -14,6 +14,9 @@ pub const SAME: f64 = 1.05;
 /// They differ if it lies beyond this one. The margin keeps false claims rare although the interval is looked at after
 /// each pair. And since it is less than `SAME`, enough pairs decide any ratio.
 pub const DIFFERENT: f64 = 1.025;
+/// A strategy is worth a change only if the whole interval lies beyond this one. A ratio itself moves by several percent
+/// with the state of the host, so the next comparison might not find a smaller gain again.
+const WORTH_A_CHANGE: f64 = 1.1;
 /// An interval is narrow enough once its ends lie within this factor of each other.
 const NARROW: f64 = 1.25;
 /// Wilcoxon's test needs this many pairs.
@@ -100,9 +103,15 @@ impl Ratio {
         self.pairs >= MIN_PAIRS && self.high / self.low <= NARROW
     }
 
+    pub fn is_worth_a_change(self) -> bool {
+        self.pairs >= 2 && self.low > WORTH_A_CHANGE
+    }
+
     /// Whether more pairs would add nothing.
     pub fn is_settled(self) -> bool {
-        self.is_narrow() && self.verdict() != Verdict::Undecided
+        self.is_narrow()
+            && self.verdict() != Verdict::Undecided
+            && !(self.low..self.high).contains(&WORTH_A_CHANGE)
     }
 
     /// About how many pairs in all would bring a verdict, if the estimate stays where it is.
@@ -169,6 +178,12 @@ pub mod tests {
             let found = count(0.8, noise, 30, |ratio| ratio.verdict() == Verdict::Worse);
             assert!(found >= 190, "{found} of 200 at {noise}");
         }
+    }
+
+    #[test]
+    fn a_gain_of_a_few_percent_is_never_worth_a_change_and_one_of_a_quarter_is() {
+        assert!(count(1.06, 0.1, 40, Ratio::is_worth_a_change) <= 4);
+        assert!(count(1.25, 0.1, 40, Ratio::is_worth_a_change) >= 190);
     }
 
     #[test]
