@@ -69,6 +69,7 @@ pub use position::Position;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub use rocketmq::remoting;
+pub use store::jobs::{DeadLetter, Job, WorkOptions, WorkQueue, WorkStats};
 pub use store::read::{BlockingIter, Filter, Reader, Scan, Start, Subscription};
 pub use store::{QueueInfo, Replica, Stats, Store, Trimmed};
 pub use strategy::{Flush, IoBackend, Warm, WritePath};

@@ -1,4 +1,4 @@
-//! The topics in which a RocketMQ broker keeps its work in flight.
+//! The topics in which a RocketMQ broker keeps its work in flight, and its consumers' failures.
 
 use super::entry::SCHEDULE_TOPIC;
 
@@ -11,3 +11,5 @@ pub const ROCKSDB_HALF_TOPIC: &str = "RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC";
 pub const WORK_TOPICS: [&str; 4] = [SCHEDULE_TOPIC, TIMER_TOPIC, HALF_TOPIC, ROCKSDB_HALF_TOPIC];
 /// This group's positions in those say how far their messages have been taken over. No client may see or use it.
 pub const TAKE_OVER_GROUP: &str = "CID_RMQ_SYS_URINGLOG";
+pub const RETRY_PREFIX: &str = "%RETRY%";
+pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";

@@ -9,6 +9,7 @@ pub mod encode;
 pub mod entry;
 pub mod id;
 pub mod index;
+pub mod jobs;
 pub mod meta;
 pub mod names;
 pub mod prometheus;

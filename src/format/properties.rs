@@ -19,6 +19,12 @@ pub const SYNC: &str = "__SYNC#";
 pub const MOVED: &str = "__MOVED#";
 /// The store's own bookkeeping. It is true of one record, and never goes with a message that is stored again.
 pub const STORES_OWN: [&str; 4] = [CRC, BATCH, SYNC, MOVED];
+/// In a retry or a dead letter, the topic in which a consumer failed on the message.
+pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
+/// Likewise, the id of the record that it first failed on.
+pub const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
+/// A broker sets this in the retries of its pop consumers.
+pub const FIRST_POP_TIME: &str = "1ST_POP_TIME";
 /// Has a RocketMQ broker list the record in further, "light" queues.
 pub const MULTI_DISPATCH: &str = "INNER_MULTI_DISPATCH";
 

@@ -321,7 +321,7 @@ impl<'a> View<'a> {
     }
 
     pub fn redeliveries(self) -> i32 {
-        i32::from_be_bytes(self.field(self.layout.body as usize - 16))
+        i32::from_be_bytes(self.field(self.redeliveries_at()))
     }
 
     #[inline]
@@ -382,6 +382,16 @@ impl<'a> View<'a> {
             message = message.property(name, value);
         }
         message
+    }
+
+    /// Changes the count of redeliveries in a copy of this record's bytes.
+    #[cfg(feature = "server")]
+    pub fn set_redeliveries(self, copy: &mut [u8], count: i32) {
+        copy[self.redeliveries_at()..][..4].copy_from_slice(&count.to_be_bytes());
+    }
+
+    fn redeliveries_at(self) -> usize {
+        self.layout.body as usize - 16
     }
 
     /// The position of the store time, which follows the producer's address.

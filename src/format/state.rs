@@ -1,11 +1,12 @@
-//! State records: the changes to positions, producers' numbers, deletions and timers, kept in the log itself.
+//! State records: the changes to positions, producers' numbers, deletions, timers and jobs, kept in the log itself.
 //!
 //! A state record is a rolled-back message of a reserved topic, so neither we nor a broker put it in a queue.
 //! Its body is a run of changes. Each is a tag byte and then the fields of its [`Change`], in order:
 //! numbers as in `varint.rs`, and names and bytes after their length.
 
+use super::jobs::{Progress, Rows};
 use super::record::{BLANK_LEN, View};
-use super::{record, varint};
+use super::{jobs, record, varint};
 use crate::{Message, Transaction};
 
 /// No other message may have this topic.
@@ -16,6 +17,8 @@ const NOT_QUEUED: Transaction = Transaction::RolledBack(Transaction::ELSEWHERE);
 pub const OVERHEAD: usize = 256;
 /// The tag of [`Change::Note`].
 const NOTE: u8 = 11;
+/// The tag of [`Change::Timer`].
+const TIMER: u8 = 6;
 /// No log offset reaches this.
 const MAX_OFFSET: u64 = 1 << 62;
 
@@ -63,6 +66,14 @@ pub enum Change<'a> {
     TimerCancelled {
         at: u64,
     },
+    /// A group's progress through the jobs of one queue, which saves its position too, and the rows that have changed.
+    Jobs {
+        group: &'a str,
+        topic: &'a str,
+        queue: u32,
+        progress: Progress,
+        rows: Rows,
+    },
     /// The segment before this record was closed early. A record or its blank starts at `last`, near its end.
     Rolled {
         last: u64,
@@ -107,7 +118,7 @@ pub fn message(body: &[u8]) -> Message<'_> {
 
 /// Whether a state record that is being appended begins with a new timed message.
 pub fn holds_message(record: &Message<'_>) -> bool {
-    matches!(Change::decode(&mut { record.body }), Some(Change::Timer { .. }))
+    record.body.first() == Some(&TIMER)
 }
 
 pub fn is_state(view: View<'_>) -> bool {
@@ -174,7 +185,7 @@ impl<'a> Change<'a> {
                 }
             }
             Self::Timer { due_ms, id, message } => {
-                out.push(6);
+                out.push(TIMER);
                 varint::put_signed(out, due_ms);
                 put_optional(out, id);
                 put_bytes(out, message);
@@ -186,6 +197,13 @@ impl<'a> Change<'a> {
             Self::TimerCancelled { at } => {
                 out.push(14);
                 varint::put(out, at);
+            }
+            Self::Jobs { group, topic, queue, progress, ref rows } => {
+                out.push(15);
+                put_bytes(out, group.as_bytes());
+                put_bytes(out, topic.as_bytes());
+                varint::put(out, queue.into());
+                jobs::encode(out, progress, rows);
             }
             Self::Rolled { last } => {
                 out.push(8);
@@ -233,7 +251,7 @@ impl<'a> Change<'a> {
                 }
                 Self::Producer { producer, appends }
             }
-            6 => Self::Timer {
+            TIMER => Self::Timer {
                 due_ms: varint::get_signed(reader)?,
                 id: get_offset(reader)?.checked_sub(1),
                 message: get_bytes(reader)?,
@@ -244,6 +262,13 @@ impl<'a> Change<'a> {
             10 => Self::Setting { key: get_name(reader)?, value: get_bytes(reader)? },
             NOTE => Self::Note(get_bytes(reader)?),
             14 => Self::TimerCancelled { at: get_offset(reader)? },
+            15 => {
+                let group = get_name(reader)?;
+                let topic = get_name(reader)?;
+                let queue = varint::get(reader)?.try_into().ok()?;
+                let (progress, rows) = jobs::decode(reader)?;
+                Self::Jobs { group, topic, queue, progress, rows }
+            }
             _ => return None,
         })
     }

@@ -52,7 +52,7 @@ pub use recovery::{
 };
 #[cfg(feature = "replication")]
 pub use write::MAX_UNACKNOWLEDGED;
-pub use write::{Attempt, QueueEnds, Receipt, Sequencer};
+pub use write::{Attempt, BackPressure, QueueEnds, Receipt, Sequencer, Stall};
 
 /// The log's directory within the store.
 pub const DIR: &str = "commitlog";

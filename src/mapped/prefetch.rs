@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
+use std::thread;
 use std::time::Duration;
-use std::{hint, thread};
 
 use super::{MappedFile, Segments};
 use crate::IoBackend;
@@ -167,8 +167,9 @@ impl Prefetcher {
 /// Reads one byte of each page. Under a hypervisor, the first use of a page that has lain free traps, and that takes as long
 /// as fetching it did. Here it happens while the disk is busy with the next chunks, and not on the reader's thread.
 fn touch(file: &MappedFile, chunk: u64) {
-    if file.can_read(chunk..chunk + MAX_FOLIO) {
-        let bytes = file.bytes_from(chunk).iter().take(MAX_FOLIO as usize);
-        hint::black_box(bytes.step_by(PAGE).fold(0, |all, byte| all | byte));
+    // A replica's truncation may be erasing these bytes, so they are copied and not borrowed.
+    let mut byte = Vec::new();
+    for offset in (chunk..chunk + MAX_FOLIO).step_by(PAGE) {
+        file.copy(offset..offset + 1, &mut byte);
     }
 }

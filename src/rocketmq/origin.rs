@@ -5,13 +5,10 @@
 
 use super::topics::{ABANDONED, DEAD_LETTER_PREFIX, RETRY_PREFIX, is_system};
 use crate::Record;
+use crate::format::properties::{FIRST_POP_TIME, RETRY_TOPIC};
 
-/// In a retry or a dead letter, the topic in which a consumer failed on the message.
-pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
 /// In a broker's own topics and among the abandoned transactions, the topic that the message was meant for.
 pub const REAL_TOPIC: &str = "REAL_TOPIC";
-/// A broker sets this in the retries of its pop consumers.
-const FIRST_POP_TIME: &str = "1ST_POP_TIME";
 
 /// Whether a topic holds the messages that consumers have failed on.
 pub fn holds_failures(topic: &str) -> bool {

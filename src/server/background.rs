@@ -19,6 +19,9 @@ pub fn start(tasks: &mut BackgroundTasks, shared: &Rc<Shared>, stopping: &Cancel
     let save_positions = async |shared: &Shared| shared.positions.save().await;
     tasks.spawn("saves positions", repeat(shared, stopping, save_positions));
 
+    let follow_jobs = async |shared: &Shared| shared.jobs.round(&shared.positions).await;
+    tasks.spawn("follows the work queues", repeat(shared, stopping, follow_jobs));
+
     let save_topics = async |shared: &Shared| shared.topic_saver.save().await;
     tasks.spawn("saves topics", repeat(shared, stopping, save_topics));
 

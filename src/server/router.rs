@@ -5,8 +5,8 @@ use std::rc::Rc;
 use tokio::task::spawn_local;
 
 use super::handlers::{
-    ErrorResponse, Reply, Request, Session, access, group_admin, groups, locks, lookup, node, positions,
-    progress, pull, retry, routes, send, topics, transactions,
+    ErrorResponse, Reply, Request, Session, access, acks, group_admin, groups, locks, lookup, node, pop,
+    positions, progress, pull, recall, retry, routes, send, topics, transactions,
 };
 use super::metrics::Metrics;
 use super::net::{ConnectionId, Pacer, Permit, Service, catch_panic};
@@ -29,6 +29,11 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
     match request.frame.code {
         END_TRANSACTION => transactions::end(shared, request).await,
         PULL | LITE_PULL => pull::pull(shared, request).await,
+        POP => pop::pop(shared, request).await,
+        ACK => acks::ack(shared, request).await,
+        BATCH_ACK => acks::ack_batch(shared, request).await,
+        CHANGE_INVISIBLE_TIME => acks::change_invisible_time(shared, request).await,
+        RECALL => recall::recall(shared, request).await,
         SEND_BACK => retry::send_back(shared, request).await,
         QUERY_POSITION => positions::query(shared, request).await,
         UPDATE_POSITION => positions::update(shared, request).await,
@@ -51,6 +56,7 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
         }
         SET_GROUP => group_admin::set(shared, request).await,
         DELETE_GROUP => group_admin::delete(shared, request).await,
+        GROUP_CONFIG => group_admin::config(shared, request),
         LIST_GROUPS => group_admin::list(shared, request).await,
         GROUP_FORBIDDEN => group_admin::forbid(shared, request).await,
         TOPIC_CONSUMERS => group_admin::of_topic(shared, request).await,
@@ -64,10 +70,7 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
         code => {
             let feature = match code {
                 SEND_REPLY | SEND_REPLY_V2 => "request and reply, ",
-                RECALL => "recalling a message, ",
-                _ if POP.contains(&code) || matches!(code, QUERY_ASSIGNMENT | SET_REQUEST_MODE) => {
-                    "pop consumption, "
-                }
+                QUERY_ASSIGNMENT | SET_REQUEST_MODE => "assigning queues to a classic client in pop mode, ",
                 _ => "",
             };
             Err(ErrorResponse::unsupported(

@@ -340,6 +340,7 @@ impl Checkpointer {
     pub fn expire(&mut self, io: &mut Io) -> Result<()> {
         let state = &self.state;
         let log_start = state.log.segments.start();
+        state.tables().expire_jobs(log_start);
         for queue in state.queues() {
             let stored = queue.contents().stored.clone();
             if stored.files.len() > 1 {

@@ -1,10 +1,11 @@
 //! The public handle. This file opens, flushes and closes, and the files beside it have the other calls. `write/` is the
-//! way to the log, `read/` has the readers, and `background/` the work that a store does by itself.
+//! way to the log, `read/` has the readers, `jobs/` the work queues, and `background/` the work that a store does by itself.
 
 mod appending;
 mod background;
 mod groups;
 mod install;
+pub mod jobs;
 pub mod locate;
 mod maintaining;
 pub mod open;
@@ -61,6 +62,7 @@ struct Inner {
     /// `None` in a read-only store.
     writer: Option<Arc<Writer>>,
     options: Options,
+    engines: jobs::Engines,
     /// The most that any handle has reported.
     reported_losses: AtomicU64,
 }
@@ -177,7 +179,13 @@ impl Store {
     }
 
     fn new(source: Source, writer: Option<Arc<Writer>>, options: Options) -> Self {
-        let inner = Inner { source: Arc::new(source), writer, options, reported_losses: AtomicU64::new(0) };
+        let inner = Inner {
+            source: Arc::new(source),
+            writer,
+            options,
+            engines: jobs::Engines::default(),
+            reported_losses: AtomicU64::new(0),
+        };
         Self { inner: Arc::new(inner), reported_losses: AtomicU64::new(0) }
     }
 

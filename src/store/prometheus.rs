@@ -2,7 +2,7 @@
 
 use super::{Stats, Store};
 use crate::format::prometheus::Page;
-use crate::{Histogram, Result};
+use crate::{Histogram, Result, WorkStats};
 
 impl Stats {
     /// These statistics in Prometheus's text format. Every name starts with `uringlog_`. A read-only store leaves out
@@ -58,7 +58,7 @@ impl Stats {
 }
 
 impl Store {
-    /// [`Stats::to_prometheus`], and also each queue's end and each consumer group's lag, for which it reads files.
+    /// [`Stats::to_prometheus`], and also each queue's end, each consumer group's lag and the counts of jobs, for which it reads files.
     ///
     /// # Errors
     /// As [`queues`](Self::queues) and [`positions`](Self::positions).
@@ -80,7 +80,27 @@ impl Store {
                 saved.lag,
             );
         }
+        add_jobs(&mut page, &self.work_queues()?);
         Ok(page.text)
+    }
+}
+
+fn add_jobs(page: &mut Page<'_>, queues: &[WorkStats]) {
+    let mut gauge = |name: &str, help: &str, value: fn(&WorkStats) -> f64| {
+        page.family(name, help, "gauge");
+        for stats in queues {
+            page.sample(name, &[("group", &stats.group), ("topic", &stats.topic)], value(stats));
+        }
+    };
+    gauge("jobs_ready", "Jobs that wait for a worker.", |stats| stats.ready as f64);
+    gauge("jobs_claimed", "Jobs whose leases are running.", |stats| stats.claimed as f64);
+    gauge("jobs_delayed", "Jobs that wait for their back-off to end.", |stats| stats.delayed as f64);
+    gauge("oldest_job_age_seconds", "The age of the oldest unfinished job.", |stats| {
+        stats.oldest_age.unwrap_or_default().as_secs_f64()
+    });
+    page.family("jobs_dead", "A group's dead letters that have not been dealt with.", "gauge");
+    for of_group in queues.chunk_by(|a, b| a.group == b.group) {
+        page.sample("jobs_dead", &[("group", &of_group[0].group)], of_group[0].dead);
     }
 }
 

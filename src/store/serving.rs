@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use super::write::Batch;
 use super::{Store, read};
 use crate::format::state::{self, Change};
-use crate::{LogOffset, Message, MessageId, Record, Result, Transaction};
+use crate::{GroupPosition, LogOffset, Message, MessageId, QueueOffset, Record, Result, Transaction};
 
 impl Store {
     /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
@@ -42,6 +42,29 @@ impl Store {
     /// Whether the topic has ever been deleted. It never waits.
     pub(crate) fn was_deleted(&self, topic: &str) -> bool {
         self.source().state().topics().deleted_before(topic) > 0
+    }
+
+    /// The positions that these groups have saved in these topics through the log. Their lag is left at 0.
+    pub(crate) fn positions_in_log(
+        &self,
+        groups_and_topics: &[(String, String)],
+    ) -> Result<Vec<GroupPosition>> {
+        self.source().end_with_tables()?;
+        let tables = self.source().state().tables();
+        let mut found = Vec::new();
+        for (group, topic) in groups_and_topics {
+            for (&queue, saved) in tables.positions.of_topic(group, topic) {
+                let position = QueueOffset(saved.position);
+                found.push(GroupPosition {
+                    group: group.clone(),
+                    topic: topic.clone(),
+                    queue,
+                    position,
+                    lag: 0,
+                });
+            }
+        }
+        Ok(found)
     }
 
     /// The server's settings that are in the log.

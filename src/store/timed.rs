@@ -128,6 +128,23 @@ impl Store {
         }))
     }
 
+    /// The timed message that was appended at this offset, if it still waits.
+    #[cfg(feature = "server")]
+    pub(crate) fn waiting_at(&self, id: LogOffset) -> Result<Option<Waiting>> {
+        self.source().catch_up()?;
+        let state = self.source().state();
+        loop {
+            let Some(timer) = state.tables().timers.by_id(id.0) else { return Ok(None) };
+            match state.timer_record(timer) {
+                // Retention has written it again, further on.
+                Err(error)
+                    if error.kind() == ErrorKind::NotFound
+                        && state.tables().timers.at(timer.at).is_none() => {}
+                record => return record.map(|record| Some(Waiting { timer, record })),
+            }
+        }
+    }
+
     /// Cancels a timed message and appends another message, as one. It does nothing if that has been delivered.
     #[cfg(feature = "server")]
     pub(crate) fn replace_waiting(&self, waiting: &Waiting, by: Message<'_>) -> Result<()> {

@@ -238,7 +238,7 @@ fn handing_back_writes_a_brokers_files_and_names_what_it_cannot_carry() {
 }
 
 #[test]
-fn a_server_starts_without_pop_state_only_when_told_to() {
+fn a_server_starts_without_what_is_left_behind_only_when_told_to() {
     let dir = brokers_directory();
     drop(open(&dir).append(Message::new("rmq_sys_REVIVE_LOG_DefaultCluster", "popped")).unwrap());
     let start = |leave_behind: bool| {

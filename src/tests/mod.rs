@@ -12,8 +12,12 @@ mod flipped_bits;
 mod flushing;
 #[cfg(feature = "server")]
 mod handover;
+#[cfg(feature = "server")]
+mod handover_popped;
 #[cfg(feature = "replication")]
 mod hung_disks;
+mod jobs;
+mod jobs_model;
 mod lookups;
 mod model;
 #[cfg(feature = "replication")]

@@ -336,3 +336,36 @@ fn every_spelling_of_false_turns_a_brokers_access_control_off() {
         Server::start(dir.path(), "--config broker.conf").connect().ok(send("t", "a"));
     }
 }
+
+#[test]
+fn pops_and_their_handles_need_the_topic_and_the_group() {
+    use crate::popping::{ack, pop};
+    let others = "  - accessKey: outsider\n    secretKey: 87654321\n    topicPerms:\n      - t=SUB\n";
+    let (_dir, server) = with_accounts(&[ACCOUNTS, others].concat());
+    let mut client = server.connect();
+    client.ok(as_shop(send("t", "a")));
+    client.refused(as_shop(pop("outbox", 1, 60_000, 0)), 16, "may not read topic outbox");
+    client.refused(as_shop(pop("t", 1, 60_000, 0).with("consumerGroup", "h")), 16, "group h");
+    client.refused(as_shop(Frame::new(352).with("group", "h")), 16, "group h");
+    client.refused(as_shop(Frame::new(370).with("topic", "secret")), 16, "may not send");
+    let held = client.ok(as_shop(pop("t", 1, 60_000, 0)));
+    client.refused(signed(ack(0, &held), "outsider", "87654321"), 16, "group g");
+    client.refused(as_shop(ack(0, &held).with("topic", "%RETRY%g_outbox")), 16, "topic outbox");
+    client.ok(as_shop(ack(0, &held)));
+}
+
+#[test]
+fn a_pop_gets_no_retry_that_may_be_of_a_denied_topic() {
+    let dir = tempdir().unwrap();
+    let store =
+        uringlog::Store::open(dir.path().join("store"), uringlog::Options::default().segment_size(8 << 20))
+            .unwrap();
+    for topic in ["t", "secret_t", "%RETRY%g_secret_t"] {
+        drop(store.append(uringlog::Message::new(topic, topic).property("1ST_POP_TIME", "1")).unwrap());
+    }
+    store.close().unwrap();
+    fs::write(dir.path().join("acl.yml"), ACCOUNTS.replace("g=SUB", "g_secret=SUB")).unwrap();
+    let server = Server::start(dir.path(), "--accounts acl.yml");
+    let pop = crate::popping::pop("t", 9, 60_000, 0).with("consumerGroup", "g_secret");
+    assert!(!holds(&server.connect().ok(as_shop(pop)), "secret"));
+}

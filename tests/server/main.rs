@@ -13,6 +13,7 @@ mod forwarding;
 mod harness;
 mod memory;
 mod operating;
+mod popping;
 mod positions;
 #[cfg(feature = "replication")]
 mod replicated;

@@ -195,11 +195,11 @@ fn what_is_lacking_or_illegal_is_refused_by_name_and_stores_nothing() {
     let dir = tempdir().unwrap();
     let server = Server::start(dir.path(), "--max-topics 1 --max-message-size 1KiB");
     let mut client = server.connect();
-    client.refused(Frame::new(200_050), 3, "request code 200050 is not supported");
+    client.refused(Frame::new(400), 3, "pop mode, request code 400 is not supported");
     client.refused(
         send("t", "a").with("properties", "TIMER_DEL_UNIQKEY\x01u\x02"),
         13,
-        "recalling a message is not supported",
+        "recalling a message by its key is not supported",
     );
     client.refused(pull("t", 0, 0).with("expressionType", "SQL92"), 23, "SQL92 is not supported");
     client.refused(send("t", [0; 1025]), 13, "maximum message size");

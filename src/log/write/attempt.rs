@@ -30,8 +30,8 @@ pub struct Placed {
 
 /// The outcome of one attempt to append.
 #[derive(Clone, Copy, Debug)]
-pub enum Attempt {
-    Appended(Receipt),
+pub enum Attempt<T = Receipt> {
+    Appended(T),
     Stalled(Stall),
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::attempt::{Attempt, Receipt, Stall};
+use super::attempt::{Attempt, Stall};
 use crate::log::Offsets;
 use crate::mapped::SegmentPool;
 use crate::sync::{Waited, Watermark, any_of, deadline_after, lock, wait_any};
@@ -81,7 +81,7 @@ impl BackPressure {
     }
 
     /// Repeats an attempt to append until it has gone in, and blocks in between.
-    pub fn retry(&self, attempt: impl Fn() -> Result<Attempt>) -> Result<Receipt> {
+    pub fn retry<T>(&self, attempt: impl Fn() -> Result<Attempt<T>>) -> Result<T> {
         let mut held = None;
         loop {
             let next_refusal = self.refusals.get() + 1;
@@ -95,7 +95,7 @@ impl BackPressure {
     }
 
     /// As [`retry`](Self::retry), but it awaits room. The library has no timer, so this has no timeout.
-    pub async fn retry_async(&self, attempt: impl Fn() -> Result<Attempt>) -> Result<Receipt> {
+    pub async fn retry_async<T>(&self, attempt: impl Fn() -> Result<Attempt<T>>) -> Result<T> {
         let mut held = None;
         loop {
             let next_refusal = self.refusals.get() + 1;
@@ -109,7 +109,7 @@ impl BackPressure {
     }
 
     /// The outcome of an attempt for a caller that does not wait.
-    pub fn without_retry(&self, attempt: Attempt) -> Result<Receipt> {
+    pub fn without_retry<T>(&self, attempt: Attempt<T>) -> Result<T> {
         match attempt {
             Attempt::Appended(receipt) => Ok(receipt),
             Attempt::Stalled(stall) => Err(self.hold_back().would_block(stall)),

@@ -16,7 +16,8 @@ mod staged;
 
 use std::sync::Arc;
 
-pub use attempt::{Attempt, Receipt};
+pub use attempt::{Attempt, Receipt, Stall};
+pub use back_pressure::BackPressure;
 pub use path::SegmentWriter;
 pub use queue_ends::QueueEnds;
 #[cfg(feature = "replication")]

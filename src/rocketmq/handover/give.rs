@@ -22,7 +22,7 @@ use crate::io::{Disk, Io};
 use crate::rocketmq::OwnedBatch;
 use crate::rocketmq::delays::{self, TIMER_OUT};
 use crate::rocketmq::topics::{self, MAX_QUEUES, RETRY_PREFIX, is_system};
-use crate::{IoBackend, Message, Result, Start, Store, Transaction};
+use crate::{IoBackend, Message, Result, Start, Store, Transaction, WorkStats};
 
 /// A broker's wheel can be this much early, since it rounds times down.
 const WHEEL_PRECISION_MS: i64 = 1000;
@@ -64,7 +64,9 @@ pub fn hand_back(store: &Store, terms: &Terms<'_>, timer_wheel: Option<bool>) ->
 /// Makes the tables say that the broker's own queues are done as far as we have taken them.
 fn skip_taken_work(store: &Store, tables: &mut Tables, uses_wheel: bool) -> Result<()> {
     let end = |topic: &str| store.reader(topic, 0, Start::Latest).map(|reader| reader.position().0);
-    for queue in store.queues()?.iter().filter(|queue| queue.topic == SCHEDULE_TOPIC) {
+    let queues = store.queues()?;
+    super::popped::skip_taken(tables, &queues);
+    for queue in queues.iter().filter(|queue| queue.topic == SCHEDULE_TOPIC) {
         tables.delays.insert(queue.queue + 1, queue.max_offset.0);
     }
     for topic in [HALF_TOPIC, DECISION_TOPIC] {
@@ -199,6 +201,14 @@ fn give_settings(store: &Store, terms: &Terms<'_>, tables: &mut Tables, moved: &
         // A broker that creates no groups by itself must know this one.
         tables.groups.entry(saved.group).or_default();
         moved.positions += 1;
+    }
+    // A work queue takes all of a queue in which it has no position. A broker would begin at that queue's end.
+    let queues = store.queues()?;
+    for WorkStats { group, topic, .. } in store.work_queues()? {
+        let offsets = tables.positions.entry(format!("{topic}@{group}")).or_default();
+        for queue in queues.iter().filter(|queue| queue.topic == topic) {
+            offsets.entry(queue.queue).or_insert(queue.min_offset.0);
+        }
     }
     moved.topics = tables.topics.keys().filter(|name| !is_system(name)).count() as u64;
     moved.groups = tables.groups.len() as u64;

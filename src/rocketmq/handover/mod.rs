@@ -6,6 +6,7 @@ mod last_seen;
 mod levels;
 mod old_retries;
 mod pending;
+mod popped;
 mod queues;
 mod report;
 mod take;

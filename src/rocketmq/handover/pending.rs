@@ -4,12 +4,17 @@ use std::collections::BTreeSet;
 
 use super::broker_files::Tables;
 use super::queues::for_each;
-use super::{timers, transactions};
+use super::{popped, timers, transactions};
 use crate::format::entry::SCHEDULE_TOPIC;
 use crate::{LogOffset, QueueInfo, Result, Store};
 
 /// The log offsets of the records that are still to be delivered or decided. Those of one queue are in its order.
-pub fn find(store: &Store, tables: &Tables, queues: &[QueueInfo]) -> Result<BTreeSet<LogOffset>> {
+/// The timers that are notes of pops come apart.
+pub fn find(
+    store: &Store,
+    tables: &Tables,
+    queues: &[QueueInfo],
+) -> Result<(BTreeSet<LogOffset>, Vec<LogOffset>)> {
     let mut pending = BTreeSet::new();
     for queue in queues.iter().filter(|queue| queue.topic == SCHEDULE_TOPIC) {
         let delivered = tables.delays.get(&(queue.queue + 1)).copied().unwrap_or(0);
@@ -18,7 +23,15 @@ pub fn find(store: &Store, tables: &Tables, queues: &[QueueInfo]) -> Result<BTre
             Ok(())
         })?;
     }
-    pending.extend(timers::find(store, tables)?);
+    let mut pop_notes = Vec::new();
+    for timer in timers::find(store, tables)? {
+        if popped::is_note(&store.read(timer)?) {
+            pop_notes.push(timer);
+        } else {
+            pending.insert(timer);
+        }
+    }
+    pop_notes.sort_unstable();
     pending.extend(transactions::find(store, tables)?);
-    Ok(pending)
+    Ok((pending, pop_notes))
 }

@@ -18,6 +18,8 @@ pub struct Moved {
     pub retries: u64,
     /// Undecided transactions.
     pub transactions: u64,
+    /// Messages that pop consumers hold, and have not acknowledged.
+    pub popped: u64,
     /// What is in flight and could not go along, each counted and named in a phrase.
     pub left_behind: Vec<String>,
 }

@@ -9,7 +9,7 @@ use super::broker_files::{self, Tables};
 use super::last_seen::LastSeen;
 use super::levels::Levels;
 use super::report::Moved;
-use super::{pending, unsupported, work};
+use super::{pending, popped, unsupported, work};
 use crate::format::names;
 use crate::rocketmq::topics::{self, MAX_QUEUES, is_system};
 use crate::{Position, QueueInfo, QueueOffset, Result, Store};
@@ -31,10 +31,15 @@ pub fn take_over(store: &Store, terms: &Terms<'_>) -> Result<Option<Moved>> {
         return Ok(Some(moved));
     }
 
-    moved.left_behind = unsupported::find(store, &tables, &queues)?;
+    moved.left_behind = unsupported::find(store, &tables)?;
     take_positions(store, &tables, &seen, &queues, &mut moved)?;
     take_settings(store, &tables, &seen, &mut moved)?;
-    let pending = pending::find(store, &tables, &queues)?;
+    let (pending, pop_notes) = pending::find(store, &tables, &queues)?;
+    let (popped, unreadable) = popped::take(store, &tables, &seen, &queues, &pop_notes)?;
+    moved.popped = popped;
+    if unreadable > 0 {
+        moved.left_behind.push(format!("{unreadable} records of popped messages that cannot be read"));
+    }
     work::withdraw_finished(store, &pending, seen.handed_back_before)?;
     let mut levels = Levels::new(store, terms.delay_levels, seen.handed_back_before..seen.handed_back_until);
     work::take(store, &pending, &queues, &mut levels, &mut moved)?;

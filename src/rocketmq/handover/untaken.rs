@@ -53,7 +53,7 @@ fn find(store: &Store) -> Result<BTreeSet<LogOffset>> {
     if taken.is_all() {
         return Ok(untaken);
     }
-    for offset in pending::find(store, &Tables::read(store.disk())?, &queues)? {
+    for offset in pending::find(store, &Tables::read(store.disk())?, &queues)?.0 {
         if !taken.contains(&store.read(offset)?) {
             untaken.insert(offset);
         }

@@ -50,13 +50,16 @@ pub mod request {
     pub const SEND_REPLY: i32 = 324;
     pub const SEND_REPLY_V2: i32 = 325;
     pub const TOPIC_CONFIG: i32 = 351;
+    pub const GROUP_CONFIG: i32 = 352;
     pub const GROUP_FORBIDDEN: i32 = 353;
     pub const LITE_PULL: i32 = 361;
     pub const RECALL: i32 = 370;
     pub const QUERY_ASSIGNMENT: i32 = 400;
     pub const SET_REQUEST_MODE: i32 = 401;
-    /// All requests of pop consumption.
-    pub const POP: std::ops::RangeInclusive<i32> = 200_050..=200_199;
+    pub const POP: i32 = 200_050;
+    pub const ACK: i32 = 200_051;
+    pub const CHANGE_INVISIBLE_TIME: i32 = 200_053;
+    pub const BATCH_ACK: i32 = 200_151;
 }
 
 /// The `code` of a response.
@@ -79,6 +82,10 @@ pub mod status {
     pub const SUBSCRIPTION_NOT_LATEST: i32 = 25;
     pub const GROUP_NOT_EXIST: i32 = 26;
     pub const CONSUMER_NOT_ONLINE: i32 = 206;
+    pub const NO_MESSAGE: i32 = 208;
+    pub const POLLING_FULL: i32 = 209;
+    pub const POLLING_TIMEOUT: i32 = 210;
+    pub const ILLEGAL_OPERATION: i32 = 604;
 }
 
 /// The bits of a pull's `sysFlag`.

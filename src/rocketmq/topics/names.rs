@@ -1,7 +1,7 @@
 //! Topic names that have a meaning in RocketMQ.
 
-pub const RETRY_PREFIX: &str = "%RETRY%";
-pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+pub use crate::format::broker_topics::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
+
 /// A producer uses this topic's route for a topic that has none yet.
 pub const TEMPLATE: &str = "TBW102";
 /// Where the messages of transactions go that nobody decides.

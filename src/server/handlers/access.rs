@@ -26,18 +26,19 @@ pub fn admit(shared: &Shared, request: &mut Request) -> Reply<()> {
     let text = |name: &str| request.frame.text(name).unwrap_or_default();
     let topic = |name: &str, right: Right| request.check_topic(text(name), right);
     match request.frame.code {
-        SEND => topic("topic", Right::Publish),
+        SEND | RECALL => topic("topic", Right::Publish),
         SEND_V2 | SEND_BATCH => topic("b", Right::Publish),
-        PULL | LITE_PULL | QUERY_POSITION | UPDATE_POSITION => {
+        PULL | LITE_PULL | POP | QUERY_POSITION | UPDATE_POSITION => {
             topic("topic", Right::Subscribe).and(request.check_group(text("consumerGroup")))
         }
         QUERY_BY_KEY => topic("topic", Right::Subscribe),
         MIN_OFFSET | MAX_OFFSET | SEARCH_BY_TIME | EARLIEST_TIME | TOPIC_STATS | TOPIC_CONFIG
         | TOPIC_CONSUMERS => topic("topic", Right::Subscribe).or_else(|_| topic("topic", Right::Publish)),
-        SEND_BACK => request.check_group(text("group")),
+        SEND_BACK | GROUP_CONFIG => request.check_group(text("group")),
         LIST_CONSUMERS | CONSUME_STATS | CONSUMER_CONNECTIONS => request.check_group(text("consumerGroup")),
         // Their handlers check what they name.
         HEARTBEAT | LOCK_QUEUES | UNLOCK_QUEUES | END_TRANSACTION | VIEW_BY_ID => Ok(()),
+        ACK | BATCH_ACK | CHANGE_INVISIBLE_TIME => Ok(()),
         // They change only the caller's own connection, or tell what any NameServer would.
         UNREGISTER_CLIENT | CHECK_SUBSCRIPTION | ROUTE | CLUSTER_INFO => Ok(()),
         code => request.check_account(

@@ -29,12 +29,23 @@ pub async fn set(shared: &Shared, request: &Request) -> Reply {
     Ok(success())
 }
 
+/// The proxy asks for this before it serves a consumer.
+pub fn config(shared: &Shared, request: &Request) -> Reply {
+    let name: String = request.field("group")?;
+    check_consumer_group(&name)?;
+    if !shared.knows_group(&name) {
+        return Err(ErrorResponse::new(status::GROUP_NOT_EXIST, format_args!("group {name} does not exist")));
+    }
+    Ok(success().with_body(shared.topics.group(&name).to_config(&name).to_string()))
+}
+
 /// As in a broker, the group's positions stay unless the request asks otherwise.
 pub async fn delete(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("groupName")?;
     check_consumer_group(&name)?;
     if request.optional("cleanOffset").unwrap_or(false) {
         shared.positions.forget(|key| key.group == name);
+        shared.jobs.forget_group(&name);
         let group = name.clone();
         let delete = move |store: &Store| match store.delete_group(&group) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

@@ -4,15 +4,18 @@
 //! The router chooses the handler and sends what it returns.
 
 pub mod access;
+pub mod acks;
 pub mod group_admin;
 pub mod groups;
 pub mod locks;
 pub mod lookup;
 pub mod node;
+pub mod pop;
 pub mod positions;
 pub mod progress;
 pub mod pull;
 mod queues;
+pub mod recall;
 mod request;
 mod response;
 pub mod retry;

@@ -23,9 +23,9 @@ use crate::server::shared::{Shared, Work};
 use crate::{Filter, QueueOffset, Reader, Record, Result, Start, Store};
 
 /// The most messages in one response.
-const MAX_COUNT: usize = 1024;
+pub(super) const MAX_COUNT: usize = 1024;
 /// The most bytes of records in one response. A longer message is still returned, alone.
-const MAX_BYTES: usize = 1 << 20;
+pub(super) const MAX_BYTES: usize = 1 << 20;
 /// A pull whose filter has skipped this many messages returns, and says how far it has got.
 const MAX_SCAN: u64 = 16 << 10;
 /// The memory that a parsed tag takes beyond its text.
@@ -148,12 +148,12 @@ async fn hold_retention_back(shared: &Shared, key: &GroupQueue, from: i64) {
     }
 }
 
-fn may_pull(account: &Account, key: &GroupQueue) -> bool {
+pub(super) fn may_pull(account: &Account, key: &GroupQueue) -> bool {
     account.may_use_topic(&key.topic, Right::Subscribe) && account.may_use_group(&key.group)
 }
 
 /// Returns when new accounts deny the pull.
-async fn until_denied(request: &Request, key: &GroupQueue) {
+pub(super) async fn until_denied(request: &Request, key: &GroupQueue) {
     let Some(signer) = &request.signer else { return std::future::pending().await };
     signer.until_denied(|account| may_pull(account, key)).await;
 }
@@ -195,7 +195,7 @@ fn withhold_denied(shared: &Shared, account: &Account, key: &GroupQueue, fetched
 }
 
 /// Fails if an operator has not let the group consume, or not in this way.
-fn check_group(shared: &Shared, request: &Request, group: &str, topic: &str) -> Reply<()> {
+pub(super) fn check_group(shared: &Shared, request: &Request, group: &str, topic: &str) -> Reply<()> {
     if !shared.knows_group(group) {
         return Err(ErrorResponse::new(
             status::GROUP_NOT_EXIST,
@@ -237,7 +237,7 @@ fn parse_query(shared: &Shared, request: &Request, flags: u32) -> Reply<Query> {
 }
 
 /// The client's limit if it has one that is below ours.
-fn at_most(asked: Option<i64>, limit: usize) -> usize {
+pub(super) fn at_most(asked: Option<i64>, limit: usize) -> usize {
     match asked {
         Some(asked @ 1..) => limit.min(asked as usize),
         _ => limit,
@@ -249,9 +249,12 @@ fn wait_time(request: &Request, flags: u32) -> Reply<Duration> {
     if flags & pull::WAITS == 0 {
         return Ok(Duration::ZERO);
     }
-    let millis: i64 = request.field("suspendTimeoutMillis")?;
+    Ok(limit_wait(request, request.field("suspendTimeoutMillis")?))
+}
+
+pub(super) fn limit_wait(request: &Request, millis: i64) -> Duration {
     let longest = if request.peer().is_relayed { MAX_RELAYED_WAIT } else { MAX_WAIT };
-    Ok(Duration::from_millis(millis.max(0) as u64).min(longest))
+    Duration::from_millis(millis.max(0) as u64).min(longest)
 }
 
 /// The filter that the pull carries, or else the one from the connection's last heartbeat.
@@ -289,7 +292,7 @@ fn choose_filter(shared: &Shared, request: &Request, topic: &str, flags: u32) ->
 }
 
 /// Counts the memory for the filter of a waiting pull, which has one copy in its query and one in its reader.
-fn count_filter(request: &Request, expression: &str) -> Reply<()> {
+pub(super) fn count_filter(request: &Request, expression: &str) -> Reply<()> {
     let bytes = 2 * expression.len() + expression.matches("||").count() * TAG_OVERHEAD;
     let has_room = request.permit.try_grow(bytes);
     has_room

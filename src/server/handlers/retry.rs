@@ -2,14 +2,11 @@
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::rocketmq::OwnedBatch;
-use crate::rocketmq::origin::{self, RETRY_TOPIC};
+use crate::format::properties::{ORIGIN_ID, RETRY_TOPIC};
 use crate::rocketmq::topics::is_system;
+use crate::rocketmq::{OwnedBatch, origin};
 use crate::server::shared::{Shared, Work, retries};
 use crate::{LogOffset, Transaction};
-
-/// The id of the record that a consumer first failed on.
-const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
 
 /// Copies the message to the group's retry or dead-letter topic. The consumer moves on only if this succeeds.
 pub async fn send_back(shared: &Shared, request: &Request) -> Reply {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::Buf;
 use tokio::time::timeout;
 
+use super::recall;
 use super::request::Request;
 use super::response::{ErrorResponse, Reply};
 use crate::format::properties::{MULTI_DISPATCH, UNIQ_KEY};
@@ -31,7 +32,7 @@ const REGION: &str = "DefaultRegion";
 /// The properties by which a message asks for something that we cannot do.
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("REPLY_TO_CLIENT", "request and reply"),
-    ("TIMER_DEL_UNIQKEY", "recalling a message"),
+    ("TIMER_DEL_UNIQKEY", "recalling a message by its key"),
     ("_SYS_MSG_PRIORITY_", "a message's priority"),
     ("__LITE_TOPIC", "a lite topic"),
     (MULTI_DISPATCH, "a light message queue"),
@@ -44,6 +45,7 @@ pub struct Appended {
     queue: u32,
     ids: Vec<MessageId>,
     unique_key: Option<String>,
+    recall_handle: Option<String>,
 }
 
 pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
@@ -143,7 +145,10 @@ pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
         1 => vec![ticket.id()],
         _ => shared.store.direct().ids_of(&batch.to_messages(), ticket.offset()).unwrap_or_default(),
     };
-    Ok(Appended { ticket, queue: batch.queue, ids, unique_key })
+    let waits = ticket.queue_offset().is_none() && !batch.topic.starts_with(RETRY_PREFIX);
+    let recall_handle = Option::zip(batch.deliver_at_ms.filter(|_| waits), unique_key.as_deref())
+        .map(|(due_ms, key)| recall::handle(shared, &batch.topic, due_ms, key, ticket.offset()));
+    Ok(Appended { ticket, queue: batch.queue, ids, unique_key, recall_handle })
 }
 
 async fn parse_batch(request: &Request, body: Vec<u8>) -> Reply<Vec<OwnedMessage>> {
@@ -206,7 +211,7 @@ fn transaction_group<'a>(
 impl Appended {
     /// Waits for the store's acknowledgement, and returns the response.
     pub async fn acknowledge(self, shared: &Shared) -> Reply {
-        let Self { ticket, queue, ids, unique_key } = self;
+        let Self { ticket, queue, ids, unique_key, recall_handle } = self;
         // Clients need a number here, also for a message that waits outside its queue.
         let queue_offset = ticket.queue_offset().unwrap_or_default();
         let ids: Vec<String> = ids.iter().map(MessageId::to_string).collect();
@@ -225,6 +230,9 @@ impl Appended {
             response.with("msgId", ids.join(",")).with("queueOffset", queue_offset).with("queueId", queue);
         if let Some(key) = unique_key {
             response = response.with("transactionId", key);
+        }
+        if let Some(handle) = recall_handle {
+            response = response.with("recallHandle", handle);
         }
         Ok(response)
     }

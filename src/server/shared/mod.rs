@@ -8,6 +8,7 @@ mod appender;
 mod error;
 pub mod groups;
 mod identity;
+mod jobs;
 mod locks;
 mod pool;
 mod positions;
@@ -28,6 +29,7 @@ pub use error::{ServeError, ServeResult};
 pub use identity::{Identity, saved_name};
 #[cfg(feature = "replication")]
 pub use identity::{Leadership, save_name};
+pub use jobs::Jobs;
 pub use locks::Locks;
 pub use pool::{Pool, start_thread};
 pub use positions::Positions;
@@ -58,6 +60,7 @@ pub struct Shared {
     pub topics: Rc<Topics>,
     pub topic_saver: TopicSaver,
     pub positions: Positions,
+    pub jobs: Jobs,
     pub groups: Groups,
     /// `None` in a lone server.
     pub roster: Option<Roster>,
@@ -111,6 +114,7 @@ impl Shared {
             appender: Appender::new(Rc::clone(&async_store), Rc::clone(&topics), input_pacer),
             topic_saver: TopicSaver::new(Rc::clone(&topics), Rc::clone(&async_store)),
             positions: Positions::new(Rc::clone(&async_store), Rc::clone(&topics), &queues, positions),
+            jobs: Jobs::new(Rc::clone(&async_store)),
             groups,
             roster,
             locks: Locks::new(Rc::clone(&topics), Rc::clone(&rows), &saved_rows),

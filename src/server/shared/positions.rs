@@ -189,9 +189,7 @@ impl Positions {
         if !known.contains_key(&key) {
             check_consumer_group(&key.group)?;
             self.topics.check(&key.topic, key.queue, Access::Read)?;
-            if known.len() >= MAX_POSITIONS {
-                return Err(ServeError::Other(format!("there are {MAX_POSITIONS} positions already")));
-            }
+            check_count(known.len())?;
         }
         debug_assert!(position <= self.ends.get(&key.topic, key.queue), "a position lies within its queue");
         let previous = known.insert(key.clone(), position);
@@ -199,6 +197,23 @@ impl Positions {
             self.unsaved.borrow_mut().insert(key);
         }
         Ok(())
+    }
+
+    /// Fails if a position would be new, and there are too many.
+    pub fn check_room(&self, key: &GroupQueue) -> ServeResult<()> {
+        let known = self.known.borrow();
+        if known.contains_key(key) { Ok(()) } else { check_count(known.len()) }
+    }
+
+    /// Takes in positions that the store has saved, unless a client has sent a newer one.
+    pub fn learn(&self, saved: Vec<GroupPosition>) {
+        for GroupPosition { group, topic, queue, position, .. } in saved {
+            self.ends.advance(&topic, queue, position);
+            let key = GroupQueue { group, topic, queue };
+            if !self.unsaved.borrow().contains(&key) && !self.being_saved.borrow().contains(&key) {
+                self.known.borrow_mut().insert(key, position);
+            }
+        }
     }
 
     /// Records a queue's end as a pull saw it, so that positions up to there need no check against the store.
@@ -247,6 +262,13 @@ impl Positions {
     }
 }
 
+fn check_count(known: usize) -> ServeResult<()> {
+    if known >= MAX_POSITIONS {
+        return Err(ServeError::Other(format!("there are {MAX_POSITIONS} positions already")));
+    }
+    Ok(())
+}
+
 /// The position that the store has, or the queue's end if that is less.
 fn read_saved(store: &Store, key: &GroupQueue) -> Result<Option<QueueOffset>> {
     match store.position(&key.group, &key.topic, key.queue) {
@@ -262,7 +284,7 @@ fn queue_end(store: &Store, topic: &str, queue: u32) -> Result<QueueOffset> {
 }
 
 /// The queue's first offset, if the queue is young. That is above 0 in a topic that was deleted and made anew.
-fn young_start(store: &Store, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
+pub(super) fn young_start(store: &Store, topic: &str, queue: u32) -> Result<Option<QueueOffset>> {
     let mut reader = store.reader(topic, queue, Start::Earliest)?;
     let start = reader.position();
     if start != QueueOffset(0) && !store.was_deleted(topic) {

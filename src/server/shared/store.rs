@@ -11,6 +11,7 @@ use crate::{Error, ErrorKind, Receipt, Result, Store, Ticket};
 
 const READ_THREADS: usize = 8;
 const LOOKUP_THREADS: usize = 4;
+const JOB_THREADS: usize = 4;
 
 /// The kinds of call to the store. Each has threads of its own, so that a slow call holds up only its own kind.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +24,8 @@ pub enum Work {
     List,
     /// Saving positions and topics, which waits for syncs.
     Save,
+    /// Claiming and acknowledging jobs, which may read the log and wait for room in it.
+    Jobs,
 }
 
 /// The store, with a pool of threads for each kind of [`Work`].
@@ -46,6 +49,7 @@ impl AsyncStore {
                 Pool::start("lookup", LOOKUP_THREADS)?,
                 Pool::start("list", 1)?,
                 Pool::start("save", 1)?,
+                Pool::start("jobs", JOB_THREADS)?,
             ],
             stopping,
             failure: OnceCell::new(),

@@ -1,4 +1,4 @@
-//! The tables: state that is not a message. They hold positions, producers' numbers, deletions, timers and settings.
+//! The tables: state that is not a message. They hold positions, producers' numbers, deletions, timers, jobs and settings.
 //!
 //! Every change is a state record in the log (`format/state.rs`), so it shares the log's syncs and can be part of an
 //! atomic append. Dispatch applies it once it is acknowledged. A checkpoint saves a snapshot.
@@ -6,6 +6,7 @@
 //! Invariant: the tables are what the state records before `end` add up to. Each row knows the last record that
 //! has it, and is written again before retention deletes that. So the log alone is enough to rebuild them.
 
+mod jobs;
 mod positions;
 mod producers;
 mod timers;
@@ -13,8 +14,10 @@ mod timers;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use jobs::QueueJobs;
 pub use positions::{PositionTable, Saved};
 
+use self::jobs::JobTable;
 use self::producers::Producers;
 use self::timers::Timers;
 use super::topics::Topics;
@@ -33,6 +36,7 @@ pub struct Tables {
     pub positions: PositionTable,
     pub producers: Producers,
     pub timers: Timers,
+    pub jobs: JobTable,
     deletions: BTreeMap<Box<str>, Deletion>,
     settings: BTreeMap<Box<str>, Setting>,
     /// Readers learn of deletions from here, without the tables' lock.
@@ -118,6 +122,7 @@ impl Tables {
             positions: PositionTable::default(),
             producers: Producers::default(),
             timers: Timers::new(snapshot.timers),
+            jobs: JobTable::default(),
             deletions: BTreeMap::new(),
             settings: BTreeMap::new(),
             topics,
@@ -156,7 +161,8 @@ impl Tables {
     }
 
     pub fn snapshot(&self) -> Vec<u8> {
-        snapshot::encode(self.end, self.timers.len(), self.timers.iter(), self.rows(usize::MAX))
+        let rows = self.rows(usize::MAX).chain(self.jobs.changes().map(|change| (0, change)));
+        snapshot::encode(self.end, self.timers.len(), self.timers.iter(), rows)
     }
 
     /// Applies a state record, unless it has been applied already.
@@ -186,7 +192,23 @@ impl Tables {
                     }
                     self.timers.remove(at);
                 }
-                Change::GroupDeleted { group } => self.positions.remove_group(group),
+                Change::GroupDeleted { group } => {
+                    self.positions.remove_group(group);
+                    self.jobs.retain(|found, _, _, _| found != group);
+                }
+                Change::Position { group, topic, queue, position, saved_at: None } => {
+                    self.jobs.reset(group, topic, queue, position);
+                    self.restore(&change, at);
+                }
+                Change::Jobs { group, topic, queue, progress, .. } => {
+                    self.positions.set(
+                        group,
+                        topic,
+                        queue,
+                        Saved { position: progress.position, saved_at: at, at },
+                    );
+                    self.restore(&change, at);
+                }
                 other => self.restore(&other, at),
             }
         }
@@ -254,10 +276,21 @@ impl Tables {
 
     /// Moves a position back to its queue's end, which a repair or a broker has shortened.
     pub fn pull_back(&mut self, group: &str, topic: &str, queue: u32, end: u64) {
+        self.version += u64::from(self.jobs.pull_back(group, topic, queue, end));
         if let Some(saved) = self.positions.get(group, topic, queue).filter(|saved| saved.position > end) {
             self.positions.set(group, topic, queue, Saved { position: end, at: LOST, ..saved });
             self.version += 1;
         }
+    }
+
+    /// Frees the rows of the groups that have done nothing since before the log's start. Their jobs have all expired.
+    pub fn expire_jobs(&mut self, log_start: u64) {
+        self.jobs.retain(|group, topic, queue, jobs| {
+            if self.positions.get(group, topic, queue).is_some_and(|saved| saved.saved_at < log_start) {
+                *jobs = QueueJobs::at(jobs.progress.position);
+            }
+            true
+        });
     }
 
     /// Applies a change that states a whole row.
@@ -271,7 +304,11 @@ impl Tables {
                 let before = before.unwrap_or(at);
                 self.deletions.insert(topic.into(), Deletion { before, at });
                 self.positions.remove_topic(topic, before);
+                self.jobs.retain(|group, topic, queue, _| self.positions.get(group, topic, queue).is_some());
                 self.topics.delete_before(topic, before);
+            }
+            Change::Jobs { group, topic, queue, progress, ref rows } => {
+                self.jobs.apply(group, topic, queue, progress, rows)
             }
             Change::Producer { producer, ref appends } => {
                 for &append in appends {
@@ -286,7 +323,7 @@ impl Tables {
         }
     }
 
-    /// Each row but the timers: the log offset of its record, and the change that makes it again.
+    /// Each row but the timers and the jobs: the log offset of its record, and the change that makes it again.
     fn rows(&self, appends_per_producer: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
         let deletions = self.deletions.iter().map(|(topic, &Deletion { before, at })| {
             (at, Change::TopicDeleted { topic, before: Some(before) })

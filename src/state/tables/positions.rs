@@ -62,6 +62,10 @@ impl PositionTable {
         self.0.get(group).into_iter().flat_map(BTreeMap::values).flat_map(BTreeMap::values)
     }
 
+    pub fn of_topic(&self, group: &str, topic: &str) -> impl Iterator<Item = (&u32, &Saved)> {
+        self.0.get(group).and_then(|topics| topics.get(topic)).into_iter().flatten()
+    }
+
     /// Each position with its group, topic and queue, in the order of those.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str, u32, Saved)> {
         self.0.iter().flat_map(|(group, topics)| {

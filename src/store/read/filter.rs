@@ -23,7 +23,7 @@ impl Filter {
 
     /// Whether the record's own tag is wanted. Different tags can have the same hash, so this decides.
     #[inline]
-    pub(super) fn matches(&self, record: &Record) -> bool {
+    pub(crate) fn matches(&self, record: &Record) -> bool {
         self.0.is_empty() || self.lists(record.tag())
     }
 

@@ -20,6 +20,7 @@ pub use find::{find_by_id, find_by_key, find_newest, read, undecided};
 pub use groups::Groups;
 pub use read_only_tail::ReadOnlyTail;
 pub use reader::{Reader, Start};
+pub(super) use resolve::Resolver;
 pub use scan::Scan;
 pub use source::Source;
 pub use subscription::{BlockingIter, Subscription};

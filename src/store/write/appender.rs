@@ -10,13 +10,14 @@ use super::checks::{Conditions, check_retry, receipt_of};
 use super::pending::Pending;
 use super::records::Records;
 use super::undecided::Undecided;
+use super::watchers::{Watcher, Watchers};
 use crate::clock::Clock;
 use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state::{self, Change, NumberedAppend};
 use crate::log::{Attempt, Cursor, Epoch, Flusher, Log, QueueEnds, Run, Sequencer};
 use crate::state::State;
-use crate::state::tables::{FirstRecord, Place};
+use crate::state::tables::{self, FirstRecord, Place};
 use crate::sync::lock;
 use crate::{
     Error, ErrorKind, LogOffset, Message, Options, Position, Receipt, Record, Result, Ticket, Transaction,
@@ -42,6 +43,7 @@ pub struct Appender {
 struct Overlay {
     pending: Pending,
     undecided: Undecided,
+    watchers: Watchers,
 }
 
 impl Appender {
@@ -76,7 +78,9 @@ impl Appender {
         let undecided = Undecided(self.state.undecided_before(acknowledged));
 
         let mut overlay = lock(&self.overlay);
-        *overlay = Overlay { pending: Pending::default(), undecided };
+        overlay.pending = Pending::default();
+        overlay.undecided = undecided;
+        overlay.watchers.mark(None, None);
         self.sequencer.restart(queue_ends);
         let mut cursor = Cursor::new(acknowledged);
         while let Some(found) = cursor.next(segments, offsets.written().get())? {
@@ -160,6 +164,46 @@ impl Appender {
     pub fn await_group(&self, group: &str) -> Result<()> {
         let last = lock(&self.overlay).pending.last_of_group(group);
         last.map_or(Ok(()), |at| self.log().await_visible(at + 1))
+    }
+
+    /// Has a watcher follow its jobs from now on, as the tables have them. If a record about them is still to be applied,
+    /// it stays stale, and this gives that record's log offset.
+    pub fn watch(&self, watcher: &Arc<Watcher>) -> Option<u64> {
+        let mut overlay = lock(&self.overlay);
+        let last =
+            watcher.topics.iter().filter_map(|topic| overlay.pending.last_in_topic(&watcher.group, topic));
+        let unapplied = last.max().filter(|&at| at >= self.state.tables().end());
+        overlay.watchers.add(watcher);
+        watcher.set_stale(unapplied.is_some());
+        unapplied
+    }
+
+    /// Tries to append messages and encoded changes to a watcher's jobs, as one. `None` if the watcher is stale.
+    /// It wakes nobody, so the caller must [announce](Sequencer::announce) the append once it holds no lock.
+    pub fn try_jobs(
+        &self,
+        watcher: &Watcher,
+        output: &[Message<'_>],
+        changes: &[u8],
+    ) -> Result<Option<Attempt>> {
+        if output.iter().any(|message| message.number.is_some()) {
+            return Err(Error::invalid(
+                "a job's output cannot be numbered; its acknowledgement stores it just once",
+            ));
+        }
+        let now_ms = self.clock.now_ms();
+        let records = Records::new(&self.sequencer, output, &[], now_ms, self.delivers.then_some(now_ms))?;
+        if let Some(stalled) = self.sequencer.oversize() {
+            return Ok(Some(stalled));
+        }
+        let mut overlay = self.lock()?;
+        if watcher.is_stale() {
+            return Ok(None);
+        }
+        let attempt = self.place(&mut overlay, &records.with_changes(changes).to_messages())?;
+        watcher.set_stale(false);
+        overlay.watchers.to_wake.retain(|other| !std::ptr::eq(&**other, watcher));
+        Ok(Some(attempt))
     }
 
     /// Divides changes among as few state records as they fit.
@@ -337,8 +381,12 @@ impl Appender {
         self.try_records(overlay, &records)
     }
 
-    /// Tries the sequencer, and notes what the records will do. The state records must be the last of them.
     fn try_records(&self, mut overlay: MutexGuard<'_, Overlay>, records: &[Message<'_>]) -> Result<Attempt> {
+        self.place(&mut overlay, records).inspect(|attempt| self.announce(overlay, attempt))
+    }
+
+    /// Tries the sequencer, and notes what the records will do. The state records must be the last of them.
+    fn place(&self, overlay: &mut Overlay, records: &[Message<'_>]) -> Result<Attempt> {
         let attempt = self.sequencer.try_append_without_waking(records)?;
         let Attempt::Appended(receipt) = attempt else { return Ok(attempt) };
         overlay.undecided.note(receipt.offset.0, records[0].transaction);
@@ -347,13 +395,12 @@ impl Appender {
             |index: usize| self.sequencer.record_len(&state_records[index], index + 1 < state_records.len());
         let first = FirstRecord { queue_offset: receipt.queue_offset.map(|offset| offset.0) };
         let mut at = receipt.end.0 - (0..state_records.len()).map(len_of).sum::<u64>();
-        let noted = state_records.iter().enumerate().try_for_each(|(index, record)| {
+        for (index, record) in state_records.iter().enumerate() {
             let place = Place { at, end: at + len_of(index), store_ms: receipt.store_ms };
             at = place.end;
-            self.note_changes(&mut overlay, record.body, place, |_| Some(first))
-        });
-        self.announce(overlay, &attempt);
-        noted.map(|()| attempt)
+            self.note_changes(overlay, record.body, place, |_| Some(first))?;
+        }
+        Ok(attempt)
     }
 
     /// Notes what a record that was not made here will do.
@@ -377,15 +424,19 @@ impl Appender {
         place: Place,
         first_at: impl Fn(u64) -> Option<FirstRecord>,
     ) -> Result<()> {
-        if overlay.pending.note(&self.state.tables(), body, place, first_at)? {
+        let changes = tables::decode(body, place.at)?;
+        changes.iter().for_each(|change| overlay.watchers.note(change));
+        if overlay.pending.note(&self.state.tables(), changes, place, first_at) {
             self.state.urgent().advance(place.end);
         }
         Ok(())
     }
 
     /// Wakes those who wait for an append. A reader's waker may call the store, so the lock is released first.
-    fn announce(&self, overlay: MutexGuard<'_, Overlay>, attempt: &Attempt) {
+    fn announce(&self, mut overlay: MutexGuard<'_, Overlay>, attempt: &Attempt) {
+        let stale = std::mem::take(&mut overlay.watchers.to_wake);
         drop(overlay);
+        stale.iter().for_each(|watcher| watcher.changes.bump());
         self.sequencer.announce(attempt);
     }
 

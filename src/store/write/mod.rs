@@ -9,6 +9,8 @@ mod checks;
 mod pending;
 mod records;
 mod undecided;
+mod watchers;
 
 pub use appender::Appender;
 pub use batch::Batch;
+pub use watchers::Watcher;

@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 
 use crate::Result;
+use crate::format::jobs::Progress;
 use crate::format::snapshot::Timer;
 use crate::format::state::{Change, Content, NumberedAppend};
-use crate::state::tables::{self, FirstRecord, Place, PositionTable, Saved, Tables};
+use crate::state::tables::{FirstRecord, Place, PositionTable, Saved, Tables};
 
 /// The overlay is pruned when it has doubled, and this many changes more.
 const PRUNE_SLACK: usize = 64;
@@ -43,17 +44,20 @@ impl Pending {
     pub fn note(
         &mut self,
         tables: &Tables,
-        body: &[u8],
+        changes: Vec<Change<'_>>,
         place: Place,
         first_at: impl Fn(u64) -> Option<FirstRecord>,
-    ) -> Result<bool> {
+    ) -> bool {
         let at = place.at;
         let mut is_urgent = false;
-        for change in tables::decode(body, at)? {
-            is_urgent |=
-                !matches!(change, Change::Position { .. } | Change::Numbered { .. } | Change::Note(_));
+        for change in changes {
+            is_urgent |= !matches!(
+                change,
+                Change::Position { .. } | Change::Jobs { .. } | Change::Numbered { .. } | Change::Note(_)
+            );
             match change {
-                Change::Position { group, topic, queue, position, saved_at: None } => {
+                Change::Position { group, topic, queue, position, saved_at: None }
+                | Change::Jobs { group, topic, queue, progress: Progress { position, .. }, .. } => {
                     self.positions.set(group, topic, queue, Saved { position, saved_at: at, at });
                 }
                 Change::GroupDeleted { group } => {
@@ -84,7 +88,7 @@ impl Pending {
         if self.changes.len() > 2 * self.pruned_len + PRUNE_SLACK {
             self.prune(tables);
         }
-        Ok(is_urgent)
+        is_urgent
     }
 
     /// Lets go of all that has been applied.
@@ -119,6 +123,12 @@ impl Pending {
             .map(|saved| saved.at)
             .chain(self.deleted_groups.get(group).copied())
             .max()
+    }
+
+    /// The same for its positions and jobs in one topic.
+    pub fn last_in_topic(&self, group: &str, topic: &str) -> Option<u64> {
+        let deletions = self.deleted_groups.get(group).into_iter().chain(self.deleted_topics.get(topic));
+        self.positions.of_topic(group, topic).map(|(_, saved)| saved.at).chain(deletions.copied()).max()
     }
 
     /// Whether a change here deletes the topic's record at this log offset.

@@ -51,6 +51,12 @@ impl<'a> Records<'a> {
         Ok(Self { last, ..records })
     }
 
+    /// Ends an append that has no number with these encoded changes too.
+    pub fn with_changes(mut self, changes: &[u8]) -> Self {
+        self.last.extend_from_slice(changes);
+        self
+    }
+
     pub fn to_messages(&self) -> Vec<Message<'_>> {
         let timers = self.timers.iter().map(|body| state::message(body));
         let last = (!self.last.is_empty()).then(|| state::message(&self.last));

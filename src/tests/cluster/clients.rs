@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::host::{HOUR_MS, KEPT_SEGMENTS};
+use super::workers::Workers;
 use crate::clock::Clock;
 use crate::tests::support::SEGMENT;
 use crate::{ErrorKind, Message, Reader, Start, Store, Ticket};
@@ -18,6 +19,7 @@ pub struct Clients {
     /// The number of the message at each queue offset.
     seen: BTreeMap<u64, u64>,
     sent: u64,
+    pub workers: Workers,
     pub acknowledged: u64,
     /// The end of the last append that was acknowledged.
     pub end: u64,
@@ -39,16 +41,19 @@ fn body(number: u64) -> Vec<u8> {
 
 impl Clients {
     pub fn attach(&mut self, node: u64, store: &Store) {
+        self.workers.forget(node);
         self.on_nodes.insert(node, OnNode { store: store.clone(), reader: None, tickets: VecDeque::new() });
     }
 
     /// One step on each node. It never waits.
     pub fn step(&mut self, sends: bool) {
         let mut on_nodes = std::mem::take(&mut self.on_nodes);
-        on_nodes.retain(|_, on| on.store.check_writable().is_ok());
+        on_nodes
+            .retain(|&node, on| on.store.check_writable().inspect_err(|_| self.workers.forget(node)).is_ok());
         for (&node, on) in &mut on_nodes {
             self.produce(node, on, sends);
             self.consume(node, on);
+            self.workers.step(node, &on.store, sends);
             let stats = on.store.stats();
             // Damage may have taken the end of this node's log, after retention has taken its start.
             let kept = stats.written.0.max(self.end).saturating_sub(stats.min_offset.0);

@@ -14,6 +14,7 @@ mod faults;
 mod host;
 mod network;
 mod run;
+mod workers;
 
 use super::support::Snapshot;
 use run::Run;
@@ -29,7 +30,11 @@ fn simulate(size: usize, seed: u64, faults: usize) {
         rounds += 1;
     }
     run.settle();
-    println!("seed {seed}: {size} nodes, {made} faults, {} appends acknowledged", run.clients().acknowledged);
+    run.wait_for("the jobs are done", |run| run.clients().workers.finish().then_some(()));
+    let clients = run.clients();
+    let (appends, jobs) = (clients.acknowledged, clients.workers.confirmed());
+    assert!(jobs > 0);
+    println!("seed {seed}: {size} nodes, {made} faults, {appends} appends and {jobs} jobs acknowledged");
 }
 
 #[test]

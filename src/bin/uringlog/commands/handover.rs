@@ -67,11 +67,14 @@ pub fn hand_back(args: &HandBackArgs, base: Options, broker: &Broker) -> Result<
 }
 
 pub fn print(out: &mut impl Write, heading: &str, moved: &Moved) -> io::Result<()> {
-    let Moved { positions, topics, groups, delayed, timers, retries, transactions, .. } = moved;
+    let Moved { positions, topics, groups, delayed, timers, retries, transactions, popped, .. } = moved;
     writeln!(out, "{heading:17} {positions} positions, {topics} topics, {groups} groups")?;
     writeln!(
         out,
         "{heading:17} {delayed} delayed messages, {timers} timers, {retries} retries, {transactions} undecided transactions"
     )?;
+    if *popped > 0 {
+        writeln!(out, "{heading:17} {popped} popped messages that are not acknowledged")?;
+    }
     moved.left_behind.iter().try_for_each(|what| writeln!(out, "left behind       {}", plain(what)))
 }

@@ -1,4 +1,4 @@
-//! `stat`: offsets, files, queues and consumer lag.
+//! `stat`: offsets, files, queues, consumer lag and jobs.
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use uringlog::{Options, Store};
+use uringlog::{Options, Store, WorkStats};
 
 use super::read;
 use crate::json;
@@ -24,6 +24,7 @@ struct Stat<'a> {
     files: [Files; 3],
     queues: Vec<Queue<'a>>,
     groups: Vec<Group<'a>>,
+    work_queues: Vec<Jobs<'a>>,
 }
 
 #[derive(Serialize)]
@@ -49,6 +50,32 @@ struct Group<'a> {
     queue: u32,
     position: u64,
     lag: u64,
+}
+
+#[derive(Serialize)]
+struct Jobs<'a> {
+    group: &'a str,
+    topic: &'a str,
+    ready: u64,
+    claimed: u64,
+    delayed: u64,
+    dead: u64,
+    oldest_age_seconds: Option<f64>,
+}
+
+impl<'a> Jobs<'a> {
+    fn of(stats: &'a WorkStats) -> Self {
+        let &WorkStats { ref group, ref topic, ready, claimed, delayed, dead, oldest_age, .. } = stats;
+        Self {
+            group,
+            topic,
+            ready,
+            claimed,
+            delayed,
+            dead,
+            oldest_age_seconds: oldest_age.map(|age| age.as_secs_f64()),
+        }
+    }
 }
 
 pub fn prometheus(dir: &Path, options: Options) -> Result<()> {
@@ -82,6 +109,7 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
     let positions = store.positions()?;
     let queues = store.queues()?;
     let (waiting_for_broker, undecided_for_broker) = in_brokers_queues(&store)?;
+    let work_queues = store.work_queues()?;
     let stats = store.stats();
     let stat = Stat {
         min_offset: stats.min_offset.0,
@@ -109,6 +137,7 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
                 lag: saved.lag,
             })
             .collect(),
+        work_queues: work_queues.iter().map(Jobs::of).collect(),
     };
     let out = &mut io::stdout().lock();
     if as_json {
@@ -190,6 +219,16 @@ impl Stat<'_> {
                 "\n{}",
                 table(&["group", "topic", "queue", "position", "lag"], groups, |column| column > 1)
             )?;
+        }
+        if !self.work_queues.is_empty() {
+            let jobs = self.work_queues.iter().map(|it| {
+                let mut cells: Vec<String> =
+                    row(&[it.group, it.topic], &[it.ready, it.claimed, it.delayed, it.dead]);
+                cells.push(it.oldest_age_seconds.map_or("-".to_owned(), |age| format!("{age:.0} s")));
+                cells
+            });
+            let headings = ["group", "topic", "ready jobs", "claimed", "delayed", "dead", "oldest"];
+            writeln!(out, "\n{}", table(&headings, jobs, |column| column > 1))?;
         }
         Ok(())
     }
