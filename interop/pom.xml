@@ -80,6 +80,33 @@
         </dependency>
       </dependencies>
     </profile>
+    <!-- The gRPC client. It has its own copy of the proxy's protocol classes, so the two cannot share a classpath. -->
+    <profile>
+      <id>grpc</id>
+      <properties>
+        <line>grpc</line>
+        <artifact>rocketmq-client</artifact>
+        <sources>net</sources>
+        <rocketmq.version>5.5.0</rocketmq.version>
+      </properties>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.rocketmq</groupId>
+          <artifactId>rocketmq-client-java</artifactId>
+          <version>5.0.8</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <!-- The classpath of Apache's proxy. It has no sources. -->
+    <profile>
+      <id>proxy</id>
+      <properties>
+        <line>proxy</line>
+        <artifact>rocketmq-proxy</artifact>
+        <sources>proxy</sources>
+        <rocketmq.version>5.5.0</rocketmq.version>
+      </properties>
+    </profile>
     <!-- The classpath of a 4.9 broker. It has no sources. -->
     <profile>
       <id>broker4</id>

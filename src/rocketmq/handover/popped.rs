@@ -51,7 +51,9 @@ pub fn take(
         Ok(())
     };
     for queue in revive_queues(queues) {
-        let from = tables.position(&queue.topic, REVIVE_GROUP, queue.queue).unwrap_or(0);
+        // This position is that of the last note which the broker has dealt with.
+        let from =
+            tables.position(&queue.topic, REVIVE_GROUP, queue.queue).map_or(0, |last| last.saturating_add(1));
         for_each(store, &queue.topic, queue.queue, from, &mut add)?;
     }
     timers.iter().try_for_each(|&offset| add(store.read(offset)?))?;
@@ -83,11 +85,11 @@ pub fn take(
     Ok((count, leases.unreadable))
 }
 
-/// Makes the tables say that the broker has dealt with its revive topic. Its position there is that of the last note read.
+/// Makes the tables say that the broker has dealt with its revive topic.
 pub fn skip_taken(tables: &mut Tables, queues: &[QueueInfo]) {
-    for queue in revive_queues(queues) {
+    for queue in revive_queues(queues).filter(|queue| queue.max_offset.0 > 0) {
         let positions = tables.positions.entry(format!("{}@{REVIVE_GROUP}", queue.topic)).or_default();
-        positions.insert(queue.queue, queue.max_offset.0.saturating_sub(1));
+        positions.insert(queue.queue, queue.max_offset.0 - 1);
     }
 }
 

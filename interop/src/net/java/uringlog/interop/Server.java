@@ -11,7 +11,7 @@ import java.util.List;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 
-/** A server process on 127.0.0.1: {@code uringlog serve}, or a real NameServer or broker. */
+/** A server process on 127.0.0.1: {@code uringlog serve}, or a real NameServer, broker or proxy. */
 final class Server implements AutoCloseable {
     /** Below the ports that connections are given, since a broker also takes the one after and the second before. */
     private static final AtomicInteger BROKER_PORTS = new AtomicInteger(10911);
@@ -59,6 +59,20 @@ final class Server implements AutoCloseable {
         // A 4.9 broker does not start without this file.
         Files.writeString(Files.createDirectories(dir.resolve("conf")).resolve("logback_broker.xml"), "<configuration/>");
         return rocketMq(classpath, dir, "broker.BrokerStartup", port, settings);
+    }
+
+    /** Apache's proxy, whose address is that of its gRPC port. It listens on every address, as a broker does. */
+    static Server proxy(String classpath, Path dir, Server names) throws Exception {
+        int port = reservePorts();
+        Path file = settings(Files.createDirectories(dir));
+        Files.writeString(file, """
+                {"rocketMQClusterName": "DefaultCluster", "proxyMode": "cluster", "namesrvAddr": "%s", "grpcServerPort": %d,
+                 "remotingListenPort": %d, "localServeAddr": "127.0.0.1", "remotingAccessAddr": "127.0.0.1", "enableBatchAck": true,
+                 "minInvisibleTimeMillsForRecv": 1000, "grpcClientConsumerMinLongPollingTimeoutMillis": 1000}
+                """.formatted(names.address(), port, port + 1));
+        var command = List.of("env", "ROCKETMQ_HOME=" + dir, "java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.home=" + dir,
+                "-cp", classpath, "org.apache.rocketmq.proxy.ProxyStartup", "-pc", file.toString(), "-pm", "cluster", "-n", names.address());
+        return new Server(command, dir.resolve("log"), port);
     }
 
     /** A port that nothing else here takes, and neither do the few around it. */
