@@ -12,10 +12,14 @@ pub fn work(store: &Store) -> uringlog::Result<()> {
         store.work_queue("shouters", "words", WorkOptions::default().lease(Duration::from_secs(2)))?;
     loop {
         let job = queue.claim()?;
-        match str::from_utf8(job.body()).map(str::to_uppercase) {
-            Ok(shout) => job.ack_with(&[Message::new("shouts", &shout)])?.wait()?,
-            Err(error) => job.fail(error)?.wait()?,
+        let decided = match str::from_utf8(job.body()).map(str::to_uppercase) {
+            Ok(shout) => job.ack_with(&[Message::new("shouts", &shout)]),
+            Err(error) => job.fail(error),
         };
+        // `Conflict` means that the lease has ended, and another worker has taken the job.
+        if decided.as_ref().is_err_and(|error| error.kind() != ErrorKind::Conflict) {
+            return decided.map(drop);
+        }
     }
 }
 

@@ -121,10 +121,13 @@ fn dead_letters_can_be_dealt_with_in_any_order() {
 }
 
 #[test]
-fn a_job_whose_dead_letter_does_not_fit_is_kept() {
+fn a_dead_letter_that_does_not_fit_loses_its_error_before_its_job() {
     let (store, clock, _dir) = open(small().segment_size(4096));
     let queue = queue(&store, WorkOptions::default().max_attempts(1));
-    put(&store, [0; 3800]);
+    put(&store, [0; 3500]);
+    next(&queue).fail("e".repeat(900)).unwrap().wait().unwrap();
+    assert_eq!(queue.dead_letters().unwrap().next().unwrap().unwrap().error(), Some(&*"e".repeat(20)));
+    put(&store, [0; 3900]);
     next(&queue).fail("e".repeat(900)).unwrap().wait().unwrap();
     clock.set(10_000);
     assert_eq!(next(&queue).attempt(), 2);
@@ -329,6 +332,12 @@ fn what_is_refused_changes_nothing() {
         invalid("g", WorkOptions::default().lease(Duration::ZERO))
             && invalid("g", WorkOptions::default().max_attempts(0))
     );
+    for (group, topic) in [("g", "my.jobs"), ("g", "%URINGLOG%"), (&"g".repeat(122), &"t".repeat(126))] {
+        assert_eq!(
+            store.work_queue(group, topic, WorkOptions::default()).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+    }
     let queue = queue(&store, WorkOptions::default().back_off(Duration::ZERO, Duration::ZERO));
     put(&store, "a");
     for output in [
@@ -400,4 +409,48 @@ fn the_oldest_dead_letter_takes_the_rows_of_all_later_ones_with_it() {
     let letters = Vec::from_iter(queue.dead_letters().unwrap().map(Result::unwrap));
     letters.iter().rev().for_each(|letter| drop(queue.discard(letter).unwrap()));
     assert_eq!((rows(&store), store.position("g", "%DLQ%g", 0).unwrap()), (0, Some(QueueOffset(200))));
+}
+
+#[test]
+fn retention_by_consumption_keeps_a_groups_copies_whoever_else_has_read_them() {
+    let (store, _, _dir) = open(small().retention_consumed(true));
+    let queue = queue(&store, WorkOptions::default().max_attempts(1));
+    let fill_and_trim = |read: &str| {
+        store.save_position("ops", read, 0, QueueOffset(1)).unwrap();
+        for _ in 0..50 {
+            let end = store
+                .append(Message::new("other", &[0; 1000]))
+                .unwrap()
+                .wait()
+                .unwrap()
+                .queue_offset
+                .unwrap();
+            store.save_position("ops", "other", 0, QueueOffset(end.0 + 1)).unwrap();
+        }
+        store.trim().unwrap()
+    };
+    put(&store, "a");
+    next(&queue).fail("no").unwrap().wait().unwrap();
+    fill_and_trim("%DLQ%g");
+    queue.put_back(&queue.dead_letters().unwrap().next().unwrap().unwrap()).unwrap().wait().unwrap();
+    assert!(fill_and_trim("%RETRY%g_t").min_offset > LogOffset(0));
+    assert_eq!(drain(&queue), ["a"]);
+}
+
+#[test]
+fn a_refused_acknowledgement_fails_its_job_with_the_reason_and_costs_the_others_nothing() {
+    let (store, clock, _dir) = open(small());
+    let queue = queue(&store, WorkOptions::default().max_attempts(1).lease(SECOND));
+    ["late", "in time"].into_iter().for_each(|body| _ = put(&store, body));
+    let late = next(&queue);
+    clock.set(1500);
+    let jobs = vec![next(&queue), late];
+    clock.set(2000);
+    assert!(queue.try_claim().unwrap().is_none());
+    assert_eq!(queue.ack_all(jobs, &[]).unwrap_err().kind(), ErrorKind::Conflict);
+    let refusal = next(&queue).ack_with(&[Message::new("t", "").expect_offset(QueueOffset(9))]).unwrap_err();
+    store.flush().unwrap();
+    let errors =
+        Vec::from_iter(queue.dead_letters().unwrap().map(|it| it.unwrap().error().unwrap().to_owned()));
+    assert_eq!(errors, ["its lease ended".to_owned(), refusal.to_string()]);
 }

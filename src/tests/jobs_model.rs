@@ -206,9 +206,12 @@ impl Model {
             _ => (job.ack_with(&[Message::new("out", &number.to_be_bytes())]).map(Some), Status::Done),
         };
         if store.stats().written.0 > before {
-            // A call that is refused drops its job. That releases one which `look` has given.
-            let status =
-                if outcome.is_ok() || matches!(status, Status::Held(_)) { status } else { Status::Waits(0) };
+            // A call that is refused fails its job.
+            let status = if outcome.is_ok() || matches!(status, Status::Held(_)) {
+                status
+            } else {
+                failed(BACK_OFF_MS)
+            };
             assert!(is_latest, "a stale lease on job {number} has counted");
             let at =
                 outcome.as_ref().ok().and_then(Option::as_ref).map_or(before, |ticket| ticket.offset().0);

@@ -204,8 +204,8 @@ impl Board {
         let Some(row) = self.row(lease.id).filter(is_held) else {
             let (((topic, queue), offset), names) = (lease.id, &self.names);
             let text = format!(
-                "the job at offset {offset} of queue {}/{queue} is not held under this lease; another worker of group {} \
-                 may have claimed it since",
+                "the job at offset {offset} of queue {}/{queue} is not held under this lease; that has ended and the job has been \
+                 taken since, or group {} has been moved",
                 names.topics[usize::from(topic)],
                 names.group
             );

@@ -1,15 +1,17 @@
 //! Dead letters, and the jobs that are put back. They go where RocketMQ has them, so other groups never see a job twice.
 
+use std::collections::BTreeSet;
+
 use crate::format::broker_topics::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
 use crate::format::properties::{FIRST_POP_TIME, ORIGIN_ID, RETRY_TOPIC};
 use crate::message::InlineVec;
+use crate::state::State;
 use crate::{Message, Record};
 
 /// In a dead letter, why the last attempt failed.
 pub const ERROR: &str = "JOB_ERROR";
 /// In a job that was put back, whose it is. The name of its topic can be split in more than one way.
 const GROUP: &str = "JOB_GROUP";
-const MAX_ERROR_CHARS: usize = 1000;
 
 pub fn dead_letter_topic(group: &str) -> String {
     [DEAD_LETTER_PREFIX, group].concat()
@@ -26,14 +28,30 @@ pub fn own_topic<'a>(group: &str, topic: &'a str) -> &'a str {
     rest.and_then(|rest| rest.strip_prefix(['_', '+'])).unwrap_or(topic)
 }
 
+/// Each work queue that the tables have, by group and topic.
+pub fn work_queues(state: &State) -> BTreeSet<(String, String)> {
+    let tables = state.tables();
+    let in_use = tables.jobs.iter().filter(|(group, topic, ..)| *topic != dead_letter_topic(group));
+    in_use.map(|(group, topic, ..)| (group.to_owned(), own_topic(group, topic).to_owned())).collect()
+}
+
+/// The topics that can hold copies of a group's jobs, each after that group.
+pub fn copy_topics(state: &State) -> Vec<(String, String)> {
+    let of_one = |(group, topic): (String, String)| {
+        let [_, first, second] = job_topics(&group, &topic);
+        [dead_letter_topic(&group), first, second].map(|topic| (group.clone(), topic))
+    };
+    work_queues(state).into_iter().flat_map(of_one).collect()
+}
+
 /// Whether a record in one of the retry topics is this group's job.
 pub fn is_retry_for(record: &Record, group: &str) -> bool {
     record.property(GROUP).map_or(record.property(FIRST_POP_TIME).is_some(), |named| named == group)
 }
 
 /// An error as a property can hold it.
-pub fn error_text(error: &str) -> String {
-    let text = format!("{error:.MAX_ERROR_CHARS$}").replace(['\x01', '\x02'], "\u{FFFD}");
+pub fn error_text(error: &str, max_chars: usize) -> String {
+    let text = format!("{error:.max_chars$}").replace(['\x01', '\x02'], "\u{FFFD}");
     if text.is_empty() { "no reason was given".to_owned() } else { text }
 }
 

@@ -178,10 +178,21 @@ impl Engine {
     ) -> Result<Attempt<Ticket>> {
         if job.attempts >= options.max_attempts {
             let (to, id) = (copies::dead_letter_topic(&self.names.group), job.record.id().to_string());
-            let error = copies::error_text(error);
-            let letter = copies::dead_letter(&job.record, &to, &self.names.topics[0], &id, &error);
-            let letter = letter.redeliveries(job.attempts.try_into().unwrap_or(i32::MAX));
-            match self.try_settle(&[job.lease], Fate::Done, &[letter]) {
+            let bury = |error: &str| {
+                let letter = copies::dead_letter(&job.record, &to, &self.names.topics[0], &id, error);
+                self.try_settle(
+                    &[job.lease],
+                    Fate::Done,
+                    &[letter.redeliveries(job.attempts.try_into().unwrap_or(i32::MAX))],
+                )
+            };
+            let attempt = match bury(&copies::error_text(error, 1000)) {
+                Err(refusal) if refusal.kind() == ErrorKind::InvalidInput => {
+                    bury(&copies::error_text(error, 20))
+                }
+                attempt => attempt,
+            };
+            match attempt {
                 Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NoSpace) => {
                     tracing::warn!(
                         "the job {id} will be tried again, since its dead letter cannot be written: {error}"

@@ -9,15 +9,15 @@ use super::engine::Engine;
 use super::options::{WorkOptions, check_lease, later_ms};
 use super::picking::Claimed;
 use crate::log::Attempt;
-use crate::{Message, Record, Result, Ticket};
+use crate::{ErrorKind, Message, Record, Result, Ticket};
 
 /// A message that one worker has claimed, for the length of its lease. From a [`WorkQueue`](crate::WorkQueue).
 ///
 /// Dropping it counts as a failure, so the job comes again after its back-off. It keeps the store open.
 ///
 /// Each call gives [`Conflict`](crate::ErrorKind::Conflict) and writes nothing if the job is no longer this worker's: its
-/// lease has ended and another has claimed it, or its group has been moved or deleted. Otherwise they fail as
-/// [`Store::append`](crate::Store::append) does, and the job is then as good as dropped.
+/// lease has ended and another worker has claimed it or made it a dead letter, or its group has been moved or deleted. Otherwise they fail as
+/// [`Store::append`](crate::Store::append) does, and the job has then failed with that error.
 #[must_use = "a job that is dropped has failed, and comes again"]
 pub struct Job {
     pub(super) engine: Arc<Engine>,
@@ -70,19 +70,19 @@ impl Job {
 
     /// As [`ack`](Self::ack), and appends the job's output, which may be for any topics and may be timed. A crash keeps both
     /// or neither, so the output is stored exactly once.
-    pub fn ack_with(mut self, output: &[Message<'_>]) -> Result<Ticket> {
+    pub fn ack_with(self, output: &[Message<'_>]) -> Result<Ticket> {
         let ticket = self.engine.back_pressure().retry(|| self.try_settle(Fate::Done, output));
         self.settled(ticket)
     }
 
     /// As [`ack_with`](Self::ack_with), but under back-pressure it awaits room. The output may be empty.
-    pub async fn ack_async(mut self, output: &[Message<'_>]) -> Result<Ticket> {
+    pub async fn ack_async(self, output: &[Message<'_>]) -> Result<Ticket> {
         let ticket = self.engine.back_pressure().retry_async(|| self.try_settle(Fate::Done, output)).await;
         self.settled(ticket)
     }
 
     /// Has the job come again after its back-off. After its last attempt it becomes a dead letter instead, with the
-    /// first 1,000 characters of the error.
+    /// first 1,000 characters of the error, or 20 if no more fit.
     pub fn fail(self, error: impl Display) -> Result<Ticket> {
         self.fail_blocking(&error.to_string(), None)
     }
@@ -93,13 +93,13 @@ impl Job {
     }
 
     /// As [`fail`](Self::fail) or [`fail_after`](Self::fail_after), but under back-pressure it awaits room.
-    pub async fn fail_async(mut self, error: &str, delay: Option<Duration>) -> Result<Ticket> {
+    pub async fn fail_async(self, error: &str, delay: Option<Duration>) -> Result<Ticket> {
         let ticket = self.engine.back_pressure().retry_async(|| self.try_fail(error, delay)).await;
         self.settled(ticket)
     }
 
     /// Gives the job back untried, as a worker does that is stopping. It can be claimed at once, and this attempt does not count.
-    pub fn release(mut self) -> Result<Ticket> {
+    pub fn release(self) -> Result<Ticket> {
         let ticket = self.engine.back_pressure().retry(|| self.try_settle(Fate::Released, &[]));
         self.settled(ticket)
     }
@@ -126,6 +126,7 @@ impl Job {
     }
 
     /// Leaves the job to whoever has its lease.
+    #[cfg(any(test, feature = "server"))]
     pub(crate) fn forget(mut self) {
         self.holder = Holder::Nobody;
     }
@@ -134,7 +135,7 @@ impl Job {
         check_lease(lease).map(|()| later_ms(self.engine.clock.now_ms(), lease))
     }
 
-    fn fail_blocking(mut self, error: &str, delay: Option<Duration>) -> Result<Ticket> {
+    fn fail_blocking(self, error: &str, delay: Option<Duration>) -> Result<Ticket> {
         let ticket = self.engine.back_pressure().retry(|| self.try_fail(error, delay));
         self.settled(ticket)
     }
@@ -147,28 +148,49 @@ impl Job {
         self.engine.try_fail(&self.claimed, &self.options, error, delay)
     }
 
-    fn settled(&mut self, ticket: Result<Ticket>) -> Result<Ticket> {
-        ticket.inspect(|_| self.holder = Holder::Nobody)
+    fn settled(self, ticket: Result<Ticket>) -> Result<Ticket> {
+        self.end(&ticket);
+        ticket
     }
-}
 
-impl Drop for Job {
-    /// It does not wait. If the failure cannot be noted, the job comes again when its lease ends.
-    fn drop(&mut self) {
-        let attempt = match self.holder {
-            Holder::Nobody => return,
-            Holder::Store => self.try_settle(Fate::Released, &[]),
-            Holder::Worker if std::thread::panicking() => self.try_fail("its worker panicked", None),
-            Holder::Worker => self.try_fail("its worker dropped it", None),
+    /// Ends the job as the outcome of an attempt to decide on it calls for.
+    pub(super) fn end(mut self, outcome: &Result<Ticket>) {
+        match outcome {
+            Ok(_) => self.holder = Holder::Nobody,
+            // This job may still be held, if it was acknowledged together with one that is not. An error with bounds is the output's.
+            Err(error) if error.kind() == ErrorKind::Conflict && error.bounds().is_none() => {
+                self.give_up(None)
+            }
+            Err(error) => self.give_up(Some(&error.to_string())),
+        }
+    }
+
+    /// Fails the job, or without an error releases it. It does not wait, and at worst the job comes again when its lease ends.
+    fn give_up(&mut self, error: Option<&str>) {
+        self.holder = Holder::Nobody;
+        let attempt = match error {
+            Some(error) => self.try_fail(error, None),
+            None => self.try_settle(Fate::Released, &[]),
         };
         if !matches!(attempt, Ok(Attempt::Stalled(_))) {
             return;
         }
-        if self.holder == Holder::Store {
+        if error.is_none() {
             self.engine.note(self.lease(), Fate::Released);
         } else if self.attempt() < self.options.max_attempts {
             let until_ms = later_ms(self.engine.clock.now_ms(), self.options.delay_after(self.attempt()));
             self.engine.note(self.lease(), Fate::WaitsUntil(until_ms));
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        match self.holder {
+            Holder::Nobody => {}
+            Holder::Store => self.give_up(None),
+            Holder::Worker if std::thread::panicking() => self.give_up(Some("its worker panicked")),
+            Holder::Worker => self.give_up(Some("its worker dropped it")),
         }
     }
 }

@@ -21,6 +21,7 @@ mod scanner;
 mod stats;
 mod work_queue;
 
+pub(super) use copies::copy_topics;
 pub use dead_letters::DeadLetter;
 pub(super) use engine::Engines;
 pub use job::Job;

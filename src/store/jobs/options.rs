@@ -59,7 +59,8 @@ impl WorkOptions {
         Self { filter, ..self }
     }
 
-    /// No new job is handed out while this many are claimed or wait for another attempt. Each takes about 250 bytes
+    /// No new job is handed out while this many are claimed or wait for another attempt. A key with jobs in several
+    /// queues counts once for each. Each takes about 250 bytes
     /// of memory. Once all work queues of a store have 524,288, each may have only 32. Default: 131,072.
     pub fn max_open(self, max_open: usize) -> Self {
         Self { max_open, ..self }

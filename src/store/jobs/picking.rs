@@ -111,11 +111,10 @@ impl<'a> Picker<'a> {
 
     /// Gives a group that is new to the topic its positions, which hold retention back. Says whether it was new.
     fn begin(&mut self, skips_backlog: bool) -> bool {
-        let own = ..(1, 0);
-        if self.board.lanes.range(own).any(|(_, lane)| lane.has_position) {
+        if self.board.lanes.range(..(1, 0)).any(|(_, lane)| lane.has_position) {
             return false;
         }
-        for id in Vec::from_iter(self.board.lanes.range(own).map(|(&id, _)| id)) {
+        for id in Vec::from_iter(self.board.lanes.keys().copied()) {
             let lane = self.board.lane(id);
             lane.has_position = true;
             if skips_backlog {

@@ -1,6 +1,5 @@
 //! Counting the jobs of each work queue, from the tables.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::copies;
@@ -35,13 +34,7 @@ impl Store {
     /// As [`queues`](Self::queues).
     pub fn work_queues(&self) -> Result<Vec<WorkStats>> {
         self.source().catch_up()?;
-        let tables = self.source().state().tables();
-        let in_use =
-            tables.jobs.iter().filter(|(group, topic, ..)| *topic != copies::dead_letter_topic(group));
-        let names: BTreeSet<(String, String)> = in_use
-            .map(|(group, topic, ..)| (group.to_owned(), copies::own_topic(group, topic).to_owned()))
-            .collect();
-        drop(tables);
+        let names = copies::work_queues(self.source().state());
         let queues = if names.is_empty() { Vec::new() } else { self.queues()? };
         let mut all = Vec::new();
         for (group, topic) in names {

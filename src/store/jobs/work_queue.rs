@@ -11,9 +11,10 @@ use super::engine::{Engine, Found, Idle};
 use super::job::{Holder, Job};
 use super::options::WorkOptions;
 use super::picking::Amount;
+use crate::format::broker_topics::DEAD_LETTER_PREFIX;
 use crate::format::{names, validate};
 use crate::log::Attempt;
-use crate::sync::deadline_after;
+use crate::sync::{deadline_after, lock};
 use crate::{Error, ErrorKind, Message, Result, Store, Ticket};
 
 /// The messages of one topic, as jobs that the workers of one group share. From [`Store::work_queue`].
@@ -52,8 +53,19 @@ impl Store {
     ///
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) for an illegal name or option. A group's name follows the rules for a topic's,
-    /// and may have 122 bytes. Otherwise as [`append`](Self::append), but a node that does not lead gives the handle too.
+    /// and may have 122 bytes, or 247 together with the topic's. Otherwise as [`append`](Self::append), but a node that does not lead gives the handle too.
     pub fn work_queue(&self, group: &str, topic: &str, options: WorkOptions) -> Result<WorkQueue> {
+        // The names of the topics for dead letters and for retries must be legal too.
+        names::check_name("group", group, names::MAX_TOPIC - DEAD_LETTER_PREFIX.len())?;
+        if self.source().state().topics().get(topic).is_none_or(|topic| lock(&topic.queues).is_empty()) {
+            validate::check_topic(topic)?;
+        }
+        let [_, retries, _] = copies::job_topics(group, topic);
+        if let Some(excess @ 1..) = retries.len().checked_sub(names::MAX_RETRY_TOPIC) {
+            return Err(Error::invalid(format!(
+                "the names of the group and the topic have {excess} bytes too many together"
+            )));
+        }
         let queue = self.work_queue_as_it_is(group, topic, options)?;
         loop {
             match queue.look(0, 0) {
@@ -72,11 +84,6 @@ impl Store {
         options: WorkOptions,
     ) -> Result<WorkQueue> {
         names::check_position(group, topic, 0)?;
-        if options.max_attempts < u32::MAX {
-            validate::check_topic(&copies::dead_letter_topic(group)).map_err(|cause| {
-                Error::invalid(format!("the group's name is too long for its dead letters: {cause}"))
-            })?;
-        }
         options.validate()?;
         let engine = self.engine(group, topic)?;
         Ok(WorkQueue {
@@ -140,22 +147,22 @@ impl WorkQueue {
     }
 
     /// As [`Job::ack_with`], for several jobs in one record. If one is no longer held, none is acknowledged, and the others
-    /// are as good as dropped. There must be at least one job, and no more than one claim can give.
+    /// are [released](Job::release). There must be at least one job, and no more than one claim can give.
     pub fn ack_all(&self, jobs: Vec<Job>, output: &[Message<'_>]) -> Result<Ticket> {
         let leases = self.leases_of(&jobs)?;
         let ticket =
-            self.engine.back_pressure().retry(|| self.engine.try_settle(&leases, Fate::Done, output))?;
-        jobs.into_iter().for_each(Job::forget);
-        Ok(ticket)
+            self.engine.back_pressure().retry(|| self.engine.try_settle(&leases, Fate::Done, output));
+        jobs.into_iter().for_each(|job| job.end(&ticket));
+        ticket
     }
 
     /// As [`ack_all`](Self::ack_all), but under back-pressure it awaits room.
     pub async fn ack_all_async(&self, jobs: Vec<Job>, output: &[Message<'_>]) -> Result<Ticket> {
         let leases = self.leases_of(&jobs)?;
         let attempt = || self.engine.try_settle(&leases, Fate::Done, output);
-        let ticket = self.engine.back_pressure().retry_async(attempt).await?;
-        jobs.into_iter().for_each(Job::forget);
-        Ok(ticket)
+        let ticket = self.engine.back_pressure().retry_async(attempt).await;
+        jobs.into_iter().for_each(|job| job.end(&ticket));
+        ticket
     }
 
     /// Looks once for up to `count` jobs, and stops when they have `bytes`. It blocks only under back-pressure.
