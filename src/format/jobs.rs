@@ -135,3 +135,16 @@ fn the_largest_row_fits_its_bound_and_comes_back() {
     assert_eq!(decode(&mut &bytes[..]), Some((progress, rows)));
     assert_eq!(decode(&mut &bytes[..bytes.len() - 1]), None);
 }
+
+#[test]
+fn the_stored_form_stays_as_it_is() {
+    let row = Row { phase: Phase::Claimed, at: 300, until_ms: 5, attempts: 1, token: 9, key: Some(8) };
+    let mut bytes = Vec::new();
+    encode(
+        &mut bytes,
+        Progress { position: 1, next: 2, digest: 3, behind: 4 },
+        &vec![(1, Some(row)), (0, None)],
+    );
+    assert_eq!(bytes, [1, 2, 3, 4, 2, 1, 6, 172, 2, 10, 1, 9, 8, 0, 0]);
+    assert_eq!([digest([]), digest([0]), digest([0, 1, 2, 3])], [0, 0xAB169EB8, 0x94F08879]);
+}

@@ -66,6 +66,7 @@ impl Store {
         let positions = self.positions()?;
         let queues = self.queues()?;
         let mut page = Page { text: self.stats().to_prometheus(labels), labels };
+        add_jobs(&mut page, &self.work_queues()?);
         page.family("queue_max_offset", "The offset that a queue's next message gets.", "gauge");
         for queue in &queues {
             let id = queue.queue.to_string();
@@ -80,7 +81,6 @@ impl Store {
                 saved.lag,
             );
         }
-        add_jobs(&mut page, &self.work_queues()?);
         Ok(page.text)
     }
 }

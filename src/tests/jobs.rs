@@ -286,9 +286,13 @@ fn a_waiting_claim_wakes_for_a_message_a_back_off_a_lease_and_the_close() {
             drop(first.join().unwrap().unwrap());
         });
         claim().unwrap().forget();
-        let job = claim().unwrap();
-        assert_eq!(job.attempt(), 3);
-        block_on(async { job.ack_async(&[]).await?.await }).unwrap();
+        block_on(claim().unwrap().fail_async("no", None)).unwrap().wait().unwrap();
+        let mut job = claim().unwrap();
+        assert_eq!(job.attempt(), 4);
+        let until_ms = job.lease_until_ms();
+        block_on(job.extend_async(60 * SECOND)).unwrap();
+        assert!(job.lease_until_ms() > until_ms + 50_000);
+        block_on(async { queue.ack_all_async(vec![job], &[]).await?.await }).unwrap();
     }
     thread::scope(|scope| {
         let waiting = ways.map(|claim| scope.spawn(claim));

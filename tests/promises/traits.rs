@@ -8,9 +8,10 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::str::FromStr;
 
 use uringlog::{
-    Error, ErrorKind, Filter, Flush, GroupPosition, Histogram, IoBackend, LogOffset, Message, MessageId,
-    Options, QueueInfo, QueueOffset, Reader, Receipt, Record, Recovery, Repair, Result, Scan, Start, Stats,
-    Store, Ticket, Transaction, Trimmed, Verification, Warm, WritePath,
+    DeadLetter, Error, ErrorKind, Filter, Flush, GroupPosition, Histogram, IoBackend, Job, LogOffset,
+    Message, MessageId, Options, QueueInfo, QueueOffset, Reader, Receipt, Record, Recovery, Repair, Result,
+    Scan, Start, Stats, Store, Ticket, Transaction, Trimmed, Verification, Warm, WorkOptions, WorkQueue,
+    WorkStats, WritePath,
 };
 
 /// Fails to compile unless each of the types meets the bounds.
@@ -32,6 +33,9 @@ implement!(Reader => Send + Sync + Unpin + Debug + 'static);
 implement!(Scan => Send + Sync + Unpin + Debug + Iterator<Item = Result<Record>> + 'static);
 implement!(Ticket => Send + Sync + Unpin + Debug + Future<Output = Result<Receipt>> + 'static);
 implement!(Options => Send + Sync + Unpin + Debug + Clone + Default + 'static);
+
+implement!(WorkQueue, WorkOptions, DeadLetter, WorkStats => Send + Sync + Unpin + Debug + Clone + 'static);
+implement!(Job => Send + Sync + Unpin + Debug + 'static);
 
 implement!(Record => AutoTraits + Debug + Clone + 'static);
 implement!(Message<'_>, Stats => AutoTraits + Debug + Clone);
@@ -62,6 +66,15 @@ fn futures_can_move_between_threads(reader: &mut Reader) {
     fn check(_: impl Future + Send + Sync) {}
     check(reader.next_async());
     check(reader.arrival());
+}
+
+fn the_futures_of_jobs_can_too(queue: &WorkQueue, [mut first, second, third]: [Job; 3]) {
+    fn check(_: impl Future + Send) {}
+    check(queue.claim_async());
+    check(first.extend_async(std::time::Duration::MAX));
+    check(first.ack_async(&[]));
+    check(second.fail_async("", None));
+    check(queue.ack_all_async(vec![third], &[]));
 }
 
 /// Without covariance, a message with a static topic could not take a key that lives for less long.

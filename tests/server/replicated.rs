@@ -256,3 +256,19 @@ fn the_status_names_a_node_whose_accounts_differ_until_they_are_the_same() {
     group.server(3).hang_up();
     eventually(|| !differs(&group));
 }
+
+#[test]
+fn a_lease_that_was_given_through_a_follower_outlasts_the_leader() {
+    use crate::popping::{ack, pop};
+    let mut group = Group::new().started();
+    let leader = group.leader();
+    let follower = leader % 3 + 1;
+    group.ok(leader, send("t", "held"));
+    let held = group.ok(follower, pop("t", 9, 600_000, 0));
+    group.ok(leader, send("t", "waiting"));
+    group.servers[leader - 1] = None;
+    let next = group.ok(follower, pop("t", 9, 600_000, 0));
+    assert!(holds(&next, "waiting") && !holds(&next, "held"));
+    group.ok(follower, ack(0, &held));
+    assert_eq!(group.server(group.leader()).metric(r#"jobs_claimed{group="g",topic="t"}"#), 1);
+}
