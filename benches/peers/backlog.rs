@@ -32,7 +32,9 @@ pub fn run(dir: &Path, count: u32, segment: u64) -> Result<(), Failure> {
         Command::new("dd").args([&input, "iflag=nocache", "count=0", "status=none"]).status()?;
     }
     // A virtual machine's host may have taken back free memory. This gives each engine pages that it has not.
-    Command::new("dd").args(["if=/dev/zero", "of=/dev/null", "bs=400M", "count=1", "status=none"]).status()?;
+    Command::new("dd")
+        .args(["if=/dev/zero", "of=/dev/null", "bs=400M", "count=1", "status=none"])
+        .status()?;
     println!("{{\"cached\":{cached},\"cold\":{}}}", read(&store)?);
     Ok(())
 }

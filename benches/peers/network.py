@@ -103,9 +103,9 @@ def start_name_server(stack: ExitStack, work: Path) -> None:
     rocketmq(stack, work, "namesrv.NamesrvStartup", "bindAddress=127.0.0.1", NAME_SERVER)
 
 
-def start(stack: ExitStack, work: Path) -> dict[str, Server]:
+def start(stack: ExitStack, work: Path, more_settings: str = "") -> dict[str, Server]:
     start_name_server(stack, work)
-    broker = rocketmq(stack, work, "broker.BrokerStartup", BROKER_SETTINGS, BROKER)
+    broker = rocketmq(stack, work, "broker.BrokerStartup", BROKER_SETTINGS + more_settings, BROKER)
     ours = [URINGLOG, "serve", str(work / "ours"), "--listen", f"127.0.0.1:{OURS}", "--retention-size", "3GiB"]
     return {"RocketMQ": broker, "uringlog": stack.enter_context(serving(ours, OURS, OURS))}
 
