@@ -9,8 +9,10 @@ use uringlog::{Message, Options, Store, Ticket, WorkOptions, WorkQueue};
 
 use crate::{BODY, IN_FLIGHT, ROUNDS, Result, WORKERS, rate, report};
 
-fn open(dir: &Path) -> Result<(Store, WorkQueue)> {
-    let store = Store::open(dir, Options::default().segment_size(16 << 20).retention_bytes(32 << 20))?;
+/// The segments are small enough for retention to be reusing them once the warm-up is over.
+fn open(dir: &Path, segment_mib: u64) -> Result<(Store, WorkQueue)> {
+    let store =
+        Store::open(dir, Options::default().segment_size(segment_mib << 20).retention_consumed(true))?;
     let queue = store.work_queue("workers", "jobs", WorkOptions::default())?;
     Ok((store, queue))
 }
@@ -23,13 +25,13 @@ fn enqueue(store: &Store, topic: &str) -> Result<usize> {
 }
 
 pub fn plain(dir: &Path) -> Result<f64> {
-    let (store, _) = open(dir)?;
+    let store = Store::open(dir, Options::default().segment_size(16 << 20).retention_bytes(32 << 20))?;
     rate(|| enqueue(&store, "plain"), || Ok(0), 0)
 }
 
 /// A worker does not wait for its acknowledgement, which shares the sync of its next claim.
 pub fn jobs(dir: &Path, count: usize) -> Result<f64> {
-    let (store, queue) = open(dir)?;
+    let (store, queue) = open(dir, if count == 1 { 2 } else { 16 })?;
     let work = || {
         let jobs = queue.claim_many(count, Duration::from_millis(20))?;
         let finished = jobs.len();
@@ -44,7 +46,7 @@ pub fn jobs(dir: &Path, count: usize) -> Result<f64> {
 /// The p99 in microseconds, from a lone append's acknowledgement until one of the idle workers has the job. Without
 /// `to_worker`, it is that of the append itself.
 pub fn wake_up(dir: &Path, to_worker: bool) -> Result<f64> {
-    let (store, queue) = open(dir)?;
+    let (store, queue) = open(dir, 16)?;
     let (sender, arrivals) = mpsc::channel();
     thread::scope(|scope| {
         for _ in 0..if to_worker { WORKERS } else { 0 } {
