@@ -15,7 +15,9 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn open(options: Options) -> (Store, Arc<Clock>, TempDir) {
     let dir = tempdir().unwrap();
-    let (options, clock) = Clock::attach(Options { skips_syncs: true, ..options }, 1000);
+    // Warming can hold an append back, and a job that is dropped does not wait for that.
+    let options = Options { skips_syncs: true, ..options.warm(crate::Warm::Off) };
+    let (options, clock) = Clock::attach(options, 1000);
     (Store::open(dir.path(), options).unwrap(), clock, dir)
 }
 
@@ -407,7 +409,7 @@ fn the_oldest_dead_letter_takes_the_rows_of_all_later_ones_with_it() {
     let queue = queue(&store, WorkOptions::default().max_attempts(1));
     for _ in 0..200 {
         put(&store, "a");
-        drop(next(&queue));
+        drop(next(&queue).fail("no").unwrap());
     }
     store.flush().unwrap();
     let letters = Vec::from_iter(queue.dead_letters().unwrap().map(Result::unwrap));
