@@ -50,6 +50,7 @@ mod strategy;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod topic;
 
 pub use admin::{Repair, Verification};
 pub use error::{Error, ErrorKind, Result};
@@ -72,4 +73,5 @@ pub use rocketmq::remoting;
 pub use store::jobs::{DeadLetter, Job, WorkOptions, WorkQueue, WorkStats};
 pub use store::read::{BlockingIter, Filter, Reader, Scan, Start, Subscription};
 pub use store::{QueueInfo, Replica, Stats, Store, Trimmed};
-pub use strategy::{Flush, IoBackend, Warm, WritePath};
+pub use strategy::{Compression, Flush, IoBackend, Warm, WritePath};
+pub use topic::TopicSettings;

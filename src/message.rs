@@ -54,6 +54,14 @@ impl Transaction {
     pub(crate) fn is_queued(self) -> bool {
         matches!(self, Self::None | Self::Committed(_))
     }
+
+    /// The prepared record that such a record decides.
+    pub(crate) fn decides(self) -> Option<LogOffset> {
+        match self {
+            Self::Committed(prepared) | Self::RolledBack(prepared) => Some(prepared),
+            Self::None | Self::Prepared => None,
+        }
+    }
 }
 
 impl<'a> Message<'a> {

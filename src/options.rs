@@ -45,6 +45,8 @@ pub struct Options {
     pub(crate) retention_consumed: bool,
     pub(crate) segment_age: Option<Duration>,
     pub(crate) delete_when_full: bool,
+    /// Whether the topics' settings and deletions remove anything by themselves.
+    pub(crate) follows_topics: bool,
     pub(crate) min_free_percent: u8,
     pub(crate) max_unsynced_bytes: u64,
     pub(crate) min_free_bytes: Option<u64>,
@@ -92,6 +94,7 @@ impl Default for Options {
             retention_consumed: false,
             segment_age: None,
             delete_when_full: false,
+            follows_topics: true,
             min_free_percent: 0,
             max_unsynced_bytes: 256 * MIB,
             min_free_bytes: None,
@@ -157,16 +160,19 @@ impl Options {
         index_slots: u32,
         /// Entries in each index file: RocketMQ's `maxIndexNum`. Default: 20,000,000.
         index_entries: u32,
-        /// Delete a segment once all its records are older than this. Default: never.
+        /// Let a segment's messages expire once all its records are older than this. Default: never.
+        ///
+        /// A topic with [its own](crate::TopicSettings) age, or a compacted one, is left out.
         retention_age: Duration,
         /// Delete the oldest segments while the log is longer than this. Default: never.
         ///
         /// Appends wait for that if need be, so the log's files exceed it by at most four segments, and by what must
-        /// stay: twice the timed messages and other state, and the log since the oldest undecided transaction.
+        /// stay: timed messages, undecided transactions and other state. It wins over the topics' own settings.
         retention_bytes: u64,
-        /// Delete the oldest segments once all consumer groups have passed their messages. Default: false.
+        /// Let a topic expire in a segment once all consumer groups have passed its messages there. Default: false.
         ///
-        /// A group that has a position in one queue of a topic must pass them all. A topic that no group reads is kept.
+        /// A group that has a position in one queue of a topic must pass them all. A topic that no group reads is kept,
+        /// and so is one that has its own age or is compacted.
         retention_consumed: bool,
         /// Start a new segment once the first message of the last is this old, so that retention can delete the
         /// messages of a quiet store too. Default: only when it is full.
@@ -224,14 +230,16 @@ impl Options {
             || self.delete_when_full
     }
 
-    /// The same, except that the store neither deletes nor rolls a segment by itself.
-    pub(crate) fn without_retention(&self) -> Self {
+    /// The same, except that the store neither deletes, thins nor rolls a segment by itself, whatever its topics' settings.
+    /// That suits a tool which must leave the log as it is.
+    pub fn without_retention(&self) -> Self {
         Self {
             retention_age: None,
             retention_bytes: None,
             retention_consumed: false,
             segment_age: None,
             delete_when_full: false,
+            follows_topics: false,
             ..self.clone()
         }
     }

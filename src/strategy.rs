@@ -114,3 +114,16 @@ choice! {
         Zero = "zero",
     }
 }
+
+choice! {
+    /// How a topic's bodies are packed. RocketMQ's clients have the same marks for these.
+    Compression "compression" {
+        /// Bodies are stored as they arrive.
+        #[default]
+        None = "none",
+        /// LZ4's frame format, which takes the least time.
+        Lz4 = "lz4",
+        /// Zstandard at level 1, which takes the least space. It needs the feature `zstd`.
+        Zstd = "zstd",
+    }
+}

@@ -1,25 +1,25 @@
 //! Copying a store that is in use.
 //!
-//! The log is copied, with each queue's next offset, the tables and the positions' files. The copy builds its own queues and
-//! index when it is first opened, which also checks every record.
+//! The log is copied without what has been deleted or has expired, and with each queue's next offset, the tables and the
+//! positions' files. The copy builds its own queues and index when it is first opened.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::format::catalog::Catalog;
 use crate::format::names::offset_name;
 use crate::io::{Access, Disk, Io};
 use crate::log::{self, Manifest};
-use crate::mapped::MappedFile;
+use crate::mapped::{MappedFile, Segments};
 use crate::state::PositionFiles;
 use crate::store::locate::UNFINISHED_BACKUP;
 use crate::store::read::Source;
+use crate::store::thinning::{Needs, Scope, Survey, write_copy};
 use crate::store::{Pinned, Seed, pin_log};
-use crate::{Options, Result};
+use crate::{Error, Options, Result};
 
 /// The directory where a broker keeps its tables.
 const BROKER_TABLES: &str = "config";
-/// Progress is reported once for this many bytes.
-const CHUNK: usize = 2 << 20;
 
 /// Copies a store into the empty directory of `io`, and returns where the copy's log ends.
 /// `progress` is told how many of how many bytes are copied.
@@ -40,11 +40,26 @@ pub fn copy_store(
     let saved_positions = source.state().position_files().list()?;
     copy_tables(source.state().disk(), io)?;
     let Pinned { seed, files } = pin_log(source, options)?;
-    seed.save_state(io)?;
-    let Seed { mark, .. } = seed;
-    let end = mark.offset;
-    manifest.opened(io, source.log().segments.size(), mark, 1)?;
-    copy_log(source, files, end, io, progress)?;
+    let end = seed.mark.offset;
+    let mut catalog =
+        Catalog::decode(&seed.catalog).ok_or_else(|| Error::invalid("the store's catalog is illegal"))?;
+    for (name, topic) in source.state().topics().matching(|topic| topic.deleted_before() > 0) {
+        let progress = catalog.thinning.topics.entry(name).or_default();
+        progress.expired_before = progress.expired_before.max(topic.deleted_before().min(end));
+    }
+    Seed { catalog: catalog.encode(), ..seed }.save_state(io)?;
+    let undecided = catalog.undecided.into_iter().collect();
+    copy_log(
+        source,
+        files,
+        Needs::new(source.state(), Scope::Backup, catalog.thinning, undecided),
+        end,
+        io,
+        progress,
+    )?;
+    let size = source.log().segments.size();
+    let last = Segments::new(disk.path(log::DIR), size, 0).map(&disk, end - end % size)?;
+    manifest.opened(io, size, log::mark_in(last.as_ref(), end), 1)?;
     let positions = PositionFiles::new(disk.clone(), options.io);
     for ((group, topic, queue), saved) in saved_positions {
         positions.save(&group, &topic, queue, saved)?;
@@ -58,6 +73,7 @@ pub fn copy_store(
 fn copy_log(
     source: &Source,
     files: Vec<Arc<MappedFile>>,
+    mut needs: Needs<'_>,
     end: u64,
     io: &mut Io,
     mut progress: impl FnMut(u64, u64),
@@ -67,17 +83,11 @@ fn copy_log(
     let start = files.first().map_or(0, |file| file.start());
     for segment in files {
         let copy = io.disk().open(&dir.join(offset_name(segment.start())), Access::Create)?;
-        copy.set_len(segments.size())?;
-        let bytes = segment.bytes_from(segment.start());
-        let used_end = segment.start() + log::used_len(segments, segment.start(), end);
-        let len = bytes.len().min((end.min(used_end) - segment.start()) as usize);
-        for (at, chunk) in (0..).step_by(CHUNK).zip(bytes[..len].chunks(CHUNK)) {
-            progress(segment.start() + at - start, end - start);
-            segments.expect_run(segment.start() + at);
-            log::check_readable(&segment, segment.start() + at..segment.start() + at + chunk.len() as u64)?;
-            copy.write_at(at, chunk)?;
-        }
-        io.sync_file(&copy)?;
+        let survey = Survey::of(segment, &mut needs, end)?;
+        write_copy(io, segments, &survey, &copy, |offset| {
+            progress(offset - start, end - start);
+            Ok(())
+        })?;
     }
     io.sync_dir(&dir)?;
     progress(end - start, end - start);

@@ -53,41 +53,49 @@ impl RepairPlan {
 
         let log_start = scan.segments.start();
         let (_, catalog) = state::read_catalog(disk)?;
-        // For each queue, the offset after the last intact record so far.
-        let mut next: BTreeMap<(String, u32), u64> = BTreeMap::new();
-        // Reports as lost the messages from the offset that was `expected` in a queue to the one that was `found`.
-        let mut note_gap = |topic: &str, queue: u32, expected: Option<u64>, found: u64| -> Result<()> {
-            let expected = match expected {
-                Some(expected) => Some(expected),
-                None => first_live(disk, catalog.as_ref(), topic, queue, log_start)?,
+        let live_from =
+            |topic: &str| log_start.max(catalog.as_ref().map_or(0, |it| it.thinning.expired_before(topic)));
+        // For each queue, the queue offset after the last intact record so far, and that record's end.
+        let mut next: BTreeMap<(String, u32), (u64, u64)> = BTreeMap::new();
+        // The messages that are missing in a queue, and the stretch of the log in which they were.
+        let mut gaps = Vec::new();
+        let mut note_gap =
+            |topic: &str, queue: u32, after: Option<(u64, u64)>, found: u64, offset: u64| -> Result<()> {
+                let after = match after {
+                    None => first_live(disk, catalog.as_ref(), topic, queue, live_from(topic))?
+                        .map(|first| (first, 0)),
+                    after => after,
+                };
+                if let Some((expected, from)) = after.filter(|&(expected, _)| expected < found) {
+                    gaps.push((
+                        (topic.to_owned(), queue, QueueOffset(expected)..QueueOffset(found)),
+                        from..offset,
+                    ));
+                }
+                Ok(())
             };
-            if let Some(expected) = expected
-                && expected < found
-            {
-                report.lost_messages.push((
-                    topic.to_owned(),
-                    queue,
-                    QueueOffset(expected)..QueueOffset(found),
-                ));
-            }
-            Ok(())
-        };
         let holes = log::find_holes(disk, &scan, &manifest, |view| {
             log::check_supported(view)?;
-            if !view.transaction().is_queued() {
+            let Some(end) = view.queue_end().filter(|_| view.offset() >= live_from(view.topic())) else {
                 return Ok(());
-            }
-            let expected = next.insert((view.topic().to_owned(), view.queue()), view.queue_offset() + 1);
-            note_gap(view.topic(), view.queue(), expected, view.queue_offset())
+            };
+            let after = next.insert((view.topic().to_owned(), view.queue()), (end, view.end()));
+            note_gap(view.topic(), view.queue(), after, end - 1, view.offset())
         })?;
         // Only the catalog knows of messages that were lost at a queue's end.
         for (topic, queue, stored) in catalog.iter().flat_map(|catalog| &catalog.queues) {
-            if stored.last_offset >= log_start {
-                let expected = next.get(&(topic.clone(), *queue)).copied();
-                note_gap(topic, *queue, expected, stored.end)?;
+            if stored.last_offset >= live_from(topic) {
+                note_gap(topic, *queue, next.get(&(topic.clone(), *queue)).copied(), stored.end, u64::MAX)?;
             }
         }
         report.lost_log = lost_log(&manifest, &scan, &holes);
+        // Thinning leaves gaps too.
+        let is_lost = |log: &Range<u64>| {
+            log.end == u64::MAX
+                || report.lost_log.iter().any(|lost| lost.start.0 < log.end && log.start < lost.end.0)
+        };
+        report.lost_messages =
+            gaps.into_iter().filter(|(_, log)| is_lost(log)).map(|(messages, _)| messages).collect();
         Ok(Self { report, manifest, scan, holes })
     }
 

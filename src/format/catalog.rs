@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut};
 use super::entry::ENTRY_LEN;
 use super::index::{Header, Shape};
 use super::names;
+use super::thinning::Thinning;
 
 /// No queue offset reaches this, so a position in bytes cannot overflow.
 pub const MAX_QUEUE_OFFSET: u64 = 1 << 56;
@@ -29,6 +30,8 @@ pub struct Catalog {
     pub tables_end: u64,
     /// The state records from here up to `offset` may be missing from the snapshot. Versions 1 and 2 lack this field.
     pub tables_from: u64,
+    /// It holds even if the catalog is not complete. Versions 1 and 2 lack it.
+    pub thinning: Thinning,
 }
 
 /// What one queue's files hold.
@@ -75,6 +78,11 @@ impl IndexFile {
     pub fn unchained(&self) -> Range<u32> {
         self.chained.next..self.header.next
     }
+
+    /// The stretch of the log in which its records start.
+    pub fn covers(&self) -> Range<u64> {
+        self.header.first_offset..self.header.last_offset.saturating_add(1)
+    }
 }
 
 /// One slot's share of [`IndexFile::slots_sum`]. `head` is the number of the slot's newest entry.
@@ -104,6 +112,7 @@ impl Catalog {
             out.put_slice(&newest.chained.encode());
             out.put_u32(newest.unchained_crc);
         }
+        self.thinning.encode(&mut out);
         out
     }
 
@@ -124,6 +133,7 @@ impl Catalog {
             index: get_list(reader, |reader| get_index_file(reader, shape))?,
             tables_end: reader.try_get_u64().unwrap_or(0),
             tables_from: reader.try_get_u64().unwrap_or(u64::MAX),
+            thinning: Thinning::default(),
         };
         catalog.tables_from = catalog.tables_from.min(catalog.offset);
         if let Some(newest) = catalog.index.last_mut().filter(|_| reader.has_remaining()) {
@@ -132,6 +142,9 @@ impl Catalog {
             };
             newest.chained = Header::decode(reader).filter(is_near)?;
             newest.unchained_crc = reader.try_get_u32().ok()?;
+        }
+        if reader.has_remaining() {
+            catalog.thinning = Thinning::decode(reader)?;
         }
         Some(catalog)
     }

@@ -286,24 +286,3 @@ fn copy_ends<const N: usize>(out: &mut [u8], text: &[u8]) {
 pub fn blank(room: usize) -> [u8; BLANK_LEN] {
     ((room as u64) << 32 | u64::from(record::MAGIC_BLANK)).to_be_bytes()
 }
-
-/// A rolled-back record of `len` bytes, with which a repair fills a hole. `len` must be above [`FIXED_LEN`].
-/// It has a record CRC if there is room for one.
-pub fn filler(offset: u64, len: usize, store_ms: i64) -> Vec<u8> {
-    let (flag, topic, transaction) = record::FILLER;
-    let own_len = sync_stamp::LEN + record_crc::LEN;
-    let spare = len.saturating_sub(FIXED_LEN + topic.len());
-    let body = vec![0; spare.checked_sub(own_len).unwrap_or(spare)];
-    let message = Message::new(topic, &body).flag(flag).transaction(transaction);
-    let host = ([0; 4], 0).into();
-    let encoder = RecordEncoder::new(&message, &host, false);
-    let mut bytes = vec![0; encoder.size];
-    encoder.write(&mut bytes, Placement::apart(offset, store_ms), BodyCrc::of(&body));
-    if encoder.size > len {
-        // The properties do not fit. Cut them off, and correct their length and the record's size.
-        bytes.truncate(encoder.size - own_len - 2);
-        bytes.extend([0; 2]);
-        bytes[..4].copy_from_slice(&(len as u32).to_be_bytes());
-    }
-    bytes
-}

@@ -12,6 +12,10 @@ pub const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
 pub const DELAY_SECONDS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
+/// The upper half of a code, in place of the hash's sign. Four aligned bytes lie in one sector, so no crash tears them.
+const GONE: i64 = i32::from_be_bytes(*b"GONE") as i64;
+const VOID: i64 = i32::from_be_bytes(*b"VOID") as i64;
+
 /// Says where one message of a queue lies in the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(Rust, packed(4))]
@@ -25,6 +29,28 @@ pub struct Entry {
 impl Entry {
     /// Stands for the entries before a queue's first, in its first file.
     pub const FILLER: Self = Self { offset: 0, size: i32::MAX as u32, code: 0 };
+
+    /// Stands for an expired message whose segment is still in the log. It reaches past the first segment's end, so a broker
+    /// finds no record for it, and skips no entry of a later segment. With [`FILLER`](Self::FILLER) as a queue's last
+    /// entry, a broker would take the first 2 GiB of the log for dispatched.
+    pub fn void(segment_size: u64) -> Self {
+        Self { offset: segment_size - 1, size: 2, code: VOID << 32 }
+    }
+
+    /// The same entry, once its message has been superseded or erased.
+    pub fn gone(self) -> Self {
+        Self { code: GONE << 32 | self.code & 0xFFFF_FFFF, ..self }
+    }
+
+    /// Whether readers step over it.
+    #[inline]
+    pub fn is_gone(self) -> bool {
+        self.code >> 32 == GONE
+    }
+
+    pub fn is_void(self) -> bool {
+        self.code == VOID << 32
+    }
 
     /// The entry for a record that has this tag.
     pub fn of(view: View<'_>, tag: Option<&str>) -> Self {
@@ -44,7 +70,7 @@ impl Entry {
 
     /// Whether it stands for a record that lies before `log_start`, or for none.
     pub fn has_expired(self, log_start: u64) -> bool {
-        self == Self::FILLER || (self.is_present() && self.offset < log_start)
+        self == Self::FILLER || self.is_void() || (self.is_present() && self.offset < log_start)
     }
 
     /// Whether the code is the tag's hash, as against a delivery time or an address in `consumequeue_ext/`.

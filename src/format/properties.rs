@@ -64,6 +64,11 @@ pub fn split_keys(keys: &str) -> impl Iterator<Item = &str> {
     keys.split(' ').filter(|key| !key.is_empty())
 }
 
+/// The key by which a compacted topic tells whether a message is the latest.
+pub fn first_key(properties: &[u8]) -> Option<&str> {
+    split_keys(get(properties, KEYS)?).next()
+}
+
 /// The properties by which a record is looked up, found in one pass.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lookup<'a> {

@@ -46,9 +46,13 @@ pub const STORE_V6: u32 = 0x20;
 /// Set in `sys_flag` if the one record stands for several queue offsets.
 pub const INNER_BATCH: u32 = 0x80;
 
-/// The flag, topic and state of the records with which a repair fills a hole.
-pub const FILLER: (i32, &str, Transaction) =
-    (i32::from_be_bytes(*b"LOST"), "_", Transaction::RolledBack(Transaction::ELSEWHERE));
+/// The flag of the fillers that a repair writes. See `filler.rs`.
+pub const LOST: i32 = i32::from_be_bytes(*b"LOST");
+/// The flag of those that thinning writes,
+pub const THINNED: i32 = i32::from_be_bytes(*b"GONE");
+/// unless they stand for one record, and keep its topic.
+pub const STUB: i32 = i32::from_be_bytes(*b"STUB");
+pub const FILLER_TOPIC: &str = "_";
 
 /// Why some bytes are not a whole record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,6 +158,12 @@ pub fn has_magic(head: &[u8]) -> bool {
 #[inline(always)]
 pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     bytes.get(at..at + N).and_then(|field| field.try_into().ok()).unwrap_or([0; N])
+}
+
+/// Whether a record with this head may be a filler that thinning has written.
+pub fn may_be_thinned(head: &[u8]) -> bool {
+    let sys_flag = u32::from_be_bytes(field(head, 36));
+    i32::from_be_bytes(field(head, 16)) == THINNED && sys_flag == ROLLED_BACK
 }
 
 /// The sizes that a record with this head may have, if one of its bits is flipped.
@@ -279,6 +289,7 @@ impl<'a> View<'a> {
         u32::from_be_bytes(self.field(12))
     }
 
+    #[inline]
     pub fn flag(self) -> i32 {
         i32::from_be_bytes(self.field(16))
     }
@@ -340,6 +351,11 @@ impl<'a> View<'a> {
         &self.bytes[self.layout.body as usize..self.layout.body_end as usize]
     }
 
+    #[cfg(feature = "replication")]
+    pub fn body_offsets(self) -> std::ops::Range<u64> {
+        self.offset() + u64::from(self.layout.body)..self.offset() + u64::from(self.layout.body_end)
+    }
+
     pub fn topic(self) -> &'a str {
         str::from_utf8(self.topic_bytes()).unwrap_or_default()
     }
@@ -359,9 +375,37 @@ impl<'a> View<'a> {
         record_crc::continues_batch(self.properties())
     }
 
-    /// Whether a repair wrote this record to fill a hole.
+    /// Whether this record only stands where others were.
     pub fn is_filler(self) -> bool {
-        self.flag() == FILLER.0 && (self.flag(), self.topic(), self.transaction()) == FILLER
+        self.is_lost() || self.is_thinned() || self.is_stub()
+    }
+
+    /// Whether it is a filler that a repair has written.
+    pub fn is_lost(self) -> bool {
+        self.flag() == LOST && self.fills_space()
+    }
+
+    /// Whether it is a filler that thinning has written, and that tells nothing.
+    #[inline]
+    pub fn is_thinned(self) -> bool {
+        self.flag() == THINNED && self.fills_space()
+    }
+
+    pub fn is_stub(self) -> bool {
+        self.flag() == STUB && matches!(self.transaction(), Transaction::RolledBack(_))
+    }
+
+    #[cold]
+    fn fills_space(self) -> bool {
+        self.topic() == FILLER_TOPIC && self.transaction() == Transaction::RolledBack(Transaction::ELSEWHERE)
+    }
+
+    /// The offset that its queue's next message gets, if this record has moved that.
+    pub fn queue_end(self) -> Option<u64> {
+        if self.transaction().is_queued() {
+            return Some(self.queue_offset() + 1);
+        }
+        Some(self.queue_offset()).filter(|&end| end > 0 && self.is_stub())
     }
 
     /// A message with this record's content. It takes no part in a transaction.

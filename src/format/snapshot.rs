@@ -75,7 +75,9 @@ impl<'a> Snapshot<'a> {
             // A row always states its first log offset, since `at` may be no offset at all.
             if matches!(
                 change,
-                Change::Position { saved_at: None, .. } | Change::TopicDeleted { before: None, .. }
+                Change::Position { saved_at: None, .. }
+                    | Change::TopicDeleted { before: None, .. }
+                    | Change::TopicErased { ordered_at: None, .. }
             ) {
                 return None;
             }

@@ -1,13 +1,15 @@
-//! State records: the changes to positions, producers' numbers, deletions, timers and jobs, kept in the log itself.
+//! State records: the changes to positions, producers' numbers, topics, timers and jobs, kept in the log itself.
 //!
 //! A state record is a rolled-back message of a reserved topic, so neither we nor a broker put it in a queue.
 //! Its body is a run of changes. Each is a tag byte and then the fields of its [`Change`], in order:
 //! numbers as in `varint.rs`, and names and bytes after their length.
 
+use std::time::Duration;
+
 use super::jobs::{Progress, Rows};
 use super::record::{BLANK_LEN, View};
 use super::{jobs, record, varint};
-use crate::{Message, Transaction};
+use crate::{Compression, Message, TopicSettings, Transaction};
 
 /// No other message may have this topic.
 pub const TOPIC: &str = "%URINGLOG%";
@@ -39,6 +41,21 @@ pub enum Change<'a> {
     TopicDeleted {
         topic: &'a str,
         before: Option<u64>,
+    },
+    /// Every copy of the log is to remove the bytes of the topic's messages before `before`, which have been deleted.
+    TopicErased {
+        topic: &'a str,
+        before: u64,
+        ordered_at: Option<u64>,
+    },
+    /// The default removes the row.
+    TopicSettings {
+        topic: &'a str,
+        settings: TopicSettings,
+    },
+    /// Every row that still holds has a record at or after this offset. So thinning may remove the earlier ones in any order.
+    Restated {
+        before: u64,
     },
     /// The append that this record ends has a sequence number. It starts `back` bytes before this record.
     Numbered {
@@ -169,6 +186,21 @@ impl<'a> Change<'a> {
                 put_bytes(out, topic.as_bytes());
                 put_optional(out, before);
             }
+            Self::TopicErased { topic, before, ordered_at } => {
+                out.push(16);
+                put_bytes(out, topic.as_bytes());
+                varint::put(out, before);
+                put_optional(out, ordered_at);
+            }
+            Self::TopicSettings { topic, settings } => {
+                out.push(17);
+                put_bytes(out, topic.as_bytes());
+                put_settings(out, settings);
+            }
+            Self::Restated { before } => {
+                out.push(18);
+                varint::put(out, before);
+            }
             Self::Numbered { producer, sequence, back, content } => {
                 out.push(12);
                 put_bytes(out, producer.as_bytes());
@@ -269,6 +301,13 @@ impl<'a> Change<'a> {
                 let (progress, rows) = jobs::decode(reader)?;
                 Self::Jobs { group, topic, queue, progress, rows }
             }
+            16 => Self::TopicErased {
+                topic: get_name(reader)?,
+                before: get_offset(reader)?,
+                ordered_at: get_offset(reader)?.checked_sub(1),
+            },
+            17 => Self::TopicSettings { topic: get_name(reader)?, settings: get_settings(reader)? },
+            18 => Self::Restated { before: get_offset(reader)? },
             _ => return None,
         })
     }
@@ -315,6 +354,23 @@ impl Content {
     }
 }
 
+fn put_settings(out: &mut Vec<u8>, settings: TopicSettings) {
+    let TopicSettings { retention_age, compact, tombstone_age, compress } = settings;
+    varint::put(out, retention_age.map_or(0, |age| age.as_millis() as u64));
+    varint::put(out, compact.into());
+    varint::put(out, tombstone_age.as_millis() as u64);
+    varint::put(out, compress as u64);
+}
+
+fn get_settings(reader: &mut &[u8]) -> Option<TopicSettings> {
+    Some(TopicSettings {
+        retention_age: Some(Duration::from_millis(get_offset(reader)?)).filter(|age| !age.is_zero()),
+        compact: varint::get(reader)? != 0,
+        tombstone_age: Duration::from_millis(get_offset(reader)?),
+        compress: *Compression::ALL.get(varint::get(reader)? as usize)?,
+    })
+}
+
 /// `None` is written as 0, and an offset as one more than it is.
 fn put_optional(out: &mut Vec<u8>, offset: Option<u64>) {
     varint::put(out, offset.map_or(0, |offset| offset + 1));
@@ -324,7 +380,7 @@ pub fn get_offset(reader: &mut &[u8]) -> Option<u64> {
     varint::get(reader).filter(|&offset| offset <= MAX_OFFSET)
 }
 
-fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+pub fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     varint::put(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
 }
@@ -334,6 +390,6 @@ fn get_bytes<'a>(reader: &mut &'a [u8]) -> Option<&'a [u8]> {
     reader.split_off(..len)
 }
 
-fn get_name<'a>(reader: &mut &'a [u8]) -> Option<&'a str> {
+pub fn get_name<'a>(reader: &mut &'a [u8]) -> Option<&'a str> {
     str::from_utf8(get_bytes(reader)?).ok()
 }

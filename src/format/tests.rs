@@ -175,14 +175,6 @@ fn properties_are_read_as_rocketmq_reads_them() {
 }
 
 #[test]
-fn a_filler_has_exactly_the_size_of_its_hole() {
-    for len in 92..200 {
-        let bytes = encode::filler(97, len, 5);
-        assert!(bytes.len() == len && checked(&bytes, 97).unwrap().is_filler());
-    }
-}
-
-#[test]
 fn hashes_are_javas() {
     use super::entry::tag_code;
     assert_eq!(

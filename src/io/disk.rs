@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::{fs, io};
 
 use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, Stat, fstatvfs, mkdirat, openat, renameat, statat, unlinkat,
+    AtFlags, Dir, FileType, Mode, OFlags, Stat, fstatvfs, linkat, mkdirat, openat, renameat, statat, unlinkat,
 };
 use rustix::io::{Errno, retry_on_intr};
 
@@ -224,6 +224,21 @@ impl Disk {
         })
     }
 
+    /// Atomically puts a file in the place of another in its directory.
+    pub fn supplant(&self, from: &Path, to: &Path) -> Result<()> {
+        let old = self.held.resolve(from);
+        let new = self.held.resolve(to);
+        self.seam.run(Op::Supplant(from, to), || Ok(renameat(old.dir(), old.name, new.dir(), new.name)?))
+    }
+
+    /// Gives a file a second name in its directory.
+    pub fn link(&self, from: &Path, to: &Path) -> Result<()> {
+        let old = self.held.resolve(from);
+        let new = self.held.resolve(to);
+        let link = || Ok(linkat(old.dir(), old.name, new.dir(), new.name, AtFlags::empty())?);
+        self.seam.run(Op::Link(from, to), link)
+    }
+
     /// The names in a directory, sorted. A missing directory has none.
     pub fn list(&self, dir: &Path) -> Result<Vec<String>> {
         let read = || -> Result<Vec<String>, Errno> {
@@ -240,6 +255,11 @@ impl Disk {
     /// A file's length, or `None` if it is missing.
     pub fn len(&self, path: &Path) -> Result<Option<u64>> {
         Ok(missing_is_none(self.stat(path))?.map(|stat| stat.st_size as u64))
+    }
+
+    /// The bytes that a file occupies on the disk.
+    pub fn allocated(&self, path: &Path) -> Result<u64> {
+        Ok(self.stat(path)?.st_blocks as u64 * 512)
     }
 
     /// When a file was last written, in Unix milliseconds.

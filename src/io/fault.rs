@@ -18,6 +18,10 @@ pub enum Op<'a> {
     Remove(&'a Path),
     /// Gives a file a name that is free, in the same directory.
     Rename(&'a Path, &'a Path),
+    /// The same for a name that another file has, which loses it.
+    Supplant(&'a Path, &'a Path),
+    /// Gives a file a second name.
+    Link(&'a Path, &'a Path),
     /// Gives a small file new content, atomically and durably.
     #[cfg(feature = "server")]
     Replace(&'a Path),
@@ -104,7 +108,8 @@ fn describe(op: Op<'_>, cause: &io::Error) -> Error {
         #[cfg(feature = "server")]
         Op::Replace(path) => Error::io("write", path, cause),
         Op::SetLen(path) | Op::Allocate(path) => Error::io("allocate", path, cause),
-        Op::Rename(path, _) => Error::io("rename", path, cause),
+        Op::Rename(path, _) | Op::Supplant(path, _) => Error::io("rename", path, cause),
+        Op::Link(path, _) => Error::io("link", path, cause),
         Op::Map(path) => Error::io("map", path, cause),
         Op::Warm(path) => Error::io("warm", path, cause),
         Op::Write(path, _) => Error::io("write", path, cause),

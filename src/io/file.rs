@@ -122,6 +122,11 @@ impl File {
         })
     }
 
+    /// Whether reading a hole through a mapping takes a block, as it does on tmpfs.
+    pub fn fills_holes_on_read(&self) -> bool {
+        fstatfs(&self.file).is_ok_and(|stat| stat.f_type == libc::TMPFS_MAGIC)
+    }
+
     /// Gives a range blocks of its own, if it shares any with another file.
     pub fn unshare(&self, range: Range<u64>) -> Result<()> {
         if !sys::has_shared_blocks(&self.file, range.clone()) {

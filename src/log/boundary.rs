@@ -1,12 +1,9 @@
 //! Finding where records start, from an offset that may lie anywhere in the settled log.
 
-use std::ops::Range;
-
 use super::Cursor;
-use super::cursor::{damage, missing, parse_at};
-use crate::format::record::{BLANK_LEN, Defect, MAGIC_AT, MAGIC_LEAD};
+use super::parse::{damage, empty_until, landmark_before, missing, parse_at};
+use crate::format::record::{BLANK_LEN, MAGIC_AT, MAGIC_LEAD};
 use crate::format::state::{self, Change};
-use crate::io::page_size;
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
@@ -15,14 +12,16 @@ use crate::{Error, ErrorKind, Result};
 /// a broker's leftovers.
 const BEFORE_BLANK: u64 = 8 << 20;
 
-/// Checks that a record or a blank starts at `offset`, in a log that may be read up to `end`.
+/// Checks that a record or a blank starts at `offset`, or did before thinning.
 ///
 /// If the bytes there do not parse, it reads the records before them. If the last of those ends at `offset`, the
 /// log is damaged. If it spans `offset`, the log is healthy and the caller is wrong, which is `NotFound`.
-pub fn check_start(segments: &Segments, offset: u64, end: u64) -> Result<()> {
+pub fn check_start(segments: &Segments, offset: u64) -> Result<()> {
     let file = segments.get(offset).ok_or_else(|| missing(segments, offset))?;
-    check_in_use(segments, offset, end)?;
     let Err(defect) = parse_at(&file, offset) else { return Ok(()) };
+    if empty_until(&file, offset).is_some() {
+        return Ok(());
+    }
     let mut cursor = Cursor::new(start_before(&file, offset));
     while cursor.next_checked(segments, offset)?.is_some() {}
     Err(if cursor.offset == offset { damage(&file, offset, defect) } else { no_record_at(offset) })
@@ -37,13 +36,9 @@ pub fn check_in_use(segments: &Segments, offset: u64, end: u64) -> Result<()> {
     }
 }
 
-/// Fails, and names the first bad block, unless the disk can give a range of a segment's log offsets.
-pub fn check_readable(file: &MappedFile, offsets: Range<u64>) -> Result<()> {
-    if file.can_read(offsets.clone()) {
-        return Ok(());
-    }
-    let unreadable = offsets.step_by(page_size()).find(|&at| !file.can_read(at..at + 1));
-    unreadable.map_or(Ok(()), |at| Err(damage(file, at, Defect::Unreadable)))
+/// If thinning has emptied the log at `offset`, where that stretch ends.
+pub fn emptied_until(segments: &Segments, offset: u64) -> Option<u64> {
+    empty_until(&*segments.get(offset)?, offset)
 }
 
 /// The error for an offset at which no record starts.
@@ -79,7 +74,12 @@ pub fn blank_offset(segments: &Segments, start: u64, is_ours: bool) -> Result<u6
 
 /// How many bytes of the segment at `start` take disk space, once it is closed.
 pub fn used_len(segments: &Segments, start: u64, end: u64) -> u64 {
-    early_blank(segments, start, end).map_or(segments.size(), |blank| blank + BLANK_LEN as u64 - start)
+    let allocated = segments.get(start).filter(|file| file.end() < end).map(|file| file.allocated);
+    match allocated.filter(|&allocated| allocated < segments.size()) {
+        Some(allocated) => allocated,
+        None => early_blank(segments, start, end)
+            .map_or(segments.size(), |blank| blank + BLANK_LEN as u64 - start),
+    }
 }
 
 /// Where the blank starts, if the segment at `start` was closed before it was full. Nothing beyond `end` is read.
@@ -108,21 +108,23 @@ fn early_end(segments: &Segments, start: u64) -> Option<u64> {
 /// A cursor at the last intact record that starts more than `margin` bytes before the end of a segment's records.
 fn cursor_near_end(segments: &Segments, file: &MappedFile, margin: u64) -> Cursor {
     let near_end = early_end(segments, file.start()).unwrap_or(file.end().saturating_sub(margin));
-    Cursor::new(start_before(file, near_end.max(file.start())))
+    Cursor::with_fillers(start_before(file, near_end.max(file.start())))
 }
 
-/// The start of the last intact record that starts before `offset`, or else of the segment.
+/// The start of the last intact record that starts before `offset`. If none is near, it may be an earlier one, or a blank.
 fn start_before(file: &MappedFile, offset: u64) -> u64 {
     const STEP: usize = 4096;
     let bytes = file.bytes_from(file.start());
     let end = bytes.len().min((offset - file.start()) as usize + MAGIC_AT);
-    let is_intact = |start: &u64| matches!(parse_at(file, *start), Ok(Some(view)) if view.check().is_ok());
-    let pieces = (0..end).step_by(STEP).rev().map(|at| at..end.min(at + STEP));
+    let is_intact = |start: &u64| matches!(parse_at(file, *start), Ok(Some(view)) if view.is_thinned() || view.check().is_ok());
+    // A thinned segment has few records, and long holes between them.
+    let reach = if file.allocated < file.len() as u64 { 2 } else { 2 * BEFORE_BLANK as usize / STEP };
+    let pieces = (0..end).step_by(STEP).rev().take(reach).map(|at| at..end.min(at + STEP));
     let readable = pieces
         .filter(|piece| file.can_read(file.start() + piece.start as u64..file.start() + piece.end as u64));
     let hits = readable.flat_map(|piece| {
         memchr::memrchr_iter(MAGIC_LEAD, &bytes[piece.clone()]).map(move |at| piece.start + at)
     });
     let mut candidates = hits.filter_map(|hit| Some(file.start() + hit.checked_sub(MAGIC_AT)? as u64));
-    candidates.find(is_intact).unwrap_or(file.start())
+    candidates.find(is_intact).unwrap_or_else(|| landmark_before(file, offset.saturating_sub(1)))
 }

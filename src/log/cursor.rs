@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::Record;
-use crate::format::record::{self, BLANK_LEN, Defect, View};
+use super::parse::{damage, empty_until, missing, parse_at};
+use crate::format::filler;
+use crate::format::record::{Defect, View};
 use crate::mapped::{MappedFile, Segments};
 use crate::{Error, ErrorKind, Result};
 
@@ -11,9 +13,12 @@ use crate::{Error, ErrorKind, Result};
 const SEQUENTIAL_STEP: u64 = 1 << 20;
 
 /// A position in the log. It keeps hold of its segment, so that neighbouring reads need no lookup.
+///
+/// It steps over what thinning has emptied, also from the middle of that.
 #[derive(Debug, Default)]
 pub struct Cursor {
     pub offset: u64,
+    stops_at_fillers: bool,
     file: Option<Arc<MappedFile>>,
 }
 
@@ -40,7 +45,17 @@ impl<'a> UncheckedRecord<'a> {
 
 impl Cursor {
     pub fn new(offset: u64) -> Self {
-        Self { offset, file: None }
+        Self { offset, ..Self::default() }
+    }
+
+    /// One that also gives the fillers that thinning has left.
+    pub fn with_fillers(offset: u64) -> Self {
+        Self { offset, stops_at_fillers: true, file: None }
+    }
+
+    /// One at the start of this very mapping, even if another has taken its place.
+    pub fn within(file: &Arc<MappedFile>) -> Self {
+        Self { offset: file.start(), stops_at_fillers: false, file: Some(Arc::clone(file)) }
     }
 
     /// The next record that starts before `end`. On an error the cursor stays where the fault is.
@@ -49,12 +64,14 @@ impl Cursor {
             if self.offset >= end {
                 return Ok(None);
             }
-            let offset = self.offset;
+            let Self { offset, stops_at_fillers, .. } = *self;
             let file = self.segment_at(segments, offset)?;
-            match parse_at(file, offset).map_err(|defect| damage(file, offset, defect))? {
-                Some(view) => break view.layout(),
-                None => self.offset = file.end(),
-            }
+            self.offset = match parse_at(file, offset) {
+                Ok(Some(view)) if stops_at_fillers || !view.is_thinned() => break view.layout(),
+                Ok(Some(filler)) => filler.end(),
+                Ok(None) => file.end(),
+                Err(defect) => empty_until(file, offset).ok_or_else(|| damage(file, offset, defect))?,
+            };
         };
         let offset = self.offset;
         self.offset += layout.size() as u64;
@@ -67,17 +84,19 @@ impl Cursor {
 
     /// As [`next`](Self::next), with the record's checksum tested.
     pub fn next_checked(&mut self, segments: &Segments, end: u64) -> Result<Option<View<'_>>> {
-        self.next(segments, end)?.map(UncheckedRecord::checked).transpose()
+        match self.next(segments, end)? {
+            Some(found) if found.view.is_thinned() && filler::is_intact(found.view) => Ok(Some(found.view)),
+            found => found.map(UncheckedRecord::checked).transpose(),
+        }
     }
 
-    /// The record that starts exactly at `offset`.
+    /// The record that starts exactly at `offset`. If retention or thinning has removed it, that is `NotFound`.
     #[inline(always)]
     pub fn at(&mut self, segments: &Segments, offset: u64) -> Result<UncheckedRecord<'_>> {
         let file = self.segment_at(segments, offset)?;
         match parse_at(file, offset) {
-            Ok(Some(view)) => Ok(UncheckedRecord { view, file }),
-            Ok(None) => Err(damage(file, offset, Defect::Magic)),
-            Err(defect) => Err(damage(file, offset, defect)),
+            Ok(Some(view)) if !view.is_thinned() => Ok(UncheckedRecord { view, file }),
+            parsed => Err(absence(file, offset, parsed.err().unwrap_or(Defect::Magic))),
         }
     }
 
@@ -107,51 +126,12 @@ impl Cursor {
     }
 }
 
-/// Parses the settled bytes at `offset`. `None` is a blank.
-#[inline(always)]
-pub(super) fn parse_at(file: &MappedFile, offset: u64) -> Result<Option<View<'_>>, Defect> {
-    let rest = file.bytes_from(offset);
-    let known = file.known_readable(offset);
-    if known < BLANK_LEN || known < u32::from_be_bytes(record::field(rest, 0)) as usize {
-        probe(file, offset, rest)?;
-    }
-    record::parse(rest, offset, (file.end() - offset) as usize)
-}
-
-/// Fails unless the disk can give the record at `offset`, which `rest` starts with.
+/// The error for an offset in a segment that has no record there.
 #[cold]
-fn probe(file: &MappedFile, offset: u64, rest: &[u8]) -> Result<(), Defect> {
-    let can_read = |len: usize| file.can_read(offset..offset + len.min(rest.len()) as u64);
-    if !can_read(BLANK_LEN) {
-        return Err(Defect::Unreadable);
+fn absence(file: &MappedFile, offset: u64, defect: Defect) -> Error {
+    if empty_until(file, offset).is_none() {
+        return damage(file, offset, defect);
     }
-    let size = u32::from_be_bytes(record::field(rest, 0)) as usize;
-    if record::has_magic(rest) && size <= rest.len() && !can_read(size) {
-        return Err(Defect::Unreadable);
-    }
-    Ok(())
-}
-
-/// The error for a defect in the record at `offset`.
-#[cold]
-pub(super) fn damage(file: &MappedFile, offset: u64, defect: Defect) -> Error {
-    file.suspect(offset);
-    let position = offset - file.start();
-    Error::damaged(
-        file.path(),
-        format_args!("at log offset {offset} (byte {position} of the file): {defect}"),
-    )
-    .at(offset)
-}
-
-/// The error for an offset whose segment is not there: it has either expired or been lost.
-pub(super) fn missing(segments: &Segments, offset: u64) -> Error {
-    let start = segments.start();
-    if offset < start {
-        let text = format!("log offset {offset} has expired; the log starts at {start}");
-        return Error::new(ErrorKind::NotFound, text).at(offset);
-    }
-    let size = segments.size();
-    let what = format!("it should hold log offset {offset}, but is missing or does not have {size} bytes");
-    Error::damaged(&segments.path(offset), what).at(offset)
+    let text = format!("no record starts at log offset {offset}; if one did, it has expired or been removed");
+    Error::new(ErrorKind::NotFound, text).at(offset)
 }

@@ -13,7 +13,7 @@ use crate::format::index::{Key, KeyHasher};
 const CELLS: usize = 1 << 16;
 
 /// An item, with the number of its keys and the hashes of the first two. Its other keys take one more cell each.
-type Cell = [AtomicU64; 6];
+type Cell = [AtomicU64; 5];
 
 /// A message's entry, and where that goes.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +21,6 @@ pub struct Item {
     pub entry: Entry,
     /// The sequencer's number for the topic and the queue's id.
     pub queue: u32,
-    pub queue_offset: u64,
     pub store_ms: i64,
 }
 
@@ -63,10 +62,10 @@ impl Feed {
                 end = end.wrapping_add(1);
             }
         }
-        let Item { entry, queue, queue_offset, store_ms } = item;
+        let Item { entry, queue, store_ms } = item;
         let queue_and_keys = u64::from(queue) << 32 | key_count as u64;
         let code_and_size = (entry.code << 32) as u64 | u64::from(entry.size);
-        let words = [entry.offset, queue_and_keys, code_and_size, queue_offset, store_ms as u64, hashes];
+        let words = [entry.offset, queue_and_keys, code_and_size, store_ms as u64, hashes];
         for (at, word) in cells[start % CELLS].iter().enumerate() {
             word.store(words[at], Ordering::Relaxed);
         }
@@ -85,19 +84,18 @@ impl Feed {
             let (found, queue_and_keys) = (word(0), word(1));
             let key_count = queue_and_keys as u32 as usize;
             if found >= offset {
-                let (code_and_size, store_ms) = (word(2), word(4) as i64);
+                let (code_and_size, store_ms) = (word(2), word(3) as i64);
                 let entry = Entry { offset, size: code_and_size as u32, code: code_and_size as i64 >> 32 };
-                let item =
-                    Item { entry, queue: (queue_and_keys >> 32) as u32, queue_offset: word(3), store_ms };
+                let item = Item { entry, queue: (queue_and_keys >> 32) as u32, store_ms };
                 if found > offset || !take(item) {
                     break;
                 }
                 if key_count > 0 {
-                    keys.push(Key { hash: word(5) as u32, offset, store_ms });
+                    keys.push(Key { hash: word(4) as u32, offset, store_ms });
                 }
                 for at in 1..key_count {
                     let other = &cells[start.wrapping_add(at - 1) % CELLS][0];
-                    let hash = if at == 1 { word(5) >> 32 } else { other.load(Ordering::Relaxed) };
+                    let hash = if at == 1 { word(4) >> 32 } else { other.load(Ordering::Relaxed) };
                     keys.push(Key { hash: hash as u32, offset, store_ms });
                 }
                 offset += u64::from(entry.size);
@@ -123,17 +121,11 @@ fn a_full_feed_leaves_items_out_and_goes_on() {
     let unique_at = |offset: u64| offset.is_multiple_of(2).then_some("u");
     for start in [0, 1 << 20, 2 << 20] {
         for offset in start..start + CELLS as u64 {
-            let item = Item {
-                entry: Entry { offset, size: 1, code: -7 },
-                queue: 3,
-                queue_offset: offset,
-                store_ms: 9,
-            };
+            let item = Item { entry: Entry { offset, size: 1, code: -7 }, queue: 3, store_ms: 9 };
             feed.add(item, hasher, unique_at(offset), keys_at(offset));
         }
         let mut keys = Vec::new();
-        let is_right =
-            |item: Item| (item.entry.code, item.queue, item.queue_offset) == (-7, 3, item.entry.offset);
+        let is_right = |item: Item| (item.entry.code, item.queue, item.store_ms) == (-7, 3, 9);
         let end = feed.take(start + 4, &mut keys, is_right);
         assert!((CELLS / 2..CELLS).contains(&((end - start) as usize)), "{end}");
         let expected = (start + 4..end).flat_map(|offset| {

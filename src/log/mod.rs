@@ -15,6 +15,7 @@ mod hint;
 mod manifest;
 mod mark;
 mod offsets;
+mod parse;
 mod queue_map;
 mod raw;
 mod record;
@@ -23,7 +24,7 @@ mod recovery;
 mod write;
 
 pub use boundary::{
-    blank_offset, check_in_use, check_readable, check_start, early_blank, last_store_ms, no_record_at,
+    blank_offset, check_in_use, check_start, early_blank, emptied_until, last_store_ms, no_record_at,
     used_len,
 };
 pub use cursor::Cursor;

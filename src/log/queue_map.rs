@@ -19,8 +19,15 @@ impl<T> QueueMap<T> {
         self.topics.get(topic)?.get(&queue)
     }
 
-    pub fn get_mut(&mut self, topic: &str, queue: u32) -> Option<&mut T> {
-        self.topics.get_mut(topic)?.get_mut(&queue)
+    pub fn get_or_insert_with(&mut self, topic: &str, queue: u32, new: impl FnOnce() -> T) -> &mut T {
+        if !self.topics.contains_key(topic) {
+            self.topics.insert(topic.into(), HashMap::default());
+        }
+        let queues = self.topics.get_mut(topic).expect("it has just been added");
+        queues.entry(queue).or_insert_with(|| {
+            self.len += 1;
+            new()
+        })
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {

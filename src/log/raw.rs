@@ -1,13 +1,16 @@
 //! The log as raw bytes, which one store reads and another appends.
 //!
 //! They are the log's own bytes, except that a blank is only its header. A blank goes with the record after it.
+//! Fillers are made anew, so that a stretch can begin at any record that thinning has since removed.
 
 use std::ops::Range;
 
 use super::{Cursor, check_start, check_supported};
 use crate::format::encode;
+use crate::format::filler::Filler;
 use crate::format::record::{self, BLANK_LEN, View};
 use crate::format::state;
+use crate::format::sync_stamp::Salt;
 use crate::mapped::Segments;
 use crate::{Error, LogOffset, Result};
 
@@ -38,8 +41,15 @@ pub fn read_raw(segments: &Segments, range: Range<u64>, max_len: usize) -> Resul
     let mut end = range.start;
     while let Some(found) = cursor.next(segments, range.end)? {
         let view = found.checked()?;
-        for (_, blank) in blanks(end..view.offset(), segments.size()) {
+        for (_, blank) in blanks(end..segments.floor(view.offset()), segments.size()) {
             bytes.extend(blank);
+        }
+        let thinned = end.max(segments.floor(view.offset()))..view.offset();
+        for filler in Filler::thinned(thinned, view.store_ms(), Salt::of(view.properties())) {
+            filler.encode(&mut bytes);
+            if bytes.len() >= max_len {
+                return Ok(Raw { bytes, end: LogOffset(filler.place.end) });
+            }
         }
         bytes.extend_from_slice(view.bytes());
         end = view.end();
@@ -50,13 +60,14 @@ pub fn read_raw(segments: &Segments, range: Range<u64>, max_len: usize) -> Resul
     Ok(Raw { bytes, end: LogOffset(end) })
 }
 
-/// As [`read_raw`], from an offset that a user has given, in a log that ends at `end`.
-pub fn read_raw_within(segments: &Segments, from: u64, end: u64, max_len: usize) -> Result<Raw> {
-    if !(segments.start()..=end).contains(&from) {
-        return Err(Error::outside_log(from, segments.start()..end));
+/// As [`read_raw`], from an offset that a user has given. The log has all its state records within `whole`.
+pub fn read_raw_within(segments: &Segments, from: u64, whole: Range<u64>, max_len: usize) -> Result<Raw> {
+    let end = whole.end;
+    if !(whole.start..=end).contains(&from) {
+        return Err(Error::outside_log(from, whole));
     }
     if from < end {
-        check_start(segments, from, end)?;
+        check_start(segments, from)?;
     }
     read_raw(segments, from..end, max_len)
 }

@@ -1,13 +1,15 @@
 //! A stored message, read in place.
 
-use std::fmt;
+use std::borrow::Cow;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
 
+use crate::format::packing;
 use crate::format::properties::{self, KEYS, TAGS};
 use crate::format::record::{Layout, View};
 use crate::mapped::MappedFile;
-use crate::{LogOffset, Message, MessageId, QueueOffset, Transaction};
+use crate::{Error, ErrorKind, LogOffset, Message, MessageId, QueueOffset, Result, Transaction};
 
 /// A message in the log, whose checksum has been verified.
 ///
@@ -18,13 +20,16 @@ pub struct Record {
     file: Arc<MappedFile>,
     offset: u64,
     layout: Layout,
+    /// `None` unless the body is packed. It is unpacked when it is first asked for.
+    unpacked: Option<Arc<OnceLock<Option<Vec<u8>>>>>,
 }
 
 impl Record {
     /// `view` must be of a record in `file`.
     #[inline]
     pub(crate) fn new(file: &Arc<MappedFile>, view: View<'_>) -> Self {
-        Self { file: Arc::clone(file), offset: view.offset(), layout: view.layout() }
+        let unpacked = packing::is_packed(view.sys_flag()).then(Arc::default);
+        Self { file: Arc::clone(file), offset: view.offset(), layout: view.layout(), unpacked }
     }
 
     #[inline]
@@ -65,9 +70,39 @@ impl Record {
         QueueOffset(self.view().queue_offset())
     }
 
-    /// The body as stored. One that the producer compressed is not unpacked.
+    /// The body. One that its producer or its topic has packed is unpacked, and kept with the record. If that fails, this is the
+    /// body as stored, and [`try_body`](Self::try_body) says why.
     #[inline]
     pub fn body(&self) -> &[u8] {
+        self.unpacked.as_ref().and_then(|_| self.unpack_once()).unwrap_or(self.stored_body())
+    }
+
+    /// As [`body`](Self::body), but it keeps nothing, and fails where that gives up.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it would exceed the store's
+    /// [`max_message_size`](crate::Options::max_message_size()). [`Unsupported`](ErrorKind::Unsupported) if it is marked as
+    /// packed, but is in no format that this build can unpack.
+    pub fn try_body(&self) -> Result<Cow<'_, [u8]>> {
+        if self.unpacked.is_none() {
+            return Ok(Cow::Borrowed(self.stored_body()));
+        }
+        let limit = self.file.max_body() as usize;
+        packing::unpack(self.stored_sys_flag(), self.stored_body(), limit).map(Cow::Owned).map_err(|cause| {
+            let text = format!("the body at log offset {} cannot be unpacked: {cause}", self.offset);
+            let is_too_long = cause.kind() == io::ErrorKind::FileTooLarge;
+            Error::new(if is_too_long { ErrorKind::InvalidInput } else { ErrorKind::Unsupported }, text)
+                .at(self.offset)
+        })
+    }
+
+    fn unpack_once(&self) -> Option<&[u8]> {
+        self.unpacked.as_ref()?.get_or_init(|| self.try_body().ok().map(Cow::into_owned)).as_deref()
+    }
+
+    /// The body as stored, packed or not. [`stored_sys_flag`](Self::stored_sys_flag) says how.
+    #[inline]
+    pub fn stored_body(&self) -> &[u8] {
         self.view().body()
     }
 
@@ -96,8 +131,14 @@ impl Record {
         self.view().flag()
     }
 
-    /// RocketMQ's `sysFlag`.
+    /// RocketMQ's `sysFlag`, as it goes with [`body`](Self::body): without the marks of a body that has been unpacked.
     pub fn sys_flag(&self) -> u32 {
+        let stored = self.stored_sys_flag();
+        self.unpack_once().map_or(stored, |_| packing::plain_flag(stored))
+    }
+
+    /// RocketMQ's `sysFlag`, as stored.
+    pub fn stored_sys_flag(&self) -> u32 {
         self.view().sys_flag()
     }
 
@@ -144,7 +185,7 @@ impl fmt::Debug for Record {
             .field("topic", &self.topic())
             .field("queue", &self.queue())
             .field("queue_offset", &self.queue_offset().0)
-            .field("body_len", &self.body().len())
+            .field("body_len", &self.stored_body().len())
             .finish_non_exhaustive()
     }
 }

@@ -133,6 +133,7 @@ impl Allocator {
         self.retry_at = None;
         self.pool.wanted().set(0);
         self.pool.report(Ok(()));
+        self.pool.requests().bump();
     }
 
     /// Does one piece of work. `None` if there may be more.
@@ -273,8 +274,7 @@ impl Allocator {
                 .then(|| kept_folios.unwrap_or_else(|| Folios::unknown(self.segments.size()))),
             may_share: self.layout.may_share,
         };
-        let tail =
-            Tail::open(prepared, self.layout.backing, self.layout.block, self.segments.mapping_count())?;
+        let tail = Tail::open(prepared, self.layout.backing, self.layout.block, self.segments.mappings())?;
         self.reserver.add(tail.file(), file);
         self.retirer.keep_locks(tail.file().end(), claim, write_locks);
         tail.file().allow_readahead(self.next.saturating_sub(READAHEAD_STEP));

@@ -1,7 +1,7 @@
-//! Space that is held back on a copy-on-write filesystem.
+//! Space that is held back, so that a store on a full disk can still make room.
 //!
-//! There, even overwriting a small file takes a new block. So without this, a store on a full disk could not save what
-//! it must before it deletes a segment.
+//! Thinning a segment takes blocks for the copy. On a copy-on-write filesystem, even overwriting a small file takes one, as
+//! the store must before it deletes a segment.
 
 use crate::Result;
 use crate::io::{Access, Disk, Overwrites};
@@ -15,12 +15,11 @@ pub fn release_ballast(disk: &Disk) -> Result<()> {
     if disk.is_file(&path) { disk.remove(&path) } else { Ok(()) }
 }
 
-/// Takes the space, if the filesystem needs that and it has not been taken.
-pub fn take_ballast(disk: &Disk) -> Result<()> {
+/// Takes the space, if the filesystem or a store that `may_thin` needs that, and it has not been taken.
+pub fn take_ballast(disk: &Disk, may_thin: bool) -> Result<()> {
     let path = disk.path(NAME);
-    if disk.open(disk.root(), Access::Read)?.overwrites()? != Overwrites::ByCopy
-        || disk.len(&path)? == Some(LEN)
-    {
+    let is_needed = may_thin || disk.open(disk.root(), Access::Read)?.overwrites()? == Overwrites::ByCopy;
+    if !is_needed || disk.len(&path)? == Some(LEN) {
         return Ok(());
     }
     // Zeros would be compressed away.

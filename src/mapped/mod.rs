@@ -6,11 +6,11 @@
 
 mod allocator;
 mod ballast;
-mod count;
 mod file;
 mod folios;
 mod free_space;
 mod layout;
+mod mappings;
 mod pool;
 mod prefetch;
 mod probes;
@@ -32,8 +32,8 @@ pub use pool::SegmentPool;
 pub use prefetch::Prefetcher;
 pub use progress::LogProgress;
 pub use recycle::{
-    HEAD as ERASED_HEAD, MARKER, Recycler, end_recycling, is_recycling_file, read_marker, remove_freed,
-    write_marker,
+    HEAD as ERASED_HEAD, MARKER, Recycler, THINNED_COPY, end_recycling, is_recycling_file, read_marker,
+    remove_freed, write_marker,
 };
 pub use reserve::FIRST_STEP;
 pub use segments::Segments;

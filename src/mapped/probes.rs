@@ -13,11 +13,20 @@ const CHUNK: usize = 64 << 10;
 /// Has a bit for each chunk of a mapping, which is set once the chunk has been read. The bits guard no other data, so
 /// `Relaxed` is enough.
 #[derive(Debug)]
-pub struct Probes(Box<[AtomicU64]>);
+pub struct Probes {
+    known: Box<[AtomicU64]>,
+    /// Whether only the pages that are asked for may be touched. No chunk is then ever known.
+    is_exact: bool,
+}
 
 impl Probes {
     pub fn new(len: usize) -> Self {
-        Self((0..len.div_ceil(64 * CHUNK)).map(|_| AtomicU64::new(0)).collect())
+        Self { known: (0..len.div_ceil(64 * CHUNK)).map(|_| AtomicU64::new(0)).collect(), is_exact: false }
+    }
+
+    /// For a file whose holes would take space again if they were read.
+    pub fn exact(len: usize) -> Self {
+        Self { is_exact: true, ..Self::new(len) }
     }
 
     /// Whether a range within the mapping can be read.
@@ -33,17 +42,17 @@ impl Probes {
 
     #[inline]
     fn is_known(&self, chunk: usize) -> bool {
-        self.0[chunk / 64].load(Ordering::Relaxed) >> (chunk % 64) & 1 == 1
+        self.known[chunk / 64].load(Ordering::Relaxed) >> (chunk % 64) & 1 == 1
     }
 
     #[cold]
     fn probe(&self, map: &MmapRaw, range: Range<usize>) -> bool {
         let chunks = chunks(&range);
-        if !fault_in(map, chunks.start * CHUNK..map.len().min(chunks.end * CHUNK)) {
+        if self.is_exact || !fault_in(map, chunks.start * CHUNK..map.len().min(chunks.end * CHUNK)) {
             return fault_in(map, range.start - range.start % page_size()..range.end);
         }
         for chunk in chunks {
-            self.0[chunk / 64].fetch_or(1 << (chunk % 64), Ordering::Relaxed);
+            self.known[chunk / 64].fetch_or(1 << (chunk % 64), Ordering::Relaxed);
         }
         true
     }

@@ -29,6 +29,8 @@ use crate::{Error, ErrorKind, Options, Result, Warm, WritePath};
 pub const MARKER: &str = "NEEDS-URINGLOG-RECOVER";
 /// A freed segment waits for its turn under this prefix and its old name.
 const FREED_PREFIX: &str = "recycled-";
+/// The name under which a segment's thinned copy is written.
+pub const THINNED_COPY: &str = "thinned-copy";
 /// Retention frees one segment for each that is filled, so more than this many would only take space.
 const MAX_READY: usize = 2;
 /// A segment whose first bytes are zeros counts as unused.
@@ -79,6 +81,17 @@ impl Recycler {
     /// Takes a segment out of the log by renaming it, and returns its new path.
     /// The caller syncs the directory, lets go of its own mapping, and calls [`offer`](Self::offer).
     pub fn set_aside(&self, io: &mut Io, segment: &Path) -> Result<PathBuf> {
+        let freed = self.name_for(io, segment)?;
+        io.disk().rename(segment, &freed).map(|()| freed)
+    }
+
+    /// As [`set_aside`](Self::set_aside), for a segment that keeps its name until a thinned copy takes that.
+    pub fn link_aside(&self, io: &mut Io, segment: &Path) -> Result<PathBuf> {
+        let freed = self.name_for(io, segment)?;
+        io.disk().link(segment, &freed).map(|()| freed)
+    }
+
+    fn name_for(&self, io: &mut Io, segment: &Path) -> Result<PathBuf> {
         if !self.is_marked.load(Ordering::Relaxed) {
             let guarded_from = read_marker(io.disk(), &self.dir)?;
             if guarded_from.is_none() {
@@ -88,9 +101,7 @@ impl Recycler {
             self.is_marked.store(true, Ordering::Relaxed);
         }
         let name = segment.file_name().unwrap_or_default().to_string_lossy();
-        let freed = self.dir.join(format!("{FREED_PREFIX}{name}"));
-        io.disk().rename(segment, &freed)?;
-        Ok(freed)
+        Ok(self.dir.join(format!("{FREED_PREFIX}{name}")))
     }
 
     /// Makes a file that was set aside ready for reuse, or else deletes it. `blank` is where its blank starts.
@@ -149,9 +160,9 @@ fn erase_head_and_blank(io: &mut Io, path: &Path, blank: u64) -> Result<File> {
     io.sync_file(&file).map(|()| file)
 }
 
-/// Whether a file in the log's directory is the marker or a freed segment.
+/// Whether a file in the log's directory is the marker, a freed segment or an unfinished copy of one.
 pub fn is_recycling_file(name: &str) -> bool {
-    name == MARKER || name.starts_with(FREED_PREFIX)
+    name == MARKER || name == THINNED_COPY || name.starts_with(FREED_PREFIX)
 }
 
 /// From where a log is guarded, and whether by salts too.

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::MappedFile;
-use super::count::MappingCount;
+use super::mappings::Mappings;
 use crate::format::names::offset_name;
-use crate::io::{Access, Disk};
+use crate::io::{Access, Disk, File};
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -22,7 +22,7 @@ pub struct Segments {
     dir: PathBuf,
     size: u64,
     run: Mutex<Run>,
-    mappings: MappingCount,
+    mappings: Mappings,
     /// What was in the log when it was opened, and lies too near the tail for readahead.
     cold_tail: Mutex<Range<u64>>,
 }
@@ -39,13 +39,7 @@ impl Segments {
     /// An empty run whose first file will hold the offset `start`.
     pub fn new(dir: PathBuf, size: u64, start: u64) -> Self {
         let run = Run { start: start - start % size, files: VecDeque::new(), replaced: Vec::new() };
-        Self {
-            dir,
-            size,
-            run: Mutex::new(run),
-            mappings: MappingCount::default(),
-            cold_tail: Mutex::default(),
-        }
+        Self { dir, size, run: Mutex::new(run), mappings: Mappings::default(), cold_tail: Mutex::default() }
     }
 
     pub fn dir(&self) -> &Path {
@@ -79,13 +73,13 @@ impl Segments {
 
     /// Live mappings, with those that only a reader still holds.
     pub fn mapped_files(&self) -> u64 {
-        self.mappings.get()
+        self.mappings.count()
     }
 
     /// The disk space of deleted segments that readers still hold. It is freed when they let go.
     pub fn pinned_bytes(&self) -> u64 {
         let in_log = lock(&self.run).files.len() as u64;
-        self.mappings.get().saturating_sub(in_log) * self.size
+        self.mappings.count().saturating_sub(in_log) * self.size
     }
 
     pub fn get(&self, offset: u64) -> Option<Arc<MappedFile>> {
@@ -96,12 +90,40 @@ impl Segments {
     /// Maps the file that starts at `start` for reading, whatever its length. `None` if it is missing or empty.
     pub fn map(&self, disk: &Disk, start: u64) -> Result<Option<MappedFile>> {
         let path = self.path(start);
-        let Some(file) = disk.open_if_exists(&path, Access::Read)? else { return Ok(None) };
-        // A writer may have set the file aside for recycling, and found it unused, between the lookup and the open.
-        if file.len()? == 0 || disk.identity(&path) != Some(file.identity()?) {
-            return Ok(None);
+        loop {
+            let Some(file) = disk.open_if_exists(&path, Access::Read)? else { return Ok(None) };
+            let Some(identity) = disk.identity(&path) else { return Ok(None) };
+            // Between the lookup and the open, a writer may have set the file aside for recycling, and found it unused.
+            if identity == file.identity()? {
+                return (file.len()? > 0).then(|| MappedFile::open(&file, start, &self.mappings)).transpose();
+            }
         }
-        MappedFile::open(&file, start, &self.mappings).map(Some)
+    }
+
+    /// Maps a thinned copy, which is about to take the place of the segment at `start`.
+    pub fn map_copy(&self, copy: &File, start: u64) -> Result<MappedFile> {
+        Ok(MappedFile::open(copy, start, &self.mappings)?.renamed(self.path(start)))
+    }
+
+    /// Puts a thinned copy in the place of a closed segment. Whoever holds the old mapping keeps that.
+    pub fn replace(&self, file: MappedFile) {
+        let start = file.start();
+        file.settle(file.end());
+        let mut file = Arc::new(file);
+        let mut run = lock(&self.run);
+        let index = start.checked_sub(run.start).map(|distance| (distance / self.size) as usize);
+        if let Some(old) = index.and_then(|index| run.files.get_mut(index)) {
+            std::mem::swap(old, &mut file);
+        }
+        // The old one is unmapped outside the lock.
+        drop(run);
+    }
+
+    /// Whether no record is left in this stretch of the log.
+    pub fn lacks(&self, offsets: Range<u64>) -> bool {
+        let mut starts =
+            (self.floor(offsets.start).max(self.start())..offsets.end).step_by(self.size as usize);
+        starts.all(|start| self.get(start).map_or(start < self.start(), |file| file.is_emptied()))
     }
 
     /// Adds the next file, mapped for reading, if it is there in full.
@@ -235,7 +257,7 @@ impl Segments {
         }
     }
 
-    pub(super) fn mapping_count(&self) -> &MappingCount {
+    pub fn mappings(&self) -> &Mappings {
         &self.mappings
     }
 }

@@ -21,7 +21,9 @@ impl Cluster {
         // The vote is read last. A node saves another before it gives up any entry.
         let (last, _) = local.log.last();
         let vote = local.log.saved(|saved| saved.vote).filter(|&vote| vote == metrics.vote.into());
+        let erased_before = local.log.replica().store().source().state().thinning().erased_before;
         Report {
+            erased_before,
             cluster: local.cluster_id(),
             time_ms: local.clock.own_ms(),
             has_messages: local.log.replica().end().0 > 0,
@@ -108,7 +110,9 @@ impl Cluster {
             let theirs = || lock(&self.local.reports).get(&id).map(|(report, _)| report.clone());
             let report = if id == config.id { Some(self.report()) } else { theirs() };
             let has_diverged = report.as_ref().is_some_and(|report| report.has_diverged);
+            let erased_before = report.as_ref().map_or(0, |report| report.erased_before);
             members.push(Member {
+                pending_erasures: log.replica().store().source().state().erasures_from(erased_before),
                 id,
                 address: node.addr.clone(),
                 is_voter: has_settled_vote(&metrics, id),

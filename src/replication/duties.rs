@@ -161,7 +161,7 @@ pub async fn propose(cluster: &Cluster) -> Result<()> {
     }
 }
 
-/// Purges the entries that retention wants to delete. Once they are, it may.
+/// Purges the entries that retention wants to delete or thin. Once they are, it may.
 pub async fn purge(cluster: &Cluster) -> Result<()> {
     let local = &cluster.local;
     let timeout = local.config.election_timeout;
@@ -171,7 +171,7 @@ pub async fn purge(cluster: &Cluster) -> Result<()> {
     let _ = cluster.raft.trigger().snapshot().await;
     loop {
         sleep(timeout / 5).await;
-        let expired = local.log.hold().expired.get();
+        let expired = local.log.hold().wanted.get();
         let (purged, base) = local.log.saved(|saved| (saved.purged, saved.base));
         asked = asked.filter(|(index, _)| purged.is_none_or(|purged| purged.index < *index));
         // A lone store's messages are in no entry, so other nodes must get them in a snapshot.

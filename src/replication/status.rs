@@ -77,6 +77,8 @@ pub struct Member {
     pub silent_for: Option<Duration>,
     /// Whether it has said that its log is not the leader's. It then stops.
     pub has_diverged: bool,
+    /// How many [erasures](crate::Store::erase_topic) it is not known to have finished.
+    pub pending_erasures: u64,
     /// What an operator should know of it, as sentences: damage, a wrong clock, or settings that differ.
     pub problems: Vec<String>,
 }

@@ -7,7 +7,6 @@
 mod batch;
 pub mod delays;
 pub mod handover;
-pub mod origin;
 #[doc(hidden)]
 pub mod remoting;
 pub mod topics;

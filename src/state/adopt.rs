@@ -31,6 +31,7 @@ impl State {
         }
         *lists = Lists { cursor: Cursor::new(end), queues, ..theirs };
         self.tables().adopt(&mut new.tables());
+        self.set_thinning(new.thinning().clone());
         self.found_damage.store(false, Ordering::Relaxed);
         self.dispatched.advance(end);
         self.update_lag_limit(&lists);

@@ -30,7 +30,7 @@ impl State {
                     Ok(ControlFlow::Break(())) => return Ok(()),
                     Ok(ControlFlow::Continue(())) => {}
                     // Retention has removed the file meanwhile.
-                    Err(_) if file.header.last_offset < self.log.segments.start() => {}
+                    Err(_) if self.log.segments.lacks(file.covers()) => {}
                     Err(error) => return Err(error),
                 }
             }
@@ -78,9 +78,10 @@ impl State {
             for file in files.iter().rev().take_while(|file| file.header.last_offset >= query.from) {
                 match self.index.lookup_newest(file, &query, &mut visit_once) {
                     Ok(ControlFlow::Continue(())) => {}
-                    // Unless retention has removed the file meanwhile, with all before it.
-                    Err(error) if file.header.last_offset >= self.log.segments.start() => return Err(error),
-                    Ok(ControlFlow::Break(())) | Err(_) => break,
+                    Ok(ControlFlow::Break(())) => break,
+                    // Retention has removed the file meanwhile.
+                    Err(_) if self.log.segments.lacks(file.covers()) => {}
+                    Err(error) => return Err(error),
                 }
             }
             return Ok(());

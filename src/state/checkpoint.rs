@@ -13,14 +13,13 @@ use crate::clock::Clock;
 use crate::format::catalog::{Catalog, QueueFiles};
 use crate::format::index::Key;
 use crate::format::meta::BrokerCheckpoint;
+use crate::format::thinning::Thinning;
 use crate::io::Io;
 use crate::log::FilePair;
 use crate::{ErrorKind, Result};
 
 /// Queues are written this many at a time. Each batch frees its memory, which lets held-back appends go on.
 const QUEUE_BATCH: usize = 256;
-/// A replay dispatches this much log at a time, and then checks whether a checkpoint must free memory.
-const REPLAY_STEP: u64 = 4 << 20;
 
 /// The tables' snapshot is saved again once the log has grown by this many times its size. Until then, recovery reads
 /// the changes from the log.
@@ -52,6 +51,8 @@ pub struct Checkpointer {
     tables_from: u64,
     /// The size of the last snapshot that this process has saved.
     snapshot_len: u64,
+    /// As the saved catalog has it.
+    thinning: Thinning,
     clock: Clock,
     /// The offset that the saved catalog covers; 0 while it is incomplete.
     offset: u64,
@@ -59,6 +60,8 @@ pub struct Checkpointer {
     rebuild_until: Option<u64>,
     /// Whether the index files may hold more than the catalog says.
     index_ahead: bool,
+    /// Whether the saved catalog lists files that a queue has given up.
+    has_other_files: bool,
     /// The buffer that the last checkpoint emptied, for dispatch to fill next. Growing a new one each time would
     /// fragment the heap.
     spare_keys: Vec<Key>,
@@ -74,7 +77,9 @@ impl Checkpointer {
         let offset = if rebuilding { 0 } else { state.dispatched.get() };
         let rebuild_until = rebuilding.then(|| state.log.offsets.acknowledged().get());
         let tables_from = if state.tables().version() == 0 { offset } else { 0 };
+        let thinning = state.thinning().clone();
         Self {
+            thinning,
             state,
             catalog_files,
             table_files,
@@ -86,6 +91,7 @@ impl Checkpointer {
             offset,
             rebuild_until,
             index_ahead: true,
+            has_other_files: false,
             spare_keys: Vec::new(),
         }
     }
@@ -107,6 +113,15 @@ impl Checkpointer {
         self.offset.min(self.tables_from)
     }
 
+    /// Whether the saved catalog lacks something that must be there before any more is removed.
+    pub fn lacks_expiry(&self) -> bool {
+        let now = self.state.thinning();
+        self.has_other_files
+            || now.state_before > self.thinning.state_before
+            || now.erased_before != self.thinning.erased_before
+            || now.topics.iter().any(|(topic, it)| it.expired_before > self.thinning.expired_before(topic))
+    }
+
     pub fn is_rebuilding(&self) -> bool {
         self.rebuild_until.is_some()
     }
@@ -119,6 +134,8 @@ impl Checkpointer {
             || (purpose == Purpose::Closing && has_unchained())
             || self.is_rebuilding()
             || self.index_ahead
+            || self.has_other_files
+            || self.thinning != *self.state.thinning()
             || self.tables_version != Some(self.state.tables().version())
             || self.state.found_damage.load(Ordering::Relaxed)
     }
@@ -129,7 +146,7 @@ impl Checkpointer {
         let end = state.log.offsets.acknowledged().get();
         let mut has_room = true;
         loop {
-            state.catch_up(end.min(state.dispatched.get() + REPLAY_STEP))?;
+            state.step_towards(end)?;
             let reached = state.dispatched.get();
             let ends_rebuild = reached >= end && self.is_rebuilding();
             if has_room && (state.needs_checkpoint() || ends_rebuild) {
@@ -149,7 +166,14 @@ impl Checkpointer {
     /// next open rebuilds the files.
     pub fn save_next_offsets(&mut self, io: &mut Io, offset: u64) -> Result<()> {
         self.offset = 0;
-        self.catalog_files.save(io, &self.next_offsets(offset).encode())
+        self.save_catalog(io, self.next_offsets(offset))
+    }
+
+    fn save_catalog(&mut self, io: &mut Io, catalog: Catalog) -> Result<()> {
+        self.catalog_files.save(io, &catalog.encode())?;
+        self.thinning = catalog.thinning;
+        self.has_other_files = false;
+        Ok(())
     }
 
     /// The catalog that [`save_next_offsets`](Self::save_next_offsets) saves.
@@ -173,6 +197,11 @@ impl Checkpointer {
     /// Has the next checkpoint save the tables, which a repair or a recovery may have changed in ways that the log cannot tell.
     pub fn expect_other_changes(&mut self) {
         self.snapshot_len = 0;
+    }
+
+    /// Has the next checkpoint save the catalog, although the log has not grown.
+    pub fn expect_other_files(&mut self) {
+        self.has_other_files = true;
     }
 
     /// Saves the tables in place of the snapshot that was loaded, if there was one. After a failed sync that may be
@@ -242,7 +271,7 @@ impl Checkpointer {
             tables_from = offset;
         }
         let complete = !state.found_damage.load(Ordering::Relaxed);
-        self.catalog_files.save(io, &Catalog { tables_from, ..self.catalog(offset, complete) }.encode())?;
+        self.save_catalog(io, Catalog { tables_from, ..self.catalog(offset, complete) })?;
         self.offset = offset;
         self.tables_from = tables_from;
         self.rebuild_until = None;
@@ -314,7 +343,8 @@ impl Checkpointer {
             let mut stored = contents.stored.clone();
             let entries = contents.pending[..contents.pending_before(offset)].to_vec();
             drop(contents);
-            if !entries.is_empty() || (ends_rebuild && stored.end > 0) {
+            if !entries.is_empty() || (ends_rebuild && queue.exists()) {
+                queue.contents().is_removed = false;
                 stored = queue.dir.append(io, stored, &entries, self.is_rebuilding(), &mut unsynced)?;
             } else if !ends_rebuild {
                 queue.contents().shrink_if_idle();
@@ -333,24 +363,6 @@ impl Checkpointer {
         let mut lists = self.state.lists();
         lists.pending_entries = lists.pending_entries.saturating_sub(freed);
         self.state.update_lag_limit(&lists);
-        Ok(())
-    }
-
-    /// Removes the queue and index files behind the log's start. The catalog may go on listing them.
-    pub fn expire(&mut self, io: &mut Io) -> Result<()> {
-        let state = &self.state;
-        let log_start = state.log.segments.start();
-        state.tables().expire_jobs(log_start);
-        for queue in state.queues() {
-            let stored = queue.contents().stored.clone();
-            if stored.files.len() > 1 {
-                let left = queue.dir.expire(io, stored, log_start)?;
-                queue.contents().mark_stored(left);
-            }
-        }
-        let files = state.lists().index_files.clone();
-        let left = state.index.expire(io, files, log_start)?;
-        state.lists().index_files = left;
         Ok(())
     }
 
@@ -376,6 +388,8 @@ impl Checkpointer {
             (contents.stored.end > 0 || contents.pending_before(offset) > 0)
                 .then(|| (queue.topic.clone(), queue.id, contents.stored.clone()))
         });
+        let thinning = state.thinning().clone();
+        let index = state.lists().index_files.clone();
         Catalog {
             queue_file_size: state.queue_file_size,
             shape: state.index.shape,
@@ -383,9 +397,10 @@ impl Checkpointer {
             offset,
             undecided: state.undecided_before(offset).into_iter().collect(),
             queues: queues.collect(),
-            index: state.lists().index_files.clone(),
+            index,
             tables_end: self.tables_end,
             tables_from: offset,
+            thinning,
         }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::queue::Queue;
+use super::queue::{Alignment, Queue};
 use super::{Lists, State, TransactionRecord};
 use crate::format::entry::Entry;
 use crate::format::index::{Key, KeyHasher};
@@ -60,8 +60,8 @@ struct Touched<'a> {
 
 impl Touched<'_> {
     #[inline(always)]
-    fn add(&mut self, queue: &Arc<Queue>, queue_offset: u64, entry: Entry) {
-        if queue.push(queue_offset, entry).is_none_or(|previous| previous < self.from) {
+    fn add(&mut self, queue: &Arc<Queue>, entry: Entry) {
+        if queue.push(entry).is_none_or(|previous| previous < self.from) {
             self.queues.push(Arc::clone(queue));
         }
     }
@@ -101,20 +101,25 @@ impl State {
     pub fn catch_up(&self, end: u64) -> Result<()> {
         self.log.ensure(end <= self.log.visible().get(), "only what readers may see is dispatched")?;
         while self.dispatched.get() < end {
-            let mut touched = Vec::new();
-            let mut lists = self.lists();
-            let until = end.min(lists.cursor.offset + STEP);
-            let result = self.dispatch(&mut lists, until, &mut touched);
-            let reached = lists.cursor.offset;
-            self.dispatched.advance(reached);
-            self.update_lag_limit(&lists);
-            drop(lists);
-            for queue in &touched {
-                queue.notify(reached);
-            }
-            result?;
+            self.step_towards(end)?;
         }
         Ok(())
+    }
+
+    /// Dispatches a little, and so takes little memory.
+    pub(super) fn step_towards(&self, end: u64) -> Result<()> {
+        let mut touched = Vec::new();
+        let mut lists = self.lists();
+        let until = end.min(lists.cursor.offset + STEP);
+        let result = self.dispatch(&mut lists, until, &mut touched);
+        let reached = lists.cursor.offset;
+        self.dispatched.advance(reached);
+        self.update_lag_limit(&lists);
+        drop(lists);
+        for queue in &touched {
+            queue.notify(reached);
+        }
+        result
     }
 
     /// Applies the state records before `end`, and does no other dispatching. A read-only store that only scans the
@@ -180,8 +185,8 @@ impl State {
     fn dispatch(&self, lists: &mut Lists, until: u64, touched: &mut Vec<Arc<Queue>>) -> Result<()> {
         let mut touched = Touched { from: lists.cursor.offset, queues: touched };
         while lists.cursor.offset < until {
-            if !self.take_fed(lists, until, &mut touched) {
-                self.parse_next(lists, until, &mut touched)?;
+            if !self.take_fed(lists, until, &mut touched) && !self.parse_next(lists, until, &mut touched)? {
+                break;
             }
         }
         Ok(())
@@ -191,19 +196,19 @@ impl State {
     fn take_fed(&self, lists: &mut Lists, until: u64, touched: &mut Touched<'_>) -> bool {
         let Lists { cursor, queues, numbered_queues, pending_entries, keys, .. } = lists;
         let start = cursor.offset;
-        cursor.offset = self.log.feed.take(start, keys, |Item { entry, queue, queue_offset, .. }| {
+        cursor.offset = self.log.feed.take(start, keys, |Item { entry, queue, .. }| {
             if entry.offset >= until {
                 return false;
             }
             let number = queue as usize;
             if let Some(Some(queue)) = numbered_queues.get(number) {
-                touched.add(queue, queue_offset, entry);
+                touched.add(queue, entry);
             } else {
                 // The first item of each queue is looked up by the names in its record.
                 let Ok(record) = cursor.at(&self.log.segments, entry.offset) else { return false };
                 let queue = self.get_or_add_queue(queues, record.view.topic(), record.view.queue());
                 numbered_queues.resize(numbered_queues.len().max(number + 1), None);
-                touched.add(numbered_queues[number].insert(queue), queue_offset, entry);
+                touched.add(numbered_queues[number].insert(queue), entry);
             }
             *pending_entries += 1;
             true
@@ -211,10 +216,11 @@ impl State {
         cursor.offset > start
     }
 
-    /// Dispatches the next record by its bytes. On an error the cursor stays before it.
-    fn parse_next(&self, lists: &mut Lists, until: u64, touched: &mut Touched<'_>) -> Result<()> {
+    /// Dispatches the next record by its bytes. On an error the cursor stays before it. It also does so, and this is false,
+    /// while a long gap in the record's queue is being filled.
+    fn parse_next(&self, lists: &mut Lists, until: u64, touched: &mut Touched<'_>) -> Result<bool> {
         let Lists { cursor, queues, pending_entries, keys, transaction_records, parsed_ms, .. } = lists;
-        let Some(record) = cursor.next(&self.log.segments, until)? else { return Ok(()) };
+        let Some(record) = cursor.next(&self.log.segments, until)? else { return Ok(true) };
         let view = record.view;
         let store_ms = view.store_ms();
         *parsed_ms = store_ms;
@@ -229,6 +235,24 @@ impl State {
         let topic = view.topic();
         let transaction = view.transaction();
         let lookup = Lookup::of(view.properties());
+        if let Some(queue_end) = view.queue_end() {
+            let entry = Entry::of(view, lookup.tag);
+            let queue = self.get_or_add_queue(queues, topic, view.queue());
+            let mut alignment = queue.align(queue_end - 1, entry);
+            if let Alignment::Filled(count) = alignment {
+                *pending_entries += count;
+                if queue.contents().end() < queue_end - 1 {
+                    cursor.offset = offset;
+                    return Ok(false);
+                }
+                touched.queues.push(Arc::clone(&queue));
+                alignment = Alignment::Ready;
+            }
+            if alignment == Alignment::Ready {
+                touched.add(&queue, if transaction.is_queued() { entry } else { entry.gone() });
+                *pending_entries += 1;
+            }
+        }
         // The state record that ends a numbered append has its producer's key.
         if is_state || !matches!(transaction, Transaction::RolledBack(_)) {
             let hasher = KeyHasher::new(topic);
@@ -242,18 +266,6 @@ impl State {
                 transaction_records.push(TransactionRecord { offset, decides: Some(prepared.0) });
             }
         }
-        if transaction.is_queued() {
-            let entry = Entry::of(view, lookup.tag);
-            match queues.get(topic, view.queue()) {
-                Some(queue) => touched.add(queue, view.queue_offset(), entry),
-                None => touched.add(
-                    &self.get_or_add_queue(queues, topic, view.queue()),
-                    view.queue_offset(),
-                    entry,
-                ),
-            }
-            *pending_entries += 1;
-        }
-        Ok(())
+        Ok(true)
     }
 }

@@ -15,7 +15,7 @@ use crate::format::snapshot::Snapshot;
 use crate::format::state;
 use crate::io::Disk;
 use crate::log::{Cursor, FilePair, Log, Offsets, RecoveryScan};
-use crate::mapped::Prefetcher;
+use crate::mapped::{Prefetcher, Segments};
 use crate::sync::Watermark;
 use crate::{Error, ErrorKind, Options, Result};
 
@@ -96,7 +96,7 @@ impl State {
         });
         let mut damage = None;
         if let Some(catalog) = usable
-            && let Err(error) = check_files(&disk, catalog, log_start)
+            && let Err(error) = check_files(&disk, catalog, &log.segments)
         {
             if error.kind() != ErrorKind::Damaged {
                 return Err(error);
@@ -105,7 +105,7 @@ impl State {
             usable = None;
         }
 
-        let topics = Arc::new(Topics::default());
+        let topics = Arc::new(Topics::new(options.clock.clone()));
         let needed_end = catalog.as_ref().map_or(0, |catalog| catalog.tables_end);
         let mut snapshot = snapshot.as_deref().and_then(Snapshot::decode).unwrap_or_default();
         if snapshot.end < needed_end && usable.take().is_some() {
@@ -150,6 +150,7 @@ impl State {
             position_files: PositionFiles::new(disk.clone(), options.io),
             prefetcher: Prefetcher::new(disk.clone(), options.io),
             topics,
+            thinning: Mutex::default(),
             tables: Mutex::new(tables),
             tables_seen: Mutex::new(0),
             lists: Mutex::new(Lists { cursor: Cursor::new(start), ..Lists::default() }),
@@ -158,6 +159,14 @@ impl State {
             queue_file_size,
             checked_from: scan.start,
         };
+        state.log.segments.mappings().set_max_body(options.max_message_size);
+        let mut thinning = catalog.as_ref().map(|catalog| catalog.thinning.clone()).unwrap_or_default();
+        thinning.clamp(log_start, log_end);
+        if usable.is_none() {
+            // New queue files have no marks.
+            thinning.topics.values_mut().for_each(|progress| progress.compacted_before = 0);
+        }
+        state.set_thinning(thinning);
         match usable {
             Some(catalog) => state.resume(catalog),
             None => state.keep_next_offsets(&addresses, catalog.as_ref())?,
@@ -179,6 +188,7 @@ impl State {
     fn keep_next_offsets(&self, addresses: &[(String, u32)], catalog: Option<&Catalog>) -> Result<()> {
         let queues = &mut self.lists().queues;
         let log_start = self.log.segments.start();
+        let live_from = |topic: &str| log_start.max(self.thinning().expired_before(topic));
         let mut start_at = |topic: &str, id: u32, end: u64, last_offset: u64| {
             if queues.get(topic, id).is_none_or(|queue| queue.contents().end() < end) {
                 self.add_queue(
@@ -191,15 +201,15 @@ impl State {
         };
         if let Some(catalog) = catalog {
             for (topic, id, stored) in &catalog.queues {
-                if stored.last_offset < log_start {
+                if stored.last_offset < live_from(topic) {
                     start_at(topic, *id, stored.end, stored.last_offset);
                 }
             }
         }
         for (topic, id) in addresses {
             let dir = self.queue_dir(topic, *id);
-            let end =
-                if log_start == 0 { 0 } else { queue::expired_end(&dir, self.queue_file_size, log_start)? };
+            let from = live_from(topic);
+            let end = if from == 0 { 0 } else { queue::expired_end(&dir, self.queue_file_size, from)? };
             let last = if end == 0 { None } else { dir.read(end - 1, 1)?.pop() };
             start_at(topic, *id, end, last.map_or(0, |last| last.offset));
         }
@@ -207,9 +217,12 @@ impl State {
     }
 
     /// Lets a read-only store drop from memory what the writer has put in the files since the log offset `known`.
-    /// Returns the offset that the files now cover.
+    /// It also learns what has expired. Returns the offset that the files now cover.
     pub fn reload_catalog(&self, known: u64) -> Result<u64> {
         let (_, catalog) = read_catalog(&self.disk)?;
+        if let Some(catalog) = &catalog {
+            self.set_thinning(catalog.thinning.clone());
+        }
         let mut lists = self.lists();
         let fits = |catalog: &Catalog| {
             catalog.complete
@@ -240,17 +253,17 @@ fn bring_up_to_date(tables: &mut Tables, log: &Log, catalog: &Catalog) -> Result
 }
 
 /// Fails with `Damaged` if a queue or index file does not match the catalog.
-fn check_files(disk: &Disk, catalog: &Catalog, log_start: u64) -> Result<()> {
+fn check_files(disk: &Disk, catalog: &Catalog, segments: &Segments) -> Result<()> {
     let mut queue_budget = CHECK_BUDGET;
     for (topic, id, stored) in &catalog.queues {
         QueueDir::new(disk, topic, *id, catalog.queue_file_size).check(
             stored,
-            log_start,
+            segments.start().max(catalog.thinning.expired_before(topic)),
             &mut queue_budget,
         )?;
     }
     let mut index_budget = CHECK_BUDGET;
-    IndexDir::new(disk, catalog.shape).check(&catalog.index, log_start, &mut index_budget)
+    IndexDir::new(disk, catalog.shape).check(&catalog.index, segments, &mut index_budget)
 }
 
 /// The sizes of a store's queue and index files.

@@ -4,13 +4,14 @@
 //! Each is what the catalog says is in the files, plus what dispatch has added in memory since. So a
 //! read-only store, which cannot write files, is the same thing with a longer tail in memory.
 //!
-//! `load` reads it, `dispatch` changes it, and `checkpoint` saves it.
+//! `load` reads it, `dispatch` changes it, and `checkpoint` saves it. Only `expiry` is each copy's own business.
 
 #[cfg(feature = "replication")]
 mod adopt;
 mod candidates;
 mod checkpoint;
 mod dispatch;
+mod expiry;
 pub mod index;
 mod load;
 mod numbered;
@@ -18,6 +19,7 @@ mod position_files;
 mod positions;
 pub mod queue;
 pub mod tables;
+mod tidy;
 mod topics;
 
 use std::collections::BTreeSet;
@@ -38,6 +40,7 @@ use self::tables::Tables;
 use crate::format::catalog::{IndexFile, QueueFiles};
 use crate::format::index::Key;
 use crate::format::snapshot::Timer;
+use crate::format::thinning::Thinning;
 use crate::io::Disk;
 use crate::log::{Cursor, Log, QueueMap};
 use crate::mapped::Prefetcher;
@@ -71,6 +74,8 @@ pub struct State {
     position_files: PositionFiles,
     prefetcher: Arc<Prefetcher>,
     topics: Arc<Topics>,
+    /// No other lock is taken while it is held, but those of `topics`.
+    thinning: Mutex<Thinning>,
     /// It is locked after `lists`.
     tables: Mutex<Tables>,
     /// A read-only store's tables can be ahead of dispatch. They have seen the log up to here.
@@ -125,6 +130,14 @@ impl Lists {
             };
         }
         undecided
+    }
+
+    fn is_undecided(&self, offset: u64) -> bool {
+        let later =
+            &self.transaction_records[self.transaction_records.partition_point(|it| it.offset < offset)..];
+        let is_prepared =
+            self.undecided.contains(&offset) || later.first().is_some_and(|it| it.offset == offset);
+        is_prepared && later.iter().all(|record| record.decides != Some(offset))
     }
 
     /// Drops from memory what the files now hold: all before `offset`.

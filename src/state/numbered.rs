@@ -73,8 +73,9 @@ impl State {
             match look_at(offset) {
                 Ok(false) => return ControlFlow::Continue(()),
                 Err(error) if error.kind() != ErrorKind::NotFound => outcome = Err(error),
-                // `NotFound` means that it has expired meanwhile, with all before it.
-                Ok(true) | Err(_) => {}
+                // It has expired, and an earlier append of another topic may not have.
+                Err(_) => return ControlFlow::Continue(()),
+                Ok(true) => {}
             }
             ControlFlow::Break(())
         })?;
@@ -86,7 +87,7 @@ impl State {
         let end = self.log.visible().get().min(append.offset + u64::from(append.len));
         let mut cursor = Cursor::new(append.offset);
         while let Ok(Some(found)) = cursor.next(&self.log.segments, end) {
-            if found.view.is_filler() {
+            if found.view.is_lost() {
                 return true;
             }
         }

@@ -133,7 +133,7 @@ impl Store {
 
     /// Appends a message that consumers do not see until it is committed. The receipt's offset names it.
     ///
-    /// Retention stops at the oldest prepared message, so decide each one.
+    /// It outlives retention until it is decided.
     ///
     /// # Errors
     /// As [`append`](Self::append).

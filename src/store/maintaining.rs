@@ -1,76 +1,15 @@
-//! The store's calls for deleting topics, and for retention.
+//! The store's calls for retention.
 
 use std::sync::Arc;
 
 use super::Store;
-use super::background::{Maintenance, Retention};
+use super::background::{Maintenance, Retention, awaits_owner};
+use super::thinning::Effort;
 use super::write::Batch;
-use crate::format::names;
-use crate::format::state::{self, Change};
-use crate::{Error, ErrorKind, LogOffset, Result, Ticket, Trimmed};
+use crate::format::state::Change;
+use crate::{ErrorKind, LogOffset, Result, Ticket, Trimmed};
 
 impl Store {
-    /// Durably deletes a topic: its messages, those that are undecided or wait for their time, and all positions in it.
-    ///
-    /// No read shows them again. Their bytes stay in the log until retention deletes their segments. If the topic is
-    /// used again, its queues go on at their next offsets, so that no offset ever names two messages.
-    ///
-    /// # Errors
-    /// [`NotFound`](ErrorKind::NotFound) if there is nothing to delete. Otherwise as [`append`](Self::append).
-    pub fn delete_topic(&self, topic: &str) -> Result<()> {
-        names::check_stored_topic(topic)?;
-        let writer = self.writer()?;
-        let state = writer.state();
-        self.settle()?;
-        let had_unfinished = self.discard_unfinished(topic)?;
-        let has_queues = state.queues().iter().any(|queue| queue.topic == topic && queue.exists());
-        if !had_unfinished && !has_queues && !state.positions()?.iter().any(|saved| saved.topic == topic) {
-            return Err(Error::no_topic(topic));
-        }
-        self.record_deletion(topic)
-    }
-
-    /// As [`delete_topic`](Self::delete_topic), whether or not the store has anything of it.
-    #[cfg(feature = "server")]
-    pub(crate) fn erase_topic(&self, topic: &str) -> Result<()> {
-        match self.delete_topic(topic) {
-            Err(error) if error.kind() == ErrorKind::NotFound => self.record_deletion(topic),
-            deleted => deleted,
-        }
-    }
-
-    fn record_deletion(&self, topic: &str) -> Result<()> {
-        self.move_positions_to_log(|_, found| found == topic)?;
-        self.await_durable([self.append_change(Change::TopicDeleted { topic, before: None })?])?;
-        // A reader that is under way learns of the deletion without catching up.
-        self.source().catch_up().map(drop)
-    }
-
-    /// Rolls back a topic's undecided messages, and cancels its timed ones. Says whether there were any.
-    fn discard_unfinished(&self, topic: &str) -> Result<bool> {
-        let mut count = 0;
-        for prepared in self.undecided()?.iter().filter(|prepared| prepared.topic() == topic) {
-            count += unless_gone(self.roll_back(prepared.offset()))?.map_or(0, |_| 1);
-        }
-        let writer = self.writer()?;
-        let state = writer.state();
-        let mut from = 0;
-        while let Some(timer) = state.next_timer(from) {
-            let record = match state.timer_record(timer) {
-                // Its topic cannot be told, and it is never delivered.
-                Err(error) if error.kind() == ErrorKind::Damaged => None,
-                record => unless_gone(record)?,
-            };
-            let waiting = record.as_ref().and_then(|record| state::waiting_message(record.view()));
-            if waiting.is_some_and(|waiting| waiting.topic() == topic) {
-                writer.appender().write_if_due(Batch::EndTimer(timer, None))?;
-                count += 1;
-            }
-            from = timer.at + 1;
-        }
-        Ok(count > 0)
-    }
-
     /// Appends one change to the tables.
     pub(crate) fn append_change(&self, change: Change<'_>) -> Result<Ticket> {
         self.write(Batch::Changes(&[change]))
@@ -81,36 +20,68 @@ impl Store {
         self.writer()?.appender().settle()
     }
 
-    /// Applies the retention options now. The store also does so by itself.
+    /// Applies the retention options and the topics' settings now. The store also does so by itself.
     ///
     /// # Errors
     /// [`ReadOnly`](crate::ErrorKind::ReadOnly), [`Closed`](crate::ErrorKind::Closed), or the I/O error that stopped it.
+    /// [`NoSpace`](crate::ErrorKind::NoSpace) if the disk has no room for what a segment must keep.
     pub fn trim(&self) -> Result<Trimmed> {
-        self.trim_with(Maintenance::trim)
+        let writer = self.writer()?;
+        self.source().log().offsets.sync()?;
+        let before = writer.with_maintenance(Maintenance::trim)?;
+        if !self.options().follows_topics {
+            return Ok(before);
+        }
+        match writer.with_thinner(|thinner| thinner.erase()) {
+            Err(error) if !awaits_owner(&error) && error.kind() != ErrorKind::WouldBlock => {
+                return Err(error);
+            }
+            _ => {}
+        }
+        let compacted = writer.with_thinner(|thinner| thinner.compact_now())?;
+        let between = compacted.then(|| writer.with_maintenance(Maintenance::trim)).transpose()?;
+        let before = between.into_iter().fold(before, Trimmed::then);
+        let thinned = writer.with_thinner(|thinner| thinner.thin_due(Effort::Asked))?;
+        if thinned == 0 {
+            return Ok(before);
+        }
+        // A bound on the size goes by what is left now.
+        Ok(Trimmed { thinned, ..before }.then(writer.with_maintenance(Maintenance::trim)?))
     }
 
-    /// Deletes the segments that lie wholly before `offset`, whatever the retention options.
+    /// Deletes the segments that lie wholly before `offset`, whatever the retention options and the topics' settings. From an
+    /// undecided transaction on, it thins them instead.
     ///
     /// # Errors
     /// As [`trim`](Self::trim).
     pub fn trim_before(&self, offset: LogOffset) -> Result<Trimmed> {
-        self.trim_with(|maintenance| maintenance.trim_before(offset.0))
-    }
-
-    fn trim_with(&self, trim: impl FnOnce(&mut Maintenance) -> Result<Trimmed>) -> Result<Trimmed> {
+        let writer = self.writer()?;
         self.source().log().offsets.sync()?;
-        self.writer()?.with_maintenance(trim)
+        let trimmed = writer.with_maintenance(|maintenance| maintenance.trim_before(offset.0))?;
+        let is_left = trimmed.min_offset.0 < self.source().log().segments.floor(offset.0);
+        let thinned =
+            is_left.then(|| writer.with_thinner(|thinner| thinner.thin_due(Effort::Asked))).transpose()?;
+        Ok(Trimmed { thinned: thinned.unwrap_or(0), ..trimmed })
     }
 
-    /// What [`trim`](Self::trim) would do now. It also works on a read-only store.
+    /// What [`trim`](Self::trim) would delete now. It also works on a read-only store.
     ///
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if the log cannot be read.
     pub fn plan_trim(&self) -> Result<Trimmed> {
         let end = self.source().catch_up()?;
-        let retention = Retention::new(Arc::clone(self.source().state()), self.options());
-        let wanted = retention.expired_before(end)?;
-        retention.plan(wanted, end)
+        Retention::new(Arc::clone(self.source().state()), self.options()).foresee(end)
+    }
+
+    /// Whether a topic's settings or its deletion give [`trim`](Self::trim) something to go by.
+    // Public only for this package's binary. It is not part of the API, and may change in any release.
+    #[doc(hidden)]
+    pub fn has_topic_retention(&self) -> Result<bool> {
+        self.source().end_with_tables()?;
+        let topics = self.source().state().topics();
+        Ok(!topics
+            .matching(|topic| topic.settings().has_own_retention() || topic.hidden_before() > 0)
+            .is_empty())
     }
 
     #[cfg(test)]
@@ -121,13 +92,5 @@ impl Store {
     #[cfg(test)]
     pub(crate) fn checkpoint(&self) -> Result<()> {
         self.writer()?.with_maintenance(|maintenance| maintenance.checkpoint(crate::state::Purpose::Routine))
-    }
-}
-
-/// `None` for a message that has been decided or moved meanwhile.
-fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

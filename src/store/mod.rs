@@ -1,5 +1,5 @@
 //! The public handle. This file opens, flushes and closes, and the files beside it have the other calls. `write/` is the
-//! way to the log, `read/` has the readers, `jobs/` the work queues, and `background/` the work that a store does by itself.
+//! way to the log, `read/` has the readers, `jobs/` the work queues, and `background/` and `thinning/` the work that a store does by itself.
 
 mod appending;
 mod background;
@@ -17,7 +17,9 @@ mod seed;
 #[cfg(feature = "server")]
 mod serving;
 mod stats;
+pub mod thinning;
 mod timed;
+mod topics;
 mod write;
 mod writer;
 
@@ -38,6 +40,8 @@ pub use replica::Replica;
 pub(crate) use replica::{Checked, Closed, Incoming, Outgoing, Pulse, StateFile};
 pub use seed::{Pinned, Seed, pin_log};
 pub use stats::{QueueInfo, Stats};
+#[cfg(feature = "server")]
+pub(crate) use topics::check_settings;
 use writer::{CloseOnDrop, Writer};
 
 use crate::io::Disk;

@@ -17,6 +17,7 @@ impl Stats {
             ("written_offset_bytes", "The end of the last append.", self.written.0),
             ("durable_offset_bytes", "The end of what survives a power cut.", self.durable.0),
             ("waiting_messages", "Timed messages that wait to be delivered.", self.waiting),
+            ("pending_erasures", "Erasures of topics that are not finished here.", self.pending_erasures),
         ]);
         if self.io.is_none() {
             return page.text;

@@ -3,7 +3,6 @@
 use std::ops::RangeBounds;
 
 use super::{Store, read};
-use crate::log;
 use crate::{LogOffset, MessageId, Raw, Reader, Record, Result, Scan, Start, Subscription};
 
 impl Store {
@@ -60,10 +59,11 @@ impl Store {
     /// appends them gets the positions, producers' numbers and timed messages too.
     ///
     /// # Errors
-    /// Those that [`scan`](Self::scan) yields.
+    /// Those that [`scan`](Self::scan) yields. `from` also counts as expired if thinning has removed state records after it.
     pub fn read_raw(&self, from: LogOffset, max_len: usize) -> Result<Raw> {
         let source = self.source();
-        let raw = log::read_raw_within(&source.log().segments, from.0, source.visible_end()?, max_len)?;
+        let end = source.visible_end()?;
+        let raw = source.state().read_raw(from.0, end, max_len)?;
         if raw.bytes.is_empty() {
             source.check_end()?;
         }

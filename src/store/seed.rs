@@ -60,7 +60,11 @@ pub fn pin_log(source: &Source, options: &Options) -> Result<Pinned> {
         let mut files: Vec<Arc<MappedFile>> = starts.map_while(|start| segments.get(start)).collect();
         files.reverse();
         let tables_end = saved.map_or(0, |saved| saved.tables_end);
-        let catalog = Catalog { tables_end, ..checkpointer.next_offsets(end) }.encode();
+        let mut catalog = Catalog { tables_end, ..checkpointer.next_offsets(end) };
+        // These segments may have been pinned before they were thinned, so the copy looks at them again.
+        catalog.thinning.erased_before = 0;
+        catalog.thinning.segments.values_mut().for_each(|usage| usage.surveyed_at = 0);
+        let catalog = catalog.encode();
         // If a checkpoint has passed `end` meanwhile, the offsets in the catalog are too high.
         let queues = source.state().queues();
         let is_exact = queues.iter().all(|queue| queue.contents().stored.last_offset < end.max(1));

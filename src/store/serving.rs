@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::write::Batch;
+use super::write::{Batch, Packed};
 use super::{Store, read};
 use crate::format::state::{self, Change};
-use crate::{GroupPosition, LogOffset, Message, MessageId, QueueOffset, Record, Result, Transaction};
+use crate::{
+    Compression, GroupPosition, Message, MessageId, QueueOffset, Receipt, Record, Result, TopicSettings,
+    Transaction,
+};
 
 impl Store {
     /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
@@ -14,17 +17,24 @@ impl Store {
         self.writer().is_ok_and(|writer| writer.sequencer().back_pressure().lacks_segment())
     }
 
-    /// The ids of the messages of a batch that was appended at `first`.
-    pub(crate) fn ids_of(&self, messages: &[Message<'_>], first: LogOffset) -> Result<Vec<MessageId>> {
-        let writer = self.writer()?;
-        let sequencer = writer.sequencer();
-        let mut offset = first.0;
-        let ids = messages.iter().map(|message| {
-            let id = MessageId::new(sequencer.store_host(), offset);
-            offset += sequencer.record_len(message, true);
-            id
-        });
-        Ok(ids.collect())
+    /// The ids of the messages of a batch that has this receipt.
+    pub(crate) fn ids_of(&self, messages: &[Message<'_>], receipt: &Receipt) -> Result<Vec<MessageId>> {
+        let sequencer = self.writer()?.sequencer();
+        // The topic's setting may have changed since. Packing gives the same bytes each time, so the end tells which it had.
+        let current = messages.first().map(|first| self.settings_now(first.topic).compress);
+        for &compression in current.iter().chain(Compression::ALL) {
+            let packed = Packed::with(messages, |_| compression);
+            let mut ids = Vec::new();
+            let mut offset = receipt.offset.0;
+            for (count, message) in (1..).zip(&*packed.apply(messages)) {
+                ids.push(MessageId::new(sequencer.store_host(), offset));
+                offset += sequencer.record_len(message, count < messages.len());
+            }
+            if offset == receipt.end.0 {
+                return Ok(ids);
+            }
+        }
+        Ok(vec![receipt.id])
     }
 
     /// As [`find_newest`](Self::find_newest), without the prepared messages.
@@ -37,6 +47,11 @@ impl Store {
     ) -> Result<Vec<Record>> {
         let is_kept = |record: &Record| record.transaction() != Transaction::Prepared;
         read::find_newest(self.source(), topic, key, store_ms, limit, is_kept)
+    }
+
+    /// A topic's settings, as far as they have been applied. It never waits.
+    pub(crate) fn settings_now(&self, topic: &str) -> TopicSettings {
+        self.source().state().topics().settings(topic)
     }
 
     /// Whether the topic has ever been deleted. It never waits.

@@ -1,6 +1,7 @@
 //! A snapshot of what a store holds and has done.
 
 use super::Store;
+use super::read::live_offsets;
 use crate::log::Log;
 use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
@@ -44,6 +45,8 @@ pub struct Stats {
     pub mapped_bytes: u64,
     /// Acknowledged timed messages that wait to be delivered.
     pub waiting: u64,
+    /// [Erasures](Store::erase_topic) that have been ordered, and that this copy of the log has not finished.
+    pub pending_erasures: u64,
 }
 
 /// One queue, from [`Store::queues`].
@@ -71,7 +74,7 @@ impl Store {
         source.check_end()?;
         let mut queues = Vec::new();
         for queue in source.state().queues() {
-            let bounds = queue.bounds(source.log().segments.start())?;
+            let bounds = live_offsets(source.state(), &queue)?;
             if queue.exists() {
                 queues.push(QueueInfo {
                     topic: queue.topic.clone(),
@@ -102,7 +105,9 @@ impl Store {
         let written = offsets.written().get().max(in_file);
         let syncs = writer.map(|writer| writer.flusher().counts()).unwrap_or_default();
         let mapped_files = segments.mapped_files();
+        let pending_erasures = source.state().pending_erasures();
         Stats {
+            pending_erasures,
             io: writer.map(|writer| writer.backend()),
             min_offset: LogOffset(segments.start()),
             written: LogOffset(written),

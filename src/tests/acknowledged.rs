@@ -167,7 +167,9 @@ fn the_live_state_equals_a_followers_a_recovered_one_and_a_rebuilt_one() {
                 follower.acknowledge(follower.sync().unwrap()).unwrap();
             };
             follow();
-            let start = store.trim_before(LogOffset(rng.u64(..=follower.end().0))).unwrap().min_offset;
+            let undecided = store.undecided().unwrap().first().map(|record| record.offset());
+            let wanted = LogOffset(rng.u64(..=undecided.unwrap_or(follower.end()).0));
+            let start = store.trim_before(wanted).unwrap().min_offset;
             follow();
             follower.store().trim_before(start).unwrap();
             let live = describe(&store);

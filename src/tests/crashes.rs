@@ -28,8 +28,13 @@ fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
         promise.acknowledged
     );
     assert!(kept == 0 || !model.log[kept - 1].batch_goes_on, "a part of a batch was kept");
-    assert!(stats.min_offset.0 <= promise.may_trim_before, "the log starts at {}", stats.min_offset);
-    Model { log: model.log[..kept].to_vec(), state }
+    let kept = Model { log: model.log[..kept].to_vec(), state };
+    let start = model::kept_from(store);
+    assert!(
+        kept.first_from(promise.may_trim_before).is_none_or(|first| first >= start),
+        "the log starts at {start}"
+    );
+    kept
 }
 
 /// Opens the store, works on it and closes it. Errors end or interrupt the work, as they would a program's.

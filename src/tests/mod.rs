@@ -31,6 +31,7 @@ mod state_files;
 mod state_model;
 mod support;
 mod tables;
+mod thinning_model;
 mod time;
 mod torn_tail;
 mod trouble;

@@ -227,12 +227,21 @@ impl Model {
         }
     }
 
+    /// The log offset of the first message from `from` on that has not been deleted.
+    pub fn first_from(&self, from: u64) -> Option<u64> {
+        let stays = |sent: &&Sent| sent.offset >= from.max(self.state.deleted_before(sent.topic));
+        self.log.iter().find(stays).map(|sent| sent.offset)
+    }
+
     /// Panics unless the store serves exactly the model: by scan, by queue, by tag and by key.
     pub fn check(&self, store: &Store) {
         let scanned: Vec<Record> =
             store.scan_all().map(Result::unwrap).filter(|record| record.topic() != TIMED).collect();
-        let log_start = store.stats().min_offset.0;
-        let is_live = |sent: &Sent| sent.offset >= log_start.max(self.state.deleted_before(sent.topic));
+        let (kept_from, undecided) = (kept_from(store), self.undecided());
+        let is_live = |sent: &Sent| {
+            sent.offset >= self.state.deleted_before(sent.topic)
+                && (sent.offset >= kept_from || undecided.contains(&sent.offset))
+        };
         let same = |what: &str, records: &[Record], expected: &mut dyn Iterator<Item = &Sent>| {
             let expected: Vec<_> = expected.filter(|sent| is_live(sent)).collect();
             let offsets: Vec<_> = records.iter().map(|record| record.offset().0).collect();
@@ -290,6 +299,12 @@ impl Model {
             from[..count].iter().map(Sent::message).collect()
         });
     }
+}
+
+/// Only undecided transactions stay before this offset.
+pub fn kept_from(store: &Store) -> u64 {
+    let forced_before = store.source().state().thinning().forced_before;
+    forced_before.max(store.stats().min_offset.0)
 }
 
 fn store_host() -> std::net::SocketAddr {

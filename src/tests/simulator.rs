@@ -30,6 +30,10 @@ pub struct Promise {
     pub events: usize,
     pub may_trim_before: u64,
     pub saved_position: u64,
+    /// The store's clock is no later than this.
+    pub now_ms: i64,
+    /// No file has a secret of an append before this log offset.
+    pub erased_before: u64,
 }
 
 /// The files that a power cut leaves, and the operation during which it came.
@@ -73,6 +77,7 @@ pub struct Seen {
     /// A sync or a direct write of a segment completed before an earlier one of the same thread.
     pub overtaken: u64,
     pub recycled: u64,
+    pub thinned: u64,
 }
 
 /// What a request will make durable when it completes.
@@ -304,6 +309,14 @@ impl State {
         }
     }
 
+    fn unlink(&mut self, path: &Path, content: Option<Vec<u8>>) {
+        let node = self.live.remove(path).unwrap();
+        match self.live.iter().find(|(_, other)| **other == node) {
+            Some((other_name, _)) => self.nodes[node].path = other_name.clone(),
+            None => self.nodes[node].removed = content,
+        }
+    }
+
     /// Follows a change that has succeeded. `content` is what a file held before it was removed.
     fn follow(&mut self, op: Op<'_>, content: Option<Vec<u8>>) {
         match op {
@@ -311,7 +324,15 @@ impl State {
                 self.live.insert(path.to_owned(), self.nodes.len());
                 self.nodes.push(Node { is_dir: path.is_dir(), path: path.to_owned(), ..Node::default() });
             }
-            Op::Remove(path) => self.nodes[self.live.remove(path).unwrap()].removed = content,
+            Op::Remove(path) => self.unlink(path, content),
+            Op::Link(from, to) => _ = self.live.insert(to.to_owned(), self.live[from]),
+            Op::Supplant(from, to) => {
+                self.unlink(to, content);
+                let node = self.live.remove(from).unwrap();
+                self.live.insert(to.to_owned(), node);
+                self.nodes[node].path = to.to_owned();
+                self.seen.thinned += 1;
+            }
             Op::Rename(from, to) => {
                 let node = self.live.remove(from).unwrap();
                 self.live.insert(to.to_owned(), node);
@@ -346,7 +367,8 @@ impl Faults for Simulator {
         let state = &mut *self.state();
         let effect = state.begin(self.dir.path(), &op)?;
         assert!(effect.is_none(), "{op:?} must be submitted as a request");
-        let content = if let Op::Remove(path) = op { fs::read(path).ok() } else { None };
+        let content =
+            if let Op::Remove(path) | Op::Supplant(_, path) = op { fs::read(path).ok() } else { None };
         run()?;
         state.follow(op, content);
         Ok(())

@@ -123,7 +123,7 @@ fn the_unused_rest_of_a_segment_is_never_read() {
     overwrite(&dir.path().join("commitlog/00000000000000000000"), offset, &encode::blank(offset as usize));
     let store = Store::open_read_only(dir.path(), small().segment_size(LARGE)).unwrap();
     assert_eq!(store.read(LogOffset(offset)).unwrap_err().kind(), ErrorKind::NotFound);
-    assert_eq!(store.scan(LogOffset(offset)).next().unwrap().unwrap_err().kind(), ErrorKind::NotFound);
+    assert!(store.scan(LogOffset(offset)).next().is_none());
 }
 
 #[test]

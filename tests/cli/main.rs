@@ -13,4 +13,5 @@ mod limits;
 mod load;
 mod reading;
 mod replay;
+mod topics;
 mod transactions;

@@ -1,7 +1,8 @@
 #![allow(dead_code, reason = "each test file uses its own part of this")]
 
 use std::io::Write;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
 use serde_json::Value;
@@ -21,6 +22,27 @@ pub fn put(store: &Store, message: Message<'_>) -> Receipt {
 
 pub fn records(store: &Store) -> Vec<Record> {
     store.scan_all().map(Result::unwrap).collect()
+}
+
+/// Every file and directory under a directory.
+pub fn paths_under(dir: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    entries.flat_map(|path| [paths_under(&path), vec![path]]).flatten().collect()
+}
+
+/// The files under a directory that have this text.
+pub fn files_with(dir: &Path, text: &str) -> Vec<PathBuf> {
+    let has_text = |path: &PathBuf| {
+        std::fs::read(path).is_ok_and(|bytes| memchr::memmem::find(&bytes, text.as_bytes()).is_some())
+    };
+    paths_under(dir).into_iter().filter(has_text).collect()
+}
+
+/// The disk space that a store's segments take.
+pub fn log_space(dir: &Path) -> u64 {
+    let is_segment = |path: &PathBuf| path.file_name().is_some_and(|name| name.len() == 20);
+    let segments = paths_under(&dir.join("commitlog")).into_iter().filter(is_segment);
+    segments.map(|path| path.metadata().map_or(0, |it| it.blocks() * 512)).sum()
 }
 
 #[cfg(feature = "cli")]

@@ -6,6 +6,8 @@ mod common;
 mod conflicts;
 mod old_stores;
 mod operating;
+mod packing;
 mod reading;
 mod state;
 mod subscribing;
+mod topics;

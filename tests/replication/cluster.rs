@@ -145,8 +145,13 @@ impl Cluster {
         });
     }
 
-    pub fn close_and_verify(mut self) {
+    pub fn close_and_verify(self) {
         self.settle();
+        self.close_and_verify_each();
+    }
+
+    /// For nodes whose logs differ, since each has thinned its own.
+    pub fn close_and_verify_each(mut self) {
         for (id, node) in std::mem::take(&mut self.nodes) {
             node.close().unwrap();
             let problems = Store::verify(self.dir(id), self.options.clone(), |_, _| {}).unwrap().problems;

@@ -2,8 +2,11 @@
 #![cfg(feature = "replication")]
 
 mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
 mod damage;
 mod embedding;
 mod failing;
 mod link;
 mod members;
+mod topics;

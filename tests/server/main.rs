@@ -21,6 +21,7 @@ mod requests;
 mod slow_disk;
 mod stranding;
 mod tls;
+mod topics;
 
 use uringlog::remoting::frame;
 

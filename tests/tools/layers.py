@@ -14,8 +14,8 @@ from pathlib import Path
 
 # A part may use only those before it. Within a part that is split here, the same holds for its sections.
 PARTS = [
-    "offset", "error", "strategy", "message", "format", "sync", "io", "clock", "position", "options", "mapped", "log", "state",
-    "store", "admin", "rocketmq", "certificates", "replication", "server/net", "server/shared",
+    "offset", "error", "strategy", "topic", "message", "format", "sync", "io", "clock", "position", "options", "mapped",
+    "log", "state", "store", "admin", "rocketmq", "certificates", "replication", "server/net", "server/shared",
     "server/handlers", "server/router", "fuzzing",
 ]  # fmt: skip
 

@@ -55,7 +55,7 @@ impl<'a> IndexCheck<'a> {
         let is_ours = known.is_some();
         let (files, covered): (VecDeque<ListedFile>, u64) = match known {
             Some(known) => {
-                let live = known.iter().filter(|file| file.header.last_offset >= log_start);
+                let live = known.iter().filter(|file| !state.log().segments.lacks(file.covers()));
                 (live.map(|file| (file.name, Some(file.unchained()))).collect(), covered)
             }
             None => {

@@ -13,7 +13,7 @@ use crate::format::properties::Lookup;
 use crate::format::state;
 use crate::io::Disk;
 use crate::log::{Cursor, Manifest, RecoveryScan};
-use crate::state::{Checkpoint, State, tables};
+use crate::state::{Checkpoint, State, read_catalog, tables};
 use crate::{Error, Options, Result};
 
 /// Progress is reported once for this many records.
@@ -25,6 +25,7 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     crate::store::check_not_installing(disk)?;
     let (checkpoint, _) = Checkpoint::read(disk)?;
     let catalog = &checkpoint.catalog;
+    let expired = catalog.as_ref().map(|catalog| catalog.thinning.topics.clone()).unwrap_or_default();
     let manifest = Manifest::read(disk)?;
     let scan = RecoveryScan::run(disk, &manifest, options.segment_size)?;
     let trusted = catalog.clone().filter(|catalog| catalog.complete && !scan.externally_modified);
@@ -53,9 +54,10 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     let segments = &scan.segments;
     let start = segments.start();
     let total = scan.end - start;
-    let mut cursor = Cursor::new(start);
+    let mut cursor = Cursor::with_fillers(start);
     let mut log_is_whole = scan.damage.is_none();
     loop {
+        let expected = cursor.offset;
         let view = match cursor.next_checked(segments, scan.end) {
             Ok(Some(view)) => view,
             Ok(None) => break,
@@ -68,6 +70,13 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
                 continue;
             }
         };
+        // The index keeps the keys of what has been thinned.
+        if view.is_thinned() || view.is_stub() {
+            index.skip_to(view.end(), &mut report)?;
+            continue;
+        } else if view.offset() > expected {
+            index.skip_to(view.offset(), &mut report)?;
+        }
         if state::is_state(view) {
             tables::decode(view.body(), view.offset())?;
             index.check(view, Lookup::of(view.properties()), &mut report)?;
@@ -90,7 +99,11 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
         report.note(Err(damage))?;
     }
     // The files that a writer's retention removed during the check are no damage.
-    if disk.len(&segments.path(start))?.is_none() {
+    let has_expired_more = read_catalog(disk)?.1.is_some_and(|later| later.thinning.topics != expired);
+    if has_expired_more
+        || segments.check_in_place(disk, scan.end).is_err()
+        || disk.len(&segments.path(start))?.is_none()
+    {
         let still_exists = |problem: &Error| problem.path().is_some_and(|path| disk.identity(path).is_some());
         report.problems.retain(|problem| problem.offset().is_some() || still_exists(problem));
     }

@@ -24,6 +24,7 @@ pub struct QueueCheck<'a> {
 /// Reads one queue's entries from its files, several at a time.
 struct EntryReader {
     dir: QueueDir,
+    hidden_before: u64,
     /// The queue offset after the last entry that was taken.
     next: u64,
     /// The entries from `next` on. They are reversed, so that `pop` gives the next.
@@ -57,17 +58,22 @@ impl<'a> QueueCheck<'a> {
             return Ok(());
         }
         crate::log::check_supported(view)?;
-        if self.queues.get(topic, id).is_none() {
-            let dir = self.state.queue_dir(topic, id);
-            self.queues.insert(topic, id, EntryReader { dir, next: at, entries: Vec::new() });
+        let reader = self.queues.get_or_insert_with(topic, id, || EntryReader {
+            dir: self.state.queue_dir(topic, id),
+            hidden_before: self.state.topics().get(topic).map_or(0, |topic| topic.hidden_before()),
+            next: at,
+            entries: Vec::new(),
+        });
+        if view.offset() < reader.hidden_before {
+            // Its entry may have been removed.
+            return Ok(());
         }
-        let Some(reader) = self.queues.get_mut(topic, id) else { return Ok(()) };
         let found = reader.take(at)?;
         let expected = Entry::of(view, lookup.tag);
         // A code that is not the tag's hash depends on a broker's settings, so any value is accepted.
         let accepts_any_code = !expected.code_is_hash(topic) || (self.strict && !found.code_is_hash(topic));
         let code = if accepts_any_code { found.code } else { expected.code };
-        if found == (Entry { code, ..expected }) {
+        if found == (Entry { code, ..expected }) || found == expected.gone() || found.is_void() {
             report.queue_entries += 1;
         } else if (required || found.is_present()) && report.has_room() && !self.is_superseded(view, found) {
             report.note(Err(self.describe(view, found)?))?;
@@ -104,8 +110,12 @@ impl<'a> QueueCheck<'a> {
     /// In a closed store, nothing may follow a queue's last entry.
     pub fn check_ends(&self, report: &mut Verification) -> Result<()> {
         for (topic, id) in queue::addresses(self.state.disk())? {
-            let Some(EntryReader { dir, next, .. }) = self.queues.get(&topic, id) else { continue };
-            if dir.read(*next, 1)?.first().is_some_and(|entry| entry.is_present()) {
+            let Some(EntryReader { dir, hidden_before, next, .. }) = self.queues.get(&topic, id) else {
+                continue;
+            };
+            let is_live =
+                |entry: &Entry| entry.is_present() && !entry.is_gone() && !entry.has_expired(*hidden_before);
+            if dir.read(*next, 1)?.first().is_some_and(is_live) {
                 report.note(Err(Error::damaged(
                     &dir.file_of(*next),
                     format_args!("entry {next} has no record in the log"),

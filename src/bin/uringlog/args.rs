@@ -8,6 +8,7 @@ use clap_complete::Shell;
 use crate::commands::housekeep::{DeleteArgs, SeekArgs};
 use crate::commands::put::PutArgs;
 use crate::commands::read::{FindArgs, GetArgs};
+use crate::commands::topic::TopicArgs;
 use crate::compare::CompareArgs;
 use crate::load::BenchArgs;
 use crate::settings::{IndexArgs, StoreArgs};
@@ -79,8 +80,11 @@ pub enum Command {
     /// Move a consumer group to a time, or to either end of a topic
     #[command(after_help = examples!("seek data --group billing --topic orders --to 2h", "seek data --group billing --topic orders --to latest"))]
     Seek(SeekArgs),
-    /// Delete a topic's messages, or a consumer group's positions
-    #[command(after_help = examples!("delete data --topic orders", "delete data --group billing"))]
+    /// Show the topics' settings, or change how long one's messages stay and how they are stored
+    #[command(after_help = examples!("topic data", "topic data clicks --retention-age 1h --compress lz4", "topic data prices --compact"))]
+    Topic(TopicArgs),
+    /// Delete or erase a topic's messages, or delete a consumer group's positions
+    #[command(after_help = examples!("delete data --topic orders", "delete data --topic customer-17 --erase", "delete data --group billing"))]
     Delete(DeleteArgs),
     /// Show offsets, files, queues and consumer lag
     #[command(after_help = examples!("stat data"))]
@@ -128,7 +132,7 @@ pub enum Command {
         #[arg(default_value = ".")]
         dir: PathBuf,
     },
-    /// Apply retention, from its flags or from --config
+    /// Apply retention, from its flags or from --config, and the topics' own settings
     #[command(after_help = examples!("trim data --retention-age 72h --dry-run"))]
     Trim {
         /// The store
@@ -170,6 +174,7 @@ impl Command {
             | Self::Find(FindArgs { dir, .. })
             | Self::Seek(SeekArgs { dir, .. })
             | Self::Delete(DeleteArgs { dir, .. })
+            | Self::Topic(TopicArgs { dir, .. })
             | Self::Dump { dir }
             | Self::Stat { dir, .. }
             | Self::Verify { dir, .. }

@@ -14,13 +14,15 @@ pub struct Fingerprint {
 
 impl Fingerprint {
     pub fn of(record: &Record) -> Self {
+        // Another store may pack the body as its topic says, but never with zlib.
+        let is_zlib = matches!(record.stored_sys_flag() & 0x700, 0 | 0x300);
         let content = Content {
             topic: record.topic(),
             queue: record.queue(),
             tag: record.tag().unwrap_or_default(),
             keys: record.keys().collect(),
             properties: record.properties().collect(),
-            body: record.body(),
+            body: if is_zlib { record.stored_body() } else { record.body() },
         };
         Self { born_ms: record.born_ms(), crc32: content.crc32() }
     }

@@ -2,13 +2,16 @@
 
 mod dump;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::num::NonZeroI32;
 
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::Args;
 use serde::Serialize;
-use uringlog::{Record, Transaction};
+use uringlog::{ErrorKind, Record, Transaction};
 
 use crate::fingerprint::Fingerprint;
 pub use dump::write_dump;
@@ -60,8 +63,29 @@ pub struct Receipt<'a> {
     pub queue_offset: Option<u64>,
 }
 
-pub fn write_record(out: &mut impl Write, record: &Record) -> io::Result<()> {
-    write_line(out, &stored(record))
+/// How a body that is packed is printed.
+#[derive(Clone, Copy, Debug, Default, Args)]
+pub struct BodyArgs {
+    /// Print a body that is packed as it is stored, with the sys_flag that says how
+    #[arg(long)]
+    packed: bool,
+}
+
+pub fn write_record(out: &mut impl Write, record: &Record, bodies: BodyArgs) -> Result<()> {
+    /// The bits of `sys_flag` that say whether a body is packed, and how.
+    const PACKING: u32 = 0x701;
+    let line = stored(record);
+    let plain = match (!bodies.packed).then(|| record.try_body()).transpose() {
+        // A producer can set that bit of `sys_flag` on any body.
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            tracing::warn!("{error}, so it is printed as with --packed");
+            None
+        }
+        plain => plain.context("a body can only be printed with --packed")?,
+    };
+    let Some(Cow::Owned(plain)) = plain else { return Ok(write_line(out, &line)?) };
+    let Stored { body, body_base64, .. } = with_body(&plain);
+    Ok(write_line(out, &Stored { body, body_base64, sys_flag: line.sys_flag & !PACKING, ..line })?)
 }
 
 fn stored(record: &Record) -> Stored<'_> {
@@ -76,7 +100,7 @@ fn stored(record: &Record) -> Stored<'_> {
         keys: record.keys().collect(),
         properties: record.properties().collect(),
         flag: record.flag(),
-        sys_flag: record.sys_flag(),
+        sys_flag: record.stored_sys_flag(),
         prepared_offset: match record.transaction() {
             Transaction::Committed(prepared) | Transaction::RolledBack(prepared)
                 if prepared != Transaction::ELSEWHERE =>
@@ -88,7 +112,7 @@ fn stored(record: &Record) -> Stored<'_> {
         redeliveries: NonZeroI32::new(record.redeliveries()),
         born_ms: record.born_ms(),
         store_ms: record.store_ms(),
-        ..with_body(record.body())
+        ..with_body(record.stored_body())
     }
 }
 

@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser};
 use uringlog::ErrorKind;
 
 use args::{Cli, Command};
-use commands::{doctor, housekeep, maintain, put, read, stat};
+use commands::{doctor, housekeep, maintain, put, read, stat, topic};
 
 /// A mistake in how the command was called, which the argument parser could not see.
 #[derive(Debug)]
@@ -81,6 +81,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Get(args) => read::get(&args, base),
         Command::Find(args) => read::find(&args, base),
         Command::Seek(args) => housekeep::seek(&args, base),
+        Command::Topic(args) => topic::run(&args, base),
         Command::Delete(args) => housekeep::delete(&args, base),
         Command::Stat { dir, prometheus: true, .. } => stat::prometheus(&dir, base),
         Command::Stat { dir, json, .. } => stat::run(&dir, json, base),

@@ -144,7 +144,7 @@ pub fn read_config(path: &Path) -> Result<Config> {
     Ok(config)
 }
 
-fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T>
+pub fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T>
 where
     T: Copy + Send + Sync + FromStr<Err = uringlog::Error> + 'static,
 {

@@ -39,6 +39,11 @@ impl Ticket {
         self.receipt.id
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn receipt(&self) -> &Receipt {
+        &self.receipt
+    }
+
     /// The message's position in its queue, acknowledged or not. As [`Receipt::queue_offset`].
     pub fn queue_offset(&self) -> Option<QueueOffset> {
         self.receipt.queue_offset

@@ -9,14 +9,12 @@ use super::RecoveryScan;
 use super::guard::Guard;
 use crate::Result;
 use crate::format::encode;
+use crate::format::filler::Filler;
 use crate::format::record::{Defect, FIXED_LEN, View};
 use crate::io::{Disk, File};
 use crate::log::Manifest;
 use crate::log::record_copy::RecordCopy;
 use crate::mapped::MappedFile;
-
-/// A hole is filled with records of this size. The last one also takes the remainder.
-const FILLER_LEN: u64 = 1 << 20;
 
 /// The stretches of a log that hold no intact record.
 #[derive(Debug, Default)]
@@ -123,11 +121,10 @@ pub fn fill_hole(file: &File, segment: Range<u64>, hole: Range<u64>, store_ms: i
     if hole.end == segment.end {
         return file.write_at(position(hole.start), &encode::blank((hole.end - hole.start) as usize));
     }
-    let mut at = hole.start;
-    while at < hole.end {
-        let len = if hole.end - at < 2 * FILLER_LEN { hole.end - at } else { FILLER_LEN };
-        file.write_at(position(at), &encode::filler(at, len as usize, store_ms))?;
-        at += len;
+    for filler in Filler::lost(hole, store_ms) {
+        let (head, tail) = filler.ends();
+        file.write_at(position(filler.place.start), &head)?;
+        file.write_at(position(filler.place.end) - tail.len() as u64, &tail)?;
     }
     Ok(())
 }

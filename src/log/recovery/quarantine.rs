@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::clock::Clock;
-use crate::format::names::offset_name;
+use crate::format::names::{offset_name, parse_offset_name};
 use crate::io::{Access, File, Io};
 use crate::mapped::Segments;
 use crate::{ErrorKind, Result};
@@ -27,6 +27,22 @@ impl Quarantine {
             time += 1;
         }
         Self { dir: dir_at(time), files: Vec::new() }
+    }
+
+    /// Durably removes all that has been kept of the log before an offset. Torn bytes do not tell whose they are.
+    pub fn erase_before(io: &mut Io, offset: u64) -> Result<()> {
+        let disk = io.disk().clone();
+        let root = disk.path(DIR);
+        for dir in disk.list(&root)?.iter().map(|time| root.join(time)).filter(|dir| disk.is_dir(dir)) {
+            for name in disk.list(&dir)? {
+                let start = name.strip_prefix("log-").or(name.strip_prefix("excess-"));
+                if start.and_then(parse_offset_name).is_some_and(|start| start < offset) {
+                    disk.remove(&dir.join(name))?;
+                }
+            }
+            io.sync_dir(&dir)?;
+        }
+        Ok(())
     }
 
     pub fn dir(&self) -> &Path {

@@ -10,7 +10,7 @@ use crate::format::record::{self, Defect, View};
 use crate::format::record_crc::{self, Presence};
 use crate::format::sync_stamp::Salt;
 use crate::io::Disk;
-use crate::log::cursor::{damage, missing};
+use crate::log::parse::{damage, missing};
 use crate::log::record_copy::{RecordCopy, salt_before};
 use crate::mapped::{MappedFile, Segments, read_marker};
 use crate::{Error, ErrorKind, Result};

@@ -118,8 +118,8 @@ impl QueueEnds {
 
     /// Takes account of a record whose offset was given out earlier, or by another sequencer.
     pub(super) fn note(&mut self, view: View<'_>) {
-        if view.transaction().is_queued() {
-            self.set(view.topic(), view.queue(), view.queue_offset() + 1);
+        if let Some(end) = view.queue_end() {
+            self.set(view.topic(), view.queue(), end);
         }
     }
 

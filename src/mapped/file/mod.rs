@@ -11,6 +11,7 @@
 //! after their checksum was tested, and text among them may no longer be UTF-8. If it truncates the file, a load raises
 //! SIGBUS. So the library is sound only while nothing else writes to a segment, as is every use of a mapped file. A
 //! repair or a mending overwrites only stretches that hold no intact record, so no [`Record`](crate::Record) borrows from them.
+//! Thinning changes no file: it puts a new one in its place.
 #![allow(unsafe_code)]
 
 mod tail;
@@ -24,9 +25,11 @@ use std::{io, slice};
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 pub use self::tail::{Prepared, Tail};
-use super::count::{Counted, MappingCount};
 use super::folios::Folios;
+use super::mappings::{Counted, Mappings};
 use super::probes::Probes;
+use crate::format::encode::blank;
+use crate::format::record::BLANK_LEN;
 use crate::io::{Access, Data, Disk, File, Identity, Io, MAX_FOLIO, Op, Populate, Request, page_size};
 use crate::sync::lock;
 use crate::{Error, IoBackend, Result};
@@ -34,6 +37,9 @@ use crate::{Error, IoBackend, Result};
 /// How many syncs of one segment can be under way. The kernel reports a writeback error once for each open file,
 /// so each of these lanes has its own. Otherwise a later sync could use up the error that an earlier one needs.
 pub const LANES: usize = 2;
+
+/// No filesystem's block is larger.
+const MAX_BLOCK: u64 = 128 << 10;
 
 /// Below this many bytes, unmapping before a sync costs more than it saves.
 const UNMAP_FROM: usize = 32 << 10;
@@ -81,10 +87,14 @@ pub struct MappedFile {
     pub last_store_ms: OnceLock<i64>,
     /// Where the blank is if the segment was closed before it was full, once someone has looked.
     pub early_blank: OnceLock<Option<u64>>,
+    /// The positions of some of its records, once someone has had to know what lies at an offset.
+    pub landmarks: OnceLock<Box<[u32]>>,
+    /// The disk space that it took when it was mapped for reading. Otherwise it is the file's length.
+    pub allocated: u64,
     /// One more than the log offset at which a read has last met damage, or 0. It is only a hint, so `Relaxed` is enough.
     suspect: AtomicU64,
     /// Counts this mapping among the store's for as long as it lives.
-    _counted: Counted,
+    counted: Counted,
 }
 
 /// Keeps the tail and the warmer, which writes zeros ahead of it, out of each other's way.
@@ -96,15 +106,35 @@ struct Claims {
 
 impl MappedFile {
     /// Maps a whole file for reading. Nothing can be borrowed from it before [`settle`](Self::settle).
-    pub fn open(file: &File, start: u64, count: &MappingCount) -> Result<Self> {
-        Self::new(file, map(file, Backing::ReadOnly, 0)?, Backing::ReadOnly, start, count)
+    pub fn open(file: &File, start: u64, mappings: &Mappings) -> Result<Self> {
+        let own = map(file, Backing::ReadOnly, 0)?;
+        let allocated = file.allocated()?;
+        let is_sparse = allocated < own.len() as u64;
+        let is_emptied = is_sparse && allocated <= MAX_BLOCK && {
+            file.no_readahead();
+            file.salvage(0..BLANK_LEN as u64)?.0 == blank(own.len())
+        };
+        let map = if is_emptied { mappings.of_emptied(own) } else { Arc::new(own) };
+        let mut mapped = Self::new(file, map, Backing::ReadOnly, start, mappings)?;
+        mapped.allocated = allocated;
+        if is_sparse && file.fills_holes_on_read() {
+            mapped.probes = Probes::exact(mapped.len());
+        }
+        Ok(mapped)
     }
 
-    fn new(file: &File, map: MmapRaw, backing: Backing, start: u64, count: &MappingCount) -> Result<Self> {
+    fn new(
+        file: &File,
+        map: Arc<MmapRaw>,
+        backing: Backing,
+        start: u64,
+        mappings: &Mappings,
+    ) -> Result<Self> {
         Ok(Self {
             probes: Probes::new(map.len()),
             probes_end: AtomicUsize::new(map.len()),
-            map: Arc::new(map),
+            allocated: map.len() as u64,
+            map,
             backing,
             start,
             page_size: page_size() as u64,
@@ -122,8 +152,14 @@ impl MappedFile {
             last_store_ms: OnceLock::new(),
             early_blank: OnceLock::new(),
             suspect: AtomicU64::new(0),
-            _counted: count.add(),
+            landmarks: OnceLock::new(),
+            counted: mappings.add(),
         })
+    }
+
+    /// The same mapping, of a file that is about to get this name.
+    pub(super) fn renamed(self, path: PathBuf) -> Self {
+        Self { path, ..self }
     }
 
     /// Lets the bytes before a log offset be borrowed. They must be whole appends, which no writer changes.
@@ -170,6 +206,17 @@ impl MappedFile {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The most bytes that a record's body is unpacked to.
+    pub fn max_body(&self) -> u64 {
+        self.counted.max_body()
+    }
+
+    /// Whether it holds nothing but a blank.
+    pub fn is_emptied(&self) -> bool {
+        self.can_read(self.start..self.start + BLANK_LEN as u64)
+            && self.bytes_from(self.start).starts_with(&blank(self.len()))
     }
 
     /// Whether the file was another segment before, so that it holds stale records beyond the tail.

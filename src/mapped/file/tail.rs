@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering;
 use super::{Backing, LANES, MappedFile, map};
 use crate::Result;
 use crate::io::File;
-use crate::mapped::count::MappingCount;
 use crate::mapped::folios::Folios;
+use crate::mapped::mappings::Mappings;
 use crate::mapped::unshare::Unsharer;
 use crate::sync::lock;
 
@@ -54,11 +54,11 @@ pub struct Tail {
 
 impl Tail {
     /// Memory starts with a copy of the block that holds the position, since the next write covers all of it.
-    pub fn open(prepared: Prepared, backing: Backing, block: usize, count: &MappingCount) -> Result<Self> {
+    pub fn open(prepared: Prepared, backing: Backing, block: usize, mappings: &Mappings) -> Result<Self> {
         let Prepared { file, lanes, start, position, reserved, is_recycled, is_guarded, folios, may_share } =
             prepared;
         let map = map(&lanes[0], backing, file.len()? as usize)?;
-        let mut mapped = MappedFile::new(&file, map, backing, start, count)?;
+        let mut mapped = MappedFile::new(&file, Arc::new(map), backing, start, mappings)?;
         let position = position.min(mapped.len());
         if backing == Backing::Memory {
             let from = position - position % block;

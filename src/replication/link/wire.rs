@@ -67,6 +67,8 @@ pub struct Report {
     pub has_lost: bool,
     pub is_hung: bool,
     pub has_diverged: bool,
+    /// It has carried out the erasures that were ordered before this log offset.
+    pub erased_before: u64,
     pub problems: Vec<String>,
     /// A checksum of each setting that all nodes should share, by its name.
     pub settings: BTreeMap<String, u32>,

@@ -66,7 +66,11 @@ impl Entries {
 impl RaftLog {
     pub fn open(dir: &Path, options: Options, node: u64) -> Result<Arc<Self>> {
         doubt::note_lost_tail(dir, &options, node)?;
-        let hold = Arc::new(Hold { expired: Watermark::new(0), released: Watermark::new(0) });
+        let hold = Arc::new(Hold {
+            expired: Watermark::new(0),
+            wanted: Watermark::new(0),
+            released: Watermark::new(0),
+        });
         let replica = Replica::open_with(dir, options, Some(Arc::clone(&hold)))?;
         let Log { segments, offsets, .. } = replica.log();
         let root = replica.store().disk().root();

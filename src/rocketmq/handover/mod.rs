@@ -1,6 +1,7 @@
 //! Moving between a RocketMQ broker and uringlog, with all that is not in the messages themselves.
 
 mod broker_files;
+mod gaps;
 mod give;
 mod last_seen;
 mod levels;
@@ -38,7 +39,8 @@ pub fn hand_back(store: &Store, terms: &Terms<'_>, timer_wheel: Option<bool>) ->
     store.check_writable()?;
     old_retries::upgrade(store, terms)?;
     take::take_over(store, terms)?;
-    give::hand_back(store, terms, timer_wheel)
+    let appended_again = gaps::close(store)?;
+    Ok(Moved { appended_again, ..give::hand_back(store, terms, timer_wheel)? })
 }
 
 /// Makes a store ready to be served. It fails if a broker's work would be left behind without the user's consent.

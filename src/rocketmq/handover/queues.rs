@@ -1,8 +1,8 @@
 //! A broker's own queues: their names, and reading them.
 
 pub use crate::format::broker_topics::{HALF_TOPIC, ROCKSDB_HALF_TOPIC, TIMER_TOPIC, WORK_TOPICS};
+pub use crate::format::origin::REAL_TOPIC;
 use crate::format::properties::MOVED;
-pub use crate::rocketmq::origin::REAL_TOPIC;
 use crate::{QueueOffset, Record, Result, Start, Store};
 
 /// Each of its messages lists queue offsets in [`HALF_TOPIC`] that have been decided.

@@ -20,6 +20,8 @@ pub struct Moved {
     pub transactions: u64,
     /// Messages that pop consumers hold, and have not acknowledged.
     pub popped: u64,
+    /// Messages that have been appended again for a broker, since their topics had gaps. They have new offsets.
+    pub appended_again: u64,
     /// What is in flight and could not go along, each counted and named in a phrase.
     pub left_behind: Vec<String>,
 }

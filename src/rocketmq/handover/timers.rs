@@ -31,7 +31,7 @@ impl Identity {
             topic: topic.to_owned(),
             key: record.property(UNIQ_KEY).unwrap_or_default().to_owned(),
             due_ms: record.property(TIMER_OUT).and_then(|time| time.parse().ok()).unwrap_or(0),
-            body_crc: crc32fast::hash(record.body()),
+            body_crc: crc32fast::hash(record.stored_body()),
         }
     }
 }

@@ -10,8 +10,8 @@ use super::levels::Levels;
 use super::queues::{HALF_TOPICS, REAL_QUEUE, REAL_TOPIC, TIMER_TOPIC, WORK_TOPICS};
 use super::report::Moved;
 use crate::format::broker_topics::TAKE_OVER_GROUP;
-use crate::format::properties;
 use crate::format::record::View;
+use crate::format::{packing, properties};
 use crate::rocketmq::OwnedBatch;
 use crate::rocketmq::delays::{self, TIMER_DELIVER, TIMER_OUT};
 use crate::rocketmq::topics::RETRY_PREFIX;
@@ -176,7 +176,9 @@ pub fn withdraw_finished(
 fn is_copy_of(copy: View<'_>, source: &Record) -> bool {
     WORK_TOPICS.contains(&source.topic())
         && source.born_ms() == copy.born_ms()
-        && source.body() == copy.body()
+        && (source.stored_body() == copy.body()
+            || packing::unpack(copy.sys_flag(), copy.body(), source.body().len())
+                .is_ok_and(|plain| plain == source.body()))
 }
 
 /// The broker's record that a message is a copy of.

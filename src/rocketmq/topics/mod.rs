@@ -3,6 +3,7 @@
 //! The store needs no list of topics, but clients do. A topic that is missing from it is derived from the store's queues,
 //! so no message depends on that list.
 
+pub mod attributes;
 mod file;
 mod names;
 pub mod storage;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::attributes::ERASE_ON_DELETE;
 use super::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX, is_system};
 use crate::QueueInfo;
 use crate::rocketmq::remoting::lenient::Lenient;
@@ -82,7 +83,7 @@ pub struct Topic {
     pub read_queues: u32,
     pub write_queues: u32,
     pub perm: u32,
-    /// These three are kept for clients and tools, and change nothing here.
+    /// These three are kept for clients and tools. The attributes lack those that stand for the topic's settings in the store.
     #[serde(default)]
     pub sys_flag: i32,
     #[serde(default)]
@@ -140,6 +141,7 @@ impl Topic {
             }
             "queue.type" => value == "SimpleCQ",
             "cleanup.policy" => value == "DELETE",
+            ERASE_ON_DELETE => ["true", "false"].contains(&value),
             _ => false,
         };
         let (name, value) = self.attributes.iter().find(|(name, value)| !is_supported(name, value))?;

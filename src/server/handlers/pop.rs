@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use super::pull::{self, MAX_BYTES, MAX_COUNT};
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::rocketmq::origin;
+use crate::format::origin;
 use crate::rocketmq::remoting::codes::status;
 use crate::rocketmq::remoting::frame::Frame;
 use crate::rocketmq::topics::Access;
@@ -58,8 +58,10 @@ pub async fn pop(shared: &Shared, request: &Request) -> Reply {
             }
         };
         // The accounts and the group's settings may have changed while the pop waited.
-        let action = format_args!("read topic {topic} in group {group}");
-        request.check_account(|account| pull::may_pull(account, &key), action)?;
+        request.check_account(
+            |account| pull::may_pull(account, &key),
+            format_args!("read topic {topic} in group {group}"),
+        )?;
         pull::check_group(shared, request, group, topic)?;
         if closing.is_cancelled() {
             return Ok(no_jobs(status::POLLING_TIMEOUT, invisible_ms));
@@ -149,7 +151,7 @@ async fn to_response(
         let record = job.record();
         // The topic may hold copies from others. One that is withheld comes again when its lease ends.
         if let Some(denied) = denied_topic(shared, request, topic, record) {
-            let why = format_args!("its account may not read topic {denied}");
+            let why = format!("its account may not read topic {denied}");
             shared
                 .warnings
                 .warn(format_args!("a message in {topic} is withheld from group {group}, since {why}"));
@@ -173,7 +175,8 @@ fn denied_topic<'a>(shared: &Shared, request: &Request, topic: &str, record: &'a
     if record.topic() == topic {
         return request.denied_topic(record);
     }
-    let mut origins = origin::topics_of(record).skip(1).filter(|origin| shared.topics.get(origin).is_ok());
+    let mut origins =
+        origin::topics_of(record.view()).skip(1).filter(|origin| shared.topics.get(origin).is_ok());
     origins.find(|&origin| origin != record.topic() && request.check_topic(origin, Right::Subscribe).is_err())
 }
 

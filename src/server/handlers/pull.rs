@@ -94,10 +94,13 @@ pub async fn pull(shared: &Shared, request: &Request) -> Reply {
                 Fetched { status: status::PULL_OFFSET_MOVED, records: Vec::new(), next: position, ..fetched };
             return Ok(moved.into_response(request, first_offset).await);
         }
-        if fetched.status == status::PULL_OFFSET_MOVED
-            && shared.positions.get(&key).map_or(query.from, |at| at.0 as i64) < fetched.next.0 as i64
+        let is_moved = fetched.status == status::PULL_OFFSET_MOVED;
+        let next = if is_moved { fetched.next } else { fetched.bounds.start };
+        if (is_moved
+            || (query.from < next.0 as i64 && !shared.store.direct().settings_now(&key.topic).compact))
+            && shared.positions.get(&key).map_or(query.from, |at| at.0 as i64) < next.0 as i64
         {
-            let (topic, queue, next) = (&key.topic, key.queue, fetched.next);
+            let (topic, queue) = (&key.topic, key.queue);
             shared.warnings.warn(format_args!(
                 "group {group} was at {first_offset}, which queue {topic}/{queue} no longer has; it goes on at {next}"
             ));
@@ -306,7 +309,10 @@ impl Query {
         let mut reader = store.reader(&self.topic, self.queue, Start::Latest)?.with_filter(self.filter);
         let mut bounds = reader.bounds()?;
         let start = QueueOffset(self.from.max(0) as u64).clamp(bounds.start, bounds.end);
-        if start.0 as i64 != self.from {
+        // Such a topic's start may have moved again by the time that a client comes back.
+        let goes_on =
+            (0..start.0 as i64).contains(&self.from) && store.settings_now(&self.topic).has_own_retention();
+        if start.0 as i64 != self.from && !goes_on {
             return Ok(Fetched {
                 status: status::PULL_OFFSET_MOVED,
                 records: Vec::new(),

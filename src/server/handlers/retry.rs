@@ -2,9 +2,10 @@
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
+use crate::format::origin;
 use crate::format::properties::{ORIGIN_ID, RETRY_TOPIC};
+use crate::rocketmq::OwnedBatch;
 use crate::rocketmq::topics::is_system;
-use crate::rocketmq::{OwnedBatch, origin};
 use crate::server::shared::{Shared, Work, retries};
 use crate::{LogOffset, Transaction};
 

@@ -143,7 +143,7 @@ pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
     }
     let ids = match batch.messages.len() {
         1 => vec![ticket.id()],
-        _ => shared.store.direct().ids_of(&batch.to_messages(), ticket.offset()).unwrap_or_default(),
+        _ => shared.store.direct().ids_of(&batch.to_messages(), ticket.receipt()).unwrap_or_default(),
     };
     let waits = ticket.queue_offset().is_none() && !batch.topic.starts_with(RETRY_PREFIX);
     let recall_handle = Option::zip(batch.deliver_at_ms.filter(|_| waits), unique_key.as_deref())

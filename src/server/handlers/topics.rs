@@ -1,16 +1,19 @@
 //! Creating, changing, deleting and describing topics.
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use super::queues::{by_queue, examine};
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
+use crate::Store;
 use crate::rocketmq::remoting::codes::status;
+use crate::rocketmq::topics::attributes::{self, ERASE_ON_DELETE};
 use crate::rocketmq::topics::{MAX_QUEUES, Topic};
 use crate::server::shared::groups::GroupQueue;
 use crate::server::shared::topics::{Edit, check_deletable};
 use crate::server::shared::traffic::{Flow, Period};
 use crate::server::shared::{Shared, Work};
+use crate::store::check_settings;
 
 pub async fn create(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
@@ -29,16 +32,26 @@ pub async fn create(shared: &Shared, request: &Request) -> Reply {
     }
     // The field lists changes, as in `+message.type=FIFO,-cleanup.policy`.
     let mut attributes = shared.topics.get(&name).map(|old| old.attributes).unwrap_or_default();
+    let mut of_store = Vec::new();
     for change in
         request.frame.text("attributes").unwrap_or_default().split(',').filter(|change| !change.is_empty())
     {
-        match (change.strip_prefix('+').and_then(|pair| pair.split_once('=')), change.strip_prefix('-')) {
-            (Some((name, value)), _) => topic.attributes.insert(name.to_owned(), value.to_owned()),
-            (None, Some(name)) => attributes.remove(name),
+        let (key, value) = match (
+            change.strip_prefix('+').and_then(|pair| pair.split_once('=')),
+            change.strip_prefix('-'),
+        ) {
+            (Some((key, value)), _) => (key.to_owned(), Some(value.to_owned())),
+            (None, Some(key)) => (key.to_owned(), None),
             (None, None) => {
                 return Err(ErrorResponse::system(format_args!("{change:?} is no change of an attribute")));
             }
         };
+        attributes.remove(&key);
+        if attributes::is_setting(&key) {
+            of_store.push((key, value));
+        } else {
+            topic.attributes.extend(value.map(|value| (key, value)));
+        }
     }
     if let Some(attribute) = topic.unsupported_attribute() {
         return Err(ErrorResponse::unsupported(
@@ -46,9 +59,21 @@ pub async fn create(shared: &Shared, request: &Request) -> Reply {
             format_args!("a topic with {attribute}"),
         ));
     }
+    let has_settings = !of_store.is_empty();
+    let topic_name = name.clone();
+    let new_settings = move |store: &Store| {
+        let settings = attributes::change(store.settings_now(&topic_name), &of_store)?;
+        check_settings(&topic_name, settings).map(|()| settings)
+    };
+    if has_settings {
+        new_settings(shared.store.direct()).map(drop).map_err(ErrorResponse::system)?;
+    }
     check_drained(shared, &name, topic.read_queues).await?;
     attributes.append(&mut topic.attributes);
-    shared.topic_saver.edit(Edit::Topic(name, Some(Topic { attributes, ..topic }))).await?;
+    shared.topic_saver.edit(Edit::Topic(name.clone(), Some(Topic { attributes, ..topic }))).await?;
+    if has_settings {
+        shared.store.run(Work::Save, move |store| store.set_topic(&name, new_settings(store)?)).await?;
+    }
     Ok(success())
 }
 
@@ -84,13 +109,16 @@ async fn check_drained(shared: &Shared, name: &str, kept: u32) -> Reply<()> {
 pub async fn delete(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
     check_deletable(&name)?;
-    if shared.topics.get(&name).is_err() {
-        return Ok(success());
-    }
+    let Ok(old) = shared.topics.get(&name) else { return Ok(success()) };
+    let erases = old.attributes.get(ERASE_ON_DELETE).is_some_and(|value| value == "true");
     // The store comes first, so that a crash leaves an empty topic and not one that is made up from its queues.
     shared.positions.forget(|key| key.topic == name);
     let topic = name.clone();
-    shared.store.run(Work::Save, move |store| store.erase_topic(&topic)).await?;
+    let delete = move |store: &Store| {
+        store.delete_any_topic(&topic)?;
+        if erases { store.order_erasure(&topic) } else { Ok(()) }
+    };
+    shared.store.run(Work::Save, delete).await?;
     shared.topic_saver.edit(Edit::Topic(name.clone(), None)).await?;
     shared.positions.forget(|key| key.topic == name);
     shared.traffic.forget(|topic, _| topic == name);
@@ -99,14 +127,22 @@ pub async fn delete(shared: &Shared, request: &Request) -> Reply {
 
 pub fn config(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("topic")?;
-    Ok(success().with_body(shared.topics.get(&name)?.to_config(&name).to_string()))
+    Ok(success().with_body(describe(shared, &name, shared.topics.get(&name)?).to_string()))
+}
+
+fn describe(shared: &Shared, name: &str, mut topic: Topic) -> Value {
+    attributes::show(shared.store.direct().settings_now(name), &mut topic.attributes);
+    topic.to_config(name)
 }
 
 pub async fn all_configs(shared: &Shared, request: &Request) -> Reply {
     let _reserved = request.reserve_large_response().await?;
     let settings = shared.topics.settings();
-    let table: Map<_, _> =
-        settings.topics.iter().map(|(name, topic)| (name.clone(), topic.to_config(name))).collect();
+    let table: Map<_, _> = settings
+        .topics
+        .iter()
+        .map(|(name, topic)| (name.clone(), describe(shared, name, topic.clone())))
+        .collect();
     Ok(success().with_body(json!({ "topicConfigTable": table }).to_string()))
 }
 

@@ -19,6 +19,7 @@ use crate::format::catalog::IndexFile;
 use crate::format::index::{HEADER_LEN, Header, Link, Shape};
 use crate::format::names::parse_digits;
 use crate::io::{Access, Disk, File};
+use crate::mapped::Segments;
 use crate::{Error, Result};
 
 pub const DIR: &str = "index";
@@ -77,11 +78,11 @@ impl IndexDir {
     }
 
     /// Checks that the live files are there, and the checksums of the newest as far as `budget` bytes go.
-    pub fn check(&self, files: &[IndexFile], log_start: u64, budget: &mut u64) -> Result<()> {
+    pub fn check(&self, files: &[IndexFile], segments: &Segments, budget: &mut u64) -> Result<()> {
         for (age, known) in files.iter().rev().enumerate() {
             let is_newest = age == 0;
-            if !is_newest && known.header.last_offset < log_start {
-                break;
+            if !is_newest && segments.lacks(known.covers()) {
+                continue;
             }
             let file = self.open(known.name, Access::Read)?;
             let links = self.shape.link_at(1)..self.shape.link_at(known.chained.next);

@@ -8,6 +8,7 @@ use crate::clock::Clock;
 use crate::format::catalog::{IndexFile, MAX_UNCHAINED};
 use crate::format::index::{Header, Key, LINK_LEN, Link};
 use crate::io::{Access, File, Io};
+use crate::mapped::Segments;
 
 const LINKS_PER_WRITE: usize = 16 << 10;
 /// Chaining is due when there is one entry for this many slots. Those take as many bytes as the entry does.
@@ -109,13 +110,14 @@ impl IndexDir {
     }
 
     /// Durably removes the files whose records have all expired, but never the last. Returns what is left.
-    pub fn expire(&self, io: &mut Io, mut files: Vec<IndexFile>, log_start: u64) -> Result<Vec<IndexFile>> {
-        let expired = files
-            .iter()
-            .take(files.len().saturating_sub(1))
-            .take_while(|file| file.header.last_offset < log_start)
-            .count();
-        let names: Vec<u64> = files.drain(..expired).map(|file| file.name).collect();
+    pub fn expire(
+        &self,
+        io: &mut Io,
+        mut files: Vec<IndexFile>,
+        segments: &Segments,
+    ) -> Result<Vec<IndexFile>> {
+        let expired = files.extract_if(..files.len().saturating_sub(1), |file| segments.lacks(file.covers()));
+        let names: Vec<u64> = expired.map(|file| file.name).collect();
         self.remove(io, &names)?;
         Ok(files)
     }

@@ -188,7 +188,7 @@ impl QueueDir {
 
     /// Ends a rebuild: removes every file and entry that `stored` does not account for.
     pub fn trim(&self, io: &mut Io, stored: &QueueFiles, unsynced: &mut Unsynced) -> Result<()> {
-        let first = self.spans(stored).next().map_or(stored.end, |(span, _)| span.start);
+        let first = self.first_stored(stored);
         for start in self.list()?.into_iter().filter(|start| !(first..stored.end).contains(start)) {
             self.disk.remove(&self.file_of(start))?;
             unsynced.dirs.insert(self.path.clone());
@@ -215,6 +215,20 @@ impl QueueDir {
         Ok(stored)
     }
 
+    /// Removes the directory with its files, and its topic's if that has no other. A crash may bring them back.
+    pub fn remove(&self) -> Result<()> {
+        for start in self.list()? {
+            self.disk.remove(&self.file_of(start))?;
+        }
+        self.path.ancestors().take(2).for_each(|dir| self.disk.remove_empty_dir(dir));
+        Ok(())
+    }
+
+    /// The queue offset of the first file's first entry.
+    pub fn first_stored(&self, stored: &QueueFiles) -> u64 {
+        self.spans(stored).next().map_or(stored.end, |(span, _)| span.start)
+    }
+
     /// Checks that the files are there, and the checksums of the newest as far as `budget` bytes go.
     pub fn check(&self, stored: &QueueFiles, log_start: u64, budget: &mut u64) -> Result<()> {
         for (span, known) in self.spans(stored).rev() {
@@ -239,7 +253,11 @@ impl QueueDir {
             }
             if let Some(left) = budget.checked_sub(len) {
                 *budget = left;
-                if self.disk.open(&path, Access::Read)?.crc(0..len)? != known.crc {
+                // Where entries have been changed since, the read that meets damage finds it.
+                let has_changes = |entries: Vec<Entry>| entries.iter().any(|it| it.is_gone() || it.is_void());
+                if self.disk.open(&path, Access::Read)?.crc(0..len)? != known.crc
+                    && !has_changes(self.read(span.start, span.end - span.start)?)
+                {
                     return Err(Error::damaged(&path, "the checksum of its entries does not match"));
                 }
             }

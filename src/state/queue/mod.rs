@@ -5,6 +5,7 @@
 
 mod discover;
 mod files;
+mod marks;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -20,6 +21,8 @@ use crate::format::record::FIXED_LEN;
 use crate::sync::{Watermark, lock};
 
 pub const DIR: &str = "consumequeue";
+/// A longer gap is filled in several steps, so that a checkpoint can free the memory in between.
+const MAX_FILL: u64 = 64 << 10;
 
 /// One queue of one topic.
 #[derive(Debug)]
@@ -43,6 +46,28 @@ pub struct Contents {
     pub pending: Vec<Entry>,
     /// The last result of [`Queue::bounds`], which takes reads to find.
     first_live: Option<FirstLive>,
+    /// Likewise, in a topic that has an age of its own.
+    pub first_young: Option<FirstYoung>,
+    /// Whether its directory is known to be gone.
+    pub is_removed: bool,
+}
+
+/// The first message that was stored after `cutoff_ms`, or the queue's end.
+#[derive(Clone, Copy, Debug)]
+pub struct FirstYoung {
+    pub cutoff_ms: i64,
+    pub queue_offset: u64,
+    pub store_ms: Option<i64>,
+}
+
+/// What a queue has done to make room for a record at its queue offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alignment {
+    Ready,
+    /// It has added so many entries for messages that are gone. They may not be enough.
+    Filled(usize),
+    /// The record has expired, and the queue starts after it.
+    Expired,
 }
 
 /// The first entry whose record has not expired, for as long as the log starts at `log_start`.
@@ -56,6 +81,11 @@ impl Contents {
     /// The queue offset that the next message gets.
     pub fn end(&self) -> u64 {
         self.stored.end + self.pending.len() as u64
+    }
+
+    /// The log offset in the last entry.
+    pub fn last_offset(&self) -> u64 {
+        self.pending.last().map_or(self.stored.last_offset, |last| last.offset)
     }
 
     /// How many pending entries are for records before a log offset.
@@ -81,7 +111,13 @@ impl Contents {
 
 impl Queue {
     pub fn new(topic: &str, id: u32, shared: Arc<Topic>, dir: QueueDir, stored: QueueFiles) -> Self {
-        let contents = Mutex::new(Contents { stored, pending: Vec::new(), first_live: None });
+        let contents = Mutex::new(Contents {
+            stored,
+            pending: Vec::new(),
+            first_live: None,
+            first_young: None,
+            is_removed: false,
+        });
         Self { topic: topic.to_owned(), id, shared, dir, notifications: Watermark::new(0), contents }
     }
 
@@ -95,26 +131,33 @@ impl Queue {
         self.shared.notifications.advance(dispatched);
     }
 
-    /// Adds the entry for the record that has this queue offset. Returns the log offset of the pending one before.
+    /// Adds the next entry. Returns the log offset of the pending one before.
     #[inline(always)]
-    pub fn push(&self, queue_offset: u64, entry: Entry) -> Option<u64> {
+    pub fn push(&self, entry: Entry) -> Option<u64> {
         let mut contents = self.contents();
         let previous = contents.pending.last().map(|last| last.offset);
-        if queue_offset != contents.end() {
-            self.realign(&mut contents, queue_offset, entry);
-        }
         contents.pending.push(entry);
         previous
     }
 
-    /// Handles a record whose queue offset is not the queue's next. We write no such jump, but a broker or a repair
-    /// can leave one.
-    #[cold]
-    fn realign(&self, contents: &mut Contents, queue_offset: u64, entry: Entry) {
+    /// Readies the queue for a record that has been parsed. Its queue offset need not be the next, since thinning, a repair
+    /// and a broker leave jumps.
+    pub fn align(&self, queue_offset: u64, entry: Entry) -> Alignment {
+        let contents = &mut *self.contents();
         let start = contents.stored.start;
         let end = contents.end();
+        if queue_offset == end {
+            return Alignment::Ready;
+        }
         let has_entries = start != end;
-        let last_offset = contents.pending.last().map_or(contents.stored.last_offset, |last| last.offset);
+        let last_offset = contents.last_offset();
+        if !has_entries
+            && queue_offset < end
+            && entry.offset <= last_offset
+            && last_offset < self.shared.expired_before()
+        {
+            return Alignment::Expired;
+        }
         // If a broker's own file lists the record next, it is the record's queue offset that is wrong. No checksum
         // covers that field in a broker's record.
         let listed_next = self
@@ -123,17 +166,21 @@ impl Queue {
             .is_ok_and(|next| next.first().is_some_and(|next| next.offset == { entry.offset }));
         let listed_later = || self.dir.read(queue_offset, 1).is_ok_and(|later| later.first() == Some(&entry));
         if has_entries && listed_next && !listed_later() {
-            return;
+            return Alignment::Ready;
         }
-        if has_entries {
+        let could_be_gone = entry.offset.saturating_sub(last_offset) / FIXED_LEN as u64;
+        let is_gap = has_entries && queue_offset > end && queue_offset - end <= could_be_gone;
+        if is_gap && last_offset >= self.shared.hidden_before() {
+            // A broker does not know the mark, and delivers this record for each entry of a short gap.
+            let offset = if queue_offset - end > MAX_FILL { last_offset } else { entry.offset };
+            let count = (queue_offset - end).min(MAX_FILL) as usize;
+            contents.pending.extend(std::iter::repeat_n(Entry { offset, ..entry }.gone(), count));
+            return Alignment::Filled(count);
+        }
+        if has_entries && !is_gap {
             tracing::warn!("queue {}/{} goes from offset {} to {queue_offset}", self.topic, self.id, end - 1);
         }
-        let could_be_lost = entry.offset.saturating_sub(last_offset) / FIXED_LEN as u64;
-        if has_entries && queue_offset > end && queue_offset - end <= could_be_lost {
-            // The gap is filled with copies of this entry. Our readers deliver its message once, and a broker
-            // delivers it for each copy.
-            contents.pending.resize((queue_offset - contents.stored.end) as usize, entry);
-        } else if queue_offset > start && queue_offset < end {
+        if queue_offset > start && queue_offset < end {
             // The later record wins, as in RocketMQ.
             contents.pending.truncate(queue_offset.saturating_sub(contents.stored.end) as usize);
             self.dir.truncate(&mut contents.stored, queue_offset);
@@ -142,6 +189,8 @@ impl Queue {
             contents.stored = QueueFiles { start: queue_offset, end: queue_offset, ..QueueFiles::default() };
         }
         contents.first_live = None;
+        contents.first_young = None;
+        Alignment::Ready
     }
 
     /// Up to `max` entries from `from` on. One that its file has lost comes back as zeros.
@@ -159,14 +208,28 @@ impl Queue {
     /// Whether the queue has had a message, and that was not before its topic was deleted.
     pub fn exists(&self) -> bool {
         let contents = self.contents();
-        let last_offset = contents.pending.last().map_or(contents.stored.last_offset, |last| last.offset);
-        contents.end() > 0 && last_offset >= self.shared.deleted_before()
+        contents.end() > 0 && contents.last_offset() >= self.shared.deleted_before()
     }
 
-    /// The queue offsets whose records are in a log that starts at `log_start`, and have not been deleted.
+    /// The first queue offset whose record lies at or after a log offset, or else the queue's end.
+    pub fn first_from(&self, offset: u64) -> Result<u64> {
+        let contents = self.contents();
+        let end = contents.end();
+        if contents.last_offset() < offset {
+            return Ok(end);
+        }
+        let low = contents.stored.start.max(self.dir.first_live_file(&contents.stored, offset));
+        drop(contents);
+        partition_point(low..end, |at| {
+            Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(offset)))
+        })
+    }
+
+    /// The queue offsets whose records are in a log that starts at `log_start`, and are not hidden. Some of them may be
+    /// too old for their topic all the same.
     pub fn bounds(&self, log_start: u64) -> Result<Range<u64>> {
-        let is_deleted = self.shared.deleted_before() > log_start;
-        let log_start = log_start.max(self.shared.deleted_before());
+        let is_deleted = self.shared.hidden_before() > log_start;
+        let log_start = log_start.max(self.shared.hidden_before());
         let contents = self.contents();
         let start = contents.stored.start;
         let end = contents.end();
@@ -178,11 +241,8 @@ impl Queue {
         {
             return Ok(known.queue_offset..end);
         }
-        let low = start.max(self.dir.first_live_file(&contents.stored, log_start));
         drop(contents);
-        let queue_offset = partition_point(low..end, |at| {
-            Ok(self.entries(at, 1)?.first().is_some_and(|entry| entry.has_expired(log_start)))
-        })?;
+        let queue_offset = self.first_from(log_start)?.min(end);
         // A deletion can be ahead of dispatch, which may then add more entries that it covers. And another log may have
         // taken this one's place meanwhile.
         let mut contents = self.contents();

@@ -1,7 +1,7 @@
 //! The groups' unfinished jobs. `format/jobs.rs` says what the rows mean.
 //!
 //! They are never written again. A row's last record follows all the messages that it stands for, so those have expired
-//! by the time that retention deletes the record.
+//! by the time that retention deletes the record. Thinning keeps a queue's records from its first row's message on.
 
 use std::collections::BTreeMap;
 
@@ -64,6 +64,10 @@ impl JobTable {
                 Some(row) => jobs.rows.insert(offset, row),
                 None => jobs.rows.remove(&offset),
             };
+        }
+        // A rebuild from a thinned log may have met a row's record, and not the one that ended it.
+        while let Some(first) = jobs.rows.first_entry().filter(|first| *first.key() < progress.position) {
+            first.remove();
         }
         self.rows += jobs.rows.len();
     }

@@ -1,4 +1,4 @@
-//! The tables: state that is not a message. They hold positions, producers' numbers, deletions, timers, jobs and settings.
+//! The tables: state that is not a message. They hold positions, producers' numbers, topics, timers, jobs and settings.
 //!
 //! Every change is a state record in the log (`format/state.rs`), so it shares the log's syncs and can be part of an
 //! atomic append. Dispatch applies it once it is acknowledged. A checkpoint saves a snapshot.
@@ -10,23 +10,26 @@ mod jobs;
 mod positions;
 mod producers;
 mod timers;
+mod topics;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use jobs::QueueJobs;
 pub use positions::{PositionTable, Saved};
+pub use topics::Erasure;
 
 use self::jobs::JobTable;
 use self::producers::Producers;
 use self::timers::Timers;
+use self::topics::TopicTable;
 use super::topics::Topics;
 use crate::format::record::View;
 use crate::format::snapshot::{self, Snapshot, Timer};
 use crate::format::state::{self, Change, Content, NumberedAppend};
 use crate::log::Cursor;
 use crate::mapped::Segments;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, TopicSettings};
 
 /// Stands for the log offset of a row's state record, if the log has lost that.
 const LOST: u64 = u64::MAX;
@@ -37,20 +40,13 @@ pub struct Tables {
     pub producers: Producers,
     pub timers: Timers,
     pub jobs: JobTable,
-    deletions: BTreeMap<Box<str>, Deletion>,
+    pub topics: TopicTable,
     settings: BTreeMap<Box<str>, Setting>,
-    /// Readers learn of deletions from here, without the tables' lock.
-    topics: Arc<Topics>,
+    /// As the last [`Change::Restated`] has it.
+    restated_before: u64,
     end: u64,
     /// Counts the changes since the snapshot that was loaded.
     version: u64,
-}
-
-#[derive(Debug)]
-struct Deletion {
-    before: u64,
-    /// The log offset of the last state record that has this row.
-    at: u64,
 }
 
 #[derive(Debug)]
@@ -105,7 +101,7 @@ pub struct FirstRecord {
 }
 
 impl FirstRecord {
-    /// `None` if a repair has lost the record.
+    /// `None` if a repair or thinning has removed the record.
     pub fn of(view: View<'_>) -> Option<Self> {
         let queue_offset = view.transaction().is_queued().then(|| view.queue_offset());
         (!view.is_filler()).then_some(Self { queue_offset })
@@ -123,9 +119,9 @@ impl Tables {
             producers: Producers::default(),
             timers: Timers::new(snapshot.timers),
             jobs: JobTable::default(),
-            deletions: BTreeMap::new(),
+            topics: TopicTable::new(topics),
             settings: BTreeMap::new(),
-            topics,
+            restated_before: 0,
             end: snapshot.end,
             version: 0,
         };
@@ -136,14 +132,21 @@ impl Tables {
         tables
     }
 
-    /// Takes over the rows of `new`, and tells the readers of its deletions.
+    /// Takes over the rows of `new`, and tells the readers of those about topics.
     #[cfg(feature = "replication")]
     pub fn adopt(&mut self, new: &mut Self) {
         std::mem::swap(self, new);
-        self.topics = Arc::clone(&new.topics);
-        for (topic, deletion) in &self.deletions {
-            self.topics.delete_before(topic, deletion.before);
-        }
+        self.topics.succeed(&new.topics);
+    }
+
+    /// Every row has a record at or after this log offset, and the log says so.
+    pub fn restated_before(&self) -> u64 {
+        self.restated_before
+    }
+
+    /// The log offsets of the rows' last records, without those of timers and jobs.
+    pub fn row_offsets(&self) -> impl Iterator<Item = u64> {
+        self.rows(0).map(|(at, _)| at)
     }
 
     /// The end of the last state record that has been applied.
@@ -161,7 +164,9 @@ impl Tables {
     }
 
     pub fn snapshot(&self) -> Vec<u8> {
-        let rows = self.rows(usize::MAX).chain(self.jobs.changes().map(|change| (0, change)));
+        let restated =
+            (self.restated_before > 0).then_some(Change::Restated { before: self.restated_before });
+        let rows = self.rows(usize::MAX).chain(self.jobs.changes().chain(restated).map(|change| (0, change)));
         snapshot::encode(self.end, self.timers.len(), self.timers.iter(), rows)
     }
 
@@ -195,6 +200,14 @@ impl Tables {
                 Change::GroupDeleted { group } => {
                     self.positions.remove_group(group);
                     self.jobs.retain(|found, _, _, _| found != group);
+                }
+                Change::TopicDeleted { topic, before: None } => {
+                    self.topics.configure(topic, TopicSettings::default(), at);
+                    self.restore(&change, at);
+                }
+                Change::Restated { before } => {
+                    self.forget_rows_before(before);
+                    self.restore(&change, at);
                 }
                 Change::Position { group, topic, queue, position, saved_at: None } => {
                     self.jobs.reset(group, topic, queue, position);
@@ -250,10 +263,8 @@ impl Tables {
         for saved in self.positions.values_mut() {
             saved.saved_at = saved.saved_at.min(end);
         }
-        for (topic, deletion) in &mut self.deletions {
-            deletion.before = deletion.before.min(end);
-            self.topics.delete_before(topic, deletion.before);
-        }
+        self.topics.truncate(end);
+        self.restated_before = self.restated_before.min(end);
         self.mark_lost(|at| at >= end);
         self.end = end;
         self.version += 1;
@@ -268,9 +279,12 @@ impl Tables {
             tracing::warn!("{lost} messages that waited for their time are no longer in the log");
         }
         self.mark_lost(|at| !is_there(at));
-        let mut is_intact =
-            |offset: u64| cursor.at(segments, offset).is_ok_and(|found| !found.view.is_filler());
-        self.producers.retain(|append| append.offset < segments.start() || is_intact(append.offset));
+        let mut is_intact = |offset: u64| match cursor.at(segments, offset) {
+            Ok(found) => !found.view.is_lost(),
+            // It has expired.
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        };
+        self.producers.retain(|append| is_intact(append.offset));
         self.version += u64::from(self.end > 0);
     }
 
@@ -293,6 +307,14 @@ impl Tables {
         });
     }
 
+    /// Only a rebuild from a thinned log has such rows. It has met their records, and not those that removed them.
+    fn forget_rows_before(&mut self, offset: u64) {
+        self.positions.retain(|saved| saved.at >= offset);
+        self.jobs.retain(|group, topic, queue, _| self.positions.get(group, topic, queue).is_some());
+        self.settings.retain(|_, setting| setting.at >= offset);
+        self.topics.forget_settings_before(offset);
+    }
+
     /// Applies a change that states a whole row.
     fn restore(&mut self, change: &Change<'_>, at: u64) {
         match *change {
@@ -302,11 +324,15 @@ impl Tables {
             }
             Change::TopicDeleted { topic, before } => {
                 let before = before.unwrap_or(at);
-                self.deletions.insert(topic.into(), Deletion { before, at });
                 self.positions.remove_topic(topic, before);
                 self.jobs.retain(|group, topic, queue, _| self.positions.get(group, topic, queue).is_some());
-                self.topics.delete_before(topic, before);
+                self.topics.delete(topic, before, at);
             }
+            Change::TopicErased { topic, before, ordered_at } => {
+                self.topics.erase(topic, Erasure { before, ordered_at: ordered_at.unwrap_or(at) }, at)
+            }
+            Change::TopicSettings { topic, settings } => self.topics.configure(topic, settings, at),
+            Change::Restated { before } => self.restated_before = self.restated_before.max(before),
             Change::Jobs { group, topic, queue, progress, ref rows } => {
                 self.jobs.apply(group, topic, queue, progress, rows)
             }
@@ -325,23 +351,23 @@ impl Tables {
 
     /// Each row but the timers and the jobs: the log offset of its record, and the change that makes it again.
     fn rows(&self, appends_per_producer: usize) -> impl Iterator<Item = (u64, Change<'_>)> {
-        let deletions = self.deletions.iter().map(|(topic, &Deletion { before, at })| {
-            (at, Change::TopicDeleted { topic, before: Some(before) })
-        });
         let positions = self.positions.iter().map(|(group, topic, queue, saved)| {
             let Saved { position, saved_at, at } = saved;
             (at, Change::Position { group, topic, queue, position, saved_at: Some(saved_at) })
         });
         let settings =
             self.settings.iter().map(|(key, Setting { value, at })| (*at, Change::Setting { key, value }));
-        deletions.chain(positions).chain(settings).chain(self.producers.rows(appends_per_producer))
+        self.topics.rows().chain(positions).chain(settings).chain(self.producers.rows(appends_per_producer))
     }
 
     fn mark_lost(&mut self, mut is_lost: impl FnMut(u64) -> bool) {
         let positions = self.positions.values_mut().map(|saved| &mut saved.at);
-        let deletions = self.deletions.values_mut().map(|deletion| &mut deletion.at);
         let settings = self.settings.values_mut().map(|setting| &mut setting.at);
-        for at in positions.chain(deletions).chain(settings).chain(self.producers.record_offsets()) {
+        for at in positions
+            .chain(self.topics.record_offsets())
+            .chain(settings)
+            .chain(self.producers.record_offsets())
+        {
             if *at != LOST && is_lost(*at) {
                 *at = LOST;
             }

@@ -6,48 +6,58 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::aging::Aging;
-use super::carry::carry_forward;
-use super::{Hold, Retention, Trimmed};
+use super::backlog::{Backlog, Hold};
+use super::retention::Retention;
 use crate::io::Io;
 use crate::log::{self, Manifest, PendingCut};
 use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
 use crate::state::{Checkpointer, Purpose, State};
 use crate::store::write::Appender;
-use crate::sync::{lock, wait_any};
+use crate::sync::{Stoppable, lock, wait_any};
 use crate::{Error, ErrorKind, LogOffset, Options, Result};
 
 /// After a failure, the pause before the next attempt doubles from the first of these to the second.
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// The ballast is taken only while there is this much room to spare.
+const BALLAST_ROOM: u64 = 2 << 20;
+/// With less room than this, the disk may be full before the next round.
+const NEARLY_FULL: u64 = 1 << 30;
 
 /// The state of the maintenance thread. A round is one pass over its jobs.
 #[derive(Debug)]
 pub struct Maintenance {
-    io: Io,
+    pub(super) io: Io,
     manifest: Manifest,
-    checkpointer: Checkpointer,
-    retention: Retention,
-    hold: Option<Arc<Hold>>,
-    recycler: Option<Arc<Recycler>>,
+    pub(super) checkpointer: Checkpointer,
+    pub(super) retention: Retention,
+    pub(super) hold: Option<Arc<Hold>>,
+    pub(super) recycler: Option<Arc<Recycler>>,
     cut: PendingCut,
-    state: Arc<State>,
-    appender: Arc<Appender>,
-    aging: Option<Aging>,
+    pub(super) state: Arc<State>,
+    pub(super) appender: Arc<Appender>,
+    pub(super) aging: Option<Aging>,
     free_space: FreeSpace,
     checkpoint_bytes: u64,
     checkpoint_interval: Duration,
     /// When the next checkpoint is due, if the log has grown since the last.
     checkpoint_at: Option<Instant>,
     /// The record that retention was last reported to wait for.
-    held_by: Option<LogOffset>,
-    /// The last timed message that retention has warned of.
-    stuck_timer: Option<u64>,
-    /// Whether queue and index files may lie behind the log's start.
-    expiry_due: bool,
+    pub(super) held_by: Option<LogOffset>,
+    pub(super) backlog: Arc<Backlog>,
+    /// Whether there may be queue and index files that list only what has expired.
+    pub(super) expiry_due: bool,
     /// Whether the tables may have rows that the log lacks.
-    rewrite_due: bool,
+    pub(super) rewrite_due: bool,
     /// The pause before the next attempt, while appends are refused.
     backoff: Option<Duration>,
+}
+
+/// The maintenance thread's state, which others take between its rounds. It is emptied when the store closes.
+#[derive(Clone, Debug)]
+pub struct SharedMaintenance {
+    inner: Arc<Mutex<Option<Maintenance>>>,
+    state: Arc<State>,
 }
 
 /// When the thread must run its next round.
@@ -56,6 +66,56 @@ enum NextRound {
     When { acknowledged: u64, deadline: Option<Instant> },
     /// The last round failed, so nothing may hurry the next.
     RetryAt(Instant),
+}
+
+impl SharedMaintenance {
+    pub fn new(maintenance: Maintenance) -> Self {
+        Self { state: Arc::clone(&maintenance.state), inner: Arc::new(Mutex::new(Some(maintenance))) }
+    }
+
+    /// Runs `work` on the caller's thread.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Maintenance) -> Result<T>) -> Result<T> {
+        let offsets = &self.state.log().offsets;
+        let mut maintenance = lock(&self.inner);
+        offsets.check()?;
+        let maintenance = maintenance.as_mut().ok_or_else(Error::closed)?;
+        match work(maintenance) {
+            // A failed sync stops the store, whichever thread made it.
+            Err(error) if error.kind() == ErrorKind::Failed => Err(offsets.fail(error)),
+            result => result,
+        }
+    }
+
+    pub fn take(&self) -> Option<Maintenance> {
+        lock(&self.inner).take()
+    }
+
+    /// The thread.
+    pub fn run(&self) -> Result<()> {
+        let Self { inner, state } = self;
+        let offsets = &state.log().offsets;
+        let hold = lock(inner).as_ref().and_then(|it| it.hold.clone());
+        while !offsets.is_stopped() {
+            let released = hold.as_ref().map(|hold| &hold.released);
+            let more_released = released.map_or((offsets.stopped(), 1), |it| (it, it.get() + 1));
+            // The count is read first, so that a request which comes during the round is not missed.
+            let next_request = (state.checkpoint_requests(), state.checkpoint_requests().get() + 1);
+            let next = lock(inner).as_mut().map(Maintenance::round).transpose()?;
+            match next {
+                None => break,
+                Some(NextRound::RetryAt(at)) => {
+                    offsets.stopped().wait(1, Some(at));
+                }
+                Some(NextRound::When { acknowledged, deadline }) if !state.needs_checkpoint() => {
+                    let has_grown = (offsets.acknowledged(), acknowledged);
+                    let stopped = (offsets.stopped(), 1);
+                    wait_any([has_grown, next_request, more_released, stopped], deadline);
+                }
+                Some(NextRound::When { .. }) => {}
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Maintenance {
@@ -78,7 +138,8 @@ impl Maintenance {
         }
         let retention = Retention::new(Arc::clone(&state), options);
         let offsets = &state.log().offsets;
-        offsets.size_limit().advance(retention.size_limit(offsets.written().get()));
+        offsets.size_limit().advance(retention.bounds.size_limit(&state, offsets.written().get()));
+        let expiry_due = state.log().segments.start() > 0 || !state.thinning().topics.is_empty();
         Ok(Self {
             io,
             manifest,
@@ -87,7 +148,7 @@ impl Maintenance {
             hold: None,
             recycler,
             cut,
-            expiry_due: state.log().segments.start() > 0,
+            expiry_due,
             state,
             appender,
             aging: options.segment_age.map(|age| Aging::new(options.clock.clone(), age)),
@@ -97,7 +158,7 @@ impl Maintenance {
             checkpoint_interval: options.checkpoint_interval,
             checkpoint_at: None,
             held_by: None,
-            stuck_timer: None,
+            backlog: Arc::new(Backlog::new()),
             backoff: None,
         })
     }
@@ -116,31 +177,8 @@ impl Maintenance {
         Ok(())
     }
 
-    /// The thread. Callers take `shared` between its rounds, and it is emptied when the store closes.
-    pub fn run(shared: &Mutex<Option<Self>>, state: &State) -> Result<()> {
-        let offsets = &state.log().offsets;
-        let hold = lock(shared).as_ref().and_then(|it| it.hold.clone());
-        while !offsets.is_stopped() {
-            let released = hold.as_ref().map(|hold| &hold.released);
-            let more_released = released.map_or((offsets.stopped(), 1), |it| (it, it.get() + 1));
-            let next = lock(shared).as_mut().map(Self::round).transpose()?;
-            match next {
-                None => break,
-                Some(NextRound::RetryAt(at)) => {
-                    offsets.stopped().wait(1, Some(at));
-                }
-                Some(NextRound::When { acknowledged, deadline }) => {
-                    // The count is read first, so that a request which comes after the check is not missed.
-                    let next_request = (state.checkpoint_requests(), state.checkpoint_requests().get() + 1);
-                    if !state.needs_checkpoint() {
-                        let has_grown = (offsets.acknowledged(), acknowledged);
-                        let stopped = (offsets.stopped(), 1);
-                        wait_any([has_grown, next_request, more_released, stopped], deadline);
-                    }
-                }
-            }
-        }
-        Ok(())
+    pub fn backlog(&self) -> &Arc<Backlog> {
+        &self.backlog
     }
 
     /// Brings the queue and index files up to the acknowledged offset.
@@ -155,74 +193,6 @@ impl Maintenance {
         }
         self.checkpoint_at = None;
         Ok(())
-    }
-
-    /// Deletes what the retention options let go.
-    pub fn trim(&mut self) -> Result<Trimmed> {
-        if let Some(recycler) = self.recycler.as_ref().filter(|_| !self.can_spare_space()) {
-            recycler.discard(self.io.disk())?;
-        }
-        if let Some(aging) = &mut self.aging {
-            let rolled = aging.roll_if_old(&self.appender);
-            survive(rolled, "an old segment is not rolled")?;
-        }
-        let wanted = self.retention.expired_before(self.acknowledged())?;
-        self.trim_before(wanted)
-    }
-
-    /// Deletes the segments before `wanted` that may go, and the queue and index files behind them.
-    pub fn trim_before(&mut self, wanted: u64) -> Result<Trimmed> {
-        let end = self.acknowledged();
-        self.state.catch_up(end)?;
-        let mut plan = self.retention.plan(wanted, end)?;
-        if let Some(hold) = &self.hold {
-            // The owner lets go in its own time. What was asked for now is deleted in a later round.
-            hold.expired.advance(plan.min_offset.0);
-            let allowed = hold.expired.get().min(hold.released.get());
-            plan = Trimmed { held_by: plan.held_by, ..self.retention.plan(allowed, end)? };
-        }
-        let mut obstacle = None;
-        if plan.segments > 0 || self.rewrite_due {
-            let rewritten = carry_forward(&self.appender, plan.min_offset.0);
-            // Between epochs, the records that the log's owner copies in will move the timer.
-            obstacle = rewritten.as_ref().err().filter(|error| !awaits_owner(error)).map(ToString::to_string);
-            self.rewrite_due = !survive(rewritten, "state records are not written again")?;
-        }
-        self.state.catch_up(self.state.log().visible().get())?;
-        if let Some(timer) = self.state.next_timer(0).filter(|timer| timer.at < plan.min_offset.0) {
-            // The snapshot keeps the other rows until there is room. It does not have a timer's message.
-            plan = self.retention.plan(timer.at, end)?;
-            if let Some(why) = obstacle.filter(|_| self.stuck_timer.replace(timer.id) != Some(timer.id)) {
-                let id = timer.id;
-                tracing::warn!(
-                    "retention waits for the timed message from log offset {id}, which it cannot move: {why}"
-                );
-            }
-        }
-        if let Some(offset) = plan.held_by.filter(|_| plan.held_by != self.held_by) {
-            tracing::warn!(
-                "retention waits for the record at log offset {offset}: an undecided transaction, or a broker's \
-                 waiting message that has not been taken over"
-            );
-        }
-        self.held_by = plan.held_by;
-        if plan.segments > 0 {
-            // What has been written again, or delivered, must be durable before its first record goes.
-            let tables_end = self.state.tables().end();
-            self.state.log().offsets.flush_to(tables_end)?;
-            self.check_files_are_ours()?;
-            if plan.min_offset.0 > self.checkpointer.needed_from() {
-                self.checkpoint_before_deleting(plan.min_offset.0, end)?;
-            }
-            self.expiry_due = true;
-            let recycler = self.recycler.as_deref().filter(|_| self.can_spare_space());
-            self.retention.delete(&mut self.io, &plan, recycler)?;
-        }
-        if self.expiry_due {
-            self.checkpointer.expire(&mut self.io)?;
-            self.expiry_due = false;
-        }
-        Ok(plan)
     }
 
     /// Leaves the store as RocketMQ expects it after a clean stop. The log must be durable, and the threads gone.
@@ -246,7 +216,8 @@ impl Maintenance {
         log::release_unused_blocks(self.io.disk(), &segments, end)?;
         self.checkpoint(Purpose::Closing)?;
         // RocketMQ looks for a queue's first message only in its first file, so that must not have expired.
-        self.checkpointer.expire(&mut self.io)?;
+        self.state.remove_expired_files(&mut self.io)?;
+        self.state.void_expired_entries(&mut self.io)?;
         let broker = self.checkpointer.broker_checkpoint(self.appender.sequencer().last_store_ms());
         self.manifest.close(&mut self.io, broker)?;
         self.adjust_ballast();
@@ -285,8 +256,12 @@ impl Maintenance {
             Err(error) if error.kind() == ErrorKind::Failed => return Err(error),
             trimmed => trimmed,
         };
-        // What retention could not delete must stay, and waiting would not change that.
-        self.state.log().offsets.size_limit().advance(self.retention.size_limit(acknowledged));
+        self.backlog.requests.bump();
+        // What neither retention nor thinning can remove must stay, and waiting would not change that.
+        if !self.awaits_thinning(acknowledged) {
+            let size_limit = self.retention.bounds.size_limit(&self.state, acknowledged);
+            self.state.log().offsets.size_limit().advance(size_limit);
+        }
         let is_due = self.checkpoint_at.is_some_and(|at| at <= now);
         let has_grown = acknowledged >= self.checkpointer.offset() + self.checkpoint_bytes;
         if self.state.needs_checkpoint() {
@@ -316,7 +291,7 @@ impl Maintenance {
     }
 
     /// Recovery dispatches from the catalog's offset, so that must lie in a segment that stays.
-    fn checkpoint_before_deleting(&mut self, before: u64, end: u64) -> Result<()> {
+    pub(super) fn checkpoint_before_deleting(&mut self, before: u64, end: u64) -> Result<()> {
         match self.checkpoint(Purpose::Deleting(before)) {
             // Only deleting makes room, so it must go ahead. A rebuild can find all else in the log that is left,
             // but not the next offset of a queue whose records are all deleted.
@@ -335,7 +310,7 @@ impl Maintenance {
 
     /// Files are deleted and overwritten by name. So this comes first, in case an operator has restored another
     /// store into the directory.
-    fn check_files_are_ours(&self) -> Result<()> {
+    pub(super) fn check_files_are_ours(&self) -> Result<()> {
         self.state.log().segments.check_in_place(self.io.disk(), self.acknowledged())?;
         self.manifest.check_unchanged()
     }
@@ -343,20 +318,29 @@ impl Maintenance {
     /// Holds the ballast for as long as the disk has room.
     fn adjust_ballast(&self) {
         let disk = self.io.disk();
-        let has_room = self.free_space.check(disk, disk.root(), 0).is_ok();
-        if let Err(error) = if has_room { take_ballast(disk) } else { release_ballast(disk) } {
+        let has_room = |needed: u64| self.free_space.check(disk, disk.root(), needed).is_ok();
+        let adjusted = if !has_room(0) {
+            release_ballast(disk)
+        } else if has_room(BALLAST_ROOM) {
+            let segments = &self.state.log().segments;
+            let has_closed = self.acknowledged() > segments.start() + segments.size();
+            take_ballast(disk, has_closed && self.retention.period().is_some() && !has_room(NEARLY_FULL))
+        } else {
+            Ok(())
+        };
+        if let Err(error) = adjusted {
             tracing::debug!("the ballast stays as it is: {error}");
         }
     }
 
     /// Whether freed segments may stay on the disk for reuse. A round that has failed may have lacked space.
-    fn can_spare_space(&self) -> bool {
+    pub(super) fn can_spare_space(&self) -> bool {
         let segments = &self.state.log().segments;
         self.backoff.is_none()
             && self.free_space.check(self.io.disk(), segments.dir(), 2 * segments.size()).is_ok()
     }
 
-    fn acknowledged(&self) -> u64 {
+    pub(super) fn acknowledged(&self) -> u64 {
         self.state.log().offsets.acknowledged().get()
     }
 }
@@ -367,7 +351,7 @@ fn is_permanent(error: &Error) -> bool {
 }
 
 /// Whether no epoch took an append, or the epoch ended before that was acknowledged.
-fn awaits_owner(error: &Error) -> bool {
+pub fn awaits_owner(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown)
 }
 
@@ -378,15 +362,4 @@ fn save_acknowledged(manifest: &mut Manifest, appender: &Appender, io: &mut Io) 
         return Ok(());
     }
     manifest.advance(io, log.acknowledged_mark(), appender.sequencer().last_store_ms())
-}
-
-/// Says whether an append of state records has succeeded. It fails only if the store has stopped.
-fn survive(appended: Result<()>, consequence: &str) -> Result<bool> {
-    match appended {
-        Err(error) if !matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
-            tracing::debug!("{consequence}: {error}");
-            Ok(false)
-        }
-        other => other.map(|()| true),
-    }
 }

@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::chains::{Cached, Chains};
-use super::scanner::Scanner;
 use crate::format::jobs::{HEADER_LEN, Phase, Progress, ROW_LEN, Row, digest};
 use crate::format::state::Change;
 use crate::state::State;
 use crate::state::queue::Queue;
 use crate::state::tables::QueueJobs;
+use crate::store::read::{Scanner, live_offsets};
 use crate::store::write::Watcher;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
@@ -125,7 +125,7 @@ impl Board {
     }
 
     fn add_lane(&mut self, state: &State, id: LaneId, queue: Arc<Queue>) -> Result<()> {
-        let start = queue.bounds(state.log().segments.start())?.start;
+        let start = live_offsets(state, &queue)?.start;
         let saved = state.position(&self.names.group, &queue.topic, queue.id)?;
         let position = saved.unwrap_or(start);
         let stored = state.tables().jobs.get(&self.names.group, &queue.topic, queue.id).cloned();

@@ -126,9 +126,7 @@ fn is_left(jobs: &QueueJobs, offset: u64) -> bool {
 fn mark_done(board: &mut Board, state: &State, record: &Record) -> Result<()> {
     board.add_lanes(state)?;
     let id @ (lane, offset) = ((0, record.queue()), record.queue_offset().0);
-    if board.lane(lane).scanner.skip_expired(state)? > 0 {
-        board.touch(lane, None);
-    }
+    pass_gone(board, state, lane)?;
     let next = board.lane(lane).scanner.position();
     let untouched = Row::new(record.offset().0, None);
     match board.row(id) {
@@ -152,10 +150,25 @@ fn mark_done(board: &mut Board, state: &State, record: &Record) -> Result<()> {
     Ok(())
 }
 
+/// Moves the group past the messages that have expired or been erased.
+fn pass_gone(board: &mut Board, state: &State, lane: LaneId) -> Result<()> {
+    let scanner = &mut board.lane(lane).scanner;
+    let position = scanner.position();
+    scanner.skip_expired(state)?;
+    // Entries that have been read ahead may have been marked since.
+    scanner.jump_to(scanner.position());
+    scanner.peek(state)?;
+    if scanner.position() > position {
+        board.touch(lane, None);
+    }
+    Ok(())
+}
+
 /// Removes the rows of the messages that were done out of turn, as far as the group has got to them and a record has room.
 fn pass_done(board: &mut Board, state: &State, lane: LaneId) -> Result<()> {
     board.add_lanes(state)?;
     while board.has_room() {
+        pass_gone(board, state, lane)?;
         let own = board.lane(lane);
         let next = own.scanner.position();
         let is_spent =

@@ -17,7 +17,6 @@ mod options;
 mod picking;
 #[cfg(feature = "server")]
 mod remote;
-mod scanner;
 mod stats;
 mod work_queue;
 

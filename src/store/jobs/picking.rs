@@ -8,10 +8,10 @@ use super::board::{Board, JobId, LaneId, Lease};
 use super::chains::{Successor, key_of};
 use super::copies::is_retry_for;
 use super::options::{WorkOptions, later_ms};
-use super::scanner::Scanner;
 use crate::format::jobs::{Phase, Row};
 use crate::log::Cursor;
 use crate::state::State;
+use crate::store::read::Scanner;
 use crate::{Error, ErrorKind, Record, Result};
 
 /// The most rows that all work queues of a store may have.
@@ -154,13 +154,15 @@ impl<'a> Picker<'a> {
         Ok(None)
     }
 
-    /// A row's message. `None` if retention or a repair has taken it.
+    /// A row's message. `None` if retention, thinning or a repair has taken it.
     fn read(&mut self, (lane, offset): JobId, row: Row) -> Result<Option<Record>> {
         let segments = &self.state.log().segments;
         let mut cursor = Cursor::default();
         match cursor.at(segments, row.at) {
-            Ok(found) if !found.view.is_filler() => return found.record().map(Some),
-            Err(error) if row.at >= segments.start() => return Err(error),
+            Ok(found) if !found.view.is_filler() && !self.state.topics().is_hidden(found.view) => {
+                return found.record().map(Some);
+            }
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => self.warn_of_loss(lane, offset, 1),
         }
         Ok(None)
@@ -245,11 +247,14 @@ impl<'a> Picker<'a> {
         let scanner = &mut self.board.lane(id).scanner;
         let position = scanner.position();
         let expired = scanner.skip_expired(self.state)?;
-        if expired > 0 {
-            self.warn_of_loss(id, position, expired);
+        let next = scanner.peek(self.state)?;
+        let is_loss = expired > 0 && !scanner.queue.shared.settings().compact;
+        if scanner.position() > position {
             self.board.touch(id, None);
         }
-        let next = self.board.lane(id).scanner.peek(self.state)?;
+        if is_loss {
+            self.warn_of_loss(id, position, expired);
+        }
         Ok(next.filter(|&at| at < end).map(|at| Reverse((at, id))))
     }
 

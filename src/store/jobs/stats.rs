@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::copies;
 use crate::format::jobs::Phase;
+use crate::state::tables::QueueJobs;
 use crate::{ErrorKind, QueueInfo, QueueOffset, Result, Start, Store};
 
 /// The jobs of one group in one topic, from [`Store::work_queues`].
@@ -72,12 +73,33 @@ impl Store {
                 }
                 oldest = oldest.min(offset);
             }
+            if topic == copies::dead_letter_topic(&stats.group) {
+                ready = ready.saturating_sub(self.count_erased(queue, next, &jobs)?);
+            }
             stats.ready += ready;
             if oldest < end {
                 stats.oldest_age = stats.oldest_age.max(self.age_of(queue, oldest, now_ms)?);
             }
         }
         Ok(())
+    }
+
+    /// How many dead letters from a queue offset on have been erased with their topic before anyone dealt with them.
+    fn count_erased(&self, queue: &QueueInfo, mut at: u64, jobs: &QueueJobs) -> Result<u64> {
+        let state = self.source().state();
+        let has_erasures = state.tables().topics.erasures().next().is_some();
+        let Some(queue) = state.queue(&queue.topic, queue.queue).filter(|_| has_erasures) else {
+            return Ok(0);
+        };
+        let mut count = 0;
+        while let entries @ [_, ..] = &queue.entries(at, 4096)?[..] {
+            count += (at..)
+                .zip(entries)
+                .filter(|(at, entry)| entry.is_gone() && !jobs.rows.contains_key(at))
+                .count();
+            at += entries.len() as u64;
+        }
+        Ok(count as u64)
     }
 
     /// `None` if retention has just taken the message.

@@ -24,9 +24,9 @@ pub fn read(source: &Source, offset: u64) -> Result<Record> {
     }
     log::check_in_use(segments, offset, end)?;
     match Cursor::default().at(segments, offset) {
-        Ok(found) if source.state().topics().is_visible(found.view) => return found.record(),
+        Ok(found) if source.state().is_visible(found.view) => return found.record(),
         Ok(_) => {}
-        Err(_) => log::check_start(segments, offset, end)?,
+        Err(_) => log::check_start(segments, offset)?,
     }
     Err(log::no_record_at(offset))
 }
@@ -48,6 +48,7 @@ pub fn undecided(source: &Source) -> Result<Vec<Record>> {
         match cursor.at(&source.log().segments, offset).and_then(|found| found.record()) {
             // It has been decided meanwhile, and has expired.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Ok(stub) if stub.view().is_filler() => {}
             record => records.push(record?),
         }
     }
@@ -66,7 +67,7 @@ pub fn find_by_key(
     if limit == 0 {
         return Ok(Vec::new());
     }
-    let is_wanted = |record: &Result<Record>| is_match(record, topic, key, &store_ms);
+    let is_wanted = |record: &Result<Record>| is_match(source, record, topic, key, &store_ms);
     match search_index(source, |visit| source.state().candidates(query, visit), is_wanted, limit) {
         // The index may be what is damaged, so the log is searched. If that is damaged too, the scan says so.
         Err(damage) if damage.kind() == ErrorKind::Damaged => {
@@ -93,7 +94,7 @@ pub fn find_newest(
         return Ok(Vec::new());
     }
     let is_wanted = |record: &Result<Record>| {
-        is_match(record, topic, key, &store_ms) && record.as_ref().map_or(true, &is_kept)
+        is_match(source, record, topic, key, &store_ms) && record.as_ref().map_or(true, &is_kept)
     };
     match search_index(source, |visit| source.state().newest_candidates(query, visit), is_wanted, limit) {
         // This search can do without the index.
@@ -109,18 +110,32 @@ pub fn find_newest(
 fn key_query(source: &Source, topic: &str, key: &str, store_ms: &impl RangeBounds<i64>) -> Result<Query> {
     source.catch_up()?;
     source.check_end()?;
-    let from = source.state().topics().deleted_before(topic);
+    let state = source.state();
+    let (deleted_before, hidden_before) =
+        state.topics().get(topic).map_or((0, 0), |topic| (topic.deleted_before(), topic.hidden_before()));
+    let mut from = hidden_before;
+    if hidden_before > deleted_before {
+        // A transaction does not expire before it is decided.
+        from = state.undecided_before(hidden_before).range(deleted_before..).next().copied().unwrap_or(from);
+    }
     Ok(Query { hash: key_hash(topic, key), from, store_ms: enclosing(store_ms) })
 }
 
 /// The index knows only hashes, so the record decides. An error counts as a match too, and ends the search.
-fn is_match(record: &Result<Record>, topic: &str, key: &str, store_ms: &impl RangeBounds<i64>) -> bool {
+fn is_match(
+    source: &Source,
+    record: &Result<Record>,
+    topic: &str,
+    key: &str,
+    store_ms: &impl RangeBounds<i64>,
+) -> bool {
     match record {
         Ok(record) => {
             record.topic() == topic
                 && store_ms.contains(&record.store_ms())
                 && !matches!(record.transaction(), Transaction::RolledBack(_))
                 && Lookup::of(record.view().properties()).indexed_keys().any(|has| has == key)
+                && source.state().is_visible(record.view())
         }
         // `NotFound` means that it has expired meanwhile.
         Err(error) => error.kind() != ErrorKind::NotFound,

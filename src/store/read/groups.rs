@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Reader, Source, Start};
+use super::{Reader, Source, Start, live_offsets};
 use crate::format::names;
 use crate::state::FilePosition;
 use crate::{GroupPosition, Position, QueueOffset, Result};
@@ -63,7 +63,7 @@ impl Groups<'_> {
         let mut positions = self.source.state().positions()?;
         for saved in &mut positions {
             let Some(queue) = self.source.state().queue(&saved.topic, saved.queue) else { continue };
-            let bounds = queue.bounds(self.source.log().segments.start())?;
+            let bounds = live_offsets(self.source.state(), &queue)?;
             saved.lag = bounds.end.saturating_sub(saved.position.0.max(bounds.start));
         }
         Ok(positions)

@@ -42,6 +42,8 @@ struct Progress {
     catalog_offset: u64,
     /// When the catalog was last read.
     catalog_read_at: Instant,
+    /// When the log's directory had last changed at that time.
+    dir_changed_ms: Option<i64>,
 }
 
 impl ReadOnlyTail {
@@ -51,6 +53,7 @@ impl ReadOnlyTail {
             damage: scan.damage.clone(),
             catalog_offset: state.dispatched().get(),
             catalog_read_at: Instant::now(),
+            dir_changed_ms: None,
         };
         if !scan.clean {
             progress.sync(&state, scan.start, scan.end)?;
@@ -118,6 +121,8 @@ impl ReadOnlyTail {
         while walk.end == segments.end() && segments.extend(state.disk())? {
             walk = log::walk(state.disk(), segments, walk.end, until)?;
         }
+        // A segment that was closed before it was mapped may be thinned already.
+        let has_skipped = segments.floor(walk.end) > segments.floor(from) + segments.size();
         segments.settle(from..walk.end);
         if walk.end.is_multiple_of(segments.size()) {
             // A segment with no record in it may yet be removed and made anew.
@@ -141,11 +146,36 @@ impl ReadOnlyTail {
             state.catch_up(segments.start() + segments.size())?;
             segments.forget_first();
         }
-        if progress.catalog_read_at.elapsed() >= CATALOG_INTERVAL
-            && state.dispatched().get() > progress.catalog_offset
-        {
-            progress.catalog_offset = state.reload_catalog(progress.catalog_offset)?;
+        if has_skipped || progress.catalog_read_at.elapsed() >= CATALOG_INTERVAL {
+            self.take_in_files(progress)?;
             progress.catalog_read_at = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Takes in what the writer's checkpoints and its thinning have done.
+    fn take_in_files(&self, progress: &mut Progress) -> Result<()> {
+        let state = &*self.state;
+        let Log { segments, offsets, .. } = state.log();
+        let changed_ms = state.disk().modified_ms(segments.dir()).ok();
+        let has_changed = std::mem::replace(&mut progress.dir_changed_ms, changed_ms) != changed_ms;
+        let mut thinned = Vec::new();
+        let closed = segments.start()..segments.floor(offsets.durable().get());
+        for start in closed.step_by(segments.size() as usize).filter(|_| has_changed) {
+            if segments.get(start).is_some_and(|file| file.check_in_place(state.disk()).is_err()) {
+                thinned.extend(
+                    segments.map(state.disk(), start)?.filter(|file| file.len() as u64 == segments.size()),
+                );
+            }
+        }
+        // The writer saves what has expired before it removes that, so the catalog is read second.
+        if has_changed || state.dispatched().get() > progress.catalog_offset {
+            progress.catalog_offset = state.reload_catalog(progress.catalog_offset)?;
+        }
+        for file in thinned {
+            // The copy may lack state records that this store has yet to apply.
+            state.catch_up(file.end())?;
+            segments.replace(file);
         }
         Ok(())
     }

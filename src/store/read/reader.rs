@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::resolve::Resolver;
+use super::ages::{live_offsets, store_ms_at};
+use super::resolve::{Resolved, Resolver};
 use super::{Filter, Source};
 use crate::format::entry::Entry;
 use crate::format::names;
@@ -17,6 +18,8 @@ use crate::{Error, ErrorKind, QueueOffset, Record, Result};
 const READ_AHEAD: u64 = 512;
 /// This many are a backlog, whose records are worth asking the disk for beforehand.
 const BACKLOG: usize = 64;
+/// A reader that has begun at the oldest message of a topic with its own age has this long to get ahead of the expiry.
+const GRACE_MS: i64 = 100;
 
 /// Where in a queue to begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +40,7 @@ pub enum Start {
 /// It keeps the store open, as a clone of the [`Store`](crate::Store) does. Every read can fail with
 /// [`OutOfRange`](ErrorKind::OutOfRange), if retention or a deletion has overtaken the reader, and with
 /// [`Damaged`](ErrorKind::Damaged). The reader then stays where it is; [`seek`](Self::seek) moves it on.
+/// In a compacted topic it steps over whatever is gone instead.
 #[derive(Debug)]
 pub struct Reader {
     source: Arc<Source>,
@@ -110,13 +114,21 @@ impl Reader {
         let bounds = self.current_bounds()?;
         self.position = match (to, &self.queue) {
             (Start::At(QueueOffset(at)), _) if (bounds.start..=bounds.end).contains(&at) => at,
+            (Start::At(QueueOffset(at)), Some(queue))
+                if at < bounds.start && queue.shared.settings().compact =>
+            {
+                bounds.start
+            }
+            (Start::At(QueueOffset(at)), Some(queue))
+                if at < bounds.start && self.is_within_grace(queue, at)? =>
+            {
+                at
+            }
             (Start::At(at), _) => return Err(self.out_of_range(at.0, bounds)),
             (Start::Latest, _) => bounds.end,
-            (Start::Time(time), Some(queue)) => partition_point(bounds, |at| {
-                let entry = queue.entries(at, 1)?.first().copied().unwrap_or_default();
-                let record = Resolver::default().resolve(self.source.state(), queue, at, entry)?;
-                Ok(record.is_none_or(|(_, record)| record.store_ms() < time))
-            })?,
+            (Start::Time(time), Some(queue)) => {
+                partition_point(bounds, |at| Ok(store_ms_at(self.source.state(), queue, at)? < Some(time)))?
+            }
             (Start::Earliest | Start::Time(_), _) => bounds.start,
         };
         self.buffered = Vec::new().into_iter();
@@ -309,7 +321,7 @@ impl Reader {
             let (Some(queue), Some(&entry)) = (&self.queue, self.buffered.as_slice().first()) else {
                 return Ok(None);
             };
-            if entry.is_present() && !self.filter.may_match(entry, &self.topic) {
+            if entry.is_gone() || (entry.is_present() && !self.filter.may_match(entry, &self.topic)) {
                 self.advance();
                 continue;
             }
@@ -320,18 +332,26 @@ impl Reader {
             if let Some(&upcoming) = self.buffered.as_slice().get(2) {
                 self.resolver.prefetch(upcoming);
             }
-            let resolved = self.resolver.resolve(self.source.state(), queue, self.position, entry)?;
-            let deleted_before = queue.shared.deleted_before();
-            let Some((at, record)) = resolved else { return Err(self.overtaken()) };
-            if record.offset().0 < deleted_before {
-                return Err(self.overtaken());
+            let (at, record) =
+                match self.resolver.resolve(self.source.state(), queue, self.position, entry)? {
+                    Resolved::Found(at, record) => (at, record),
+                    Resolved::Gone => {
+                        self.advance();
+                        continue;
+                    }
+                    Resolved::Expired => {
+                        self.fall_behind(None)?;
+                        continue;
+                    }
+                };
+            if record.offset().0 < queue.shared.doubtful_before() && self.is_too_old(queue, &record) {
+                self.fall_behind(Some(at))?;
+                continue;
             }
             if at == self.position {
                 self.advance();
             } else {
-                // A repair lost the messages in between.
-                self.position = at + 1;
-                self.buffered = Vec::new().into_iter();
+                self.jump_to(QueueOffset(at + 1));
             }
             if self.filter.matches(&record) {
                 return Ok(Some(record));
@@ -339,10 +359,35 @@ impl Reader {
         }
     }
 
-    /// The error for a reader whose next message has expired or been deleted.
     #[cold]
-    fn overtaken(&mut self) -> Error {
-        self.current_bounds().map_or_else(|error| error, |bounds| self.out_of_range(self.position, bounds))
+    fn is_too_old(&self, queue: &Queue, record: &Record) -> bool {
+        let cutoff_ms = self.source.state().topics().cutoff_ms(&queue.shared);
+        record.offset().0 < queue.shared.hidden_before()
+            || Some(record.store_ms().saturating_add(GRACE_MS)) <= cutoff_ms
+    }
+
+    /// Whether the message at a queue offset has only just reached its topic's age.
+    fn is_within_grace(&self, queue: &Queue, at: u64) -> Result<bool> {
+        let state = self.source.state();
+        let Some(cutoff_ms) = state.topics().cutoff_ms(&queue.shared) else { return Ok(false) };
+        let is_kept = at >= queue.bounds(state.log().segments.start())?.start;
+        Ok(is_kept && store_ms_at(state, queue, at)? > Some(cutoff_ms - GRACE_MS))
+    }
+
+    /// For a reader whose next message has expired or been deleted. That is an error, unless the topic is compacted.
+    /// `too_old` is the message's queue offset, if the reader has seen its record.
+    #[cold]
+    fn fall_behind(&mut self, too_old: Option<u64>) -> Result<()> {
+        let bounds = self.current_bounds()?;
+        let is_compacted = self.queue.as_ref().is_some_and(|queue| queue.shared.settings().compact);
+        let next = match too_old {
+            _ if self.position < bounds.start && is_compacted => bounds.start,
+            // Damage has kept the search for the queue's start from getting this far.
+            Some(at) if self.position >= bounds.start => at + 1,
+            _ => return Err(self.out_of_range(self.position, bounds)),
+        };
+        self.jump_to(QueueOffset(next));
+        Ok(())
     }
 
     fn advance(&mut self) {
@@ -358,16 +403,17 @@ impl Reader {
         if self.queue.as_ref().is_none_or(|queue| queue.contents().end() <= self.position) {
             failure = self.catch_up().err().or_else(|| self.source.damage());
         }
+        if let Some(queue) = &self.queue
+            && self.position < queue.bounds(self.source.log().segments.start())?.start
+        {
+            self.fall_behind(None)?;
+        }
         if let Some(queue) = &self.queue {
-            let bounds = queue.bounds(self.source.log().segments.start())?;
-            if self.position < bounds.start {
-                return Err(self.out_of_range(self.position, bounds));
-            }
             let entries = queue.entries(self.position, READ_AHEAD)?;
             if entries.len() >= BACKLOG {
-                let wanted = entries
-                    .iter()
-                    .filter(|&&entry| entry.is_present() && self.filter.may_match(entry, &self.topic));
+                let wanted = entries.iter().filter(|&&entry| {
+                    entry.is_present() && !entry.is_gone() && self.filter.may_match(entry, &self.topic)
+                });
                 let records = wanted.map(|entry| entry.offset..entry.offset + u64::from(entry.size));
                 self.source.state().prefetcher().expect(
                     &self.source.log().segments,
@@ -396,7 +442,7 @@ impl Reader {
             return Err(error);
         }
         match &self.queue {
-            Some(queue) => queue.bounds(self.source.log().segments.start()),
+            Some(queue) => live_offsets(self.source.state(), queue),
             None => Ok(0..0),
         }
     }

@@ -6,10 +6,20 @@
 use crate::format::entry::Entry;
 use crate::format::names;
 use crate::format::record::View;
-use crate::log::Cursor;
+use crate::log::{self, Cursor};
 use crate::state::State;
 use crate::state::queue::Queue;
 use crate::{Error, ErrorKind, Record, Result};
+
+#[derive(Debug)]
+pub enum Resolved {
+    /// The record, and its queue offset. That is later than the entry's if the messages in between are gone.
+    Found(u64, Record),
+    /// Thinning has removed it, and the queue goes on after it.
+    Gone,
+    /// The queue now starts after it.
+    Expired,
+}
 
 /// Finds the records for one reader's entries.
 #[derive(Debug, Default)]
@@ -20,42 +30,31 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// The record for `entry`, which is at queue offset `at`, and the record's queue offset. That is later than
-    /// `at` if a repair lost the record, in which case the next one is returned. `None` if it has expired.
+    /// The record for `entry`, which is at queue offset `at` and is not marked as gone.
     #[inline(always)]
-    pub fn resolve(
-        &mut self,
-        state: &State,
-        queue: &Queue,
-        at: u64,
-        entry: Entry,
-    ) -> Result<Option<(u64, Record)>> {
+    pub fn resolve(&mut self, state: &State, queue: &Queue, at: u64, entry: Entry) -> Result<Resolved> {
         match self.cursor.at(&state.log().segments, entry.offset) {
             Ok(found) if found.view.queue_offset() == at && belongs(found.view, queue) => {
                 self.last_end = Some(found.view.end());
-                Ok(Some((at, found.record()?)))
+                Ok(Resolved::Found(at, found.record()?))
             }
             _ => self.resolve_otherwise(state, queue, at, entry),
         }
     }
 
     #[cold]
-    fn resolve_otherwise(
-        &mut self,
-        state: &State,
-        queue: &Queue,
-        at: u64,
-        entry: Entry,
-    ) -> Result<Option<(u64, Record)>> {
+    fn resolve_otherwise(&mut self, state: &State, queue: &Queue, at: u64, entry: Entry) -> Result<Resolved> {
         if let Ok(found) = self.cursor.at(&state.log().segments, entry.offset)
             && belongs(found.view, queue)
             && lies_between_neighbours(queue, at, entry)?
         {
-            return Ok(Some((at, found.record()?)));
+            return Ok(Resolved::Found(at, found.record()?));
         }
-        let Some(record) = self.resolve_by_search(state, queue, at, entry)? else { return Ok(None) };
-        self.last_end = Some(record.view().end());
-        Ok(Some((record.queue_offset().0, record)))
+        let resolved = self.resolve_by_search(state, queue, at, entry)?;
+        if let Resolved::Found(_, record) = &resolved {
+            self.last_end = Some(record.view().end());
+        }
+        Ok(resolved)
     }
 
     /// Whether it has found any record.
@@ -74,36 +73,46 @@ impl Resolver {
         self.cursor = Cursor::default();
     }
 
-    /// For an entry that does not point at its record. Either the record has expired, which gives `None`, or it
-    /// is searched for in the log.
-    fn resolve_by_search(
-        &self,
-        state: &State,
-        queue: &Queue,
-        at: u64,
-        entry: Entry,
-    ) -> Result<Option<Record>> {
-        let has_expired = || -> Result<bool> { Ok(at < queue.bounds(state.log().segments.start())?.start) };
+    /// For an entry that does not point at its record. Unless that is known to be gone, it is searched for in the log.
+    fn resolve_by_search(&self, state: &State, queue: &Queue, at: u64, entry: Entry) -> Result<Resolved> {
+        let segments = &state.log().segments;
+        let has_expired = || -> Result<bool> { Ok(at < queue.bounds(segments.start())?.start) };
         if has_expired()? {
-            return Ok(None);
+            return Ok(Resolved::Expired);
         }
-        let record = match self.search(state, queue, at) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        // It may have been marked since it was read.
+        if queue.entries(at, 1)?.first().is_some_and(|entry| entry.is_gone()) {
+            return Ok(Resolved::Gone);
+        }
+        let found = match self.search(state, queue, at) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Resolved::Expired),
             found => found?,
         };
-        if record.offset().0 != { entry.offset } {
-            // Retention may have deleted the record during the search.
-            if has_expired()? {
-                return Ok(None);
+        // A read-only store has entries in memory, which get no marks.
+        let is_thinned = || {
+            log::emptied_until(segments, entry.offset).is_some()
+                || Cursor::default().at(segments, entry.offset).is_ok_and(|found| found.view.is_stub())
+        };
+        let damage = |what: String| Error::damaged(&queue.dir.file_of(at), what);
+        match found {
+            Some(record) if record.offset().0 == { entry.offset } => {
+                Ok(Resolved::Found(record.queue_offset().0, record))
             }
-            let damage = Error::damaged(&queue.dir.file_of(at), format_args!("entry {at} is wrong"));
-            state.report_damage(&damage);
+            // Retention may have taken the record during the search.
+            _ if has_expired()? => Ok(Resolved::Expired),
+            Some(record) => {
+                if record.queue_offset().0 == at || !is_thinned() {
+                    state.report_damage(&damage(format!("entry {at} is wrong")));
+                }
+                Ok(Resolved::Found(record.queue_offset().0, record))
+            }
+            None if is_thinned() => Ok(Resolved::Gone),
+            None => Err(damage(format!("the log has no record for entry {at}"))),
         }
-        Ok(Some(record))
     }
 
     /// Reads the log for the queue's first record at or after queue offset `at`.
-    fn search(&self, state: &State, queue: &Queue, at: u64) -> Result<Record> {
+    fn search(&self, state: &State, queue: &Queue, at: u64) -> Result<Option<Record>> {
         let segments = &state.log().segments;
         let mut cursor = Cursor::default();
         // If the previous entry is right, the search can start after its record.
@@ -119,10 +128,10 @@ impl Resolver {
         while let Some(found) = cursor.next(segments, state.dispatched().get())? {
             let view = found.checked()?;
             if belongs(view, queue) && view.queue_offset() >= at {
-                return found.record();
+                return found.record().map(Some);
             }
         }
-        Err(Error::damaged(&queue.dir.file_of(at), format_args!("the log has no record for entry {at}")))
+        Ok(None)
     }
 }
 

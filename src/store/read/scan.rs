@@ -44,7 +44,7 @@ impl Scan {
             return Err(source.damage().unwrap_or_else(|| self.out_of_range()));
         }
         if self.cursor.offset < end && !self.follows_start {
-            log::check_start(&source.log().segments, self.cursor.offset, end)?;
+            log::check_start(&source.log().segments, self.cursor.offset)?;
         }
         Ok(end)
     }
@@ -57,7 +57,7 @@ impl Scan {
         }
         while let Some(found) = self.cursor.next(&source.log().segments, end)? {
             let record = found.record()?;
-            if source.state().topics().is_visible(found.view) {
+            if source.state().is_visible(found.view) {
                 return Ok(Some(record));
             }
         }

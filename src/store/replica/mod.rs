@@ -127,7 +127,7 @@ impl Replica {
         self.with_log(|log| {
             let in_file = log.offsets.in_file();
             in_file.wait(log.offsets.written().get(), None);
-            log::read_raw_within(&log.segments, from.0, in_file.get(), max_len)
+            self.store.source().state().read_raw(from.0, in_file.get(), max_len)
         })
     }
 

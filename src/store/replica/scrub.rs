@@ -11,7 +11,7 @@ use super::Replica;
 use crate::format::encode;
 use crate::format::record::{self, BLANK_LEN, Defect, HEAD_LEN};
 use crate::io::{Access, Disk, Io, MAX_FOLIO};
-use crate::log::Cursor;
+use crate::log::{self, Cursor};
 use crate::{Error, IoBackend, Result, WritePath};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +74,13 @@ impl Replica {
         if from >= end {
             return Ok(Checked::SoundUntil(from));
         }
-        check_file(self.store.disk(), &log.segments.path(from), log.segments.size(), from..end, max_len)
+        let checked =
+            check_file(self.store.disk(), &log.segments.path(from), log.segments.size(), from..end, max_len)?;
+        // A record may have started there before the segment was thinned.
+        let is_inside = || Cursor::default().probe(&log.segments, from).is_none();
+        let emptied = (checked == Checked::DamagedAt(from) && is_inside())
+            .then(|| log::emptied_until(&log.segments, from));
+        Ok(emptied.flatten().map_or(checked, Checked::SoundUntil))
     }
 
     /// The intact bytes from `from` on, for another replica to mend its log with. They end with their segment, and with
@@ -83,17 +89,17 @@ impl Replica {
         let log = self.log();
         let acknowledged = log.offsets.acknowledged().get();
         let segment_end = log.segments.floor(from).saturating_add(log.segments.size());
-        let mut cursor = Cursor::new(from);
+        let mut cursor = Cursor::with_fillers(from);
         let mut bytes = Vec::new();
         while bytes.len() < max_len && cursor.offset < acknowledged {
             let offset = cursor.offset;
             match cursor.next_checked(&log.segments, acknowledged.min(segment_end)) {
-                Ok(Some(view)) => bytes.extend_from_slice(view.bytes()),
-                Ok(None) if offset < segment_end => {
+                Ok(Some(view)) if view.offset() == offset => bytes.extend_from_slice(view.bytes()),
+                Ok(None) if offset < segment_end && segment_end <= acknowledged => {
                     bytes.extend(encode::blank((segment_end - offset) as usize));
                 }
                 Err(error) if bytes.is_empty() => return Err(error),
-                Ok(None) | Err(_) => break,
+                Ok(_) | Err(_) => break,
             }
         }
         Ok(bytes)
@@ -102,6 +108,17 @@ impl Replica {
     /// Durably puts another replica's bytes in the place of the damaged records from `from` on. Returns how far that
     /// has got.
     pub(crate) fn mend(&self, from: u64, theirs: &[u8]) -> Result<u64> {
+        // No thinned copy can take the segment's place meanwhile.
+        let end = self.store.writer()?.with_maintenance(|_| self.overwrite_damage(from, theirs))?;
+        // The other replica may not have erased those bytes yet.
+        let mut thinning = self.store.source().state().thinning();
+        if from < thinning.erased_before {
+            thinning.erased_before = 0;
+        }
+        Ok(end)
+    }
+
+    fn overwrite_damage(&self, from: u64, theirs: &[u8]) -> Result<u64> {
         let segments = &self.log().segments;
         let disk = self.store.disk();
         let file = disk.open(&segments.path(from), Access::Write)?;
@@ -112,11 +129,14 @@ impl Replica {
             && next <= self.mendable_end()
             && self.check(offset, 0)? == Checked::DamagedAt(offset)
         {
-            // A filler may stand for several records that this replica still has.
-            let is_filler = record::parse(&theirs[len..], offset, usize::MAX)
-                .is_ok_and(|view| view.is_some_and(|view| view.is_filler()));
+            // A filler or a blank may stand for several records that this replica still has.
             let at = position + len as u64;
-            if is_filler && file.salvage(at..at + 4)?.0.as_slice().get_u32() as usize != record_len {
+            let own = file.salvage(at..at + HEAD_LEN as u64)?.0;
+            let hides_records = match record::parse(&theirs[len..], offset, usize::MAX) {
+                Ok(Some(view)) => view.is_filler() && own.as_slice().get_u32() as usize != record_len,
+                _ => offset > 0 && u64::from_be_bytes(record::field(&own, 28)) == offset,
+            };
+            if hides_records {
                 break;
             }
             len += record_len;

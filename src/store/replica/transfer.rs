@@ -60,7 +60,15 @@ impl Incoming {
             for (offset, blank) in log::blanks(run.after..run.offset, self.segment_size) {
                 self.write_at(offset, &blank)?;
             }
-            self.write_at(run.offset, run.bytes)?;
+            let mut done = run.offset;
+            let until = |offset: u64| (offset - run.offset) as usize;
+            // A filler's zeros stay a hole.
+            for filler in run.records.iter().filter(|view| view.is_thinned()) {
+                let body = filler.body_offsets();
+                self.write_at(done, &run.bytes[until(done)..until(body.start)])?;
+                done = body.end;
+            }
+            self.write_at(done, &run.bytes[until(done)..])?;
             self.received.end = run.offset + run.bytes.len() as u64;
         }
         if self.received.end >= self.synced + SYNC_STEP {
@@ -121,6 +129,10 @@ impl Incoming {
             end = next;
         }
         let file = disk.open(&path(last), Access::Write)?;
+        // Another leader may still have records where this one had a filler.
+        if file.allocated()? < end - last {
+            end = last;
+        }
         file.erase(end - last..size, false)?;
         self.last = Some((file, last));
         self.received.end = end;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Batch;
 use super::checks::{Conditions, check_retry, receipt_of};
+use super::packed::Packed;
 use super::pending::Pending;
 use super::records::Records;
 use super::undecided::Undecided;
@@ -106,7 +107,7 @@ impl Appender {
         message: &Message<'_>,
         otherwise: impl FnOnce() -> Result<Ticket>,
     ) -> Result<Ticket> {
-        if is_plain(message) {
+        if is_plain(message) && !self.state.topics().may_pack() {
             let epoch = self.epoch()?;
             if let Some(placed) = self.sequencer.try_append_one(message)? {
                 return Ok(self.ticket(epoch, self.sequencer.receipt(placed)));
@@ -192,7 +193,10 @@ impl Appender {
             ));
         }
         let now_ms = self.clock.now_ms();
-        let records = Records::new(&self.sequencer, output, &[], now_ms, self.delivers.then_some(now_ms))?;
+        let packed = self.pack(output);
+        let stored = packed.apply(output);
+        let records =
+            Records::new(&self.sequencer, output, &stored, &[], now_ms, self.delivers.then_some(now_ms))?;
         if let Some(stalled) = self.sequencer.oversize() {
             return Ok(Some(stalled));
         }
@@ -254,10 +258,14 @@ impl Appender {
     fn attempt(&self, batch: Batch<'_>) -> Result<Attempt> {
         match batch {
             Batch::Messages(messages, []) if messages.iter().all(is_plain) => {
-                self.sequencer.try_append(messages)
+                self.sequencer.try_append(&self.pack(messages).apply(messages))
             }
             _ => self.attempt_checked(batch),
         }
+    }
+
+    fn pack(&self, messages: &[Message<'_>]) -> Packed {
+        Packed::new(self.state.topics(), messages, self.sequencer.max_body())
     }
 
     fn attempt_checked(&self, batch: Batch<'_>) -> Result<Attempt> {
@@ -307,16 +315,25 @@ impl Appender {
         let [message] = messages else {
             return Err(Error::invalid("a batch cannot hold a message of a transaction"));
         };
+        let packed = self.pack(messages);
         let overlay = self.lock()?;
         overlay.undecided.check_decision(message.transaction)?;
-        self.try_records(overlay, messages)
+        self.try_records(overlay, &packed.apply(messages))
     }
 
     fn try_messages(&self, messages: &[Message<'_>], positions: &[Position<'_>]) -> Result<Attempt> {
         self.log().offsets.check_epoch()?;
         let now_ms = self.clock.now_ms();
-        let records =
-            Records::new(&self.sequencer, messages, positions, now_ms, self.delivers.then_some(now_ms))?;
+        let packed = self.pack(messages);
+        let stored = packed.apply(messages);
+        let records = Records::new(
+            &self.sequencer,
+            messages,
+            &stored,
+            positions,
+            now_ms,
+            self.delivers.then_some(now_ms),
+        )?;
         let conditions = Conditions::of(&self.state, positions)?;
         if let Some(stalled) = self.sequencer.oversize() {
             return Ok(stalled);

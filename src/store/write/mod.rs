@@ -6,6 +6,7 @@
 mod appender;
 mod batch;
 mod checks;
+mod packed;
 mod pending;
 mod records;
 mod undecided;
@@ -13,4 +14,6 @@ mod watchers;
 
 pub use appender::Appender;
 pub use batch::Batch;
+#[cfg(feature = "server")]
+pub use packed::Packed;
 pub use watchers::Watcher;

@@ -23,6 +23,8 @@ pub struct Pending {
     positions: PositionTable,
     deleted_groups: HashMap<Box<str>, u64>,
     deleted_topics: HashMap<Box<str>, u64>,
+    /// The topics that are erased, or get settings.
+    changed_topics: HashMap<Box<str>, u64>,
     settings: HashMap<Box<str>, u64>,
     /// Each producer's appends, oldest first.
     numbered: HashMap<Box<str>, VecDeque<NumberedAppend>>,
@@ -68,6 +70,9 @@ impl Pending {
                     self.positions.remove_topic(topic, at);
                     self.deleted_topics.insert(topic.into(), at);
                 }
+                Change::TopicErased { topic, ordered_at: None, .. } | Change::TopicSettings { topic, .. } => {
+                    self.changed_topics.insert(topic.into(), at);
+                }
                 Change::Setting { key, .. } => _ = self.settings.insert(key.into(), at),
                 Change::Numbered { producer, sequence, back, content } => {
                     let Some(first) = first_at(at.saturating_sub(back)) else { continue };
@@ -95,7 +100,9 @@ impl Pending {
     pub fn prune(&mut self, tables: &Tables) {
         let end = tables.end();
         self.positions.retain(|saved| saved.at >= end);
-        for names in [&mut self.deleted_groups, &mut self.deleted_topics, &mut self.settings] {
+        for names in
+            [&mut self.deleted_groups, &mut self.deleted_topics, &mut self.changed_topics, &mut self.settings]
+        {
             names.retain(|_, at| *at >= end);
         }
         self.numbered.retain(|_, appends| {
@@ -173,6 +180,9 @@ impl Pending {
                     || self.deleted_topics.contains_key(topic)
             }
             Change::TopicDeleted { topic, .. } => self.deleted_topics.contains_key(topic),
+            Change::TopicErased { topic, .. } | Change::TopicSettings { topic, .. } => {
+                self.changed_topics.contains_key(topic) || self.deleted_topics.contains_key(topic)
+            }
             Change::Setting { key, .. } => self.settings.contains_key(key),
             Change::Producer { producer, ref appends } => {
                 self.numbered.contains_key(producer) || appends.iter().any(|&append| self.cancels_in(append))

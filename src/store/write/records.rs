@@ -17,10 +17,11 @@ pub struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    /// A timed message that is due by `due_by_ms` goes straight to its queue.
+    /// `stored` are the same messages, with their bodies as they are to be stored. A timed one that is due by `due_by_ms` goes straight to its queue.
     pub fn new(
         sequencer: &Sequencer,
         messages: &'a [Message<'a>],
+        stored: &'a [Message<'a>],
         positions: &[Position<'_>],
         now_ms: i64,
         due_by_ms: Option<i64>,
@@ -29,7 +30,7 @@ impl<'a> Records<'a> {
             check_number(messages)?.map(|(producer, sequence)| (producer, sequence, digest(messages)));
         let key = number.map(|(producer, ..)| producer_key(producer));
         let mut records = Self { queued: Vec::new(), timers: Vec::new(), last: Vec::new(), key, number };
-        for message in messages {
+        for message in stored {
             if message.transaction != Transaction::None {
                 return Err(Error::invalid(
                     "a message of a transaction cannot be numbered or timed, or be appended with other messages or positions",

@@ -24,23 +24,16 @@ impl Undecided {
 
     /// Fails if a record would decide a transaction that is not undecided.
     pub fn check_decision(&self, transaction: Transaction) -> Result<()> {
-        let prepared = decided_by(transaction).filter(|&prepared| prepared != Transaction::ELSEWHERE);
+        let prepared = transaction.decides().filter(|&prepared| prepared != Transaction::ELSEWHERE);
         prepared.map_or(Ok(()), |prepared| self.check(prepared))
     }
 
     /// Takes account of a record that has been appended.
     pub fn note(&mut self, offset: u64, transaction: Transaction) {
-        if let Some(prepared) = decided_by(transaction) {
+        if let Some(prepared) = transaction.decides() {
             self.0.remove(&prepared.0);
         } else if transaction == Transaction::Prepared {
             self.0.insert(offset);
         }
-    }
-}
-
-fn decided_by(transaction: Transaction) -> Option<LogOffset> {
-    match transaction {
-        Transaction::Committed(prepared) | Transaction::RolledBack(prepared) => Some(prepared),
-        Transaction::None | Transaction::Prepared => None,
     }
 }

@@ -6,14 +6,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
-use super::background::{Delivery, Hold, Maintenance};
+use super::background::{Delivery, Hold, Maintenance, SharedMaintenance};
+use super::thinning::Thinner;
 use super::write::Appender;
 use crate::io::{Io, Lock};
 use crate::log::{Flusher, HintPublisher, Manifest, PendingCut, Sequencer};
 use crate::mapped::{Allocator, Layout, Recycler, SegmentPool};
 use crate::state::{Checkpointer, State};
-use crate::sync::{Stoppable, Watermark, Workers, any_of, lock};
-use crate::{Error, ErrorKind, IoBackend, Options, Recovery, Result, WritePath};
+use crate::sync::{Watermark, Workers, any_of, lock};
+use crate::{Error, IoBackend, Options, Recovery, Result, WritePath};
 
 /// A store whose log has been recovered and dispatched, and whose threads have not been started.
 pub struct Recovered {
@@ -33,8 +34,8 @@ pub struct Writer {
     appender: Arc<Appender>,
     sequencer: Arc<Sequencer>,
     flusher: Arc<Flusher>,
-    /// `None` once the store is closed.
-    maintenance: Arc<Mutex<Option<Maintenance>>>,
+    maintenance: SharedMaintenance,
+    thinner: Arc<Mutex<Thinner>>,
     /// `None` once its thread has ended.
     allocator: Arc<Mutex<Option<Allocator>>>,
     cut: PendingCut,
@@ -110,7 +111,17 @@ impl Writer {
             cut.clone(),
             options,
         )?;
-        let maintenance = Arc::new(Mutex::new(Some(maintenance.with_hold(hold))));
+        let backlog = Arc::clone(maintenance.backlog());
+        let maintenance = SharedMaintenance::new(maintenance.with_hold(hold.clone()));
+        let thinner = Thinner::new(
+            Arc::clone(&appender),
+            maintenance.clone(),
+            Arc::clone(&allocator),
+            backlog,
+            hold,
+            options,
+        );
+        let thinner = Arc::new(Mutex::new(thinner));
         let publisher = HintPublisher::new(state.disk(), log.clone())?;
 
         let mut workers = Workers::new(log.offsets.clone());
@@ -124,9 +135,12 @@ impl Writer {
         workers.spawn("publish", move || publisher.run())?;
         let shared = Arc::clone(&state);
         workers.spawn("dispatch", move || shared.run())?;
-        let shared = Arc::clone(&maintenance);
-        let watched = Arc::clone(&state);
-        workers.spawn("maintain", move || Maintenance::run(&shared, &watched))?;
+        let shared = maintenance.clone();
+        workers.spawn("maintain", move || shared.run())?;
+        if options.follows_topics {
+            let shared = Arc::clone(&thinner);
+            workers.spawn("thin", move || Thinner::run(&shared))?;
+        }
         if options.deliver_timed {
             // The first round is made here, so that a store which is opened only briefly delivers too.
             // After an error, the thread tries again.
@@ -143,6 +157,7 @@ impl Writer {
             sequencer,
             flusher,
             maintenance,
+            thinner,
             allocator,
             cut,
             losses: AtomicU64::new(0),
@@ -183,15 +198,14 @@ impl Writer {
 
     /// Runs `work` on the caller's thread, between two rounds of the maintenance thread.
     pub fn with_maintenance<T>(&self, work: impl FnOnce(&mut Maintenance) -> Result<T>) -> Result<T> {
-        let offsets = &self.state.log().offsets;
-        let mut maintenance = lock(&self.maintenance);
-        offsets.check()?;
-        let maintenance = maintenance.as_mut().ok_or_else(Error::closed)?;
-        match work(maintenance) {
-            // A failed sync stops the store, whichever thread made it.
-            Err(error) if error.kind() == ErrorKind::Failed => Err(offsets.fail(error)),
-            result => result,
-        }
+        self.maintenance.with(work)
+    }
+
+    /// Likewise, between two rounds of the thinning thread.
+    pub fn with_thinner<T>(&self, work: impl FnOnce(&mut Thinner) -> Result<T>) -> Result<T> {
+        let mut thinner = lock(&self.thinner);
+        self.state.log().offsets.check()?;
+        if self.state.log().offsets.is_stopped() { Err(Error::closed()) } else { work(&mut thinner) }
     }
 
     /// As [`close`](Self::close), on a thread of its own, since closing joins threads and waits for the disk.
@@ -243,7 +257,9 @@ impl Writer {
         // After a failure, a producer may still be writing. The next writer must not meet that.
         self.flusher.await_producers();
         self.sequencer.release();
-        let maintenance = lock(&self.maintenance).take();
+        // A caller who is thinning gives up, and must first remove its copy.
+        drop(lock(&self.thinner));
+        let maintenance = self.maintenance.take();
         flushed?;
         offsets.check()?;
         maintenance.map_or(Ok(()), Maintenance::close)

@@ -208,6 +208,7 @@ fn to_json(status: &Status) -> Value {
             "role": role_of(status, member),
             "lag_bytes": member.lag_bytes,
             "silent_ms": member.silent_for.map(|silence| silence.as_millis() as u64),
+            "pending_erasures": member.pending_erasures,
             "problems": member.problems,
         })
     };
@@ -246,6 +247,9 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         table(&["node", "address", "role", "lag", "last answer"], rows, |column| column > 2)
     )?;
     for member in &status.members {
+        if member.pending_erasures > 0 {
+            writeln!(out, "node {}: it has yet to erase {} topics", member.id, member.pending_erasures)?;
+        }
         member
             .problems
             .iter()

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -48,8 +47,7 @@ pub fn is_brokers(dir: &Path) -> bool {
 
 /// Options under which the store neither deletes nor delivers anything.
 pub fn for_moving(options: Options) -> Options {
-    let options = options.retention_age(Duration::MAX).retention_bytes(u64::MAX);
-    options.retention_consumed(false).delete_when_full(false).deliver_timed(false)
+    options.without_retention().deliver_timed(false)
 }
 
 pub fn hand_back(args: &HandBackArgs, base: Options, broker: &Broker) -> Result<()> {
@@ -75,6 +73,9 @@ pub fn print(out: &mut impl Write, heading: &str, moved: &Moved) -> io::Result<(
     )?;
     if *popped > 0 {
         writeln!(out, "{heading:17} {popped} popped messages that are not acknowledged")?;
+    }
+    if moved.appended_again > 0 {
+        writeln!(out, "{heading:17} {} messages of topics with gaps, appended again", moved.appended_again)?;
     }
     moved.left_behind.iter().try_for_each(|what| writeln!(out, "left behind       {}", plain(what)))
 }

@@ -19,6 +19,9 @@ pub struct DeleteArgs {
     /// Delete this topic's messages, and all positions in it
     #[arg(long)]
     topic: Option<String>,
+    /// Also remove its bodies, keys and properties from every file of the store, with its retries and dead letters
+    #[arg(long, conflicts_with = "group")]
+    erase: bool,
     /// Delete this consumer group's positions
     #[arg(long)]
     group: Option<String>,
@@ -44,16 +47,17 @@ pub struct SeekArgs {
 pub fn delete(args: &DeleteArgs, base: Options) -> Result<()> {
     let store = Store::open(&args.dir, args.store.apply(base).create(false)).map_err(invalid_is_usage)?;
     let deleted = match (&args.topic, &args.group) {
-        (Some(topic), _) => store.delete_topic(topic).map(|()| format!("topic {topic}")),
+        (Some(topic), _) if args.erase => store.erase_topic(topic).map(|()| format!("erased topic {topic}")),
+        (Some(topic), _) => store.delete_topic(topic).map(|()| format!("deleted topic {topic}")),
         // The argument parser demands one of the two.
         (None, group) => {
             let group = group.as_deref().unwrap_or_default();
-            store.delete_group(group).map(|()| format!("group {group}"))
+            store.delete_group(group).map(|()| format!("deleted group {group}"))
         }
     };
     let deleted = deleted.map_err(invalid_is_usage)?;
     store.close()?;
-    Ok(writeln!(io::stdout(), "deleted {deleted}")?)
+    Ok(writeln!(io::stdout(), "{deleted}")?)
 }
 
 /// It opens the store read-only, so that it works beside a writer that is no server.

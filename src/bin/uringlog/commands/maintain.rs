@@ -8,7 +8,7 @@ use uringlog::{Options, Store, Transaction};
 
 #[cfg(feature = "server")]
 use super::handover;
-use super::read;
+use super::{read, stat};
 use crate::config::Broker;
 use crate::terminal::plain;
 use crate::units::show_size;
@@ -71,12 +71,17 @@ pub fn recover(dir: &Path, options: Options, broker: &Broker) -> Result<()> {
 }
 
 pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
-    ensure!(
-        options.has_retention(),
-        Usage("give --retention-age, --retention-size, --retention-consumed or --delete-when-full".into())
-    );
+    let no_retention = || {
+        let flags = "--retention-age, --retention-size, --retention-consumed or --delete-when-full";
+        Usage(format!("give {flags}, since no topic has retention of its own"))
+    };
+    let before = match read::open(dir, options.clone()) {
+        Err(_) if !options.has_retention() && !dir.exists() => return Err(no_retention().into()),
+        opened => opened?,
+    };
+    ensure!(options.has_retention() || before.has_topic_retention()?, no_retention());
     let spinner = terminal::spinner("trim");
-    let before = read::open(dir, options.clone())?;
+    let used_before = stat::disk_bytes(dir, "commitlog")?;
     let start = before.stats().min_offset;
     let segment_size = before.stats().segment_size;
     let trimmed = if dry_run {
@@ -100,10 +105,28 @@ pub fn trim(dir: &Path, dry_run: bool, options: Options) -> Result<()> {
         bytes / segment_size,
         show_size(bytes)
     )?;
+    let used = stat::disk_bytes(dir, "commitlog")?;
+    if !dry_run && used + bytes < used_before {
+        writeln!(
+            out,
+            "thinned others; the log takes {} on disk, and took {}",
+            show_size(used),
+            show_size(used_before)
+        )?;
+    }
+    for (topic, count) in trimmed.taken.iter().filter(|_| dry_run) {
+        writeln!(
+            out,
+            "the bound on the size would take {count} messages of topic {topic} before their time"
+        )?;
+    }
     if let Some(offset) = trimmed.held_by {
         let record = read::open(dir, options)?.read(offset)?;
         if record.transaction() == Transaction::Prepared {
-            writeln!(out, "more is kept for the undecided transaction at offset {offset}")?;
+            writeln!(
+                out,
+                "the segments from the undecided transaction at offset {offset} on are thinned, and not deleted"
+            )?;
         } else {
             writeln!(
                 out,

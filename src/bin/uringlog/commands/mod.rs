@@ -12,3 +12,4 @@ pub mod read;
 #[cfg(feature = "server")]
 pub mod serve;
 pub mod stat;
+pub mod topic;

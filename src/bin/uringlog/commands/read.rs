@@ -11,6 +11,7 @@ use anyhow::Result;
 use clap::{ArgGroup, Args};
 use uringlog::{ErrorKind, Filter, MessageId, Options, Position, QueueOffset, Reader, Record, Start, Store};
 
+use crate::json::BodyArgs;
 use crate::{invalid_is_usage, json, terminal, units};
 use group_output::GroupOutput;
 
@@ -51,6 +52,8 @@ pub struct GetArgs {
     /// At the queue's end, wait for more
     #[arg(long)]
     follow: bool,
+    #[command(flatten)]
+    bodies: BodyArgs,
 }
 
 #[derive(Debug, Args)]
@@ -76,6 +79,8 @@ pub struct FindArgs {
     /// Print at most this many
     #[arg(long, value_name = "N")]
     count: Option<usize>,
+    #[command(flatten)]
+    bodies: BodyArgs,
 }
 
 pub fn open(dir: &Path, options: Options) -> Result<Store> {
@@ -102,7 +107,8 @@ pub fn get(args: &GetArgs, options: Options) -> Result<()> {
         pass_gap(args, &mut reader, offset, error)?;
     }
     let Some(group) = &args.group else { return read_queue(args, &mut reader, None) };
-    let mut output = GroupOutput::new(&store, Position::new(group, topic, *queue, reader.position()), saved)?;
+    let mut output =
+        GroupOutput::new(&store, Position::new(group, topic, *queue, reader.position()), saved, args.bodies)?;
     let result = read_queue(args, &mut reader, Some(&mut output));
     output.save()?;
     result
@@ -145,7 +151,7 @@ fn read_queue(args: &GetArgs, reader: &mut Reader, mut group: Option<&mut GroupO
         left -= batch.len();
         match &mut group {
             Some(group) => group.print(&batch, reader.position())?,
-            None => print(&batch)?,
+            None => print(&batch, args.bodies)?,
         }
         // A busy writer keeps moving the queue's end, so without `--follow`, stop once past the end that the
         // queue had when the command began.
@@ -187,11 +193,11 @@ pub fn find(args: &FindArgs, options: Options) -> Result<()> {
         // The argument parser demands an id, or a key with a topic.
         _ => Vec::new(),
     };
-    print(&found)
+    print(&found, args.bodies)
 }
 
-fn print(records: &[Record]) -> Result<()> {
-    print_with(|out| Ok(records.iter().try_for_each(|record| json::write_record(out, record))?))
+fn print(records: &[Record], bodies: BodyArgs) -> Result<()> {
+    print_with(|out| records.iter().try_for_each(|record| json::write_record(out, record, bodies)))
 }
 
 /// What `write` has written is printed even if it then fails.

@@ -21,6 +21,7 @@ struct Stat<'a> {
     segment_size: u64,
     undecided_transactions: u64,
     waiting_messages: u64,
+    pending_erasures: u64,
     files: [Files; 3],
     queues: Vec<Queue<'a>>,
     groups: Vec<Group<'a>>,
@@ -117,6 +118,7 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
         segment_size: stats.segment_size,
         undecided_transactions: store.undecided()?.len() as u64 + undecided_for_broker,
         waiting_messages: stats.waiting + waiting_for_broker,
+        pending_erasures: stats.pending_erasures,
         files: [Files::of(dir, "commitlog")?, Files::of(dir, "consumequeue")?, Files::of(dir, "index")?],
         queues: queues
             .iter()
@@ -146,6 +148,11 @@ pub fn run(dir: &Path, as_json: bool, options: Options) -> Result<()> {
         stat.write(out)?;
     }
     Ok(())
+}
+
+/// The space that one of a store's directories takes.
+pub fn disk_bytes(store: &Path, dir: &'static str) -> Result<u64> {
+    Ok(Files::of(store, dir)?.disk_bytes)
 }
 
 impl Files {
@@ -193,6 +200,9 @@ impl Stat<'_> {
         )?;
         writeln!(out, "undecided transactions: {}", self.undecided_transactions)?;
         writeln!(out, "messages that wait for their time: {}", self.waiting_messages)?;
+        if self.pending_erasures > 0 {
+            writeln!(out, "erasures that are not finished: {}", self.pending_erasures)?;
+        }
         let files = self
             .files
             .iter()

@@ -59,7 +59,7 @@ impl Replay {
             let message = Replayed {
                 topic,
                 queue: record.queue(),
-                body: record.body().into(),
+                body: record.stored_body().into(),
                 store_ms: record.store_ms(),
             };
             bytes += message.bytes();

@@ -171,6 +171,10 @@ impl Sequencer {
         self.store_host
     }
 
+    pub fn max_body(&self) -> u64 {
+        self.max_body
+    }
+
     /// The most bytes that the records of one append may take.
     pub fn max_append(&self) -> usize {
         self.max_append
@@ -395,7 +399,7 @@ impl Sequencer {
             queue_ends.key_hasher(topic).filter(|_| message.transaction == Transaction::None)
         {
             let entry = Entry { offset: place.offset, size: size as u32, code: tag_code(message.tag) };
-            let item = Item { entry, queue: slot.queue, queue_offset: slot.offset, store_ms: place.store_ms };
+            let item = Item { entry, queue: slot.queue, store_ms: place.store_ms };
             let mut unique = None;
             for &(name, value) in properties {
                 if name == UNIQ_KEY {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use crate::Record;
-use crate::rocketmq::origin;
+use crate::format::origin;
 use crate::rocketmq::topics::RETRY_PREFIX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +57,9 @@ impl Account {
 
     /// The first topic that keeps the account from seeing a record: its own, or one that it was copied from.
     pub fn denied_topic<'a>(&self, record: &'a Record) -> Option<&'a str> {
-        let denied = origin::topics_of(record).find(|topic| !self.may_use_topic(topic, Right::Subscribe));
-        denied.or((origin::is_unknown(record) && !self.is_admin).then_some(record.topic()))
+        let denied =
+            origin::topics_of(record.view()).find(|topic| !self.may_use_topic(topic, Right::Subscribe));
+        denied.or((origin::is_unknown(record.view()) && !self.is_admin).then_some(record.topic()))
     }
 
     /// An administrator has every right by default. What it lists by name binds it like any other account.

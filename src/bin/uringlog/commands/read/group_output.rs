@@ -13,7 +13,8 @@ use anyhow::{Context, Result};
 use uringlog::{Position, QueueOffset, Record, Store};
 
 use super::unread::Channel;
-use crate::{json, terminal};
+use crate::json::{self, BodyArgs};
+use crate::terminal;
 
 /// While a slow reader works through a batch, its progress is saved this often.
 const SAVE_INTERVAL: Duration = Duration::from_millis(200);
@@ -30,14 +31,20 @@ pub struct GroupOutput<'a> {
     taken: Position<'a>,
     saved: Option<QueueOffset>,
     saved_at: Instant,
+    bodies: BodyArgs,
 }
 
 impl<'a> GroupOutput<'a> {
-    pub fn new(store: &'a Store, start: Position<'a>, saved: Option<QueueOffset>) -> Result<Self> {
+    pub fn new(
+        store: &'a Store,
+        start: Position<'a>,
+        saved: Option<QueueOffset>,
+        bodies: BodyArgs,
+    ) -> Result<Self> {
         let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let channel =
             Channel::of(&out).context("cannot tell what is read from standard output; use a pipe")?;
-        Ok(Self { store, out, channel, taken: start, saved, saved_at: Instant::now() })
+        Ok(Self { store, out, channel, taken: start, saved, saved_at: Instant::now(), bodies })
     }
 
     /// Prints messages, and saves `next` once the reader has them all.
@@ -60,18 +67,18 @@ impl<'a> GroupOutput<'a> {
         Ok(())
     }
 
-    fn write_all(&self, records: &[Record]) -> io::Result<()> {
+    fn write_all(&self, records: &[Record]) -> Result<()> {
         let mut out = BufWriter::with_capacity(64 << 10, &self.out);
-        records.iter().try_for_each(|record| json::write_record(&mut out, record))?;
+        records.iter().try_for_each(|record| json::write_record(&mut out, record, self.bodies))?;
         out.flush()?;
-        if self.out.metadata()?.is_file() { self.out.sync_data() } else { Ok(()) }
+        if self.out.metadata()?.is_file() { Ok(self.out.sync_data()?) } else { Ok(()) }
     }
 
     /// Writes one line, and waits until it has been read. Most readers take all that they find, and one that then
     /// stops, as `head` does, would drop the rest. So there is never more than one line to find.
     fn hand_over(&mut self, record: &Record) -> Result<()> {
         let mut line = Vec::new();
-        json::write_record(&mut line, record)?;
+        json::write_record(&mut line, record, self.bodies)?;
         self.out.write_all(&line)?;
         let written_at = Instant::now();
         loop {
