@@ -29,11 +29,7 @@ fn survivors(store: &Store, model: &Model, promise: Promise) -> Model {
     );
     assert!(kept == 0 || !model.log[kept - 1].batch_goes_on, "a part of a batch was kept");
     let kept = Model { log: model.log[..kept].to_vec(), state };
-    let start = model::kept_from(store);
-    assert!(
-        kept.first_from(promise.may_trim_before).is_none_or(|first| first >= start),
-        "the log starts at {start}"
-    );
+    assert!(kept.is_whole_from(promise.may_trim_before, store), "too much has been trimmed");
     kept
 }
 
@@ -131,7 +127,7 @@ fn check(image: &Image, runs: &Runs) {
     assert!(checked.is_ok(), "after a power cut during {}", image.during);
 }
 
-fn assert_not_damage(outcome: Result<()>) {
+pub fn assert_not_damage(outcome: Result<()>) {
     if let Err(error) = outcome {
         assert!(matches!(error.kind(), ErrorKind::Failed | ErrorKind::Io | ErrorKind::NoSpace), "{error}");
     }

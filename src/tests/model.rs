@@ -132,7 +132,6 @@ impl Model {
     }
 
     /// Rolls back every undecided transaction.
-    #[cfg(feature = "replication")]
     pub fn decide_all(&mut self, store: &Store) {
         for prepared in self.undecided() {
             let offset = store.roll_back(LogOffset(prepared)).unwrap().offset().0;
@@ -227,20 +226,20 @@ impl Model {
         }
     }
 
-    /// The log offset of the first message from `from` on that has not been deleted.
-    pub fn first_from(&self, from: u64) -> Option<u64> {
+    /// Whether a store has let nothing go from this log offset on, but what was deleted.
+    pub fn is_whole_from(&self, from: u64, store: &Store) -> bool {
         let stays = |sent: &&Sent| sent.offset >= from.max(self.state.deleted_before(sent.topic));
-        self.log.iter().find(stays).map(|sent| sent.offset)
+        self.log.iter().filter(stays).all(|sent| sent.offset >= kept_from(store, sent.topic))
     }
 
     /// Panics unless the store serves exactly the model: by scan, by queue, by tag and by key.
     pub fn check(&self, store: &Store) {
         let scanned: Vec<Record> =
             store.scan_all().map(Result::unwrap).filter(|record| record.topic() != TIMED).collect();
-        let (kept_from, undecided) = (kept_from(store), self.undecided());
+        let undecided = self.undecided();
         let is_live = |sent: &Sent| {
             sent.offset >= self.state.deleted_before(sent.topic)
-                && (sent.offset >= kept_from || undecided.contains(&sent.offset))
+                && (sent.offset >= kept_from(store, sent.topic) || undecided.contains(&sent.offset))
         };
         let same = |what: &str, records: &[Record], expected: &mut dyn Iterator<Item = &Sent>| {
             let expected: Vec<_> = expected.filter(|sent| is_live(sent)).collect();
@@ -285,7 +284,7 @@ impl Model {
         for (topic, key) in TOPICS.into_iter().flat_map(|topic| KEYS.map(|key| (topic, key))) {
             let found = store.find(topic, key, .., usize::MAX).unwrap();
             same(
-                key,
+                &format!("key {key} of {topic}"),
                 &found,
                 &mut self.log.iter().filter(|sent| sent.topic == topic && sent.keys.contains(&key)),
             );
@@ -301,10 +300,11 @@ impl Model {
     }
 }
 
-/// Only undecided transactions stay before this offset.
-pub fn kept_from(store: &Store) -> u64 {
-    let forced_before = store.source().state().thinning().forced_before;
-    forced_before.max(store.stats().min_offset.0)
+/// Before this offset, only a topic's undecided transactions stay.
+fn kept_from(store: &Store, topic: &str) -> u64 {
+    let state = store.source().state();
+    let thinning = state.thinning();
+    thinning.forced_before.max(thinning.expired_before(topic)).max(state.log().segments.start())
 }
 
 fn store_host() -> std::net::SocketAddr {
@@ -351,7 +351,12 @@ fn the_store_behaves_as_the_model() {
                     model.state.check_later(copy.path());
                 }
                 8 => {
-                    // Only the log is left to tell the state.
+                    // Only the log is left to tell the state. It does not say how far it was trimmed around a transaction.
+                    let trimmed_to = kept_from(&store, "Aa");
+                    if trimmed_to > store.stats().min_offset.0 {
+                        model.decide_all(&store);
+                        store.trim_before(LogOffset(trimmed_to)).unwrap();
+                    }
                     store.close().unwrap();
                     for (name, _) in snapshot(dir.path()) {
                         if name.to_string_lossy().starts_with("uringlog.") || name.starts_with("index") {

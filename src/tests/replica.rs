@@ -20,7 +20,10 @@ pub fn replica_options(rng: &mut Rng) -> Options {
 /// A store with every kind of record, which is the log that replicas copy.
 pub fn original(rng: &mut Rng, appends: usize) -> (TempDir, Store, Model) {
     let dir = tempdir().unwrap();
-    let options = Options { skips_syncs: true, ..tiny().max_message_size(4000).deliver_timed(false) };
+    let options = Options {
+        skips_syncs: true,
+        ..tiny().max_message_size(4000).deliver_timed(false).without_retention()
+    };
     let (store, mut model) = (Store::open(dir.path(), options).unwrap(), Model::default());
     (0..appends).for_each(|_| drop(model.append_or_change(&store, rng).unwrap()));
     store.flush().unwrap();
@@ -55,8 +58,12 @@ fn a_replica_ends_as_its_original_whatever_it_appends_and_truncates_on_the_way()
     for_seeds("URINGLOG_REPLICA_RUNS", 6, |rng| {
         let (_original, store, model) = original(rng, 150);
         let dir = tempdir().unwrap();
-        let open =
-            |rng: &mut Rng| Replica::open(dir.path(), Options { skips_syncs: true, ..replica_options(rng) });
+        let open = |rng: &mut Rng| {
+            Replica::open(
+                dir.path(),
+                Options { skips_syncs: true, ..replica_options(rng).without_retention() },
+            )
+        };
         let mut replica = open(rng).unwrap();
         while replica.end() < store.stats().written {
             let raw = store.read_raw(replica.end(), rng.usize(..9000)).unwrap();

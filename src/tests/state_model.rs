@@ -120,7 +120,8 @@ impl StateModel {
                 last.filter(|_| store.recovery().is_some() && !store.is_replica())
             {
                 let other = store.append(Message::new("Aa", "other").numbered(producer, sequence));
-                assert_eq!(other.unwrap_err().kind(), crate::ErrorKind::Conflict);
+                let error = other.unwrap_err();
+                assert_eq!(error.kind(), crate::ErrorKind::Conflict, "{error}");
                 let mut messages = append_at(offset);
                 messages[0] = messages[0].clone().numbered(producer, sequence);
                 let is_deleted = self.0.iter().any(|(at, event)| {
@@ -131,9 +132,11 @@ impl StateModel {
                 });
                 let retry = store.append_atomic(&messages, &[]).and_then(Ticket::wait);
                 let found =
-                    retry.map(|Receipt { offset, queue_offset, .. }| (offset.0, queue_offset.unwrap().0));
-                let expected =
-                    if is_deleted { Err(crate::ErrorKind::Conflict) } else { Ok((offset, queue_offset)) };
+                    retry.map(|Receipt { offset, queue_offset, .. }| (offset.0, queue_offset.map(|it| it.0)));
+                // A rebuild cannot tell the queue offset of a record that has been thinned.
+                let is_forgotten = matches!(found, Ok((_, None))) && store.read(LogOffset(offset)).is_err();
+                let stored = (offset, Some(queue_offset).filter(|_| !is_forgotten));
+                let expected = if is_deleted { Err(crate::ErrorKind::Conflict) } else { Ok(stored) };
                 assert_eq!(found.map_err(|error| error.kind()), expected);
             }
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::crashes::assert_not_damage;
 use super::model::{self, assert_sound};
 use super::simulator::{Image, Promise, Simulator};
 use super::support::*;
@@ -201,7 +202,11 @@ impl Model {
             let mut rest = expected.iter();
             for record in &records {
                 let place = (record.queue(), record.queue_offset().0);
-                let found = rest.find(|it| (it.sent.queue, it.queue_offset) == place);
+                // The log alone does not tell where a deleted topic's queues had got to.
+                let found = rest.find(|it| match topic {
+                    "secret" => it.sent.body == record.body(),
+                    _ => (it.sent.queue, it.queue_offset) == place,
+                });
                 let found = found.unwrap_or_else(|| panic!("{what} of {topic} gives {place:?}"));
                 assert_eq!(
                     (record.keys().next(), record.body()),
@@ -231,7 +236,10 @@ impl Model {
                 read.extend(std::iter::from_fn(|| reader.try_next().unwrap()));
                 let count =
                     queued.iter().filter(|it| (it.sent.topic, it.sent.queue) == (topic, queue)).count();
-                assert_eq!(reader.position().0, count as u64, "the end of {topic}/{queue}");
+                assert!(
+                    topic == "secret" || reader.position().0 == count as u64,
+                    "the end of {topic}/{queue}"
+                );
             }
             read.sort_by_key(Record::offset);
             same("a reader", topic, read, &|_| true);
@@ -453,8 +461,7 @@ fn a_power_cut_loses_no_live_message_and_brings_back_no_erased_one() {
                         Some((rng.u64(1..800), [libc::EIO, libc::ENOSPC][usize::from(kind - 1)]))
                 }
             }
-            let outcome = run_store(&disk, &mut runs, rng, 50).map_err(|error| error.kind());
-            assert!(matches!(outcome, Ok(()) | Err(ErrorKind::Failed | ErrorKind::Io | ErrorKind::NoSpace)));
+            assert_not_damage(run_store(&disk, &mut runs, rng, 50));
             disk.state().kill_at = u64::MAX;
             disk.state().fail = None;
             run_store(&disk, &mut runs, rng, 50).unwrap();

@@ -48,11 +48,11 @@ fn get_gives_the_plain_body_and_erasure_leaves_none() {
     put(&store, Message::new("bomb", &bomb).sys_flag(0x301));
     store.close().unwrap();
 
-    let plain = lines(run("get s --topic t"));
+    let plain = lines(run("get s --topic t --queue 0"));
     assert!(plain.len() == 2 && plain.iter().all(|line| line["body"] == text));
-    assert_ne!(lines(run("get s --topic t --packed"))[0]["body"], text);
-    assert_fails(run("get s --topic bomb"), 1, "--packed");
-    let mislabelled = run("get s --topic bad");
+    assert_ne!(lines(run("get s --topic t --queue 0 --packed"))[0]["body"], text);
+    assert_fails(run("get s --topic bomb --queue 0"), 1, "--packed");
+    let mislabelled = run("get s --topic bad --queue 0");
     assert!(String::from_utf8_lossy(&mislabelled.stderr).contains("cannot be unpacked"));
     assert_eq!(lines(mislabelled)[0]["body"], "not packed");
 

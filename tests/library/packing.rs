@@ -18,10 +18,10 @@ fn a_topic_packs_what_shrinks_however_it_is_appended() {
         store.set_topic("t", TopicSettings::default().compress(codec)).unwrap();
         let (text, noise) = (text(), Vec::from_iter((0..3000).map(|_| fastrand::u8(..))));
         let message = || Message::new("t", &text);
-        store.append(message()).unwrap();
-        store.append_batch(&[message(), message()]).unwrap();
-        store.append_atomic(&[message()], &[]).unwrap();
-        store.commit(store.prepare(message()).unwrap().wait().unwrap().offset).unwrap();
+        drop(store.append(message()).unwrap());
+        drop(store.append_batch(&[message(), message()]).unwrap());
+        drop(store.append_atomic(&[message()], &[]).unwrap());
+        drop(store.commit(store.prepare(message()).unwrap().wait().unwrap().offset).unwrap());
         let numbered = put(&store, message().numbered("p", 0));
         assert_eq!(put(&store, message().numbered("p", 0)).offset, numbered.offset);
         for record in records(&store) {

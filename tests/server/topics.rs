@@ -40,7 +40,7 @@ fn attributes_set_a_topics_settings_and_bad_ones_change_nothing() {
 #[test]
 fn deleting_a_topic_erases_it_if_its_attribute_says_so() {
     let dir = tempdir().unwrap();
-    let server = Server::start(dir.path(), "--segment-size 64KiB");
+    let server = Server::start(dir.path(), "");
     let mut client = server.connect();
     client.ok(update("+delete.erase=true"));
     let offset = offset_of(&client.ok(send("t", "SECRET")));

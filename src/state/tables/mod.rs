@@ -101,14 +101,17 @@ pub struct FirstRecord {
 }
 
 impl FirstRecord {
-    /// `None` if a repair or thinning has removed the record.
+    /// `None` if a repair has removed the record. One that thinning has removed still counts as stored.
     pub fn of(view: View<'_>) -> Option<Self> {
-        let queue_offset = view.transaction().is_queued().then(|| view.queue_offset());
-        (!view.is_filler()).then_some(Self { queue_offset })
+        let queue_offset = (view.transaction().is_queued() && !view.is_filler()).then(|| view.queue_offset());
+        (!view.is_lost()).then_some(Self { queue_offset })
     }
 
     pub fn at(segments: &Segments, offset: u64) -> Option<Self> {
-        Self::of(Cursor::default().at(segments, offset).ok()?.view)
+        match Cursor::default().at(segments, offset) {
+            Ok(found) => Self::of(found.view),
+            Err(error) => (error.kind() == ErrorKind::NotFound).then_some(Self { queue_offset: None }),
+        }
     }
 }
 

@@ -108,7 +108,7 @@ pub fn find_newest(
 
 /// Brings the index up to date, and returns what to ask it.
 fn key_query(source: &Source, topic: &str, key: &str, store_ms: &impl RangeBounds<i64>) -> Result<Query> {
-    source.catch_up()?;
+    let end = source.catch_up()?;
     source.check_end()?;
     let state = source.state();
     let (deleted_before, hidden_before) =
@@ -116,7 +116,8 @@ fn key_query(source: &Source, topic: &str, key: &str, store_ms: &impl RangeBound
     let mut from = hidden_before;
     if hidden_before > deleted_before {
         // A transaction does not expire before it is decided.
-        from = state.undecided_before(hidden_before).range(deleted_before..).next().copied().unwrap_or(from);
+        from =
+            state.undecided_before(end).range(deleted_before..hidden_before).next().copied().unwrap_or(from);
     }
     Ok(Query { hash: key_hash(topic, key), from, store_ms: enclosing(store_ms) })
 }
