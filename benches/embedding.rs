@@ -1,18 +1,17 @@
 //! What an embedding service asks of the store, each beside its goal: `cargo bench --bench embedding`.
 
+mod common;
+
 use std::collections::VecDeque;
-use std::error::Error;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use common::{Result, open, paired, report};
 use tempfile::TempDir;
 use uringlog::{Message, Options, Position, QueueOffset, Start, Store, Ticket};
 
-type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
-
-const ROUNDS: usize = 9;
 const BODY: [u8; 1024] = [7; 1024];
 const IN_FLIGHT: usize = 256;
 /// The messages in one timed run of appends.
@@ -27,29 +26,6 @@ fn main() -> Result {
     pipeline()?;
     lateness()?;
     small_stores()
-}
-
-fn open(options: Options) -> Result<(Store, TempDir)> {
-    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    Ok((Store::open(dir.path(), options)?, dir))
-}
-
-/// Prints the median of `ROUNDS` figures, with their quartiles.
-fn report(what: &str, goal: &str, mut round: impl FnMut(usize) -> Result<f64>) -> Result {
-    let mut figures: Vec<f64> = (0..ROUNDS).map(&mut round).collect::<Result<_>>()?;
-    figures.sort_by(f64::total_cmp);
-    let [low, median, high] = [1, 2, 3].map(|quarter| figures[(ROUNDS - 1) * quarter / 4]);
-    println!("{what}: {median:.2} ({low:.2} to {high:.2}); goal: {goal}");
-    Ok(())
-}
-
-/// The rate of `ours` as a share of that of `plain`. They take turns at going first.
-fn paired(round: usize, ours: impl Fn() -> Result<f64>, plain: impl Fn() -> Result<f64>) -> Result<f64> {
-    if round.is_multiple_of(2) {
-        return Ok(ours()? / plain()?);
-    }
-    let plain = plain()?;
-    Ok(ours()? / plain)
 }
 
 /// A number from `/proc/self/status`.

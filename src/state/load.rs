@@ -211,7 +211,13 @@ impl State {
             let from = live_from(topic);
             let end = if from == 0 { 0 } else { queue::expired_end(&dir, self.queue_file_size, from)? };
             let last = if end == 0 { None } else { dir.read(end - 1, 1)?.pop() };
-            start_at(topic, *id, end, last.map_or(0, |last| last.offset));
+            // A void entry does not say where its record was.
+            start_at(
+                topic,
+                *id,
+                end,
+                last.map_or(0, |last| if last.is_void() { from - 1 } else { last.offset }),
+            );
         }
         Ok(())
     }

@@ -131,6 +131,14 @@ impl Model {
             .count() as u64
     }
 
+    fn use_every_queue(&mut self, store: &Store, rng: &mut Rng) {
+        for address in TOPICS.into_iter().flat_map(|topic| [(topic, 0), (topic, 1)]) {
+            let sent = Sent::invent(address, rng);
+            let offset = store.append(sent.message()).unwrap().wait().unwrap().offset;
+            self.add(vec![sent], offset.0);
+        }
+    }
+
     /// Rolls back every undecided transaction.
     pub fn decide_all(&mut self, store: &Store) {
         for prepared in self.undecided() {
@@ -351,7 +359,9 @@ fn the_store_behaves_as_the_model() {
                     model.state.check_later(copy.path());
                 }
                 8 => {
-                    // Only the log is left to tell the state. It does not say how far it was trimmed around a transaction.
+                    // Only the log is left to tell the state. It says neither where the queues of a deleted topic
+                    // had got to, nor how far it was trimmed around a transaction.
+                    model.use_every_queue(&store, rng);
                     let trimmed_to = kept_from(&store, "Aa");
                     if trimmed_to > store.stats().min_offset.0 {
                         model.decide_all(&store);

@@ -285,8 +285,12 @@ fn assert_erased(files: &Snapshot, before: u64) {
     }
 }
 
+/// Once segments have been deleted, only the queues' files tell where those queues end that have nothing left.
 fn remove_all_but_the_log(dir: &Path) {
-    for name in snapshot(dir).into_keys().filter(|name| !name.starts_with("commitlog")) {
+    let is_whole = segment_path(dir, 0).exists();
+    let stays =
+        |name: &Path| name.starts_with("commitlog") || (name.starts_with("consumequeue") && !is_whole);
+    for name in snapshot(dir).into_keys().filter(|name| !stays(name)) {
         std::fs::remove_file(dir.join(name)).unwrap();
     }
 }

@@ -9,6 +9,7 @@ pub use report::Verification;
 use index::IndexCheck;
 use queues::QueueCheck;
 
+use crate::format::catalog::Catalog;
 use crate::format::properties::Lookup;
 use crate::format::state;
 use crate::io::Disk;
@@ -25,7 +26,11 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     crate::store::check_not_installing(disk)?;
     let (checkpoint, _) = Checkpoint::read(disk)?;
     let catalog = &checkpoint.catalog;
-    let expired = catalog.as_ref().map(|catalog| catalog.thinning.topics.clone()).unwrap_or_default();
+    let expiry = |catalog: &Catalog| {
+        let without_files = catalog.queues.iter().filter(|(_, _, stored)| stored.files.is_empty()).count();
+        (catalog.thinning.topics.clone(), without_files)
+    };
+    let expired = catalog.as_ref().map(expiry).unwrap_or_default();
     let manifest = Manifest::read(disk)?;
     let scan = RecoveryScan::run(disk, &manifest, options.segment_size)?;
     let trusted = catalog.clone().filter(|catalog| catalog.complete && !scan.externally_modified);
@@ -99,7 +104,7 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
         report.note(Err(damage))?;
     }
     // The files that a writer's retention removed during the check are no damage.
-    let has_expired_more = read_catalog(disk)?.1.is_some_and(|later| later.thinning.topics != expired);
+    let has_expired_more = read_catalog(disk)?.1.is_some_and(|later| expiry(&later) != expired);
     if has_expired_more
         || segments.check_in_place(disk, scan.end).is_err()
         || disk.len(&segments.path(start))?.is_none()

@@ -131,6 +131,10 @@ impl QueueDir {
                 self.disk.create_dir(dir)?;
                 unsynced.dirs.extend(dir.parent().map(Path::to_owned));
             }
+            if stored.end > 0 && !rebuilding {
+                // A deleted topic can be used again before its files have been removed.
+                self.remove_files()?;
+            }
         }
         loop {
             // With nothing to add, it is the last entry's file that must be there: it keeps the queue's position.
@@ -217,11 +221,13 @@ impl QueueDir {
 
     /// Removes the directory with its files, and its topic's if that has no other. A crash may bring them back.
     pub fn remove(&self) -> Result<()> {
-        for start in self.list()? {
-            self.disk.remove(&self.file_of(start))?;
-        }
+        self.remove_files()?;
         self.path.ancestors().take(2).for_each(|dir| self.disk.remove_empty_dir(dir));
         Ok(())
+    }
+
+    fn remove_files(&self) -> Result<()> {
+        self.list()?.into_iter().try_for_each(|start| self.disk.remove(&self.file_of(start)).map(drop))
     }
 
     /// The queue offset of the first file's first entry.
@@ -237,12 +243,14 @@ impl QueueDir {
                 continue;
             }
             let path = self.file_of(span.start);
-            if self.disk.len(&path)? != Some(self.file_size()) {
+            let is_whole = self.disk.len(&path)? == Some(self.file_size());
+            // A writer in another process may remove it at any moment.
+            let Some(file) = self.disk.open_if_exists(&path, Access::Read)?.filter(|_| is_whole) else {
                 return Err(Error::damaged(
                     &path,
                     format_args!("it is missing, or does not have {} bytes", self.file_size()),
                 ));
-            }
+            };
             let len = (span.end - span.start) * ENTRY_LEN;
             // An older copy of the file lacks its last entry.
             let last = self.read(span.end - 1, 1)?;
@@ -255,7 +263,7 @@ impl QueueDir {
                 *budget = left;
                 // Where entries have been changed since, the read that meets damage finds it.
                 let has_changes = |entries: Vec<Entry>| entries.iter().any(|it| it.is_gone() || it.is_void());
-                if self.disk.open(&path, Access::Read)?.crc(0..len)? != known.crc
+                if file.crc(0..len)? != known.crc
                     && !has_changes(self.read(span.start, span.end - span.start)?)
                 {
                     return Err(Error::damaged(&path, "the checksum of its entries does not match"));

@@ -184,7 +184,8 @@ impl Maintenance {
         if self.checkpointer.lacks_expiry() {
             self.checkpoint_before_deleting(0, self.acknowledged().min(self.state.dispatched().get()))?;
         }
-        for queue in deleted {
+        // That checkpoint has given files to any that has been used again.
+        for queue in deleted.iter().filter(|queue| queue.contents().stored.files.is_empty()) {
             queue.dir.remove()?;
             queue.contents().is_removed = true;
         }

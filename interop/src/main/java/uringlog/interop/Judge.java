@@ -76,6 +76,7 @@ public final class Judge {
             check("uringlog recycles and is killed, " + path, SETTINGS, store -> weRecycle(store, true, path));
         }
         check("uringlog writes and trims", SETTINGS, Judge::weTrim);
+        check("uringlog thins, and hands back", SETTINGS, Thinned::handBack);
         check("default queue and index sizes", "mappedFileSizeCommitLog=1048576\nmaxMsgsNumBatch=10000\n", store -> weWrite(store, false));
         check("the two take turns", SETTINGS, Judge::takeTurns);
         check("uringlog's state survives RocketMQ's turn", SETTINGS, Judge::stateSurvives);
@@ -90,7 +91,7 @@ public final class Judge {
         passed++;
     }
 
-    private static Broker open(Uringlog store) throws Exception {
+    static Broker open(Uringlog store) throws Exception {
         return new Broker(store.dir(), Broker.settings(store.config()));
     }
 
@@ -257,7 +258,7 @@ public final class Judge {
         }
     }
 
-    private static void end(Process writer, boolean kill) throws Exception {
+    static void end(Process writer, boolean kill) throws Exception {
         if (kill) {
             writer.toHandle().destroyForcibly();
         } else {
@@ -275,7 +276,7 @@ public final class Judge {
         return all.stream().filter(line -> !some.contains(line)).limit(3).toList();
     }
 
-    private static void require(boolean holds, String otherwise) {
+    static void require(boolean holds, String otherwise) {
         if (!holds) {
             throw new AssertionError(otherwise);
         }

@@ -143,6 +143,9 @@ public final class Admin {
             updateTopic("-c DefaultCluster -a +message.type=FIFO", "fifo", 1);
             same(tool().examineTopicConfig(node, "fifo").getAttributes().get("message.type"), "FIFO");
         });
+        if (!control) {
+            Checks.attempt("updateTopic with a topic's own settings", this::ownSettings);
+        }
         Checks.attempt("updateSubGroup", () -> {
             run(new UpdateSubGroupSubCommand(), "-c DefaultCluster -g laggards -r 7").has("create subscription group to " + node + " success.");
             same(tool().getAllSubscriptionGroup(node, 10_000).getSubscriptionGroupTable().get("laggards").getRetryMaxTimes(), 7);
@@ -158,6 +161,15 @@ public final class Admin {
     private void updateTopic(String where, String topic, int queues) throws Exception {
         run(new UpdateTopicSubCommand(), where + " -t " + topic + " -r " + queues + " -w " + queues).has("create topic to " + node + " success.");
         await("the topic's route", () -> queueCount(producer, topic) == queues);
+    }
+
+    private void ownSettings() throws Exception {
+        updateTopic("-c DefaultCluster -a +retention.ms=3600000,+compression.type=zstd", "packed", 1);
+        same(tool().examineTopicConfig(node, "packed").getAttributes().get("retention.ms"), "3600000");
+        String text = "again ".repeat(300);
+        SendResult result = producer.send(message("packed", text));
+        MessageExt stored = producer.viewMessage("packed", result.getOffsetMsgId());
+        same(List.of(Clients.body(stored), stored.getStoreSize() < text.length() / 2), List.of(text, true));
     }
 
     private void traffic() throws Exception {
