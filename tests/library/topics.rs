@@ -271,6 +271,26 @@ fn a_backup_copies_nothing_of_a_deleted_topic() {
 }
 
 #[test]
+fn a_damaged_store_can_be_backed_up_unless_that_might_copy_what_was_deleted() {
+    let [dir, first, second] = [(); 3].map(|()| tempdir().unwrap());
+    let store = Store::open(dir.path(), options()).unwrap();
+    let count = fill(&store, "t", 3);
+    store.close().unwrap();
+    let path = dir.path().join("commitlog/00000000000000000000");
+    let mut bytes = std::fs::read(&path).unwrap();
+    bytes[500] ^= 1;
+    std::fs::write(&path, bytes).unwrap();
+
+    let store = Store::open(dir.path(), options()).unwrap();
+    store.backup(first.path(), |_, _| {}).unwrap();
+    Store::repair(first.path(), options()).unwrap();
+    assert_eq!(records(&Store::open(first.path(), options()).unwrap()).len() as u64, count - 1);
+    put(&store, Message::new("people", "SECRET"));
+    store.delete_topic("people").unwrap();
+    assert_eq!(store.backup(second.path(), |_, _| {}).unwrap_err().kind(), ErrorKind::Damaged);
+}
+
+#[test]
 fn a_compacted_topic_is_a_table_and_its_readers_step_over_the_gaps() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), options()).unwrap();

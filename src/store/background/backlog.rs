@@ -27,12 +27,20 @@ pub struct Backlog {
     pub is_stuck: AtomicBool,
     /// Whether appends may be waiting for thinning, under a bound on the log's size.
     pub is_awaited: AtomicBool,
+    /// How many of the user's calls wait for the thinner, or are using it.
+    pub callers: AtomicU64,
 }
 
 impl Backlog {
     pub fn new() -> Self {
         let kept_from = AtomicU64::new(u64::MAX);
-        Self { requests: Watermark::new(0), kept_from, is_stuck: false.into(), is_awaited: false.into() }
+        Self {
+            requests: Watermark::new(0),
+            kept_from,
+            is_stuck: false.into(),
+            is_awaited: false.into(),
+            callers: 0.into(),
+        }
     }
 
     /// The closed segments that are worth a survey, in a log that is acknowledged up to `end`. With `revisits`, those count

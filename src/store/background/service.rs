@@ -28,7 +28,7 @@ const NEARLY_FULL: u64 = 1 << 30;
 #[derive(Debug)]
 pub struct Maintenance {
     pub(super) io: Io,
-    manifest: Manifest,
+    pub(super) manifest: Manifest,
     pub(super) checkpointer: Checkpointer,
     pub(super) retention: Retention,
     pub(super) hold: Option<Arc<Hold>>,

@@ -110,6 +110,7 @@ impl Maintenance {
         self.backlog.kept_from.store(kept_from, Ordering::Relaxed);
         plan.taken = self.expire_topics(verdict, kept_from)?;
         if plan.segments > 0 {
+            self.check_files_are_ours()?;
             self.prepare_removal(plan.min_offset.0)?;
             self.expiry_due = true;
             self.delete_before(plan.min_offset.0)?;
@@ -168,7 +169,6 @@ impl Maintenance {
         // What has been written again, or delivered, must be durable before its first record goes.
         let tables_end = self.state.tables().end();
         self.state.log().offsets.flush_to(tables_end)?;
-        self.check_files_are_ours()?;
         if before > self.checkpointer.needed_from() || self.checkpointer.lacks_expiry() {
             self.checkpoint_before_deleting(before, self.acknowledged().min(self.state.dispatched().get()))?;
         }
@@ -218,6 +218,8 @@ impl Maintenance {
         if segments.get(start).is_none_or(|current| !Arc::ptr_eq(&current, &old)) {
             return Ok(false);
         }
+        old.check_in_place(self.io.disk())?;
+        self.manifest.check_unchanged()?;
         drop(old);
         state.log().offsets.flush_to(state.dispatched().get())?;
         let mut thinning = state.thinning();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::needs::Scope;
+use super::pace::Pace;
 use super::survey::Survey;
 use super::thinner::{Effort, Thinner};
 use crate::format::names::{DAMAGED_PREFIX, INCOMING_PREFIX};
@@ -75,11 +76,13 @@ impl Thinner {
         let state = Arc::clone(&self.state);
         let segments = &state.log().segments;
         let mut needs = self.needs(&state, Scope::Messages)?;
+        let backlog = Arc::clone(&self.backlog);
+        let pace = Pace::new(&state, &backlog, 0, &|| true);
         for start in (segments.start()..until).step_by(segments.size() as usize) {
             let Some(file) = segments.get(start) else { continue };
-            let survey = Survey::of(file, &mut needs, self.dispatched_end()?)?;
+            let survey = Survey::of(file, &mut needs, self.dispatched_end()?, || pace.rest())?;
             if is_due(&survey) {
-                self.rewrite(survey, &mut needs, 0)?;
+                self.rewrite(survey, &mut needs, 0, &pace)?;
             } else {
                 self.erase_after_blank(&survey)?;
             }

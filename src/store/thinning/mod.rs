@@ -2,8 +2,8 @@
 //!
 //! A `survey` asks `needs` about each record of a closed segment. If enough can go, `copy` writes a sparse file in which the
 //! others keep their offsets, and maintenance renames that over the segment. A [`Record`](crate::Record) that is held keeps the
-//! old mapping. The `thinner` does so for the segments in which much has expired, or has been superseded by `compaction`.
-//! `erasure` does it for every segment that has anything of a topic.
+//! old mapping. The `thinner` does so for the segments in which much has expired, or has been superseded by `compaction`,
+//! at a `pace` that spares appends. `erasure` does it for every segment that has anything of a topic.
 
 mod compaction;
 mod copy;
@@ -11,6 +11,7 @@ mod erasure;
 #[cfg(feature = "server")]
 mod for_broker;
 mod needs;
+mod pace;
 mod survey;
 mod thinner;
 

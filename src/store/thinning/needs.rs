@@ -123,10 +123,8 @@ impl<'a> Needs<'a> {
 
     pub(super) fn begin_segment(&mut self, start: u64) {
         self.erased_entries.clear();
-        if self.scope != Scope::Backup {
-            self.begun.clear();
-            self.copy_start = start;
-        }
+        self.begun.clear();
+        self.copy_start = start;
     }
 
     /// Call it for each record of a segment, in order.
@@ -250,6 +248,8 @@ impl<'a> Needs<'a> {
             return self.begun.binary_search(&offset).is_ok();
         }
         match Cursor::default().at(&self.state.log().segments, offset) {
+            // It may have been copied before the store removed it.
+            _ if self.scope == Scope::Backup => true,
             Ok(found) => !found.view.is_filler(),
             Err(error) => error.kind() != ErrorKind::NotFound,
         }

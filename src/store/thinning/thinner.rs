@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::compaction::Compactor;
 use super::copy::write_copy;
 use super::needs::{Needs, Scope};
+use super::pace::Pace;
 use super::survey::Survey;
 use crate::clock::Clock;
 use crate::format::thinning::Usage;
@@ -163,7 +164,9 @@ impl Thinner {
         let end = self.dispatched_end()?;
         let has_held = state.thinning().segments.values().any(|usage| usage.held > 0);
         let revisits = effort == Effort::Asked
-            || (has_held && self.retry_at[2].is_none_or(|at| at <= begun) && self.is_short());
+            || (has_held
+                && self.retry_at[2].is_none_or(|at| at <= begun)
+                && is_short(&state, self.free_space));
         let mut due = self.backlog.due(&state, end, revisits);
         self.put_off.retain(|start, _| due.binary_search_by_key(start, |(start, _)| *start).is_ok());
         if effort == Effort::Routine {
@@ -180,9 +183,13 @@ impl Thinner {
                 self.restate(until)?;
             }
             let mut needs = self.needs(&state, scope)?;
+            let backlog = Arc::clone(&self.backlog);
+            let free_space = self.free_space;
+            let is_pressed = || is_pressed(&state, &backlog, free_space);
+            let pace = Pace::new(&state, &backlog, due.len(), &is_pressed);
             for &(start, _) in &due {
                 let begun = Instant::now();
-                match self.thin(start, &mut needs, until) {
+                match self.thin(start, &mut needs, until, &pace) {
                     Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
                         return Err(error);
                     }
@@ -201,8 +208,12 @@ impl Thinner {
                 self.backlog
                     .is_stuck
                     .store(self.put_off.values().any(|(_, has_failed)| *has_failed), Ordering::Relaxed);
-                state.checkpoint_requests().bump();
+                pace.note_progress();
+                if is_pressed() {
+                    state.checkpoint_requests().bump();
+                }
             }
+            state.checkpoint_requests().bump();
             self.retry_at[2] =
                 self.retry_at[2].filter(|_| !revisits).or(revisits.then(|| after_pause(begun)));
         }
@@ -226,7 +237,7 @@ impl Thinner {
 
     fn puts_off(&mut self, start: u64, usage: Usage, end: u64) -> bool {
         let now = Instant::now();
-        let is_pressed = || self.backlog.is_awaited.load(Ordering::Relaxed) || self.is_short();
+        let is_pressed = || is_pressed(&self.state, &self.backlog, self.free_space);
         match self.put_off.get(&start) {
             Some(&(until, has_failed)) => until > now && (has_failed || !is_pressed()),
             None => {
@@ -239,12 +250,6 @@ impl Thinner {
                 waits
             }
         }
-    }
-
-    /// Whether the log may soon have no room to grow.
-    fn is_short(&self) -> bool {
-        let segments = &self.state.log().segments;
-        self.free_space.check(self.state.disk(), segments.dir(), 2 * segments.size().min(FIRST_STEP)).is_err()
     }
 
     /// Asks the log's owner to let go of the log before an offset. Returns how far it has.
@@ -275,17 +280,17 @@ impl Thinner {
     }
 
     /// Surveys a segment, and thins it if that gives back a quarter of its space. Says whether it did.
-    fn thin(&self, start: u64, needs: &mut Needs<'_>, state_before: u64) -> Result<bool> {
+    fn thin(&self, start: u64, needs: &mut Needs<'_>, state_before: u64, pace: &Pace<'_>) -> Result<bool> {
         let segments = &self.state.log().segments;
         let end = self.dispatched_end()?;
         let Some(file) = segments.get(start) else { return Ok(false) };
-        let survey = Survey::of(file, needs, end)?;
+        let survey = Survey::of(file, needs, end, || pace.rest())?;
         let Survey { live, held, removes_messages, removes_state, .. } = survey;
         let keeps_nothing = survey.keeps_nothing();
         let saves_enough = keeps_nothing || 4 * survey.copy_len() <= 3 * log::used_len(segments, start, end);
         let is_thinned = (removes_messages || removes_state)
             && saves_enough
-            && self.rewrite(survey, needs, if removes_state { state_before } else { 0 })?;
+            && self.rewrite(survey, needs, if removes_state { state_before } else { 0 }, pace)?;
         let mut thinning = self.state.thinning();
         // More may have expired meanwhile.
         let dead = thinning.usage(start).dead.saturating_sub(needs.thinning.usage(start).dead);
@@ -298,7 +303,13 @@ impl Thinner {
     }
 
     /// Puts the copy that a survey describes in its segment's place. Says whether that was still there.
-    pub(super) fn rewrite(&self, survey: Survey, needs: &mut Needs<'_>, state_before: u64) -> Result<bool> {
+    pub(super) fn rewrite(
+        &self,
+        survey: Survey,
+        needs: &mut Needs<'_>,
+        state_before: u64,
+        pace: &Pace<'_>,
+    ) -> Result<bool> {
         let disk = self.state.disk();
         let log = self.state.log();
         let dir = log.segments.dir();
@@ -321,9 +332,8 @@ impl Thinner {
         let path = dir.join(THINNED_COPY);
         disk.remove(&path)?;
         let copy = disk.open(&path, Access::Create)?;
-        let goes_on = |_: u64| if log.offsets.is_stopped() { Err(Error::closed()) } else { Ok(()) };
         let mut io = Io::new(disk.clone(), IoBackend::Syscall)?;
-        let replaced = match write_copy(&mut io, &log.segments, &survey, &copy, goes_on) {
+        let replaced = match write_copy(&mut io, &log.segments, &survey, &copy, |_| pace.rest()) {
             Ok(()) => {
                 self.maintenance.with(|maintenance| maintenance.replace(survey.file, &copy, state_before))
             }
@@ -348,6 +358,17 @@ impl Thinner {
         let end = self.state.log().offsets.acknowledged().get();
         self.state.catch_up(end).map(|()| end)
     }
+}
+
+/// Whether appends wait for thinning, or soon may.
+fn is_pressed(state: &State, backlog: &Backlog, free_space: FreeSpace) -> bool {
+    backlog.is_awaited.load(Ordering::Relaxed) || is_short(state, free_space)
+}
+
+/// Whether the log may soon have no room to grow.
+fn is_short(state: &State, free_space: FreeSpace) -> bool {
+    let segments = &state.log().segments;
+    free_space.check(state.disk(), segments.dir(), 2 * segments.size().min(FIRST_STEP)).is_err()
 }
 
 fn after_pause(begun: Instant) -> Instant {

@@ -2,11 +2,11 @@
 
 mod truncate;
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
-use super::background::{Delivery, Hold, Maintenance, SharedMaintenance};
+use super::background::{Backlog, Delivery, Hold, Maintenance, SharedMaintenance};
 use super::thinning::Thinner;
 use super::write::Appender;
 use crate::io::{Io, Lock};
@@ -36,6 +36,7 @@ pub struct Writer {
     flusher: Arc<Flusher>,
     maintenance: SharedMaintenance,
     thinner: Arc<Mutex<Thinner>>,
+    backlog: Arc<Backlog>,
     /// `None` once its thread has ended.
     allocator: Arc<Mutex<Option<Allocator>>>,
     cut: PendingCut,
@@ -117,7 +118,7 @@ impl Writer {
             Arc::clone(&appender),
             maintenance.clone(),
             Arc::clone(&allocator),
-            backlog,
+            Arc::clone(&backlog),
             hold,
             options,
         );
@@ -158,6 +159,7 @@ impl Writer {
             flusher,
             maintenance,
             thinner,
+            backlog,
             allocator,
             cut,
             losses: AtomicU64::new(0),
@@ -203,9 +205,15 @@ impl Writer {
 
     /// Likewise, between two rounds of the thinning thread.
     pub fn with_thinner<T>(&self, work: impl FnOnce(&mut Thinner) -> Result<T>) -> Result<T> {
+        self.backlog.callers.fetch_add(1, Ordering::Relaxed);
+        self.backlog.requests.bump();
         let mut thinner = lock(&self.thinner);
-        self.state.log().offsets.check()?;
-        if self.state.log().offsets.is_stopped() { Err(Error::closed()) } else { work(&mut thinner) }
+        let offsets = &self.state.log().offsets;
+        let outcome = offsets
+            .check()
+            .and_then(|()| if offsets.is_stopped() { Err(Error::closed()) } else { work(&mut thinner) });
+        self.backlog.callers.fetch_sub(1, Ordering::Relaxed);
+        outcome
     }
 
     /// As [`close`](Self::close), on a thread of its own, since closing joins threads and waits for the disk.
