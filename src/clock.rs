@@ -45,7 +45,7 @@ impl Clock {
     }
 
     /// The time in Unix milliseconds.
-    #[inline]
+    #[inline(always)]
     pub fn now_ms(&self) -> i64 {
         match &self.0 {
             Some(source) => source.now_ms(),

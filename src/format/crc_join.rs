@@ -30,11 +30,13 @@ static FACTORS: LazyLock<[[u32; DIGITS]; 3]> = LazyLock::new(|| {
 pub struct Factor(u32);
 
 impl Factor {
-    #[inline]
+    #[inline(always)]
     pub fn of_len(len: u32) -> Self {
-        if let Some(&factor) = FACTORS[0].get(len as usize) {
-            return Self(factor);
-        }
+        FACTORS[0].get(len as usize).map_or_else(|| Self::of_long_len(len), |&factor| Self(factor))
+    }
+
+    #[inline(never)]
+    fn of_long_len(len: u32) -> Self {
         let [low, middle, high] = [0, 1, 2].map(|place| (len as usize >> (place * DIGIT_BITS)) % DIGITS);
         Self(multiply(multiply(FACTORS[0][low], FACTORS[1][middle]), FACTORS[2][high]))
     }

@@ -57,7 +57,7 @@ pub struct BodyCrc {
 }
 
 impl BodyCrc {
-    #[inline]
+    #[inline(always)]
     pub fn of(body: &[u8]) -> Self {
         let factor = (body.len() >= JOIN_FROM).then(|| Factor::of_len(body.len() as u32));
         Self { crc: crc32fast::hash(body), factor }

@@ -71,7 +71,10 @@ pub fn check_content(
             check_key(key)?;
         }
     }
-    properties.iter().try_for_each(|&(name, value)| check_property(name, value))
+    for &(name, value) in properties {
+        check_property(name, value)?;
+    }
+    Ok(())
 }
 
 #[cold]

@@ -254,7 +254,7 @@ impl Offsets {
     }
 
     /// Gives the error that stopped the log, if one has.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         self.process.check()?;
         match self.failure.get() {

@@ -218,6 +218,7 @@ impl State {
 
     /// Dispatches the next record by its bytes. On an error the cursor stays before it. It also does so, and this is false,
     /// while a long gap in the record's queue is being filled.
+    #[inline(never)]
     fn parse_next(&self, lists: &mut Lists, until: u64, touched: &mut Touched<'_>) -> Result<bool> {
         let Lists { cursor, queues, pending_entries, keys, transaction_records, parsed_ms, .. } = lists;
         let Some(record) = cursor.next(&self.log.segments, until)? else { return Ok(true) };

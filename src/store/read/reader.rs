@@ -332,31 +332,41 @@ impl Reader {
             if let Some(&upcoming) = self.buffered.as_slice().get(2) {
                 self.resolver.prefetch(upcoming);
             }
-            let (at, record) =
-                match self.resolver.resolve(self.source.state(), queue, self.position, entry)? {
-                    Resolved::Found(at, record) => (at, record),
-                    Resolved::Gone => {
-                        self.advance();
-                        continue;
-                    }
-                    Resolved::Expired => {
-                        self.fall_behind(None)?;
-                        continue;
-                    }
-                };
-            if record.offset().0 < queue.shared.doubtful_before() && self.is_too_old(queue, &record) {
-                self.fall_behind(Some(at))?;
-                continue;
-            }
-            if at == self.position {
-                self.advance();
-            } else {
-                self.jump_to(QueueOffset(at + 1));
-            }
+            let record = match self.resolver.at_its_place(self.source.state(), queue, self.position, entry)? {
+                Some(record)
+                    if entry.offset >= queue.shared.doubtful_before() || !self.is_too_old(queue, &record) =>
+                {
+                    self.advance();
+                    record
+                }
+                _ => match self.step_otherwise(entry)? {
+                    Some(record) => record,
+                    None => continue,
+                },
+            };
             if self.filter.matches(&record) {
                 return Ok(Some(record));
             }
         }
+    }
+
+    #[cold]
+    fn step_otherwise(&mut self, entry: Entry) -> Result<Option<Record>> {
+        let Some(queue) = &self.queue else { return Ok(None) };
+        match self.resolver.resolve(self.source.state(), queue, self.position, entry)? {
+            Resolved::Found(at, record) if self.is_too_old(queue, &record) => self.fall_behind(Some(at))?,
+            Resolved::Found(at, record) => {
+                if at == self.position {
+                    self.advance()
+                } else {
+                    self.jump_to(QueueOffset(at + 1))
+                }
+                return Ok(Some(record));
+            }
+            Resolved::Gone => self.advance(),
+            Resolved::Expired => self.fall_behind(None)?,
+        }
+        Ok(None)
     }
 
     #[cold]

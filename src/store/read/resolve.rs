@@ -31,14 +31,28 @@ pub struct Resolver {
 
 impl Resolver {
     /// The record for `entry`, which is at queue offset `at` and is not marked as gone.
-    #[inline(always)]
     pub fn resolve(&mut self, state: &State, queue: &Queue, at: u64, entry: Entry) -> Result<Resolved> {
+        match self.at_its_place(state, queue, at, entry)? {
+            Some(record) => Ok(Resolved::Found(at, record)),
+            None => self.resolve_otherwise(state, queue, at, entry),
+        }
+    }
+
+    /// The record, if it is just what its entry says.
+    #[inline(always)]
+    pub fn at_its_place(
+        &mut self,
+        state: &State,
+        queue: &Queue,
+        at: u64,
+        entry: Entry,
+    ) -> Result<Option<Record>> {
         match self.cursor.at(&state.log().segments, entry.offset) {
             Ok(found) if found.view.queue_offset() == at && belongs(found.view, queue) => {
                 self.last_end = Some(found.view.end());
-                Ok(Resolved::Found(at, found.record()?))
+                found.record().map(Some)
             }
-            _ => self.resolve_otherwise(state, queue, at, entry),
+            _ => Ok(None),
         }
     }
 

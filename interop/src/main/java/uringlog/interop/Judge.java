@@ -59,6 +59,7 @@ public final class Judge {
     }
 
     private void runAll() throws Exception {
+        check("uringlog thins, and hands back", SETTINGS, Thinned::handBack);
         check("RocketMQ writes and closes", SETTINGS, store -> brokerWrites(store, 0));
         check("RocketMQ writes and its retention trims", SETTINGS, store -> brokerWrites(store, 2));
         check("RocketMQ writes and is killed", SETTINGS, Judge::brokerIsKilled);
@@ -76,7 +77,6 @@ public final class Judge {
             check("uringlog recycles and is killed, " + path, SETTINGS, store -> weRecycle(store, true, path));
         }
         check("uringlog writes and trims", SETTINGS, Judge::weTrim);
-        check("uringlog thins, and hands back", SETTINGS, Thinned::handBack);
         check("default queue and index sizes", "mappedFileSizeCommitLog=1048576\nmaxMsgsNumBatch=10000\n", store -> weWrite(store, false));
         check("the two take turns", SETTINGS, Judge::takeTurns);
         check("uringlog's state survives RocketMQ's turn", SETTINGS, Judge::stateSurvives);

@@ -19,7 +19,7 @@ final class Thinned {
     private Thinned() {}
 
     static void handBack(Uringlog store) throws Exception {
-        store.run("recover");
+        Judge.end(store.put(LINE.formatted("clicks", "c", "first")), false);
         store.run("topic", "audit", "--compress", "lz4");
         store.run("topic", "table", "--compact", "--compress", "zstd");
         var lines = new StringBuilder();
@@ -50,9 +50,10 @@ final class Thinned {
                 read.add("anew");
                 require(read(broker, topic.getKey()).equals(read), "RocketMQ loses its own append to " + topic.getKey());
             }
+            // Its index still leads to some fillers, which a client drops since they lack the key.
             var found = broker.store.queryMessage("clicks", "c", 10_000, 0, Long.MAX_VALUE);
             require(found.getMessageBufferList().stream().map(bytes -> MessageDecoder.decode(bytes.slice(), false))
-                    .noneMatch(it -> it != null && it.getTopic().equals("clicks")), "RocketMQ finds an expired message by its key");
+                    .noneMatch(it -> it != null && "c".equals(it.getKeys())), "RocketMQ finds an expired message by its key");
             found.release();
         }
         store.run("recover");
@@ -76,7 +77,7 @@ final class Thinned {
     }
 
     /** Pulls a queue from offset 0 as a consumer would, and unpacks the bodies as its client would. */
-    private static List<String> read(Broker broker, String topic) {
+    private static List<String> read(Broker broker, String topic) throws Exception {
         var bodies = new ArrayList<String>();
         long end = broker.store.getMaxOffsetInQueue(topic, 0);
         for (long at = 0; at < end; ) {
