@@ -1,5 +1,6 @@
 //! Reading the files for TLS, which the server and replication both need, and following their changes.
 
+mod expiry;
 mod watched;
 
 use std::fmt::Display;
@@ -15,6 +16,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::{RootCertStore, ServerConfig};
 
+pub use expiry::Expiries;
 #[cfg(feature = "server")]
 pub use watched::Reload;
 pub use watched::Watched;
@@ -30,23 +32,31 @@ fn provider() -> Arc<CryptoProvider> {
 pub struct ServerSide {
     pub config: Arc<ServerConfig>,
     verifier: Arc<dyn ClientCertVerifier>,
+    pub expiries: Expiries,
 }
 
 impl ServerSide {
     /// `client_ca` names the authorities whose certificates clients must show, and says whether they may show none.
     pub fn load(cert: &Path, key: &Path, client_ca: Option<(&Path, bool)>) -> Result<Self> {
+        let mut expiries = Expiries::default();
         let verifier = match client_ca {
-            Some((path, is_optional)) => client_verifier(path, is_optional)?,
+            Some((path, is_optional)) => {
+                let authorities = read_certificates(path)?;
+                expiries.add(path, &authorities);
+                client_verifier(path, authorities, is_optional)?
+            }
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let secret = read_key(key)?;
+        let chain = read_certificates(cert)?;
+        expiries.add(cert, &chain);
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|cause| unusable("set up TLS", cause))?
             .with_client_cert_verifier(Arc::clone(&verifier))
-            .with_single_cert(read_certificates(cert)?, secret)
+            .with_single_cert(chain, secret)
             .map_err(|cause| mismatch(cert, key, cause))?;
-        Ok(Self { config: config.into(), verifier })
+        Ok(Self { config: config.into(), verifier, expiries })
     }
 
     /// Whether a client that has shown this chain, which may be empty, would get in now.
@@ -69,7 +79,7 @@ pub struct ClientSide {
 impl ClientSide {
     /// It trusts only the authorities in `ca`.
     pub fn load(cert: &Path, key: &Path, ca: &Path) -> Result<Self> {
-        let roots = read_authorities(ca)?.into();
+        let roots = to_roots(ca, read_certificates(ca)?)?.into();
         let verifier = rustls::client::WebPkiServerVerifier::builder_with_provider(roots, provider())
             .build()
             .map_err(|cause| unusable(format_args!("trust {}", ca.display()), cause))?;
@@ -92,18 +102,22 @@ impl ClientSide {
     }
 }
 
-fn client_verifier(authorities: &Path, is_optional: bool) -> Result<Arc<dyn ClientCertVerifier>> {
-    let roots = read_authorities(authorities)?;
+fn client_verifier(
+    path: &Path,
+    authorities: Vec<CertificateDer<'static>>,
+    is_optional: bool,
+) -> Result<Arc<dyn ClientCertVerifier>> {
+    let roots = to_roots(path, authorities)?;
     let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
     if is_optional {
         verifier = verifier.allow_unauthenticated();
     }
-    verifier.build().map_err(|cause| unusable(format_args!("trust {}", authorities.display()), cause))
+    verifier.build().map_err(|cause| unusable(format_args!("trust {}", path.display()), cause))
 }
 
-fn read_authorities(path: &Path) -> Result<RootCertStore> {
+fn to_roots(path: &Path, authorities: Vec<CertificateDer<'static>>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    for root in read_certificates(path)? {
+    for root in authorities {
         roots.add(root).map_err(|cause| unusable(format_args!("trust {}", path.display()), cause))?;
     }
     Ok(roots)

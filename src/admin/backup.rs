@@ -16,7 +16,7 @@ use crate::store::locate::UNFINISHED_BACKUP;
 use crate::store::read::Source;
 use crate::store::thinning::{Needs, Scope, Survey, write_copy};
 use crate::store::{Pinned, Seed, pin_log};
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, Options, Result};
 
 /// The directory where a broker keeps its tables.
 const BROKER_TABLES: &str = "config";
@@ -81,17 +81,9 @@ fn copy_log(
     let segments = &source.log().segments;
     let dir = io.disk().path(log::DIR);
     let start = files.first().map_or(0, |file| file.start());
-    let has_deleted_from =
-        |offset: u64| !source.state().topics().matching(|topic| topic.deleted_before() > offset).is_empty();
     for segment in files {
         let copy = io.disk().open(&dir.join(offset_name(segment.start())), Access::Create)?;
-        let survey = match Survey::of(Arc::clone(&segment), &mut needs, end, || Ok(())) {
-            // A copy is most wanted before a repair.
-            Err(error) if error.kind() == ErrorKind::Damaged && !has_deleted_from(segment.start()) => {
-                Survey::keeping_all(segment, segments, end)?
-            }
-            survey => survey?,
-        };
+        let survey = Survey::of(segment, &mut needs, end, || Ok(()))?;
         write_copy(io, segments, &survey, &copy, |offset| {
             progress(offset - start, end - start);
             Ok(())

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
@@ -18,6 +18,7 @@ use crate::{Error, ErrorKind, Result};
 /// The files are looked at this often. A change must last from one look to the next, so that a file which is being
 /// written is not taken for a whole one.
 const PERIOD: Duration = Duration::from_secs(1);
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// Clones share the value, and the thread that keeps it fresh. That ends with the last clone.
 pub struct Watched<T> {
@@ -38,15 +39,17 @@ impl Reload {
 
 impl<T: Send + Sync + 'static> Watched<T> {
     /// `files` lists those that `load` reads. `what` names their content in the log, in the plural.
+    /// `review` is given each value as it is loaded, and again once a day.
     pub fn start(
         what: &'static str,
         files: impl Fn() -> Vec<PathBuf> + Send + 'static,
         mut load: impl FnMut() -> Result<T> + Send + 'static,
+        review: fn(&T),
     ) -> Result<Self> {
         let loaded = stamps(files());
-        let (sender, current) = watch::channel(Arc::new(load()?));
+        let (sender, current) = watch::channel(Arc::new(load().inspect(review)?));
         let (reload, requests) = mpsc::sync_channel(1);
-        let life = move || keep_fresh(what, || stamps(files()), load, loaded, &sender, &requests);
+        let life = move || keep_fresh(what, || stamps(files()), load, review, loaded, &sender, &requests);
         thread::Builder::new().name("ul-reload".into()).spawn(life).map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot start the thread that reloads the {what}: {cause}"))
         })?;
@@ -98,18 +101,24 @@ fn keep_fresh<T>(
     what: &str,
     look: impl Fn() -> Stamps,
     mut load: impl FnMut() -> Result<T>,
+    review: fn(&T),
     mut loaded: Stamps,
     sender: &watch::Sender<Arc<T>>,
     requests: &Receiver<()>,
 ) {
     let mut seen = loaded.clone();
     let mut reported = None;
+    let mut reviewed_at = Instant::now();
     loop {
         let is_requested = match requests.recv_timeout(PERIOD) {
             Err(RecvTimeoutError::Disconnected) => return,
             _ if sender.is_closed() => return,
             request => request.is_ok(),
         };
+        if reviewed_at.elapsed() >= DAY {
+            reviewed_at = Instant::now();
+            review(&sender.borrow());
+        }
         let before = std::mem::replace(&mut seen, look());
         if !is_requested && (seen == loaded || seen != before) {
             continue;
@@ -118,6 +127,7 @@ fn keep_fresh<T>(
         match load() {
             _ if look() != seen => {}
             Ok(value) => {
+                review(&value);
                 sender.send_replace(Arc::new(value));
                 loaded.clone_from(&seen);
                 tracing::info!("the {what} have been read again");

@@ -179,7 +179,9 @@ impl Allocator {
         match &outcome {
             Ok(()) => {
                 self.backoff = FIRST_BACKOFF;
-                self.retry_at = None;
+                if self.retry_at.take().is_some() {
+                    tracing::info!("the log can grow again");
+                }
             }
             // `NotFound` means that the log's directory has been deleted.
             Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::NotFound) => {

@@ -15,10 +15,24 @@ pub fn release_ballast(disk: &Disk) -> Result<()> {
     if disk.is_file(&path) { disk.remove(&path) } else { Ok(()) }
 }
 
+/// Where overwriting takes no blocks, the space stays held until a copy needs it. Otherwise another program might take it first.
+pub fn release_ballast_for_overwrites(disk: &Disk) -> Result<()> {
+    if disk.is_file(&disk.path(NAME)) && copies_on_write(disk)? { release_ballast(disk) } else { Ok(()) }
+}
+
+/// How much space is held.
+pub fn ballast_len(disk: &Disk) -> Result<u64> {
+    Ok(disk.len(&disk.path(NAME))?.unwrap_or(0))
+}
+
+fn copies_on_write(disk: &Disk) -> Result<bool> {
+    Ok(disk.open(disk.root(), Access::Read)?.overwrites()? == Overwrites::ByCopy)
+}
+
 /// Takes the space, if the filesystem or a store that `may_thin` needs that, and it has not been taken.
 pub fn take_ballast(disk: &Disk, may_thin: bool) -> Result<()> {
     let path = disk.path(NAME);
-    let is_needed = may_thin || disk.open(disk.root(), Access::Read)?.overwrites()? == Overwrites::ByCopy;
+    let is_needed = may_thin || copies_on_write(disk)?;
     if !is_needed || disk.len(&path)? == Some(LEN) {
         return Ok(());
     }

@@ -26,9 +26,13 @@ impl FreeSpace {
         if space.total == 0 {
             return Ok(0);
         }
-        let by_bytes = self.min_bytes.unwrap_or(DEFAULT_RESERVE.min(space.total / 20));
-        let by_percent = space.total / 100 * u64::from(self.min_percent);
-        Ok(needed.saturating_add(by_bytes.max(by_percent)).saturating_sub(space.free))
+        Ok(needed.saturating_add(self.reserve(space.total)).saturating_sub(space.free))
+    }
+
+    /// How much must stay free on a filesystem of this size.
+    pub fn reserve(self, total: u64) -> u64 {
+        let by_bytes = self.min_bytes.unwrap_or(DEFAULT_RESERVE.min(total / 20));
+        by_bytes.max(total / 100 * u64::from(self.min_percent))
     }
 
     /// Fails with `NoSpace` unless `needed` more bytes can be written.

@@ -23,7 +23,7 @@ mod unshare;
 mod warm;
 
 pub use allocator::{Allocator, Obstacle};
-pub use ballast::{release_ballast, take_ballast};
+pub use ballast::{ballast_len, release_ballast, release_ballast_for_overwrites, take_ballast};
 pub use file::{LANES, MappedFile, Tail};
 pub use folios::{Folios, PIECE};
 pub use free_space::FreeSpace;

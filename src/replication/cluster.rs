@@ -82,6 +82,7 @@ pub struct Local {
     /// Held while the membership is changed.
     pub changing: tokio::sync::Mutex<()>,
     serves_at: String,
+    started: Instant,
     warned: Mutex<HashMap<String, Instant>>,
 }
 
@@ -122,6 +123,7 @@ impl Local {
             receiving: Arc::default(),
             changing: tokio::sync::Mutex::default(),
             serves_at,
+            started: Instant::now(),
             warned: Mutex::default(),
         }
     }
@@ -146,6 +148,12 @@ impl Local {
     pub fn answers(&self, node: u64) -> bool {
         let is_recent = |asked: &Instant| asked.elapsed() < self.config.election_timeout * 2;
         lock(&self.reports).get(&node).is_some_and(|(report, asked)| is_recent(asked) && !report.is_hung)
+    }
+
+    /// How long ago a node last reported, or else this one started.
+    pub fn unheard_for(&self, node: u64) -> Duration {
+        let asked = lock(&self.reports).get(&node).map_or(self.started, |(_, asked)| *asked);
+        if node == self.config.id { Duration::ZERO } else { asked.elapsed() }
     }
 
     /// Where another node's server takes clients.

@@ -24,6 +24,7 @@ impl Cluster {
         let erased_before = local.log.replica().store().source().state().thinning().erased_before;
         Report {
             erased_before,
+            refusal: local.log.replica().store().check_room().err().map(|error| error.to_string()),
             cluster: local.cluster_id(),
             time_ms: local.clock.own_ms(),
             has_messages: local.log.replica().end().0 > 0,
@@ -71,6 +72,7 @@ impl Cluster {
         let mut problems: Vec<String> =
             states.iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_string()).collect();
         problems.extend(report.problems);
+        problems.extend(report.refusal.map(|refusal| format!("its log cannot grow: {refusal}")));
         let error_ms = local.clock.error_ms((node != local.config.id).then_some(node));
         if let Some(error_ms) = error_ms.filter(|error_ms| error_ms.unsigned_abs() > MAX_CLOCK_ERROR_MS) {
             let way = if error_ms > 0 { "ahead of" } else { "behind" };
@@ -120,6 +122,7 @@ impl Cluster {
                 has_diverged,
                 problems: report.map_or_else(Vec::new, |report| self.problems_of(id, report)),
                 silent_for: silence_of(&metrics, id),
+                unheard_for: self.local.unheard_for(id),
             });
         }
         let acknowledged = log.replica().log().offsets.acknowledged().get();
@@ -142,7 +145,9 @@ impl Cluster {
         let seal = match matched {
             Some(matched) if last.is_some_and(|last| last.index <= matched.index) => return Some(0),
             Some(matched) => log.seal_now(matched.index).ok()?,
-            None => None,
+            None if self.local.answers(id) => None,
+            // It has been down since this node was elected.
+            None => return None,
         };
         Some(end.saturating_sub(seal.map_or(log.replica().log().segments.start(), |seal| seal.end)))
     }

@@ -33,6 +33,7 @@ mod cluster;
 mod condition;
 mod config;
 mod duties;
+mod events;
 mod joining;
 pub(crate) mod link;
 mod listener;

@@ -343,6 +343,7 @@ async fn run(
             duties::purge(&cluster),
             duties::tend_members(&cluster),
             duties::watch_disk(&cluster),
+            super::events::log_changes(&cluster),
             reports::gather(&cluster),
             mending::scrub(&cluster),
             mending::mend_suspects(&cluster),

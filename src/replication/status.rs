@@ -71,10 +71,12 @@ pub struct Member {
     pub address: String,
     /// Whether it counts towards a majority. It is false while that is being changed.
     pub is_voter: bool,
-    /// How many bytes of the log it is not known to have. Only the leader can tell.
+    /// How many bytes of the log it is not known to have. Only the leader can tell, and only once it has heard from it.
     pub lag_bytes: Option<u64>,
     /// How long ago it last answered the leader. Only the leader can tell, and only once it has.
     pub silent_for: Option<Duration>,
+    /// How long ago the node that has answered last heard from it, or else how long that has been running.
+    pub unheard_for: Duration,
     /// Whether it has said that its log is not the leader's. It then stops.
     pub has_diverged: bool,
     /// How many [erasures](crate::Store::erase_topic) it is not known to have finished.
@@ -96,7 +98,7 @@ pub struct Leadership {
 }
 
 impl Status {
-    /// The role, the term and each follower's lag, in Prometheus's text format.
+    /// The role, the term and each node's lag, silence and problems, in Prometheus's text format.
     pub fn to_prometheus(&self) -> String {
         let mut page = Page { text: String::new(), labels: &[] };
         page.family("replication_role", "It is 1 for this node's role.", "gauge");
@@ -121,6 +123,22 @@ impl Status {
             if let Some(lag) = member.lag_bytes {
                 page.sample("replication_lag_bytes", &[("node", &member.id.to_string())], lag);
             }
+        }
+        page.family("replication_silent_seconds", "How long this node has not heard from another.", "gauge");
+        for member in self.members.iter().filter(|member| member.id != self.node) {
+            page.sample(
+                "replication_silent_seconds",
+                &[("node", &member.id.to_string())],
+                member.unheard_for.as_secs_f64(),
+            );
+        }
+        page.family(
+            "replication_problems",
+            "How many problems the cluster's status names for a node.",
+            "gauge",
+        );
+        for member in &self.members {
+            page.sample("replication_problems", &[("node", &member.id.to_string())], member.problems.len());
         }
         page.text
     }

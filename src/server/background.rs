@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::discovery::TopicDiscovery;
+use super::overtaken::Overtaken;
 use super::shared::{ServeResult, Shared};
 use super::tasks::{BackgroundTasks, sleep_while_running};
 use crate::{Error, ErrorKind, Result};
@@ -30,6 +31,10 @@ pub fn start(tasks: &mut BackgroundTasks, shared: &Rc<Shared>, stopping: &Cancel
     let discovery = TopicDiscovery::default();
     let find_topics = async move |shared: &Shared| discovery.run_once(shared).await;
     tasks.spawn("finds new topics", repeat(shared, stopping, find_topics));
+
+    let overtaken = Overtaken::default();
+    let watch_groups = async move |shared: &Shared| overtaken.run_once(shared).await;
+    tasks.spawn("watches for groups that retention has overtaken", repeat(shared, stopping, watch_groups));
 
     tasks.spawn("expires leases", repeat(shared, stopping, expire_leases));
     tasks.spawn("checks the store", repeat(shared, stopping, check_store));

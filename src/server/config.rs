@@ -36,6 +36,8 @@ pub struct Config {
     pub(super) delay_levels: Vec<Duration>,
     pub(super) retry_delays: Vec<Duration>,
     pub(super) transaction_check: Duration,
+    pub(super) transaction_max_checks: u32,
+    pub(super) transaction_timeout: Option<Duration>,
     pub(super) max_topics: usize,
     pub(super) max_connections: u32,
     pub(super) max_frame_size: u64,
@@ -65,6 +67,8 @@ impl Default for Config {
             delay_levels: DELAY_SECONDS.map(Duration::from_secs).into(),
             retry_delays: DELAY_SECONDS.map(Duration::from_secs).into(),
             transaction_check: Duration::from_secs(30),
+            transaction_max_checks: 15,
+            transaction_timeout: None,
             max_topics: 4096,
             max_connections: 1000,
             max_frame_size: 16 << 20,
@@ -190,6 +194,18 @@ impl Config {
     /// How often producers are asked about undecided transactions. Default: 30 s.
     pub fn transaction_check(mut self, transaction_check: Duration) -> Self {
         self.transaction_check = transaction_check;
+        self
+    }
+
+    /// How often a producer is asked about one transaction before that is given up. Default: 15.
+    pub fn transaction_max_checks(mut self, count: u32) -> Self {
+        self.transaction_max_checks = count;
+        self
+    }
+
+    /// How long a producer has to decide before it is first asked. Default: 6 s, or the time between checks if that is less.
+    pub fn transaction_timeout(mut self, timeout: Duration) -> Self {
+        self.transaction_timeout = Some(timeout);
         self
     }
 

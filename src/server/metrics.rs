@@ -1,8 +1,9 @@
-//! The server's own metrics, and the page that serves them after the store's.
+//! The server's own metrics, which follow the store's.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::shared::{Shared, Work};
+use super::shared::Shared;
+use crate::certificates::Expiries;
 use crate::format::prometheus::Page;
 
 /// The counters guard no other data, so `Relaxed` is enough.
@@ -21,18 +22,34 @@ impl Metrics {
         self.refusals.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// The page in Prometheus's text format, or else the text of an error.
-    pub async fn render(&self, shared: &Shared) -> Result<String, String> {
-        let of_store = shared.store.run(Work::List, |store| store.to_prometheus(&[])).await;
-        let page = of_store.map_err(|error| error.to_string())?;
-        Ok(self.add_to(page, shared.peers.count(), shared.topics.settings().topics.len()))
-    }
-
-    pub fn add_to(&self, text: String, connections: usize, topics: usize) -> String {
+    /// `shared` is `None` on a node that does not lead.
+    pub fn add_to(
+        &self,
+        text: String,
+        connections: usize,
+        shared: Option<&Shared>,
+        expiries: &Expiries,
+    ) -> String {
         let mut page = Page { text, labels: &[] };
+        page.family(
+            "certificate_expiry_timestamp_seconds",
+            "When a certificate in use expires, in Unix seconds.",
+            "gauge",
+        );
+        for ((file, subject), end) in &expiries.0 {
+            page.sample("certificate_expiry_timestamp_seconds", &[("file", file), ("subject", subject)], end);
+        }
+        page.family("group_members", "The consumers that are connected in a group.", "gauge");
+        if let Some(shared) = shared {
+            let mut groups = shared.positions.groups(|_| true);
+            groups.extend(shared.groups.consumer_groups(|_| true));
+            for group in &groups {
+                page.sample("group_members", &[("group", group)], shared.groups.members().count(group));
+            }
+            page.values(&[("server_topics", "Topics.", shared.topics.settings().topics.len() as u64)]);
+        }
         page.values(&[
             ("server_connections", "Open connections.", connections as u64),
-            ("server_topics", "Topics.", topics as u64),
             ("server_requests_total", "Requests taken.", self.requests.load(Ordering::Relaxed)),
             (
                 "server_refusals_total",

@@ -39,10 +39,12 @@ mod config;
 mod discovery;
 mod handlers;
 mod handover;
+mod health;
 mod memory_limit;
 mod metrics;
 mod net;
 mod notify;
+mod overtaken;
 mod registration;
 #[cfg(feature = "replication")]
 mod replicated;
@@ -62,6 +64,7 @@ pub use crate::rocketmq::handover::Moved;
 pub use claim::is_served;
 pub use config::{Config, Tls};
 pub use handover::{hand_back, take_over};
+pub use health::Heartbeat;
 pub use running::{ReloadHandle, Running, StopHandle};
 
 use crate::certificates::Watched;
@@ -98,7 +101,16 @@ impl Server {
         let (metrics_listener, metrics_addr) = config.metrics.map(listen).transpose()?.unzip();
         let identity = Identity::new(&config, local_addr);
         let vip_listener = config.vip_port.then(|| listen_below(local_addr)).flatten();
-        let bound = Bound { config, identity, tls, accounts, listener, vip_listener, metrics_listener };
+        let bound = Bound {
+            config,
+            identity,
+            heartbeat: Heartbeat::new(),
+            tls,
+            accounts,
+            listener,
+            vip_listener,
+            metrics_listener,
+        };
         Ok(Self { bound, local_addr, metrics_addr })
     }
 
@@ -113,7 +125,7 @@ impl Server {
         self.bound.identity.address
     }
 
-    /// The address that serves metrics, if [`Config::metrics`] was set.
+    /// The address that serves the metrics and the health checks, if [`Config::metrics`] was set.
     pub fn metrics_addr(&self) -> Option<SocketAddr> {
         self.metrics_addr
     }
@@ -161,7 +173,7 @@ impl Server {
         }
         handover::prepare(&store, &self.bound.config)?;
         self.bound.identity.name = self.name_for(&store)?;
-        launch(claim, move |stop, on_ready| {
+        launch(claim, self.bound.heartbeat.clone(), move |stop, on_ready| {
             let serve = async |host, listeners| {
                 wiring::serve_alone(host, listeners, &store, stop.stopping, on_ready).await
             };
@@ -178,7 +190,7 @@ impl Server {
     pub fn start_node(self, node: crate::replication::Node) -> Result<Running> {
         let store = node.store().clone();
         let claim = self.claim(&store)?;
-        launch(claim, move |stop, on_ready| {
+        launch(claim, self.bound.heartbeat.clone(), move |stop, on_ready| {
             let serve =
                 async |host, listeners| replicated::serve_node(host, listeners, node, stop, on_ready).await;
             wiring::run(self.bound, &store, serve)
@@ -201,6 +213,7 @@ impl Server {
 /// Starts the network thread, and waits until it says that it is ready, and whether its sockets use io_uring.
 fn launch(
     claim: Option<Claim>,
+    heartbeat: Heartbeat,
     run: impl FnOnce(StopHandle, Box<dyn FnOnce(bool)>) -> Result<()> + Send + 'static,
 ) -> Result<Running> {
     let stop = StopHandle::new();
@@ -215,7 +228,7 @@ fn launch(
         run(thread_stop, Box::new(on_ready))
     })?;
     match ready.recv() {
-        Ok(uses_io_uring) => Ok(Running::new(thread, stop, uses_io_uring)),
+        Ok(uses_io_uring) => Ok(Running::new(thread, stop, heartbeat, uses_io_uring)),
         // The thread ended before it was ready, and its result says why.
         Err(_) => Err(running::join(thread).err().unwrap_or_else(Error::closed)),
     }

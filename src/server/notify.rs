@@ -52,7 +52,7 @@ impl Notifier {
             self.pacer.admit(groups.len() * NOTIFICATION_COST).await;
             let Some(peer) = self.peers.get(connection) else { continue };
             for group in groups {
-                peer.try_send_one_way(Frame::new(CONSUMERS_CHANGED).with("consumerGroup", group));
+                peer.try_send(Frame::new(CONSUMERS_CHANGED).with("consumerGroup", group).one_way());
             }
         }
     }

@@ -1,12 +1,13 @@
 //! Takes each request from the transport to its handler, and sends the handler's response.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use tokio::task::spawn_local;
 
 use super::handlers::{
-    ErrorResponse, Reply, Request, Session, access, acks, group_admin, groups, locks, lookup, node, pop,
-    positions, progress, pull, recall, retry, routes, send, topics, transactions,
+    ErrorResponse, Reply, Request, Session, access, acks, consumers, group_admin, groups, locks, lookup,
+    node, pop, positions, progress, pull, recall, retry, routes, send, topics, transactions,
 };
 use super::metrics::Metrics;
 use super::net::{ConnectionId, Pacer, Permit, Service, catch_panic};
@@ -51,7 +52,7 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
         TOPIC_CONFIG => topics::config(shared, request),
         ALL_TOPIC_CONFIGS => topics::all_configs(shared, request).await,
         TOPIC_STATS => topics::stats(shared, request).await,
-        ROUTE | CLUSTER_INFO | LIST_TOPICS | DELETE_ROUTE | DELETE_KEY => {
+        ROUTE | CLUSTER_INFO | LIST_TOPICS | SYSTEM_NAMES | DELETE_ROUTE | DELETE_KEY => {
             routes::answer(shared, request).await
         }
         SET_GROUP => group_admin::set(shared, request).await,
@@ -63,6 +64,12 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
         CONSUMER_CONNECTIONS => group_admin::consumers(shared, request).await,
         PRODUCER_CONNECTIONS => group_admin::producers(shared, request).await,
         CONSUME_STATS => progress::stats(shared, request).await,
+        ALL_PRODUCERS => group_admin::all_producers(shared, request).await,
+        SYSTEM_TOPICS => Ok(routes::system_topics()),
+        CONSUMER_STATUS => consumers::status(shared, request).await,
+        CONSUME_DIRECTLY => consumers::deliver(shared, request).await,
+        ALL_CONSUME_STATS => progress::all_stats(shared, request).await,
+        TIME_SPANS => progress::time_spans(shared, request).await,
         RESET_GROUP => progress::reset(shared, request).await,
         RUNTIME_INFO => node::runtime(shared).await,
         BROKER_CONFIG => node::config(shared),
@@ -71,6 +78,10 @@ async fn handle(shared: &Shared, request: &Request) -> Reply {
             let feature = match code {
                 SEND_REPLY | SEND_REPLY_V2 => "request and reply, ",
                 QUERY_ASSIGNMENT | SET_REQUEST_MODE => "assigning queues to a classic client in pop mode, ",
+                UPDATE_BROKER_CONFIG => "changing a setting while the server runs, ",
+                REPLICATION_STATUS => {
+                    "a broker's view of its slaves, in whose place there is `uringlog cluster status`, "
+                }
                 _ => "",
             };
             Err(ErrorResponse::unsupported(
@@ -87,9 +98,8 @@ impl Service for Router {
     async fn begin(self: &Rc<Self>, session: &Rc<Session>, frame: Frame, permit: Permit) {
         // One read can bring thousands of frames, and other connections must get the thread in between.
         tokio::task::coop::consume_budget().await;
-        // The server makes only one-way requests, so it awaits no response.
         if frame.is_response() {
-            return;
+            return self.shared.calls.answer(permit.peer().id, frame);
         }
         self.metrics.count_request();
         let mut request = Request { frame, session: Rc::clone(session), permit, signer: None };
@@ -124,6 +134,7 @@ impl Service for Router {
 impl Router {
     /// Returns once the send has its place in the log, so that pipelined sends keep their order.
     async fn begin_send(self: &Rc<Self>, mut request: Request) {
+        let began = Instant::now();
         let appended = match panic_to_error(send::append(&self.shared, &mut request)).await {
             Ok(appended) => appended,
             Err(error) => return self.respond(&request, Err(error)),
@@ -131,6 +142,7 @@ impl Router {
         let router = Rc::clone(self);
         spawn_local(async move {
             let reply = panic_to_error(appended.acknowledge(&router.shared)).await;
+            router.shared.traffic.add_send_time(began.elapsed());
             router.respond(&request, reply);
         });
     }

@@ -4,6 +4,7 @@ use std::thread::JoinHandle;
 
 use tokio_util::sync::CancellationToken;
 
+use super::health::Heartbeat;
 use crate::certificates::Reload;
 use crate::io::Process;
 use crate::{Error, ErrorKind, Result};
@@ -17,6 +18,7 @@ pub struct Running {
     /// The network thread. `None` once it has been joined.
     thread: Option<JoinHandle<Result<()>>>,
     stop: StopHandle,
+    heartbeat: Heartbeat,
     uses_io_uring: bool,
     process: Process,
 }
@@ -34,13 +36,23 @@ pub struct StopHandle {
 pub struct ReloadHandle(Vec<Reload>);
 
 impl Running {
-    pub(super) fn new(thread: JoinHandle<Result<()>>, stop: StopHandle, uses_io_uring: bool) -> Self {
-        Self { thread: Some(thread), stop, uses_io_uring, process: Process::current() }
+    pub(super) fn new(
+        thread: JoinHandle<Result<()>>,
+        stop: StopHandle,
+        heartbeat: Heartbeat,
+        uses_io_uring: bool,
+    ) -> Self {
+        Self { thread: Some(thread), stop, heartbeat, uses_io_uring, process: Process::current() }
     }
 
     /// Whether the sockets use io_uring. Otherwise they use epoll.
     pub fn uses_io_uring(&self) -> bool {
         self.uses_io_uring
+    }
+
+    /// A handle by which another thread can feed a watchdog.
+    pub fn heartbeat(&self) -> Heartbeat {
+        self.heartbeat.clone()
     }
 
     /// A handle by which another thread can stop the server while this one is in [`wait`](Self::wait).

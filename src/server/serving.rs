@@ -6,6 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::background;
 use super::config::Config;
+use super::health::Health;
 use super::metrics::Metrics;
 use super::net::{Memory, Pacer, TlsAcceptor, Transport, Warnings};
 use super::notify::Notifier;
@@ -27,6 +28,7 @@ pub struct Host {
     pub memory_limit: usize,
     pub on_ring: bool,
     pub metrics: Rc<Metrics>,
+    pub health: Rc<Health>,
     pub warnings: Warnings,
 }
 

@@ -17,11 +17,9 @@ use crate::rocketmq::topics::{ABANDONED, Access};
 use crate::rocketmq::{OwnedBatch, transactions};
 use crate::{ErrorKind, LogOffset, Record};
 
-/// A producer has this long to decide by itself.
+/// Unless the settings say otherwise, a producer has this long to decide by itself.
 const FIRST_CHECK: Duration = Duration::from_secs(6);
-/// An undecided message holds retention back. So after this many checks, or at this age, it moves to a topic
-/// of its own. The count is RocketMQ's.
-const MAX_CHECKS: u32 = 15;
+/// At this age, or after the last check, an undecided message moves to a topic of its own.
 const MAX_AGE_MS: i64 = 72 * 3600 * 1000;
 
 #[derive(Debug)]
@@ -48,6 +46,7 @@ impl TransactionChecker {
     /// One round. `checks` counts how often a producer has been asked about each transaction.
     async fn check_all(&self, checks: &mut HashMap<LogOffset, u32>, started: Instant) -> ServeResult<()> {
         let undecided = self.shared.store.run(Work::List, |store| store.undecided()).await?;
+        let max_checks = self.shared.config.transaction_max_checks;
         checks.retain(|offset, _| undecided.binary_search_by_key(offset, Record::offset).is_ok());
         for record in &undecided {
             // Finding a producer looks at every connection.
@@ -61,9 +60,10 @@ impl TransactionChecker {
             let count = checks.entry(offset).or_default();
             let age_ms = self.shared.now_ms() - record.store_ms();
             // Just after a start, producers have not reconnected yet, so age alone is no reason to give up.
-            let is_too_old = age_ms > MAX_AGE_MS && started.elapsed() > self.interval * MAX_CHECKS;
+            let is_too_old =
+                age_ms > MAX_AGE_MS && started.elapsed() > self.interval.saturating_mul(max_checks);
             let is_due = age_ms.max(0) as u128 >= self.time_to_first_check(record).as_millis();
-            if *count >= MAX_CHECKS || is_too_old {
+            if *count >= max_checks || is_too_old {
                 if let Err(error) = self.abandon(record).await {
                     let warning = format!("the transaction at log offset {offset} stays undecided: {error}");
                     self.shared.warnings.warn(warning);
@@ -78,7 +78,7 @@ impl TransactionChecker {
     fn time_to_first_check(&self, record: &Record) -> Duration {
         match record.property(transactions::IMMUNITY).map(str::parse) {
             Some(Ok(seconds)) => Duration::from_secs(seconds),
-            _ => FIRST_CHECK.min(self.interval),
+            _ => self.shared.config.transaction_timeout.unwrap_or(FIRST_CHECK.min(self.interval)),
         }
     }
 
@@ -102,7 +102,7 @@ impl TransactionChecker {
             .with("msgId", &id)
             .with("transactionId", &id)
             .with_body(record.as_bytes());
-        producer.try_send_one_way(check)
+        producer.try_send(check.one_way())
     }
 
     /// Commits the message into [`ABANDONED`]. So one record both decides the transaction and keeps the message.
@@ -121,10 +121,10 @@ impl TransactionChecker {
             appended => appended?,
         };
         store.acknowledged(ticket).await?;
-        tracing::warn!(
+        self.shared.warnings.warn(format_args!(
             "nobody decided the transaction at log offset {}; its message is now in {ABANDONED}",
             record.offset()
-        );
+        ));
         Ok(())
     }
 }

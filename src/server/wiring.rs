@@ -8,12 +8,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::background;
 use super::config::Config;
+use super::health::{self, Health, Heartbeat};
 use super::memory_limit;
 use super::metrics::Metrics;
+use super::net::http::Page;
 use super::net::{Runtime, TlsAcceptor, Warnings, http, listener};
 use super::serving::{Host, Serving};
-use super::shared::Identity;
 use super::shared::access::Accounts;
+use super::shared::{Identity, Work};
 use crate::certificates::Watched;
 use crate::{Error, ErrorKind, IoBackend, Result, Store};
 
@@ -22,6 +24,7 @@ use crate::{Error, ErrorKind, IoBackend, Result, Store};
 pub struct Bound {
     pub config: Config,
     pub identity: Identity,
+    pub heartbeat: Heartbeat,
     pub tls: TlsAcceptor,
     pub accounts: Option<Watched<Accounts>>,
     pub listener: std::net::TcpListener,
@@ -42,7 +45,8 @@ pub fn run(
     serve: impl AsyncFnOnce(Host, Listeners) -> Result<()>,
 ) -> Result<()> {
     let runtime = choose_runtime(store, bound.config.max_connections)?;
-    let Bound { mut config, identity, tls, accounts, listener, vip_listener, metrics_listener } = bound;
+    let Bound { mut config, identity, heartbeat, tls, accounts, listener, vip_listener, metrics_listener } =
+        bound;
     let memory_limit = memory_limit::settle(&mut config);
     let served = runtime.block_on(async {
         let clients = [listener].into_iter().chain(vip_listener).map(TcpListener::from_std);
@@ -51,20 +55,23 @@ pub fn run(
         let listeners = Listeners { clients, metrics };
         let metrics = Rc::new(Metrics::default());
         let on_ring = runtime.is_ring();
-        serve(
-            Host {
-                config,
-                identity,
-                tls,
-                accounts,
-                memory_limit,
-                on_ring,
-                metrics,
-                warnings: Warnings::default(),
-            },
-            listeners,
-        )
-        .await
+        let health = Rc::new(Health::new(store.clone()));
+        let warnings = Warnings::default();
+        let host = Host {
+            config,
+            identity,
+            tls,
+            accounts,
+            memory_limit,
+            on_ring,
+            metrics,
+            health: Rc::clone(&health),
+            warnings,
+        };
+        tokio::select! {
+            served = serve(host, listeners) => served,
+            never = health.run(&heartbeat) => match never {},
+        }
     });
     // If the store has failed or has been closed, that is the cause of whatever else went wrong.
     store.check_writable()?;
@@ -103,8 +110,20 @@ pub async fn serve_alone(
     if let Some(listener) = listeners.metrics {
         let shared = Rc::clone(&shared);
         let metrics = Rc::clone(&host.metrics);
-        let render = async move || metrics.render(&shared).await;
-        serving.tasks.spawn("serves metrics", http::serve_metrics(listener, Rc::clone(&transport), render));
+        let health = Rc::clone(&host.health);
+        let tls = host.tls.clone();
+        let render = async move |page: Page| match page {
+            Page::Health => health::to_page(health.check()),
+            Page::Ready => health::to_page(health.check_room()),
+            Page::Metrics => {
+                let readers = shared.groups.readers();
+                let of_store =
+                    shared.store.run(Work::List, |store| store.to_prometheus_with(&[], readers)).await;
+                let text = of_store.map_err(|error| error.to_string())?;
+                Ok(metrics.add_to(text, shared.peers.count(), Some(&shared), &tls.expiries()))
+            }
+        };
+        serving.tasks.spawn("serves metrics", http::serve_pages(listener, Rc::clone(&transport), render));
     }
     let connections = listener::Connections::new(Rc::clone(&transport), Rc::clone(&serving.router));
     on_ready(host.on_ring);

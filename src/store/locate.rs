@@ -1,5 +1,7 @@
 //! From the path that a user gives, to a directory that is held open, is a store that we can use, and is locked.
 
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -58,6 +60,15 @@ pub fn for_backup(source: &Disk, dir: &Path, options: &Options) -> Result<Io> {
     create(&mut io)?;
     if !disk.list(root)?.is_empty() {
         return Err(Error::invalid(format!("{} is not empty", root.display())));
+    }
+    if new_dirs.contains(&root) {
+        let narrow = |of_source: fs::Metadata| {
+            let mode = fs::metadata(root)?.mode() & (of_source.mode() | !0o077);
+            fs::set_permissions(root, fs::Permissions::from_mode(mode))
+        };
+        if let Err(cause) = fs::metadata(source.root()).and_then(narrow) {
+            tracing::warn!("{} may be open to more users than the store is: {cause}", root.display());
+        }
     }
     // A backup that root makes must be of use to the store's owner when it is moved into place.
     disk.create_for(source.owner());

@@ -8,7 +8,7 @@ use super::locate;
 use super::writer::{Recovered, Writer};
 use crate::io::{Disk, Io, Lock};
 use crate::log::{self, Epochs, Log, Manifest, Offsets, RecoveryScan};
-use crate::mapped::{Layout, release_ballast};
+use crate::mapped::{Layout, release_ballast_for_overwrites};
 use crate::state::{Checkpoint, Checkpointer, State, index, queue};
 use crate::store::read::{ReadOnlyTail, Source};
 use crate::{Error, ErrorKind, Options, Result};
@@ -59,7 +59,7 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, hold: Option<Ar
     let state = Arc::new(loaded.state);
 
     // The store is usable, and from here on it is changed.
-    release_ballast(&disk)?;
+    release_ballast_for_overwrites(&disk)?;
     lock.label();
     checkpoint_files.iter().try_for_each(|files| files.sync_loaded(&mut io))?;
     let clock = options.clock.clone();

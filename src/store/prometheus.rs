@@ -1,7 +1,13 @@
 //! Statistics in Prometheus's text format.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::read::{first_record_from, live_offsets};
 use super::{Stats, Store};
+use crate::format::broker_topics::TAKE_OVER_GROUP;
 use crate::format::prometheus::Page;
+use crate::log::Cursor;
+use crate::mapped::FreeSpace;
 use crate::{Histogram, Result, WorkStats};
 
 impl Stats {
@@ -29,6 +35,7 @@ impl Stats {
                 "Log that is not yet in the queues.",
                 self.written.0.saturating_sub(self.dispatched.0),
             ),
+            ("appends_refused", "It is 1 while the log cannot grow.", self.refusal.is_some().into()),
             ("mapped_files", "Segments that are mapped.", self.mapped_files),
             ("mapped_bytes", "The address space that they take.", self.mapped_bytes),
             ("appended_messages_total", "Messages appended.", self.appended),
@@ -59,19 +66,54 @@ impl Stats {
 }
 
 impl Store {
-    /// [`Stats::to_prometheus`], and also each queue's end, each consumer group's lag and the counts of jobs, for which it reads files.
+    /// [`Stats::to_prometheus`], and also the free space, each queue's end, each consumer group's lag and the counts of jobs, for
+    /// which it reads files.
     ///
     /// # Errors
     /// As [`queues`](Self::queues) and [`positions`](Self::positions).
     pub fn to_prometheus(&self, labels: &[(&str, &str)]) -> Result<String> {
+        self.to_prometheus_with(labels, BTreeSet::new())
+    }
+
+    /// `readers` has groups, each with a topic that it reads, although it may have no position there.
+    pub(crate) fn to_prometheus_with(
+        &self,
+        labels: &[(&str, &str)],
+        mut readers: BTreeSet<(String, String)>,
+    ) -> Result<String> {
         let positions = self.positions()?;
         let queues = self.queues()?;
         let mut page = Page { text: self.stats().to_prometheus(labels), labels };
+        let space = self.disk().space(self.source().log().segments.dir())?;
+        let reserve = FreeSpace::new(self.options()).reserve(space.total);
+        page.values(&[
+            ("disk_size_bytes", "The size of the log's filesystem.", space.total),
+            ("disk_free_bytes", "The space that is left for the log.", space.free.saturating_sub(reserve)),
+        ]);
         add_jobs(&mut page, &self.work_queues()?);
         page.family("queue_max_offset", "The offset that a queue's next message gets.", "gauge");
         for queue in &queues {
             let id = queue.queue.to_string();
             page.sample("queue_max_offset", &[("topic", &queue.topic), ("queue", &id)], queue.max_offset);
+        }
+        let of_users = positions.iter().filter(|saved| saved.group != TAKE_OVER_GROUP);
+        readers.extend(of_users.map(|saved| (saved.group.clone(), saved.topic.clone())));
+        let saved = BTreeMap::from_iter(
+            positions.iter().map(|it| ((&*it.group, &*it.topic, it.queue), it.position.0)),
+        );
+        let name = "group_oldest_unread_age_seconds";
+        page.family(
+            name,
+            "The age of the oldest message in a topic that a group has yet to read, or 0.",
+            "gauge",
+        );
+        let now_ms = self.options().clock.now_ms();
+        for (group, topic) in &readers {
+            let position = |queue: u32| saved.get(&(group, topic, queue)).copied().unwrap_or(0);
+            let age_ms = self
+                .oldest_unread_ms(topic, position)?
+                .map_or(0, |stored_ms| now_ms.saturating_sub(stored_ms).max(0));
+            page.sample(name, &[("group", group), ("topic", topic)], age_ms as f64 / 1000.0);
         }
         page.family("group_lag_messages", "The messages after a group's saved position.", "gauge");
         for saved in &positions {
@@ -83,6 +125,23 @@ impl Store {
             );
         }
         Ok(page.text)
+    }
+
+    /// When the oldest message of a topic was stored that lies at or after its queue's position.
+    fn oldest_unread_ms(&self, topic: &str, position: impl Fn(u32) -> u64) -> Result<Option<i64>> {
+        let state = self.source().state();
+        let queues =
+            state.topics().get(topic).map_or_else(Vec::new, |shared| state.queues_of(topic, &shared));
+        let mut offsets = Vec::new();
+        for queue in queues {
+            let from = position(queue.id).max(live_offsets(state, &queue)?.start);
+            offsets.extend(first_record_from(state, &queue, from)?);
+        }
+        // A record that is damaged, or has expired meanwhile, tells no time.
+        let stored_ms =
+            |offset: u64| Some(Cursor::default().at(&state.log().segments, offset).ok()?.view.store_ms());
+        offsets.sort_unstable();
+        Ok(offsets.into_iter().find_map(stored_ms))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 use super::write::{Batch, Packed};
 use super::{Store, read};
@@ -15,6 +16,13 @@ impl Store {
     /// Whether the last append that was held back waited for a segment, and not for a sync or for dispatch.
     pub(crate) fn lacks_segment(&self) -> bool {
         self.writer().is_ok_and(|writer| writer.sequencer().back_pressure().lacks_segment())
+    }
+
+    /// How long it takes to get the append lock now.
+    pub(crate) fn wait_for_append_lock(&self) -> Result<Duration> {
+        let began = Instant::now();
+        self.writer()?.sequencer().own_end();
+        Ok(began.elapsed())
     }
 
     /// The ids of the messages of a batch that has this receipt.

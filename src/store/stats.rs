@@ -3,7 +3,7 @@
 use super::Store;
 use super::read::live_offsets;
 use crate::log::Log;
-use crate::{Histogram, IoBackend, LogOffset, QueueOffset, Result};
+use crate::{Error, Histogram, IoBackend, LogOffset, QueueOffset, Result};
 
 /// From [`Store::stats`]. Counts run from when the store was opened.
 /// They are of this process alone, so a read-only store's say nothing about the appends and syncs of a writer.
@@ -47,6 +47,8 @@ pub struct Stats {
     pub waiting: u64,
     /// [Erasures](Store::erase_topic) that have been ordered, and that this copy of the log has not finished.
     pub pending_erasures: u64,
+    /// Why the log cannot grow for now, as on a full disk. Appends fail with this, or soon will.
+    pub refusal: Option<Error>,
 }
 
 /// One queue, from [`Store::queues`].
@@ -87,6 +89,11 @@ impl Store {
         Ok(queues)
     }
 
+    /// Gives [`Stats::refusal`]. It never waits for the disk.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        self.writer().map_or(Ok(()), |writer| writer.sequencer().check_room())
+    }
+
     /// The store's offsets and counters at this moment.
     pub fn stats(&self) -> Stats {
         let source = self.source();
@@ -108,6 +115,7 @@ impl Store {
         let pending_erasures = source.state().pending_erasures();
         Stats {
             pending_erasures,
+            refusal: self.check_room().err(),
             io: writer.map(|writer| writer.backend()),
             min_offset: LogOffset(segments.start()),
             written: LogOffset(written),

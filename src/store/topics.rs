@@ -1,7 +1,8 @@
 //! The store's calls for topics: their settings, their deletion and their erasure.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::Store;
 use super::background::awaits_owner;
@@ -16,6 +17,8 @@ use crate::{Error, ErrorKind, Result, TopicSettings};
 
 /// An erasure that waits for the log's owner looks this often whether it can go on.
 const ERASURE_PAUSE: Duration = Duration::from_millis(20);
+/// By this time the store has noticed the room that an erasure has made on a full disk.
+const ROOM_NOTICED: Duration = Duration::from_secs(3);
 
 impl Store {
     /// Durably replaces a topic's settings. The topic need not exist yet. Its age and compaction apply to the messages that
@@ -89,6 +92,7 @@ impl Store {
     /// [`Damaged`](ErrorKind::Damaged) and [`NoSpace`](ErrorKind::NoSpace) leave the erasure ordered, and the store keeps trying.
     pub fn erase_topic(&self, topic: &str) -> Result<()> {
         let writer = self.writer()?;
+        self.discard_copies(topic)?;
         match self.delete_topic(topic) {
             // Its last copies may have come after the deletion.
             Err(error) if error.kind() == ErrorKind::NotFound && self.has_traces_of(topic)? => {
@@ -97,9 +101,16 @@ impl Store {
             deleted => deleted?,
         }
         self.order_erasure(topic)?;
+        let mut first_refused = None;
         loop {
             match writer.with_thinner(|thinner| thinner.erase()) {
                 Ok(true) => return Ok(()),
+                Err(error)
+                    if error.kind() == ErrorKind::NoSpace
+                        && first_refused.get_or_insert_with(Instant::now).elapsed() < ROOM_NOTICED =>
+                {
+                    thread::sleep(ERASURE_PAUSE)
+                }
                 Err(error) if !awaits_owner(&error) && error.kind() != ErrorKind::WouldBlock => {
                     return Err(error);
                 }
@@ -125,17 +136,28 @@ impl Store {
         Ok(false)
     }
 
-    /// As [`delete_topic`](Self::delete_topic), whether or not the store has anything of it.
+    /// As [`delete_topic`](Self::delete_topic), whether or not the store has anything of it. It does not wait for an erasure.
     #[cfg(feature = "server")]
-    pub(crate) fn delete_any_topic(&self, topic: &str) -> Result<()> {
-        match self.delete_topic(topic) {
-            Err(error) if error.kind() == ErrorKind::NotFound => self.record_deletion(topic),
-            deleted => deleted,
+    pub(crate) fn delete_any_topic(&self, topic: &str, erases: bool) -> Result<()> {
+        if erases {
+            self.discard_copies(topic)?;
         }
+        match self.delete_topic(topic) {
+            Err(error) if error.kind() == ErrorKind::NotFound => self.record_deletion(topic)?,
+            deleted => deleted?,
+        }
+        if erases { self.order_erasure(topic) } else { Ok(()) }
+    }
+
+    /// Cancels the retries of a topic's messages. One that was delivered after the deletion would pass for a new message's.
+    fn discard_copies(&self, topic: &str) -> Result<()> {
+        names::check_stored_topic(topic)?;
+        self.settle()?;
+        self.discard_unfinished(|message, _| origin::topics_of(message).any(|found| found == topic)).map(drop)
     }
 
     /// Has every copy of the log erase a topic that has just been deleted.
-    pub(crate) fn order_erasure(&self, topic: &str) -> Result<()> {
+    fn order_erasure(&self, topic: &str) -> Result<()> {
         let before = self.source().state().topics().deleted_before(topic);
         self.discard_unfinished(|message, offset| {
             offset < before && origin::topics_of(message).any(|found| found == topic)

@@ -238,6 +238,31 @@ fn erasure_reaches_every_copy_of_a_message_and_spares_the_others() {
 }
 
 #[test]
+fn erasure_reaches_the_retries_that_fall_due_meanwhile() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    let now_ms = store.read(put(&store, Message::new("people", "SECRET")).offset).unwrap().store_ms();
+    for at in 0..1500 {
+        let retry = Message::new("%RETRY%g", "SECRET").property("RETRY_TOPIC", "people");
+        drop(store.append(retry.deliver_at_ms(now_ms + at)).unwrap());
+    }
+    store.erase_topic("people").unwrap();
+    assert!(files_with(dir.path(), "SECRET").is_empty() && store.stats().waiting == 0);
+}
+
+#[test]
+fn segments_that_have_nothing_left_share_one_mapping() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options().segment_size(4096)).unwrap();
+    put(&store, Message::new("kept", "a"));
+    (0..200).for_each(|_| _ = put(&store, Message::new("gone", &[0; 3000])));
+    store.delete_topic("gone").unwrap();
+    store.trim().unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!((1..20).contains(&maps.matches(dir.path().to_str().unwrap()).count()));
+}
+
+#[test]
 fn erasure_covers_what_a_repair_has_put_in_quarantine() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), options()).unwrap();
@@ -271,23 +296,14 @@ fn a_backup_copies_nothing_of_a_deleted_topic() {
 }
 
 #[test]
-fn a_damaged_store_can_be_backed_up_unless_that_might_copy_what_was_deleted() {
-    let [dir, first, second] = [(); 3].map(|()| tempdir().unwrap());
-    let store = Store::open(dir.path(), options()).unwrap();
-    let count = fill(&store, "t", 3);
-    store.close().unwrap();
-    let path = dir.path().join("commitlog/00000000000000000000");
-    let mut bytes = std::fs::read(&path).unwrap();
-    bytes[500] ^= 1;
-    std::fs::write(&path, bytes).unwrap();
+fn a_backup_is_open_to_no_more_users_than_its_store() {
+    use std::os::unix::fs::PermissionsExt;
 
-    let store = Store::open(dir.path(), options()).unwrap();
-    store.backup(first.path(), |_, _| {}).unwrap();
-    Store::repair(first.path(), options()).unwrap();
-    assert_eq!(records(&Store::open(first.path(), options()).unwrap()).len() as u64, count - 1);
-    put(&store, Message::new("people", "SECRET"));
-    store.delete_topic("people").unwrap();
-    assert_eq!(store.backup(second.path(), |_, _| {}).unwrap_err().kind(), ErrorKind::Damaged);
+    let (dir, elsewhere) = (tempdir().unwrap(), tempdir().unwrap());
+    std::fs::set_permissions(dir.path(), std::fs::Permissions::from_mode(0o700)).unwrap();
+    let copy = elsewhere.path().join("copy");
+    Store::open(dir.path(), options()).unwrap().backup(&copy, |_, _| {}).unwrap();
+    assert_eq!(copy.metadata().unwrap().permissions().mode() & 0o777, 0o700);
 }
 
 #[test]

@@ -44,7 +44,7 @@ impl Server {
 }
 
 fn address_after(line: &str, prefix: &str) -> Option<String> {
-    line.strip_prefix(prefix)?.split([' ', '/']).next().map(str::to_owned)
+    line.split_once(prefix)?.1.split([' ', '/']).next().map(str::to_owned)
 }
 
 impl Drop for Server {

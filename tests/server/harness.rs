@@ -19,6 +19,8 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Server {
     child: Child,
     said: Mutex<Receiver<String>>,
+    /// What it said up to the line that names its address.
+    pub start_up: Vec<String>,
     pub address: String,
     pub metrics: String,
 }
@@ -40,14 +42,17 @@ impl Server {
             .lines()
             .map(Result::unwrap)
             .inspect(|line| eprintln!("{line}"));
+        let mut start_up = Vec::new();
         let mut after = |start: &str| {
-            said.find_map(|line| Some(line.strip_prefix(start)?.split([' ', '/']).next()?.to_owned()))
+            said.by_ref()
+                .inspect(|line| start_up.push(line.clone()))
+                .find_map(|line| Some(line.split_once(start)?.1.split([' ', '/']).next()?.to_owned()))
                 .unwrap()
         };
         let (metrics, address) = (after("metrics at http://"), after("listening on "));
         let (sender, later) = mpsc::channel();
         std::thread::spawn(move || said.for_each(|line| drop(sender.send(line))));
-        Self { child, said: later.into(), address, metrics }
+        Self { child, said: later.into(), start_up, address, metrics }
     }
 
     pub fn socket(&self) -> TcpStream {
@@ -81,6 +86,12 @@ impl Server {
         assert!(std::iter::from_fn(|| said.recv_timeout(PATIENCE).ok()).any(|line| line.contains(text)));
     }
 
+    /// Stops it, and gives the lines that no call has passed.
+    pub fn rest_of_log(self) -> Vec<String> {
+        self.terminate();
+        self.said.lock().unwrap().iter().collect()
+    }
+
     pub fn id(&self) -> u32 {
         self.child.id()
     }
@@ -100,6 +111,12 @@ impl Server {
         let prefix = format!("uringlog_{name} ");
         let value = page.lines().find_map(|line| line.strip_prefix(&prefix));
         value.unwrap_or_else(|| panic!("no {name} in {page}")).parse().unwrap()
+    }
+
+    /// The value of a sample, given with its labels, if there is one.
+    pub fn sample(&self, name: &str) -> Option<f64> {
+        let prefix = format!("uringlog_{name} ");
+        self.scrape("/metrics").lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
     }
 
     pub fn anonymous_kib(&self) -> u64 {

@@ -18,9 +18,11 @@ mod positions;
 #[cfg(feature = "replication")]
 mod replicated;
 mod requests;
+mod service;
 mod slow_disk;
 mod stranding;
 mod tls;
+mod tools;
 mod topics;
 
 use uringlog::remoting::frame;

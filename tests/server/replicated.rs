@@ -272,3 +272,26 @@ fn a_lease_that_was_given_through_a_follower_outlasts_the_leader() {
     group.ok(follower, ack(0, &held));
     assert_eq!(group.server(group.leader()).metric(r#"jobs_claimed{group="g",topic="t"}"#), 1);
 }
+
+#[test]
+fn an_election_and_a_silent_node_show_in_the_log_the_metrics_and_the_readiness() {
+    let mut group = Group::new().started();
+    let is_ready = |server: &Server| server.scrape("/ready").starts_with("HTTP/1.1 200 ");
+    eventually(|| (1..=3).all(|id| is_ready(group.server(id))));
+    let dead = group.leader();
+    group.server(dead).connect().ok(send("t", vec![0; 1 << 20]));
+    group.servers[dead - 1] = None;
+    let leader = group.leader();
+    let follower = 6 - dead - leader;
+    group.server(leader).says("has been elected the leader");
+    group.server(follower).says(&format!("node {leader} is the leader"));
+    let of_dead =
+        |id: usize, name: &str| group.server(id).sample(&format!(r#"replication_{name}{{node="{dead}"}}"#));
+    eventually(|| [leader, follower].into_iter().all(|id| of_dead(id, "silent_seconds") > Some(3.0)));
+    assert_eq!(of_dead(leader, "lag_bytes"), None);
+
+    group.servers[follower - 1] = None;
+    group.server(leader).says("no node takes appends");
+    assert!(group.server(leader).scrape("/ready").starts_with("HTTP/1.1 503 "));
+    assert!(group.server(leader).scrape("/health").starts_with("HTTP/1.1 200 "));
+}

@@ -160,6 +160,15 @@ pub enum Command {
 }
 
 impl Command {
+    /// Whether it has a log, where the others print only warnings and errors.
+    pub fn keeps_log(&self) -> bool {
+        match self {
+            #[cfg(feature = "server")]
+            Self::Serve(_) => true,
+            _ => false,
+        }
+    }
+
     /// The store that the command works on. `bench` and `compare` make stores of their own.
     pub fn store_dir(&self) -> Option<&Path> {
         match self {

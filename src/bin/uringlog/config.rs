@@ -46,6 +46,16 @@ pub struct Broker {
     pub creates_no_groups: bool,
     /// `messageDelayLevel`
     pub delay_levels: Option<Vec<Duration>>,
+    pub name: Option<String>,
+    pub cluster: Option<String>,
+    /// `brokerIP1`, which may also be a host's name.
+    pub address: Option<String>,
+    pub port: Option<u16>,
+    /// `namesrvAddr`
+    pub name_servers: Option<String>,
+    pub transaction_check: Option<Duration>,
+    pub transaction_max_checks: Option<u32>,
+    pub transaction_timeout: Option<Duration>,
 }
 
 /// The settings that say where a broker keeps its messages, as they are written.
@@ -148,6 +158,7 @@ impl Config {
         let millis = |count: u32| Duration::from_millis(count.into());
         let hours = |count: u32| Duration::from_secs(u64::from(count) * 3600);
         let pages = |count: u32| u64::from(count) * 4096;
+        let text = |value: &Value<'_>| Some(value.string().to_owned()).filter(|text| !text.is_empty());
         let percent_free = |used: i32| 100 - used.clamp(35, 90) as u8;
         match name {
             "mappedFileSizeCommitLog" => self.apply(Options::segment_size, value.unsigned()?.into()),
@@ -202,6 +213,16 @@ impl Config {
             }
             "autoCreateTopicEnable" => self.broker.creates_no_topics = !value.boolean()?,
             "autoCreateSubscriptionGroup" => self.broker.creates_no_groups = !value.boolean()?,
+            "brokerName" => self.broker.name = text(value),
+            "brokerClusterName" => self.broker.cluster = text(value),
+            "brokerIP1" => self.broker.address = text(value),
+            "listenPort" => {
+                self.broker.port = Some(value.unsigned()?.try_into().ok().context("expected a port")?)
+            }
+            "namesrvAddr" => self.broker.name_servers = text(value),
+            "transactionCheckInterval" => self.broker.transaction_check = Some(millis(value.unsigned()?)),
+            "transactionCheckMax" => self.broker.transaction_max_checks = Some(value.unsigned()?),
+            "transactionTimeOut" => self.broker.transaction_timeout = Some(millis(value.unsigned()?)),
             "messageDelayLevel" => {
                 let levels: Option<Vec<Duration>> =
                     value.string().split_whitespace().map(delay_level).collect();

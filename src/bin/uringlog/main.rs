@@ -48,12 +48,19 @@ pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    terminal::show_warnings();
+    let keeps_log = cli.command.keeps_log();
+    if !keeps_log {
+        terminal::show_warnings();
+    }
     let Err(error) = run(cli) else { return ExitCode::SUCCESS };
     if is_broken_pipe(&error) {
         return ExitCode::SUCCESS;
     }
-    terminal::say(format_args!("error: {error:#}"));
+    if keeps_log {
+        tracing::error!("{error:#}");
+    } else {
+        terminal::say(format_args!("error: {error:#}"));
+    }
     ExitCode::from(match error.downcast_ref::<uringlog::Error>().map(uringlog::Error::kind) {
         Some(ErrorKind::Damaged) => 3,
         _ if error.is::<Usage>() => 2,
@@ -62,6 +69,10 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
+    #[cfg(feature = "server")]
+    if let Command::Serve(args) = &cli.command {
+        commands::serve::begin(args)?;
+    }
     let config = cli.config.as_deref().map(settings::read_config).transpose()?.unwrap_or_default();
     if let Some(dir) = cli.command.store_dir() {
         location::check(dir, &config.paths)?;

@@ -110,7 +110,7 @@ impl MappedFile {
         let own = map(file, Backing::ReadOnly, 0)?;
         let allocated = file.allocated()?;
         let is_sparse = allocated < own.len() as u64;
-        let is_emptied = is_sparse && allocated <= MAX_BLOCK && {
+        let is_emptied = allocated <= MAX_BLOCK && own.len() >= BLANK_LEN && {
             file.no_readahead();
             file.salvage(0..BLANK_LEN as u64)?.0 == blank(own.len())
         };

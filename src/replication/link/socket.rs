@@ -43,8 +43,18 @@ impl Sockets {
             let server = ServerSide::load(&cert, &key, Some((&ca, false)))?;
             Ok((server, ClientSide::load(&cert, &key, &ca)?))
         };
-        let sides = Watched::start("certificates for nodes", move || files.clone(), load)?;
+        let sides = Watched::start(
+            "certificates for nodes",
+            move || files.clone(),
+            load,
+            |sides| sides.0.expiries.warn(),
+        )?;
         Ok(Self { carrier, sides: Some(sides) })
+    }
+
+    #[cfg(feature = "server")]
+    pub fn expiries(&self) -> crate::certificates::Expiries {
+        self.sides.as_ref().map(|sides| sides.get().0.expiries.clone()).unwrap_or_default()
     }
 
     pub fn reload(&self) {

@@ -69,6 +69,8 @@ pub struct Report {
     pub has_diverged: bool,
     /// It has carried out the erasures that were ordered before this log offset.
     pub erased_before: u64,
+    /// Why its log cannot grow.
+    pub refusal: Option<String>,
     pub problems: Vec<String>,
     /// A checksum of each setting that all nodes should share, by its name.
     pub settings: BTreeMap<String, u32>,

@@ -9,6 +9,7 @@ pub mod request {
     pub const UPDATE_POSITION: i32 = 15;
     pub const CREATE_TOPIC: i32 = 17;
     pub const ALL_TOPIC_CONFIGS: i32 = 21;
+    pub const UPDATE_BROKER_CONFIG: i32 = 25;
     pub const BROKER_CONFIG: i32 = 26;
     pub const RUNTIME_INFO: i32 = 28;
     pub const SEARCH_BY_TIME: i32 = 29;
@@ -44,11 +45,18 @@ pub mod request {
     pub const RESET_CLIENT: i32 = 220;
     pub const RESET_GROUP: i32 = 222;
     pub const TOPIC_CONSUMERS: i32 = 300;
+    pub const TIME_SPANS: i32 = 303;
+    pub const SYSTEM_NAMES: i32 = 304;
+    pub const SYSTEM_TOPICS: i32 = 305;
+    pub const CONSUMER_STATUS: i32 = 307;
+    pub const CONSUME_DIRECTLY: i32 = 309;
     pub const SEND_V2: i32 = 310;
     pub const TRAFFIC: i32 = 315;
+    pub const ALL_CONSUME_STATS: i32 = 317;
     pub const SEND_BATCH: i32 = 320;
     pub const SEND_REPLY: i32 = 324;
     pub const SEND_REPLY_V2: i32 = 325;
+    pub const ALL_PRODUCERS: i32 = 328;
     pub const TOPIC_CONFIG: i32 = 351;
     pub const GROUP_CONFIG: i32 = 352;
     pub const GROUP_FORBIDDEN: i32 = 353;
@@ -56,6 +64,7 @@ pub mod request {
     pub const RECALL: i32 = 370;
     pub const QUERY_ASSIGNMENT: i32 = 400;
     pub const SET_REQUEST_MODE: i32 = 401;
+    pub const REPLICATION_STATUS: i32 = 907;
     pub const POP: i32 = 200_050;
     pub const ACK: i32 = 200_051;
     pub const CHANGE_INVISIBLE_TIME: i32 = 200_053;
@@ -82,6 +91,7 @@ pub mod status {
     pub const SUBSCRIPTION_NOT_LATEST: i32 = 25;
     pub const GROUP_NOT_EXIST: i32 = 26;
     pub const CONSUMER_NOT_ONLINE: i32 = 206;
+    pub const CONSUMER_TIMEOUT: i32 = 207;
     pub const NO_MESSAGE: i32 = 208;
     pub const POLLING_FULL: i32 = 209;
     pub const POLLING_TIMEOUT: i32 = 210;

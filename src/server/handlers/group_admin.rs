@@ -137,6 +137,25 @@ pub async fn producers(shared: &Shared, request: &Request) -> Reply {
     Ok(success().with_body(json!({ "connectionSet": connections }).to_string()))
 }
 
+pub async fn all_producers(shared: &Shared, request: &Request) -> Reply {
+    let _reserved = request.reserve_large_response().await?;
+    let describe_one = |connection: ConnectionId| {
+        let client = shared.groups.client(connection)?;
+        Some(json!({
+            "clientId": client.id,
+            "remoteIP": shared.peers.get(connection)?.address,
+            "language": client.language,
+            "version": client.version,
+            "lastUpdateTimestamp": client.heard_ms,
+        }))
+    };
+    let groups = shared.groups.all_producers().into_iter();
+    let data: Map<_, _> = groups
+        .map(|(group, connections)| (group, connections.into_iter().filter_map(describe_one).collect()))
+        .collect();
+    Ok(success().with_body(json!({ "data": data }).to_string()))
+}
+
 fn describe(shared: &Shared, connections: &[ConnectionId]) -> Vec<Value> {
     let describe_one = |&connection: &ConnectionId| {
         let client = shared.groups.client(connection)?;

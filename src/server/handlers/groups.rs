@@ -72,8 +72,12 @@ pub fn heartbeat(shared: &Shared, request: &Request) -> Reply {
     }
     check_group_count(producer_data_set.len() + consumer_data_set.len())?;
 
-    let about =
-        Client { id: client.clone(), language: request.frame.language, version: request.frame.version };
+    let about = Client {
+        id: client.clone(),
+        language: request.frame.language,
+        version: request.frame.version,
+        heard_ms: shared.now_ms(),
+    };
     let mut roles = Roles { client: Some(about), ..Roles::default() };
     roles.signers.extend(request.signer.clone().map(|signer| (signer.name().to_owned(), signer)));
     let name_of = |data: &Value| data.field::<String>("groupName").unwrap_or_default();

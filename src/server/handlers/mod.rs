@@ -5,6 +5,7 @@
 
 pub mod access;
 pub mod acks;
+pub mod consumers;
 pub mod group_admin;
 pub mod groups;
 pub mod locks;

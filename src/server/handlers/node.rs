@@ -1,62 +1,120 @@
 //! The server's own figures and settings, as operators' tools ask for them.
 
+use std::time::Duration;
+
 use serde_json::{Map, Value, json};
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::server::shared::traffic::{Flow, Period};
+use crate::rocketmq::remoting::frame::Frame;
+use crate::server::shared::traffic::{Flow, Measure, Period, SEND_TIMES};
 use crate::server::shared::{Shared, Work};
-use crate::{Flush, Store};
+use crate::{Flush, Result, Store};
 
-/// `clusterList` prints these whether or not a broker has them. It writes `N` itself for others that are missing.
-const NOT_MEASURED: [&str; 5] = [
-    "sendThreadPoolQueueSize",
-    "pullThreadPoolQueueSize",
-    "sendThreadPoolQueueHeadWaitTimeMills",
-    "pullThreadPoolQueueHeadWaitTimeMills",
-    "pageCacheLockTimeMills",
+/// The exporter needs a number for these. Nothing here corresponds to them, since only memory bounds what may wait.
+const NOT_APPLICABLE: [&str; 5] = [
+    "sendThreadPoolQueueCapacity",
+    "pullThreadPoolQueueCapacity",
+    "queryThreadPoolQueueCapacity",
+    "dispatchMaxBuffer",
+    "remainTransientStoreBufferNumbs",
 ];
+/// The periods of a broker's rates.
+const RATE_PERIODS: [Period; 3] = [Period::TenSeconds, Period::Minute, Period::TenMinutes];
 
-/// It has only the figures that mean something here.
+/// The server's figures, under the names of a broker's.
 pub async fn runtime(shared: &Shared) -> Reply {
-    let look = |store: &Store| {
-        let first = store.scan_all().next().transpose()?;
-        Ok((store.stats(), first.map(|record| record.store_ms()), store.disk().space(store.disk().root())?))
-    };
-    let (stats, earliest_ms, space) = shared.store.run(Work::List, look).await?;
-    let rates = |flow: Flow<'_>| {
-        let rate = |period: Period| shared.traffic.get(flow, period).per_second.to_string();
-        [Period::Minute, Period::Hour, Period::Day].map(rate).join(" ")
-    };
-    let used = space.total.saturating_sub(space.free) as f64 / space.total.max(1) as f64;
-    let [sent, pulled] = shared.traffic.totals();
-    let mut table = vec![
+    let mut table = shared.store.run(Work::List, store_figures).await?;
+    table.extend(traffic_figures(shared));
+    let uptime = Duration::from_secs((shared.now_ms() - shared.started_ms).max(0) as u64 / 1000);
+    let [days, hours, minutes] = [86_400, 3600, 60].map(|unit| uptime.as_secs() / unit);
+    table.extend([
+        ("brokerVersion", Frame::new(0).version.to_string()),
+        ("brokerVersionDesc", format!("uringlog-{}", env!("CARGO_PKG_VERSION"))),
+        ("brokerActive", true.to_string()),
+        ("bootTimestamp", shared.started_ms.to_string()),
+        (
+            "runtime",
+            format!(
+                "[ {days} days, {} hours, {} minutes, {} seconds ]",
+                hours % 24,
+                minutes % 60,
+                uptime.as_secs() % 60
+            ),
+        ),
+        ("startAcceptSendRequestTimeStamp", shared.started_ms.to_string()),
+        ("connections", shared.peers.count().to_string()),
+    ]);
+    table.extend(NOT_APPLICABLE.map(|name| (name, "-1".to_owned())));
+    let mut table: Map<_, _> =
+        table.into_iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+    let lines = [
+        ("send", &shared.appender.line),
+        ("pull", shared.store.line(Work::Read)),
+        ("query", shared.store.line(Work::Lookup)),
+    ];
+    for (name, line) in lines {
+        let (count, waited) = line.look();
+        table.insert(format!("{name}ThreadPoolQueueSize"), count.to_string().into());
+        table
+            .insert(format!("{name}ThreadPoolQueueHeadWaitTimeMills"), waited.as_millis().to_string().into());
+    }
+    Ok(success().with_body(json!({ "table": table }).to_string()))
+}
+
+fn store_figures(store: &Store) -> Result<Vec<(&'static str, String)>> {
+    let first = store.scan_all().next().transpose()?;
+    let stats = store.stats();
+    let of_log = store.disk().space(store.source().log().segments.dir())?;
+    let of_queues = store.disk().space(store.disk().root())?;
+    Ok(vec![
+        ("commitLogMinOffset", stats.min_offset.to_string()),
+        ("commitLogMaxOffset", stats.written.to_string()),
+        ("commitLogDiskRatio", used_share(of_log.free, of_log.total)),
+        ("consumeQueueDiskRatio", used_share(of_queues.free, of_queues.total)),
+        ("commitLogDirCapacity", format!("Total : {} B, Free : {} B.", of_log.total, of_log.free)),
+        ("dispatchBehindBytes", (stats.written.0 - stats.dispatched.0).to_string()),
+        ("remainHowManyDataToFlush", format!("{} B", stats.written.0 - stats.durable.0)),
+        ("pageCacheLockTimeMills", store.wait_for_append_lock()?.as_millis().to_string()),
+        ("timerCongestNum", stats.waiting.to_string()),
+        ("earliestMessageTimeStamp", first.map_or(-1, |record| record.store_ms()).to_string()),
+    ])
+}
+
+fn used_share(free: u64, total: u64) -> String {
+    format!("{:.4}", total.saturating_sub(free) as f64 / total.max(1) as f64)
+}
+
+fn traffic_figures(shared: &Shared) -> Vec<(&'static str, String)> {
+    let traffic = &shared.traffic;
+    let rates = |rate: &dyn Fn(Period) -> f64| RATE_PERIODS.map(|period| rate(period).to_string()).join(" ");
+    let messages = |flow: Flow<'_>| rates(&|period| traffic.get(flow, Measure::Messages, period).per_second);
+    let send_times = SEND_TIMES
+        .iter()
+        .zip(traffic.send_times())
+        .map(|((class, _), count)| format!("[{class}]:{}", count.sum));
+    let [sent, pulled] = traffic.totals();
+    vec![
         ("msgPutTotalYesterdayMorning", sent.before_yesterday.to_string()),
         ("msgPutTotalTodayMorning", sent.before_today.to_string()),
         ("msgPutTotalTodayNow", sent.now.to_string()),
         ("msgGetTotalYesterdayMorning", pulled.before_yesterday.to_string()),
         ("msgGetTotalTodayMorning", pulled.before_today.to_string()),
         ("msgGetTotalTodayNow", pulled.now.to_string()),
-        ("brokerVersionDesc", format!("uringlog-{}", env!("CARGO_PKG_VERSION"))),
-        ("brokerActive", true.to_string()),
-        ("bootTimestamp", shared.started_ms.to_string()),
-        ("putTps", rates(Flow::AllIn)),
-        ("getTransferredTps", rates(Flow::AllOut)),
+        ("putTps", messages(Flow::AllIn)),
+        ("getTransferredTps", messages(Flow::AllOut)),
         // Tools of 4.x know it under this spelling.
-        ("getTransferedTps", rates(Flow::AllOut)),
+        ("getTransferedTps", messages(Flow::AllOut)),
+        ("getFoundTps", rates(&|period| traffic.reads(period)[0].per_second)),
+        ("getMissTps", rates(&|period| traffic.reads(period)[1].per_second)),
+        ("getTotalTps", rates(&|period| traffic.reads(period).iter().map(|count| count.per_second).sum())),
         ("putMessageTimesTotal", shared.appender.appended().to_string()),
-        ("commitLogMinOffset", stats.min_offset.to_string()),
-        ("commitLogMaxOffset", stats.written.to_string()),
-        ("commitLogDiskRatio", format!("{used:.4}")),
-        ("dispatchBehindBytes", (stats.written.0 - stats.dispatched.0).to_string()),
-        ("remainHowManyDataToFlush", format!("{} B", stats.written.0 - stats.durable.0)),
-        ("timerCongestNum", stats.waiting.to_string()),
-        ("connections", shared.peers.count().to_string()),
-    ];
-    table.extend(NOT_MEASURED.map(|name| (name, "N".to_owned())));
-    table.extend(earliest_ms.map(|time_ms| ("earliestMessageTimeStamp", time_ms.to_string())));
-    let table: Map<_, _> = table.into_iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
-    Ok(success().with_body(json!({ "table": table }).to_string()))
+        ("putMessageSizeTotal", traffic.sent_bytes.get().to_string()),
+        ("putMessageAverageSize", (traffic.sent_bytes.get() as f64 / sent.now.max(1) as f64).to_string()),
+        ("putMessageDistributeTime", Vec::from_iter(send_times).join(" ")),
+        ("putMessageEntireTimeMax", traffic.longest_send.get().as_millis().to_string()),
+        ("getMessageEntireTimeMax", traffic.longest_read.get().as_millis().to_string()),
+    ]
 }
 
 /// The settings that a broker has too, under its names. It names no file, and holds no secret.
@@ -81,6 +139,7 @@ pub fn config(shared: &Shared) -> Reply {
         ("defaultTopicQueueNums", config.queues.to_string()),
         ("messageDelayLevel", levels.join(" ")),
         ("transactionCheckInterval", config.transaction_check.as_millis().to_string()),
+        ("transactionCheckMax", config.transaction_max_checks.to_string()),
         ("flushDiskType", flush.to_owned()),
         ("mappedFileSizeCommitLog", store.stats().segment_size.to_string()),
         ("maxMessageSize", options.max_message_size.to_string()),
@@ -96,15 +155,18 @@ pub fn config(shared: &Shared) -> Reply {
 pub fn traffic(shared: &Shared, request: &Request) -> Reply {
     let name: String = request.field("statsName")?;
     let key: String = request.field("statsKey")?;
-    let flow = match (name.as_str(), key.split_once('@')) {
-        ("TOPIC_PUT_NUMS", _) => Flow::Into(&key),
-        ("GROUP_GET_NUMS", Some((topic, group))) => Flow::OutOf(topic, group),
-        ("BROKER_PUT_NUMS", _) => Flow::AllIn,
-        ("BROKER_GET_NUMS", _) => Flow::AllOut,
+    let (flow, measure) = match (name.as_str(), key.split_once('@')) {
+        ("TOPIC_PUT_NUMS", _) => (Flow::Into(&key), Measure::Messages),
+        ("TOPIC_PUT_SIZE", _) => (Flow::Into(&key), Measure::Bytes),
+        ("GROUP_GET_NUMS", Some((topic, group))) => (Flow::OutOf(topic, group), Measure::Messages),
+        ("GROUP_GET_SIZE", Some((topic, group))) => (Flow::OutOf(topic, group), Measure::Bytes),
+        ("SNDBCK_PUT_NUMS", Some((topic, group))) => (Flow::OutOf(topic, group), Measure::SentBack),
+        ("BROKER_PUT_NUMS", _) => (Flow::AllIn, Measure::Messages),
+        ("BROKER_GET_NUMS", _) => (Flow::AllOut, Measure::Messages),
         _ => return Err(ErrorResponse::system(format_args!("there are no statistics {name} for {key}"))),
     };
     let item = |period: Period| -> Value {
-        let count = shared.traffic.get(flow, period);
+        let count = shared.traffic.get(flow, measure, period);
         json!({ "sum": count.sum, "tps": count.per_second })
     };
     let body = json!({ "statsMinute": item(Period::Minute), "statsHour": item(Period::Hour), "statsDay": item(Period::Day) });

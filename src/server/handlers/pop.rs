@@ -84,7 +84,7 @@ pub async fn pop(shared: &Shared, request: &Request) -> Reply {
                         .map(|_| no_jobs(status::POLLING_TIMEOUT, invisible_ms))
                         .map_err(Into::into);
                 }
-                shared.traffic.add_pulled(topic, group, jobs.len());
+                shared.traffic.add_pulled(topic, group, jobs.iter().map(Job::record));
                 jobs.into_iter().for_each(Job::forget);
                 return Ok(response);
             }

@@ -82,7 +82,9 @@ pub async fn pull(shared: &Shared, request: &Request) -> Reply {
     loop {
         let turn = request.take_turn().await?;
         let attempt = query.clone();
+        let began = Instant::now();
         let mut fetched = shared.store.run(Work::Read, move |store| attempt.fetch(store)).await?;
+        shared.traffic.add_read(!fetched.records.is_empty(), began.elapsed());
         shared.positions.note_queue_end(&query.topic, query.queue, fetched.bounds.end);
         // The accounts may have changed while the pull waited.
         let account = request.account_that(
@@ -111,7 +113,7 @@ pub async fn pull(shared: &Shared, request: &Request) -> Reply {
         let is_ending = closing.is_cancelled() || shared.stopping.is_cancelled();
         if fetched.status != status::PULL_NOT_FOUND || Instant::now() >= deadline || is_ending {
             if !fetched.records.is_empty() {
-                shared.traffic.add_pulled(&query.topic, group, fetched.records.len());
+                shared.traffic.add_pulled(&query.topic, group, fetched.records.iter());
                 shared.positions.note_pulled(key, fetched.next);
             }
             return Ok(fetched.into_response(request, first_offset).await);

@@ -49,5 +49,6 @@ pub async fn send_back(shared: &Shared, request: &Request) -> Reply {
     drop(copy);
     drop(copy_guard);
     shared.store.acknowledged(ticket).await?;
+    shared.traffic.add_sent_back(record.property(RETRY_TOPIC).unwrap_or(record.topic()), &group);
     Ok(success())
 }

@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use super::request::Request;
 use super::response::{ErrorResponse, Reply, success};
-use crate::rocketmq::remoting::codes::request::{CLUSTER_INFO, LIST_TOPICS, ROUTE};
+use crate::rocketmq::remoting::codes::request::{CLUSTER_INFO, LIST_TOPICS, ROUTE, SYSTEM_NAMES};
 use crate::rocketmq::remoting::codes::status;
-use crate::rocketmq::topics::{Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
+use crate::rocketmq::remoting::frame::Frame;
+use crate::rocketmq::topics::{ABANDONED, Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
 use crate::server::shared::{Identity, Shared};
 use crate::sync::lock;
 
@@ -29,11 +30,17 @@ pub async fn answer(shared: &Shared, request: &Request) -> Reply {
             let _reserved = request.reserve_large_response().await?;
             json!({ "topicList": Vec::from_iter(shared.topics.settings().topics.keys()) })
         }
+        SYSTEM_NAMES => json!({ "topicList": [cluster, name], "brokerAddr": address }),
         // A tool deletes a topic here after it has done so in the broker, which has taken the route along.
         // It also deletes the topic's key in a NameServer's table, and we keep none.
         _ => return Ok(success()),
     };
     Ok(success().with_body(body.to_string()))
+}
+
+/// The topics that tools list apart from the users' own.
+pub fn system_topics() -> Frame {
+    success().with_body(json!({ "topicList": [TEMPLATE, ABANDONED, "RMQ_SYS_TRACE_TOPIC"] }).to_string())
 }
 
 fn route(shared: &Shared, name: &str) -> Reply<Value> {

@@ -136,7 +136,7 @@ pub async fn append(shared: &Shared, request: &mut Request) -> Reply<Appended> {
     }
 
     let ticket = shared.appender.append_batch(&batch).await?;
-    shared.traffic.add_sent(&batch.topic, batch.messages.len());
+    shared.traffic.add_sent(&batch.topic, batch.messages.len(), ticket.receipt().end.0 - ticket.offset().0);
     // The producer can now be asked about its transaction, even before its first heartbeat.
     if let Some(group) = producer_group {
         shared.groups.add_producer(request.peer().id, group, request.signer.clone());

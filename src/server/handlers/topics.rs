@@ -11,7 +11,7 @@ use crate::rocketmq::topics::attributes::{self, ERASE_ON_DELETE};
 use crate::rocketmq::topics::{MAX_QUEUES, Topic};
 use crate::server::shared::groups::GroupQueue;
 use crate::server::shared::topics::{Edit, check_deletable};
-use crate::server::shared::traffic::{Flow, Period};
+use crate::server::shared::traffic::{Flow, Measure, Period};
 use crate::server::shared::{Shared, Work};
 use crate::store::check_settings;
 
@@ -114,11 +114,7 @@ pub async fn delete(shared: &Shared, request: &Request) -> Reply {
     // The store comes first, so that a crash leaves an empty topic and not one that is made up from its queues.
     shared.positions.forget(|key| key.topic == name);
     let topic = name.clone();
-    let delete = move |store: &Store| {
-        store.delete_any_topic(&topic)?;
-        if erases { store.order_erasure(&topic) } else { Ok(()) }
-    };
-    shared.store.run(Work::Save, delete).await?;
+    shared.store.run(Work::Save, move |store| store.delete_any_topic(&topic, erases)).await?;
     shared.topic_saver.edit(Edit::Topic(name.clone(), None)).await?;
     shared.positions.forget(|key| key.topic == name);
     shared.traffic.forget(|topic, _| topic == name);
@@ -156,6 +152,6 @@ pub async fn stats(shared: &Shared, request: &Request) -> Reply {
         let offsets = json!({ "minOffset": found.start, "maxOffset": found.end, "lastUpdateTimestamp": found.store_ms });
         (found.topic, found.queue, offsets)
     });
-    let rate = shared.traffic.get(Flow::Into(&name), Period::Minute).per_second;
+    let rate = shared.traffic.get(Flow::Into(&name), Measure::Messages, Period::Minute).per_second;
     Ok(success().with_body(format!(r#"{{"offsetTable":{},"topicPutTps":{rate}}}"#, by_queue(shared, rows))))
 }

@@ -155,14 +155,14 @@ impl Peer {
         self.has_output.notify_one();
     }
 
-    /// Sends a one-way request of our own, unless the client is slow to read or is leaving, or memory is short.
+    /// Sends a request of our own, unless the client is slow to read or is leaving, or memory is short.
     /// Returns whether it did.
-    pub fn try_send_one_way(&self, request: Frame) -> bool {
+    pub fn try_send(&self, request: Frame) -> bool {
         let has_room = request.body.is_empty() || self.responses.has_room(request.body.len());
         if self.is_backed_up() || !has_room || self.closing.is_cancelled() {
             return false;
         }
-        self.send(request.one_way());
+        self.send(request);
         true
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustls::ServerConnection;
 
 use crate::Result;
-use crate::certificates::{Reload, ServerSide, Watched, explain};
+use crate::certificates::{Expiries, Reload, ServerSide, Watched, explain};
 use crate::server::config::Tls;
 
 /// The first byte of a handshake. No plain frame starts with it, since that would claim over 350 MiB.
@@ -30,8 +30,13 @@ impl TlsAcceptor {
         let files = Vec::from_iter([&cert, &key].into_iter().chain(&client_ca).cloned());
         let load =
             move || ServerSide::load(&cert, &key, client_ca.as_deref().map(|path| (path, client_optional)));
-        let certificates = Watched::start("certificates", move || files.clone(), load)?;
+        let certificates =
+            Watched::start("certificates", move || files.clone(), load, |side| side.expiries.warn())?;
         Ok(Self { certificates: Some(certificates), allows_plain: allow_plain })
+    }
+
+    pub fn expiries(&self) -> Expiries {
+        self.certificates.as_ref().map(|side| side.get().expiries.clone()).unwrap_or_default()
     }
 
     pub fn reload(&self) -> Option<&Reload> {

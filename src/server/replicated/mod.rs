@@ -18,13 +18,14 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::net::{Transport, http};
+use super::net::Transport;
+use super::net::http::{self, Page};
 use super::running::StopHandle;
 use super::serving::{Host, Serving};
 use super::shared::{Identity, Leadership, Pool, save_name, saved_name};
 use super::tasks::sleep_while_running;
 use super::wiring::Listeners;
-use super::{background, handover};
+use super::{background, handover, health};
 use crate::replication::{Lead, Node};
 use crate::rocketmq::handover::has_brokers_files;
 use crate::rocketmq::topics::storage;
@@ -60,8 +61,12 @@ pub async fn serve_node(
     let scrapes = async {
         let Some(listener) = listeners.metrics else { return };
         let shared = Rc::clone(&front);
-        let render = async move || shared.render_metrics(&listings).await;
-        http::serve_metrics(listener, Rc::clone(&front.transport), render).await;
+        let render = async move |page: Page| match page {
+            Page::Health => health::to_page(shared.check_health()),
+            Page::Ready => health::to_page(shared.check_ready()),
+            Page::Metrics => shared.render_metrics(&listings).await,
+        };
+        http::serve_pages(listener, Rc::clone(&front.transport), render).await;
     };
     let leading = async {
         let led = front.lead_when_elected().await;
@@ -194,7 +199,7 @@ impl Front {
         let is_needed = || Instant::now() < self.in_routes_until.get() && self.switch.connections() > 0;
         if is_needed() && !stop.hurrying.is_cancelled() {
             let seconds = self.in_routes_until.get().duration_since(Instant::now()).as_secs();
-            tracing::warn!("passing requests on for up to {seconds} s, until clients know of the new leader");
+            tracing::info!("passing requests on for up to {seconds} s, until clients know of the new leader");
         }
         let mut leader_seen = Instant::now();
         while is_needed() && leader_seen.elapsed() < local.election_timeout() * 4 {
@@ -221,6 +226,8 @@ impl Front {
         local.share_setting("--delay-levels", &config.delay_levels);
         local.share_setting("--retry-delays", &config.retry_delays);
         local.share_setting("--transaction-check", config.transaction_check);
+        local.share_setting("transactionCheckMax", config.transaction_max_checks);
+        local.share_setting("transactionTimeOut", config.transaction_timeout);
         local.share_setting("--max-topics", config.max_topics);
         local.share_setting("--tls-cert", config.tls.is_some());
         loop {
@@ -233,13 +240,43 @@ impl Front {
         }
     }
 
+    fn check_health(&self) -> Result<(), String> {
+        if self.node.local().is_hung.load(Ordering::Relaxed) {
+            return Err("this node's disk hangs".into());
+        }
+        self.host.health.check()
+    }
+
+    /// Says why a send to this node would fail, or why none should come.
+    fn check_ready(&self) -> Result<(), String> {
+        let local = self.node.local();
+        self.check_health()?;
+        let lead = local.lead.borrow().clone();
+        match lead {
+            _ if local.is_leaving.load(Ordering::Relaxed) => Err("this node is stopping".into()),
+            Lead::Nowhere(problem) => Err(problem),
+            Lead::Here { .. } if self.switch.router.borrow().is_none() => {
+                Err("this node is taking over the lead, or handing it over".into())
+            }
+            Lead::Here { .. } => self.host.health.check_room(),
+            Lead::There { node } => {
+                match lock(&local.reports).get(&node).and_then(|(report, _)| report.refusal.as_ref()) {
+                    Some(refusal) => Err(format!("node {node} leads, and refuses sends: {refusal}")),
+                    None => Ok(()),
+                }
+            }
+        }
+    }
+
     async fn render_metrics(&self, listings: &Pool) -> Result<String, String> {
         let store = self.node.store().clone();
-        let mut page =
-            listings.run(move || store.to_prometheus(&[])).await.map_err(|error| error.to_string())?;
-        page += &self.node.status().to_prometheus();
+        let readers = self.switch.router.borrow().as_ref().map(|router| router.shared.groups.readers());
+        let of_store = listings.run(move || store.to_prometheus_with(&[], readers.unwrap_or_default())).await;
+        let text = of_store.map_err(|error| error.to_string())? + &self.node.status().to_prometheus();
+        let mut expiries = self.host.tls.expiries();
+        expiries.0.extend(self.node.local().dialer.sockets().expiries().0);
         let router = self.switch.router.borrow();
-        let topics = router.as_ref().map_or(0, |router| router.shared.topics.settings().topics.len());
-        Ok(self.host.metrics.add_to(page, self.switch.connections(), topics))
+        let shared = router.as_ref().map(|router| &*router.shared);
+        Ok(self.host.metrics.add_to(text, self.switch.connections(), shared, &expiries))
     }
 }

@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::{ServeError, ServeResult};
+use super::line::Line;
 use super::store::AsyncStore;
 use super::topics::Topics;
 use crate::rocketmq::OwnedBatch;
@@ -29,6 +30,7 @@ pub struct Appender {
     last_success: Cell<Instant>,
     /// Held by the first of the appends that wait for room.
     waiting: Mutex<()>,
+    pub line: Line,
     appended: Cell<u64>,
     timed: Cell<u64>,
 }
@@ -42,6 +44,7 @@ impl Appender {
             pacer,
             last_success,
             waiting: Mutex::new(()),
+            line: Line::default(),
             appended: Cell::new(0),
             timed: Cell::new(0),
         }
@@ -97,6 +100,7 @@ impl Appender {
         if let Some(outcome) = append.as_mut().now_or_never() {
             return outcome;
         }
+        let _place = self.line.join();
         let _first_in_line = self.waiting.lock().await;
         self.pacer.yield_to_network().await;
         append.await

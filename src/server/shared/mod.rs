@@ -5,11 +5,14 @@
 
 pub mod access;
 mod appender;
+mod calls;
 mod error;
 pub mod groups;
 mod identity;
 mod jobs;
+mod line;
 mod locks;
+mod meter;
 mod pool;
 mod positions;
 mod queue_ends;
@@ -42,6 +45,7 @@ use crate::rocketmq::delays::Levels;
 use crate::rocketmq::topics::storage;
 use crate::{QueueInfo, Result, Store};
 use access::Accounts;
+use calls::Calls;
 use groups::{Groups, Roster};
 use rows::Rows;
 use topics::{TopicSaver, Topics};
@@ -55,6 +59,7 @@ pub struct Shared {
     /// `None` if anyone may make any request.
     pub accounts: Option<Watched<Accounts>>,
     pub peers: Rc<Peers>,
+    pub calls: Calls,
     pub store: Rc<AsyncStore>,
     pub appender: Appender,
     pub topics: Rc<Topics>,
@@ -111,6 +116,7 @@ impl Shared {
             identity,
             accounts,
             peers,
+            calls: Calls::default(),
             appender: Appender::new(Rc::clone(&async_store), Rc::clone(&topics), input_pacer),
             topic_saver: TopicSaver::new(Rc::clone(&topics), Rc::clone(&async_store)),
             positions: Positions::new(Rc::clone(&async_store), Rc::clone(&topics), &queues, positions),

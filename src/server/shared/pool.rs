@@ -8,6 +8,7 @@ use std::{io, thread};
 use futures::executor::ThreadPool;
 use futures::{FutureExt, future};
 
+use super::line::Line;
 use crate::{Error, ErrorKind, Result};
 
 /// Dropping it ends its threads, without waiting for them.
@@ -16,6 +17,8 @@ pub struct Pool {
     threads: ThreadPool,
     /// Each thread holds a sender for as long as it runs.
     running: Receiver<()>,
+    /// The jobs that wait for a thread.
+    pub line: Line,
 }
 
 impl Pool {
@@ -23,14 +26,18 @@ impl Pool {
         let (sender, running) = mpsc::channel();
         let mut builder = ThreadPool::builder();
         builder.pool_size(size).name_prefix(format!("serve-{name}-")).before_stop(move |_| _ = &sender);
-        Ok(Self { threads: builder.create().map_err(cannot_start)?, running })
+        Ok(Self { threads: builder.create().map_err(cannot_start)?, running, line: Line::default() })
     }
 
     /// Runs `work` on one of the threads. If it panics, the panic continues in the calling task.
     /// If the future is dropped before a thread is free, the work is skipped.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         let (job, outcome) = future::lazy(|_| work()).remote_handle();
-        self.threads.spawn_ok(job);
+        let place = self.line.join();
+        self.threads.spawn_ok(async move {
+            drop(place);
+            job.await
+        });
         outcome.await
     }
 

@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use super::error::{ServeError, ServeResult};
+use super::line::Line;
 use super::pool::Pool;
 use crate::server::net::Warnings;
 use crate::{Error, ErrorKind, Receipt, Result, Store, Ticket};
@@ -70,6 +71,11 @@ impl AsyncStore {
     ) -> ServeResult<T> {
         let store = self.store.clone();
         self.pools[work as usize].run(move || call(&store)).await.map_err(|error| self.report(error))
+    }
+
+    /// The calls of this kind that wait for a thread.
+    pub fn line(&self, work: Work) -> &Line {
+        &self.pools[work as usize].line
     }
 
     /// Waits until the store has acknowledged an append.

@@ -1,27 +1,35 @@
-//! How many messages have gone in and out in the last minute, hour and day, for operators' tools.
+//! How many messages have gone in and out, and how long that took, for operators' tools.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
-use std::time::Instant;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
+use super::meter::Meter;
+pub use super::meter::{Count, Period};
+use crate::Record;
 use crate::clock::Clock;
 
 /// Further topics and groups are counted only in the totals.
 const MAX_METERS: usize = 1 << 16;
-/// Each period is counted in this many steps, and moves on by one at a time.
-const STEPS: u64 = 12;
+const DAY_MS: i64 = 24 * 3600 * 1000;
+/// A broker's classes of the time that a send takes, each with the milliseconds at which it ends.
+pub const SEND_TIMES: [(&str, u128); 13] = [
+    ("<=0ms", 1),
+    ("0~10ms", 10),
+    ("10~50ms", 50),
+    ("50~100ms", 100),
+    ("100~200ms", 200),
+    ("200~500ms", 500),
+    ("500ms~1s", 1000),
+    ("1~2s", 2000),
+    ("2~3s", 3000),
+    ("3~4s", 4000),
+    ("4~5s", 5000),
+    ("5~10s", 10_000),
+    ("10s~", u128::MAX),
+];
 
-/// In seconds.
-#[derive(Clone, Copy, Debug)]
-pub enum Period {
-    Minute = 60,
-    Hour = 3600,
-    Day = 86_400,
-}
-
-const PERIODS: [Period; 3] = [Period::Minute, Period::Hour, Period::Day];
-
-/// What is counted.
+/// Whose messages are counted.
 #[derive(Clone, Copy, Debug)]
 pub enum Flow<'a> {
     AllIn,
@@ -31,16 +39,14 @@ pub enum Flow<'a> {
     OutOf(&'a str, &'a str),
 }
 
-/// The messages of one period, and how many that is in a second.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Count {
-    pub sum: u64,
-    pub per_second: f64,
+/// What is counted of them.
+#[derive(Clone, Copy, Debug)]
+pub enum Measure {
+    Messages,
+    /// Of their records.
+    Bytes,
+    SentBack,
 }
-
-/// For each period, the numbers of its recent steps that had messages, and how many.
-#[derive(Debug, Default)]
-struct Meter([VecDeque<(u64, u64)>; 3]);
 
 /// How many messages there have been since the server started. Days begin at midnight UTC.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,7 +73,7 @@ impl Totals {
 }
 
 fn today() -> i64 {
-    Clock::default().now_ms() / (Period::Day as i64 * 1000)
+    Clock::default().now_ms() / DAY_MS
 }
 
 #[derive(Debug)]
@@ -76,8 +82,15 @@ pub struct Traffic {
     pulled: Cell<Totals>,
     started: Instant,
     /// By topic and then group, either of which may be empty.
-    meters: RefCell<HashMap<String, HashMap<String, Meter>>>,
+    meters: RefCell<HashMap<String, HashMap<String, Meter<3>>>>,
     count: RefCell<usize>,
+    /// The reads for pulls that have found messages, and those that have not.
+    reads: RefCell<Meter<2>>,
+    send_times: RefCell<Meter<{ SEND_TIMES.len() }>>,
+    /// These three are since the start.
+    pub sent_bytes: Cell<u64>,
+    pub longest_send: Cell<Duration>,
+    pub longest_read: Cell<Duration>,
 }
 
 impl<'a> Flow<'a> {
@@ -99,19 +112,58 @@ impl Traffic {
             started: Instant::now(),
             meters: RefCell::default(),
             count: RefCell::new(0),
+            reads: RefCell::default(),
+            send_times: RefCell::default(),
+            sent_bytes: Cell::new(0),
+            longest_send: Cell::default(),
+            longest_read: Cell::default(),
         }
     }
 
-    pub fn add_sent(&self, topic: &str, count: usize) {
+    pub fn add_sent(&self, topic: &str, count: usize, bytes: u64) {
         self.sent.update(|totals| totals.add(count));
-        self.add(Flow::AllIn, count as u64);
-        self.add(Flow::Into(topic), count as u64);
+        self.sent_bytes.update(|sum| sum + bytes);
+        self.add([Flow::AllIn, Flow::Into(topic)], [count as u64, bytes, 0]);
     }
 
-    pub fn add_pulled(&self, topic: &str, group: &str, count: usize) {
+    pub fn add_pulled<'a>(
+        &self,
+        topic: &str,
+        group: &str,
+        records: impl ExactSizeIterator<Item = &'a Record>,
+    ) {
+        let count = records.len();
+        let bytes = records.map(|record| record.as_bytes().len() as u64).sum();
         self.pulled.update(|totals| totals.add(count));
-        self.add(Flow::AllOut, count as u64);
-        self.add(Flow::OutOf(topic, group), count as u64);
+        self.add([Flow::AllOut, Flow::OutOf(topic, group)], [count as u64, bytes, 0]);
+    }
+
+    pub fn add_sent_back(&self, topic: &str, group: &str) {
+        self.add([Flow::AllOut, Flow::OutOf(topic, group)], [0, 0, 1]);
+    }
+
+    /// Notes the time from a send's arrival to its response.
+    pub fn add_send_time(&self, time: Duration) {
+        self.longest_send.update(|longest| longest.max(time));
+        let class = SEND_TIMES.partition_point(|&(_, end)| end <= time.as_millis());
+        self.send_times
+            .borrow_mut()
+            .add(self.started.elapsed(), std::array::from_fn(|at| u64::from(at == class)));
+    }
+
+    pub fn add_read(&self, has_found: bool, time: Duration) {
+        self.longest_read.update(|longest| longest.max(time));
+        self.reads.borrow_mut().add(self.started.elapsed(), [has_found, !has_found].map(u64::from));
+    }
+
+    /// The reads that have found messages, and those that have not.
+    pub fn reads(&self, period: Period) -> [Count; 2] {
+        self.reads.borrow().get(self.started.elapsed(), period)
+    }
+
+    /// The last minute's sends in each class of [`SEND_TIMES`].
+    pub fn send_times(&self) -> [Count; SEND_TIMES.len()] {
+        self.send_times.borrow().get(self.started.elapsed(), Period::Minute)
     }
 
     /// Those of the messages that have been sent, and of those that have been pulled.
@@ -119,20 +171,11 @@ impl Traffic {
         [&self.sent, &self.pulled].map(|totals| totals.get().on(today()))
     }
 
-    pub fn get(&self, flow: Flow<'_>, period: Period) -> Count {
+    pub fn get(&self, flow: Flow<'_>, measure: Measure, period: Period) -> Count {
         let (topic, group) = flow.key();
         let meters = self.meters.borrow();
-        let Some(meter) = meters.get(topic).and_then(|groups| groups.get(group)) else {
-            return Count::default();
-        };
-        let elapsed = self.started.elapsed();
-        let step = period as u64 / STEPS;
-        let first = (elapsed.as_secs() / step).saturating_sub(STEPS);
-        let steps =
-            PERIODS.iter().zip(&meter.0).filter(|(of, _)| **of as u64 == period as u64).flat_map(|it| it.1);
-        let sum = steps.filter(|(number, _)| *number >= first).map(|(_, count)| count).sum();
-        let seconds = elapsed.as_secs_f64() - (first * step) as f64;
-        Count { sum, per_second: sum as f64 / seconds.max(1.0) }
+        let meter = meters.get(topic).and_then(|groups| groups.get(group));
+        meter.map(|meter| meter.get(self.started.elapsed(), period)[measure as usize]).unwrap_or_default()
     }
 
     /// Forgets the meters whose topic and group `is_gone` picks.
@@ -145,27 +188,20 @@ impl Traffic {
         self.count.replace(meters.values().map(HashMap::len).sum());
     }
 
-    fn add(&self, flow: Flow<'_>, count: u64) {
-        let (topic, group) = flow.key();
+    /// `amounts` are in the order of [`Measure`].
+    fn add(&self, flows: [Flow<'_>; 2], amounts: [u64; 3]) {
+        let now = self.started.elapsed();
         let mut meters = self.meters.borrow_mut();
-        let meter = match meters.get_mut(topic).and_then(|groups| groups.get_mut(group)) {
-            Some(meter) => meter,
-            None if *self.count.borrow() >= MAX_METERS && !topic.is_empty() => return,
-            None => {
-                *self.count.borrow_mut() += 1;
-                meters.entry(topic.to_owned()).or_default().entry(group.to_owned()).or_default()
-            }
-        };
-        let seconds = self.started.elapsed().as_secs();
-        for (period, steps) in PERIODS.into_iter().zip(&mut meter.0) {
-            let now = seconds / (period as u64 / STEPS);
-            match steps.back_mut() {
-                Some((number, sum)) if *number == now => *sum += count,
-                _ => {
-                    steps.retain(|(number, _)| number + STEPS >= now);
-                    steps.push_back((now, count));
+        for (topic, group) in flows.map(Flow::key) {
+            let meter = match meters.get_mut(topic).and_then(|groups| groups.get_mut(group)) {
+                Some(meter) => meter,
+                None if *self.count.borrow() >= MAX_METERS && !topic.is_empty() => continue,
+                None => {
+                    *self.count.borrow_mut() += 1;
+                    meters.entry(topic.to_owned()).or_default().entry(group.to_owned()).or_default()
                 }
-            }
+            };
+            meter.add(now, amounts);
         }
     }
 }

@@ -160,12 +160,11 @@ impl Queue {
         }
         // If a broker's own file lists the record next, it is the record's queue offset that is wrong. No checksum
         // covers that field in a broker's record.
-        let listed_next = self
-            .dir
-            .read(end, 1)
-            .is_ok_and(|next| next.first().is_some_and(|next| next.offset == { entry.offset }));
-        let listed_later = || self.dir.read(queue_offset, 1).is_ok_and(|later| later.first() == Some(&entry));
-        if has_entries && listed_next && !listed_later() {
+        let is_listed_at = |at: u64| {
+            let is_it = |listed: &Entry| listed.offset == { entry.offset } && !listed.is_gone();
+            self.dir.read(at, 1).is_ok_and(|listed| listed.first().is_some_and(is_it))
+        };
+        if has_entries && is_listed_at(end) && !is_listed_at(queue_offset) {
             return Alignment::Ready;
         }
         let could_be_gone = entry.offset.saturating_sub(last_offset) / FIXED_LEN as u64;

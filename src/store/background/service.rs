@@ -10,7 +10,7 @@ use super::backlog::{Backlog, Hold};
 use super::retention::Retention;
 use crate::io::Io;
 use crate::log::{self, Manifest, PendingCut};
-use crate::mapped::{FreeSpace, Recycler, release_ballast, take_ballast};
+use crate::mapped::{FreeSpace, Recycler, release_ballast_for_overwrites, take_ballast};
 use crate::state::{Checkpointer, Purpose, State};
 use crate::store::write::Appender;
 use crate::sync::{Stoppable, lock, wait_any};
@@ -19,6 +19,8 @@ use crate::{Error, ErrorKind, LogOffset, Options, Result};
 /// After a failure, the pause before the next attempt doubles from the first of these to the second.
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// Beside a log of this length, the ballast hardly counts.
+const LARGE_LOG: u64 = 64 << 20;
 /// The ballast is taken only while there is this much room to spare.
 const BALLAST_ROOM: u64 = 2 << 20;
 /// With less room than this, the disk may be full before the next round.
@@ -320,11 +322,11 @@ impl Maintenance {
         let disk = self.io.disk();
         let has_room = |needed: u64| self.free_space.check(disk, disk.root(), needed).is_ok();
         let adjusted = if !has_room(0) {
-            release_ballast(disk)
+            release_ballast_for_overwrites(disk)
         } else if has_room(BALLAST_ROOM) {
             let segments = &self.state.log().segments;
-            let has_closed = self.acknowledged() > segments.start() + segments.size();
-            take_ballast(disk, has_closed && self.retention.period().is_some() && !has_room(NEARLY_FULL))
+            let len = self.acknowledged() - segments.start();
+            take_ballast(disk, len > segments.size() && (len >= LARGE_LOG || !has_room(NEARLY_FULL)))
         } else {
             Ok(())
         };

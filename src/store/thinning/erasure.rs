@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use super::needs::Scope;
 use super::pace::Pace;
 use super::survey::Survey;
-use super::thinner::{Effort, Thinner};
+use super::thinner::{Effort, Thinner, is_short};
 use crate::format::names::{DAMAGED_PREFIX, INCOMING_PREFIX};
 use crate::format::record::BLANK_LEN;
 use crate::io::{Access, Io};
@@ -36,6 +36,11 @@ impl Thinner {
         let Some(last_order) = orders.filter(|&at| at >= erased_before) else { return Ok(true) };
         let restarts = state.log().offsets.restarts().get();
         let until = segments.floor(last_order) + segments.size();
+        if is_short(&state, self.free_space) {
+            // The topic may have filled the disk, and closing its last segment takes room.
+            self.maintenance.with(Maintenance::expire_deleted)?;
+            self.thin_due(Effort::Asked)?;
+        }
         self.close_before(until)?;
         if self.claim(until) < until {
             return Ok(false);

@@ -4,11 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::needs::{Fate, Needs};
-use crate::format::record::BLANK_LEN;
+use crate::Result;
 use crate::format::state;
-use crate::log::{self, Cursor};
-use crate::mapped::{MappedFile, Segments};
-use crate::{Error, Result};
+use crate::log::Cursor;
+use crate::mapped::MappedFile;
 
 /// The unit in which a filesystem is expected to give space back.
 const BLOCK: u64 = 4096;
@@ -56,7 +55,18 @@ impl Survey {
         let start = file.start();
         let until = end.min(file.end());
         let mut cursor = Cursor::within(&file);
-        let mut survey = Self { is_closed: end >= file.end(), ..Self::empty(file) };
+        let mut survey = Self {
+            gaps: Vec::new(),
+            kept_end: start,
+            is_closed: end >= file.end(),
+            records_end: start,
+            live: 0,
+            held: 0,
+            removes_messages: false,
+            removes_state: false,
+            removes_erased: false,
+            file,
+        };
         needs.begin_segment(start);
         while let Some(view) = cursor.next_checked(&log.segments, until)? {
             if survey.records_end / PAUSE_STEP != view.end() / PAUSE_STEP {
@@ -91,32 +101,6 @@ impl Survey {
             }
         }
         Ok(survey)
-    }
-
-    /// One that keeps all bytes before `end`, and judges none.
-    pub fn keeping_all(file: Arc<MappedFile>, segments: &Segments, end: u64) -> Result<Self> {
-        let start = file.start();
-        let closed_at = log::early_blank(segments, start, end).map_or(end, |blank| blank + BLANK_LEN as u64);
-        let kept_end = closed_at.min(end).min(start + file.bytes_from(start).len() as u64);
-        if !file.can_read(start..kept_end) {
-            return Err(Error::damaged(file.path(), "the disk cannot give all of it"));
-        }
-        Ok(Self { kept_end, ..Self::empty(file) })
-    }
-
-    fn empty(file: Arc<MappedFile>) -> Self {
-        Self {
-            gaps: Vec::new(),
-            kept_end: file.start(),
-            is_closed: false,
-            records_end: file.start(),
-            live: 0,
-            held: 0,
-            removes_messages: false,
-            removes_state: false,
-            removes_erased: false,
-            file,
-        }
     }
 
     /// About how much disk space the copy takes.

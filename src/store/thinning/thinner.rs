@@ -14,7 +14,7 @@ use crate::clock::Clock;
 use crate::format::thinning::Usage;
 use crate::io::{Access, Io};
 use crate::log;
-use crate::mapped::{Allocator, FIRST_STEP, FreeSpace, THINNED_COPY};
+use crate::mapped::{Allocator, FIRST_STEP, FreeSpace, THINNED_COPY, ballast_len, release_ballast};
 use crate::state::State;
 use crate::store::background::{Backlog, Hold, SharedMaintenance, awaits_owner, restate_rows};
 use crate::store::write::Appender;
@@ -23,8 +23,11 @@ use crate::{Error, ErrorKind, IoBackend, Options, Result};
 
 /// Work that has failed is tried again after ten times as long as it took, and no sooner than this.
 const MIN_PAUSE: Duration = Duration::from_secs(1);
+const WARNING_PAUSE: Duration = Duration::from_secs(600);
 /// Under retention by consumption, another group is often only seconds behind. A segment with much left to copy waits this long.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// What the filesystem and a checkpoint may need beside a copy.
+const METADATA_ROOM: u64 = 256 << 10;
 /// The wall clock is read at least this often while something waits for it, since it can be set.
 const MAX_SLEEP_MS: i64 = 10_000;
 
@@ -45,14 +48,14 @@ pub struct Thinner {
     hold: Option<Arc<Hold>>,
     compactor: Compactor,
     clock: Clock,
-    free_space: FreeSpace,
+    pub(super) free_space: FreeSpace,
     is_patient: bool,
     has_retention: bool,
     /// The segments that are due and have been put off: until when, and whether that is because of a failure.
     put_off: BTreeMap<u64, (Instant, bool)>,
     /// When each of these may next be tried: erasure, compaction, and on a full disk the segments that hold more than messages.
     retry_at: [Option<Instant>; 3],
-    last_warning: String,
+    warned: Option<Instant>,
 }
 
 impl Thinner {
@@ -73,7 +76,7 @@ impl Thinner {
             has_retention: options.has_retention(),
             put_off: BTreeMap::new(),
             retry_at: [None; 3],
-            last_warning: String::new(),
+            warned: None,
             state,
             appender,
             maintenance,
@@ -146,8 +149,8 @@ impl Thinner {
             Err(error)
                 if awaits_owner(&error)
                     || matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::NotFound) => {}
-            Err(error) if error.to_string() != self.last_warning => {
-                self.last_warning = error.to_string();
+            Err(error) if self.warned.is_none_or(|at| at.elapsed() >= WARNING_PAUSE) => {
+                self.warned = Some(Instant::now());
                 tracing::warn!("thinning is held up: {error}");
             }
             _ => {}
@@ -315,12 +318,15 @@ impl Thinner {
         let dir = log.segments.dir();
         // The copy may take the space that appends leave free, since it gives back more.
         let space = disk.space(dir)?;
-        if space.total > 0 && space.free < survey.copy_len() {
+        if space.total > 0 && space.free + ballast_len(disk)? < survey.copy_len() {
             let (path, needed) = (survey.file.path().display(), survey.copy_len());
             return Err(Error::new(
                 ErrorKind::NoSpace,
                 format!("a thinned copy of {path} needs {needed} free bytes"),
             ));
+        }
+        if space.total > 0 && space.free < survey.copy_len() + METADATA_ROOM {
+            self.maintenance.with(|_| release_ballast(disk))?;
         }
         let restarts = log.offsets.restarts().get();
         needs.erased_entries.sort_by_key(|(queue, at)| (Arc::as_ptr(queue), *at));
@@ -366,7 +372,7 @@ fn is_pressed(state: &State, backlog: &Backlog, free_space: FreeSpace) -> bool {
 }
 
 /// Whether the log may soon have no room to grow.
-fn is_short(state: &State, free_space: FreeSpace) -> bool {
+pub(super) fn is_short(state: &State, free_space: FreeSpace) -> bool {
     let segments = &state.log().segments;
     free_space.check(state.disk(), segments.dir(), 2 * segments.size().min(FIRST_STEP)).is_err()
 }

@@ -1,25 +1,36 @@
 //! `serve`: runs the library's server on a store, until a signal or a failure stops it.
 
 mod args;
+mod logging;
+mod supervisor;
 mod tls;
 
 use std::path::Path;
-use std::thread;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use uringlog::server::{Config, Moved, Running, Server, StopHandle};
-use uringlog::{Options, Store};
+use uringlog::server::{Config, Moved, Running, Server};
+use uringlog::{Options, Recovery, Store};
 
 use super::handover;
 use crate::config::Broker;
-use crate::{invalid_is_usage, terminal};
+use crate::invalid_is_usage;
 pub use args::ServeArgs;
 
 /// Descriptors that connections must leave to the store, to its readers and to scrapers.
 const SPARE_DESCRIPTORS: u64 = 128;
+
+/// To be called before anything else. From then on, the signal that only asks for a reload cannot end the process.
+pub fn begin(args: &ServeArgs) -> Result<()> {
+    signal_hook::flag::register(SIGHUP, Arc::default())?;
+    args.log.start();
+    tracing::info!("starting uringlog {} on {}", env!("CARGO_PKG_VERSION"), args.dir.display());
+    Ok(())
+}
 
 pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     #[cfg(feature = "replication")]
@@ -31,8 +42,11 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     let config =
         args.to_config(broker)?.max_connections(fit_descriptors(args.max_connections, descriptors_each)?);
     let server = Server::bind(config.clone())?;
-    // A long recovery or take-over must not be ended by the signal that only asks for a reload.
+    // A reload that is asked for during a long recovery is made afterwards.
     let signals = Signals::new([SIGHUP])?;
+    if args.dir.join("abort").exists() {
+        tracing::info!("recovering the store, which was not closed");
+    }
 
     let options = args.store.apply(base).store_host(server.advertised_addr());
     if handover::is_brokers(&args.dir) {
@@ -47,18 +61,29 @@ pub fn run(args: ServeArgs, base: Options, broker: &Broker) -> Result<()> {
     if let Some((node_config, id)) = node_config.zip(args.node.node_id) {
         let node =
             uringlog::replication::Node::start(&args.dir, options, node_config).map_err(invalid_is_usage)?;
+        log_recovery(node.store());
         let reloaded = node.clone();
         let reload_node = move || reloaded.reload_certificates();
         let start = |server: Server| server.start_node(node.clone());
         let served = serve(server, &format!("node {id}"), signals, reload_node, start);
         node.close()?;
-        return served;
+        return served.inspect(|()| tracing::info!("stopped"));
     }
     let store = Store::open(&args.dir, options).map_err(invalid_is_usage)?;
+    log_recovery(&store);
     let name = server.name_for(&store)?;
     let served = serve(server, &name, signals, || (), |server| server.start(store.clone()));
     store.close()?;
-    served
+    served.inspect(|()| tracing::info!("stopped"))
+}
+
+fn log_recovery(store: &Store) {
+    if let Some(recovery) = store.recovery().filter(|recovery| !recovery.clean || recovery.rebuilt) {
+        let Recovery { end, erased_bytes, dispatched_bytes, .. } = recovery;
+        tracing::info!(
+            "recovered: the log ends at {end}, {erased_bytes} bytes were cut off, and {dispatched_bytes} were replayed"
+        );
+    }
 }
 
 /// The server would do this too, but by then the store could have delivered a message that a broker has delivered.
@@ -67,7 +92,9 @@ fn take_over(dir: &Path, options: Options, config: &Config) -> Result<()> {
     let moved = uringlog::server::take_over(&store, config)?;
     store.close()?;
     if let Some(moved) = moved.filter(|moved| *moved != Moved::default()) {
-        handover::print(&mut std::io::stderr().lock(), "taken over", &moved)?;
+        let mut text = Vec::new();
+        handover::print(&mut text, "taken over", &moved)?;
+        String::from_utf8(text)?.lines().for_each(|line| tracing::info!("{line}"));
     }
     Ok(())
 }
@@ -90,33 +117,20 @@ fn serve(
         files.reload();
         reload_node();
     };
-    obey_signals(signals, running.stop_handle(), reload)?;
-
     if let Some(address) = metrics {
-        terminal::say(format_args!("metrics at http://{address}/metrics"));
+        tracing::info!("metrics at http://{address}/metrics");
     }
     let transport = if running.uses_io_uring() { "io_uring" } else { "epoll" };
-    terminal::say(format_args!("listening on {local} as {name}, with {transport}"));
-    Ok(running.wait()?)
-}
-
-/// Starts a thread that waits for the signals. It ends with the process.
-fn obey_signals(mut signals: Signals, server: StopHandle, reload: impl Fn() + Send + 'static) -> Result<()> {
-    let wait = move || {
-        let mut is_stopping = false;
-        for signal in signals.forever() {
-            match signal {
-                SIGHUP => reload(),
-                SIGTERM if !std::mem::replace(&mut is_stopping, true) => server.stop(),
-                _ => server.stop_now(),
-            }
-        }
-    };
-    thread::Builder::new()
-        .name("signals".into())
-        .spawn(wait)
-        .context("cannot start the server's threads; check ulimit -u and pids.max")?;
-    Ok(())
+    let status = format!("listening on {local} as {name}, with {transport}");
+    supervisor::notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
+    supervisor::feed_watchdog(running.heartbeat())?;
+    supervisor::obey_signals(signals, running.stop_handle(), reload)?;
+    tracing::info!("{status}");
+    let served = running.wait();
+    if served.is_err() {
+        supervisor::notify(&[NotifyState::Stopping]);
+    }
+    Ok(served?)
 }
 
 /// Raises the limit on descriptors, and returns how many connections it allows.

@@ -8,7 +8,8 @@ use anyhow::{Result, bail};
 
 const HONOURED: &str = "\
     aclEnable authenticationEnabled authorizationEnabled autoCreateSubscriptionGroup autoCreateTopicEnable \
-    brokerPermission messageDelayLevel \
+    brokerPermission messageDelayLevel brokerClusterName brokerIP1 brokerName listenPort namesrvAddr \
+    transactionCheckInterval transactionCheckMax transactionTimeOut \
     allAckInSyncStateSet brokerRole enableControllerMode inSyncReplicas minInSyncReplicas \
     cleanFileForciblyEnable diskSpaceWarningLevelRatio enableDLegerCommitLog fileReservedTime \
     flushCommitLogLeastPages flushCommitLogThoroughInterval flushDiskType flushIntervalCommitLog \
@@ -17,6 +18,7 @@ const HONOURED: &str = "\
     transientStorePoolEnable warmMapedFileEnable writeWithoutMmap";
 
 const NOT_HONOURED: &str = "\
+    bindAddress defaultTopicQueueNums rejectTransactionMessage transactionCheckMaxTimeInMs \
     accessMessageInMemoryMaxRatio autoMessageVersionOnTopicLen checkCRCOnRecover \
     cleanResourceInterval commitCommitLogLeastPages commitCommitLogThoroughInterval \
     commitIntervalCommitLog dataReadAheadEnable defaultQueryMaxNum deleteCommitLogFilesInterval \
@@ -32,6 +34,9 @@ const NOT_HONOURED: &str = "\
     recheckReputOffsetFromCq redeleteHangedFileInterval storePathBrokerIdentity storePathConsumeQueue \
     storePathDLedgerCommitLog storePathEpochFile storePathIndex syncFlushTimeout tieredStoreFilePath \
     timerWheelEnable transientStorePoolSize travelCqFileNumWhenGetMessage useReentrantLockWhenPutMessage";
+
+/// Other settings of a broker, which are no slips although they look like one.
+const LOOKALIKES: [&str; 2] = ["brokerid", "brokerip2"];
 
 pub fn is_honoured(name: &str) -> bool {
     HONOURED.split(' ').any(|known| known == name)
@@ -49,6 +54,9 @@ pub fn resolve(name: &str) -> Result<Option<&'static str>> {
     }
     // A broker knows no prefixes, such as in `rocketmq.flushDiskType`.
     let simple = simplify(name.rsplit('.').next().unwrap_or(name));
+    if LOOKALIKES.contains(&simple.as_str()) {
+        return Ok(None);
+    }
     let mut similar = SPELLINGS.iter().filter(|(known, _)| is_similar(simple.as_bytes(), known.as_bytes()));
     match similar.find(|(_, known)| is_honoured(known)) {
         Some((_, known)) => bail!("there is no such setting; write {known}, or remove the line"),

@@ -171,6 +171,11 @@ impl Sequencer {
         self.store_host
     }
 
+    /// Gives the reason why appends are refused, or will be once the blocks that are ready have been used.
+    pub fn check_room(&self) -> Result<()> {
+        self.back_pressure().check_refusal().and_then(|()| self.pool.check())
+    }
+
     pub fn max_body(&self) -> u64 {
         self.max_body
     }

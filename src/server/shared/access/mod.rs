@@ -32,7 +32,7 @@ impl Accounts {
         let paths = paths.to_vec();
         let mut may_be_empty = false;
         let load = move || Self::load(&paths, std::mem::replace(&mut may_be_empty, true));
-        Watched::start("accounts", move || find_files(&listed).unwrap_or_default(), load).map(Some)
+        Watched::start("accounts", move || find_files(&listed).unwrap_or_default(), load, |_| ()).map(Some)
     }
 
     /// An empty list is a slip at the start. Later, it is how the last account is taken out.

@@ -11,7 +11,7 @@ mod roster;
 mod subscription;
 
 use std::cell::{Ref, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 
 pub use members::Members;
@@ -153,6 +153,30 @@ impl Groups {
         let groups: BTreeSet<&String> =
             consumers.filter(|(_, it)| is_wanted(it)).map(|(group, _)| group).collect();
         groups.into_iter().cloned().collect()
+    }
+
+    /// Each group with each of its [topics](Self::topics_of).
+    pub fn readers(&self) -> BTreeSet<(String, String)> {
+        let all = self.roles.borrow();
+        let consumers =
+            all.values().flat_map(|roles| &roles.consumer_groups).filter(|(_, it)| !it.broadcasts);
+        let pairs: BTreeSet<(&String, &String)> = consumers
+            .flat_map(|(group, it)| {
+                it.subscriptions.iter().map(move |subscription| (group, &subscription.topic))
+            })
+            .collect();
+        pairs.into_iter().map(|(group, topic)| (group.clone(), topic.clone())).collect()
+    }
+
+    /// Each producer group with its connections.
+    pub fn all_producers(&self) -> BTreeMap<String, Vec<ConnectionId>> {
+        let mut groups: BTreeMap<String, Vec<ConnectionId>> = BTreeMap::new();
+        for (&connection, roles) in self.roles.borrow().iter() {
+            for group in &roles.producer_groups {
+                groups.entry(group.clone()).or_default().push(connection);
+            }
+        }
+        groups
     }
 
     /// The topics that a group's members subscribe to, unless they broadcast and so keep their positions themselves.

@@ -29,6 +29,8 @@ pub struct Client {
     pub id: String,
     pub language: Language,
     pub version: i32,
+    /// When that heartbeat came, in Unix milliseconds.
+    pub heard_ms: i64,
 }
 
 /// How a client consumes in one group.

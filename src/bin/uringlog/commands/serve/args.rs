@@ -1,6 +1,6 @@
 //! The flags of `serve`.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use clap::{Args, value_parser};
 use uringlog::Message;
 use uringlog::server::Config;
 
+use super::logging::LogArgs;
 use super::tls::TlsArgs;
 use crate::commands::handover::config_of;
 use crate::config::Broker;
@@ -19,24 +20,24 @@ use crate::{Usage, units};
 pub struct ServeArgs {
     /// The store, which is created if need be
     pub dir: PathBuf,
-    /// The address to listen on
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10911")]
-    pub listen: SocketAddr,
-    /// The address that clients are told to use [default: the one listened on]
+    /// The address to listen on. Without it, listenPort in --config sets the port [default: 127.0.0.1:10911]
+    #[arg(long, value_name = "IP:PORT")]
+    pub listen: Option<SocketAddr>,
+    /// The address that clients are told to use [default: the one listened on, or for 0.0.0.0 brokerIP1 in --config]
     #[arg(long, value_name = "IP:PORT")]
     pub advertise: Option<SocketAddr>,
-    /// Serve Prometheus metrics over HTTP at this address
+    /// Serve Prometheus metrics, /health and /ready over HTTP at this address
     #[arg(long, value_name = "IP:PORT")]
     pub metrics: Option<SocketAddr>,
-    /// Register with these NameServers, given with commas or semicolons [default: answer route lookups itself]
+    /// Register with these NameServers, given with commas or semicolons [default: namesrvAddr in --config, or answer route lookups itself]
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     pub namesrv: Vec<String>,
-    /// This node's broker name, which only the nodes of its cluster share [default: made from the advertised address, or the cluster's id]
+    /// This node's broker name, which only the nodes of its cluster share [default: brokerName in --config, or made from the advertised address, or the cluster's id]
     #[arg(long)]
     pub name: Option<String>,
-    /// The cluster that it registers in
-    #[arg(long, value_name = "NAME", default_value = "DefaultCluster")]
-    pub cluster: String,
+    /// The cluster that it registers in, in place of brokerClusterName in --config [default: DefaultCluster]
+    #[arg(long, value_name = "NAME")]
+    pub cluster: Option<String>,
     /// Queues in a topic that is created by its first use
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u32).range(1..=1024))]
     pub queues: u32,
@@ -61,9 +62,9 @@ pub struct ServeArgs {
     /// The pauses before a failed message comes again, by delay level. The first retry has level 3 [default: messageDelayLevel in --config, or RocketMQ's]
     #[arg(long, value_name = "D,D", value_delimiter = ',', value_parser = units::duration)]
     pub retry_delays: Vec<Duration>,
-    /// How often producers are asked about undecided transactions
-    #[arg(long, value_name = "D", default_value = "30s", value_parser = units::positive_duration)]
-    pub transaction_check: Duration,
+    /// How often producers are asked about undecided transactions, in place of transactionCheckInterval in --config [default: 30s]
+    #[arg(long, value_name = "D", value_parser = units::positive_duration)]
+    pub transaction_check: Option<Duration>,
     /// The most topics. Those for retries and dead letters may take the count to three times this
     #[arg(long, value_name = "N", default_value_t = 4096, help_heading = "Limits")]
     pub max_topics: usize,
@@ -84,6 +85,8 @@ pub struct ServeArgs {
     pub idle_timeout: Duration,
     #[command(flatten)]
     pub tls: TlsArgs,
+    #[command(flatten)]
+    pub log: LogArgs,
     #[cfg(feature = "replication")]
     #[command(flatten)]
     pub node: crate::commands::cluster::NodeArgs,
@@ -94,22 +97,25 @@ pub struct ServeArgs {
 impl ServeArgs {
     pub fn to_config(&self, broker: &Broker) -> Result<Config> {
         let tls = self.tls.to_settings()?;
-        self.check()?;
         self.check_access(broker)?;
-        let mut config = config_of(broker)
+        let mut config = self
+            .place(config_of(broker), broker)?
             .vip_port(!self.no_vip_port)
             .leave_behind(self.leave_behind)
-            .listen(self.listen)
             .insecure(self.insecure)
-            .name_servers(self.name_servers())
-            .cluster(&self.cluster)
             .queues(self.queues)
-            .transaction_check(self.transaction_check)
             .max_topics(self.max_topics)
             .max_connections(self.max_connections)
             .max_frame_size(self.max_frame_size)
             .max_in_flight(self.max_in_flight)
             .idle_timeout(self.idle_timeout);
+        config = self
+            .transaction_check
+            .or(broker.transaction_check)
+            .into_iter()
+            .fold(config, Config::transaction_check);
+        config = broker.transaction_max_checks.into_iter().fold(config, Config::transaction_max_checks);
+        config = broker.transaction_timeout.into_iter().fold(config, Config::transaction_timeout);
         if !self.retry_delays.is_empty() {
             config = config.retry_delays(self.retry_delays.iter().copied());
         }
@@ -127,14 +133,8 @@ impl ServeArgs {
         if let Some(limit) = self.memory_limit {
             config = config.memory_limit(limit);
         }
-        if let Some(address) = self.advertise {
-            config = config.advertise(address);
-        }
         if let Some(address) = self.metrics {
             config = config.metrics(address);
-        }
-        if let Some(name) = &self.name {
-            config = config.name(name);
         }
         if let Some(tls) = tls {
             config = config.tls(tls);
@@ -156,30 +156,59 @@ impl ServeArgs {
         Ok(())
     }
 
-    /// The parser splits the list at commas. RocketMQ's own lists have semicolons.
-    fn name_servers(&self) -> impl Iterator<Item = &str> {
-        let addresses = self.namesrv.iter().flat_map(|list| list.split(';'));
-        addresses.map(str::trim).filter(|address| !address.is_empty())
-    }
-
-    /// The library would refuse these too. Here the error can name the flag, and counts as wrong usage.
-    fn check(&self) -> Result<()> {
-        let advertised = self.advertise.unwrap_or(self.listen);
+    /// Sets the addresses and names. The library would refuse bad ones too, but here the error can name the flag.
+    fn place(&self, config: Config, broker: &Broker) -> Result<Config> {
+        let listen = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, broker.port.unwrap_or(10911)).into());
+        let of_broker =
+            broker.address.as_deref().filter(|_| listen.ip().is_unspecified() && self.advertise.is_none());
+        let of_broker = of_broker.map(|address| {
+            let mistake =
+                |_| Usage(format!("brokerIP1 is {address}, which is no IP address; give --advertise"));
+            address.parse().map(|ip| SocketAddr::new(ip, listen.port())).map_err(mistake)
+        });
+        let advertise = self.advertise.or(of_broker.transpose()?);
+        let advertised = advertise.unwrap_or(listen);
         ensure!(
             !advertised.ip().is_unspecified(),
             Usage(format!(
                 "clients cannot connect to {advertised}; give --advertise an address that they can"
             ))
         );
-        if let Some(name) = &self.name {
-            Message::new(name, b"")
-                .validate()
-                .map_err(|error| Usage(format!("--name follows the rules for a topic: {error}")))?;
+        let name = self.name.as_ref().or(broker.name.as_ref());
+        if let Some(Err(error)) = name.map(|name| Message::new(name, b"").validate()) {
+            let source = if self.name.is_some() { "--name" } else { "brokerName, like --name," };
+            bail!(Usage(format!("{source} follows the rules for a topic: {error}")));
         }
-        for name_server in self.name_servers() {
-            let has_port = name_server.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-            ensure!(has_port, Usage(format!("the NameServer {name_server} needs a port, such as :9876")));
+        let config = config.listen(listen).name_servers(self.name_servers(broker, advertised)?);
+        let config = advertise.into_iter().fold(config, Config::advertise);
+        let config = name.into_iter().fold(config, Config::name);
+        Ok(self.cluster.as_ref().or(broker.cluster.as_ref()).into_iter().fold(config, Config::cluster))
+    }
+
+    /// The parser splits the list at commas. RocketMQ's own lists have semicolons.
+    fn name_servers<'a>(&'a self, broker: &'a Broker, advertised: SocketAddr) -> Result<Vec<&'a str>> {
+        let lists = if self.namesrv.is_empty() { broker.name_servers.as_slice() } else { &self.namesrv };
+        let addresses = lists
+            .iter()
+            .flat_map(|list| list.split(';'))
+            .map(str::trim)
+            .filter(|address| !address.is_empty());
+        let addresses: Vec<&str> = addresses.collect();
+        let is_local = |address: &&str| {
+            address.starts_with("localhost:")
+                || address.parse().is_ok_and(|it: SocketAddr| it.ip().is_loopback())
+        };
+        // A trial with a live broker's file must not put itself in that broker's routes.
+        if self.namesrv.is_empty() && advertised.ip().is_loopback() && !addresses.iter().all(is_local) {
+            tracing::warn!(
+                "namesrvAddr is not applied, since other hosts cannot reach {advertised}; give --listen"
+            );
+            return Ok(Vec::new());
         }
-        Ok(())
+        for address in &addresses {
+            let has_port = address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+            ensure!(has_port, Usage(format!("the NameServer {address} needs a port, such as :9876")));
+        }
+        Ok(addresses)
     }
 }

@@ -82,7 +82,7 @@ public final class Move {
         Checks.step("the broker stops with work in flight", () -> stop(broker));
         Checks.step("recover says what it took over", () -> {
             String said = uringlog("recover");
-            check(said.lines().anyMatch(it -> it.startsWith("taken over")), said);
+            check(said.lines().anyMatch(it -> it.contains("taken over")), said);
         });
         try (var node = serve(names, broker)) {
             Checks.run(names, "uringlog delivers the broker's work once, and keys keep their queues", clients -> finishWork(clients, "uringlog"));

@@ -26,12 +26,14 @@ import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 import org.apache.rocketmq.tools.command.SubCommand;
+import org.apache.rocketmq.tools.command.broker.BrokerConsumeStatsSubCommad;
 import org.apache.rocketmq.tools.command.broker.BrokerStatusSubCommand;
 import org.apache.rocketmq.tools.command.broker.GetBrokerConfigCommand;
 import org.apache.rocketmq.tools.command.cluster.ClusterListSubCommand;
 import org.apache.rocketmq.tools.command.connection.ConsumerConnectionSubCommand;
 import org.apache.rocketmq.tools.command.connection.ProducerConnectionSubCommand;
 import org.apache.rocketmq.tools.command.consumer.ConsumerProgressSubCommand;
+import org.apache.rocketmq.tools.command.consumer.ConsumerStatusSubCommand;
 import org.apache.rocketmq.tools.command.consumer.DeleteSubscriptionGroupCommand;
 import org.apache.rocketmq.tools.command.consumer.UpdateSubGroupSubCommand;
 import org.apache.rocketmq.tools.command.message.ConsumeMessageCommand;
@@ -143,9 +145,6 @@ public final class Admin {
             updateTopic("-c DefaultCluster -a +message.type=FIFO", "fifo", 1);
             same(tool().examineTopicConfig(node, "fifo").getAttributes().get("message.type"), "FIFO");
         });
-        if (!control) {
-            Checks.attempt("updateTopic with a topic's own settings", this::ownSettings);
-        }
         Checks.attempt("updateSubGroup", () -> {
             run(new UpdateSubGroupSubCommand(), "-c DefaultCluster -g laggards -r 7").has("create subscription group to " + node + " success.");
             same(tool().getAllSubscriptionGroup(node, 10_000).getSubscriptionGroupTable().get("laggards").getRetryMaxTimes(), 7);
@@ -155,6 +154,9 @@ public final class Admin {
         groups();
         messages();
         nodes();
+        if (!control) {
+            Checks.attempt("updateTopic with a topic's own settings", this::ownSettings);
+        }
         changes();
     }
 
@@ -168,7 +170,7 @@ public final class Admin {
         same(tool().examineTopicConfig(node, "packed").getAttributes().get("retention.ms"), "3600000");
         String text = "again ".repeat(300);
         SendResult result = producer.send(message("packed", text));
-        MessageExt stored = producer.viewMessage("packed", result.getOffsetMsgId());
+        MessageExt stored = tool().viewMessage("packed", result.getOffsetMsgId());
         same(List.of(Clients.body(stored), stored.getStoreSize() < text.length() / 2), List.of(text, true));
     }
 
@@ -219,6 +221,9 @@ public final class Admin {
                         "ConsumeFromWhere: CONSUME_FROM_LAST_OFFSET").times(1, ".* JAVA .*"));
         Checks.attempt("producerConnection", () -> soon(() -> run(new ProducerConnectionSubCommand(), "-g producers -t orders")
                 .has("0001 " + connection(producer.buildMQClientId())).times(1, ".* JAVA .*")));
+        Checks.attempt("consumerStatus", () -> run(new ConsumerStatusSubCommand(), "-g watchers -i " + watcher.buildMQClientId())
+                .has("#Consumer Offset#", "orders a 0 9", "orders a 1 4"));
+        Checks.attempt("brokerConsumeStats", () -> run(new BrokerConsumeStatsSubCommad(), "-b " + node).has("orders laggards a 0 9 4 5 .*", "Diff Total: 5"));
         // A broker samples its counts every ten seconds.
         Checks.attempt("statsAll", () -> soon(() -> run(new StatsAllSubCommand(), "-t orders")
                 .has("orders laggards 5 \\S+ \\S+ 13 8", "orders watchers 0 \\S+ \\S+ 13 13")));
