@@ -3,7 +3,7 @@
 //! `stores/v1` has what [`write`] leaves when it is copied while still open: rolled segments, one of them
 //! expired, a batch, transactions, a consumer position, and a tail that no checkpoint has covered. `stores/v2` has what
 //! [`add_state`] makes of that: every kind of state record, a snapshot, and a position in files. `stores/v3`
-//! has the same. `stores/v1.txt` is what [`describe`] gives for the first.
+//! has the same. `stores/v1.txt` is what [`describe`] gives for the first. `stores/v3-thinned` is what [`write_thinned`] leaves.
 //!
 //! `stores/node-v2` is the only node of a cluster, in store format 2. It was killed after its server had taken
 //! the messages `0` to `29` for queue 0 of topic `t`, and the position 7 of group `g`. `stores/cluster-v2` has three
@@ -11,8 +11,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::common::*;
+use uringlog::{Compression, TopicSettings};
 use uringlog::{ErrorKind, LogOffset, Message, Options, Position, QueueOffset, Start, Store};
 
 fn write(dir: &Path) -> Store {
@@ -77,6 +79,31 @@ fn add_state(dir: &Path, store: Store) -> Store {
     store
 }
 
+fn table_settings() -> TopicSettings {
+    TopicSettings::default().compact(true).compress(Compression::Lz4)
+}
+
+/// Topics that have expired, been compacted, been packed and been erased, and an undecided transaction among them.
+fn write_thinned(dir: &Path) -> Store {
+    let options =
+        Options::default().segment_size(16 << 10).queue_file_size(200).index_slots(8).index_entries(64);
+    let store = Store::open(dir, options).unwrap();
+    store.set_topic("table", table_settings()).unwrap();
+    store.prepare(Message::new("clicks", "undecided")).unwrap().wait().unwrap();
+    for at in 0..12 {
+        put(
+            &store,
+            Message::new("table", &at.to_string().repeat(100)).key(if at == 0 { "cold" } else { "hot" }),
+        );
+        put(&store, Message::new(["clicks", "people"][at % 2], &[b'x'; 3000]));
+    }
+    store.set_topic("clicks", TopicSettings::default().retention_age(Duration::from_millis(1))).unwrap();
+    store.erase_topic("people").unwrap();
+    std::thread::sleep(Duration::from_millis(200));
+    store.trim().unwrap();
+    store
+}
+
 fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
@@ -137,6 +164,25 @@ fn a_store_of_version_1_opens_whole() {
 fn stores_of_versions_2_and_3_open_whole() {
     opens_with_its_state("v2");
     opens_with_its_state("v3");
+}
+
+#[test]
+fn a_thinned_store_of_version_3_opens_whole() {
+    let dir = tempfile::tempdir().unwrap();
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/v3-thinned"), dir.path());
+    assert!(Store::verify(dir.path(), Options::default(), |_, _| {}).unwrap().problems.is_empty());
+    let store = Store::open(dir.path(), Options::default()).unwrap();
+    assert!(!store.recovery().unwrap().rebuilt && store.stats().pending_erasures == 0);
+    assert_eq!(
+        (store.topic_settings("table").unwrap(), store.undecided().unwrap().len()),
+        (table_settings(), 1)
+    );
+    let table = store.reader("table", 0, Start::Earliest).unwrap().next_batch(99, usize::MAX).unwrap();
+    let table = Vec::from_iter(table.iter().map(|record| (record.queue_offset().0, record.body().to_vec())));
+    assert_eq!(table, [0, 11].map(|at| (at, at.to_string().repeat(100).into_bytes())));
+    for topic in ["clicks", "people"] {
+        assert_eq!(put(&store, Message::new(topic, "next")).queue_offset, Some(QueueOffset(6)));
+    }
 }
 
 fn opens_with_its_state(version: &str) {
@@ -227,5 +273,8 @@ fn write_the_current_version() {
         (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("current-store"));
     let _open = add_state(dir.path(), write(dir.path()));
     copy(dir.path(), &to);
+    let thinned = tempfile::tempdir().unwrap();
+    write_thinned(thinned.path()).close().unwrap();
+    copy(thinned.path(), &to.with_file_name("current-thinned-store"));
     assert!(Store::verify(to, Options::default(), |_, _| {}).unwrap().problems.is_empty());
 }
