@@ -26,7 +26,7 @@ import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 import org.apache.rocketmq.tools.command.SubCommand;
-import org.apache.rocketmq.tools.command.broker.BrokerConsumeStatsSubCommad;
+import org.apache.rocketmq.tools.command.broker.BrokerConsumeStatsSubCommand;
 import org.apache.rocketmq.tools.command.broker.BrokerStatusSubCommand;
 import org.apache.rocketmq.tools.command.broker.GetBrokerConfigCommand;
 import org.apache.rocketmq.tools.command.cluster.ClusterListSubCommand;
@@ -223,7 +223,7 @@ public final class Admin {
                 .has("0001 " + connection(producer.buildMQClientId())).times(1, ".* JAVA .*")));
         Checks.attempt("consumerStatus", () -> run(new ConsumerStatusSubCommand(), "-g watchers -i " + watcher.buildMQClientId())
                 .has("#Consumer Offset#", "orders a 0 9", "orders a 1 4"));
-        Checks.attempt("brokerConsumeStats", () -> run(new BrokerConsumeStatsSubCommad(), "-b " + node).has("orders laggards a 0 9 4 5 .*", "Diff Total: 5"));
+        Checks.attempt("brokerConsumeStats", () -> run(new BrokerConsumeStatsSubCommand(), "-b " + node).has("orders laggards a 0 9 4 5 .*", "Diff Total: 5"));
         // A broker samples its counts every ten seconds.
         Checks.attempt("statsAll", () -> soon(() -> run(new StatsAllSubCommand(), "-t orders")
                 .has("orders laggards 5 \\S+ \\S+ 13 8", "orders watchers 0 \\S+ \\S+ 13 13")));
