@@ -46,10 +46,12 @@ impl Metrics {
             for group in &groups {
                 page.sample("group_members", &[("group", group)], shared.groups.members().count(group));
             }
+        }
+        page.values(&[("server_connections", "Open connections.", connections as u64)]);
+        if let Some(shared) = shared {
             page.values(&[("server_topics", "Topics.", shared.topics.settings().topics.len() as u64)]);
         }
         page.values(&[
-            ("server_connections", "Open connections.", connections as u64),
             ("server_requests_total", "Requests taken.", self.requests.load(Ordering::Relaxed)),
             (
                 "server_refusals_total",
