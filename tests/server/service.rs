@@ -2,7 +2,8 @@
 //! has a real Prometheus judge the alerts.
 
 use std::fs;
-use std::os::unix::net::UnixDatagram;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use rcgen::{CertificateParams, KeyPair, date_time_ymd};
 use serde_json::Value;
@@ -41,6 +42,20 @@ fn systemd_hears_when_it_is_ready_that_it_lives_and_when_it_stops() {
     server.terminate();
     eventually(|| hear() == "STOPPING=1\n");
     assert!(server.ended_well());
+}
+
+#[test]
+fn systemd_may_listen_at_an_abstract_address() {
+    let dir = tempdir().unwrap();
+    let name = dir.path().to_str().unwrap();
+    let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut serve = Server::command(dir.path(), "");
+    serve.env("NOTIFY_SOCKET", format!("@{name}"));
+    let _server = Server::spawn(serve);
+    let mut text = [0; 256];
+    let len = systemd.recv(&mut text).unwrap();
+    assert!(text[..len].starts_with(b"READY=1\n"));
 }
 
 #[test]

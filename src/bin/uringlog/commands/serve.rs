@@ -9,8 +9,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use libsystemd::daemon::NotifyState;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use uringlog::server::{Config, Moved, Running, Server};
@@ -122,7 +122,7 @@ fn serve(
     }
     let transport = if running.uses_io_uring() { "io_uring" } else { "epoll" };
     let status = format!("listening on {local} as {name}, with {transport}");
-    supervisor::notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
+    supervisor::notify(&[NotifyState::Ready, NotifyState::Status(status.clone())]);
     supervisor::feed_watchdog(running.heartbeat())?;
     supervisor::obey_signals(signals, running.stop_handle(), reload)?;
     tracing::info!("{status}");

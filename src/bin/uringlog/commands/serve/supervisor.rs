@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use sd_notify::NotifyState;
+use libsystemd::daemon::{self, NotifyState};
 use signal_hook::consts::{SIGHUP, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
@@ -14,20 +14,20 @@ use uringlog::server::{Heartbeat, StopHandle};
 const MAX_HEARTBEAT_AGE: Duration = Duration::from_secs(1);
 
 /// Does nothing outside systemd.
-pub fn notify(states: &[NotifyState<'_>]) {
-    if let Err(cause) = sd_notify::notify(states) {
+pub fn notify(states: &[NotifyState]) {
+    if let Err(cause) = daemon::notify(false, states) {
         tracing::warn!("cannot notify systemd: {cause}");
     }
 }
 
 /// If systemd has a watchdog, starts a thread that feeds it for as long as the server's network thread runs.
 pub fn feed_watchdog(heartbeat: Heartbeat) -> Result<()> {
-    let Some(limit) = sd_notify::watchdog_enabled() else { return Ok(()) };
+    let Some(limit) = daemon::watchdog_enabled(false) else { return Ok(()) };
     start_thread("watchdog", move || {
         loop {
             if heartbeat.age() < MAX_HEARTBEAT_AGE.max(limit / 2) {
                 // If this keeps failing, systemd says so.
-                let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+                let _ = daemon::notify(false, &[NotifyState::Watchdog]);
             }
             thread::sleep(limit / 4);
         }
