@@ -7,18 +7,18 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Batch;
 use super::checks::{Conditions, check_retry, receipt_of};
+use super::overlay::Overlay;
 use super::packed::Packed;
 use super::pending::Pending;
 use super::records::Records;
 use super::undecided::Undecided;
-use super::watchers::{Watcher, Watchers};
+use super::watchers::Watcher;
 use crate::clock::Clock;
-use crate::format::record::View;
 use crate::format::snapshot::Timer;
 use crate::format::state::{self, Change, NumberedAppend};
 use crate::log::{Attempt, Cursor, Epoch, Flusher, Log, QueueEnds, Run, Sequencer};
 use crate::state::State;
-use crate::state::tables::{self, FirstRecord, Place};
+use crate::state::tables::{FirstRecord, Place};
 use crate::sync::lock;
 use crate::{
     Error, ErrorKind, LogOffset, Message, Options, Position, Receipt, Record, Result, Ticket, Transaction,
@@ -38,13 +38,6 @@ pub struct Appender {
     clock: Clock,
     /// Whether a timed message whose time has passed goes straight to its queue.
     delivers: bool,
-}
-
-#[derive(Debug, Default)]
-struct Overlay {
-    pending: Pending,
-    undecided: Undecided,
-    watchers: Watchers,
 }
 
 impl Appender {
@@ -86,7 +79,7 @@ impl Appender {
         let mut cursor = Cursor::new(acknowledged);
         while let Some(found) = cursor.next(segments, offsets.written().get())? {
             self.sequencer.take_in(found.view);
-            self.note(&mut overlay, found.view, |at| FirstRecord::at(segments, at))?;
+            overlay.note(&self.state, found.view, |at| FirstRecord::at(segments, at))?;
         }
         Ok(())
     }
@@ -381,7 +374,7 @@ impl Appender {
                 run.records[run.records.binary_search_by_key(&offset, |view| view.offset()).ok()?],
             )
         };
-        let noted = run.records.iter().try_for_each(|&view| self.note(&mut overlay, view, first_at));
+        let noted = run.records.iter().try_for_each(|&view| overlay.note(&self.state, view, first_at));
         self.announce(overlay, &attempt);
         noted.map(|()| attempt)
     }
@@ -415,38 +408,9 @@ impl Appender {
         for (index, record) in state_records.iter().enumerate() {
             let place = Place { at, end: at + len_of(index), store_ms: receipt.store_ms };
             at = place.end;
-            self.note_changes(overlay, record.body, place, |_| Some(first))?;
+            overlay.note_changes(&self.state, record.body, place, |_| Some(first))?;
         }
         Ok(attempt)
-    }
-
-    /// Notes what a record that was not made here will do.
-    fn note(
-        &self,
-        overlay: &mut Overlay,
-        view: View<'_>,
-        first_at: impl Fn(u64) -> Option<FirstRecord>,
-    ) -> Result<()> {
-        overlay.undecided.note(view.offset(), view.transaction());
-        if state::is_state(view) {
-            self.note_changes(overlay, view.body(), Place::of(view), first_at)?;
-        }
-        Ok(())
-    }
-
-    fn note_changes(
-        &self,
-        overlay: &mut Overlay,
-        body: &[u8],
-        place: Place,
-        first_at: impl Fn(u64) -> Option<FirstRecord>,
-    ) -> Result<()> {
-        let changes = tables::decode(body, place.at)?;
-        changes.iter().for_each(|change| overlay.watchers.note(change));
-        if overlay.pending.note(&self.state.tables(), changes, place, first_at) {
-            self.state.urgent().advance(place.end);
-        }
-        Ok(())
     }
 
     /// Wakes those who wait for an append. A reader's waker may call the store, so the lock is released first.
