@@ -103,6 +103,21 @@ impl Error {
         self.0.os_error
     }
 
+    /// Whether the store has failed or been closed, so that trying again is of no use.
+    pub(crate) fn is_final(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Failed | ErrorKind::Closed)
+    }
+
+    /// Whether no epoch took an append, or the epoch ended before that was acknowledged.
+    pub(crate) fn awaits_owner(&self) -> bool {
+        matches!(self.kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown)
+    }
+
+    /// Whether its cause passes by itself, such as an election or back-pressure.
+    pub(crate) fn is_passing(&self) -> bool {
+        self.awaits_owner() || self.kind() == ErrorKind::WouldBlock
+    }
+
     /// Fails with a copy of this error. Like the others that make one, it tells the compiler that this is rare.
     #[cold]
     pub(crate) fn again(&self) -> Result<()> {

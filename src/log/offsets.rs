@@ -263,6 +263,12 @@ impl Offsets {
         }
     }
 
+    /// As [`check`](Self::check), and it also fails once the log is being closed.
+    pub fn check_running(&self) -> Result<()> {
+        self.check()?;
+        if self.is_stopped() { Err(Error::closed()) } else { Ok(()) }
+    }
+
     /// The error for a wait that ended because the log has stopped.
     pub fn stop_error(&self) -> Error {
         self.check().err().unwrap_or_else(Error::closed)

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::Store;
-use super::background::{Maintenance, Retention, awaits_owner};
-use super::thinning::Effort;
+use super::background::{Maintenance, Retention};
+use super::thinning::{Effort, Thinner};
 use super::write::Batch;
 use crate::format::state::Change;
-use crate::{ErrorKind, LogOffset, Result, Ticket, Trimmed};
+use crate::{LogOffset, Result, Ticket, Trimmed};
 
 impl Store {
     /// Appends one change to the tables.
@@ -28,25 +28,24 @@ impl Store {
     pub fn trim(&self) -> Result<Trimmed> {
         let writer = self.writer()?;
         self.source().log().offsets.sync()?;
-        let before = writer.with_maintenance(Maintenance::trim)?;
+        let mut trimmed = writer.with_maintenance(Maintenance::trim)?;
         if !self.options().follows_topics {
-            return Ok(before);
+            return Ok(trimmed);
         }
-        match writer.with_thinner(|thinner| thinner.erase()) {
-            Err(error) if !awaits_owner(&error) && error.kind() != ErrorKind::WouldBlock => {
-                return Err(error);
-            }
-            _ => {}
+        if let Err(error) = writer.with_thinner(Thinner::erase)
+            && !error.is_passing()
+        {
+            return Err(error);
         }
-        let compacted = writer.with_thinner(|thinner| thinner.compact_now())?;
-        let between = compacted.then(|| writer.with_maintenance(Maintenance::trim)).transpose()?;
-        let before = between.into_iter().fold(before, Trimmed::then);
-        let thinned = writer.with_thinner(|thinner| thinner.thin_due(Effort::Asked))?;
-        if thinned == 0 {
-            return Ok(before);
+        if writer.with_thinner(Thinner::compact_now)? {
+            trimmed = trimmed.then(writer.with_maintenance(Maintenance::trim)?);
         }
-        // A bound on the size goes by what is left now.
-        Ok(Trimmed { thinned, ..before }.then(writer.with_maintenance(Maintenance::trim)?))
+        trimmed.thinned = writer.with_thinner(|thinner| thinner.thin_due(Effort::Asked))?;
+        if trimmed.thinned > 0 {
+            // A bound on the size goes by what is left now.
+            trimmed = trimmed.then(writer.with_maintenance(Maintenance::trim)?);
+        }
+        Ok(trimmed)
     }
 
     /// Deletes the segments that lie wholly before `offset`, whatever the retention options and the topics' settings. From an
@@ -57,11 +56,11 @@ impl Store {
     pub fn trim_before(&self, offset: LogOffset) -> Result<Trimmed> {
         let writer = self.writer()?;
         self.source().log().offsets.sync()?;
-        let trimmed = writer.with_maintenance(|maintenance| maintenance.trim_before(offset.0))?;
-        let is_left = trimmed.min_offset.0 < self.source().log().segments.floor(offset.0);
-        let thinned =
-            is_left.then(|| writer.with_thinner(|thinner| thinner.thin_due(Effort::Asked))).transpose()?;
-        Ok(Trimmed { thinned: thinned.unwrap_or(0), ..trimmed })
+        let mut trimmed = writer.with_maintenance(|maintenance| maintenance.trim_before(offset.0))?;
+        if trimmed.min_offset.0 < self.source().log().segments.floor(offset.0) {
+            trimmed.thinned = writer.with_thinner(|thinner| thinner.thin_due(Effort::Asked))?;
+        }
+        Ok(trimmed)
     }
 
     /// What [`trim`](Self::trim) would delete now. It also works on a read-only store.

@@ -1,11 +1,10 @@
 //! The store's calls for topics: their settings, their deletion and their erasure.
 
 use std::collections::BTreeMap;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Store;
-use super::background::awaits_owner;
+use super::thinning::Thinner;
 use super::write::Batch;
 use crate::format::broker_topics::is_system;
 use crate::format::record::View;
@@ -64,20 +63,7 @@ impl Store {
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if there is nothing to delete. Otherwise as [`append`](Self::append).
     pub fn delete_topic(&self, topic: &str) -> Result<()> {
-        names::check_stored_topic(topic)?;
-        let state = self.writer()?.state();
-        self.settle()?;
-        let had_unfinished = self.discard_unfinished(|message, _| message.topic() == topic)?;
-        let has_queues = state
-            .topics()
-            .get(topic)
-            .is_some_and(|it| state.queues_of(topic, &it).iter().any(|it| it.exists()));
-        let has_settings = state.topics().settings(topic) != TopicSettings::default();
-        if !had_unfinished
-            && !has_queues
-            && !has_settings
-            && !state.positions()?.iter().any(|saved| saved.topic == topic)
-        {
+        if !self.begin_deletion(topic)? {
             return Err(Error::no_topic(topic));
         }
         self.record_deletion(topic)
@@ -91,31 +77,57 @@ impl Store {
     /// As [`delete_topic`](Self::delete_topic), but a topic that has been deleted before can be erased.
     /// [`Damaged`](ErrorKind::Damaged) and [`NoSpace`](ErrorKind::NoSpace) leave the erasure ordered, and the store keeps trying.
     pub fn erase_topic(&self, topic: &str) -> Result<()> {
-        let writer = self.writer()?;
         self.discard_copies(topic)?;
-        match self.delete_topic(topic) {
-            // Its last copies may have come after the deletion.
-            Err(error) if error.kind() == ErrorKind::NotFound && self.has_traces_of(topic)? => {
-                self.record_deletion(topic)?
-            }
-            deleted => deleted?,
+        if !self.begin_deletion(topic)? && !self.has_traces_of(topic)? {
+            return Err(Error::no_topic(topic));
         }
+        // If it has been deleted before, its last copies may have come after that.
+        self.record_deletion(topic)?;
         self.order_erasure(topic)?;
+        self.await_erasures()
+    }
+
+    /// As [`delete_topic`](Self::delete_topic), whether or not the store has anything of it. It does not wait for an erasure.
+    #[cfg(feature = "server")]
+    pub(crate) fn delete_any_topic(&self, topic: &str, erases: bool) -> Result<()> {
+        if erases {
+            self.discard_copies(topic)?;
+        }
+        self.begin_deletion(topic)?;
+        self.record_deletion(topic)?;
+        if erases { self.order_erasure(topic) } else { Ok(()) }
+    }
+
+    /// Discards a topic's undecided and timed messages. Says whether the topic had those, or has anything else.
+    fn begin_deletion(&self, topic: &str) -> Result<bool> {
+        names::check_stored_topic(topic)?;
+        let state = self.writer()?.state();
+        self.settle()?;
+        let had_unfinished = self.discard_unfinished(|message, _| message.topic() == topic)?;
+        let queues = state.topics().get(topic).map_or_else(Vec::new, |it| state.queues_of(topic, &it));
+        Ok(had_unfinished
+            || queues.iter().any(|queue| queue.exists())
+            || state.topics().settings(topic) != TopicSettings::default()
+            || state.positions()?.iter().any(|saved| saved.topic == topic))
+    }
+
+    /// Carries out the erasures that have been ordered, on the caller's thread.
+    fn await_erasures(&self) -> Result<()> {
+        let writer = self.writer()?;
         let mut first_refused = None;
         loop {
-            match writer.with_thinner(|thinner| thinner.erase()) {
+            match writer.with_thinner(Thinner::erase) {
                 Ok(true) => return Ok(()),
-                Err(error)
-                    if error.kind() == ErrorKind::NoSpace
-                        && first_refused.get_or_insert_with(Instant::now).elapsed() < ROOM_NOTICED =>
-                {
-                    thread::sleep(ERASURE_PAUSE)
+                Ok(false) => {}
+                Err(error) if error.is_passing() => {}
+                Err(error) if error.kind() == ErrorKind::NoSpace => {
+                    if first_refused.get_or_insert_with(Instant::now).elapsed() >= ROOM_NOTICED {
+                        return Err(error);
+                    }
                 }
-                Err(error) if !awaits_owner(&error) && error.kind() != ErrorKind::WouldBlock => {
-                    return Err(error);
-                }
-                _ => _ = self.source().log().offsets.stopped().wait(1, deadline_after(ERASURE_PAUSE)),
+                Err(error) => return Err(error),
             }
+            self.source().log().offsets.stopped().wait(1, deadline_after(ERASURE_PAUSE));
         }
     }
 
@@ -127,26 +139,12 @@ impl Store {
         let log = self.source().log();
         let mut cursor = Cursor::new(log.segments.start());
         while let Some(found) = cursor.next(&log.segments, log.visible().get())? {
-            let timed =
-                Some(found.view).filter(|&view| state::is_state(view)).and_then(state::waiting_message);
+            let timed = state::is_state(found.view).then(|| state::waiting_message(found.view)).flatten();
             if origin::topics_of(timed.unwrap_or(found.view)).any(|found| found == topic) {
                 return Ok(true);
             }
         }
         Ok(false)
-    }
-
-    /// As [`delete_topic`](Self::delete_topic), whether or not the store has anything of it. It does not wait for an erasure.
-    #[cfg(feature = "server")]
-    pub(crate) fn delete_any_topic(&self, topic: &str, erases: bool) -> Result<()> {
-        if erases {
-            self.discard_copies(topic)?;
-        }
-        match self.delete_topic(topic) {
-            Err(error) if error.kind() == ErrorKind::NotFound => self.record_deletion(topic)?,
-            deleted => deleted?,
-        }
-        if erases { self.order_erasure(topic) } else { Ok(()) }
     }
 
     /// Cancels the retries of a topic's messages. One that was delivered after the deletion would pass for a new message's.

@@ -1,7 +1,5 @@
 //! The server's own figures and settings, as operators' tools ask for them.
 
-use std::time::Duration;
-
 use serde_json::{Map, Value, json};
 
 use super::request::Request;
@@ -26,22 +24,12 @@ const RATE_PERIODS: [Period; 3] = [Period::TenSeconds, Period::Minute, Period::T
 pub async fn runtime(shared: &Shared) -> Reply {
     let mut table = shared.store.run(Work::List, store_figures).await?;
     table.extend(traffic_figures(shared));
-    let uptime = Duration::from_secs((shared.now_ms() - shared.started_ms).max(0) as u64 / 1000);
-    let [days, hours, minutes] = [86_400, 3600, 60].map(|unit| uptime.as_secs() / unit);
     table.extend([
         ("brokerVersion", Frame::new(0).version.to_string()),
         ("brokerVersionDesc", format!("uringlog-{}", env!("CARGO_PKG_VERSION"))),
         ("brokerActive", true.to_string()),
         ("bootTimestamp", shared.started_ms.to_string()),
-        (
-            "runtime",
-            format!(
-                "[ {days} days, {} hours, {} minutes, {} seconds ]",
-                hours % 24,
-                minutes % 60,
-                uptime.as_secs() % 60
-            ),
-        ),
+        ("runtime", show_uptime(shared.now_ms() - shared.started_ms)),
         ("startAcceptSendRequestTimeStamp", shared.started_ms.to_string()),
         ("connections", shared.peers.count().to_string()),
     ]);
@@ -60,6 +48,11 @@ pub async fn runtime(shared: &Shared) -> Reply {
             .insert(format!("{name}ThreadPoolQueueHeadWaitTimeMills"), waited.as_millis().to_string().into());
     }
     Ok(success().with_body(json!({ "table": table }).to_string()))
+}
+
+fn show_uptime(ms: i64) -> String {
+    let [days, hours, minutes, seconds] = [86_400, 3600, 60, 1].map(|unit| ms.max(0) / 1000 / unit);
+    format!("[ {days} days, {} hours, {} minutes, {} seconds ]", hours % 24, minutes % 60, seconds % 60)
 }
 
 fn store_figures(store: &Store) -> Result<Vec<(&'static str, String)>> {

@@ -9,7 +9,7 @@ use super::response::{ErrorResponse, Reply, success};
 use crate::rocketmq::remoting::codes::request::{CLUSTER_INFO, LIST_TOPICS, ROUTE, SYSTEM_NAMES};
 use crate::rocketmq::remoting::codes::status;
 use crate::rocketmq::remoting::frame::Frame;
-use crate::rocketmq::topics::{ABANDONED, Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE};
+use crate::rocketmq::topics::{ABANDONED, Access, DEAD_LETTER_PREFIX, RETRY_PREFIX, TEMPLATE, TRACES};
 use crate::server::shared::{Identity, Shared};
 use crate::sync::lock;
 
@@ -40,7 +40,7 @@ pub async fn answer(shared: &Shared, request: &Request) -> Reply {
 
 /// The topics that tools list apart from the users' own.
 pub fn system_topics() -> Frame {
-    success().with_body(json!({ "topicList": [TEMPLATE, ABANDONED, "RMQ_SYS_TRACE_TOPIC"] }).to_string())
+    success().with_body(json!({ "topicList": [TEMPLATE, ABANDONED, TRACES] }).to_string())
 }
 
 fn route(shared: &Shared, name: &str) -> Reply<Value> {

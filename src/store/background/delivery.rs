@@ -41,9 +41,7 @@ impl Delivery {
             // The count is read first, so that a timer which is added after the look is not missed.
             let next_wakeup = (wakeups, wakeups.get() + 1);
             match self.round() {
-                Err(error) if matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
-                    return Err(error);
-                }
+                Err(error) if error.is_final() => return Err(error),
                 Err(error) => {
                     tracing::debug!("timed messages wait: {error}");
                     stopped.wait(1, deadline_after(RETRY_PAUSE));

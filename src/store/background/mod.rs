@@ -18,4 +18,4 @@ pub use backlog::{Backlog, Hold};
 pub use carry::restate_rows;
 pub use delivery::Delivery;
 pub use retention::{Retention, Trimmed};
-pub use service::{Maintenance, SharedMaintenance, awaits_owner};
+pub use service::{Maintenance, SharedMaintenance};

@@ -232,7 +232,7 @@ impl Maintenance {
         let acknowledged = self.acknowledged();
         let failure = match self.work(now, acknowledged) {
             Err(error) if is_permanent(&error) => return Err(error),
-            Err(error) if awaits_owner(&error) => {
+            Err(error) if error.awaits_owner() => {
                 return Ok(NextRound::RetryAt(Instant::now() + FIRST_BACKOFF));
             }
             result => result.err(),
@@ -349,12 +349,7 @@ impl Maintenance {
 
 /// `NotFound` and `Damaged` mean that someone has deleted or changed files. The next open rebuilds them.
 fn is_permanent(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed | ErrorKind::NotFound | ErrorKind::Damaged)
-}
-
-/// Whether no epoch took an append, or the epoch ended before that was acknowledged.
-pub fn awaits_owner(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotLeader | ErrorKind::OutcomeUnknown)
+    error.is_final() || matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged)
 }
 
 /// Saves how far an owner has acknowledged the log. After a crash the log cannot tell that, and no file may be ahead of it.

@@ -309,7 +309,7 @@ impl Maintenance {
 /// Says whether an append of state records has succeeded. It fails only if the store has stopped.
 fn survive(appended: Result<()>, consequence: &str) -> Result<bool> {
     match appended {
-        Err(error) if !matches!(error.kind(), ErrorKind::Failed | ErrorKind::Closed) => {
+        Err(error) if !error.is_final() => {
             tracing::debug!("{consequence}: {error}");
             Ok(false)
         }

@@ -18,7 +18,7 @@ use crate::state::queue::Queue;
 use crate::state::{State, Topic};
 use crate::store::background::SharedMaintenance;
 use crate::store::read::Scanner;
-use crate::{Error, Record, Result};
+use crate::{Record, Result};
 
 /// The table of keys takes 25 bytes for each of its 2²⁰ places. More keys take more passes.
 const MAX_KEYS: usize = if cfg!(test) { 48 } else { 7 << 17 };
@@ -172,9 +172,7 @@ impl Compactor {
     }
 
     fn next(&self, scanner: &mut Scanner) -> Result<Option<(u64, Record)>> {
-        if self.state.log().offsets.is_stopped() {
-            return Err(Error::closed());
-        }
+        self.state.log().offsets.check_running()?;
         scanner.next(&self.state)
     }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::needs::Scope;
-use super::pace::Pace;
+use super::routine::Effort;
 use super::survey::Survey;
-use super::thinner::{Effort, Thinner, is_short};
+use super::thinner::{Thinner, is_short};
 use crate::format::names::{DAMAGED_PREFIX, INCOMING_PREFIX};
 use crate::format::record::BLANK_LEN;
 use crate::io::{Access, Io};
@@ -81,13 +81,12 @@ impl Thinner {
         let state = Arc::clone(&self.state);
         let segments = &state.log().segments;
         let mut needs = self.needs(&state, Scope::Messages)?;
-        let backlog = Arc::clone(&self.backlog);
-        let pace = Pace::new(&state, &backlog, 0, &|| true);
+        let check_running = || state.log().offsets.check_running();
         for start in (segments.start()..until).step_by(segments.size() as usize) {
             let Some(file) = segments.get(start) else { continue };
-            let survey = Survey::of(file, &mut needs, self.dispatched_end()?, || pace.rest())?;
+            let survey = Survey::of(file, &mut needs, self.dispatched_end()?, check_running)?;
             if is_due(&survey) {
-                self.rewrite(survey, &mut needs, 0, &pace)?;
+                self.rewrite(survey, &mut needs, 0, check_running)?;
             } else {
                 self.erase_after_blank(&survey)?;
             }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Thinner;
 use crate::format::origin;
 use crate::log::Cursor;
 use crate::state::queue::Queue;
@@ -17,7 +18,7 @@ impl Store {
         let state = writer.state();
         let segments = &state.log().segments;
         self.settle()?;
-        writer.with_thinner(|thinner| thinner.compact_now())?;
+        writer.with_thinner(Thinner::compact_now)?;
         let end = self.source().catch_up()?;
         for (name, topic) in state.topics().matching(|topic| topic.settings().retention_age.is_some()) {
             let mut first = end;

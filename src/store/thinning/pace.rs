@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use crate::Result;
 use crate::state::State;
 use crate::store::background::Backlog;
 use crate::sync::wait_any;
-use crate::{Error, Result};
 
 /// While appends go on, the thinner rests this many times as long as it has worked.
 const REST_FACTOR: u32 = 24;
@@ -32,10 +32,10 @@ pub struct Pace<'a> {
 }
 
 impl<'a> Pace<'a> {
-    /// For a round that has this many segments to thin. With none, it never rests.
+    /// For a round that has this many segments to thin.
     pub fn new(state: &'a State, backlog: &'a Backlog, due: usize, is_pressed: &'a dyn Fn() -> bool) -> Self {
         Self {
-            limit: if due == 1 { 2 } else { due },
+            limit: due.max(2),
             compared: Cell::new(None),
             working_since: Cell::new(Instant::now()),
             written: Cell::new(state.log().offsets.written().get()),
@@ -63,7 +63,7 @@ impl<'a> Pace<'a> {
             }
             self.working_since.set(Instant::now());
         }
-        if offsets.is_stopped() { Err(Error::closed()) } else { Ok(()) }
+        offsets.check_running()
     }
 
     /// Call it when a segment is no longer due.
@@ -73,7 +73,7 @@ impl<'a> Pace<'a> {
 
     fn may_rest(&self, requests: u64) -> bool {
         let Self { state, backlog, .. } = *self;
-        if self.limit == 0 || backlog.callers.load(Ordering::Relaxed) > 0 || state.pending_erasures() > 0 {
+        if backlog.callers.load(Ordering::Relaxed) > 0 || state.pending_erasures() > 0 {
             return false;
         }
         let keeps_up = match self.compared.get() {

@@ -208,10 +208,7 @@ impl Writer {
         self.backlog.callers.fetch_add(1, Ordering::Relaxed);
         self.backlog.requests.bump();
         let mut thinner = lock(&self.thinner);
-        let offsets = &self.state.log().offsets;
-        let outcome = offsets
-            .check()
-            .and_then(|()| if offsets.is_stopped() { Err(Error::closed()) } else { work(&mut thinner) });
+        let outcome = self.state.log().offsets.check_running().and_then(|()| work(&mut thinner));
         self.backlog.callers.fetch_sub(1, Ordering::Relaxed);
         outcome
     }

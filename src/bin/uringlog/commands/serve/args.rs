@@ -109,13 +109,15 @@ impl ServeArgs {
             .max_frame_size(self.max_frame_size)
             .max_in_flight(self.max_in_flight)
             .idle_timeout(self.idle_timeout);
-        config = self
-            .transaction_check
-            .or(broker.transaction_check)
-            .into_iter()
-            .fold(config, Config::transaction_check);
-        config = broker.transaction_max_checks.into_iter().fold(config, Config::transaction_max_checks);
-        config = broker.transaction_timeout.into_iter().fold(config, Config::transaction_timeout);
+        if let Some(interval) = self.transaction_check.or(broker.transaction_check) {
+            config = config.transaction_check(interval);
+        }
+        if let Some(count) = broker.transaction_max_checks {
+            config = config.transaction_max_checks(count);
+        }
+        if let Some(timeout) = broker.transaction_timeout {
+            config = config.transaction_timeout(timeout);
+        }
         if !self.retry_delays.is_empty() {
             config = config.retry_delays(self.retry_delays.iter().copied());
         }
@@ -179,10 +181,17 @@ impl ServeArgs {
             let source = if self.name.is_some() { "--name" } else { "brokerName, like --name," };
             bail!(Usage(format!("{source} follows the rules for a topic: {error}")));
         }
-        let config = config.listen(listen).name_servers(self.name_servers(broker, advertised)?);
-        let config = advertise.into_iter().fold(config, Config::advertise);
-        let config = name.into_iter().fold(config, Config::name);
-        Ok(self.cluster.as_ref().or(broker.cluster.as_ref()).into_iter().fold(config, Config::cluster))
+        let mut config = config.listen(listen).name_servers(self.name_servers(broker, advertised)?);
+        if let Some(address) = advertise {
+            config = config.advertise(address);
+        }
+        if let Some(name) = name {
+            config = config.name(name);
+        }
+        if let Some(cluster) = self.cluster.as_ref().or(broker.cluster.as_ref()) {
+            config = config.cluster(cluster);
+        }
+        Ok(config)
     }
 
     /// The parser splits the list at commas. RocketMQ's own lists have semicolons.
