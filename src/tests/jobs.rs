@@ -11,9 +11,9 @@ use tempfile::{TempDir, tempdir};
 use super::support::*;
 use crate::{ErrorKind, Job, LogOffset, Message, Options, QueueOffset, Start, Store, WorkOptions, WorkQueue};
 
-const SECOND: Duration = Duration::from_secs(1);
+pub const SECOND: Duration = Duration::from_secs(1);
 
-fn open(options: Options) -> (Store, Arc<Clock>, TempDir) {
+pub fn open(options: Options) -> (Store, Arc<Clock>, TempDir) {
     let dir = tempdir().unwrap();
     // Warming can hold an append back, and a job that is dropped does not wait for that.
     let options = Options { skips_syncs: true, ..options.warm(crate::Warm::Off) };
@@ -21,7 +21,7 @@ fn open(options: Options) -> (Store, Arc<Clock>, TempDir) {
     (Store::open(dir.path(), options).unwrap(), clock, dir)
 }
 
-fn queue(store: &Store, options: WorkOptions) -> WorkQueue {
+pub fn queue(store: &Store, options: WorkOptions) -> WorkQueue {
     store.work_queue("g", "t", options).unwrap()
 }
 
@@ -29,12 +29,12 @@ fn text(job: &Job) -> &str {
     str::from_utf8(job.body()).unwrap()
 }
 
-fn next(queue: &WorkQueue) -> Job {
+pub fn next(queue: &WorkQueue) -> Job {
     queue.try_claim().unwrap().unwrap()
 }
 
 /// Acknowledges all that can be claimed, and returns the bodies.
-fn drain(queue: &WorkQueue) -> Vec<String> {
+pub fn drain(queue: &WorkQueue) -> Vec<String> {
     let mut bodies = Vec::new();
     loop {
         let jobs = queue.claim_many(100, Duration::ZERO).unwrap();
@@ -46,7 +46,7 @@ fn drain(queue: &WorkQueue) -> Vec<String> {
     }
 }
 
-fn counts(store: &Store) -> [u64; 4] {
+pub fn counts(store: &Store) -> [u64; 4] {
     store.flush().unwrap();
     let stats = store.work_queues().unwrap().remove(0);
     [stats.ready, stats.claimed, stats.delayed, stats.dead]

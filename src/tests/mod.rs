@@ -17,6 +17,7 @@ mod handover_popped;
 #[cfg(feature = "replication")]
 mod hung_disks;
 mod jobs;
+mod jobs_in_topics;
 mod jobs_model;
 mod lookups;
 mod model;

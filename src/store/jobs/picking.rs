@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
 
 use super::board::{Board, JobId, LaneId, Lease};
 use super::chains::{Successor, key_of};
@@ -11,7 +12,7 @@ use super::options::{WorkOptions, later_ms};
 use crate::format::jobs::{Phase, Row};
 use crate::log::Cursor;
 use crate::state::State;
-use crate::store::read::Scanner;
+use crate::store::read::{Scanner, live_offsets};
 use crate::{Error, ErrorKind, Record, Result};
 
 /// The most rows that all work queues of a store may have.
@@ -20,6 +21,8 @@ const MAX_STORE_ROWS: usize = 1 << 19;
 const LEAST_ROWS: usize = 32;
 /// The board's lock is released after this many messages that give no job.
 const MAX_SKIPS: usize = 2048;
+/// A worker that waits looks for jobs that have expired no more often than this.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 /// A job with its lease.
 #[derive(Debug)]
@@ -91,6 +94,7 @@ impl<'a> Picker<'a> {
         if self.left.count == 0 {
             return Ok(Picked::None { due_ms: None, refusal: None });
         }
+        let expiry_ms = self.end_waits_of_expired()?;
         while self.goes_on()
             && let Some(&(_, _, id)) = self.board.due.first().filter(|first| first.0 <= self.now_ms)
         {
@@ -102,6 +106,9 @@ impl<'a> Picker<'a> {
         self.board.is_full = refusal.is_some();
         let due_ms = self.board.due.first().map(|first| first.0);
         let has_more = !self.goes_on() || due_ms.is_some_and(|due_ms| due_ms <= self.now_ms);
+        // Only then can a job that expires let another go ahead.
+        let may_block = self.board.is_full || self.board.has_keys();
+        let due_ms = due_ms.into_iter().chain(expiry_ms.filter(|_| may_block)).min();
         Ok(if has_more { Picked::Again } else { Picked::None { due_ms, refusal } })
     }
 
@@ -124,6 +131,26 @@ impl<'a> Picker<'a> {
             self.board.touch(id, None);
         }
         true
+    }
+
+    /// Makes the rows due that wait although their messages have expired, since they would hold up others until then. Returns
+    /// when to look again, if a topic's own age may take more.
+    fn end_waits_of_expired(&mut self) -> Result<Option<i64>> {
+        let mut expired = Vec::new();
+        let mut shortest_age = None;
+        for (&id, lane) in self.board.lanes.iter().filter(|(_, lane)| !lane.rows.is_empty()) {
+            let queue = &lane.scanner.queue;
+            let rows = lane.rows.range(..live_offsets(self.state, queue)?.start);
+            let waiting = rows.filter(|(_, row)| row.phase == Phase::Waiting && row.until_ms > self.now_ms);
+            expired.extend(waiting.map(|(&offset, &row)| ((id, offset), row)).take(MAX_SKIPS));
+            shortest_age = shortest_age.into_iter().chain(queue.shared.settings().retention_age).min();
+        }
+        for (id, row) in expired {
+            if self.board.has_room() {
+                self.board.set(id, Some(Row { until_ms: 0, ..row }));
+            }
+        }
+        Ok(shortest_age.map(|age| later_ms(self.now_ms, (age / 8).max(SHORTEST_PAUSE))))
     }
 
     /// Deals with the first row that is due. Returns its job if that has used up its attempts.
@@ -154,13 +181,13 @@ impl<'a> Picker<'a> {
         Ok(None)
     }
 
-    /// A row's message. `None` if retention, thinning or a repair has taken it.
+    /// A row's message. `None` if retention, thinning or a repair has taken it, or its topic has been deleted.
     fn read(&mut self, (lane, offset): JobId, row: Row) -> Result<Option<Record>> {
         let segments = &self.state.log().segments;
         let mut cursor = Cursor::default();
         match cursor.at(segments, row.at) {
             Ok(found) if !found.view.is_filler() && !self.state.topics().is_hidden(found.view) => {
-                return found.record().map(Some);
+                return Ok(Some(found.record()?).filter(|record| !self.is_deleted(record)));
             }
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => self.warn_of_loss(lane, offset, 1),
@@ -289,10 +316,12 @@ impl<'a> Picker<'a> {
     }
 
     fn is_job(&self, (topic, _): LaneId, record: &Record) -> bool {
-        let names = &self.board.names;
-        topic == 0
-            || (is_retry_for(record, &names.group)
-                && !self.state.topics().is_deleted(&names.topics[0], record.offset().0))
+        topic == 0 || (is_retry_for(record, &self.board.names.group) && !self.is_deleted(record))
+    }
+
+    /// A job that was put back is deleted with the topic that it came from.
+    fn is_deleted(&self, record: &Record) -> bool {
+        self.state.topics().is_deleted(&self.board.names.topics[0], record.offset().0)
     }
 
     fn claim(&mut self, id: JobId, row: Row, record: Record) {

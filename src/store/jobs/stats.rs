@@ -53,10 +53,15 @@ impl Store {
     /// Adds the group's unfinished jobs in one topic.
     fn count_jobs(&self, stats: &mut WorkStats, topic: &str, queues: &[QueueInfo]) -> Result<()> {
         let now_ms = self.options().clock.now_ms();
+        let state = self.source().state();
+        let deleted_before = state.topics().deleted_before(&stats.topic);
         let from_topic = &queues[queues.partition_point(|queue| queue.topic.as_str() < topic)..];
         for queue in from_topic.iter().take_while(|queue| queue.topic == topic) {
-            let (start, end) = (queue.min_offset.0, queue.max_offset.0);
-            let jobs = self.jobs_in(&stats.group, topic, queue.queue, start)?;
+            let jobs = self.jobs_in(&stats.group, topic, queue.queue, queue.min_offset.0)?;
+            // The jobs that were put back are deleted with their topic.
+            let stored = state.queue(topic, queue.queue).filter(|_| deleted_before > 0);
+            let first_kept = stored.map_or(Ok(0), |stored| stored.first_from(deleted_before))?;
+            let (start, end) = (queue.min_offset.0.max(first_kept), queue.max_offset.0);
             let next = jobs.progress.next.max(start);
             let behind = if jobs.rows.is_empty() { 0 } else { jobs.progress.behind.min(next - start) };
             let mut ready = end.saturating_sub(next) + behind;

@@ -87,8 +87,8 @@ impl<'a> Needs<'a> {
         let tables = state.tables();
         let mut first_jobs: HashMap<String, QueueMap<u64>> = HashMap::default();
         for (group, topic, queue, jobs) in tables.jobs.iter() {
-            let from = thinning.expired_before(topic);
-            if let Some(first) = jobs.rows.values().find(|row| row.at >= from) {
+            // Even if its message has expired, since a rebuild takes every row after it for open until it meets its end.
+            if let Some(first) = jobs.rows.values().next() {
                 first_jobs.entry(group.to_owned()).or_default().insert(topic, queue, first.at);
             }
         }
@@ -226,8 +226,8 @@ impl<'a> Needs<'a> {
                 return Fate::Live;
             }
             Change::TimerDone { at: timer } | Change::TimerCancelled { at: timer } => self.is_there(timer),
-            Change::Jobs { group, topic, queue, .. }
-            | Change::Position { group, topic, queue, saved_at: None, .. } => self
+            // A position that was only written again counts too. Without it, a rebuild would drop the jobs at `Restated`.
+            Change::Jobs { group, topic, queue, .. } | Change::Position { group, topic, queue, .. } => self
                 .first_jobs
                 .get(group)
                 .and_then(|queues| queues.get(topic, queue))
