@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tempfile::tempdir;
-use uringlog::{Message, Store};
+use uringlog::{Message, Store, TopicSettings};
 
 use crate::common::*;
 
@@ -59,4 +59,24 @@ fn get_gives_the_plain_body_and_erasure_leaves_none() {
     assert!(run("delete s --topic t --erase").status.success());
     assert!(files_with(dir.path(), "SECRET").is_empty());
     assert_fails(run("delete s --topic never --erase"), 1, "never");
+}
+
+#[test]
+fn a_topic_that_is_appended_again_for_a_broker_keeps_its_order_across_queues() {
+    let dir = tempdir().unwrap();
+    let run = |line: &str| run(dir.path(), line, "");
+    let store = Store::open(dir.path().join("s"), small().index_slots(8).index_entries(64)).unwrap();
+    store.set_topic("t", TopicSettings::default().compact(true)).unwrap();
+    for (key, body) in [("a", "first"), ("b", "superseded"), ("b", "last")] {
+        put(&store, Message::new("t", body).key(key));
+    }
+    store.trim().unwrap();
+    store.set_topic("t", TopicSettings::default()).unwrap();
+    put(&store, Message::new("t", "older").key("c").queue(1));
+    put(&store, Message::new("t", "newer").key("c"));
+    store.close().unwrap();
+
+    assert!(String::from_utf8_lossy(&run("hand-back s").stdout).contains("4 messages of topics with gaps"));
+    let found = lines(run("find s --topic t --key c"));
+    assert_eq!(Vec::from_iter(found.iter().map(|line| &line["body"])), ["older", "newer"]);
 }
