@@ -10,9 +10,10 @@ use crate::format::broker_topics::is_system;
 use crate::format::record::View;
 use crate::format::state::{self, Change};
 use crate::format::{names, origin, validate};
-use crate::log::Cursor;
+use crate::io::Io;
+use crate::log::{Cursor, Quarantine};
 use crate::sync::deadline_after;
-use crate::{Error, ErrorKind, Result, TopicSettings};
+use crate::{Error, ErrorKind, IoBackend, Result, TopicSettings};
 
 /// An erasure that waits for the log's owner looks this often whether it can go on.
 const ERASURE_PAUSE: Duration = Duration::from_millis(20);
@@ -160,6 +161,8 @@ impl Store {
         self.discard_unfinished(|message, offset| {
             offset < before && origin::topics_of(message).any(|found| found == topic)
         })?;
+        // What a recovery has cut off may lie beyond the order's own offset.
+        Quarantine::erase_before(&mut Io::new(self.disk().clone(), IoBackend::Syscall)?, u64::MAX)?;
         self.change_durably(Change::TopicErased { topic, before, ordered_at: None })
     }
 

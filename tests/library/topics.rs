@@ -1,6 +1,7 @@
 //! Each topic's own lifetime: settings, expiry, erasure and compaction.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -279,6 +280,35 @@ fn erasure_covers_what_a_repair_has_put_in_quarantine() {
 
     Store::open(dir.path(), options()).unwrap().erase_topic("people").unwrap();
     assert!(files_with(dir.path(), "SECRET").is_empty());
+}
+
+#[test]
+fn erasure_covers_what_a_recovery_has_cut_off_beyond_the_logs_end() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    put(&store, Message::new("people", "SECRET one"));
+    let piece = dir.path().join(format!("uringlog.quarantine/20260101000000000/log-{:020}", 3 * SEGMENT));
+    std::fs::create_dir_all(piece.parent().unwrap()).unwrap();
+    std::fs::write(piece, "SECRET two").unwrap();
+    store.erase_topic("people").unwrap();
+    assert!(files_with(dir.path(), "SECRET").is_empty());
+}
+
+#[test]
+fn damage_in_one_segment_does_not_keep_an_erasure_from_the_others() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    let damaged = put(&store, Message::new("other", "to be damaged"));
+    fill(&store, "other", 2);
+    put(&store, Message::new("people", "SECRET"));
+    store.close().unwrap();
+    let first = std::fs::File::options().write(true).open(dir.path().join("commitlog/00000000000000000000"));
+    first.unwrap().write_all_at(b"?", damaged.offset.0 + 90).unwrap();
+
+    let store = Store::open(dir.path(), options()).unwrap();
+    assert_eq!(store.erase_topic("people").unwrap_err().kind(), ErrorKind::Damaged);
+    assert!(files_with(dir.path(), "SECRET").is_empty());
+    assert_eq!(store.stats().pending_erasures, 1);
 }
 
 #[test]

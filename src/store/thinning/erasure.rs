@@ -59,7 +59,12 @@ impl Thinner {
             maintenance.discard_freed()?;
             self.wipe_stale_bytes(&mut io)?;
             io.sync_dir(segments.dir())?;
-            Quarantine::erase_before(&mut io, last_order)?;
+            // A lone store has emptied it when it gave the order. If it erases again, after its catalog was lost, what a
+            // later repair has kept stays.
+            Quarantine::erase_before(
+                &mut io,
+                if state.log().offsets.has_owner() { u64::MAX } else { last_order },
+            )?;
             state.thinning().erased_before = last_order + 1;
             maintenance.remove_expired_files()
         })?;
@@ -76,15 +81,23 @@ impl Thinner {
         Ok(())
     }
 
-    /// Surveys each segment before `until`, and thins those that `is_due` accepts, however little that gains.
+    /// Surveys each segment before `until`, and thins those that `is_due` accepts, however little that gains. It fails on
+    /// a damaged one only after it has seen to the others.
     pub fn remove_messages(&mut self, until: u64, is_due: impl Fn(&Survey) -> bool) -> Result<()> {
         let state = Arc::clone(&self.state);
         let segments = &state.log().segments;
         let mut needs = self.needs(&state, Scope::Messages)?;
         let check_running = || state.log().offsets.check_running();
+        let mut damage = None;
         for start in (segments.start()..until).step_by(segments.size() as usize) {
             let Some(file) = segments.get(start) else { continue };
-            let survey = Survey::of(file, &mut needs, self.dispatched_end()?, check_running)?;
+            let survey = match Survey::of(file, &mut needs, self.dispatched_end()?, check_running) {
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    damage.get_or_insert(error);
+                    continue;
+                }
+                survey => survey?,
+            };
             if is_due(&survey) {
                 self.rewrite(survey, &mut needs, 0, check_running)?;
             } else {
@@ -95,7 +108,7 @@ impl Thinner {
                 self.thin_due(Effort::Routine)?;
             }
         }
-        Ok(())
+        damage.map_or(Ok(()), Err)
     }
 
     /// A broker cuts its log without erasing, so what it has cut off may lie there.
