@@ -160,6 +160,12 @@ pub fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     bytes.get(at..at + N).and_then(|field| field.try_into().ok()).unwrap_or([0; N])
 }
 
+/// The log offset at which the record with this head says that it lies.
+#[cfg(feature = "replication")]
+pub fn claimed_offset(head: &[u8]) -> u64 {
+    u64::from_be_bytes(field(head, 28))
+}
+
 /// Whether a record with this head may be a filler that thinning has written.
 pub fn may_be_thinned(head: &[u8]) -> bool {
     let sys_flag = u32::from_be_bytes(field(head, 36));
@@ -349,11 +355,6 @@ impl<'a> View<'a> {
     #[inline]
     pub fn body(self) -> &'a [u8] {
         &self.bytes[self.layout.body as usize..self.layout.body_end as usize]
-    }
-
-    #[cfg(feature = "replication")]
-    pub fn body_offsets(self) -> std::ops::Range<u64> {
-        self.offset() + u64::from(self.layout.body)..self.offset() + u64::from(self.layout.body_end)
     }
 
     pub fn topic(self) -> &'a str {

@@ -51,6 +51,15 @@ impl Thinning {
         self.segments.get(&segment).copied().unwrap_or_default()
     }
 
+    /// No segment that starts at or after this offset has been thinned.
+    #[cfg(feature = "replication")]
+    pub fn reach(&self) -> u64 {
+        let of_store = [self.forced_before, self.aged_before, self.state_before, self.erased_before];
+        let of_topics = self.topics.values().flat_map(|it| [it.expired_before, it.compacted_before]);
+        let surveyed = self.segments.last_key_value().map(|(start, _)| start + 1);
+        of_store.into_iter().chain(of_topics).chain(surveyed).max().unwrap_or(0)
+    }
+
     /// Leaves out all that concerns only the log outside `start..=end`.
     pub fn clamp(&mut self, start: u64, end: u64) {
         let Self { forced_before, aged_before, state_before, erased_before, topics, segments } = self;

@@ -42,11 +42,11 @@ pub use offsets::Offsets;
 pub use queue_map::QueueMap;
 pub use raw::{Raw, Run, check_raw, read_raw_within};
 #[cfg(feature = "replication")]
-pub use raw::{blanks, read_raw};
+pub use raw::{blanks, check_received, read_raw};
 pub use record::Record;
 use record_copy::salt_before;
 #[cfg(feature = "replication")]
-pub use recovery::Found;
+pub use recovery::{Found, next_intact_in_segment};
 pub use recovery::{
     Holes, PendingCut, Quarantine, Recovery, RecoveryScan, check_supported, cut_off, erase_stale, fill_hole,
     find_holes, recover, release_spares, release_unused_blocks, spares, walk,

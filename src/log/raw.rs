@@ -3,6 +3,7 @@
 //! They are the log's own bytes, except that a blank is only its header. A blank goes with the record after it.
 //! Fillers are made anew, so that a stretch can begin at any record that thinning has since removed.
 
+use std::fmt::Display;
 use std::ops::Range;
 
 use super::{Cursor, check_start, check_supported};
@@ -107,12 +108,8 @@ fn next_append<'a>(after: u64, rest: &mut &'a [u8], segment_size: u64) -> Result
     let mut append = Run { after, offset: after, bytes: rest, records: Vec::new() };
     let mut offset = after;
     loop {
-        let refuse = |why: &dyn std::fmt::Display| {
-            Error::invalid(format!("the raw bytes for log offset {offset} are no whole append: {why}"))
-                .at(offset)
-        };
         let room = segment_size - offset % segment_size;
-        let parsed = record::parse(rest, offset, room as usize).map_err(|defect| refuse(&defect))?;
+        let parsed = record::parse(rest, offset, room as usize).map_err(|defect| refusal(offset, defect))?;
         let Some(view) = parsed else {
             // A repair can leave a batch that ends at a blank.
             if !append.records.is_empty() {
@@ -123,11 +120,7 @@ fn next_append<'a>(after: u64, rest: &mut &'a [u8], segment_size: u64) -> Result
             append = Run { offset, bytes: rest, ..append };
             continue;
         };
-        view.check().map_err(|defect| refuse(&defect))?;
-        check_supported(view)?;
-        if state::is_state(view) && state::decode(view.body()).is_none() {
-            return Err(refuse(&"its state record holds a change that this uringlog does not know"));
-        }
+        check_received(view)?;
         *rest = &rest[view.bytes().len()..];
         offset = view.end();
         append.records.push(view);
@@ -137,4 +130,21 @@ fn next_append<'a>(after: u64, rest: &mut &'a [u8], segment_size: u64) -> Result
     }
     append.bytes = &append.bytes[..(offset - append.offset) as usize];
     Ok(append)
+}
+
+/// Fails unless a record that has come from another store is intact, and one that this build can work with.
+pub fn check_received(view: View<'_>) -> Result<()> {
+    view.check().map_err(|defect| refusal(view.offset(), defect))?;
+    check_supported(view)?;
+    if state::is_state(view) && state::decode(view.body()).is_none() {
+        return Err(refusal(
+            view.offset(),
+            "its state record holds a change that this uringlog does not know",
+        ));
+    }
+    Ok(())
+}
+
+fn refusal(offset: u64, why: impl Display) -> Error {
+    Error::invalid(format!("the raw bytes for log offset {offset} are no whole append: {why}")).at(offset)
 }

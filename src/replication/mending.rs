@@ -99,7 +99,8 @@ async fn check(cluster: &Cluster, from: u64, max_len: u64) -> Result<Checked> {
 /// Asks one node after another. Returns how far the log has been mended.
 async fn mend(cluster: &Cluster, from: u64) -> Result<u64> {
     let local = &cluster.local;
-    let path = local.log.replica().log().segments.path(from);
+    let segments = &local.log.replica().log().segments;
+    let path = segments.path(from);
     let patience = local.config.election_timeout * 8;
     let (others, _) = cluster.others_and_voters();
     for (node, address) in others.into_iter().filter(|(node, _)| local.answers(*node)) {
@@ -108,12 +109,18 @@ async fn mend(cluster: &Cluster, from: u64) -> Result<u64> {
             continue;
         };
         let log = Arc::clone(&local.log);
-        if let Ok(end) = blocking(move || log.replica().mend(from, &bytes)).await {
-            tracing::warn!(
-                "{} was damaged at log offset {from}, and is mended from node {node}",
-                path.display()
-            );
-            return Ok(end);
+        let released = local.log.hold().released.get();
+        match blocking(move || log.replica().mend(from, &bytes, released)).await {
+            Ok(end) => {
+                let path = path.display();
+                tracing::warn!("{path} was damaged at log offset {from}, and is mended from node {node}");
+                return Ok(end);
+            }
+            // That node has thinned those records. The next pass can follow it, once Raft has purged them here too.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                local.log.hold().wanted.advance(segments.floor(from) + segments.size());
+            }
+            Err(_) => {}
         }
     }
     Err(Error::damaged(

@@ -1,6 +1,6 @@
 //! Copying the whole log to a node that is new, or behind retention. Appends go on meanwhile.
 //!
-//! Every leader has the same acknowledged bytes, so a copy that was interrupted goes on where it was.
+//! Every leader has the same acknowledged bytes, so a copy that was interrupted goes on where it was, unless the rest has been thinned.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -17,7 +17,7 @@ use super::link::wire::{Answer, RaftRequest, Request, SnapshotPart};
 use super::storage::{Received, Seal};
 use super::types::{Ballot, Digest, Types, blocking};
 use crate::format::meta::Mark;
-use crate::store::{Outgoing, Seed};
+use crate::store::{Extent, Outgoing, Seed};
 use crate::{Error, ErrorKind, Result};
 
 const PART_BYTES: usize = 4 << 20;
@@ -56,8 +56,8 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     await_retention(local).await;
     let log = Arc::clone(&local.log);
     let outgoing: Arc<Outgoing> = Arc::new(blocking(move || log.replica().send_log()).await?);
-    let range = outgoing.range();
-    let last = Seal::ending_at(&outgoing.segments, range.end)?.witness();
+    let Extent { start, end, whole_from } = outgoing.extent;
+    let last = Seal::ending_at(&outgoing.segments, end)?.witness();
     let members = local.log.saved(|saved| saved.members.clone()).filter(|(id, _)| *id <= last.id);
     let members =
         members.ok_or_else(|| Error::new(ErrorKind::Conflict, "the membership has just changed"))?;
@@ -65,8 +65,8 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     let mut history = local.log.saved(|saved| saved.history.clone());
     history.retain(|earlier| earlier.id.made_by() < last.id.made_by());
 
-    let from = match call(SnapshotPart::Begin { start: range.start }, BEGIN_PATIENCE).await? {
-        Answer::Offset(from) if (range.start..=range.end).contains(&from) => from,
+    let from = match call(SnapshotPart::Begin { start, end, whole_from }, BEGIN_PATIENCE).await? {
+        Answer::Offset(from) if (start..=end).contains(&from) => from,
         Answer::Offset(_) => return Err(Error::new(ErrorKind::Conflict, "its earlier copy reaches further")),
         other => return Err(other.into_error()),
     };
@@ -85,12 +85,8 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     for chunk in tables.chunks(PART_BYTES) {
         send_part(SnapshotPart::Tables(Bytes::copy_from_slice(chunk))).await?;
     }
-    let patience = PART_PATIENCE + Duration::from_secs((range.end - range.start) / SLOWEST_REBUILD);
-    match call(
-        SnapshotPart::End { vote, last, history, members, end: mark.offset, anchor: mark.anchor },
-        patience,
-    )
-    .await?
+    let patience = PART_PATIENCE + Duration::from_secs((end - start) / SLOWEST_REBUILD);
+    match call(SnapshotPart::End { vote, last, history, members, end, anchor: mark.anchor }, patience).await?
     {
         Answer::HasVoted(vote) => Ok(vote),
         other => Err(other.into_error()),
@@ -118,9 +114,9 @@ async fn await_retention(local: &Local) {
 /// Takes the next part. `so_far` belongs to the connection, and is emptied by an error.
 pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: SnapshotPart) -> Result<Answer> {
     let received = so_far.take();
-    if let SnapshotPart::Begin { start } = part {
+    if let SnapshotPart::Begin { start, end, whole_from } = part {
         drop(received);
-        let begun = so_far.insert(begin(&cluster.local, start).await?);
+        let begun = so_far.insert(begin(&cluster.local, Extent { start, end, whole_from }).await?);
         return Ok(Answer::Offset(begun.incoming.end()));
     }
     let mut received = received.ok_or_else(|| Error::invalid("no snapshot has begun on this connection"))?;
@@ -156,14 +152,14 @@ pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: Sna
     Ok(Answer::Done)
 }
 
-async fn begin(local: &Local, start: u64) -> Result<Received> {
+async fn begin(local: &Local, extent: Extent) -> Result<Received> {
     let busy = |_| Error::new(ErrorKind::WouldBlock, "it is still busy with an earlier copy");
     let turn = Arc::clone(&local.receiving).try_lock_owned().map_err(busy)?;
     local.may_have_incoming.store(true, Ordering::Relaxed);
     let log = Arc::clone(&local.log);
     blocking(move || {
         Ok(Received {
-            incoming: log.replica().receive_log(start)?,
+            incoming: log.replica().receive_log(extent)?,
             seed: Seed::default(),
             digest: Digest::default(),
             history: Vec::new(),

@@ -37,7 +37,7 @@ pub use install::check_not_installing;
 use read::Source;
 pub use replica::Replica;
 #[cfg(feature = "replication")]
-pub(crate) use replica::{Checked, Closed, Incoming, Outgoing, Pulse, StateFile};
+pub(crate) use replica::{Checked, Closed, Extent, Incoming, Outgoing, Pulse, StateFile};
 pub use seed::{Pinned, Seed, pin_log};
 pub use stats::{QueueInfo, Stats};
 #[cfg(feature = "server")]

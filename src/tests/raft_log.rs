@@ -171,7 +171,7 @@ async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
     leader.log().acknowledge(end).await.unwrap();
 
     let outgoing = leader.log().replica().send_log().unwrap();
-    let mut incoming = follower.log().replica().receive_log(0).unwrap();
+    let mut incoming = follower.log().replica().receive_log(outgoing.extent).unwrap();
     incoming.write(&outgoing.read(0, usize::MAX).unwrap().bytes).unwrap();
     incoming.finish(end).unwrap();
     let turn = Arc::new(tokio::sync::Mutex::new(())).lock_owned().await;

@@ -10,7 +10,8 @@ use tempfile::{TempDir, tempdir};
 use super::model::{self, Model, assert_sound};
 use super::support::*;
 use crate::{
-    ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Replica, Start, Store, WritePath,
+    ErrorKind, Flush, LogOffset, Message, Options, Position, QueueOffset, Replica, Start, Store,
+    TopicSettings, WritePath,
 };
 
 pub fn replica_options(rng: &mut Rng) -> Options {
@@ -286,8 +287,8 @@ fn readers_go_on_in_a_log_that_has_replaced_theirs() {
         drop(other);
         let sender = open(first.path());
         let outgoing = sender.send_log().unwrap();
-        let range = outgoing.range();
-        let mut incoming = replica.receive_log(range.start).unwrap();
+        let range = outgoing.extent;
+        let mut incoming = replica.receive_log(range).unwrap();
         incoming.write(&outgoing.read(range.start, usize::MAX).unwrap().bytes).unwrap();
         incoming.finish(range.end).unwrap();
         replica.install_log(incoming, outgoing.seed.clone(), Vec::new()).unwrap();
@@ -307,6 +308,45 @@ fn readers_go_on_in_a_log_that_has_replaced_theirs() {
         store.close().unwrap();
         assert_sound(second.path());
     }
+}
+
+#[test]
+fn a_copy_of_a_thinned_log_has_only_its_records_and_none_from_before_the_thinning() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let store = Store::open(first.path(), tiny()).unwrap();
+    let fill =
+        |topic| (0..3 * SEGMENT / 1000).for_each(|_| drop(store.append(Message::new(topic, &[7; 1000]))));
+    store.append(Message::new("table", "stays").key("a")).unwrap().wait().unwrap();
+    store.append(Message::new("table", &[1; 5000]).key("b")).unwrap().wait().unwrap();
+    fill("clicks");
+    store.flush().unwrap();
+    let earlier = tempdir().unwrap();
+    store.backup(earlier.path(), |_, _| {}).unwrap();
+    let receiver = open(second.path());
+    let outgoing = open(earlier.path()).send_log().unwrap();
+    let mut incoming = receiver.receive_log(outgoing.extent).unwrap();
+    incoming.write(&outgoing.read(0, 2 * SEGMENT as usize).unwrap().bytes).unwrap();
+    drop(incoming);
+    assert!(receiver.receive_log(outgoing.extent).unwrap().end() > SEGMENT);
+
+    let moment = Duration::from_millis(1);
+    store.append(Message::new("table", "").key("b")).unwrap().wait().unwrap();
+    fill("clicks");
+    store.set_topic("table", TopicSettings::default().compact(true).tombstone_age(moment)).unwrap();
+    store.set_topic("clicks", TopicSettings::default().retention_age(moment)).unwrap();
+    let table = |store: &Store| store.scan_all().filter(|it| it.as_ref().unwrap().topic() == "table").count();
+    eventually("the key is gone", || store.trim().is_ok() && table(&store) == 1);
+    drop(store);
+    let outgoing = open(first.path()).send_log().unwrap();
+    let mut incoming = receiver.receive_log(outgoing.extent).unwrap();
+    let rest = outgoing.read(incoming.end(), usize::MAX).unwrap().bytes;
+    assert!(rest.len() < 2 * SEGMENT as usize && outgoing.extent.end > 6 * SEGMENT);
+    incoming.write(&rest).unwrap();
+    incoming.finish(outgoing.extent.end).unwrap();
+    receiver.install_log(incoming, outgoing.seed.clone(), Vec::new()).unwrap();
+    assert_eq!(table(receiver.store()), 1);
+    receiver.store().close().unwrap();
+    assert_sound(second.path());
 }
 
 #[test]

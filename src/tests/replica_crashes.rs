@@ -85,7 +85,7 @@ fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new_and_the_copy_goes
         drop(store);
         let sender = Replica::open(dir.path(), quick()).unwrap();
         let outgoing = sender.send_log().unwrap();
-        let new = LogOffset(outgoing.range().start)..LogOffset(outgoing.range().end);
+        let new = LogOffset(outgoing.extent.start)..LogOffset(outgoing.extent.end);
 
         let disk = Simulator::new(&Snapshot::new(), rng.u64(..), Promise::default());
         let replica = Replica::open(disk.store(), disk.attach(replica_options(rng))).unwrap();
@@ -94,7 +94,7 @@ fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new_and_the_copy_goes
         disk.state().image_one_in = 3;
         let resumed = AtomicUsize::new(0);
         let mut copy = |replica: &Replica| {
-            let mut incoming = replica.receive_log(new.start.0).unwrap();
+            let mut incoming = replica.receive_log(outgoing.extent).unwrap();
             resumed.fetch_add(usize::from(incoming.end() > new.start.0), Ordering::Relaxed);
             while incoming.end() < new.end.0 {
                 incoming.write(&outgoing.read(incoming.end(), rng.usize(..20_000)).unwrap().bytes).unwrap();

@@ -1,11 +1,11 @@
 //! Nodes whose files have been damaged.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
-use uringlog::{ErrorKind, Message, QueueOffset, Receipt, Replica, Start, Store};
+use uringlog::{ErrorKind, Message, QueueOffset, Receipt, Replica, Start, Store, TopicSettings};
 
 use crate::cluster::*;
 
@@ -65,6 +65,67 @@ fn damage_that_every_node_has_is_reported_and_left_alone() {
     let mut reader = cluster.nodes[&1].store().reader("t", 0, Start::Earliest).unwrap();
     assert_eq!(reader.try_next().unwrap_err().kind(), ErrorKind::Damaged);
     cluster.put("the cluster goes on");
+}
+
+/// Appends messages that stay, with others between them that expire at this age. Returns the receipts of both.
+fn append_mixed(cluster: &Cluster, age: Duration) -> (Vec<Receipt>, Vec<Receipt>) {
+    cluster.on_leader(|store| store.set_topic("clicks", TopicSettings::default().retention_age(age)));
+    let click = || cluster.on_leader(|store| store.append(Message::new("clicks", &[b'x'; 9000]))?.wait());
+    let round = |number| (cluster.put(&format!("kept {number}")), [click(), click(), click()]);
+    let (kept, clicks): (Vec<_>, Vec<_>) = (0..12).map(round).unzip();
+    (kept, clicks.concat())
+}
+
+fn await_thinned_and_sound(cluster: &Cluster) {
+    for &id in cluster.nodes.keys() {
+        let first = cluster.dir(id).join("commitlog/00000000000000000000");
+        eventually("a node has thinned", || {
+            (first.metadata().ok()?.blocks() * 512 < SEGMENT / 2).then_some(())
+        });
+        eventually("it is sound", || {
+            let found = Store::verify(cluster.dir(id), cluster.options.clone(), |_, _| {}).ok()?;
+            found.problems.is_empty().then_some(())
+        });
+        assert_eq!(
+            bodies(cluster.nodes[&id].store()).iter().filter(|body| body.starts_with("kept")).count(),
+            12
+        );
+    }
+}
+
+#[test]
+fn a_damaged_record_that_the_others_have_thinned_away_is_given_up() {
+    let mut cluster = Cluster::of_three();
+    let (_, clicks) = append_mixed(&cluster, Duration::from_secs(3600));
+    cluster.settle();
+    let away = cluster.follower();
+    cluster.kill(away);
+    // In the middle of what becomes a filler, and at the end of a segment.
+    let last = clicks.iter().rfind(|click| click.end.0 < SEGMENT).unwrap();
+    [clicks[1], *last].into_iter().for_each(|click| damage(&cluster, away, click, 300));
+    let brief = TopicSettings::default().retention_age(Duration::from_millis(1));
+    cluster.on_leader(|store| store.set_topic("clicks", brief));
+    await_thinned_and_sound(&cluster);
+    cluster.start(away);
+    await_thinned_and_sound(&cluster);
+    cluster.close_and_verify_each();
+}
+
+#[test]
+fn a_lost_block_of_a_thinned_segment_is_mended() {
+    let cluster = Cluster::of_three();
+    let (kept, _) = append_mixed(&cluster, Duration::from_millis(200));
+    await_thinned_and_sound(&cluster);
+    let id = cluster.follower();
+    let first = cluster.dir(id).join("commitlog/00000000000000000000");
+    let block = kept[1].offset.0 / 4096 * 4096;
+    fs::OpenOptions::new().write(true).open(first).unwrap().write_all_at(&[0xAA; 4096], block).unwrap();
+    eventually("it is mended", || {
+        let found = Store::verify(cluster.dir(id), cluster.options.clone(), |_, _| {}).ok()?;
+        found.problems.is_empty().then_some(())
+    });
+    assert_eq!(cluster.nodes[&id].store().read(kept[1].offset).unwrap().body(), b"kept 1");
+    cluster.close_and_verify_each();
 }
 
 /// Two nodes have a message, and one of them is spoiled while all are down.

@@ -9,6 +9,7 @@ use crate::format::record::{self, View};
 use crate::format::sync_stamp;
 use crate::io::{Access, Disk};
 use crate::log::record_copy::RecordCopy;
+use crate::mapped::Segments;
 
 impl RecoveryScan {
     /// The offset and store time of the first intact record at or after `from`, in any listed file.
@@ -46,39 +47,64 @@ impl RecoveryScan {
     pub(super) fn visit_admitted<T>(
         &self,
         disk: &Disk,
-        mut from: u64,
+        from: u64,
         salted_from: Option<u64>,
         mut visit: impl FnMut(View<'_>) -> ControlFlow<T>,
     ) -> Result<Option<T>> {
-        let size = self.segments.size();
-        let mut copy = RecordCopy::default();
-        for &start in &self.listed {
-            if start + size <= from {
-                continue;
-            }
-            let file = disk.open_if_exists(&self.segments.path(start), Access::Read)?;
-            let map = self.segments.map(disk, start)?;
-            let (Some(file), Some(map)) = (file, map) else { continue };
-            file.no_readahead();
-            let guard = Guard::of(&map, salted_from);
-            for piece in file.data_within(from.saturating_sub(start)..size)? {
-                let (bytes, _) = file.salvage(piece.clone())?;
-                for hit in memchr::memchr_iter(record::MAGIC_LEAD, &bytes) {
-                    let position = (piece.start + hit as u64).checked_sub(record::MAGIC_AT as u64);
-                    if let Some(offset) = position.map(|position| start + position)
-                        && offset >= from
-                        && let Ok(Some(view)) = copy.checked(&map, offset, start + size)
-                        && guard.admits(view)
-                    {
-                        if let ControlFlow::Break(found) = visit(view) {
-                            return Ok(Some(found));
-                        }
-                        // What looks like a record within this one is a part of its body.
-                        from = view.end();
-                    }
-                }
+        for &start in self.listed.iter().filter(|&&start| start + self.segments.size() > from) {
+            let found = visit_segment(disk, &self.segments, from.max(start), salted_from, &mut visit)?;
+            if found.is_some() {
+                return Ok(found);
             }
         }
         Ok(None)
     }
+}
+
+/// The offset, store time and salt of the first intact record at or after `from`, in that segment.
+#[cfg(feature = "replication")]
+pub fn next_intact_in_segment(
+    disk: &Disk,
+    segments: &Segments,
+    from: u64,
+) -> Result<Option<(u64, i64, Option<sync_stamp::Salt>)>> {
+    let marker = crate::mapped::read_marker(disk, segments.dir())?;
+    let salted_from = marker.filter(|marker| marker.has_salts).map(|marker| marker.from);
+    visit_segment(disk, segments, from, salted_from, |view| {
+        ControlFlow::Break((view.offset(), view.store_ms(), sync_stamp::Salt::of(view.properties())))
+    })
+}
+
+/// Passes the intact records from `from` to the end of that segment to `visit`, until that says to stop.
+fn visit_segment<T>(
+    disk: &Disk,
+    segments: &Segments,
+    mut from: u64,
+    salted_from: Option<u64>,
+    mut visit: impl FnMut(View<'_>) -> ControlFlow<T>,
+) -> Result<Option<T>> {
+    let start = segments.floor(from);
+    let file = disk.open_if_exists(&segments.path(start), Access::Read)?;
+    let (Some(file), Some(map)) = (file, segments.map(disk, start)?) else { return Ok(None) };
+    file.no_readahead();
+    let guard = Guard::of(&map, salted_from);
+    let mut copy = RecordCopy::default();
+    for piece in file.data_within(from - start..segments.size())? {
+        let (bytes, _) = file.salvage(piece.clone())?;
+        for hit in memchr::memchr_iter(record::MAGIC_LEAD, &bytes) {
+            let position = (piece.start + hit as u64).checked_sub(record::MAGIC_AT as u64);
+            if let Some(offset) = position.map(|position| start + position)
+                && offset >= from
+                && let Ok(Some(view)) = copy.checked(&map, offset, start + segments.size())
+                && guard.admits(view)
+            {
+                if let ControlFlow::Break(found) = visit(view) {
+                    return Ok(Some(found));
+                }
+                // What looks like a record within this one is a part of its body.
+                from = view.end();
+            }
+        }
+    }
+    Ok(None)
 }

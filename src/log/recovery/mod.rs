@@ -11,6 +11,8 @@ mod survey;
 mod tail;
 mod walk;
 
+#[cfg(feature = "replication")]
+pub use beyond::next_intact_in_segment;
 use cut::Cut;
 pub use cut::{PendingCut, cut_off, release_spares, spares};
 pub use holes::{Holes, fill_hole, find_holes};

@@ -111,7 +111,7 @@ pub struct RawEntry {
 /// The parts of one snapshot come on one connection, in this order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SnapshotPart {
-    Begin { start: u64 },
+    Begin { start: u64, end: u64, whole_from: u64 },
     Log(Bytes),
     Catalog(Bytes),
     Tables(Bytes),
@@ -221,7 +221,7 @@ fn raft_requests_keep_their_bytes() {
             &[0, 1, 7, 2, 1, 1, 7, 2, 9, 0, 1, 7, 2, 1],
         ),
         (RaftRequest::TakeLead { vote, to: 3, last: None }, &[0, 2, 7, 2, 1, 3, 0]),
-        (RaftRequest::Snapshot(SnapshotPart::Begin { start: 5 }), &[0, 3, 0, 5]),
+        (RaftRequest::Snapshot(SnapshotPart::Begin { start: 5, end: 6, whole_from: 7 }), &[0, 3, 0, 5, 6, 7]),
     ];
     for (request, bytes) in cases {
         assert_eq!(postcard::from_bytes(bytes), Ok(Request::Raft(request)));

@@ -20,7 +20,7 @@ pub(crate) use owning::{Pulse, StateFile};
 #[cfg(feature = "replication")]
 pub(crate) use scrub::Checked;
 #[cfg(feature = "replication")]
-pub(crate) use transfer::{Incoming, Outgoing};
+pub(crate) use transfer::{Extent, Incoming, Outgoing};
 
 use super::background::Hold;
 use super::write::Batch;

@@ -1,18 +1,20 @@
 //! Checking the acknowledged log as the disk has it, and mending it with another replica's bytes.
 //!
 //! Each record is judged by its own checksum. Invariant: a record that is intact is never overwritten.
+//!
+//! Each replica thins for itself. Where the other has nothing left, fillers take the place of just the damaged stretch.
 
 use std::ops::Range;
 use std::path::Path;
 
-use bytes::Buf;
-
 use super::Replica;
 use crate::format::encode;
-use crate::format::record::{self, BLANK_LEN, Defect, HEAD_LEN};
+use crate::format::filler::Filler;
+use crate::format::record::{self, BLANK_LEN, Defect, FIXED_LEN, HEAD_LEN};
+use crate::format::sync_stamp::Salt;
 use crate::io::{Access, Disk, Io, MAX_FOLIO};
 use crate::log::{self, Cursor};
-use crate::{Error, IoBackend, Result, WritePath};
+use crate::{Error, ErrorKind, IoBackend, Result, WritePath};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Checked {
@@ -84,17 +86,24 @@ impl Replica {
     }
 
     /// The intact bytes from `from` on, for another replica to mend its log with. They end with their segment, and with
-    /// the record that brings them to `max_len`.
+    /// the record that brings them to `max_len`. Fillers are made anew, since `from` may lie within one.
     pub(crate) fn read_for_mending(&self, from: u64, max_len: usize) -> Result<Vec<u8>> {
         let log = self.log();
         let acknowledged = log.offsets.acknowledged().get();
         let segment_end = log.segments.floor(from).saturating_add(log.segments.size());
-        let mut cursor = Cursor::with_fillers(from);
+        let mut cursor = Cursor::new(from);
         let mut bytes = Vec::new();
         while bytes.len() < max_len && cursor.offset < acknowledged {
             let offset = cursor.offset;
             match cursor.next_checked(&log.segments, acknowledged.min(segment_end)) {
                 Ok(Some(view)) if view.offset() == offset => bytes.extend_from_slice(view.bytes()),
+                Ok(Some(view)) if view.offset() > offset + FIXED_LEN as u64 => {
+                    let salt = Salt::of(view.properties());
+                    let first = Filler::thinned(offset..view.offset(), view.store_ms(), salt).next();
+                    let Some(filler) = first else { break };
+                    filler.encode(&mut bytes);
+                    cursor.offset = filler.place.end;
+                }
                 Ok(None) if offset < segment_end && segment_end <= acknowledged => {
                     bytes.extend(encode::blank((segment_end - offset) as usize));
                 }
@@ -106,10 +115,10 @@ impl Replica {
     }
 
     /// Durably puts another replica's bytes in the place of the damaged records from `from` on. Returns how far that
-    /// has got.
-    pub(crate) fn mend(&self, from: u64, theirs: &[u8]) -> Result<u64> {
+    /// has got. Records are given up only before `released`; if more must be, the error is `WouldBlock`.
+    pub(crate) fn mend(&self, from: u64, theirs: &[u8], released: u64) -> Result<u64> {
         // No thinned copy can take the segment's place meanwhile.
-        let end = self.store.writer()?.with_maintenance(|_| self.overwrite_damage(from, theirs))?;
+        let end = self.store.writer()?.with_maintenance(|_| self.overwrite_damage(from, theirs, released))?;
         // The other replica may not have erased those bytes yet.
         let mut thinning = self.store.source().state().thinning();
         if from < thinning.erased_before {
@@ -118,36 +127,67 @@ impl Replica {
         Ok(end)
     }
 
-    fn overwrite_damage(&self, from: u64, theirs: &[u8]) -> Result<u64> {
+    fn overwrite_damage(&self, from: u64, mut theirs: &[u8], released: u64) -> Result<u64> {
         let segments = &self.log().segments;
         let disk = self.store.disk();
-        let file = disk.open(&segments.path(from), Access::Write)?;
-        let position = from - segments.floor(from);
-        let mut len = 0;
+        let mut bytes = Vec::new();
         let mut offset = from;
-        while let Ok((record_len, next)) = step(&theirs[len..], offset, segments.size())
-            && next <= self.mendable_end()
+        while let Ok((len, next)) = step(theirs, offset, segments.size())
             && self.check(offset, 0)? == Checked::DamagedAt(offset)
         {
-            // A filler or a blank may stand for several records that this replica still has.
-            let at = position + len as u64;
-            let own = file.salvage(at..at + HEAD_LEN as u64)?.0;
-            let hides_records = match record::parse(&theirs[len..], offset, usize::MAX) {
-                Ok(Some(view)) => view.is_filler() && own.as_slice().get_u32() as usize != record_len,
-                _ => offset > 0 && u64::from_be_bytes(record::field(&own, 28)) == offset,
-            };
-            if hides_records {
+            let stand_in = self.stand_in(offset..next, &theirs[..len])?;
+            let (own, end) = stand_in.as_ref().map_or((&theirs[..len], next), |(own, end)| (own, *end));
+            if end > self.mendable_end() {
                 break;
             }
-            len += record_len;
-            offset = next;
+            if stand_in.is_some() {
+                if end > released {
+                    return Err(Error::new(
+                        ErrorKind::WouldBlock,
+                        "the log's owner still needs those records",
+                    ));
+                }
+                // State records may have been among them.
+                let mut thinning = self.store.source().state().thinning();
+                thinning.state_before = thinning.state_before.max(end);
+            }
+            bytes.extend_from_slice(own);
+            theirs = if end == next { &theirs[len..] } else { &[] };
+            offset = end;
         }
-        if len == 0 {
+        if bytes.is_empty() {
             return Err(Error::invalid("those bytes do not mend it"));
         }
         // This is one write, since a block that cannot be read can only be overwritten whole.
-        file.write_at(position, &theirs[..len])?;
+        let file = disk.open(&segments.path(from), Access::Write)?;
+        file.write_at(from - segments.floor(from), &bytes)?;
         Io::new(disk.clone(), IoBackend::Syscall)?.sync_file(&file)?;
         Ok(offset)
+    }
+
+    /// The other replica's filler or blank for `place` may stand for several records, of which this one still has some. Returns
+    /// what stands for the damaged ones alone, and where that ends. `None` if `theirs` stands for no record that is gone.
+    fn stand_in(&self, place: Range<u64>, theirs: &[u8]) -> Result<Option<(Vec<u8>, u64)>> {
+        let disk = self.store.disk();
+        let segments = &self.log().segments;
+        let is_blank = theirs.len() == BLANK_LEN;
+        let view = record::parse(theirs, place.start, usize::MAX).ok().flatten();
+        if !is_blank && !view.is_some_and(|view| view.is_thinned() || view.is_lost()) {
+            return Ok(None);
+        }
+        let next = log::next_intact_in_segment(disk, segments, place.start + FIXED_LEN as u64)?;
+        // A rest that is too short for a record has none there either.
+        let next = next.filter(|&(offset, ..)| offset <= place.end + FIXED_LEN as u64 && offset != place.end);
+        let Some((end, store_ms, salt)) = next else {
+            let position = place.start - segments.floor(place.start);
+            let (own, _) = disk
+                .open(&segments.path(place.start), Access::Read)?
+                .salvage(position..position + HEAD_LEN as u64)?;
+            let was_blank = is_blank && (place.start == 0 || record::claimed_offset(&own) != place.start);
+            return Ok((!was_blank).then(|| (theirs.to_vec(), place.end)));
+        };
+        let mut bytes = Vec::new();
+        Filler::thinned(place.start..end, store_ms, salt).for_each(|filler| filler.encode(&mut bytes));
+        Ok(Some((bytes, end)))
     }
 }

@@ -1,4 +1,6 @@
 //! Copying one replica's whole log to another, which is too far behind to append what it lacks.
+//!
+//! Only the records travel. Each says where it lies, so the receiver makes the blanks and the fillers between them.
 
 use std::ops::Range;
 use std::sync::PoisonError;
@@ -6,31 +8,50 @@ use std::sync::PoisonError;
 use super::Replica;
 use super::scrub::{Checked, check_file};
 use crate::format::catalog::Catalog;
+use crate::format::filler::Filler;
 use crate::format::names::INCOMING_PREFIX;
+use crate::format::record::{self, FIXED_LEN, View};
+use crate::format::sync_stamp::Salt;
 use crate::io::{Access, File, Io};
-use crate::log;
+use crate::log::{self, Cursor};
 use crate::mapped::{FreeSpace, Segments};
 use crate::store::install::{self, Plan, path_beside};
 use crate::store::{Pinned, Seed, open, pin_log};
-use crate::{Error, IoBackend, Raw, Result};
+use crate::{Error, IoBackend, LogOffset, Raw, Result};
 
 /// A segment that is being received is synced each time that it has grown by this much, so that no sync takes long.
 const SYNC_STEP: u64 = 32 << 20;
+
+/// The stretch of log that a copy covers.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub start: u64,
+    pub end: u64,
+    /// No segment has been thinned from here on.
+    pub whole_from: u64,
+}
 
 /// The acknowledged part of a log. It stays readable whatever retention does.
 #[derive(Debug)]
 pub struct Outgoing {
     pub seed: Seed,
     pub segments: Segments,
+    pub extent: Extent,
 }
 
 impl Outgoing {
-    pub fn range(&self) -> Range<u64> {
-        self.segments.start()..self.seed.mark.offset
-    }
-
+    /// The records from `from` on, up to the one that brings them to `max_len` bytes.
     pub fn read(&self, from: u64, max_len: usize) -> Result<Raw> {
-        log::read_raw(&self.segments, from..self.range().end, max_len)
+        let mut raw = Raw { bytes: Vec::new(), end: LogOffset(from) };
+        let mut cursor = Cursor::new(from);
+        while let Some(view) = cursor.next_checked(&self.segments, self.extent.end)? {
+            raw.bytes.extend_from_slice(view.bytes());
+            raw.end = LogOffset(view.end());
+            if raw.bytes.len() >= max_len {
+                break;
+            }
+        }
+        Ok(raw)
     }
 }
 
@@ -41,6 +62,8 @@ pub struct Incoming {
     free_space: FreeSpace,
     segment_size: u64,
     received: Range<u64>,
+    /// Where the sender's log ends.
+    until: u64,
     synced: u64,
     /// The segment that is being written, and its start.
     last: Option<(File, u64)>,
@@ -52,24 +75,23 @@ impl Incoming {
         self.received.end
     }
 
-    /// Checks and writes the next raw bytes.
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Checks and writes the next records.
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         let disk = self.io.disk();
         self.free_space.check(disk, &disk.path(log::DIR), bytes.len() as u64)?;
-        for run in log::check_raw(self.received.end, bytes, self.segment_size, usize::MAX)? {
-            for (offset, blank) in log::blanks(run.after..run.offset, self.segment_size) {
-                self.write_at(offset, &blank)?;
+        while !bytes.is_empty() {
+            let first = self.parse(bytes, self.received.end)?;
+            let mut len = first.bytes().len();
+            // Those that follow it at once go in the same write.
+            while let Some(rest) = bytes.get(len..).filter(|rest| !rest.is_empty())
+                && record::claimed_offset(rest) == first.offset() + len as u64
+            {
+                len += self.parse(rest, first.offset() + len as u64)?.bytes().len();
             }
-            let mut done = run.offset;
-            let until = |offset: u64| (offset - run.offset) as usize;
-            // A filler's zeros stay a hole.
-            for filler in run.records.iter().filter(|view| view.is_thinned()) {
-                let body = filler.body_offsets();
-                self.write_at(done, &run.bytes[until(done)..until(body.start)])?;
-                done = body.end;
-            }
-            self.write_at(done, &run.bytes[until(done)..])?;
-            self.received.end = run.offset + run.bytes.len() as u64;
+            self.fill_up_to(first)?;
+            self.write_at(first.offset(), &bytes[..len])?;
+            self.received.end = first.offset() + len as u64;
+            bytes = &bytes[len..];
         }
         if self.received.end >= self.synced + SYNC_STEP {
             self.sync()?;
@@ -84,8 +106,40 @@ impl Incoming {
             return Err(Error::invalid(text));
         }
         self.sync()?;
+        self.sync_dir()
+    }
+
+    fn sync_dir(&mut self) -> Result<()> {
         let dir = self.io.disk().path(log::DIR);
         self.io.sync_dir(&dir)
+    }
+
+    /// The record at the start of `bytes`, which must lie at or after `from`.
+    fn parse<'a>(&self, bytes: &'a [u8], from: u64) -> Result<View<'a>> {
+        let offset = record::claimed_offset(bytes);
+        let position = offset % self.segment_size;
+        // Only a filler can stand before it in its segment, and that needs room.
+        let gap = position.min(offset.wrapping_sub(from));
+        let fits = (from..self.until).contains(&offset) && (gap == 0 || gap > FIXED_LEN as u64);
+        match record::parse(bytes, offset, (self.segment_size - position) as usize) {
+            Ok(Some(view)) if fits => log::check_received(view).map(|()| view),
+            _ => Err(Error::invalid(format!("the copy of the log has no record after log offset {from}"))),
+        }
+    }
+
+    /// Writes the blanks and the fillers before a record. A filler's zeros stay a hole.
+    fn fill_up_to(&mut self, next: View<'_>) -> Result<()> {
+        let segment = next.offset() - next.offset() % self.segment_size;
+        for (offset, blank) in log::blanks(self.received.end..segment, self.segment_size) {
+            self.write_at(offset, &blank)?;
+        }
+        let thinned = self.received.end.max(segment)..next.offset();
+        for filler in Filler::thinned(thinned, next.store_ms(), Salt::of(next.properties())) {
+            let (head, tail) = filler.ends();
+            self.write_at(filler.place.start, &head)?;
+            self.write_at(filler.place.end - tail.len() as u64, &tail)?;
+        }
+        Ok(())
     }
 
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -106,7 +160,10 @@ impl Incoming {
     }
 
     /// Takes up what an interrupted copy has left, as far as that is of use.
-    fn resume(&mut self) -> Result<()> {
+    ///
+    /// That is of none unless the rest is whole. It may have a record, such as a key's value, that the sender has thinned away
+    /// since, together with a later one that ends it.
+    fn resume(&mut self, whole_from: u64) -> Result<()> {
         let disk = self.io.disk().clone();
         let size = self.segment_size;
         let path = |start: u64| path_beside(&disk, INCOMING_PREFIX, start);
@@ -119,8 +176,11 @@ impl Incoming {
                 disk.remove(&path(start))?;
             }
         }
-        // Each segment was synced before the next was begun, so only the last can be torn.
         let Some(last) = last else { return Ok(()) };
+        if last < whole_from {
+            return install::discard_beside(&disk, INCOMING_PREFIX).and_then(|()| self.sync_dir());
+        }
+        // Each segment was synced before the next was begun, so only the last can be torn.
         let mut end = last;
         while let Checked::SoundUntil(next) =
             check_file(&disk, &path(last), size, end..last + size, SYNC_STEP)?
@@ -148,14 +208,15 @@ impl Replica {
         let start = files.first().map_or(seed.mark.offset, |first| first.start());
         let segments = Segments::new(own.dir().to_owned(), own.size(), start);
         files.into_iter().for_each(|file| segments.put(file));
-        Ok(Outgoing { seed, segments })
+        let extent = Extent { start, end: seed.mark.offset, whole_from: source.state().thinning().reach() };
+        Ok(Outgoing { seed, segments, extent })
     }
 
-    /// Begins or goes on to receive a log that starts at `start`. There may be only one such copy at a time.
-    pub(crate) fn receive_log(&self, start: u64) -> Result<Incoming> {
+    /// Begins or goes on to receive a log. There may be only one such copy at a time.
+    pub(crate) fn receive_log(&self, Extent { start, end, whole_from }: Extent) -> Result<Incoming> {
         let disk = self.store.disk();
         let segment_size = self.log().segments.size();
-        if !start.is_multiple_of(segment_size) || start >= 1 << 62 {
+        if !start.is_multiple_of(segment_size) || start.max(end) >= 1 << 62 {
             return Err(Error::invalid(format!("no segment of {segment_size} bytes starts at {start}")));
         }
         let mut incoming = Incoming {
@@ -163,10 +224,11 @@ impl Replica {
             free_space: FreeSpace::new(self.store.options()),
             segment_size,
             received: start..start,
+            until: end,
             synced: start,
             last: None,
         };
-        incoming.resume()?;
+        incoming.resume(whole_from)?;
         Ok(incoming)
     }
 
