@@ -73,6 +73,14 @@ pub struct IndexFile {
     pub slots_sum: u64,
 }
 
+impl QueueFiles {
+    /// Forgets the files, and keeps the queue's next offset.
+    pub fn keep_only_end(&mut self) {
+        self.start = self.end;
+        self.files.clear();
+    }
+}
+
 impl IndexFile {
     /// The numbers of the entries that no slot leads to yet.
     pub fn unchained(&self) -> Range<u32> {

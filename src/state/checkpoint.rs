@@ -3,6 +3,7 @@
 //! Invariant: the catalog is saved last, after the tables' snapshot, and covers only acknowledged records. A crash at any earlier step
 //! leaves the old catalog, from which dispatch arrives at the same entries again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -60,7 +61,7 @@ pub struct Checkpointer {
     rebuild_until: Option<u64>,
     /// Whether the index files may hold more than the catalog says.
     index_ahead: bool,
-    /// Whether the saved catalog lists files that a queue has given up.
+    /// Whether the saved catalog lists the files of deleted topics that have expired.
     has_other_files: bool,
     /// The buffer that the last checkpoint emptied, for dispatch to fill next. Growing a new one each time would
     /// fragment the heap.
@@ -169,8 +170,17 @@ impl Checkpointer {
         self.save_catalog(io, self.next_offsets(offset))
     }
 
-    fn save_catalog(&mut self, io: &mut Io, catalog: Catalog) -> Result<()> {
+    fn save_catalog(&mut self, io: &mut Io, mut catalog: Catalog) -> Result<()> {
+        let deleted = if self.has_other_files { self.state.deleted_queues() } else { Vec::new() };
+        let addresses = BTreeSet::from_iter(deleted.iter().map(|queue| (&queue.topic, queue.id)));
+        for (topic, id, stored) in &mut catalog.queues {
+            if addresses.contains(&(&*topic, *id)) {
+                stored.keep_only_end();
+            }
+        }
         self.catalog_files.save(io, &catalog.encode())?;
+        // Only now, or a topic that is used again would get new files while the saved catalog lists the old.
+        deleted.iter().for_each(|queue| queue.contents().stored.keep_only_end());
         self.thinning = catalog.thinning;
         self.has_other_files = false;
         Ok(())
@@ -199,7 +209,7 @@ impl Checkpointer {
         self.snapshot_len = 0;
     }
 
-    /// Has the next checkpoint save the catalog, although the log has not grown.
+    /// Has the next checkpoint save a catalog without the files of deleted topics, although the log has not grown.
     pub fn expect_other_files(&mut self) {
         self.has_other_files = true;
     }

@@ -29,27 +29,19 @@ impl State {
         Ok(())
     }
 
-    /// Has the queues of deleted topics keep only their next offsets. Returns those that may still have a directory, and whether
-    /// the catalog must be saved before that is removed.
-    pub fn forget_deleted_files(&self) -> (Vec<Arc<Queue>>, bool) {
+    /// The queues of deleted topics that have expired, and may still have a directory.
+    pub fn deleted_queues(&self) -> Vec<Arc<Queue>> {
         let segments = &self.log.segments;
-        let mut had_files = false;
         // If such a topic were used again within the first segment, a broker would skip its messages. See `Entry::void`.
         let mut queues = if self.dispatched.get() > segments.size() { self.queues() } else { Vec::new() };
         queues.retain(|queue| {
             let exists = queue.exists();
-            let mut contents = queue.contents();
+            let contents = queue.contents();
             let QueueFiles { end, last_offset, .. } = contents.stored;
             let has_expired = last_offset < segments.start().max(queue.shared.expired_before());
-            let is_due =
-                !exists && end > 0 && has_expired && contents.pending.is_empty() && !contents.is_removed;
-            if is_due {
-                had_files |= !contents.stored.files.is_empty();
-                contents.stored = QueueFiles { start: end, end, last_offset, files: Vec::new() };
-            }
-            is_due
+            !exists && end > 0 && has_expired && contents.pending.is_empty() && !contents.is_removed
         });
-        (queues, had_files)
+        queues
     }
 
     /// A broker takes an entry for expired only if its segment is gone. This has it step over the others too. All entries must

@@ -6,6 +6,8 @@ mod report;
 
 pub use report::Verification;
 
+use std::path::Path;
+
 use index::IndexCheck;
 use queues::QueueCheck;
 
@@ -26,11 +28,7 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     crate::store::check_not_installing(disk)?;
     let (checkpoint, _) = Checkpoint::read(disk)?;
     let catalog = &checkpoint.catalog;
-    let expiry = |catalog: &Catalog| {
-        let without_files = catalog.queues.iter().filter(|(_, _, stored)| stored.files.is_empty()).count();
-        (catalog.thinning.topics.clone(), without_files)
-    };
-    let expired = catalog.as_ref().map(expiry).unwrap_or_default();
+    let earlier = catalog.clone();
     let manifest = Manifest::read(disk)?;
     let scan = RecoveryScan::run(disk, &manifest, options.segment_size)?;
     let trusted = catalog.clone().filter(|catalog| catalog.complete && !scan.externally_modified);
@@ -103,15 +101,37 @@ pub fn verify(disk: &Disk, options: &Options, mut progress: impl FnMut(u64, u64)
     for damage in scan.damage.into_iter().chain(loaded.damage) {
         report.note(Err(damage))?;
     }
-    // The files that a writer's retention removed during the check are no damage.
-    let has_expired_more = read_catalog(disk)?.1.is_some_and(|later| expiry(&later) != expired);
-    if has_expired_more
-        || segments.check_in_place(disk, scan.end).is_err()
-        || disk.len(&segments.path(start))?.is_none()
+    excuse_retention(&mut report, &loaded.state, scan.end, earlier)?;
+    progress(total, total);
+    Ok(report)
+}
+
+/// The files that a writer's retention has removed during the check are no damage. `earlier` is the catalog from before it.
+fn excuse_retention(
+    report: &mut Verification,
+    state: &State,
+    end: u64,
+    earlier: Option<Catalog>,
+) -> Result<()> {
+    let disk = state.disk();
+    let segments = &state.log().segments;
+    let is_deleted = |offset: u64| disk.len(&segments.path(offset)).map(|len| len.is_none());
+    let mut has_removed = segments.check_in_place(disk, end).is_err() || is_deleted(segments.start())?;
+    if let Some((earlier, later)) =
+        earlier.zip(read_catalog(disk)?.1).filter(|(earlier, later)| earlier != later)
     {
+        has_removed |= later.thinning.topics != earlier.thinning.topics;
+        for (topic, id, stored) in &earlier.queues {
+            // A deleted topic loses its files, and gets new ones if it is used again.
+            if stored.last_offset < later.thinning.expired_before(topic) || is_deleted(stored.last_offset)? {
+                let file = state.queue_dir(topic, *id).file_of(0);
+                report.problems.retain(|problem| problem.path().and_then(Path::parent) != file.parent());
+            }
+        }
+    }
+    if has_removed {
         let still_exists = |problem: &Error| problem.path().is_some_and(|path| disk.identity(path).is_some());
         report.problems.retain(|problem| problem.offset().is_some() || still_exists(problem));
     }
-    progress(total, total);
-    Ok(report)
+    Ok(())
 }

@@ -5,8 +5,8 @@ use crate::format::entry::Entry;
 use crate::format::properties::Lookup;
 use crate::format::record::View;
 use crate::log::{Cursor, QueueMap};
+use crate::state::State;
 use crate::state::queue::{self, QueueDir};
-use crate::state::{State, read_catalog};
 use crate::{Error, Result};
 
 /// How many entries are read at a time.
@@ -75,23 +75,10 @@ impl<'a> QueueCheck<'a> {
         let code = if accepts_any_code { found.code } else { expected.code };
         if found == (Entry { code, ..expected }) || found == expected.gone() || found.is_void() {
             report.queue_entries += 1;
-        } else if (required || found.is_present())
-            && report.has_room()
-            && !self.is_superseded(view, found)
-            && !self.has_expired_since(view)?
-        {
+        } else if (required || found.is_present()) && report.has_room() && !self.is_superseded(view, found) {
             report.note(Err(self.describe(view, found)?))?;
         }
         Ok(())
-    }
-
-    /// Whether a writer has let a record expire since the check began. Its queue's files may then have been made anew.
-    fn has_expired_since(&self, view: View<'_>) -> Result<bool> {
-        let disk = self.state.disk();
-        let (_, catalog) = read_catalog(disk)?;
-        let segment = self.state.log().segments.get(view.offset());
-        Ok(catalog.is_some_and(|catalog| view.offset() < catalog.thinning.expired_before(view.topic()))
-            || segment.is_some_and(|file| file.check_in_place(disk).is_err()))
     }
 
     /// Says why the entry for a record is not the right one.

@@ -177,25 +177,20 @@ impl Maintenance {
 
     /// Removes the queue and index files that list nothing any more.
     pub fn remove_expired_files(&mut self) -> Result<()> {
-        self.save_expiry()?;
-        let (deleted, had_files) = self.state.forget_deleted_files();
-        if had_files {
+        let deleted = self.state.deleted_queues();
+        let has_files = |queue: &Arc<Queue>| !queue.contents().stored.files.is_empty();
+        if deleted.iter().any(has_files) {
             self.checkpointer.expect_other_files();
-            self.save_expiry()?;
         }
-        // That checkpoint has given files to any that has been used again.
-        for queue in deleted.iter().filter(|queue| queue.contents().stored.files.is_empty()) {
+        if self.checkpointer.lacks_expiry() {
+            self.checkpoint_before_deleting(0, self.acknowledged().min(self.state.dispatched().get()))?;
+        }
+        // Any that has been used again has kept its files.
+        for queue in deleted.iter().filter(|queue| !has_files(queue)) {
             queue.dir.remove()?;
             queue.contents().is_removed = true;
         }
         self.state.remove_expired_files(&mut self.io)
-    }
-
-    fn save_expiry(&mut self) -> Result<()> {
-        if self.checkpointer.lacks_expiry() {
-            self.checkpoint_before_deleting(0, self.acknowledged().min(self.state.dispatched().get()))?;
-        }
-        Ok(())
     }
 
     /// Deletes the oldest segments, or hands them to the recycler.
