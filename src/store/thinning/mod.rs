@@ -7,18 +7,14 @@
 
 mod compaction;
 mod copy;
-mod erasure;
 #[cfg(feature = "server")]
 mod for_broker;
 mod needs;
 mod pace;
-mod rewrite;
-mod routine;
 mod survey;
 mod thinner;
 
 pub use copy::write_copy;
 pub use needs::{Needs, Scope};
-pub use routine::Effort;
 pub use survey::Survey;
-pub use thinner::Thinner;
+pub use thinner::{Effort, Thinner};

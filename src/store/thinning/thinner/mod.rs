@@ -1,11 +1,16 @@
 //! The thread that thins segments. It reads and writes outside the maintenance lock, so checkpoints go on beside it.
 
+mod erasure;
+mod rewrite;
+mod routine;
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+pub use self::routine::Effort;
+use self::routine::Routine;
 use super::compaction::Compactor;
 use super::needs::{Needs, Scope};
-use super::routine::{Effort, Routine};
 use crate::clock::Clock;
 use crate::mapped::{Allocator, FIRST_STEP, FreeSpace};
 use crate::state::State;
@@ -22,16 +27,16 @@ const MAX_SLEEP_MS: i64 = 10_000;
 
 #[derive(Debug)]
 pub struct Thinner {
-    pub(super) state: Arc<State>,
-    pub(super) appender: Arc<Appender>,
-    pub(super) maintenance: SharedMaintenance,
-    pub(super) allocator: Arc<Mutex<Option<Allocator>>>,
-    pub(super) backlog: Arc<Backlog>,
+    state: Arc<State>,
+    appender: Arc<Appender>,
+    maintenance: SharedMaintenance,
+    allocator: Arc<Mutex<Option<Allocator>>>,
+    backlog: Arc<Backlog>,
     hold: Option<Arc<Hold>>,
     compactor: Compactor,
     clock: Clock,
-    pub(super) free_space: FreeSpace,
-    pub(super) routine: Routine,
+    free_space: FreeSpace,
+    routine: Routine,
     /// When each may be tried again, if it has failed.
     erasure_retry: Option<Instant>,
     compaction_retry: Option<Instant>,
@@ -126,7 +131,7 @@ impl Thinner {
     }
 
     /// Warns of an error, unless the store has stopped, in which case it fails.
-    pub(super) fn survive(&mut self, error: Error) -> Result<()> {
+    fn survive(&mut self, error: Error) -> Result<()> {
         if error.is_final() {
             return Err(error);
         }
@@ -140,33 +145,33 @@ impl Thinner {
     }
 
     /// Asks the log's owner to let go of the log before an offset. Returns how far it has.
-    pub(super) fn claim(&self, before: u64) -> u64 {
+    fn claim(&self, before: u64) -> u64 {
         self.hold.as_ref().map_or(u64::MAX, |hold| {
             hold.wanted.advance(before);
             hold.released.get()
         })
     }
 
-    pub(super) fn needs<'a>(&self, state: &'a State, scope: Scope) -> Result<Needs<'a>> {
+    fn needs<'a>(&self, state: &'a State, scope: Scope) -> Result<Needs<'a>> {
         let undecided = state.undecided_before(self.dispatched_end()?);
         let thinning = state.thinning().clone();
         Ok(Needs::new(state, scope, thinning, undecided))
     }
 
     /// The acknowledged offset, up to which all is then dispatched.
-    pub(super) fn dispatched_end(&self) -> Result<u64> {
+    fn dispatched_end(&self) -> Result<u64> {
         let end = self.state.log().offsets.acknowledged().get();
         self.state.catch_up(end).map(|()| end)
     }
 }
 
 /// Whether the log may soon have no room to grow.
-pub(super) fn is_short(state: &State, free_space: FreeSpace) -> bool {
+fn is_short(state: &State, free_space: FreeSpace) -> bool {
     let segments = &state.log().segments;
     free_space.check(state.disk(), segments.dir(), 2 * segments.size().min(FIRST_STEP)).is_err()
 }
 
 /// When to try again what has failed.
-pub(super) fn after_pause(begun: Instant) -> Instant {
+fn after_pause(begun: Instant) -> Instant {
     Instant::now() + MIN_PAUSE.max(begun.elapsed() * 10)
 }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::copy::write_copy;
-use super::needs::Needs;
-use super::survey::Survey;
-use super::thinner::Thinner;
+use super::Thinner;
 use crate::io::{Access, Io};
 use crate::mapped::{THINNED_COPY, ballast_len, release_ballast};
+use crate::store::thinning::copy::write_copy;
+use crate::store::thinning::needs::Needs;
+use crate::store::thinning::survey::Survey;
 use crate::{Error, ErrorKind, IoBackend, Result};
 
 /// What the filesystem and a checkpoint may need beside a copy.

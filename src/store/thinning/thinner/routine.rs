@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::needs::{Needs, Scope};
-use super::pace::Pace;
-use super::survey::Survey;
-use super::thinner::{Thinner, after_pause, is_short};
+use super::{Thinner, after_pause, is_short};
 use crate::format::thinning::Usage;
 use crate::mapped::FreeSpace;
 use crate::state::State;
 use crate::store::background::{Backlog, restate_rows};
+use crate::store::thinning::needs::{Needs, Scope};
+use crate::store::thinning::pace::Pace;
+use crate::store::thinning::survey::Survey;
 use crate::{Error, ErrorKind, Options, Result, log};
 
 /// Under retention by consumption, another group is often only seconds behind. A segment with much left to copy waits this long.

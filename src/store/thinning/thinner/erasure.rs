@@ -5,16 +5,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::needs::Scope;
 use super::routine::Effort;
-use super::survey::Survey;
-use super::thinner::{Thinner, is_short};
+use super::{Thinner, is_short};
 use crate::format::names::{DAMAGED_PREFIX, INCOMING_PREFIX};
 use crate::format::record::BLANK_LEN;
 use crate::io::{Access, Io};
 use crate::log::{self, Quarantine};
 use crate::mapped::read_marker;
 use crate::store::background::Maintenance;
+use crate::store::thinning::needs::Scope;
+use crate::store::thinning::survey::Survey;
 use crate::store::write::Batch;
 use crate::sync::{Stoppable, lock};
 use crate::{Error, ErrorKind, IoBackend, Result};
