@@ -63,7 +63,7 @@ impl TransactionChecker {
             let is_too_old =
                 age_ms > MAX_AGE_MS && started.elapsed() > self.interval.saturating_mul(max_checks);
             let is_due = age_ms.max(0) as u128 >= self.time_to_first_check(record).as_millis();
-            if *count >= max_checks || is_too_old {
+            if (is_due && *count >= max_checks) || is_too_old {
                 if let Err(error) = self.abandon(record).await {
                     let warning = format!("the transaction at log offset {offset} stays undecided: {error}");
                     self.shared.warnings.warn(warning);

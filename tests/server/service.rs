@@ -143,6 +143,24 @@ fn a_brokers_file_names_and_places_the_server_unless_a_flag_does() {
     has(settings(""), &["namesrvAddr="]);
     write("listenPort=70000\n");
     assert_fails(run(dir.path(), "serve store --config broker.conf", ""), 1, "line 1");
+    for name in ["East # checked", "\"East\"", "東"] {
+        write(&format!("brokerClusterName={name}\n"));
+        assert_fails(run(dir.path(), "serve store --config broker.conf", ""), 2, "--cluster");
+    }
+}
+
+#[test]
+fn a_transaction_has_its_time_even_if_nobody_is_to_be_asked() {
+    let dir = tempdir().unwrap();
+    let conf = "transactionCheckMax=0\ntransactionCheckInterval=20\ntransactionTimeOut=60000\n";
+    fs::write(dir.path().join("broker.conf"), conf).unwrap();
+    let server = Server::start(dir.path(), "--config broker.conf");
+    let mut client = server.connect();
+    let held = send("t", "held").with("properties", "TRAN_MSG\x01true\x02PGROUP\x01p\x02UNIQ_KEY\x01u\x02");
+    let offset = offset_of(&client.ok(held));
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    let commit = Frame::new(37).with("commitLogOffset", offset).with("commitOrRollback", 8);
+    client.ok(commit.with("producerGroup", "p").with("msgId", "u"));
 }
 
 #[test]

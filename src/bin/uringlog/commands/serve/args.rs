@@ -181,6 +181,14 @@ impl ServeArgs {
             let source = if self.name.is_some() { "--name" } else { "brokerName, like --name," };
             bail!(Usage(format!("{source} follows the rules for a topic: {error}")));
         }
+        // A broker reads a comment after the name as a part of it, and UTF-8 as Latin-1.
+        let is_doubtful =
+            |name: &&String| name.contains(|it: char| !it.is_ascii_graphic() || "#\"".contains(it));
+        if let Some(name) = broker.cluster.as_ref().filter(is_doubtful).filter(|_| self.cluster.is_none()) {
+            bail!(Usage(format!(
+                "brokerClusterName reads as {name:?}; if that is meant, give it as --cluster"
+            )));
+        }
         let mut config = config.listen(listen).name_servers(self.name_servers(broker, advertised)?);
         if let Some(address) = advertise {
             config = config.advertise(address);
