@@ -65,7 +65,7 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
     let mut history = local.log.saved(|saved| saved.history.clone());
     history.retain(|earlier| earlier.id.made_by() < last.id.made_by());
 
-    let from = match call(SnapshotPart::Begin { start, end, whole_from }, BEGIN_PATIENCE).await? {
+    let mut from = match call(SnapshotPart::Begin { start, end, whole_from }, BEGIN_PATIENCE).await? {
         Answer::Offset(from) if (start..=end).contains(&from) => from,
         Answer::Offset(_) => return Err(Error::new(ErrorKind::Conflict, "its earlier copy reaches further")),
         other => return Err(other.into_error()),
@@ -75,8 +75,10 @@ pub async fn send(local: &Local, connection: &Connection, vote: Ballot) -> Resul
         blocking(move || outgoing.read(from, PART_BYTES)).await
     };
     let mut part = read(from).await?;
-    while !part.bytes.is_empty() {
-        (part, ()) = tokio::try_join!(read(part.end.0), send_part(SnapshotPart::Log(part.bytes.into())))?;
+    while from < end {
+        from = part.end.0;
+        let sent = send_part(SnapshotPart::Log { records: part.bytes.into(), end: from });
+        (part, ()) = tokio::try_join!(read(from), sent)?;
     }
     let Seed { mark, catalog, tables } = &outgoing.seed;
     for chunk in catalog.chunks(PART_BYTES) {
@@ -122,8 +124,8 @@ pub async fn receive(cluster: &Cluster, so_far: &mut Option<Received>, part: Sna
     let mut received = received.ok_or_else(|| Error::invalid("no snapshot has begun on this connection"))?;
     match part {
         SnapshotPart::Begin { .. } => {}
-        SnapshotPart::Log(bytes) => {
-            received = blocking(move || received.incoming.write(&bytes).map(|()| received)).await?;
+        SnapshotPart::Log { records, end } => {
+            received = blocking(move || received.incoming.write(&records, end).map(|()| received)).await?;
         }
         SnapshotPart::Catalog(bytes) => received.seed.catalog.extend_from_slice(&bytes),
         SnapshotPart::Tables(bytes) => received.seed.tables.extend_from_slice(&bytes),

@@ -172,7 +172,7 @@ async fn a_snapshot_of_entries_that_the_log_has_keeps_those_after_it() {
 
     let outgoing = leader.log().replica().send_log().unwrap();
     let mut incoming = follower.log().replica().receive_log(outgoing.extent).unwrap();
-    incoming.write(&outgoing.read(0, usize::MAX).unwrap().bytes).unwrap();
+    copy_part(&outgoing, &mut incoming, usize::MAX);
     incoming.finish(end).unwrap();
     let turn = Arc::new(tokio::sync::Mutex::new(())).lock_owned().await;
     let last_membership =

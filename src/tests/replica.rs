@@ -289,7 +289,7 @@ fn readers_go_on_in_a_log_that_has_replaced_theirs() {
         let outgoing = sender.send_log().unwrap();
         let range = outgoing.extent;
         let mut incoming = replica.receive_log(range).unwrap();
-        incoming.write(&outgoing.read(range.start, usize::MAX).unwrap().bytes).unwrap();
+        copy_part(&outgoing, &mut incoming, usize::MAX);
         incoming.finish(range.end).unwrap();
         replica.install_log(incoming, outgoing.seed.clone(), Vec::new()).unwrap();
 
@@ -310,6 +310,7 @@ fn readers_go_on_in_a_log_that_has_replaced_theirs() {
     }
 }
 
+#[cfg(feature = "replication")]
 #[test]
 fn a_copy_of_a_thinned_log_has_only_its_records_and_none_from_before_the_thinning() {
     let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
@@ -325,13 +326,13 @@ fn a_copy_of_a_thinned_log_has_only_its_records_and_none_from_before_the_thinnin
     let receiver = open(second.path());
     let outgoing = open(earlier.path()).send_log().unwrap();
     let mut incoming = receiver.receive_log(outgoing.extent).unwrap();
-    incoming.write(&outgoing.read(0, 2 * SEGMENT as usize).unwrap().bytes).unwrap();
+    copy_part(&outgoing, &mut incoming, 2 * SEGMENT as usize);
     drop(incoming);
     assert!(receiver.receive_log(outgoing.extent).unwrap().end() > SEGMENT);
 
     let moment = Duration::from_millis(1);
     store.append(Message::new("table", "").key("b")).unwrap().wait().unwrap();
-    fill("clicks");
+    (0..12).for_each(|_| fill("clicks"));
     store.set_topic("table", TopicSettings::default().compact(true).tombstone_age(moment)).unwrap();
     store.set_topic("clicks", TopicSettings::default().retention_age(moment)).unwrap();
     let table = |store: &Store| store.scan_all().filter(|it| it.as_ref().unwrap().topic() == "table").count();
@@ -339,13 +340,58 @@ fn a_copy_of_a_thinned_log_has_only_its_records_and_none_from_before_the_thinnin
     drop(store);
     let outgoing = open(first.path()).send_log().unwrap();
     let mut incoming = receiver.receive_log(outgoing.extent).unwrap();
-    let rest = outgoing.read(incoming.end(), usize::MAX).unwrap().bytes;
-    assert!(rest.len() < 2 * SEGMENT as usize && outgoing.extent.end > 6 * SEGMENT);
-    incoming.write(&rest).unwrap();
+    let mut parts = Vec::new();
+    while incoming.end() < outgoing.extent.end {
+        parts.push(copy_part(&outgoing, &mut incoming, usize::MAX));
+    }
+    assert!(parts.len() > 2 && parts.iter().sum::<usize>() < 2 * SEGMENT as usize, "{parts:?}");
     incoming.finish(outgoing.extent.end).unwrap();
     receiver.install_log(incoming, outgoing.seed.clone(), Vec::new()).unwrap();
     assert_eq!(table(receiver.store()), 1);
     receiver.store().close().unwrap();
+    assert_sound(second.path());
+}
+
+#[cfg(feature = "replication")]
+#[test]
+fn no_filler_goes_into_an_intact_record_that_another_replica_has_thinned_away() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let store = Store::open(first.path(), tiny()).unwrap();
+    put(&store, "before");
+    let gone = store.append(Message::new("gone", &[1; 9000])).unwrap().wait().unwrap();
+    put(&store, "after");
+    store.backup(second.path(), |_, _| {}).unwrap();
+    store.erase_topic("gone").unwrap();
+    drop(store);
+    let (thinned, whole) = (open(first.path()), open(second.path()));
+    for offset in [gone.offset.0 + 500, gone.end.0 - 92, gone.end.0 - 91] {
+        let theirs = thinned.read_for_mending(offset, 1000).unwrap();
+        assert!(whole.mend(offset, &theirs, u64::MAX).is_err());
+    }
+    assert_eq!(whole.store().read(gone.offset).unwrap().body(), [1; 9000]);
+}
+
+#[cfg(feature = "replication")]
+#[test]
+fn a_damaged_message_is_given_up_only_once_this_replica_has_no_use_for_it_either() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let store = Store::open(first.path(), tiny()).unwrap();
+    let append = |body: &[u8]| store.append(Message::new("table", body).key("k")).unwrap().wait().unwrap();
+    append(&[1; 9000]);
+    let tombstone = append(b"").offset.0;
+    (0..2 * SEGMENT / 1000).for_each(|_| _ = put(&store, [2; 1000]));
+    store.backup(second.path(), |_, _| {}).unwrap();
+    store.erase_topic("table").unwrap();
+    drop(store);
+    let (thinned, damaged) = (open(first.path()), open(second.path()));
+    overwrite(&segment_path(second.path(), 0), tombstone + 45, b"??");
+    let theirs = thinned.read_for_mending(tombstone, 1000).unwrap();
+    assert!(damaged.mend(tombstone, &theirs, u64::MAX).is_err());
+
+    damaged.store().source().state().expire_topic("table", SEGMENT, 0).unwrap();
+    assert_eq!(damaged.mend(tombstone, &theirs, 0).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert!(damaged.mend(tombstone, &theirs, u64::MAX).unwrap() > tombstone);
+    damaged.store().close().unwrap();
     assert_sound(second.path());
 }
 

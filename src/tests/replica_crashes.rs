@@ -83,7 +83,8 @@ fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new_and_the_copy_goes
         model.decide_all(&store);
         assert!(store.trim_before(LogOffset(rng.u64(1..3) * SEGMENT)).unwrap().segments > 0);
         drop(store);
-        let sender = Replica::open(dir.path(), quick()).unwrap();
+        // A copy of a thinned log would begin again.
+        let sender = Replica::open(dir.path(), quick().without_retention()).unwrap();
         let outgoing = sender.send_log().unwrap();
         let new = LogOffset(outgoing.extent.start)..LogOffset(outgoing.extent.end);
 
@@ -97,7 +98,7 @@ fn a_power_cut_during_a_snapshot_leaves_the_old_log_or_the_new_and_the_copy_goes
             let mut incoming = replica.receive_log(outgoing.extent).unwrap();
             resumed.fetch_add(usize::from(incoming.end() > new.start.0), Ordering::Relaxed);
             while incoming.end() < new.end.0 {
-                incoming.write(&outgoing.read(incoming.end(), rng.usize(..20_000)).unwrap().bytes).unwrap();
+                copy_part(&outgoing, &mut incoming, rng.usize(..20_000));
             }
             incoming.finish(new.end.0).unwrap();
             replica.install_log(incoming, outgoing.seed.clone(), b"new".to_vec()).unwrap();

@@ -154,6 +154,14 @@ pub fn inspecting() -> Options {
     Options { skips_syncs: true, ..tiny().io(crate::IoBackend::Syscall).warm(crate::Warm::Off) }
 }
 
+/// Copies one part of a log, and counts its bytes.
+#[cfg(feature = "replication")]
+pub fn copy_part(from: &crate::store::Outgoing, to: &mut crate::store::Incoming, max_len: usize) -> usize {
+    let part = from.read(to.end(), max_len).unwrap();
+    to.write(&part.bytes, part.end.0).unwrap();
+    part.bytes.len()
+}
+
 /// Runs `test` on as many seeds as the variable says, or on `URINGLOG_SEED` alone. A failure names its seed.
 pub fn for_seeds(variable: &str, default: u64, test: impl Fn(&mut fastrand::Rng)) {
     let number = |name: &str| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());

@@ -112,7 +112,7 @@ pub struct RawEntry {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SnapshotPart {
     Begin { start: u64, end: u64, whole_from: u64 },
-    Log(Bytes),
+    Log { records: Bytes, end: u64 },
     Catalog(Bytes),
     Tables(Bytes),
     End { vote: Ballot, last: Witness, history: Vec<Witness>, members: (Id, Members), end: u64, anchor: u32 },

@@ -3,6 +3,8 @@
 #[cfg(feature = "replication")]
 mod closed;
 #[cfg(feature = "replication")]
+mod mend;
+#[cfg(feature = "replication")]
 mod owning;
 #[cfg(feature = "replication")]
 mod scrub;

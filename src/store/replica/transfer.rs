@@ -21,6 +21,8 @@ use crate::{Error, IoBackend, LogOffset, Raw, Result};
 
 /// A segment that is being received is synced each time that it has grown by this much, so that no sync takes long.
 const SYNC_STEP: u64 = 32 << 20;
+/// The receiver makes and syncs each segment that a part covers, however few records that has.
+const SEGMENTS_PER_PART: u64 = 16;
 
 /// The stretch of log that a copy covers.
 #[derive(Clone, Copy, Debug)]
@@ -40,18 +42,19 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// The records from `from` on, up to the one that brings them to `max_len` bytes.
+    /// The records from `from` on, up to the one that brings them to `max_len` bytes. If they are few, the part may end
+    /// after them, where a segment starts.
     pub fn read(&self, from: u64, max_len: usize) -> Result<Raw> {
-        let mut raw = Raw { bytes: Vec::new(), end: LogOffset(from) };
+        let limit = self.extent.end.min(self.segments.floor(from) + SEGMENTS_PER_PART * self.segments.size());
+        let mut bytes = Vec::new();
         let mut cursor = Cursor::new(from);
-        while let Some(view) = cursor.next_checked(&self.segments, self.extent.end)? {
-            raw.bytes.extend_from_slice(view.bytes());
-            raw.end = LogOffset(view.end());
-            if raw.bytes.len() >= max_len {
-                break;
+        while let Some(view) = cursor.next_checked(&self.segments, limit)? {
+            bytes.extend_from_slice(view.bytes());
+            if bytes.len() >= max_len {
+                return Ok(Raw { bytes, end: LogOffset(view.end()) });
             }
         }
-        Ok(raw)
+        Ok(Raw { bytes, end: LogOffset(limit) })
     }
 }
 
@@ -75,8 +78,8 @@ impl Incoming {
         self.received.end
     }
 
-    /// Checks and writes the next records.
-    pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+    /// Checks and writes the next records, and the blanks from the last of them up to `end`.
+    pub fn write(&mut self, mut bytes: &[u8], end: u64) -> Result<()> {
         let disk = self.io.disk();
         self.free_space.check(disk, &disk.path(log::DIR), bytes.len() as u64)?;
         while !bytes.is_empty() {
@@ -92,6 +95,13 @@ impl Incoming {
             self.write_at(first.offset(), &bytes[..len])?;
             self.received.end = first.offset() + len as u64;
             bytes = &bytes[len..];
+        }
+        if end != self.received.end {
+            if !(self.received.end..=self.until).contains(&end) || !end.is_multiple_of(self.segment_size) {
+                return Err(Error::invalid(format!("a part of the log's copy cannot end at {end}")));
+            }
+            self.write_blanks(end)?;
+            self.received.end = end;
         }
         if self.received.end >= self.synced + SYNC_STEP {
             self.sync()?;
@@ -130,9 +140,7 @@ impl Incoming {
     /// Writes the blanks and the fillers before a record. A filler's zeros stay a hole.
     fn fill_up_to(&mut self, next: View<'_>) -> Result<()> {
         let segment = next.offset() - next.offset() % self.segment_size;
-        for (offset, blank) in log::blanks(self.received.end..segment, self.segment_size) {
-            self.write_at(offset, &blank)?;
-        }
+        self.write_blanks(segment)?;
         let thinned = self.received.end.max(segment)..next.offset();
         for filler in Filler::thinned(thinned, next.store_ms(), Salt::of(next.properties())) {
             let (head, tail) = filler.ends();
@@ -140,6 +148,11 @@ impl Incoming {
             self.write_at(filler.place.end - tail.len() as u64, &tail)?;
         }
         Ok(())
+    }
+
+    fn write_blanks(&mut self, until: u64) -> Result<()> {
+        let mut blanks = log::blanks(self.received.end..until, self.segment_size);
+        blanks.try_for_each(|(offset, blank)| self.write_at(offset, &blank))
     }
 
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
