@@ -83,6 +83,17 @@ impl State {
         !self.topics.is_hidden(view) || is_undecided()
     }
 
+    /// Whether compaction has marked a record's entry. Its segment may never be worth thinning.
+    pub fn is_superseded(&self, view: View<'_>) -> bool {
+        let compacted_before = self.thinning().topics.get(view.topic()).map_or(0, |it| it.compacted_before);
+        if view.offset() >= compacted_before {
+            return false;
+        }
+        let queue = self.queue(view.topic(), view.queue());
+        let entry = queue.and_then(|queue| queue.entries(view.queue_offset(), 1).ok()?.pop());
+        entry.is_some_and(|entry| entry.is_gone() && entry.offset == view.offset())
+    }
+
     /// The raw log from an offset that a user has given, up to `end`. A copy needs every state record.
     pub fn read_raw(&self, from: u64, end: u64, max_len: usize) -> Result<Raw> {
         let whole = || self.thinning().state_before.max(self.log.segments.start())..end;

@@ -367,10 +367,25 @@ fn a_compacted_topic_is_a_table_and_its_readers_step_over_the_gaps() {
     store.set_topic("t", compacted.tombstone_age(MOMENT)).unwrap();
     offsets.pop();
     eventually("the deleted key goes", || store.trim().is_ok() && read() == offsets);
-    assert!(store.find("t", "deleted", .., 9).unwrap().iter().all(|it| it.body().is_empty()));
+    assert!(store.find("t", "deleted", .., 9).unwrap().is_empty());
     assert_eq!(put(&store, Message::new("t", "next")).queue_offset, Some(QueueOffset(10_003)));
     store.close().unwrap();
     assert_sound(dir.path());
+}
+
+#[test]
+fn a_deleted_key_is_not_found_although_its_segment_is_not_worth_thinning() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    store.set_topic("t", TopicSettings::default().compact(true).tombstone_age(MOMENT)).unwrap();
+    for (key, body) in [("stays", "a"), ("deleted", "b"), ("deleted", "")] {
+        put(&store, Message::new("t", body).key(key));
+    }
+    fill(&store, "other", 2);
+    eventually("the key goes", || store.trim().is_ok() && read_all(&store, "t").len() == 1);
+    assert!(store.find("t", "deleted", .., 9).unwrap().is_empty());
+    assert!(store.find_newest("t", "deleted", .., 1).unwrap().is_empty());
+    assert_eq!(store.find("t", "stays", .., 9).unwrap().len(), 1);
 }
 
 #[test]

@@ -137,6 +137,7 @@ fn is_match(
                 && !matches!(record.transaction(), Transaction::RolledBack(_))
                 && Lookup::of(record.view().properties()).indexed_keys().any(|has| has == key)
                 && source.state().is_visible(record.view())
+                && !source.state().is_superseded(record.view())
         }
         // `NotFound` means that it has expired meanwhile.
         Err(error) => error.kind() != ErrorKind::NotFound,
