@@ -26,6 +26,8 @@ mod raft_log;
 mod recycling;
 mod replica;
 mod replica_crashes;
+#[cfg(feature = "replication")]
+mod replica_sharing;
 mod simulator;
 mod slips;
 mod state_files;
