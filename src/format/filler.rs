@@ -8,7 +8,7 @@ use super::encode::{BodyCrc, Placement, RecordEncoder};
 use super::record::{FILLER_TOPIC, LOST, STUB, THINNED, View};
 use super::record_crc;
 use super::sync_stamp::{self, Salt};
-use crate::{LogOffset, Message, Transaction};
+use crate::{LogOffset, Message, Result, Transaction};
 
 /// A long stretch is filled with records of this size, since a broker reads each into memory.
 const PIECE_LEN: u64 = 1 << 20;
@@ -66,7 +66,7 @@ impl<'a> Filler<'a> {
     }
 
     /// The bytes before the body, and those after it. They end in a record CRC if there is room for one.
-    pub fn ends(&self) -> (Vec<u8>, Vec<u8>) {
+    fn ends(&self) -> (Vec<u8>, Vec<u8>) {
         let message = Message::new(self.topic, b"").queue(self.queue).flag(self.flag);
         let message = message.transaction(Transaction::RolledBack(self.decides));
         let host = ([0; 4], 0).into();
@@ -99,6 +99,13 @@ impl<'a> Filler<'a> {
             *stored = record_crc::encode(crc.finalize());
         }
         (head, tail)
+    }
+
+    /// Has `write` put its two ends at their log offsets, so that the zeros between them can stay a hole.
+    pub fn write_ends(&self, mut write: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let (head, tail) = self.ends();
+        write(self.place.start, &head)?;
+        write(self.place.end - tail.len() as u64, &tail)
     }
 
     /// Adds the whole record to `out`.

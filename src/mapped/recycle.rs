@@ -172,6 +172,13 @@ pub struct Marker {
     pub has_salts: bool,
 }
 
+impl Marker {
+    /// The log offset from which records must have their salt. `None` in a format that has no salts.
+    pub fn salted_from(self) -> Option<u64> {
+        self.has_salts.then_some(self.from)
+    }
+}
+
 /// `None` if the log has no stale bytes beyond its end.
 /// Call it after mapping the segments that it is to speak for.
 pub fn read_marker(disk: &Disk, dir: &Path) -> Result<Option<Marker>> {

@@ -69,7 +69,7 @@ pub fn next_intact_in_segment(
     from: u64,
 ) -> Result<Option<(u64, i64, Option<sync_stamp::Salt>)>> {
     let marker = crate::mapped::read_marker(disk, segments.dir())?;
-    let salted_from = marker.filter(|marker| marker.has_salts).map(|marker| marker.from);
+    let salted_from = marker.and_then(|marker| marker.salted_from());
     visit_segment(disk, segments, from, salted_from, |view| {
         ControlFlow::Break((view.offset(), view.store_ms(), sync_stamp::Salt::of(view.properties())))
     })

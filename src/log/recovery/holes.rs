@@ -122,9 +122,7 @@ pub fn fill_hole(file: &File, segment: Range<u64>, hole: Range<u64>, store_ms: i
         return file.write_at(position(hole.start), &encode::blank((hole.end - hole.start) as usize));
     }
     for filler in Filler::lost(hole, store_ms) {
-        let (head, tail) = filler.ends();
-        file.write_at(position(filler.place.start), &head)?;
-        file.write_at(position(filler.place.end) - tail.len() as u64, &tail)?;
+        filler.write_ends(|offset, bytes| file.write_at(position(offset), bytes))?;
     }
     Ok(())
 }

@@ -37,7 +37,7 @@ pub struct Walk {
 pub fn walk(disk: &Disk, segments: &Segments, start: u64, until: u64) -> Result<Walk> {
     let marker = read_marker(disk, segments.dir())?;
     let mut copy = RecordCopy::new(marker.map(|marker| marker.from));
-    let salted_from = marker.filter(|marker| marker.has_salts).map(|marker| marker.from);
+    let salted_from = marker.and_then(|marker| marker.salted_from());
     let guarded = salted_from.and_then(|_| segments.get(start));
     let mut salt = guarded.and_then(|file| salt_before(&file, start).or_else(|| first_salt(&file).ok()?));
     let mut segment: Option<Arc<MappedFile>> = None;

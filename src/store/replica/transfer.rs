@@ -143,9 +143,7 @@ impl Incoming {
         self.write_blanks(segment)?;
         let thinned = self.received.end.max(segment)..next.offset();
         for filler in Filler::thinned(thinned, next.store_ms(), Salt::of(next.properties())) {
-            let (head, tail) = filler.ends();
-            self.write_at(filler.place.start, &head)?;
-            self.write_at(filler.place.end - tail.len() as u64, &tail)?;
+            filler.write_ends(|offset, bytes| self.write_at(offset, bytes))?;
         }
         Ok(())
     }

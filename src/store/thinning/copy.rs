@@ -83,9 +83,7 @@ impl<Progress: FnMut(u64) -> Result<()>> Output<'_, Progress> {
     }
 
     fn put_filler(&mut self, filler: &Filler<'_>) -> Result<()> {
-        let (head, tail) = filler.ends();
-        self.put(filler.place.start, &head)?;
-        self.put(filler.place.end - tail.len() as u64, &tail)
+        filler.write_ends(|offset, bytes| self.put(offset, bytes))
     }
 
     fn flush(&mut self) -> Result<()> {
