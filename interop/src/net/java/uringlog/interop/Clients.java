@@ -10,6 +10,7 @@ import java.util.List;
 import java.util.Queue;
 import java.util.concurrent.Callable;
 import java.util.concurrent.ConcurrentLinkedQueue;
+import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.Predicate;
 import org.apache.rocketmq.client.ClientConfig;
@@ -27,8 +28,10 @@ import org.apache.rocketmq.common.message.MessageExt;
 
 /** RocketMQ's own clients, each with a connection of its own, pointed at one address. Closing ends them all. */
 final class Clients implements AutoCloseable {
+    /** The limit of every wait. It is there to end a hang: a client with default settings can take 80 s to find a new leader. */
+    static final int PATIENCE_SECONDS = 180;
+
     private static final AtomicInteger INSTANCES = new AtomicInteger();
-    private static final long PATIENCE_NANOS = 60_000_000_000L;
     /** A JVM that has just started on a busy machine can spend the client's default of 3 s on loading classes. */
     private static final int REQUEST_TIMEOUT_MILLIS = 20_000;
 
@@ -135,7 +138,7 @@ final class Clients implements AutoCloseable {
 
     static void await(String what, Callable<Boolean> done) throws Exception {
         for (long start = System.nanoTime(); !done.call(); Thread.sleep(20)) {
-            check(System.nanoTime() - start < PATIENCE_NANOS, "waited in vain for " + what);
+            check(System.nanoTime() - start < TimeUnit.SECONDS.toNanos(PATIENCE_SECONDS), "waited in vain for " + what);
         }
     }
 

@@ -119,7 +119,7 @@ public final class Failover {
             int before = acknowledged.size();
             await("sends after the kill", () -> acknowledged.size() > before + SENDS_PER_PHASE);
             threads.shutdown();
-            check(threads.awaitTermination(60, TimeUnit.SECONDS), "the producers hang");
+            check(threads.awaitTermination(Clients.PATIENCE_SECONDS, TimeUnit.SECONDS), "the producers hang");
             await("every acknowledged message", () -> consumed.containsAll(acknowledged));
             System.out.printf("      %d SEND_OK, and %d sends failed. Sending paused for %.1f s, and consuming for %.1f s.%n",
                     acknowledged.size(), failures.get(), sending.take(), consuming.take());

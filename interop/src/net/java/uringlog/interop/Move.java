@@ -228,7 +228,7 @@ public final class Move {
         Path output = dir.resolve(command + ".log");
         var process = new ProcessBuilder(binary.toString(), command, Server.store(dir).toString(), "--config", Server.settings(dir).toString())
                 .redirectErrorStream(true).redirectOutput(output.toFile()).start();
-        check(process.waitFor(60, TimeUnit.SECONDS) && process.exitValue() == 0, command + " failed: " + Files.readString(output));
+        check(process.waitFor(Clients.PATIENCE_SECONDS, TimeUnit.SECONDS) && process.exitValue() == 0, command + " failed: " + Files.readString(output));
         Files.readString(output).lines().forEach(line -> System.out.println("      " + line));
         return Files.readString(output);
     }

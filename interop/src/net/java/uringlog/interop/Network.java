@@ -100,7 +100,7 @@ public final class Network {
                 await("a roll", () -> acknowledged.size() > 8000);
                 server.kill();
                 threads.shutdown();
-                check(threads.awaitTermination(60, TimeUnit.SECONDS), "the producers hang");
+                check(threads.awaitTermination(Clients.PATIENCE_SECONDS, TimeUnit.SECONDS), "the producers hang");
                 server.start();
                 var given = clients.consume("rescuers", "survivors");
                 await("every acknowledged message", () -> given.size() >= acknowledged.size() && new HashSet<>(bodies(given)).containsAll(acknowledged));

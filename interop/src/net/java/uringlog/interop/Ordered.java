@@ -83,7 +83,7 @@ public final class Ordered {
             endPhase("Kill");
         });
         threads.shutdown();
-        check(threads.awaitTermination(60, TimeUnit.SECONDS), "the producers hang");
+        check(threads.awaitTermination(Clients.PATIENCE_SECONDS, TimeUnit.SECONDS), "the producers hang");
     }
 
     private ExecutorService start(Clients clients) throws Exception {

@@ -107,7 +107,7 @@ final class Server implements AutoCloseable {
 
     void start() throws Exception {
         process = new ProcessBuilder(command).redirectErrorStream(true).redirectOutput(ProcessBuilder.Redirect.appendTo(log.toFile())).start();
-        Clients.await("the server to listen", () -> {
+        Clients.await("the server of " + log + " to listen", () -> {
             Clients.check(process.isAlive(), "the server ended: " + Files.readString(log));
             try (var socket = new Socket(InetAddress.getLoopbackAddress(), port)) {
                 return socket.isConnected();
@@ -121,7 +121,7 @@ final class Server implements AutoCloseable {
     void stop() throws Exception {
         process.destroy();
         int well = command.get(0).equals("java") ? JVM_ENDED_BY_SIGTERM : 0;
-        Clients.check(process.waitFor(60, TimeUnit.SECONDS) && process.exitValue() == well, "it did not end well: " + log());
+        Clients.check(process.waitFor(Clients.PATIENCE_SECONDS, TimeUnit.SECONDS) && process.exitValue() == well, "it did not end well: " + log());
     }
 
     /** Sends SIGKILL. */
