@@ -8,6 +8,7 @@ use tempfile::tempdir;
 use super::model::assert_sound;
 use super::replica::{copy_all, open};
 use super::support::*;
+use crate::format::record;
 use crate::{ErrorKind, LogOffset, Message, Options, QueueOffset, Start, Store, TopicSettings};
 
 #[test]
@@ -143,4 +144,94 @@ fn a_damaged_message_is_given_up_only_once_this_replica_has_no_use_for_it_either
     assert!(damaged.mend(tombstone, &theirs, u64::MAX).unwrap() > tombstone);
     damaged.store().close().unwrap();
     assert_sound(second.path());
+}
+
+#[test]
+fn another_replicas_stub_does_not_replace_a_message_that_is_live_here() {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let store = Store::open(first.path(), tiny()).unwrap();
+    let last = store.append(Message::new("brief", &[1; 9000])).unwrap().wait().unwrap().offset.0;
+    put(&store, "stays");
+    (0..2 * SEGMENT / 1000).for_each(|_| _ = put(&store, [2; 1000]));
+    store.backup(second.path(), |_, _| {}).unwrap();
+    store.set_topic("brief", TopicSettings::default().retention_age(Duration::from_millis(1))).unwrap();
+    let has_stub = || contains(&std::fs::read(segment_path(first.path(), 0)).unwrap()[..9000], &[0; 8000]);
+    eventually("it is thinned", || store.trim().is_ok() && has_stub());
+    drop(store);
+    let (thinned, damaged) = (open(first.path()), open(second.path()));
+    overwrite(&segment_path(second.path(), 0), last + 45, b"??");
+    let theirs = thinned.read_for_mending(last, 1000).unwrap();
+    assert!(record::parse(&theirs, last, usize::MAX).unwrap().unwrap().is_stub());
+    assert!(damaged.mend(last, &theirs, u64::MAX).is_err());
+
+    damaged.store().source().state().expire_topic("brief", SEGMENT, 0).unwrap();
+    assert!(damaged.mend(last, &theirs, u64::MAX).unwrap() > last);
+    damaged.store().close().unwrap();
+    assert_sound(second.path());
+}
+
+/// Has a store remove what `append` has added, and mends the filler from a copy that was made before.
+fn check_nothing_comes_back(append: impl Fn(&Store), remove: impl Fn(&Store)) {
+    let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
+    let store = Store::open(first.path(), tiny()).unwrap();
+    let before = store.append(Message::new("table", "stays").key("a")).unwrap().wait().unwrap();
+    append(&store);
+    let after = put(&store, "after");
+    (0..2 * SEGMENT / 1000).for_each(|_| _ = put(&store, [2; 1000]));
+    store.backup(second.path(), |_, _| {}).unwrap();
+    remove(&store);
+    let has_secret = || contains(&std::fs::read(segment_path(first.path(), 0)).unwrap(), b"SECRET");
+    eventually("it is thinned", || store.trim().is_ok() && !has_secret());
+    drop(store);
+
+    let (thinned, whole) = (open(first.path()), open(second.path()));
+    let from = before.end.0;
+    overwrite(&segment_path(first.path(), 0), from, &vec![0xAA; (after.offset.0 - from) as usize]);
+    let theirs = whole.read_for_mending(from, SEGMENT as usize).unwrap();
+    assert!(contains(&theirs, b"SECRET"));
+    assert_eq!(thinned.mend(from, &theirs, u64::MAX).unwrap(), after.offset.0);
+    assert!(!has_secret());
+    assert_eq!(thinned.store().stats().pending_erasures, 0);
+    thinned.store().close().unwrap();
+    assert_sound(first.path());
+}
+
+fn contains(bytes: &[u8], part: &[u8]) -> bool {
+    memchr::memmem::find(bytes, part).is_some()
+}
+
+#[test]
+fn mending_brings_back_no_erased_message() {
+    let append = |store: &Store| {
+        store.append(Message::new("people", "SECRET")).unwrap().wait().unwrap();
+        store.append(Message::new("people", "SECRET").deliver_at_ms(i64::MAX / 2)).unwrap().wait().unwrap();
+    };
+    check_nothing_comes_back(append, |store| store.erase_topic("people").unwrap());
+}
+
+#[test]
+fn mending_brings_back_no_value_of_a_deleted_key() {
+    let value = "SECRET".repeat(1500);
+    let append = |store: &Store| drop(store.append(Message::new("table", &value).key("b")).unwrap());
+    check_nothing_comes_back(append, |store| {
+        store.append(Message::new("table", "").key("b")).unwrap().wait().unwrap();
+        store.set_topic("table", TopicSettings::default().compact(true)).unwrap();
+    });
+}
+
+#[test]
+fn mending_brings_back_no_cancelled_timer() {
+    let body = "SECRET".repeat(1500);
+    let append = |store: &Store| {
+        store
+            .append(Message::new("brief", "makes the segment due".repeat(200).as_str()))
+            .unwrap()
+            .wait()
+            .unwrap();
+        let timed = Message::new("later", &body).deliver_at_ms(i64::MAX / 2);
+        store.cancel(store.append(timed).unwrap().wait().unwrap().offset).unwrap().wait().unwrap();
+    };
+    check_nothing_comes_back(append, |store| {
+        store.set_topic("brief", TopicSettings::default().retention_age(Duration::from_millis(1))).unwrap();
+    });
 }

@@ -86,10 +86,10 @@ fn await_thinned_and_sound(cluster: &Cluster) {
             let found = Store::verify(cluster.dir(id), cluster.options.clone(), |_, _| {}).ok()?;
             found.problems.is_empty().then_some(())
         });
-        assert_eq!(
-            bodies(cluster.nodes[&id].store()).iter().filter(|body| body.starts_with("kept")).count(),
-            12
-        );
+        eventually("it has all that stays", || {
+            let kept = bodies(cluster.nodes[&id].store()).into_iter().filter(|body| body.starts_with("kept"));
+            (kept.count() == 12).then_some(())
+        });
     }
 }
 

@@ -165,7 +165,7 @@ impl Maintenance {
     }
 
     /// Makes sure that recovery does not need the log before an offset.
-    fn prepare_removal(&mut self, before: u64) -> Result<()> {
+    pub fn prepare_removal(&mut self, before: u64) -> Result<()> {
         // What has been written again, or delivered, must be durable before its first record goes.
         let tables_end = self.state.tables().end();
         self.state.log().offsets.flush_to(tables_end)?;

@@ -2,6 +2,7 @@
 //!
 //! Invariant: a record that is intact is never overwritten. Each replica thins for itself, so the other may have nothing left
 //! of the damaged records. They are then given up, and fillers take their place, if this replica has no use for them either.
+//! Or the other may still have a record that this one has thinned or erased. That must not come back, so a stub takes its place.
 
 use std::ops::Range;
 
@@ -12,8 +13,17 @@ use crate::format::filler::Filler;
 use crate::format::record::{self, BLANK_LEN, FIXED_LEN, HEAD_LEN};
 use crate::format::sync_stamp::Salt;
 use crate::io::{Access, Io};
-use crate::log::{self, Cursor};
+use crate::log::{self, Cursor, Log};
+use crate::store::thinning::{Needs, Scope};
 use crate::{Error, ErrorKind, IoBackend, Result};
+
+/// What is written over the log up to `end`.
+struct Patch {
+    bytes: Vec<u8>,
+    end: u64,
+    /// How many of the bytes stand for records that are gone.
+    removed_len: u64,
+}
 
 /// What takes the place of damaged records that are given up.
 struct StandIn {
@@ -56,21 +66,34 @@ impl Replica {
     /// Durably puts another replica's bytes in the place of the damaged records from `from` on. Returns how far that
     /// has got. Records are given up only before `released`; if more must be, the error is `WouldBlock`.
     pub(crate) fn mend(&self, from: u64, theirs: &[u8], released: u64) -> Result<u64> {
+        let state = self.store.source().state();
+        let Log { segments, offsets, .. } = self.log();
         // No thinned copy can take the segment's place meanwhile.
-        let end = self.store.writer()?.with_maintenance(|_| self.overwrite_damage(from, theirs, released))?;
-        // The other replica may not have erased those bytes yet.
-        let mut thinning = self.store.source().state().thinning();
-        if from < thinning.erased_before {
-            thinning.erased_before = 0;
-        }
-        Ok(end)
+        self.store.writer()?.with_maintenance(|maintenance| {
+            let mut needs = self.needs_at(from);
+            let patch = self.patch(from, theirs, released, &mut needs)?;
+            if patch.removed_len > 0 {
+                // Some of those records may go only now, so this takes the steps that thinning does.
+                needs.mark_erased(|queue, at| maintenance.mark_gone(queue, at, offsets.restarts().get()))?;
+                offsets.flush_to(state.dispatched().get())?;
+                maintenance.prepare_removal(patch.end)?;
+                state.thinning().segments.entry(segments.floor(from)).or_default().dead += patch.removed_len;
+            }
+            // This is one write, since a block that cannot be read can only be overwritten whole.
+            let file = state.disk().open(&segments.path(from), Access::Write)?;
+            file.write_at(from - segments.floor(from), &patch.bytes)?;
+            Io::new(state.disk().clone(), IoBackend::Syscall)?.sync_file(&file)?;
+            Ok(patch.end)
+        })
     }
 
-    fn overwrite_damage(&self, from: u64, mut theirs: &[u8], released: u64) -> Result<u64> {
+    fn patch(&self, from: u64, mut theirs: &[u8], released: u64, needs: &mut Needs<'_>) -> Result<Patch> {
         let state = self.store.source().state();
         let segments = &self.log().segments;
+        let may_be_thinned_before = released.min(state.dispatched().get());
         let mut bytes = Vec::new();
         let mut offset = from;
+        let mut removed_len = 0;
         while let Ok((len, next)) = step(theirs, offset, segments.size())
             && self.check(offset, 0)? == Checked::DamagedAt(offset)
         {
@@ -94,20 +117,36 @@ impl Replica {
                     // State records may have been among them.
                     let mut thinning = state.thinning();
                     thinning.state_before = thinning.state_before.max(end);
+                    removed_len += stand_in.bytes.len() as u64;
                 }
             }
-            bytes.extend_from_slice(own);
+            let view = record::parse(own, offset, usize::MAX).ok().flatten().filter(|view| !view.is_filler());
+            if let Some(view) = view
+                && end <= may_be_thinned_before
+                && needs.is_needless(view)?
+            {
+                Filler::stub(view).encode(&mut bytes);
+                removed_len += end - offset;
+            } else {
+                bytes.extend_from_slice(own);
+            }
             theirs = if end == next { &theirs[len..] } else { &[] };
             offset = end;
         }
         if bytes.is_empty() {
             return Err(Error::invalid("those bytes do not mend it"));
         }
-        // This is one write, since a block that cannot be read can only be overwritten whole.
-        let file = state.disk().open(&segments.path(from), Access::Write)?;
-        file.write_at(from - segments.floor(from), &bytes)?;
-        Io::new(state.disk().clone(), IoBackend::Syscall)?.sync_file(&file)?;
-        Ok(offset)
+        Ok(Patch { bytes, end: offset, removed_len })
+    }
+
+    /// What this replica needs of the segment that holds an offset, as far as it has dispatched its log.
+    fn needs_at(&self, offset: u64) -> Needs<'_> {
+        let state = self.store.source().state();
+        let log = self.log();
+        let thinning = state.thinning().clone();
+        let lacks_state = log.segments.floor(offset) + log.segments.size() <= thinning.state_before;
+        let scope = if lacks_state { Scope::Everything } else { Scope::Messages };
+        Needs::new(state, scope, thinning, state.undecided_before(log.offsets.acknowledged().get()))
     }
 
     /// The other replica's filler or blank for `place` may stand for several records, of which this one still has some. This
@@ -117,7 +156,10 @@ impl Replica {
         let segments = &self.log().segments;
         let is_blank = theirs.len() == BLANK_LEN;
         let view = record::parse(theirs, place.start, usize::MAX).ok().flatten();
-        if !is_blank && !view.is_some_and(|view| view.is_thinned() || view.is_lost()) {
+        if view.is_some_and(|view| view.is_stub()) {
+            return Ok(Some(StandIn { bytes: theirs.to_vec(), end: place.end, is_own_blank: false }));
+        }
+        if !is_blank && !view.is_some_and(|view| view.is_filler()) {
             return Ok(None);
         }
         let from =

@@ -66,7 +66,7 @@ pub struct Needs<'a> {
     /// The log offset of the last message or timer that stays.
     last_kept: Option<u64>,
     /// The copies of erased messages that have been met, whose queues still list them.
-    pub erased_entries: Vec<(Arc<Queue>, u64)>,
+    erased_entries: Vec<(Arc<Queue>, u64)>,
 }
 
 struct QueueNeeds {
@@ -142,6 +142,25 @@ impl<'a> Needs<'a> {
             self.begun.extend((view.transaction() == Transaction::Prepared).then_some(view.offset()));
         }
         Ok(fate)
+    }
+
+    /// Judges one record by itself, on the assumption that all which the log has before it stays.
+    #[cfg(feature = "replication")]
+    pub fn is_needless(&mut self, view: View<'_>) -> Result<bool> {
+        self.begun.clear();
+        self.copy_start = view.offset();
+        self.last_kept = view.offset().checked_sub(1);
+        Ok(matches!(self.fate(view)?, Fate::Dead | Fate::Stub))
+    }
+
+    /// Has `mark` mark the entries of the erased messages that have been met, one queue at a time.
+    pub fn mark_erased(&mut self, mut mark: impl FnMut(&Queue, &[u64]) -> Result<()>) -> Result<()> {
+        self.erased_entries.sort_by_key(|(queue, at)| (Arc::as_ptr(queue), *at));
+        for of_queue in self.erased_entries.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)) {
+            let queue_offsets = Vec::from_iter(of_queue.iter().map(|(_, at)| *at));
+            mark(&of_queue[0].0, &queue_offsets)?;
+        }
+        Ok(())
     }
 
     /// Whether a record holds anything of an erased topic's message.

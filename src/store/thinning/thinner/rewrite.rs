@@ -1,7 +1,5 @@
 //! Putting a thinned copy in a segment's place.
 
-use std::sync::Arc;
-
 use super::Thinner;
 use crate::io::{Access, Io};
 use crate::mapped::{THINNED_COPY, ballast_len, release_ballast};
@@ -26,7 +24,10 @@ impl Thinner {
         let disk = self.state.disk();
         let segments = &self.state.log().segments;
         self.make_room(&survey)?;
-        self.mark_erased(needs)?;
+        let restarts = self.state.log().offsets.restarts().get();
+        needs.mark_erased(|queue, offsets| {
+            self.maintenance.with(|it| it.mark_gone(queue, offsets, restarts))
+        })?;
         let path = segments.dir().join(THINNED_COPY);
         disk.remove(&path)?;
         let copy = disk.open(&path, Access::Create)?;
@@ -55,17 +56,6 @@ impl Thinner {
             return Err(Error::new(ErrorKind::NoSpace, text));
         }
         self.maintenance.with(|_| release_ballast(disk))
-    }
-
-    /// Marks the queue entries of the erased messages that the last survey has met.
-    fn mark_erased(&self, needs: &mut Needs<'_>) -> Result<()> {
-        let restarts = self.state.log().offsets.restarts().get();
-        needs.erased_entries.sort_by_key(|(queue, at)| (Arc::as_ptr(queue), *at));
-        for of_queue in needs.erased_entries.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)) {
-            let queue_offsets = Vec::from_iter(of_queue.iter().map(|(_, at)| *at));
-            self.maintenance.with(|it| it.mark_gone(&of_queue[0].0, &queue_offsets, restarts))?;
-        }
-        Ok(())
     }
 }
 
