@@ -83,9 +83,13 @@ impl State {
         !self.topics.is_hidden(view) || is_undecided()
     }
 
-    /// Whether compaction has marked a record's entry. Its segment may never be worth thinning.
+    /// Whether compaction has marked a record's entry. Its segment may never be worth thinning. A prepared record has no
+    /// entry to mark, so in a compacted topic it never counts as its key's value.
     pub fn is_superseded(&self, view: View<'_>) -> bool {
         let compacted_before = self.thinning().topics.get(view.topic()).map_or(0, |it| it.compacted_before);
+        if view.transaction() == Transaction::Prepared {
+            return view.offset() < compacted_before || self.topics.settings(view.topic()).compact;
+        }
         if view.offset() >= compacted_before {
             return false;
         }

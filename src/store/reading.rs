@@ -73,7 +73,7 @@ impl Store {
     /// The first `limit` messages of a topic that have exactly this key, or this `UNIQ_KEY` property, and
     /// whose store time lies in `store_ms`. They come oldest first, and the search stops at the last.
     ///
-    /// As in RocketMQ, prepared messages are found too; [`Record::transaction`] tells them apart.
+    /// As in RocketMQ, prepared messages are found too, except in a compacted topic; [`Record::transaction`] tells them apart.
     ///
     /// # Errors
     /// [`Damaged`](crate::ErrorKind::Damaged) if a record that may match cannot be read.

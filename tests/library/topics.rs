@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tempfile::tempdir;
 use uringlog::{
     Compression, ErrorKind, LogOffset, Message, Options, QueueOffset, Receipt, Record, Replica, Start, Store,
-    TopicSettings, WorkOptions,
+    TopicSettings, Transaction, WorkOptions,
 };
 
 use crate::common::*;
@@ -312,6 +312,23 @@ fn damage_in_one_segment_does_not_keep_an_erasure_from_the_others() {
 }
 
 #[test]
+fn a_damaged_filler_does_not_keep_an_erasure_from_later_segments() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    let thinned = put(&store, Message::new("earlier", &[1; 500]));
+    fill(&store, "other", 2);
+    store.erase_topic("earlier").unwrap();
+    put(&store, Message::new("people", "SECRET"));
+    store.close().unwrap();
+    let first = std::fs::File::options().write(true).open(dir.path().join("commitlog/00000000000000000000"));
+    first.unwrap().write_all_at(b"?", thinned.offset.0 + 45).unwrap();
+
+    let store = Store::open(dir.path(), options()).unwrap();
+    assert_eq!(store.erase_topic("people").unwrap_err().kind(), ErrorKind::Damaged);
+    assert!(files_with(dir.path(), "SECRET").is_empty());
+}
+
+#[test]
 fn a_backup_copies_nothing_of_a_deleted_topic() {
     let (dir, copy) = (tempdir().unwrap(), tempdir().unwrap());
     let store = Store::open(dir.path(), options()).unwrap();
@@ -386,6 +403,28 @@ fn a_deleted_key_is_not_found_although_its_segment_is_not_worth_thinning() {
     assert!(store.find("t", "deleted", .., 9).unwrap().is_empty());
     assert!(store.find_newest("t", "deleted", .., 1).unwrap().is_empty());
     assert_eq!(store.find("t", "stays", .., 9).unwrap().len(), 1);
+}
+
+#[test]
+fn a_prepared_message_is_no_value_of_its_key() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    store.set_topic("t", TopicSettings::default().compact(true).tombstone_age(MOMENT)).unwrap();
+    let value = |key| store.find_newest("t", key, .., 1).unwrap().pop().map(|it| it.body().to_vec());
+    let prepare =
+        |key, body| put(&store, Message::new("t", body).key(key).transaction(Transaction::Prepared)).offset;
+    put(&store, Message::new("t", "old").key("stays"));
+    let doubtful = prepare("stays", "new");
+    assert_eq!(value("stays").unwrap(), b"old");
+    store.roll_back(doubtful).unwrap().wait().unwrap();
+    assert_eq!(value("stays").unwrap(), b"old");
+
+    store.commit(prepare("deleted", "committed")).unwrap().wait().unwrap();
+    assert_eq!(value("deleted").unwrap(), b"committed");
+    put(&store, Message::new("t", "").key("deleted"));
+    fill(&store, "other", 2);
+    eventually("the key goes", || store.trim().is_ok() && read_all(&store, "t").len() == 1);
+    assert_eq!(value("deleted"), None);
 }
 
 #[test]

@@ -91,17 +91,17 @@ impl Thinner {
         let mut damage = None;
         for start in (segments.start()..until).step_by(segments.size() as usize) {
             let Some(file) = segments.get(start) else { continue };
-            let survey = match Survey::of(file, &mut needs, self.dispatched_end()?, check_running) {
-                Err(error) if error.kind() == ErrorKind::Damaged => {
-                    damage.get_or_insert(error);
-                    continue;
-                }
-                survey => survey?,
-            };
-            if is_due(&survey) {
-                self.rewrite(survey, &mut needs, 0, check_running)?;
-            } else {
-                self.erase_after_blank(&survey)?;
+            let outcome =
+                Survey::of(file, &mut needs, self.dispatched_end()?, check_running).and_then(|survey| {
+                    if is_due(&survey) {
+                        self.rewrite(survey, &mut needs, 0, check_running).map(drop)
+                    } else {
+                        self.erase_after_blank(&survey)
+                    }
+                });
+            match outcome {
+                Err(error) if error.kind() == ErrorKind::Damaged => damage = damage.or(Some(error)),
+                outcome => outcome?,
             }
             // Appends must not wait for all of this.
             if self.backlog.is_awaited.load(Ordering::Relaxed) {
