@@ -36,7 +36,10 @@ import org.apache.rocketmq.remoting.protocol.subscription.SubscriptionGroupConfi
 /** RocketMQ's gRPC client, through Apache's proxy, against {@code uringlog serve} or a real broker as the control. */
 public final class Grpc {
     private static final ClientServiceProvider PROVIDER = ClientServiceProvider.loadService();
-    private static final Duration LONG = Duration.ofSeconds(60);
+    /** A lease that outlasts every wait, so that a message that comes twice is a fault. */
+    private static final Duration LONG = Duration.ofHours(1);
+    /** A time that a check waits out, and that a request beats even on a busy machine. */
+    private static final Duration BRIEF = Duration.ofSeconds(10);
     private static final Map<String, String> TOPICS =
             Map.of("simple", "NORMAL", "leased", "NORMAL", "pushed", "NORMAL", "fifo", "FIFO", "delayed", "DELAY", "decided", "TRANSACTION");
 
@@ -51,7 +54,7 @@ public final class Grpc {
         this.classic = classic;
         this.isOurs = isOurs;
         this.producer = PROVIDER.newProducerBuilder().setClientConfiguration(configuration).setTopics(TOPICS.keySet().toArray(String[]::new))
-                .setTransactionChecker(message -> TransactionResolution.COMMIT).build();
+                .setTransactionChecker(Grpc::answer).build();
     }
 
     /** Takes the uringlog binary, a new directory, the classpaths of the proxy and of a broker, and "grpc" or "grpc-broker". */
@@ -59,10 +62,14 @@ public final class Grpc {
         Checks.main(() -> {
             Path work = Files.createDirectories(Path.of(arguments[1]));
             boolean isOurs = arguments[4].equals("grpc");
+            // A new proxy drops checks until its first heartbeat for the producer, so the server must not give up meanwhile.
+            Path settings = Files.writeString(Server.settings(work), Server.KEEPS_ASKING);
             // Alone, the server is its own NameServer.
-            var names = isOurs ? Server.uringlog(Path.of(arguments[0]), work.resolve("store")) : Server.nameServer(arguments[3], work.resolve("names"));
-            var server = isOurs ? names : Server.broker(arguments[3], work.resolve("broker"), names,
-                    "recallMessageEnable=true", "transactionCheckInterval=3000", "transactionTimeOut=3000", "transactionOpBatchInterval=100");
+            var names = isOurs
+                    ? Server.uringlog(Path.of(arguments[0]), work.resolve("store"), "--config", settings.toString())
+                    : Server.nameServer(arguments[3], work.resolve("names"));
+            var server = isOurs ? names : Server.broker(arguments[3], work.resolve("broker"), names, "recallMessageEnable=true",
+                    "transactionCheckInterval=3000", "transactionTimeOut=3000", "transactionOpBatchInterval=100", Server.KEEPS_ASKING);
             var classic = new Clients(names.address());
             setUp(classic, server);
             var grpc = new Grpc(Server.proxy(arguments[2], work.resolve("proxy"), names), classic, isOurs);
@@ -120,9 +127,9 @@ public final class Grpc {
         check(System.currentTimeMillis() - began >= 2000, "it came again within its lease");
         same(second.getDeliveryAttempt(), 2);
         consumer.changeInvisibleDuration(second, Duration.ofSeconds(1));
-        var third = receive(consumer, 1, Duration.ofSeconds(3)).get(0);
+        var third = receive(consumer, 1, BRIEF).get(0);
         same(third.getDeliveryAttempt(), 3);
-        consumer.changeInvisibleDuration(third, Duration.ofSeconds(4));
+        consumer.changeInvisibleDuration(third, BRIEF);
         consumer.ack(third);
         // A broker takes any handle that has not expired. The proxy has one error for all that are refused.
         if (isOurs) {
@@ -131,7 +138,7 @@ public final class Grpc {
                 return null;
             });
         }
-        Thread.sleep(4000);
+        Thread.sleep(BRIEF.toMillis());
         same(consumer.receive(16, LONG), List.of());
     }
 
@@ -160,7 +167,7 @@ public final class Grpc {
     }
 
     private void delayed() throws Exception {
-        long due = System.currentTimeMillis() + 6000;
+        long due = System.currentTimeMillis() + BRIEF.toMillis();
         var recalled = producer.send(message("delayed", "recalled").setDeliveryTimestamp(due - 1000).build());
         producer.send(message("delayed", "kept").setDeliveryTimestamp(due).build());
         same(producer.recallMessage("delayed", recalled.getRecallHandle()).getMessageId().toString(), recalled.getMessageId().toString());
@@ -182,6 +189,11 @@ public final class Grpc {
             }
         }
         same(Set.copyOf(bodies(receive(consumer("decided", "*"), 2, LONG))), Set.of("committed", "asked about"));
+    }
+
+    /** A check can overtake the producer's own decision, so only the transaction that gets none is decided here. */
+    private static TransactionResolution answer(MessageView message) {
+        return body(message).equals("asked about") ? TransactionResolution.COMMIT : TransactionResolution.UNKNOWN;
     }
 
     private SimpleConsumer consumer(String topic, String tags) throws ClientException {

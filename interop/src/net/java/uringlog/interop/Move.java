@@ -67,7 +67,7 @@ public final class Move {
             // A 5.x broker notes decisions in batches, and would ask again about one that it has not noted yet.
             try (var names = Server.nameServer(arguments[2], work.resolve("names"));
                     var broker = Server.broker(arguments[3], move.dir, names,
-                            "transactionCheckInterval=3000", "transactionTimeOut=3000", "transactionOpBatchInterval=100")) {
+                            "transactionCheckInterval=3000", "transactionTimeOut=3000", "transactionOpBatchInterval=100", Server.KEEPS_ASKING)) {
                 move.thereAndBack(names, broker);
             }
         });

@@ -85,7 +85,10 @@ final class Sending {
         clients.start(producer);
         for (String states : List.of("ROLLBACK_MESSAGE COMMIT_MESSAGE", "UNKNOW ROLLBACK_MESSAGE", "UNKNOW UNKNOW",
                 "COMMIT_MESSAGE ROLLBACK_MESSAGE", "UNKNOW COMMIT_MESSAGE")) {
-            same(producer.sendMessageInTransaction(message("transactions", states), null).getSendStatus(), SendStatus.SEND_OK);
+            var message = message("transactions", states);
+            // No check may overtake the producer's own decision, which it would contradict.
+            message.putUserProperty("CHECK_IMMUNITY_TIME_IN_SECONDS", "5");
+            same(producer.sendMessageInTransaction(message, null).getSendStatus(), SendStatus.SEND_OK);
         }
         var delivered = clients.consume("deliveries", "transactions");
         var abandoned = clients.consume("auditors", "TRANS_CHECK_MAX_TIME_TOPIC");

@@ -2,7 +2,6 @@ package uringlog.interop;
 
 import java.io.IOException;
 import java.net.InetAddress;
-import java.net.ServerSocket;
 import java.net.Socket;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -13,8 +12,11 @@ import java.util.concurrent.atomic.AtomicInteger;
 
 /** A server process on 127.0.0.1: {@code uringlog serve}, or a real NameServer, broker or proxy. */
 final class Server implements AutoCloseable {
-    /** Below the ports that connections are given, since a broker also takes the one after and the second before. */
-    private static final AtomicInteger BROKER_PORTS = new AtomicInteger(10911);
+    /** A broker's setting, by which an undecided transaction is not given up while a check runs. */
+    static final String KEEPS_ASKING = "transactionCheckMax=100000";
+
+    /** Below the ports that connections are given, so that none takes the port of a server that is down. */
+    private static final AtomicInteger PORTS = new AtomicInteger(10911);
     private static final int JVM_ENDED_BY_SIGTERM = 143;
 
     private final List<String> command;
@@ -30,7 +32,7 @@ final class Server implements AutoCloseable {
     }
 
     static Server uringlog(Path binary, Path dir, String... flags) throws Exception {
-        int port = freePort();
+        int port = reservePorts();
         var command = new ArrayList<>(List.of(binary.toString(), "serve", dir.toString(), "--listen", "127.0.0.1:" + port));
         command.addAll(List.of("--segment-size", "8MiB", "--queues", "4", "--retry-delays", "100ms,100ms,300ms,600ms", "--transaction-check", "300ms"));
         command.addAll(List.of(flags));
@@ -46,7 +48,7 @@ final class Server implements AutoCloseable {
     }
 
     static Server nameServer(String classpath, Path dir) throws Exception {
-        return rocketMq(classpath, dir, "namesrv.NamesrvStartup", freePort(), List.of());
+        return rocketMq(classpath, dir, "namesrv.NamesrvStartup", reservePorts(), List.of());
     }
 
     /** It listens for replicas on every address, so it must run in a network that has only loopback. Later settings win. */
@@ -68,6 +70,7 @@ final class Server implements AutoCloseable {
         Files.writeString(file, """
                 {"rocketMQClusterName": "DefaultCluster", "proxyMode": "cluster", "namesrvAddr": "%s", "grpcServerPort": %d,
                  "remotingListenPort": %d, "localServeAddr": "127.0.0.1", "remotingAccessAddr": "127.0.0.1", "enableBatchAck": true,
+                 "transactionHeartbeatPeriodSecond": 1,
                  "minInvisibleTimeMillsForRecv": 1000, "grpcClientConsumerMinLongPollingTimeoutMillis": 1000}
                 """.formatted(names.address(), port, port + 1));
         var command = List.of("env", "ROCKETMQ_HOME=" + dir, "java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.home=" + dir,
@@ -75,9 +78,9 @@ final class Server implements AutoCloseable {
         return new Server(command, dir.resolve("log"), port);
     }
 
-    /** A port that nothing else here takes, and neither do the few around it. */
+    /** A port that nothing else in this network takes. Those around it are free too, since a broker takes three. */
     static int reservePorts() {
-        return BROKER_PORTS.getAndAdd(10);
+        return PORTS.getAndAdd(10);
     }
 
     static Path store(Path brokerDir) {
@@ -132,11 +135,5 @@ final class Server implements AutoCloseable {
     @Override
     public void close() {
         kill();
-    }
-
-    private static int freePort() throws IOException {
-        try (var socket = new ServerSocket(0, 1, InetAddress.getLoopbackAddress())) {
-            return socket.getLocalPort();
-        }
     }
 }

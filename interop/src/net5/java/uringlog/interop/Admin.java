@@ -336,7 +336,7 @@ public final class Admin {
 
     /** Repeats a check of a figure that trails the events, and reports its last failure. */
     private static void soon(Checks.Action action) throws Exception {
-        for (long end = System.currentTimeMillis() + 20_000; ; Thread.sleep(500)) {
+        for (long end = System.currentTimeMillis() + Clients.PATIENCE_SECONDS * 1000L; ; Thread.sleep(500)) {
             try {
                 action.run();
                 return;
