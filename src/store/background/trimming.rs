@@ -165,7 +165,7 @@ impl Maintenance {
     }
 
     /// Makes sure that recovery does not need the log before an offset.
-    pub fn prepare_removal(&mut self, before: u64) -> Result<()> {
+    fn prepare_removal(&mut self, before: u64) -> Result<()> {
         // What has been written again, or delivered, must be durable before its first record goes.
         let tables_end = self.state.tables().end();
         self.state.log().offsets.flush_to(tables_end)?;
@@ -173,6 +173,13 @@ impl Maintenance {
             self.checkpoint_before_deleting(before, self.acknowledged().min(self.state.dispatched().get()))?;
         }
         Ok(())
+    }
+
+    /// Makes sure that recovery needs no record that thinning takes out before an offset.
+    pub fn prepare_thinning(&mut self, before: u64) -> Result<()> {
+        // Whatever has superseded or decided those records must be durable first.
+        self.state.log().offsets.flush_to(self.state.dispatched().get())?;
+        self.prepare_removal(before)
     }
 
     /// Removes the queue and index files that list nothing any more.
@@ -222,11 +229,10 @@ impl Maintenance {
         old.check_in_place(self.io.disk())?;
         self.manifest.check_unchanged()?;
         drop(old);
-        state.log().offsets.flush_to(state.dispatched().get())?;
         let mut thinning = state.thinning();
         thinning.state_before = thinning.state_before.max(state_before);
         drop(thinning);
-        self.prepare_removal(start + segments.size())?;
+        self.prepare_thinning(start + segments.size())?;
         let new = segments.map_copy(copy, start)?;
         let freed = self.set_aside(start, Recycler::link_aside)?;
         if let Err(error) = self.io.disk().supplant(copy.path(), &segments.path(start)) {

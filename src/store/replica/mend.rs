@@ -75,8 +75,7 @@ impl Replica {
             if patch.removed_len > 0 {
                 // Some of those records may go only now, so this takes the steps that thinning does.
                 needs.mark_erased(|queue, at| maintenance.mark_gone(queue, at, offsets.restarts().get()))?;
-                offsets.flush_to(state.dispatched().get())?;
-                maintenance.prepare_removal(patch.end)?;
+                maintenance.prepare_thinning(patch.end)?;
                 state.thinning().segments.entry(segments.floor(from)).or_default().dead += patch.removed_len;
             }
             // This is one write, since a block that cannot be read can only be overwritten whole.
@@ -108,15 +107,7 @@ impl Replica {
                     break;
                 }
                 if !stand_in.is_own_blank {
-                    if end > released {
-                        return Err(Error::new(
-                            ErrorKind::WouldBlock,
-                            "the log's owner still needs those records",
-                        ));
-                    }
-                    // State records may have been among them.
-                    let mut thinning = state.thinning();
-                    thinning.state_before = thinning.state_before.max(end);
+                    self.give_up_before(end, released)?;
                     removed_len += stand_in.bytes.len() as u64;
                 }
             }
@@ -137,6 +128,17 @@ impl Replica {
             return Err(Error::invalid("those bytes do not mend it"));
         }
         Ok(Patch { bytes, end: offset, removed_len })
+    }
+
+    /// Notes that damaged records before `end` are given up, unless the log's owner has not released them.
+    fn give_up_before(&self, end: u64, released: u64) -> Result<()> {
+        if end > released {
+            return Err(Error::new(ErrorKind::WouldBlock, "the log's owner still needs those records"));
+        }
+        // State records may have been among them.
+        let mut thinning = self.store.source().state().thinning();
+        thinning.state_before = thinning.state_before.max(end);
+        Ok(())
     }
 
     /// What this replica needs of the segment that holds an offset, as far as it has dispatched its log.
