@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use crate::common::*;
 use serde_json::{Value, json};
@@ -89,6 +90,30 @@ fn a_rate_that_is_not_held_is_reported() {
     let easy = "--rate 1 --flush none --warmup 0s --duration 1s";
     assert_eq!(report(dir.path(), easy)["rate_missed"], false);
     assert!(!text(dir.path(), "--warmup 0s --duration 50ms").contains("MISSED"));
+}
+
+#[test]
+fn a_producer_that_starts_after_the_end_sends_its_first_message_if_that_was_due() {
+    let dir = tempdir().unwrap();
+    // Starting this many threads takes longer than the run.
+    let flags = "--producers 500 --warmup 0s --duration 10ms";
+    assert_eq!(report(dir.path(), &format!("{flags} --rate 50k"))["messages"], 500);
+    assert_eq!(report(dir.path(), &format!("{flags} --rate 1"))["messages"], 1);
+}
+
+#[test]
+fn waking_late_with_nothing_in_flight_is_no_missed_rate() {
+    let dir = tempdir().unwrap();
+    let line = format!("{BENCH} --json --dir kept --rate 1 --flush none --warmup 0s --duration 1s");
+    let bench = command(dir.path(), &line).spawn().unwrap();
+    let began = Instant::now();
+    while run(dir.path(), "dump kept", "").stdout.is_empty() {
+        assert!(began.elapsed() < Duration::from_secs(60), "the only message was never sent");
+    }
+    signal(&bench, "STOP");
+    std::thread::sleep(Duration::from_millis(1500));
+    signal(&bench, "CONT");
+    assert_eq!(lines(bench.wait_with_output().unwrap())[0]["rate_missed"], false);
 }
 
 #[test]

@@ -37,6 +37,16 @@ impl Phase {
         Instant::now() < self.end && !self.stop.load(Ordering::Relaxed)
     }
 
+    /// Whether a producer is to send no more. One that starts late still sends its first message, if that `is_owed`.
+    pub fn is_over(&self, now: Instant, is_owed: bool) -> bool {
+        (now >= self.end && !is_owed) || self.stop.load(Ordering::Relaxed)
+    }
+
+    /// Whether the first message of a producer is due before the end.
+    pub fn has_time_for(&self, schedule: Option<&Schedule>) -> bool {
+        self.start + schedule.map_or(Duration::ZERO, |schedule| schedule.due) < self.end
+    }
+
     pub fn begin(length: Duration, interrupt: &Interrupt) -> Self {
         let start = Instant::now();
         let stop = AtomicBool::new(interrupt.happened());
@@ -150,12 +160,14 @@ impl Producer {
             timeline: phase.timeline.recorder(),
             window: VecDeque::with_capacity(capacity),
             now: Instant::now(),
+            collected_at: phase.start,
         };
+        let mut is_owed = phase.has_time_for(schedule.as_ref());
         // A schedule and a consumer need each message's own time.
         let longest_burst = if schedule.is_none() && workload.consumers == 0 { burst::LEN } else { 1 };
         loop {
             let Sending { now, ref window, .. } = sending;
-            let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
+            let over = phase.is_over(now, is_owed);
             let must_wait = over || window.len() >= capacity;
             if window.front().is_some_and(|first| must_wait || first.ticket.is_ready()) {
                 sending.collect();
@@ -165,7 +177,8 @@ impl Producer {
             if over {
                 let behind =
                     due.map_or(Duration::ZERO, |due| now.min(phase.end).saturating_duration_since(due));
-                return Tally { behind, overrun: now.saturating_duration_since(phase.end), ..sending.tally };
+                let overrun = sending.collected_at.saturating_duration_since(phase.end);
+                return Tally { behind, overrun, ..sending.tally };
             }
             if let Some(due) = due
                 && now < due.min(phase.end)
@@ -178,6 +191,7 @@ impl Producer {
             }
             let room = if sending.keeps_tickets { (capacity - window.len()) as u32 } else { u32::MAX };
             sending.send(due.unwrap_or(now), longest_burst.min(room));
+            is_owed = false;
         }
     }
 }
@@ -197,6 +211,8 @@ struct Sending<'a> {
     window: VecDeque<Append>,
     /// The last reading of the clock. Making a message takes less time than reading it again would.
     now: Instant,
+    /// When the last ticket was settled.
+    collected_at: Instant,
 }
 
 impl Sending<'_> {
@@ -247,6 +263,7 @@ impl Sending<'_> {
         if self.producer.waits_for_syncs {
             self.now = Instant::now();
         }
+        self.collected_at = self.now;
         // The appends of a burst were due together, and so are counted together.
         let mut count = self.settle(outcome, bytes);
         for _ in 0..ready {

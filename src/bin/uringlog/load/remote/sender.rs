@@ -48,10 +48,11 @@ impl Sender {
         let mut timeline = phase.timeline.recorder();
         // Each open request's message, when it was due, and the size of its body.
         let mut window: HashMap<i32, (usize, Instant, usize)> = HashMap::new();
+        let mut is_owed = phase.has_time_for(schedule.as_ref());
         loop {
             let now = Instant::now();
             let due = schedule.as_ref().map_or(now, |schedule| phase.start + schedule.due);
-            let over = now >= phase.end || phase.stop.load(Ordering::Relaxed);
+            let over = phase.is_over(now, is_owed);
             let may_send = !over && window.len() < workload.in_flight as usize && !self.client.is_backed_up();
             if may_send && due <= now {
                 let number = self.acknowledged.len();
@@ -59,6 +60,7 @@ impl Sender {
                 let opaque = self.client.enqueue(request(parts, stamp(phase.start, due)));
                 window.insert(opaque, (number, due, parts.body.len()));
                 self.acknowledged.push(false);
+                is_owed = false;
                 if let Some(schedule) = &mut schedule {
                     schedule.advance();
                 }
@@ -67,7 +69,6 @@ impl Sender {
             if over && window.is_empty() {
                 tally.behind =
                     schedule.map_or(Duration::ZERO, |_| now.min(phase.end).saturating_duration_since(due));
-                tally.overrun = now.saturating_duration_since(phase.end);
                 return Ok(());
             }
             let responses = self.client.exchange(if may_send {
@@ -78,6 +79,7 @@ impl Sender {
             let now = Instant::now();
             for response in responses {
                 let Some((number, due, size)) = window.remove(&response.opaque) else { continue };
+                tally.overrun = now.saturating_duration_since(phase.end);
                 if let Err(error) = check_success(&response) {
                     tally.note_error(error.into());
                 } else {
