@@ -125,7 +125,7 @@ fn a_child_stops_neither_a_server_nor_a_node() {
     let address = server.advertised_addr();
     let store = Store::open(dir.path(), options().store_host(address)).unwrap();
     let running = server.start(store).unwrap();
-    let peer = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let peer = format!("127.{}.{}.1:10920", fastrand::u8(1..), fastrand::u8(..));
     let node =
         replication::Node::start(other.path(), options(), replication::Config::new(1, [(1, peer)])).unwrap();
     node.wait_for_leader(Duration::from_secs(30)).unwrap();

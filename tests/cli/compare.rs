@@ -105,8 +105,8 @@ fn every_form_opens_with_the_recommendation_and_the_series_has_every_run() {
 #[test]
 fn a_strategy_that_is_far_better_is_recommended_and_a_lossy_one_is_not() {
     let dir = on_disk();
-    // Only group commit is held to ten syncs a second.
-    let line = "compare --json --rounds 6 --in-flight 1 --min-sync-interval 100ms --duration 100ms --warmup 0s \
+    // Only group commit is held to one sync a second.
+    let line = "compare --json --rounds 6 --in-flight 1 --min-sync-interval 1s --duration 100ms --warmup 0s \
         --index-slots 1000 --index-entries 100000 --strategies group-commit,per-append,none";
     let results = lines(run(dir.path(), line, "")).remove(0);
     let advice = &results["recommendation"];
@@ -156,7 +156,8 @@ fn runs_that_share_a_store_are_all_verified_and_leave_nothing() {
 #[test]
 fn retention_frees_segments_in_the_measured_time_with_no_flag() {
     let dir = on_disk();
-    let line = "compare --json --rounds 1 --strategies none --segment-size 64KiB --warmup 1s --duration 50ms --index-slots 1000";
+    let line =
+        "compare --json --rounds 1 --strategies none --segment-size 64KiB --duration 50ms --index-slots 1000";
     let row = &lines(run(dir.path(), line, ""))[0]["strategies"][0];
     assert_eq!((&row["steady_state"], &row["verified"]), (&json!(true), &json!(true)));
 }

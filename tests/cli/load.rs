@@ -125,16 +125,12 @@ fn bodies_come_from_a_file_as_people_save_it_or_from_a_range_of_sizes() {
     let utf16: Vec<u8> = "\u{feff}héllo\r\n\r\nworld".encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(dir.path().join("bodies"), utf16).unwrap();
     let bench = |flags: &str| {
-        run(
-            dir.path(),
-            &format!("bench --json --segment-size 1MiB --warmup 0s --duration 500ms --rate 50 {flags}"),
-            "",
-        )
+        run(dir.path(), &format!("bench --json --segment-size 1MiB --warmup 0s --rate 50 {flags}"), "")
     };
-    lines(bench("--dir own --bodies bodies --arrivals burst:10"));
+    lines(bench("--dir own --bodies bodies --arrivals burst:10 --duration 2s"));
     let stored = lines(run(dir.path(), "dump own", ""));
     assert_eq!([&stored[0]["body"], &stored[1]["body"], &stored[2]["body"]], ["héllo", "world", "héllo"]);
-    let report = &lines(bench("--size 100..200"))[0];
+    let report = &lines(bench("--size 100..200 --duration 500ms"))[0];
     assert!(
         (100.0..=200.0).contains(
             &(report["bytes_per_sec"].as_f64().unwrap() / report["msgs_per_sec"].as_f64().unwrap())

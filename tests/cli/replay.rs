@@ -22,7 +22,8 @@ fn source(dir: &Path, pause: Duration) -> Vec<Sent> {
         .collect();
     for (at, (topic, queue, body)) in sent.iter().enumerate() {
         std::thread::sleep(if at == 10 { pause } else { Duration::ZERO });
-        put(&store, Message::new(topic, body).queue(*queue));
+        // A wait for the sync would be a pause too.
+        drop(store.append(Message::new(topic, body).queue(*queue)).unwrap());
     }
     store.prepare(Message::new("undecided", "x")).unwrap().wait().unwrap();
     store.close().unwrap();
@@ -37,10 +38,10 @@ fn bench(dir: &Path, flags: &str) -> Value {
 fn the_messages_come_in_their_order_and_again_after_the_last() {
     let dir = tempdir().unwrap();
     let sent = source(dir.path(), Duration::ZERO);
-    let report = bench(dir.path(), "--dir copy --rate 2k --duration 300ms --consumers 2");
+    let report = bench(dir.path(), "--dir copy --rate 500 --duration 2s --consumers 2");
     assert_eq!((&report["verified"], &report["workload"]["topics"]), (&json!(true), &json!(2)));
     let copied = records(&Store::open_read_only(dir.path().join("copy"), small()).unwrap());
-    assert!((21..=620).contains(&copied.len()), "{}", copied.len());
+    assert!((21..=1020).contains(&copied.len()), "{}", copied.len());
     for (record, (topic, queue, body)) in copied.iter().zip(sent.iter().cycle()) {
         assert_eq!((record.topic(), record.queue(), record.body()), (&topic[..], *queue, &body[..]));
     }

@@ -96,10 +96,10 @@ fn space_comes_back_by_itself_and_what_stays_keeps_its_place() {
         let held = store.scan_all().next().unwrap().unwrap();
         let bytes = held.as_bytes().to_vec();
         eventually("the log is thinned", || log_space(dir.path()) < 10 * SEGMENT);
-        sleep(2 * SOON);
         // The store's own age goes by whole segments.
         let most = if store_age.is_some() { 2 * SEGMENT / 2000 } else { 0 };
-        assert!(read_all(&store, "clicks").len() as u64 <= most && held.as_bytes() == bytes);
+        eventually("the clicks expire", || read_all(&store, "clicks").len() as u64 <= most);
+        assert_eq!(held.as_bytes(), bytes);
         let scanned = records(&store).into_iter().filter(|it| it.topic() == "audit").collect();
         for found in [read_all(&store, "audit"), scanned, store.find("audit", "k", .., 99).unwrap()] {
             assert!(found.iter().map(Record::offset).eq(kept.iter().map(|it| it.offset)));

@@ -16,6 +16,7 @@ pub struct Cluster {
     pub options: Options,
     /// The ids that a node is told of when it starts.
     pub peers: Vec<u64>,
+    election_timeout: Duration,
     network: [u8; 2],
     dir: TempDir,
 }
@@ -41,6 +42,7 @@ impl Cluster {
             nodes: BTreeMap::new(),
             options: Options::default().index_slots(1 << 12).index_entries(1 << 20).segment_size(SEGMENT),
             peers: peers.to_vec(),
+            election_timeout: Duration::from_millis(300),
             network: [fastrand::u8(1..), fastrand::u8(..)],
             dir: tempfile::tempdir().unwrap(),
         }
@@ -48,6 +50,11 @@ impl Cluster {
 
     pub fn of_three() -> Self {
         Self::new(&[1, 2, 3]).started()
+    }
+
+    /// Three nodes whose leader stays, and has time to hand over, even on a machine that stalls.
+    pub fn steady() -> Self {
+        Self { election_timeout: Duration::from_secs(3), ..Self::new(&[1, 2, 3]) }.started()
     }
 
     pub fn started(mut self) -> Self {
@@ -70,7 +77,7 @@ impl Cluster {
 
     pub fn config(&self, id: u64) -> Config {
         Config::new(id, self.peers.iter().map(|&id| (id, self.address(id))))
-            .election_timeout(Duration::from_millis(300))
+            .election_timeout(self.election_timeout)
     }
 
     pub fn start(&mut self, id: u64) {

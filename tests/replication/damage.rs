@@ -228,8 +228,9 @@ fn a_log_that_was_set_aside_is_not_lost_if_the_cluster_is() {
     let mut cluster = Cluster::new(&[1, 2, 3]);
     cluster.options = cluster.options.retention_bytes(2 * SEGMENT);
     let mut cluster = cluster.started();
-    let append_quiet = |store: &Store| store.append(Message::new("quiet", "expires"))?.wait();
-    cluster.on_leader(append_quiet);
+    let append_quiet =
+        |store: &Store, number| store.append(Message::new("quiet", "expires").numbered("p", number))?.wait();
+    cluster.on_leader(|store| append_quiet(store, 0));
     cluster.fill(4);
     eventually("the first expires", || (cluster.nodes[&1].store().stats().min_offset.0 > 0).then_some(()));
     cluster.put("survives");
@@ -243,7 +244,7 @@ fn a_log_that_was_set_aside_is_not_lost_if_the_cluster_is() {
     Replica::detach(cluster.dir(1), cluster.options.clone()).unwrap();
     let store = Store::open(cluster.dir(1), cluster.options.clone()).unwrap();
     assert_eq!(bodies(&store).last().unwrap(), "survives");
-    assert_eq!(append_quiet(&store).unwrap().queue_offset, Some(QueueOffset(1)));
+    assert_eq!(append_quiet(&store, 1).unwrap().queue_offset, Some(QueueOffset(1)));
 }
 
 #[test]

@@ -37,7 +37,7 @@ fn a_leader_that_has_lost_its_majority_passes_no_barrier() {
 
 #[test]
 fn a_change_of_the_lead_is_seen_even_if_it_has_changed_back() {
-    let cluster = Cluster::of_three();
+    let cluster = Cluster::steady();
     cluster.settle();
     let (leader, other) = (cluster.leader(), cluster.follower());
     let node = &cluster.nodes[&leader];
@@ -63,7 +63,7 @@ fn a_change_of_the_lead_is_seen_even_if_it_has_changed_back() {
 
 #[test]
 fn a_conditional_position_fences_a_worker_that_has_slept_through_a_change_of_the_lead() {
-    let cluster = Cluster::of_three();
+    let cluster = Cluster::steady();
     cluster.put("input");
     cluster.settle();
     let workers = cluster.nodes.iter().map(|(&id, node)| {

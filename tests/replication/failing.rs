@@ -12,7 +12,7 @@ use crate::cluster::*;
 
 #[test]
 fn a_follower_names_the_leader_and_its_readers_see_what_is_acknowledged() {
-    let cluster = Cluster::of_three();
+    let cluster = Cluster::steady();
     let (leader, follower) = (cluster.leader(), &cluster.nodes[&cluster.follower()]);
     let mut subscription = follower.store().subscribe("t", Start::Earliest).unwrap();
     let receipt = cluster.put("hello");
@@ -28,7 +28,7 @@ fn a_follower_names_the_leader_and_its_readers_see_what_is_acknowledged() {
 
 #[test]
 fn positions_numbers_transactions_and_timers_fail_over() {
-    let mut cluster = Cluster::of_three();
+    let mut cluster = Cluster::steady();
     let numbered = cluster.put("numbered");
     cluster.on_leader(|store| store.save_position("g", "t", 0, QueueOffset(1)));
     let prepared = cluster.on_leader(|store| store.prepare(Message::new("t", "committed").key("k"))?.wait());
@@ -111,7 +111,7 @@ fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
     );
     assert_eq!(
         cluster
-            .on_leader(|store| store.append(Message::new("quiet", "next"))?.wait())
+            .on_leader(|store| store.append(Message::new("quiet", "next").numbered("p", 8))?.wait())
             .queue_offset
             .unwrap()
             .0,
@@ -209,7 +209,7 @@ fn no_position_is_saved_in_one_nodes_directory_alone() {
 
 #[test]
 fn closing_the_leader_hands_over_and_fails_no_ticket() {
-    let mut cluster = Cluster::of_three();
+    let mut cluster = Cluster::steady();
     cluster.settle();
     let leader = cluster.nodes.remove(&cluster.leader()).unwrap();
     let tickets: Vec<_> =

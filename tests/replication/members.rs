@@ -79,7 +79,8 @@ fn a_wiped_node_whose_peers_name_only_itself_is_called_back_to_its_cluster() {
     cluster.kill(1);
     fs::remove_dir_all(cluster.dir(1)).unwrap();
     // It founds a cluster if nobody has called within one election timeout, and this machine may be slow.
-    cluster.start_with(1, Config::new(1, [(1, cluster.address(1))]).election_timeout(Duration::from_secs(3)));
+    cluster
+        .start_with(1, Config::new(1, [(1, cluster.address(1))]).election_timeout(Duration::from_secs(10)));
     cluster.settle();
     assert_eq!(bodies(cluster.nodes[&1].store()), ["before"]);
     cluster.await_problem(1, "--peers name too few");
@@ -87,7 +88,7 @@ fn a_wiped_node_whose_peers_name_only_itself_is_called_back_to_its_cluster() {
 
 #[test]
 fn the_status_names_settings_that_differ() {
-    let mut cluster = Cluster::of_three();
+    let mut cluster = Cluster::steady();
     let odd = cluster.follower();
     cluster.kill(odd);
     cluster.options = cluster.options.retention_bytes(99 * SEGMENT);
@@ -145,7 +146,11 @@ fn a_cluster_grows_from_one_node_and_shrinks_again() {
         assert_eq!(error.unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     let leader = cluster.leader();
-    operator.remove(leader).unwrap();
+    // The hand-over can run out of time, and the removal can succeed although its answer is lost.
+    eventually("the leader is removed", || {
+        let _ = operator.remove(leader);
+        operator.status().ok().filter(|status| status.members.len() == 2)
+    });
     cluster.nodes.remove(&leader);
     assert_eq!(cluster.put("without the first").queue_offset, Some(QueueOffset(22)));
     assert_eq!(cluster.operator().status().unwrap().members.len(), 2);

@@ -39,7 +39,8 @@ impl Group {
     }
 
     fn start(&mut self, id: usize) {
-        let flags = format!("--node-id {id} --peers {} {}", self.peers, self.flags);
+        // The tests keep the leader's id, so a short stall must not start an election.
+        let flags = format!("--node-id {id} --election-timeout 2s --peers {} {}", self.peers, self.flags);
         self.servers[id - 1] = Some(Server::start(&self.home(id), &flags));
     }
 
