@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant, SystemTime};
 
 use uringlog::{ErrorKind, Message, QueueOffset, Start, Store};
 
@@ -120,8 +120,11 @@ fn a_node_behind_retention_catches_up_even_if_the_majority_needs_it() {
     cluster.close_and_verify();
 }
 
-/// Passes connections on to a node, and what the callers send only slowly.
-fn throttle(listener: TcpListener, node: SocketAddr, is_over: &AtomicBool) {
+const STEP: u64 = 8192;
+const LEAST_PAUSE_MS: u64 = 15;
+
+/// Passes connections on to a node, and what the callers send only slowly: it pauses after each `STEP` bytes at most.
+fn throttle(listener: TcpListener, node: SocketAddr, pause_ms: &Arc<AtomicU64>, is_over: &AtomicBool) {
     listener.set_nonblocking(true).unwrap();
     while !is_over.load(Ordering::Relaxed) {
         std::thread::sleep(Duration::from_millis(5));
@@ -129,12 +132,13 @@ fn throttle(listener: TcpListener, node: SocketAddr, is_over: &AtomicBool) {
         let Ok(mut callee) = TcpStream::connect(node) else { continue };
         let (mut answers, mut back) = (callee.try_clone().unwrap(), caller.try_clone().unwrap());
         std::thread::spawn(move || std::io::copy(&mut answers, &mut back));
+        let pause_ms = Arc::clone(pause_ms);
         std::thread::spawn(move || {
-            let mut buffer = [0; 8192];
+            let mut buffer = [0; STEP as usize];
             while let Ok(len @ 1..) = caller.read(&mut buffer)
                 && callee.write_all(&buffer[..len]).is_ok()
             {
-                std::thread::sleep(Duration::from_millis(15));
+                std::thread::sleep(Duration::from_millis(pause_ms.load(Ordering::Relaxed)));
             }
             callee.shutdown(Shutdown::Both)
         });
@@ -148,19 +152,29 @@ fn retention_goes_on_beside_a_node_that_is_too_slow() {
     let behind_proxy: SocketAddr = format!("{}:10921", cluster.host(3)).parse().unwrap();
     let listener = TcpListener::bind(cluster.address(3)).unwrap();
     let is_over = Arc::new(AtomicBool::new(false));
+    let pause_ms = Arc::new(AtomicU64::new(LEAST_PAUSE_MS));
     let proxy = std::thread::spawn({
-        let is_over = Arc::clone(&is_over);
-        move || throttle(listener, behind_proxy, &is_over)
+        let (pause_ms, is_over) = (Arc::clone(&pause_ms), Arc::clone(&is_over));
+        move || throttle(listener, behind_proxy, &pause_ms, &is_over)
     });
     cluster.start_with(3, cluster.config(3).listen(behind_proxy));
     (1..=2).for_each(|id| cluster.start(id));
     cluster.settle();
 
     eventually("retention leaves the slow node behind", || {
+        // What the node itself sends is not throttled, so it must not lead.
+        if cluster.leader() == 3 {
+            cluster.operator().transfer(Some(1)).ok()?;
+        }
+        let began = Instant::now();
         cluster.fill(4);
+        // However slow the others are on this machine, it gets a third of their rate at most.
+        let step_ms = began.elapsed().as_millis() as u64 * STEP / (4 * SEGMENT);
+        pause_ms.store(LEAST_PAUSE_MS.max(3 * step_ms), Ordering::Relaxed);
         let [leader, slow] = [cluster.leader(), 3].map(|id| cluster.nodes[&id].store().stats());
         (leader.min_offset.0 > slow.written.0 + 10 * SEGMENT).then_some(())
     });
+    pause_ms.store(LEAST_PAUSE_MS, Ordering::Relaxed);
     cluster.close_and_verify();
     is_over.store(true, Ordering::Relaxed);
     proxy.join().unwrap();
