@@ -98,7 +98,11 @@ fn space_comes_back_by_itself_and_what_stays_keeps_its_place() {
         eventually("the log is thinned", || log_space(dir.path()) < 10 * SEGMENT);
         // The store's own age goes by whole segments.
         let most = if store_age.is_some() { 2 * SEGMENT / 2000 } else { 0 };
-        eventually("the clicks expire", || read_all(&store, "clicks").len() as u64 <= most);
+        // A reader that is overtaken by expiry fails, so this waits by the queue's bounds.
+        eventually("the clicks expire", || {
+            let bounds = store.reader("clicks", 0, Start::Earliest).unwrap().bounds().unwrap();
+            bounds.end.0 - bounds.start.0 <= most
+        });
         assert_eq!(held.as_bytes(), bytes);
         let scanned = records(&store).into_iter().filter(|it| it.topic() == "audit").collect();
         for found in [read_all(&store, "audit"), scanned, store.find("audit", "k", .., 99).unwrap()] {
@@ -193,6 +197,19 @@ fn deleted_topics_leave_no_files_and_their_offsets_are_not_used_again() {
     let store = Store::open(dir.path(), options()).unwrap();
     assert_eq!(put(&store, Message::new("brief29", "b")).queue_offset, Some(QueueOffset(SEGMENT / 2000)));
     assert_eq!(records(&store).len(), 2);
+}
+
+#[test]
+fn a_deleted_topic_leaves_no_files_even_if_nothing_is_worth_thinning() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    fill(&store, "kept", 2);
+    put(&store, Message::new("brief", "a"));
+    store.delete_topic("brief").unwrap();
+    assert_eq!(store.trim().unwrap().thinned, 0);
+    assert!(!dir.path().join("consumequeue/brief").exists());
+    store.close().unwrap();
+    assert_sound(dir.path());
 }
 
 #[test]

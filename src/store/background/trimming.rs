@@ -184,13 +184,13 @@ impl Maintenance {
 
     /// Removes the queue and index files that list nothing any more.
     pub fn remove_expired_files(&mut self) -> Result<()> {
+        // A deleted queue is listed only once a checkpoint has stored its last entries.
+        self.checkpoint_expiry()?;
         let deleted = self.state.deleted_queues();
         let has_files = |queue: &Arc<Queue>| !queue.contents().stored.files.is_empty();
         if deleted.iter().any(has_files) {
             self.checkpointer.expect_other_files();
-        }
-        if self.checkpointer.lacks_expiry() {
-            self.checkpoint_before_deleting(0, self.acknowledged().min(self.state.dispatched().get()))?;
+            self.checkpoint_expiry()?;
         }
         // Any that has been used again has kept its files.
         for queue in deleted.iter().filter(|queue| !has_files(queue)) {
@@ -198,6 +198,14 @@ impl Maintenance {
             queue.contents().is_removed = true;
         }
         self.state.remove_expired_files(&mut self.io)
+    }
+
+    /// Makes a checkpoint if the last one lacks something that has expired since.
+    fn checkpoint_expiry(&mut self) -> Result<()> {
+        if self.checkpointer.lacks_expiry() {
+            self.checkpoint_before_deleting(0, self.acknowledged().min(self.state.dispatched().get()))?;
+        }
+        Ok(())
     }
 
     /// Deletes the oldest segments, or hands them to the recycler.
