@@ -28,6 +28,7 @@ import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.SendStatus;
 import org.apache.rocketmq.client.producer.TransactionListener;
 import org.apache.rocketmq.client.producer.TransactionMQProducer;
+import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
 
@@ -167,6 +168,8 @@ public final class Move {
     /** It fails the first delivery of a message whose body ends in "retry". */
     private DefaultMQPushConsumer startConsumer(Clients clients) throws Exception {
         var consumer = clients.consumer(GROUP, TOPIC, "*");
+        // A new group that starts at the end can miss a message that is sent while it finds its queues.
+        consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         consumer.registerMessageListener((MessageListenerConcurrently) (messages, context) -> {
             String body = body(messages.get(0));
             if (body.endsWith("retry") && messages.get(0).getReconsumeTimes() == 0) {
