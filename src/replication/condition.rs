@@ -112,13 +112,14 @@ impl Cluster {
             let theirs = || lock(&self.local.reports).get(&id).map(|(report, _)| report.clone());
             let report = if id == config.id { Some(self.report()) } else { theirs() };
             let has_diverged = report.as_ref().is_some_and(|report| report.has_diverged);
+            let is_joining = report.as_ref().is_some_and(|report| report.cluster.is_none());
             let erased_before = report.as_ref().map_or(0, |report| report.erased_before);
             members.push(Member {
                 pending_erasures: log.replica().store().source().state().erasures_from(erased_before),
                 id,
                 address: node.addr.clone(),
                 is_voter: has_settled_vote(&metrics, id),
-                lag_bytes: self.lag_of(&metrics, id).filter(|_| !has_diverged),
+                lag_bytes: self.lag_of(&metrics, id, is_joining).filter(|_| !has_diverged),
                 has_diverged,
                 problems: report.map_or_else(Vec::new, |report| self.problems_of(id, report)),
                 silent_for: silence_of(&metrics, id),
@@ -138,14 +139,15 @@ impl Cluster {
         }
     }
 
-    fn lag_of(&self, metrics: &RaftMetrics<Types>, id: u64) -> Option<u64> {
+    fn lag_of(&self, metrics: &RaftMetrics<Types>, id: u64, is_joining: bool) -> Option<u64> {
         let log = &self.local.log;
         let matched = *metrics.replication.as_ref()?.get(&id)?;
         let (last, end) = log.last();
         let seal = match matched {
             Some(matched) if last.is_some_and(|last| last.index <= matched.index) => return Some(0),
             Some(matched) => log.seal_now(matched.index).ok()?,
-            None if self.local.answers(id) => None,
+            // A report may be from before the election. But a node that is joining answers nothing else, and has no log.
+            None if self.local.answers(id) && (is_joining || silence_of(metrics, id).is_some()) => None,
             // It has been down since this node was elected.
             None => return None,
         };
