@@ -125,7 +125,7 @@ fn a_child_stops_neither_a_server_nor_a_node() {
     let address = server.advertised_addr();
     let store = Store::open(dir.path(), options().store_host(address)).unwrap();
     let running = server.start(store).unwrap();
-    let peer = format!("127.{}.{}.1:10920", fastrand::u8(1..), fastrand::u8(..));
+    let peer = format!("{}.1:10920", common::loopback_network());
     let node =
         replication::Node::start(other.path(), options(), replication::Config::new(1, [(1, peer)])).unwrap();
     node.wait_for_leader(Duration::from_secs(30)).unwrap();

@@ -24,6 +24,11 @@ pub fn records(store: &Store) -> Vec<Record> {
     store.scan_all().map(Result::unwrap).collect()
 }
 
+/// The first three numbers of loopback addresses that no other test is likely to use, so that nodes can have fixed ports.
+pub fn loopback_network() -> String {
+    format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..))
+}
+
 /// Every file and directory under a directory.
 pub fn paths_under(dir: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());

@@ -225,7 +225,7 @@ fn a_node_of_version_2_goes_on() {
     let dir = tempfile::tempdir().unwrap();
     copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stores/node-v2"), dir.path());
     for next in 30..32 {
-        let address = format!("127.{}.{}.1:10920", fastrand::u8(1..), fastrand::u8(..));
+        let address = format!("{}.1:10920", crate::common::loopback_network());
         let node = Node::start(dir.path(), Options::default(), Config::new(1, [(1, address)])).unwrap();
         node.wait_for_leader(std::time::Duration::from_secs(30)).unwrap();
         put(node.store(), Message::new("t", &next.to_string()));

@@ -8,6 +8,8 @@ use tempfile::TempDir;
 use uringlog::replication::{Config, Node, Operator, Role};
 use uringlog::{ErrorKind, Message, Options, Receipt, Store};
 
+use crate::common::loopback_network;
+
 pub const SEGMENT: u64 = 64 << 10;
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -17,7 +19,7 @@ pub struct Cluster {
     /// The ids that a node is told of when it starts.
     pub peers: Vec<u64>,
     election_timeout: Duration,
-    network: [u8; 2],
+    network: String,
     dir: TempDir,
 }
 
@@ -43,7 +45,7 @@ impl Cluster {
             options: Options::default().index_slots(1 << 12).index_entries(1 << 20).segment_size(SEGMENT),
             peers: peers.to_vec(),
             election_timeout: Duration::from_millis(300),
-            network: [fastrand::u8(1..), fastrand::u8(..)],
+            network: loopback_network(),
             dir: tempfile::tempdir().unwrap(),
         }
     }
@@ -52,9 +54,13 @@ impl Cluster {
         Self::new(&[1, 2, 3]).started()
     }
 
-    /// Three nodes whose leader stays, and has time to hand over, even on a machine that stalls.
+    /// Nodes whose leader stays, and has time to hand over, even on a machine that stalls.
+    pub fn patient(peers: &[u64]) -> Self {
+        Self { election_timeout: Duration::from_secs(3), ..Self::new(peers) }
+    }
+
     pub fn steady() -> Self {
-        Self { election_timeout: Duration::from_secs(3), ..Self::new(&[1, 2, 3]) }.started()
+        Self::patient(&[1, 2, 3]).started()
     }
 
     pub fn started(mut self) -> Self {
@@ -64,7 +70,7 @@ impl Cluster {
     }
 
     pub fn host(&self, id: u64) -> String {
-        format!("127.{}.{}.{id}", self.network[0], self.network[1])
+        format!("{}.{id}", self.network)
     }
 
     pub fn address(&self, id: u64) -> String {

@@ -114,7 +114,7 @@ fn a_lone_store_becomes_the_first_node() {
 
 #[test]
 fn a_cluster_grows_from_one_node_and_shrinks_again() {
-    let cluster = Cluster::new(&[1]);
+    let cluster = Cluster::patient(&[1]);
     lone_store(&cluster, 1);
     let mut cluster = cluster.started();
     let refusal = cluster.operator().add(2, &cluster.address(2)).unwrap_err();
@@ -146,11 +146,7 @@ fn a_cluster_grows_from_one_node_and_shrinks_again() {
         assert_eq!(error.unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     let leader = cluster.leader();
-    // The hand-over can run out of time, and the removal can succeed although its answer is lost.
-    eventually("the leader is removed", || {
-        let _ = operator.remove(leader);
-        operator.status().ok().filter(|status| status.members.len() == 2)
-    });
+    operator.remove(leader).unwrap();
     cluster.nodes.remove(&leader);
     assert_eq!(cluster.put("without the first").queue_offset, Some(QueueOffset(22)));
     assert_eq!(cluster.operator().status().unwrap().members.len(), 2);

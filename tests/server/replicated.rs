@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 use uringlog::{Options, Store};
 
-use crate::common::{assert_fails, lines, run};
+use crate::common::{assert_fails, lines, loopback_network, run};
 use crate::frame::Frame;
 use crate::harness::*;
 
@@ -20,7 +20,7 @@ struct Group {
 
 impl Group {
     fn new() -> Self {
-        let network = format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..));
+        let network = loopback_network();
         let peers = [1, 2, 3].map(|id| format!("{id}={network}.{id}:10920")).join(",");
         let group =
             Self { servers: [None, None, None], peers, flags: String::new(), dir: tempdir().unwrap() };
@@ -284,10 +284,11 @@ fn an_election_and_a_silent_node_show_in_the_log_the_metrics_and_the_readiness()
     group.servers[dead - 1] = None;
     let leader = group.leader();
     let follower = 6 - dead - leader;
-    group.server(leader).says("has been elected the leader");
-    group.server(follower).says(&format!("node {leader} is the leader"));
     let of_dead =
         |id: usize, name: &str| group.server(id).sample(&format!(r#"replication_{name}{{node="{dead}"}}"#));
+    assert_eq!(of_dead(leader, "lag_bytes"), None, "just after the election");
+    group.server(leader).says("has been elected the leader");
+    group.server(follower).says(&format!("node {leader} is the leader"));
     eventually(|| [leader, follower].into_iter().all(|id| of_dead(id, "silent_seconds") > Some(3.0)));
     assert_eq!(of_dead(leader, "lag_bytes"), None);
 

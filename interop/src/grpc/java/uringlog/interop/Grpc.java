@@ -54,7 +54,7 @@ public final class Grpc {
         this.classic = classic;
         this.isOurs = isOurs;
         this.producer = PROVIDER.newProducerBuilder().setClientConfiguration(configuration).setTopics(TOPICS.keySet().toArray(String[]::new))
-                .setTransactionChecker(Grpc::answer).build();
+                .setTransactionChecker(message -> TransactionResolution.COMMIT).build();
     }
 
     /** Takes the uringlog binary, a new directory, the classpaths of the proxy and of a broker, and "grpc" or "grpc-broker". */
@@ -62,14 +62,16 @@ public final class Grpc {
         Checks.main(() -> {
             Path work = Files.createDirectories(Path.of(arguments[1]));
             boolean isOurs = arguments[4].equals("grpc");
+            // The checker commits, which shows a rollback that was lost. So no check may overtake the producer's own decision.
+            String timeout = "transactionTimeOut=" + BRIEF.toMillis();
             // A new proxy drops checks until its first heartbeat for the producer, so the server must not give up meanwhile.
-            Path settings = Files.writeString(Server.settings(work), Server.KEEPS_ASKING);
+            Path settings = Files.write(Server.settings(work), List.of(timeout, Server.KEEPS_ASKING));
             // Alone, the server is its own NameServer.
             var names = isOurs
                     ? Server.uringlog(Path.of(arguments[0]), work.resolve("store"), "--config", settings.toString())
                     : Server.nameServer(arguments[3], work.resolve("names"));
             var server = isOurs ? names : Server.broker(arguments[3], work.resolve("broker"), names, "recallMessageEnable=true",
-                    "transactionCheckInterval=3000", "transactionTimeOut=3000", "transactionOpBatchInterval=100", Server.KEEPS_ASKING);
+                    "transactionCheckInterval=3000", timeout, "transactionOpBatchInterval=100", Server.KEEPS_ASKING);
             var classic = new Clients(names.address());
             setUp(classic, server);
             var grpc = new Grpc(Server.proxy(arguments[2], work.resolve("proxy"), names), classic, isOurs);
@@ -189,11 +191,6 @@ public final class Grpc {
             }
         }
         same(Set.copyOf(bodies(receive(consumer("decided", "*"), 2, LONG))), Set.of("committed", "asked about"));
-    }
-
-    /** A check can overtake the producer's own decision, so only the transaction that gets none is decided here. */
-    private static TransactionResolution answer(MessageView message) {
-        return body(message).equals("asked about") ? TransactionResolution.COMMIT : TransactionResolution.UNKNOWN;
     }
 
     private SimpleConsumer consumer(String topic, String tags) throws ClientException {
