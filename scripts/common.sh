@@ -37,9 +37,10 @@ classpath() {
     echo "$PWD/target/interop/$1/classes:$(<"target/interop/$1/classpath")"
 }
 
-# java_line PROFILE HOME ARGUMENT...: sets the array `java` to a command. RocketMQ writes its logs under HOME.
+# java_line PROFILE HOME ARGUMENT...: sets the array `java` to a command. RocketMQ's logs and temporary files go under HOME.
 java_line() {
-    java=(env LC_ALL=C.UTF-8 java -Duser.home="$2" -XX:MaxDirectMemorySize=8g
+    mkdir -p "$2"
+    java=(env LC_ALL=C.UTF-8 java -Duser.home="$2" -Djava.io.tmpdir="$2" -XX:MaxDirectMemorySize=8g
         --add-opens java.base/java.nio=ALL-UNNAMED --add-opens java.base/sun.nio.ch=ALL-UNNAMED
         --add-opens java.base/jdk.internal.ref=ALL-UNNAMED -cp "$(classpath "$1")" "${@:3}")
 }

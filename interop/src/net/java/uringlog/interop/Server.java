@@ -74,7 +74,8 @@ final class Server implements AutoCloseable {
                  "minInvisibleTimeMillsForRecv": 1000, "grpcClientConsumerMinLongPollingTimeoutMillis": 1000}
                 """.formatted(names.address(), port, port + 1));
         var command = List.of("env", "ROCKETMQ_HOME=" + dir, "java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.home=" + dir,
-                "-cp", classpath, "org.apache.rocketmq.proxy.ProxyStartup", "-pc", file.toString(), "-pm", "cluster", "-n", names.address());
+                "-Djava.io.tmpdir=" + dir, "-cp", classpath, "org.apache.rocketmq.proxy.ProxyStartup",
+                "-pc", file.toString(), "-pm", "cluster", "-n", names.address());
         return new Server(command, dir.resolve("log"), port);
     }
 
@@ -94,7 +95,7 @@ final class Server implements AutoCloseable {
     private static Server rocketMq(String classpath, Path dir, String main, int port, List<String> settings) throws Exception {
         Path file = settings(Files.createDirectories(dir));
         Files.writeString(file, "bindAddress=127.0.0.1\nlistenPort=" + port + "\nrocketmqHome=" + dir + "\n" + String.join("\n", settings));
-        var command = List.of("java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.home=" + dir,
+        var command = List.of("java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Duser.home=" + dir, "-Djava.io.tmpdir=" + dir,
                 "--add-opens", "java.base/java.nio=ALL-UNNAMED", "--add-opens", "java.base/sun.nio.ch=ALL-UNNAMED",
                 "--add-opens", "java.base/jdk.internal.ref=ALL-UNNAMED", "-cp", classpath, "org.apache.rocketmq." + main, "-c", file.toString());
         return new Server(command, dir.resolve("log"), port);
