@@ -213,6 +213,20 @@ fn a_deleted_topic_leaves_no_files_even_if_nothing_is_worth_thinning() {
 }
 
 #[test]
+fn a_topic_that_is_deleted_within_the_first_segment_leaves_no_files_once_the_log_has_rolled() {
+    let dir = tempdir().unwrap();
+    let store = Store::open(dir.path(), options()).unwrap();
+    put(&store, Message::new("brief", "a"));
+    store.delete_topic("brief").unwrap();
+    store.trim().unwrap();
+    fill(&store, "kept", 2);
+    assert_eq!(store.trim().unwrap().thinned, 0);
+    assert!(!dir.path().join("consumequeue/brief").exists());
+    store.close().unwrap();
+    assert_sound(dir.path());
+}
+
+#[test]
 fn erasure_reaches_every_copy_of_a_message_and_spares_the_others() {
     let dir = tempdir().unwrap();
     let store = Store::open(dir.path(), options()).unwrap();

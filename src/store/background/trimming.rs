@@ -117,7 +117,8 @@ impl Maintenance {
         }
         if self.expiry_due {
             self.remove_expired_files()?;
-            self.expiry_due = false;
+            // Deleted queues are not all listed until a checkpoint has stored the entries beyond the first segment.
+            self.expiry_due = self.checkpointer.offset() <= self.state.log().segments.size();
         }
         Ok(plan)
     }
