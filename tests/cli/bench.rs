@@ -96,8 +96,9 @@ fn a_rate_that_is_not_held_is_reported() {
 fn a_producer_that_starts_after_the_end_sends_its_first_message_if_that_was_due() {
     let dir = tempdir().unwrap();
     // Starting this many threads takes longer than the run.
-    let flags = "--producers 500 --warmup 0s --duration 10ms";
-    assert_eq!(report(dir.path(), &format!("{flags} --rate 50k"))["messages"], 500);
+    let flags = "--producers 1000 --warmup 0s --duration 10ms";
+    let late = report(dir.path(), &format!("{flags} --rate 100k"));
+    assert_eq!((&late["messages"], &late["rate_missed"]), (&json!(1000), &json!(true)));
     assert_eq!(report(dir.path(), &format!("{flags} --rate 1"))["messages"], 1);
 }
 

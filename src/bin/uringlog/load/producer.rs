@@ -42,6 +42,11 @@ impl Phase {
         (now >= self.end && !is_owed) || self.stop.load(Ordering::Relaxed)
     }
 
+    /// How far a producer is behind that has not sent a message that was due then. Time after the end does not count.
+    pub fn behind(&self, due: Instant, now: Instant) -> Duration {
+        now.min(self.end).saturating_duration_since(due)
+    }
+
     /// Whether the first message of a producer is due before the end.
     pub fn has_time_for(&self, schedule: Option<&Schedule>) -> bool {
         self.start + schedule.map_or(Duration::ZERO, |schedule| schedule.due) < self.end
@@ -174,11 +179,12 @@ impl Producer {
                 continue;
             }
             let due = schedule.as_ref().map(|schedule| phase.start + schedule.due);
+            if let Some(due) = due.filter(|_| over || now >= phase.end) {
+                sending.tally.behind = sending.tally.behind.max(phase.behind(due, now));
+            }
             if over {
-                let behind =
-                    due.map_or(Duration::ZERO, |due| now.min(phase.end).saturating_duration_since(due));
                 let overrun = sending.collected_at.saturating_duration_since(phase.end);
-                return Tally { behind, overrun, ..sending.tally };
+                return Tally { overrun, ..sending.tally };
             }
             if let Some(due) = due
                 && now < due.min(phase.end)
@@ -211,7 +217,7 @@ struct Sending<'a> {
     window: VecDeque<Append>,
     /// The last reading of the clock. Making a message takes less time than reading it again would.
     now: Instant,
-    /// When the last ticket was settled.
+    /// When the last ticket was settled, or the last append refused.
     collected_at: Instant,
 }
 
@@ -222,6 +228,7 @@ impl Sending<'_> {
         let is_appended = self.append(due, stamp(self.phase.start, due));
         self.now = Instant::now();
         if !is_appended {
+            self.collected_at = self.now;
             return;
         }
         let (first, between) = (self.now - began, self.now);

@@ -54,6 +54,9 @@ impl Sender {
             let due = schedule.as_ref().map_or(now, |schedule| phase.start + schedule.due);
             let over = phase.is_over(now, is_owed);
             let may_send = !over && window.len() < workload.in_flight as usize && !self.client.is_backed_up();
+            if schedule.is_some() && (over || now >= phase.end) {
+                tally.behind = tally.behind.max(phase.behind(due, now));
+            }
             if may_send && due <= now {
                 let number = self.acknowledged.len();
                 let parts = self.messages.make(self.id, number as u64);
@@ -67,8 +70,6 @@ impl Sender {
                 continue;
             }
             if over && window.is_empty() {
-                tally.behind =
-                    schedule.map_or(Duration::ZERO, |_| now.min(phase.end).saturating_duration_since(due));
                 return Ok(());
             }
             let responses = self.client.exchange(if may_send {
