@@ -141,18 +141,31 @@ impl FilePair {
 
     /// Makes `payload` the durable value.
     pub fn save(&mut self, io: &mut Io, payload: &[u8]) -> Result<()> {
-        if !self.both_durable {
-            // One copy must be on the disk while the other is overwritten.
+        if self.both_durable {
+            return self.write_next(io, payload);
+        }
+        // A new pair gets its second file only once the first is whole, so that `STEM.0` shows that there was a value.
+        let is_new = !self.has_value();
+        if !is_new {
+            // One copy must be on the disk, with its name, while the other is overwritten.
             self.sync_loaded(io)?;
-            // Writing both copies reserves their blocks for a day when the disk is full.
-            self.write_next(io, payload)?;
+            for path in [self.path(0), self.path(1)] {
+                io.disk().open(&path, Access::Create)?;
+            }
+            self.sync_names(io)?;
         }
+        // Writing both copies reserves their blocks for a day when the disk is full.
         self.write_next(io, payload)?;
-        if !self.both_durable {
-            io.sync_dir(self.stem.parent().unwrap_or(&self.stem))?;
-            self.both_durable = true;
+        self.write_next(io, payload)?;
+        if is_new {
+            self.sync_names(io)?;
         }
+        self.both_durable = true;
         Ok(())
+    }
+
+    fn sync_names(&self, io: &mut Io) -> Result<()> {
+        io.sync_dir(self.stem.parent().unwrap_or(&self.stem))
     }
 
     /// As [`save`](Self::save), in both copies.
