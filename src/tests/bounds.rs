@@ -67,10 +67,13 @@ fn what_must_stay_is_allowed_beyond_the_size() {
     for _ in 0..600 {
         drop(store.append(Message::new("t", &[1; 1000])).unwrap());
     }
-    store.trim().unwrap();
-    let stats = store.stats();
-    assert_eq!(stats.waiting, 150);
-    assert!(stats.written.0 - stats.min_offset.0 <= 5 * SEGMENT + 2 * 150 * 1300, "{stats:?}");
+    // A round in the background may be copying timers forward, and until it ends the log has those twice.
+    eventually("the log is within its bound", || {
+        store.trim().unwrap();
+        let stats = store.stats();
+        assert_eq!(stats.waiting, 150);
+        stats.written.0 - stats.min_offset.0 <= 5 * SEGMENT + 2 * 150 * 1300
+    });
 }
 
 #[test]
