@@ -67,12 +67,16 @@ fn what_must_stay_is_allowed_beyond_the_size() {
     for _ in 0..600 {
         drop(store.append(Message::new("t", &[1; 1000])).unwrap());
     }
+    let timers = 150 * 1300;
+    let bound = 5 * SEGMENT + 2 * timers;
     // A round in the background may be copying timers forward, and until it ends the log has those twice.
     eventually("the log is within its bound", || {
         store.trim().unwrap();
         let stats = store.stats();
         assert_eq!(stats.waiting, 150);
-        stats.written.0 - stats.min_offset.0 <= 5 * SEGMENT + 2 * 150 * 1300
+        let len = stats.written.0 - stats.min_offset.0;
+        assert!(len <= bound + timers, "{stats:?}");
+        len <= bound
     });
 }
 
