@@ -20,6 +20,8 @@ pub struct Envelope<'a> {
 impl<'a> Envelope<'a> {
     /// Where the payload starts.
     pub const HEAD_LEN: usize = 28;
+    /// The bytes around the payload.
+    pub const FRAME_LEN: usize = Self::HEAD_LEN + size_of::<u32>();
 
     pub fn encode(&self) -> Vec<u8> {
         let (head, crc) = self.frame();

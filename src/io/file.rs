@@ -251,9 +251,14 @@ impl File {
     }
 
     /// Writes the parts one after the other from the file's start, and returns their length.
+    ///
+    /// If they fit in one page, a kill leaves all of them or none.
     pub fn write_parts(&self, parts: &[&[u8]]) -> Result<u64> {
         let len = parts.iter().map(|part| part.len() as u64).sum();
         self.seam.run(Op::Write(&self.path, 0..len), || {
+            if len <= 4096 {
+                return self.file.write_all_at(&parts.concat(), 0).map(|()| len);
+            }
             let write =
                 |at: u64, part: &&[u8]| self.file.write_all_at(part, at).map(|()| at + part.len() as u64);
             parts.iter().try_fold(0, write)

@@ -22,6 +22,8 @@ pub struct FilePair {
     sequence: u64,
     /// Whether both copies and their names are known to be durable.
     both_durable: bool,
+    /// The length of the copy that was loaded, until that is known to be durable.
+    unsynced_len: Option<u64>,
     /// How many copies were whole at the last load.
     whole_copies: u8,
     /// The digest of what we last wrote to each file, if that write is known to have succeeded.
@@ -38,6 +40,7 @@ impl FilePair {
             stem: stem.to_owned(),
             sequence: 0,
             both_durable: false,
+            unsynced_len: None,
             whole_copies: 0,
             written: [None; 2],
             slack: 0,
@@ -93,6 +96,7 @@ impl FilePair {
         }
         self.both_durable &= sequence == self.sequence;
         self.sequence = sequence;
+        self.unsynced_len = newest.as_ref().map(|payload| (Envelope::FRAME_LEN + payload.len()) as u64);
         Ok(newest)
     }
 
@@ -108,7 +112,7 @@ impl FilePair {
 
     /// Removes both files. That is not durable until their directory is synced.
     pub fn remove(&self, disk: &Disk) -> Result<()> {
-        // The older copy goes first, so that a crash cannot bring its value back.
+        // The older copy goes first, so that a kill cannot bring its value back.
         disk.remove(&self.path(self.sequence + 1))?;
         disk.remove(&self.path(self.sequence))
     }
@@ -131,12 +135,16 @@ impl FilePair {
         Ok(())
     }
 
-    /// Syncs the copy that was loaded, which a killed writer may have left in the page cache alone.
-    pub fn sync_loaded(&self, io: &mut Io) -> Result<()> {
-        match io.disk().open_if_exists(&self.path(self.sequence), Access::Write)? {
-            Some(file) => io.sync_file(&file),
-            None => Ok(()),
+    /// Makes the copy that was loaded durable. An earlier writer may have left it in the page cache alone.
+    pub fn sync_loaded(&mut self, io: &mut Io) -> Result<()> {
+        let Some(len) = self.unsynced_len else { return Ok(()) };
+        if let Some(file) = io.disk().open_if_exists(&self.path(self.sequence), Access::Write)? {
+            // After a sync has failed, the kernel calls its pages clean. They reach the disk only if they are written again.
+            unless_full(file.write_at(0, &file.read_vec(0..len)?))?;
+            io.sync_file(&file)?;
         }
+        self.unsynced_len = None;
+        Ok(())
     }
 
     /// Makes `payload` the durable value.
@@ -144,21 +152,19 @@ impl FilePair {
         if self.both_durable {
             return self.write_next(io, payload);
         }
-        // A new pair gets its second file only once the first is whole, so that `STEM.0` shows that there was a value.
-        let is_new = !self.has_value();
-        if !is_new {
-            // One copy must be on the disk, with its name, while the other is overwritten.
+        let had_value = self.has_value();
+        if had_value {
             self.sync_loaded(io)?;
-            for path in [self.path(0), self.path(1)] {
-                io.disk().open(&path, Access::Create)?;
-            }
-            self.sync_names(io)?;
+        } else {
+            self.write_next(io, payload)?;
         }
+        // One copy is on the disk, with its name, before the other is touched. So `STEM.0` shows that there was a value.
+        self.sync_names(io)?;
         // Writing both copies reserves their blocks for a day when the disk is full.
         self.write_next(io, payload)?;
-        self.write_next(io, payload)?;
-        if is_new {
-            self.sync_names(io)?;
+        self.sync_names(io)?;
+        if had_value {
+            self.write_next(io, payload)?;
         }
         self.both_durable = true;
         Ok(())
@@ -191,10 +197,7 @@ impl FilePair {
         let len = file.len()?;
         let needed = used + self.slack;
         if len < needed {
-            match file.write_zeros(len..needed + self.slack / 2) {
-                Err(error) if error.kind() == ErrorKind::NoSpace => {}
-                other => other?,
-            }
+            unless_full(file.write_zeros(len..needed + self.slack / 2))?;
         }
         io.sync_file(&file)?;
         self.sequence = sequence;
@@ -205,5 +208,13 @@ impl FilePair {
         let mut path = self.stem.clone().into_os_string();
         path.push(if sequence.is_multiple_of(2) { ".0" } else { ".1" });
         path.into()
+    }
+}
+
+/// For a write that the value can do without.
+fn unless_full(written: Result<()>) -> Result<()> {
+    match written {
+        Err(error) if error.kind() == ErrorKind::NoSpace => Ok(()),
+        other => other,
     }
 }

@@ -49,10 +49,13 @@ impl Manifest {
         })
     }
 
-    /// Whether the directory is a replica's. A file that is damaged says so too.
+    /// Whether the directory is a replica's. Damaged files say so too, but a first save that was cut short does not.
     pub fn marks_replica(disk: &Disk) -> bool {
-        let names = [format!("{REPLICA}.0"), format!("{REPLICA}.1"), REPLICA_SIGN.to_owned()];
-        names.iter().any(|name| disk.is_file(&disk.path(name)))
+        let exists = |name: &str| disk.is_file(&disk.path(name));
+        let has_no_value = || matches!(FilePair::load(disk, &disk.path(REPLICA)), Ok((_, None)));
+        exists(REPLICA_SIGN)
+            || exists(&format!("{REPLICA}.0"))
+            || (exists(&format!("{REPLICA}.1")) && !has_no_value())
     }
 
     pub fn is_replica(&self) -> bool {

@@ -76,7 +76,7 @@ pub fn check_not_installing(disk: &Disk) -> Result<()> {
 /// Finishes an installation if one has been decided.
 pub fn finish_install(io: &mut Io) -> Result<()> {
     let disk = io.disk().clone();
-    let (files, payload) = FilePair::load(&disk, &disk.path(PLAN))?;
+    let (mut files, payload) = FilePair::load(&disk, &disk.path(PLAN))?;
     let Some(payload) = payload else { return Ok(()) };
     let plan = Plan::decode(&payload).ok_or_else(|| Error::damaged(&disk.path(PLAN), "it is no plan"))?;
     // After a kill, the plan may be only in the page cache.

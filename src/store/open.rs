@@ -35,7 +35,7 @@ pub fn check_is_lone(disk: &Disk) -> Result<()> {
 /// As [`for_writing`], also for a replica.
 pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, hold: Option<Arc<Hold>>) -> Result<Writer> {
     let disk = io.disk().clone();
-    let (checkpoint, checkpoint_files) = Checkpoint::read(&disk)?;
+    let (checkpoint, mut checkpoint_files) = Checkpoint::read(&disk)?;
     let mut manifest = Manifest::read(&disk)?;
     let scan = RecoveryScan::run_to_end(&disk, &manifest, options.segment_size)?;
     locate::check_tail_is_free(&disk, &scan)?;
@@ -61,7 +61,7 @@ pub fn recover(mut io: Io, mut lock: Lock, mut options: Options, hold: Option<Ar
     // The store is usable, and from here on it is changed.
     release_ballast_for_overwrites(&disk)?;
     lock.label();
-    checkpoint_files.iter().try_for_each(|files| files.sync_loaded(&mut io))?;
+    checkpoint_files.iter_mut().try_for_each(|files| files.sync_loaded(&mut io))?;
     let clock = options.clock.clone();
     let mut checkpointer = Checkpointer::new(Arc::clone(&state), checkpoint_files, clock, loaded.rebuilding);
     let rebuilds = loaded.rebuilding && !scan.listed.is_empty();

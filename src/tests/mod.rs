@@ -8,6 +8,7 @@ mod costs;
 mod crashes;
 mod damage;
 mod direct;
+mod file_pairs;
 mod flipped_bits;
 mod flushing;
 #[cfg(feature = "server")]

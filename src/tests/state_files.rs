@@ -1,21 +1,16 @@
 //! Queue, index and catalog files that are lost, damaged, stale or a broker's.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
 use fastrand::Rng;
 use tempfile::tempdir;
 
-use super::crashes::assert_not_damage;
 use super::model::{Model, assert_sound};
-use super::simulator::{Promise, Simulator};
 use super::support::*;
 use crate::format::encode::Placement;
 use crate::format::tests::without_record_crc;
-use crate::io::{Disk, Io};
-use crate::log::FilePair;
-use crate::{ErrorKind, IoBackend, LogOffset, Message, Options, Start, Store};
+use crate::{ErrorKind, LogOffset, Message, Options, Start, Store};
 
 fn filled(trim: bool) -> (Snapshot, Model) {
     let (dir, mut model, rng) = (tempdir().unwrap(), Model::default(), &mut Rng::with_seed(1));
@@ -288,38 +283,4 @@ fn zeroed_entries_are_not_taken_for_expired_ones() {
     let last_files = under(&files, "consumequeue/Aa/0").into_iter().skip(1);
     last_files.for_each(|path| overwrite(&dir.path().join(path), 0, &[0; 100]));
     model.check(&store);
-}
-
-#[test]
-fn a_file_pair_keeps_its_value_through_a_kill_and_then_a_power_cut() {
-    let load = |dir: &Path| {
-        let disk = Disk::new(dir, None).unwrap();
-        FilePair::load(&disk, &disk.path("pair")).unwrap().1
-    };
-    let save = |simulator: &Arc<Simulator>, value: u8| {
-        let disk = Disk::new(&simulator.store(), Some(simulator.clone()))?;
-        let (mut files, _) = FilePair::load(&disk, &disk.path("pair"))?;
-        files.save(&mut Io::new(disk, IoBackend::Syscall)?, &[value; 2000])
-    };
-    // A kill during the first save leaves only one copy.
-    let first = Simulator::new(&[("store/lock".into(), vec![])].into(), 0, Promise::default());
-    save(&first, 1).unwrap();
-    let mut files = snapshot(first.store().parent().unwrap());
-    files.remove(Path::new("store/pair.0")).unwrap();
-
-    let mut cuts = 0;
-    for (seed, kill_at) in (0..100).zip((1..25).cycle()) {
-        let simulator = Simulator::new(&files, seed, Promise::default());
-        simulator.state().image_one_in = 1;
-        simulator.state().kill_at = kill_at;
-        assert_not_damage(save(&simulator, 2));
-        simulator.state().kill_at = u64::MAX;
-        save(&simulator, 3).unwrap();
-        for image in &simulator.state().images {
-            let value = load(&restore(&image.files).path().join("store"));
-            assert!(value.is_some(), "lost during {}, after a kill at {kill_at}", image.during);
-            cuts += 1;
-        }
-    }
-    assert!(cuts > 500, "{cuts}");
 }
