@@ -142,13 +142,16 @@ impl Cluster {
     fn lag_of(&self, metrics: &RaftMetrics<Types>, id: u64, is_joining: bool) -> Option<u64> {
         let log = &self.local.log;
         let matched = *metrics.replication.as_ref()?.get(&id)?;
+        // A report may be from before the election, or from before the node's last answer. But a node that is joining
+        // answers nothing else, and has no log, whatever it once had.
+        let silence = silence_of(metrics, id);
+        let is_empty = is_joining && silence.is_none_or(|silence| silence > self.local.unheard_for(id));
         let (last, end) = log.last();
-        let seal = match matched {
+        let seal = match matched.filter(|_| !is_empty) {
             Some(matched) if last.is_some_and(|last| last.index <= matched.index) => return Some(0),
             Some(matched) => log.seal_now(matched.index).ok()?,
-            // A report may be from before the election. But a node that is joining answers nothing else, and has no log.
-            None if self.local.answers(id) && (is_joining || silence_of(metrics, id).is_some()) => None,
-            // It has been down since this node was elected.
+            None if self.local.answers(id) && (is_empty || silence.is_some()) => None,
+            // It has been down since this node was elected, or since it was emptied.
             None => return None,
         };
         Some(end.saturating_sub(seal.map_or(log.replica().log().segments.start(), |seal| seal.end)))

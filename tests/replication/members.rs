@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use uringlog::replication::{Config, Node, Role};
-use uringlog::{ErrorKind, Message, QueueOffset, Replica, Store};
+use uringlog::{ErrorKind, Message, QueueOffset, Replica, Start, Store};
 
 use crate::cluster::*;
 
@@ -212,4 +212,51 @@ fn bad_settings_are_named_before_anything_is_made() {
     let error = Node::start(cluster.dir(1), cluster.options.clone().flush(uringlog::Flush::None), config)
         .unwrap_err();
     assert!(error.to_string().contains("group-commit") && !cluster.dir(1).exists());
+}
+
+#[test]
+fn a_lone_store_founds_the_cluster_although_its_first_start_as_a_node_was_cut_short() {
+    let mut cluster = Cluster::new(&[1, 2, 3]);
+    lone_store(&cluster, 2);
+    fs::write(cluster.dir(2).join("uringlog.replica.1"), []).unwrap();
+    (1..=3).for_each(|id| cluster.start(id));
+    let store = cluster.nodes[&cluster.leader()].store();
+    assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(5)));
+    assert_eq!(store.reader("t", 0, Start::Earliest).unwrap().bounds().unwrap().end, QueueOffset(20));
+}
+
+fn lag(cluster: &Cluster, leader: u64, id: u64) -> Option<u64> {
+    cluster.nodes[&leader].status().members.into_iter().find(|member| member.id == id)?.lag_bytes
+}
+
+#[test]
+fn a_node_that_is_joining_lacks_the_whole_log() {
+    let mut cluster = Cluster::steady();
+    cluster.fill(2);
+    cluster.peers.push(4);
+    // Once refused, it waits long before it asks again. Until then it answers nothing but reports.
+    cluster.start_with(4, cluster.config(4).election_timeout(Duration::from_secs(60)));
+    eventually("it asks to be added", || {
+        cluster.nodes[&4].status().problem.filter(|it| it.contains("cluster add 4="))
+    });
+    eventually("it is added", || cluster.operator().add(4, &cluster.address(4)).ok());
+    let lacks = eventually("its lag shows", || lag(&cluster, cluster.leader(), 4));
+    assert_eq!(cluster.nodes[&4].status().role, Role::Joining);
+    assert!(lacks >= 2 * SEGMENT, "{lacks}");
+}
+
+#[test]
+fn a_wiped_node_lacks_the_whole_log_while_it_waits_to_be_admitted() {
+    let mut cluster = Cluster::steady();
+    cluster.fill(2);
+    cluster.settle();
+    let (leader, wiped) = (cluster.leader(), cluster.follower());
+    eventually("it is level", || lag(&cluster, leader, wiped).filter(|&lacks| lacks == 0));
+    // Without the third node, no majority can admit it.
+    cluster.kill(6 - leader - wiped);
+    cluster.kill(wiped);
+    fs::remove_dir_all(cluster.dir(wiped)).unwrap();
+    cluster.start(wiped);
+    eventually("its lag shows", || lag(&cluster, leader, wiped).filter(|&lacks| lacks >= 2 * SEGMENT));
+    assert_eq!(cluster.nodes[&wiped].status().role, Role::Joining);
 }
