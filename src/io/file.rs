@@ -122,6 +122,11 @@ impl File {
         })
     }
 
+    /// Whether writing to a range that has its blocks takes new ones.
+    pub fn copies_on_write(&self, range: Range<u64>) -> Result<bool> {
+        Ok(self.overwrites()? == Overwrites::ByCopy || sys::has_shared_blocks(&self.file, range))
+    }
+
     /// Whether reading a hole through a mapping takes a block, as it does on tmpfs.
     pub fn fills_holes_on_read(&self) -> bool {
         fstatfs(&self.file).is_ok_and(|stat| stat.f_type == libc::TMPFS_MAGIC)

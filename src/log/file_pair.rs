@@ -140,7 +140,10 @@ impl FilePair {
         let Some(len) = self.unsynced_len else { return Ok(()) };
         if let Some(file) = io.disk().open_if_exists(&self.path(self.sequence), Access::Write)? {
             // After a sync has failed, the kernel calls its pages clean. They reach the disk only if they are written again.
-            unless_full(file.write_at(0, &file.read_vec(0..len)?))?;
+            // That must not take the last free blocks, which opening a store on a full disk needs.
+            if !file.copies_on_write(0..len)? {
+                unless_full(file.write_at(0, &file.read_vec(0..len)?))?;
+            }
             io.sync_file(&file)?;
         }
         self.unsynced_len = None;
