@@ -216,10 +216,10 @@ fn bad_settings_are_named_before_anything_is_made() {
 
 #[test]
 fn a_lone_store_founds_the_cluster_although_its_first_start_as_a_node_was_cut_short() {
-    let mut cluster = Cluster::new(&[1, 2, 3]);
+    let cluster = Cluster::new(&[1, 2, 3]);
     lone_store(&cluster, 2);
     fs::write(cluster.dir(2).join("uringlog.replica.1"), []).unwrap();
-    (1..=3).for_each(|id| cluster.start(id));
+    let cluster = cluster.started();
     let store = cluster.nodes[&cluster.leader()].store();
     assert_eq!(store.position("g", "t", 0).unwrap(), Some(QueueOffset(5)));
     assert_eq!(store.reader("t", 0, Start::Earliest).unwrap().bounds().unwrap().end, QueueOffset(20));
